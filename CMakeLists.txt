@@ -1,0 +1,34 @@
+cmake_minimum_required(VERSION 3.21)
+project(tileq VERSION 0.1.0 LANGUAGES CXX)
+
+option(TILEQ_BUILD_TOOLS "Build the tileq command" ${PROJECT_IS_TOP_LEVEL})
+option(TILEQ_BUILD_TESTS "Build the tests, which need the tools" ${TILEQ_BUILD_TOOLS})
+option(TILEQ_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+# No -m flags: see base/simd/target.h. Multiply-adds are fused only where the code says so, which
+# keeps quantized bytes the same on every CPU.
+add_compile_options(-Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno -fno-trapping-math
+                    $<$<BOOL:${TILEQ_WERROR}>:-Werror>)
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(PkgConfig REQUIRED)
+
+add_subdirectory(base)
+add_subdirectory(quants)
+add_subdirectory(ggml)
+add_subdirectory(backends)
+if(TILEQ_BUILD_TOOLS)
+  add_subdirectory(tools)
+endif()
+if(TILEQ_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

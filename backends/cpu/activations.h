@@ -1,0 +1,45 @@
+// Activations rounded to int8, with what the integer kernels need beside them.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "backends/cpu/panel.h"
+
+namespace tileq::cpu {
+
+// A chain is the run of products that is summed before any scale is applied.
+struct ActivationSpec {
+  int scale_weights = 0;  // How many activations share a scale: 32 to 256.
+  int chain_weights = 0;  // 8 to scale_weights.
+  int offset = 0;         // Levels::offset of the weights.
+  bool guarded = false;   // See needs_guard.
+  bool with_sums = false;
+
+  bool operator==(const ActivationSpec&) const = default;
+};
+
+// One span of one token. A short span's tail is never read.
+struct alignas(64) ActivationSpan {
+  std::array<int8_t, kSpanWeights> values;  // Within +-127.
+  std::array<float, kSpanUnits> scales;
+  std::array<float, kSpanUnits> sums;  // Of each unit, scaled. Minimums multiply these.
+  // What each chain's sum starts from, to cancel the weights' offset: -offset * (sum of its
+  // values). Where sums are split, it is two 16-bit halves, like them.
+  std::array<int32_t, kSpanWeights / 8> starts;
+};
+
+// AVX2 sums a chain in two 16-bit halves, each of which takes half of its products. Narrow levels
+// cannot overflow those. For wide ones the activations' scale is raised where they could: see
+// kernels/quantize.h.
+constexpr bool needs_guard(const PanelLayout& layout, int chain_weights) {
+  return chain_weights / 2 * layout.largest_level * 127 > 32767;
+}
+
+// The direct kernel's chain: a whole group where that is safe.
+constexpr int direct_chain_weights(const PanelLayout& layout, bool split_sums) {
+  if (!split_sums || !needs_guard(layout, layout.group_weights)) return layout.group_weights;
+  return needs_guard(layout, 16) ? 8 : 16;
+}
+
+}  // namespace tileq::cpu

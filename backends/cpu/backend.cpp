@@ -1,0 +1,118 @@
+#include "backends/cpu/backend.h"
+
+#include "backends/cpu/step.h"
+#include "base/error.h"
+#include "ggml/memory_plan.h"
+
+namespace tileq::cpu {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+class CpuProgram final : public Program {
+ public:
+  CpuProgram(const Graph& graph, const Limits& limits, const Options& options)
+      : check_(graph, limits),
+        plan_(plan_memory(graph, limits)),
+        team_(options.threads),
+        arena_(plan_.bytes),
+        scratch_(options.threads * kScratchBytes) {
+    Builder builder{graph, limits, options, kernels_for(options.isa)};
+    for (const Node& node : graph.nodes()) {
+      const auto make = [&](const auto& op) { return make_step(op, node, builder); };
+      stages_.push_back({std::visit(make, node.op), node.inputs, node.width, node.outputs_only});
+    }
+    activations_ = Buffer(checked_product(builder.activation_spans, sizeof(ActivationSpan)));
+    memory_ = builder.memory;
+    memory_.buffers = arena_.size() + scratch_.size() + activations_.size();
+  }
+
+  std::span<const float> run(const Batch& batch) override {
+    check_(batch);
+    team_.run([&](Team::Worker& worker) {
+      Thread thread{worker, scratch_.data() + worker.index() * kScratchBytes,
+                    activations_.data<ActivationSpan>()};
+      for (size_t id = 0; id < stages_.size(); ++id) {
+        const Stage& stage = stages_[id];
+        Pass pass{thread, batch, stage.rows(batch), {}, place(id)};
+        if (!stage.step || pass.rows == 0) continue;
+        for (size_t i = 0; i < stage.inputs.size(); ++i)
+          pass.in[i] = result(stage.inputs[i], batch);
+        stage.step(pass);
+      }
+    });
+    const Stage& last = stages_.back();
+    return {result(stages_.size() - 1, batch), static_cast<size_t>(last.rows(batch) * last.width)};
+  }
+
+  Memory memory() const override { return memory_; }
+
+ private:
+  struct Stage {
+    Step step;
+    std::vector<NodeId> inputs;
+    int64_t width;
+    bool outputs_only;
+
+    int64_t rows(const Batch& batch) const { return outputs_only ? batch.outputs : batch.count; }
+  };
+
+  float* place(size_t id) const { return arena_.data<float>() + plan_.offsets[id] / sizeof(float); }
+  const float* result(size_t id, const Batch& batch) const {
+    return stages_[id].step ? place(id) : batch.rows.data();
+  }
+
+  BatchCheck check_;
+  MemoryPlan plan_;
+  Team team_;
+  Buffer arena_;
+  Buffer scratch_;
+  Buffer activations_;
+  std::vector<Stage> stages_;
+  Memory memory_;
+};
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const Options& options) : options_(options) {}
+
+  std::string description() const override {
+    return concat(cpu_name(), ", ", isa_name(options_.isa), " kernels, ", options_.threads,
+                  options_.threads == 1 ? " thread, " : " threads, ",
+                  options_.precision == Precision::kExact ? "exact" : "fast", " precision");
+  }
+
+  std::unique_ptr<Program> compile(const Graph& graph, const Limits& limits) const override {
+    return std::make_unique<CpuProgram>(graph, limits, options_);
+  }
+
+ private:
+  Options options_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Matrix> Builder::matrix(const Tensor& tensor) {
+  std::shared_ptr<const Matrix>& held = matrices[&tensor];
+  if (!held) {
+    held = std::make_shared<const Matrix>(tensor, options.threads);
+    memory.weights += held->bytes();
+  }
+  return held;
+}
+
+std::vector<float> Builder::vector(const Tensor* tensor) {
+  if (tensor == nullptr) return {};
+  tensor->check_finite(tensor->read(0, 1), 0);
+  memory.weights += tensor->columns() * int64_t{sizeof(float)};
+  return tensor->decode(0, 1);
+}
+
+std::unique_ptr<Backend> make_backend(const Options& options) {
+  if (!can_run(options.isa)) fail("this CPU cannot run ", isa_name(options.isa));
+  if (options.threads < 1 || options.threads > kMaxThreads)
+    fail("the number of threads must be from 1 to ", kMaxThreads, ", not ", options.threads);
+  return std::make_unique<CpuBackend>(options);
+}
+
+}  // namespace tileq::cpu

@@ -1,0 +1,89 @@
+// The kernel for few tokens. Each unpacked vector is used at once, by every token, and the weights
+// are exact. Activations have a scale for each unit.
+#pragma once
+
+#include "backends/cpu/kernels/prelude.h"
+#include "backends/cpu/kernels/unpacker.h"
+
+namespace tileq::cpu {
+
+template <class S>
+inline constexpr int kDirectTokens = S::kRegisters / 4;
+
+// Adds one unit's products to `sums`, which still lack the span's scale.
+template <class S, PanelLayout kLayout, int kTokens>
+TILEQ_INLINE void multiply_unit(const Unpacker<S, kLayout>& weights, int unit,
+                                const ActivationSpan* x, typename S::Floats (&sums)[kTokens]) {
+  using Ints = typename S::Ints;
+  constexpr int kChainSteps = direct_chain_weights(kLayout, S::kSplitSums) / kStepWeights;
+  constexpr int kChains = kUnitSteps / kChainSteps;
+  const int64_t u = unit;
+  Ints totals[kTokens] = {};
+  TILEQ_UNROLL
+  for (int chain = 0; chain < kChains; ++chain) {
+    Ints partials[kTokens];
+    TILEQ_UNROLL
+    for (int t = 0; t < kTokens; ++t) partials[t] = S::splat(x[t].starts[u * kChains + chain]);
+    TILEQ_UNROLL
+    for (int i = 0; i < kChainSteps; ++i) {
+      const int step = chain * kChainSteps + i;
+      const Ints values = weights.values(unit, step);
+      TILEQ_UNROLL
+      for (int t = 0; t < kTokens; ++t) {
+        const auto four = load_as<int32_t>(&x[t].values[(u * kUnitSteps + step) * kStepWeights]);
+        partials[t] = S::dot_step(partials[t], values, S::splat(four));
+      }
+    }
+    TILEQ_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      if constexpr (kLayout.has_integer_scales()) {
+        totals[t] +=
+            S::widen(partials[t], weights.multiplier(weights.group_of(unit, chain * kChainSteps)));
+      } else {
+        totals[t] += S::widen(partials[t]);
+      }
+    }
+  }
+  TILEQ_UNROLL
+  for (int t = 0; t < kTokens; ++t) {
+    auto scale = S::splat(x[t].scales[unit]);
+    if constexpr (!kLayout.has_integer_scales()) scale *= weights.group_scale(unit);
+    sums[t] = S::fma(S::to_floats(totals[t]), scale, sums[t]);
+  }
+}
+
+template <class S, PanelLayout kLayout, int kTokens>
+void multiply_direct(const Panel& panel, const ActivationSpan* x, int64_t stride, int tokens,
+                     float* sums) {
+  if constexpr (kTokens > 1) {
+    if (tokens < kTokens)
+      return multiply_direct<S, kLayout, kTokens - 1>(panel, x, stride, tokens, sums);
+  }
+  for (int64_t first = 0; first < panel.columns; first += kSpanWeights, x += stride) {
+    for (int row = 0; row < kPanelRows; row += S::kLanes) {
+      const Unpacker<S, kLayout> weights(panel, first, row);
+      typename S::Floats span_sums[kTokens] = {};
+      const int units = weights.units();
+#pragma GCC unroll 1
+      for (int unit = 0; unit < units; ++unit) {
+        if (row == 0) weights.prefetch(unit, kPrefetchBytes);
+        multiply_unit<S, kLayout, kTokens>(weights, unit, x, span_sums);
+      }
+      TILEQ_UNROLL
+      for (int t = 0; t < kTokens; ++t) span_sums[t] *= weights.scale();
+      for (int unit = 0; kLayout.has_minimums && unit < kSpanUnits; ++unit) {
+        const auto negated = -weights.minimum(unit);
+        TILEQ_UNROLL
+        for (int t = 0; t < kTokens; ++t)
+          span_sums[t] = S::fma(negated, S::splat(x[t].sums[unit]), span_sums[t]);
+      }
+      TILEQ_UNROLL
+      for (int64_t t = 0; t < kTokens; ++t) {
+        float* place = sums + t * kBlockRows + row;
+        S::store(place, S::load(place) + span_sums[t]);
+      }
+    }
+  }
+}
+
+}  // namespace tileq::cpu

@@ -1,0 +1,126 @@
+// Everything that is compiled once for each instruction set. Kernels hold no state, allocate
+// nothing and start no threads. Outputs overlap no input, and need no alignment.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "backends/cpu/activations.h"
+#include "backends/cpu/matrix.h"
+#include "backends/cpu/panel.h"
+#include "base/cpu.h"
+#include "base/half.h"
+
+namespace tileq::cpu {
+
+inline constexpr int kSpanSteps = kSpanWeights / kStepWeights;
+
+// How far ahead of a stream of weights to prefetch. Tuned on Zen 4, at one token.
+inline constexpr int kPrefetchBytes = 4096;
+
+// One span of a block, as unsigned bytes in the order of a panel's vectors.
+//
+//   scalar, AVX-512:  weight ~ scale * (value - kTileOffset), the group scale rounded into the
+//   value AVX2:             weight = scale * multiplier * (value - Levels::offset)
+//
+// AVX2 has to widen its 16-bit sums after every chain, and multiplies while it does so for free.
+struct alignas(64) Tile {
+  uint8_t values[kBlockPanels][kSpanSteps][kVectorBytes];
+  int32_t multipliers[kBlockPanels][kMaxSpanGroups][kPanelRows];
+  float scales[kBlockPanels][kPanelRows];
+};
+
+inline constexpr int kTileOffset = 128;
+inline constexpr int kSplitTileChain = 16;
+inline constexpr int kSplitTileScaleWeights = 128;
+
+// Folding has no place for minimums, and would cost 8-bit codes as much as their own rounding did.
+constexpr bool can_fold(const PanelLayout& layout) {
+  return !layout.has_minimums && layout.code_bits < 8;
+}
+
+// The kernels that know a layout. `sums` has kBlockRows floats for each token.
+struct Unpackers {
+  // Adds the products of a whole panel to 16 of each token's sums. x[s * stride + t] is span s of
+  // token t, and there are at most Kernels::direct_tokens of those.
+  void (*multiply_direct)(const Panel& panel, const ActivationSpan* x, int64_t stride, int tokens,
+                          float* sums);
+  // Fills part `index` of a tile with the span that starts at column `first`.
+  void (*fold)(const Panel& panel, int64_t first, int index, Tile& tile);
+  // Writes that span as 16 floats for each column, kBlockRows apart. They equal decode_row's.
+  void (*to_floats)(const Panel& panel, int64_t first, float* out);
+};
+
+// out[t][i] += sum over k < depth of x[t][k] * w[k][i], for i < width, a multiple of 16. The order
+// of each sum depends on depth alone. Strides count elements.
+template <class Element>
+struct FloatProduct {
+  const Element* w;
+  int64_t w_stride;
+  const float* x;
+  int64_t x_stride;
+  float* out;
+  int64_t out_stride;
+  int64_t tokens;
+  int64_t width;
+  int64_t depth;
+};
+
+inline constexpr int kScoreTile = 64;
+
+// A softmax that is taken a tile at a time: the largest score so far, and the sum of exp(score -
+// that).
+struct Softmax {
+  float largest;
+  float sum;
+};
+
+struct FloatKernels {
+  void (*multiply_f32)(const FloatProduct<float>& product);
+  void (*multiply_f16)(const FloatProduct<Half>& product);
+  void (*multiply_bf16)(const FloatProduct<Bfloat>& product);
+
+  // `bias` may be null.
+  void (*normalize)(const float* x, const float* gain, const float* bias, int64_t count,
+                    float epsilon, bool centered, float* out);
+  void (*add)(const float* a, const float* b, int64_t count, float* out);
+  void (*gelu)(const float* x, int64_t count, float* out);
+  void (*swiglu)(const float* gate, const float* up, int64_t count, float* out);
+  // One head, by `pairs` cosines followed by as many sines.
+  void (*rotate)(const float* x, const float* angles, int64_t pairs, bool adjacent, float* out);
+  // Clamps to the finite halves.
+  void (*to_halves)(const float* x, int64_t count, Half* out);
+  // Turns the first `valid` of a tile's scores into unnormalized probabilities, and the rest into
+  // zeros. Rescales `out`, of `width` (a multiple of 16), to match.
+  void (*softmax_step)(float* scores, int valid, Softmax& state, float* out, int64_t width);
+
+  void multiply(const FloatProduct<float>& product) const { multiply_f32(product); }
+  void multiply(const FloatProduct<Half>& product) const { multiply_f16(product); }
+  void multiply(const FloatProduct<Bfloat>& product) const { multiply_bf16(product); }
+};
+
+struct Kernels {
+  FloatKernels floats;
+
+  // `count` is whole units, at most a span. A NaN or infinity makes its scale infinite.
+  void (*quantize)(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out);
+  Unpackers (*unpackers)(const PanelLayout& layout);
+  int direct_tokens;
+  // Adds the products of a tile's first `count` columns with x[0] to x[tokens - 1] to their sums.
+  void (*multiply_tile)(const Tile& tile, int count, const ActivationSpec& spec,
+                        const ActivationSpan* x, int64_t tokens, float* sums);
+
+  // The ceilings: independent int8 multiply-adds, which it counts, and a read of whole cache lines.
+  int64_t (*spin_multipliers)(int64_t rounds);
+  void (*read_memory)(const uint8_t* bytes, int64_t count);
+};
+
+// The CPU must be able to run `isa`.
+Kernels kernels_for(Isa isa);
+
+Kernels avx2_kernels();
+Kernels avx512_kernels();
+// For layouts with a table. The others gain nothing from VBMI.
+Unpackers avx512_vbmi_unpackers(const PanelLayout& layout);
+
+}  // namespace tileq::cpu

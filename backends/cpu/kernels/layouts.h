@@ -1,0 +1,36 @@
+// Compiles the unpackers for each layout that occurs in the list of formats.
+#pragma once
+
+#include "backends/cpu/kernels/direct.h"
+#include "backends/cpu/kernels/fold.h"
+#include "backends/cpu/kernels/prelude.h"
+#include "backends/cpu/kernels/unpacker.h"
+
+namespace tileq::cpu {
+
+template <class S, PanelLayout kLayout>
+Unpackers unpackers_of() {
+  Unpackers result{multiply_direct<S, kLayout, kDirectTokens<S>>, nullptr,
+                   unpack_to_floats<S, kLayout>};
+  if constexpr (can_fold(kLayout) && S::kSplitSums) {
+    result.fold = fold_into_multipliers<S, kLayout>;
+  } else if constexpr (can_fold(kLayout)) {
+    result.fold = fold_into_values<S, kLayout>;
+  }
+  return result;
+}
+
+template <class S, bool kTablesOnly = false, size_t kIndex = 0>
+Unpackers find_unpackers(const PanelLayout& layout) {
+  if constexpr (kIndex == kFormats.size()) {
+    return {};
+  } else {
+    constexpr PanelLayout kLayout = PanelLayout::of(kFormats[kIndex].coding);
+    if constexpr (kFormats[kIndex].is_coded() && (kLayout.has_table || !kTablesOnly)) {
+      if (layout == kLayout) return unpackers_of<S, kLayout>();
+    }
+    return find_unpackers<S, kTablesOnly, kIndex + 1>(layout);
+  }
+}
+
+}  // namespace tileq::cpu

@@ -1,0 +1,13 @@
+// All that the kernel templates include. It has to come before a target region, so that none of it
+// is compiled for that target: see base/simd/target.h.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#include "backends/cpu/kernels/kernels.h"
+#include "base/simd/target.h"
+#include "quants/format_list.h"

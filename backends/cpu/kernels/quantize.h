@@ -1,0 +1,77 @@
+#pragma once
+
+#include "backends/cpu/kernels/prelude.h"
+
+namespace tileq::cpu {
+
+// The smallest scale at which AVX2's 16-bit sums are safe for any weights. Two neighbouring
+// products of bytes up to 255 must not saturate, and each half of a chain, with levels up to 128,
+// must end within range. The limits leave room for rounding, and are multiples of the number of
+// terms, so equal activations stay exact.
+template <class S>
+float guarded_scale(const float* x, int count, int chain_weights) {
+  typename S::Floats pairs{};
+  typename S::Floats halves{};
+  for (int chain = 0; chain < count; chain += chain_weights) {
+    typename S::Floats sizes{};
+    for (int i = chain; i < chain + chain_weights; i += S::kLanes) {
+      const auto value = S::load(x + i);
+      pairs = S::max(pairs, S::abs(value + S::swap_1(value)));
+      sizes += S::abs(value);
+    }
+    sizes += S::swap_1(sizes);
+    halves = S::max(halves, sizes + S::swap_4(sizes));
+  }
+  return S::max_lane(
+      S::max(pairs * (1.0F / 126), halves * (chain_weights == 8 ? 1.0F / 252 : 1.0F / 248)));
+}
+
+template <class S>
+void round_activations(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out) {
+  const auto infinity = S::splat(std::numeric_limits<float>::infinity());
+  for (int first = 0, piece = 0; first < count; first += spec.scale_weights, ++piece) {
+    const int end = std::min(count, first + spec.scale_weights);
+    typename S::Floats largest{};
+    for (int i = first; i < end; i += S::kLanes)
+      largest = S::max(largest, S::min(S::abs(S::load(x + i)), infinity));
+    float scale = S::max_lane(largest) / 127;
+    if constexpr (S::kSplitSums) {
+      if (spec.guarded)
+        scale = std::max(scale, guarded_scale<S>(x + first, end - first, spec.chain_weights));
+    }
+    const float inverse = scale < std::numeric_limits<float>::min() ? 0 : 1 / scale;
+    for (int i = first; i < end; i += S::kLanes)
+      S::store_signed_bytes(&out.values[i], S::round(S::load(x + i) * inverse));
+    out.scales[piece] = scale;
+  }
+}
+
+template <class S>
+void quantize(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out) {
+  round_activations<S>(spec, x, count, out);
+  std::memset(out.values.data() + count, 0, kSpanWeights - count);
+
+  int32_t steps[kSpanSteps];
+  for (int64_t s = 0; s < kSpanSteps; s += S::kLanes) {
+    const auto values = S::load_ints(&out.values[s * kStepWeights]);
+    S::store_ints(steps + s, S::dot_step(typename S::Ints{}, S::splat(0x01010101), values));
+  }
+  const int chain_steps = spec.chain_weights / kStepWeights;
+  out.sums = {};
+  for (int first = 0, chain = 0; first * kStepWeights < count; first += chain_steps, ++chain) {
+    int low = 0;
+    int high = 0;
+    for (int s = first; s < first + chain_steps; ++s) {
+      low += S::kSplitSums ? static_cast<int16_t>(steps[s]) : steps[s];
+      high += S::kSplitSums ? steps[s] >> 16 : 0;
+    }
+    out.starts[chain] = S::kSplitSums
+                            ? ((-spec.offset * low) & 0xFFFF) | ((-spec.offset * high) << 16)
+                            : -spec.offset * low;
+    if (spec.with_sums)
+      out.sums[first / kUnitSteps] +=
+          out.scales[first / kUnitSteps] * static_cast<float>(low + high);
+  }
+}
+
+}  // namespace tileq::cpu

@@ -1,0 +1,151 @@
+// Norms, activation functions, RoPE and softmax. Tails go through the same vector code, padded, so
+// a result does not depend on where its piece of work began.
+#pragma once
+
+#include "backends/cpu/kernels/float_product.h"
+#include "backends/cpu/kernels/prelude.h"
+
+namespace tileq::cpu {
+
+template <class S>
+struct Rows {
+  using Floats = typename S::Floats;
+  static constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+  // The vector at `i` of an array of `count`.
+  TILEQ_INLINE static Floats get(const float* from, int64_t i, int64_t count, float padding = 0) {
+    if (i + S::kLanes <= count) return S::load(from + i);
+    float lanes[S::kLanes];
+    for (int lane = 0; lane < S::kLanes; ++lane)
+      lanes[lane] = i + lane < count ? from[i + lane] : padding;
+    return S::load(lanes);
+  }
+
+  template <class Element>
+  TILEQ_INLINE static void put(Element* to, int64_t i, int64_t count, Floats value) {
+    if (i + S::kLanes <= count) return S::store(to + i, value);
+    Element lanes[S::kLanes];
+    S::store(lanes, value);
+    for (int lane = 0; i + lane < count; ++lane) to[i + lane] = lanes[lane];
+  }
+
+  // A NaN passes through.
+  TILEQ_INLINE static Floats clamp(Floats x, float size) {
+    return S::max(S::splat(-size), S::min(S::splat(size), x));
+  }
+
+  // 2^n times a Taylor series in the remainder, within 2e-7. The clamp keeps results, and products
+  // of them, out of the slow subnormal range.
+  TILEQ_INLINE static Floats exp(Floats x) {
+    x = clamp(x, 70);
+    const auto n = S::round(x * 1.44269504F);
+    const Floats whole = S::to_floats(n);
+    const Floats r =
+        S::fma(whole, S::splat(2.12194440e-4F), S::fma(whole, S::splat(-0.693359375F), x));
+    constexpr float kSeries[] = {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
+    Floats sum = S::splat(1.0F / 720);
+    TILEQ_UNROLL
+    for (const float term : kSeries) sum = S::fma(sum, r, S::splat(term));
+    return sum * S::from_bits((n + 127) << 23);
+  }
+
+  static void normalize(const float* x, const float* gain, const float* bias, int64_t count,
+                        float epsilon, bool centered, float* out) {
+    Floats sum{};
+    for (int64_t i = 0; centered && i < count; i += S::kLanes) sum += get(x, i, count);
+    const float mean = S::sum_lanes(sum) / static_cast<float>(count);
+    Floats squares{};
+    for (int64_t i = 0; i < count; i += S::kLanes) {
+      const Floats deviation = get(x, i, count, mean) - mean;
+      squares = S::fma(deviation, deviation, squares);
+    }
+    const float factor = 1 / std::sqrt(S::sum_lanes(squares) / static_cast<float>(count) + epsilon);
+    for (int64_t i = 0; i < count; i += S::kLanes) {
+      const Floats scaled = (get(x, i, count) - mean) * factor * get(gain, i, count);
+      put(out, i, count, bias == nullptr ? scaled : scaled + get(bias, i, count));
+    }
+  }
+
+  static void add(const float* a, const float* b, int64_t count, float* out) {
+    for (int64_t i = 0; i < count; i += S::kLanes)
+      put(out, i, count, get(a, i, count) + get(b, i, count));
+  }
+
+  // (1 + tanh u) / 2 is the sigmoid of 2u.
+  static void gelu(const float* x, int64_t count, float* out) {
+    for (int64_t i = 0; i < count; i += S::kLanes) {
+      const Floats value = get(x, i, count);
+      const Floats u =
+          value * S::fma(value * value, S::splat(0.044715F), S::splat(1.0F)) * 0.7978845608F;
+      put(out, i, count, value / (1.0F + exp(u * -2.0F)));
+    }
+  }
+
+  static void swiglu(const float* gate, const float* up, int64_t count, float* out) {
+    for (int64_t i = 0; i < count; i += S::kLanes) {
+      const Floats value = get(gate, i, count);
+      put(out, i, count, value / (1.0F + exp(-value)) * get(up, i, count));
+    }
+  }
+
+  static void rotate(const float* x, const float* angles, int64_t pairs, bool adjacent,
+                     float* out) {
+    if (adjacent) {
+      // The compiler knows each instruction set's best way to part and rejoin pairs.
+#pragma omp simd
+      for (int64_t i = 0; i < pairs; ++i) {
+        const float a = x[2 * i];
+        const float b = x[2 * i + 1];
+        out[2 * i] = a * angles[i] - b * angles[pairs + i];
+        out[2 * i + 1] = a * angles[pairs + i] + b * angles[i];
+      }
+      return;
+    }
+    for (int64_t i = 0; i < pairs; i += S::kLanes) {
+      const Floats a = get(x, i, pairs);
+      const Floats b = get(x + pairs, i, pairs);
+      const Floats cosine = get(angles, i, pairs);
+      const Floats sine = get(angles + pairs, i, pairs);
+      put(out, i, pairs, a * cosine - b * sine);
+      put(out + pairs, i, pairs, a * sine + b * cosine);
+    }
+  }
+
+  static void to_halves(const float* x, int64_t count, Half* out) {
+    for (int64_t i = 0; i < count; i += S::kLanes)
+      put(out, i, count, clamp(get(x, i, count), kMaxHalf));
+  }
+
+  static void softmax_step(float* scores, int valid, Softmax& state, float* out, int64_t width) {
+    for (int i = valid; i < kScoreTile; ++i) scores[i] = -kInfinity;
+    Floats top = S::splat(state.largest);
+    for (int i = 0; i < kScoreTile; i += S::kLanes) top = S::max(top, S::load(scores + i));
+    const float largest = S::max_lane(top);
+    if (largest != state.largest) {
+      const float fade = std::exp(state.largest - largest);
+      for (int64_t i = 0; i < width; i += S::kLanes) S::store(out + i, S::load(out + i) * fade);
+      state = {largest, state.sum * fade};
+    }
+    Floats sum{};
+    for (int i = 0; i < kScoreTile; i += S::kLanes) {
+      const Floats score = S::load(scores + i);
+      const Floats weight = score == -kInfinity ? Floats{} : exp(score - largest);
+      S::store(scores + i, weight);
+      sum += weight;
+    }
+    state.sum += S::sum_lanes(sum);
+  }
+
+  static constexpr FloatKernels kKernels = {multiply_floats<S, float>,
+                                            multiply_floats<S, Half>,
+                                            multiply_floats<S, Bfloat>,
+                                            normalize,
+                                            add,
+                                            gelu,
+                                            swiglu,
+                                            rotate,
+                                            to_halves,
+                                            softmax_step};
+};
+
+}  // namespace tileq::cpu

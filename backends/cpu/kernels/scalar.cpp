@@ -1,0 +1,146 @@
+// The kernels in plain C++: for any CPU, and as the definition of the others.
+#include "base/simd/scalar.h"
+
+#include "backends/cpu/kernels/prelude.h"
+#include "backends/cpu/kernels/rows.h"
+#include "quants/decode.h"
+
+namespace tileq::cpu {
+namespace {
+
+void quantize(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out) {
+  out = {};
+  for (int j = 0; j < count; ++j) {
+    float& scale = out.scales[j / spec.scale_weights];
+    scale = std::isnan(x[j]) ? std::numeric_limits<float>::infinity()
+                             : std::max(scale, std::fabs(x[j]) / 127);
+  }
+  for (int j = 0; j < count; ++j) {
+    const float scale = out.scales[j / spec.scale_weights];
+    const int value = std::isnormal(scale) ? simd::Scalar::round(x[j] * (1 / scale)) : 0;
+    out.values[j] = static_cast<int8_t>(value);
+    out.starts[j / spec.chain_weights] -= spec.offset * value;
+    if (spec.with_sums) out.sums[j / kUnitWeights] += scale * static_cast<float>(value);
+  }
+}
+
+int32_t dot(const uint8_t* values, const int8_t* x, int count) {
+  int32_t sum = 0;
+  for (int j = 0; j < count; ++j) sum += values[j] * x[j];
+  return sum;
+}
+
+void multiply_direct(const Panel& panel, const ActivationSpan* x, int64_t stride, int tokens,
+                     float* sums) {
+  const Coding& coding = panel.levels->coding;
+  const int size = coding.group_weights;
+  for (int64_t first = 0; first < panel.columns; first += kSpanWeights, x += stride) {
+    for (int row = 0; row < kPanelRows; ++row) {
+      const Terms terms = unpack_span(panel, row, first);
+      for (int g = 0, j = 0; j < span_weights(panel.columns, first); ++g, j += size) {
+        const int added = coding.shift * terms.shifted[g] + panel.levels->offset;
+        std::array<uint8_t, kUnitWeights> values;
+        for (int i = 0; i < size; ++i)
+          values[i] = static_cast<uint8_t>(coding.level(terms.codes[j + i]) + added);
+        const float scale = terms.scale * coding.group_scale(terms, g);
+        const float minimum = terms.minimum_scale * static_cast<float>(terms.minimums[g]);
+        for (int t = 0; t < tokens; ++t) {
+          const auto product =
+              static_cast<float>(x[t].starts[g] + dot(values.data(), &x[t].values[j], size));
+          sums[t * kBlockRows + row] += product * scale * x[t].scales[j / kUnitWeights] -
+                                        minimum * x[t].sums[j / kUnitWeights];
+        }
+      }
+    }
+  }
+}
+
+std::array<float, kSpanWeights> decode_span(const Panel& panel, int row, int64_t first) {
+  std::array<float, kSpanWeights> weights{};
+  decode_terms(panel.levels->coding, unpack_span(panel, row, first),
+               std::span(weights).first(span_weights(panel.columns, first)));
+  return weights;
+}
+
+void fold(const Panel& panel, int64_t first, int index, Tile& tile) {
+  for (int row = 0; row < kPanelRows; ++row) {
+    const auto weights = decode_span(panel, row, first);
+    float scale = 0;
+    for (const float weight : weights) scale = std::max(scale, std::fabs(weight) / 127);
+    tile.scales[index][row] = scale;
+    for (int j = 0; j < kSpanWeights; ++j) {
+      const int value = std::isnormal(scale) ? simd::Scalar::round(weights[j] / scale) : 0;
+      tile.values[index][j / kStepWeights][row * kStepWeights + j % kStepWeights] =
+          static_cast<uint8_t>(value + kTileOffset);
+    }
+  }
+}
+
+void to_floats(const Panel& panel, int64_t first, float* out) {
+  for (int row = 0; row < kPanelRows; ++row) {
+    const auto weights = decode_span(panel, row, first);
+    for (int j = 0; j < span_weights(panel.columns, first); ++j)
+      out[j * kBlockRows + row] = weights[j];
+  }
+}
+
+void multiply_tile(const Tile& tile, int count, const ActivationSpec& spec, const ActivationSpan* x,
+                   int64_t tokens, float* sums) {
+  for (int row = 0; row < kBlockRows; ++row) {
+    const int panel = row / kPanelRows;
+    const int lane = row % kPanelRows;
+    std::array<uint8_t, kSpanWeights> values;
+    for (int j = 0; j < count; ++j)
+      values[j] = tile.values[panel][j / kStepWeights][lane * kStepWeights + j % kStepWeights];
+    for (int64_t t = 0; t < tokens; ++t) {
+      for (int j = 0, piece = 0; j < count; j += spec.scale_weights, ++piece) {
+        const int32_t total = x[t].starts[piece] + dot(&values[j], &x[t].values[j],
+                                                       std::min(spec.scale_weights, count - j));
+        sums[t * kBlockRows + row] +=
+            static_cast<float>(total) * tile.scales[panel][lane] * x[t].scales[piece];
+      }
+    }
+  }
+}
+
+int64_t spin_multipliers(int64_t rounds) {
+  std::array<uint8_t, kSpanWeights> values{};
+  std::array<int8_t, kSpanWeights> x{};
+  for (int64_t round = 0; round < rounds; ++round) {
+    // Tells the compiler that the sum is used, and that the operands may have changed.
+    asm volatile(""
+                 :
+                 : "r"(dot(values.data(), x.data(), kSpanWeights)), "r"(values.data()),
+                   "r"(x.data())
+                 : "memory");
+  }
+  return rounds * kSpanWeights;
+}
+
+void read_memory(const uint8_t* bytes, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64) asm volatile("" : : "r"(bytes[i]));
+}
+
+Unpackers unpackers(const PanelLayout& /*layout*/) { return {multiply_direct, fold, to_floats}; }
+
+}  // namespace
+
+Kernels kernels_for([[maybe_unused]] Isa isa) {
+#ifdef __x86_64__
+  if (isa == Isa::kAvx2) return avx2_kernels();
+  if (isa >= Isa::kAvx512) {
+    Kernels kernels = avx512_kernels();
+    if (isa == Isa::kAvx512Vbmi) kernels.unpackers = avx512_vbmi_unpackers;
+    return kernels;
+  }
+#endif
+  return {Rows<simd::Scalar>::kKernels,
+          quantize,
+          unpackers,
+          64,
+          multiply_tile,
+          spin_multipliers,
+          read_memory};
+}
+
+}  // namespace tileq::cpu

@@ -1,0 +1,114 @@
+// A panel is 16 rows of a quantized matrix, interleaved without loss so that a 32-bit lane is a
+// row.
+//
+//   panel:  [fp32 scale x 16]  span  span ...
+//   span:   [fp16 scale x 16] [fp16 minimum scale x 16] [16 shift bits x groups]
+//           [int8 scale x 16 x groups] [minimum x 16 x groups]  unit x 8
+//   unit:   [fp16 scale x 16]  low plane  [high plane]
+//
+// Bracketed parts exist where the coding has them. A unit is 32 weights of each row, in 8 steps of
+// 4. A plane is vectors of 64 bytes, in which byte 4 r + j serves weight j of a step of row r. One
+// byte holds the fields of consecutive steps, from the lowest bits up. With a 4-bit plane:
+//
+//   vector 0:  step 1 | step 0     vector 1:  step 3 | step 2     ...
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+
+#include "quants/format.h"
+
+namespace tileq::cpu {
+
+inline constexpr int kPanelRows = 16;
+inline constexpr int kStepWeights = 4;
+inline constexpr int kUnitSteps = 8;
+inline constexpr int kUnitWeights = kUnitSteps * kStepWeights;
+inline constexpr int kSpanUnits = kSpanWeights / kUnitWeights;
+inline constexpr int kVectorBytes = kPanelRows * kStepWeights;
+
+// What kernels are compiled for: the shape of a coding, without its table. Offsets are in bytes.
+struct PanelLayout {
+  int code_bits = 0;
+  int group_weights = 0;
+  int largest_level = 0;  // A bound on |level + shift|.
+  ScaleKind scale_kind = ScaleKind::kHalfPerGroup;
+  bool has_table = false;
+  bool has_shifts = false;
+  bool has_minimums = false;
+
+  static constexpr PanelLayout of(const Coding& coding) {
+    const bool tabled = !coding.table.empty();
+    return {coding.code_bits,
+            coding.group_weights,
+            tabled ? std::max(127, coding.largest_level()) : coding.largest_level(),
+            coding.scale_kind,
+            tabled,
+            coding.shift != 0,
+            coding.largest_minimum > 0};
+  }
+  constexpr bool operator==(const PanelLayout&) const = default;
+
+  constexpr bool has_integer_scales() const { return scale_kind != ScaleKind::kHalfPerGroup; }
+  constexpr int groups() const { return kSpanWeights / group_weights; }
+  constexpr int low_bits() const {
+    return static_cast<int>(std::bit_floor(static_cast<unsigned>(code_bits)));
+  }
+  constexpr int high_bits() const { return code_bits - low_bits(); }
+
+  constexpr int minimum_scale_at() const {
+    return scale_kind == ScaleKind::kHalfPerSpan ? 2 * kPanelRows : 0;
+  }
+  constexpr int shifts_at() const {
+    return minimum_scale_at() + (has_minimums ? 2 * kPanelRows : 0);
+  }
+  constexpr int scales_at() const { return shifts_at() + (has_shifts ? 2 * groups() : 0); }
+  constexpr int minimums_at() const {
+    return scales_at() + (has_integer_scales() ? kPanelRows * groups() : 0);
+  }
+  constexpr int units_at() const {
+    return minimums_at() + (has_minimums ? kPanelRows * groups() : 0);
+  }
+
+  constexpr int low_plane_at() const { return has_integer_scales() ? 0 : 2 * kPanelRows; }
+  constexpr int high_plane_at() const { return low_plane_at() + low_bits() * kVectorBytes; }
+  constexpr int unit_bytes() const { return low_plane_at() + code_bits * kVectorBytes; }
+
+  constexpr int span_bytes() const { return units_at() + kSpanUnits * unit_bytes(); }
+  constexpr int64_t span_at(int64_t first_column) const {
+    return (scale_kind == ScaleKind::kFloatPerRow ? 4 * kPanelRows : 0) +
+           first_column / kSpanWeights * span_bytes();
+  }
+  // Only spans without a header can be short.
+  constexpr int64_t panel_bytes(int64_t columns) const {
+    return span_at(columns) + columns % kSpanWeights / kUnitWeights * unit_bytes();
+  }
+};
+
+// Unpackers yield level + shift + offset as an unsigned byte, which is what the multiply-add
+// instructions take. Without a table, that is the code itself.
+struct Levels {
+  explicit Levels(const Coding& source);
+  static int offset_of(const Coding& source) {
+    return source.table.empty() ? source.zero_code : 128;
+  }
+
+  alignas(64) std::array<uint8_t, 64> table{};  // Repeated to fill it.
+  int offset;
+  Coding coding;
+};
+
+struct Panel {
+  const uint8_t* bytes;
+  int64_t columns;
+  const Levels* levels;
+};
+
+// Moves the span that starts at column `first` of one row into, or out of, a panel. A panel starts
+// zeroed, and rows that are never packed decode to zero.
+void pack_span(const Coding& coding, const Terms& terms, int row, int64_t first, int count,
+               uint8_t* panel);
+Terms unpack_span(const Panel& panel, int row, int64_t first);
+
+}  // namespace tileq::cpu

@@ -1,0 +1,41 @@
+#include "backends/cpu/plan.h"
+
+#include "backends/cpu/kernels/kernels.h"
+
+namespace tileq::cpu {
+namespace {
+
+// Where folding starts to repay its unpacking, on Zen 4 with IQ4_K at 4096 x 4096.
+int64_t least_tokens_to_fold(Isa isa) { return isa == Isa::kAvx2 ? 8 : 16; }
+
+}  // namespace
+
+std::string_view method_name(Method method) {
+  constexpr std::array<std::string_view, 3> kNames = {"float", "direct", "folded"};
+  return kNames.at(static_cast<size_t>(method));
+}
+
+Plan choose_plan(const Format& format, Isa isa, Precision precision, int64_t tokens,
+                 std::optional<Method> forced) {
+  const Method by_size = tokens < least_tokens_to_fold(isa) ? Method::kDirect : Method::kFolded;
+  const Method wanted = forced.value_or(precision == Precision::kExact ? Method::kFloat : by_size);
+  if (!format.is_coded() || wanted == Method::kFloat) return {};
+
+  const PanelLayout layout = PanelLayout::of(format.coding);
+  const bool split_sums = isa == Isa::kAvx2;
+  const int offset = Levels::offset_of(format.coding);
+  if (wanted == Method::kDirect || !can_fold(layout)) {
+    const int chain = direct_chain_weights(layout, split_sums);
+    return {Method::kDirect,
+            {kUnitWeights, chain, offset, split_sums && needs_guard(layout, chain),
+             layout.has_minimums}};
+  }
+  if (split_sums) {
+    return {
+        Method::kFolded,
+        {kSplitTileScaleWeights, kSplitTileChain, offset, needs_guard(layout, kSplitTileChain)}};
+  }
+  return {Method::kFolded, {kSpanWeights, kSpanWeights, kTileOffset}};
+}
+
+}  // namespace tileq::cpu

@@ -1,0 +1,110 @@
+// The steps that treat each token's row, or each value, on its own.
+#include <algorithm>
+#include <cmath>
+
+#include "backends/cpu/step.h"
+
+namespace tileq::cpu {
+namespace {
+
+// body(pass, row, the row's place in the output)
+template <class Body>
+Step for_each_row(const Node& node, Body body) {
+  return [width = node.width, body = std::move(body)](const Pass& pass) {
+    pass.thread.worker.share(
+        pass.rows, [&](int64_t row) { body(pass, row, std::span(pass.out + row * width, width)); });
+  };
+}
+
+// body(pass, first value, count)
+template <class Body>
+Step for_each_run(const Node& node, Body body) {
+  return [width = node.width, body](const Pass& pass) {
+    constexpr int64_t kRun = 2048;
+    const int64_t total = pass.rows * width;
+    pass.thread.worker.share(ceil_div(total, kRun), [&](int64_t i) {
+      body(pass, i * kRun, std::min(kRun, total - i * kRun));
+    });
+  };
+}
+
+}  // namespace
+
+Step make_step(const op::Embed& embed, const Node& node, Builder& builder) {
+  return for_each_row(node, [table = builder.matrix(*embed.table), by_position = embed.by_position](
+                                const Pass& pass, int64_t row, std::span<float> out) {
+    table->decode_row(by_position ? pass.batch.position + row : pass.batch.tokens[row], out);
+  });
+}
+
+Step make_step(const op::Norm& norm, const Node& node, Builder& builder) {
+  return for_each_row(
+      node, [normalize = builder.kernels.floats.normalize, gain = builder.vector(norm.gain),
+             bias = builder.vector(norm.bias), epsilon = norm.epsilon,
+             centered = norm.centered](const Pass& pass, int64_t row, std::span<float> out) {
+        const float* x = pass.in[0] + row * std::ssize(out);
+        for (size_t i = 0; i < out.size(); i += gain.size()) {
+          normalize(x + i, gain.data(), bias.empty() ? nullptr : bias.data(), std::ssize(gain),
+                    epsilon, centered, &out[i]);
+        }
+      });
+}
+
+Step make_step(const op::Add& /*add*/, const Node& node, Builder& builder) {
+  return for_each_run(
+      node, [add = builder.kernels.floats.add](const Pass& pass, int64_t first, int64_t count) {
+        add(pass.in[0] + first, pass.in[1] + first, count, pass.out + first);
+      });
+}
+
+Step make_step(const op::Gelu& /*gelu*/, const Node& node, Builder& builder) {
+  return for_each_run(
+      node, [gelu = builder.kernels.floats.gelu](const Pass& pass, int64_t first, int64_t count) {
+        gelu(pass.in[0] + first, count, pass.out + first);
+      });
+}
+
+Step make_step(const op::Swiglu& /*swiglu*/, const Node& node, Builder& builder) {
+  return for_each_run(node, [swiglu = builder.kernels.floats.swiglu](const Pass& pass,
+                                                                     int64_t first, int64_t count) {
+    swiglu(pass.in[0] + first, pass.in[1] + first, count, pass.out + first);
+  });
+}
+
+Step make_step(const op::Angles& angles, const Node& node, Builder& /*builder*/) {
+  return for_each_row(node, [frequencies = angles.frequencies](const Pass& pass, int64_t row,
+                                                               std::span<float> out) {
+    for (size_t i = 0; i < frequencies.size(); ++i) {
+      const float angle = static_cast<float>(pass.batch.position + row) * frequencies[i];
+      out[i] = std::cos(angle);
+      out[frequencies.size() + i] = std::sin(angle);
+    }
+  });
+}
+
+Step make_step(const op::Rope& rope, const Node& node, Builder& builder) {
+  return for_each_row(
+      node, [rotate = builder.kernels.floats.rotate, size = builder.graph.width(node.inputs[1]),
+             rope](const Pass& pass, int64_t row, std::span<float> out) {
+        for (int64_t i = 0; i < std::ssize(out); i += size) {
+          rotate(pass.in[0] + row * std::ssize(out) + i, pass.in[1] + row * size, size / 2,
+                 rope.adjacent_pairs, &out[i]);
+        }
+      });
+}
+
+Step make_step(const op::Columns& columns, const Node& node, Builder& builder) {
+  return for_each_row(node, [columns, stride = builder.graph.width(node.inputs[0])](
+                                const Pass& pass, int64_t row, std::span<float> out) {
+    std::copy_n(pass.in[0] + row * stride + columns.first, out.size(), out.begin());
+  });
+}
+
+Step make_step(const op::OutputRows& /*output_rows*/, const Node& node, Builder& /*builder*/) {
+  return for_each_row(node, [](const Pass& pass, int64_t row, std::span<float> out) {
+    std::copy_n(pass.in[0] + (pass.batch.count - pass.rows + row) * std::ssize(out), out.size(),
+                out.begin());
+  });
+}
+
+}  // namespace tileq::cpu

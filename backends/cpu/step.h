@@ -1,0 +1,80 @@
+// A step is a node of the graph, ready to run.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "backends/cpu/backend.h"
+#include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/matrix.h"
+#include "backends/cpu/team.h"
+#include "ggml/backend.h"
+
+namespace tileq::cpu {
+
+inline constexpr int64_t kScratchBytes = 256 << 10;
+
+// What one thread keeps through one run.
+struct Thread {
+  Team::Worker& worker;
+  void* scratch;                // kScratchBytes of its own.
+  ActivationSpan* activations;  // Shared by all.
+  // What those hold, so that matrices with the same input quantize it once.
+  NodeId quantized_node = -1;
+  ActivationSpec quantized_spec{};
+
+  template <class T>
+  T& scratch_as() const {
+    static_assert(sizeof(T) <= kScratchBytes);
+    return *static_cast<T*>(scratch);
+  }
+};
+
+// One thread's view of one node in one run.
+struct Pass {
+  Thread& thread;
+  const Batch& batch;
+  int64_t rows;  // At least 1.
+  std::array<const float*, 3> in;
+  float* out;
+};
+
+// Every thread calls it, and it returns when all have finished.
+using Step = std::function<void(const Pass&)>;
+
+// What steps are built from. It loads each tensor once, and counts what they hold.
+struct Builder {
+  const Graph& graph;
+  Limits limits;
+  Options options;
+  Kernels kernels;
+  std::map<const Tensor*, std::shared_ptr<const Matrix>> matrices{};
+  Program::Memory memory{};
+  int64_t activation_spans = 0;
+
+  std::shared_ptr<const Matrix> matrix(const Tensor& tensor);
+  // Empty for null.
+  std::vector<float> vector(const Tensor* tensor);
+};
+
+Step make_step(const op::Embed& embed, const Node& node, Builder& builder);
+Step make_step(const op::Norm& norm, const Node& node, Builder& builder);
+Step make_step(const op::Matmul& matmul, const Node& node, Builder& builder);
+Step make_step(const op::Add& add, const Node& node, Builder& builder);
+Step make_step(const op::Gelu& gelu, const Node& node, Builder& builder);
+Step make_step(const op::Swiglu& swiglu, const Node& node, Builder& builder);
+Step make_step(const op::Angles& angles, const Node& node, Builder& builder);
+Step make_step(const op::Rope& rope, const Node& node, Builder& builder);
+Step make_step(const op::Attention& attention, const Node& node, Builder& builder);
+Step make_step(const op::Columns& columns, const Node& node, Builder& builder);
+Step make_step(const op::OutputRows& output_rows, const Node& node, Builder& builder);
+
+// The batch's rows are read where they are.
+inline Step make_step(const op::Input& /*input*/, const Node& /*node*/, Builder& /*builder*/) {
+  return {};
+}
+
+}  // namespace tileq::cpu

@@ -1,0 +1,23 @@
+#include "base/buffer.h"
+
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "base/error.h"
+
+namespace tileq {
+
+Buffer::Buffer(int64_t bytes) {
+  if (bytes == 0) return;
+  const auto size = static_cast<size_t>(bytes);
+  void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (address == MAP_FAILED) fail("cannot allocate ", bytes, " bytes: ", std::strerror(errno));
+  madvise(address, size, MADV_HUGEPAGE);
+  memory_ = {address, Unmap{size}};
+}
+
+void Buffer::Unmap::operator()(void* address) const { munmap(address, bytes); }
+
+}  // namespace tileq

@@ -1,0 +1,49 @@
+#include "base/mapped_file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+namespace tileq {
+
+MappedFile::MappedFile(const std::filesystem::path& path) {
+  const auto refuse = [&](const std::string& why) {
+    fail("cannot read ", path.string(), ": ", why);
+  };
+  std::error_code error;
+  const bool regular = std::filesystem::is_regular_file(path, error);
+  if (!regular) refuse(error ? error.message() : "it is not a regular file");
+  const size_t size = std::filesystem::file_size(path, error);
+  if (error) refuse(error.message());
+  if (size == 0) return;
+
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) refuse(std::strerror(errno));
+  void* address = mmap(nullptr, size, PROT_READ, MAP_SHARED, descriptor, 0);
+  const int cause = errno;
+  close(descriptor);
+  if (address == MAP_FAILED) refuse(std::strerror(cause));
+  memory_ = {address, Buffer::Unmap{size}};
+}
+
+void MappedFile::release(int64_t offset, int64_t bytes) const {
+  // A fault maps its neighbours too, up to a huge page of them, so the range is widened to match.
+  constexpr int64_t kGrain = 2 << 20;
+  const int64_t first = std::max<int64_t>(0, offset / kGrain - 1) * kGrain;
+  const int64_t end = std::min(size(), round_up(offset + bytes, kGrain));
+  madvise(static_cast<uint8_t*>(memory_.get()) + first, end - first, MADV_DONTNEED);
+}
+
+void MappedFile::take(int64_t offset, int64_t bytes, void* out) const {
+  std::memcpy(out, data() + offset, bytes);
+  release(offset, bytes);
+}
+
+}  // namespace tileq

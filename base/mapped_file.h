@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "base/buffer.h"
+
+namespace tileq {
+
+// A whole regular file, read-only. Safe to share between threads.
+class MappedFile {
+ public:
+  explicit MappedFile(const std::filesystem::path& path);
+
+  const uint8_t* data() const { return static_cast<const uint8_t*>(memory_.get()); }
+  int64_t size() const { return static_cast<int64_t>(memory_.get_deleter().bytes); }
+  std::string_view text() const {
+    return {static_cast<const char*>(memory_.get()), memory_.get_deleter().bytes};
+  }
+
+  // Hands the pages of a range back to the system. They are read again if touched.
+  void release(int64_t offset, int64_t bytes) const;
+
+  // Copies a range and releases it, so that streaming a file does not grow the process.
+  void take(int64_t offset, int64_t bytes, void* out) const;
+
+ private:
+  std::unique_ptr<void, Buffer::Unmap> memory_{nullptr, Buffer::Unmap{0}};
+};
+
+}  // namespace tileq

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+
+namespace tileq {
+
+// A file that appears under its name only once it is whole. Until commit() the bytes go to a
+// temporary file beside it, which the destructor removes.
+class OutputFile {
+ public:
+  // Reserves `bytes` on the disk, so that a full one is reported before any work. Refuses a path
+  // that is one of `inputs` under any name, or that exists and is not a regular file.
+  OutputFile(const std::filesystem::path& path, int64_t bytes,
+             std::span<const std::filesystem::path> inputs);
+  ~OutputFile();
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
+
+  // Bytes that are never written read as zero.
+  void write(int64_t offset, const void* data, int64_t bytes);
+  void commit();
+
+ private:
+  void check(int error_number);
+  void discard();
+
+  std::filesystem::path path_;
+  std::filesystem::path temporary_;
+  int descriptor_ = -1;
+};
+
+}  // namespace tileq

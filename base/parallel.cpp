@@ -1,0 +1,33 @@
+#include "base/parallel.h"
+
+#include <omp.h>
+
+#include <atomic>
+#include <exception>
+#include <mutex>
+
+namespace tileq {
+
+int default_threads() { return omp_get_num_procs(); }
+
+void parallel_for(int threads, int64_t count, const std::function<void(int64_t)>& body) {
+  std::atomic<int64_t> failed_at = count;
+  std::exception_ptr failure;
+  std::mutex mutex;
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (count > 1)
+  for (int64_t i = 0; i < count; ++i) {
+    if (i > failed_at) continue;
+    try {
+      body(i);
+    } catch (...) {
+      const std::lock_guard lock(mutex);
+      if (i < failed_at) {
+        failed_at = i;
+        failure = std::current_exception();
+      }
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace tileq

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace tileq {
+
+// The number of CPUs that this process may use.
+int default_threads();
+
+// Calls body(0) to body(count - 1) on up to `threads` threads. If any throw, the exception of the
+// lowest index is rethrown, so the message does not depend on the thread count.
+void parallel_for(int threads, int64_t count, const std::function<void(int64_t)>& body);
+
+}  // namespace tileq

@@ -1,0 +1,119 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/half.h"
+#include "base/simd/intrinsics.h"
+#include "base/simd/target.h"
+
+TILEQ_BEGIN_AVX512
+namespace tileq::simd {
+
+// AVX-512 with VNNI. Scalar documents the float functions, and Avx2 those on bytes.
+struct Avx512 {
+  static constexpr int kLanes = 16;
+  static constexpr int kRegisters = 32;
+  using Floats = float __attribute__((vector_size(64)));
+  using Ints = int32_t __attribute__((vector_size(64)));
+
+  static __m512i raw(Ints a) { return reinterpret_cast<__m512i>(a); }
+  static Ints ints(__m512i a) { return reinterpret_cast<Ints>(a); }
+  static __m128i load_16_bytes(const void* from) {
+    return _mm_loadu_si128(static_cast<const __m128i*>(from));
+  }
+  static __m256i load_32_bytes(const void* from) {
+    return _mm256_loadu_si256(static_cast<const __m256i*>(from));
+  }
+
+  static Floats splat(float value) { return _mm512_set1_ps(value); }
+  static Floats load(const float* from) { return _mm512_loadu_ps(from); }
+  static Floats load(const Half* from) { return _mm512_cvtph_ps(load_32_bytes(from)); }
+  static Floats load(const Bfloat* from) {
+    return from_bits(ints(_mm512_cvtepu16_epi32(load_32_bytes(from))) << 16);
+  }
+  static void store(float* to, Floats value) { _mm512_storeu_ps(to, value); }
+  static void store(Half* to, Floats value) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                        _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+  }
+  static Floats gather(const float* table, Ints index) {
+    return _mm512_i32gather_ps(raw(index), table, 4);
+  }
+
+  static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+  static Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+  static Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+  static Floats abs(Floats a) { return _mm512_abs_ps(a); }
+
+  static Ints round(Floats a) { return ints(_mm512_cvtps_epi32(a)); }
+  static Ints truncate(Floats a) { return ints(_mm512_cvttps_epi32(a)); }
+  static Floats to_floats(Ints a) { return _mm512_cvtepi32_ps(raw(a)); }
+  static Floats from_bits(Ints a) { return reinterpret_cast<Floats>(a); }
+
+  static float sum_lanes(Floats a) { return _mm512_reduce_add_ps(a); }
+  static float max_lane(Floats a) { return _mm512_reduce_max_ps(a); }
+
+  static Ints splat(int32_t value) { return ints(_mm512_set1_epi32(value)); }
+  static Ints load_ints(const void* from) { return ints(_mm512_loadu_si512(from)); }
+  static void store_ints(void* to, Ints a) { _mm512_storeu_si512(to, raw(a)); }
+  static Ints load_signed_bytes(const void* from) {
+    return ints(_mm512_cvtepi8_epi32(load_16_bytes(from)));
+  }
+  static void store_signed_bytes(void* to, Ints a) {
+    _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_cvtepi32_epi8(raw(a)));
+  }
+  static Ints shift_left(Ints a, int bits) { return ints(_mm512_slli_epi32(raw(a), bits)); }
+  static Ints shift_right(Ints a, int bits) { return ints(_mm512_srli_epi32(raw(a), bits)); }
+  static Ints add_bytes(Ints a, Ints b) { return ints(_mm512_add_epi8(raw(a), raw(b))); }
+
+  static constexpr int kTableBytes = 16;
+  static Ints load_table(const void* from) {
+    return ints(_mm512_broadcast_i32x4(load_16_bytes(from)));
+  }
+  static Ints look_up(Ints table, Ints index) {
+    return ints(_mm512_shuffle_epi8(raw(table), raw(index)));
+  }
+  static Ints select_bytes(Ints flags, int bit, Ints clear, Ints set) {
+    const __m512i mask = _mm512_set1_epi8(static_cast<char>(1 << bit));
+    return ints(
+        _mm512_mask_blend_epi8(_mm512_test_epi8_mask(raw(flags), mask), raw(clear), raw(set)));
+  }
+  // The bits of `set` where `mask` has them, else those of `clear`.
+  static Ints select_bits(Ints mask, Ints clear, Ints set) {
+    return ints(_mm512_ternarylogic_epi32(raw(set), raw(clear), raw(mask), 0xE4));
+  }
+  static Ints where_bits(const void* bits, Ints value) {
+    return ints(_mm512_maskz_mov_epi32(load_as<uint16_t>(bits), raw(value)));
+  }
+
+  // A lane's partial sum is one int32.
+  static constexpr bool kSplitSums = false;
+  static Ints dot_step(Ints partial, Ints unsigned_bytes, Ints signed_bytes) {
+    // Given the intrinsic, GCC 12 copies and spills the accumulators of a register tile.
+    asm("vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(unsigned_bytes), "v"(signed_bytes));
+    return partial;
+  }
+  static Ints widen(Ints partial) { return partial; }
+  static Ints widen(Ints partial, Ints multiplier) { return partial * multiplier; }
+  static Ints load_multipliers(const void* signed_bytes) { return load_signed_bytes(signed_bytes); }
+
+  // On the 16-bit halves of each lane: a value in both; a * b / 32768, rounded; a wrapping sum.
+  static Ints in_both_halves(Ints a) { return (a & 0xFFFF) | shift_left(a, 16); }
+  static Ints multiply_halves(Ints a, Ints b) { return ints(_mm512_mulhrs_epi16(raw(a), raw(b))); }
+  static Ints add_halves(Ints a, Ints b) { return ints(_mm512_add_epi16(raw(a), raw(b))); }
+};
+
+struct Avx512Vbmi : Avx512 {
+  // Looks up the low six bits of each byte of `index` in a table of 64. In assembly, so that it can
+  // share a target region with code for CPUs that lack it.
+  static constexpr int kTableBytes = 64;
+  static Ints load_table(const void* from) { return load_ints(from); }
+  static Ints look_up(Ints table, Ints index) {
+    Ints found;
+    asm("vpermb %2, %1, %0" : "=v"(found) : "v"(index), "v"(table));
+    return found;
+  }
+};
+
+}  // namespace tileq::simd
+TILEQ_END_TARGET

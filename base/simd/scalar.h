@@ -1,0 +1,44 @@
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+
+#include "base/half.h"
+
+namespace tileq::simd {
+
+// The float half of the SIMD interface, one lane wide. It defines what the wider wrappers do in
+// each lane. Arithmetic and comparisons are plain operators.
+struct Scalar {
+  static constexpr int kLanes = 1;
+  static constexpr int kRegisters = 16;
+  using Floats = float;
+  using Ints = int32_t;
+
+  static Floats splat(float value) { return value; }
+  template <class Element>
+  static Floats load(const Element* from) {
+    return to_float(*from);
+  }
+  static void store(float* to, Floats value) { *to = value; }
+  static void store(Half* to, Floats value) { *to = to_half(value); }
+  static Floats gather(const float* table, Ints index) { return table[index]; }
+
+  // Fused on the wider sets, but not here: baseline x86 has no such instruction.
+  static Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+  // Both give b if either is NaN.
+  static Floats min(Floats a, Floats b) { return a < b ? a : b; }
+  static Floats max(Floats a, Floats b) { return a > b ? a : b; }
+  static Floats abs(Floats a) { return std::fabs(a); }
+
+  static Ints round(Floats a) { return static_cast<Ints>(std::lrint(a)); }
+  static Ints truncate(Floats a) { return static_cast<Ints>(a); }
+  static Floats to_floats(Ints a) { return static_cast<Floats>(a); }
+  static Floats from_bits(Ints a) { return std::bit_cast<Floats>(a); }
+
+  static float sum_lanes(Floats a) { return a; }
+  static float max_lane(Floats a) { return a; }
+};
+
+}  // namespace tileq::simd

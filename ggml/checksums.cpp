@@ -1,0 +1,81 @@
+#include "ggml/checksums.h"
+
+#include <xxhash.h>
+
+#include <iomanip>
+#include <map>
+
+#include "ggml/gguf.h"
+
+namespace tileq {
+namespace {
+
+std::string checksum_entry(const Tensor& tensor, uint64_t hash) {
+  return concat(tensor.format->name, ':', std::hex, std::setfill('0'), std::setw(16), hash, ':',
+                tensor.name);
+}
+
+std::map<std::string, std::string> entries_by_name(const Metadata& metadata) {
+  std::map<std::string, std::string> entries;
+  if (metadata.find(kChecksumsKey) == nullptr) return entries;
+  for (const std::string& entry : metadata.texts(kChecksumsKey, kMaxTensors)) {
+    const size_t second_colon = entry.find(':', entry.find(':') + 1);
+    if (second_colon == std::string::npos)
+      fail("key ", kChecksumsKey, ": the entry '", entry, "' is damaged");
+    entries[entry.substr(second_colon + 1)] = entry;
+  }
+  return entries;
+}
+
+uint64_t hash_finite_rows(const Tensor& tensor) {
+  Hasher hasher;
+  for (int64_t first = 0; first < tensor.rows(); first += tensor.rows_per_piece()) {
+    const auto bytes = tensor.read(first, std::min(tensor.rows_per_piece(), tensor.rows() - first));
+    tensor.check_finite(bytes, first);
+    hasher.add(bytes);
+  }
+  return hasher.hash();
+}
+
+}  // namespace
+
+Hasher::Hasher() : state_(XXH3_createState(), XXH3_freeState) {
+  if (XXH3_64bits_reset(state_.get()) != XXH_OK) throw std::bad_alloc();
+}
+
+void Hasher::add(std::span<const uint8_t> bytes) {
+  XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());
+}
+
+uint64_t Hasher::hash() const { return XXH3_64bits_digest(state_.get()); }
+
+void store_checksums(const ModelData& model, std::span<const uint64_t> hashes, Metadata& metadata) {
+  std::vector<std::string> entries;
+  for (size_t i = 0; i < hashes.size(); ++i)
+    entries.push_back(checksum_entry(model.tensors()[i], hashes[i]));
+  metadata.set(kChecksumsKey, Value::array(entries));
+}
+
+Verification verify_tensors(const ModelData& model) {
+  const auto entries = entries_by_name(model.metadata);
+  Verification result;
+  for (const Tensor& tensor : model.tensors()) {
+    try {
+      const std::string actual = checksum_entry(tensor, hash_finite_rows(tensor));
+      const auto stored = entries.find(tensor.name);
+      if (stored == entries.end() ||
+          !stored->second.starts_with(concat(tensor.format->name, ':'))) {
+        ++result.unchecked;
+      } else if (stored->second == actual) {
+        ++result.matched;
+      } else {
+        fail("tensor ", tensor.name, ": its bytes do not match its checksum");
+      }
+    } catch (const Error& error) {
+      result.problems.emplace_back(error.what());
+    }
+  }
+  return result;
+}
+
+}  // namespace tileq

@@ -1,0 +1,42 @@
+// Each tensor's bytes have a 64-bit XXH3 hash, kept in one array of strings that other readers
+// ignore. An entry is "TYPE:HASH:NAME". Other quantizers copy keys that they do not know, and the
+// type tells a tensor that they rewrote from one that is damaged.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ggml/model_data.h"
+
+struct XXH3_state_s;
+
+namespace tileq {
+
+inline constexpr const char* kChecksumsKey = "tileq.checksums.xxh3";
+
+class Hasher {
+ public:
+  Hasher();
+  void add(std::span<const uint8_t> bytes);
+  uint64_t hash() const;
+
+ private:
+  std::shared_ptr<XXH3_state_s> state_;
+};
+
+// `hashes` follows the order of the model's tensors.
+void store_checksums(const ModelData& model, std::span<const uint64_t> hashes, Metadata& metadata);
+
+struct Verification {
+  int64_t matched = 0;    // Tensors whose checksum is right.
+  int64_t unchecked = 0;  // Those with none, or with one for another type.
+  std::vector<std::string> problems;
+};
+
+// Reads every tensor, checking that it is finite and matches its checksum.
+Verification verify_tensors(const ModelData& model);
+
+}  // namespace tileq

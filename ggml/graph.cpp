@@ -1,0 +1,100 @@
+#include "ggml/graph.h"
+
+#include "base/error.h"
+
+namespace tileq {
+namespace {
+
+void check_vector(const Tensor* tensor, int64_t length) {
+  if (tensor != nullptr && (tensor->rows() != 1 || tensor->columns() != length)) {
+    fail("tensor ", tensor->name, " is ", shape_text(tensor->shape), ", but must be a vector of ",
+         length);
+  }
+}
+
+}  // namespace
+
+NodeId Graph::append(Op op, std::vector<NodeId> inputs, int64_t width) {
+  if (width <= 0) fail("a node must have a positive width, not ", width);
+  const bool after_selection = !inputs.empty() && node(inputs[0]).outputs_only;
+  for (const NodeId id : inputs) {
+    if (node(id).outputs_only != after_selection)
+      fail("a node cannot mix all rows with output rows");
+  }
+  const bool selects = std::holds_alternative<op::OutputRows>(op);
+  if (after_selection && (selects || std::holds_alternative<op::Attention>(op))) {
+    fail("attention and output_rows need the rows of all tokens");
+  }
+  nodes_.push_back({std::move(op), std::move(inputs), width, after_selection || selects});
+  return static_cast<NodeId>(nodes_.size()) - 1;
+}
+
+int64_t Graph::common_width(std::string_view name, NodeId a, NodeId b) const {
+  if (width(a) != width(b)) fail(name, ": the widths ", width(a), " and ", width(b), " differ");
+  return width(a);
+}
+
+NodeId Graph::input(int64_t width) { return append(op::Input{}, {}, width); }
+
+NodeId Graph::embed(const op::Embed& embed) { return append(embed, {}, embed.table->columns()); }
+
+NodeId Graph::norm(const op::Norm& norm, NodeId x) {
+  const int64_t piece = norm.gain->columns();
+  check_vector(norm.gain, width(x) % piece == 0 ? piece : width(x));
+  check_vector(norm.bias, piece);
+  return append(norm, {x}, width(x));
+}
+
+NodeId Graph::matmul(const op::Matmul& matmul, NodeId x) {
+  const Tensor& matrix = *matmul.matrix;
+  if (matrix.columns() != width(x)) {
+    fail("matmul: tensor ", matrix.name, " has rows of ", matrix.columns(), ", but its input has ",
+         width(x));
+  }
+  check_vector(matmul.bias, matrix.rows());
+  return append(matmul, {x}, matrix.rows());
+}
+
+NodeId Graph::add(NodeId a, NodeId b) {
+  return append(op::Add{}, {a, b}, common_width("add", a, b));
+}
+
+NodeId Graph::gelu(NodeId x) { return append(op::Gelu{}, {x}, width(x)); }
+
+NodeId Graph::swiglu(NodeId gate, NodeId up) {
+  return append(op::Swiglu{}, {gate, up}, common_width("swiglu", gate, up));
+}
+
+NodeId Graph::angles(std::vector<float> frequencies) {
+  const int64_t head_size = 2 * std::ssize(frequencies);
+  return append(op::Angles{std::move(frequencies)}, {}, head_size);
+}
+
+NodeId Graph::rope(const op::Rope& rope, NodeId x, NodeId angles) {
+  if (width(angles) % 2 != 0 || width(x) % width(angles) != 0) {
+    fail("rope: a row of ", width(x), " is not whole heads of ", width(angles), " in pairs");
+  }
+  return append(rope, {x, angles}, width(x));
+}
+
+NodeId Graph::attention(const op::Attention& attention, NodeId queries, NodeId keys,
+                        NodeId values) {
+  const int64_t key_width = common_width("attention", keys, values);
+  if (attention.head_size <= 0 || key_width % attention.head_size != 0 ||
+      width(queries) % key_width != 0) {
+    fail("attention: queries of ", width(queries), " cannot share keys of ", key_width,
+         " in heads of ", attention.head_size);
+  }
+  return append(attention, {queries, keys, values}, width(queries));
+}
+
+NodeId Graph::columns(const op::Columns& columns, NodeId x) {
+  if (columns.first < 0 || columns.count > width(x) - columns.first) {
+    fail("columns: ", columns.count, " from ", columns.first, " do not lie in a row of ", width(x));
+  }
+  return append(columns, {x}, columns.count);
+}
+
+NodeId Graph::output_rows(NodeId x) { return append(op::OutputRows{}, {x}, width(x)); }
+
+}  // namespace tileq

@@ -1,0 +1,109 @@
+// A static graph. Every node yields fp32 rows, one for each token of a batch, and nodes run in the
+// order in which they were added. The last is the result.
+#pragma once
+
+#include <cstdint>
+#include <variant>
+#include <vector>
+
+#include "ggml/tensor.h"
+
+namespace tileq {
+
+using NodeId = int;
+
+namespace op {
+
+// The batch's own rows of floats.
+struct Input {};
+
+// The row of `table` for each token's id, or for its position.
+struct Embed {
+  const Tensor* table;
+  bool by_position = false;
+};
+
+// Scales each piece of a row, as long as `gain`, to a mean square of 1, then applies gain and bias.
+struct Norm {
+  const Tensor* gain;
+  const Tensor* bias = nullptr;
+  float epsilon = 0;
+  bool centered = false;  // Subtracts the mean first: a layer norm.
+};
+
+// out[r] = dot(row r of matrix, x) + bias[r].
+struct Matmul {
+  const Tensor* matrix;
+  const Tensor* bias = nullptr;
+};
+
+struct Add {};
+struct Gelu {};    // The tanh form.
+struct Swiglu {};  // silu(first) * second.
+
+// The cosines of position * frequency, then the sines.
+struct Angles {
+  std::vector<float> frequencies;
+};
+
+// Rotates each head of the first input by the Angles in the second. A head's pairs are (2i, 2i + 1)
+// or (i, i + half).
+struct Rope {
+  bool adjacent_pairs = false;
+};
+
+// Stores the second and third inputs as fp16 keys and values at their positions, and attends from
+// the first to all positions up to its own. Query heads share key heads evenly.
+struct Attention {
+  int64_t head_size;
+};
+
+struct Columns {
+  int64_t first;
+  int64_t count;
+};
+
+// Drops the rows of tokens whose results are not wanted.
+struct OutputRows {};
+
+}  // namespace op
+
+using Op = std::variant<op::Input, op::Embed, op::Norm, op::Matmul, op::Add, op::Gelu, op::Swiglu,
+                        op::Angles, op::Rope, op::Attention, op::Columns, op::OutputRows>;
+
+struct Node {
+  Op op;
+  std::vector<NodeId> inputs;
+  int64_t width = 0;
+  bool outputs_only = false;  // It comes after an OutputRows.
+};
+
+// Each function adds a node, refusing shapes that disagree. Tensors must stay alive until the
+// graph has been compiled.
+class Graph {
+ public:
+  NodeId input(int64_t width);
+  NodeId embed(const op::Embed& embed);
+  NodeId norm(const op::Norm& norm, NodeId x);
+  NodeId matmul(const op::Matmul& matmul, NodeId x);
+  NodeId add(NodeId a, NodeId b);
+  NodeId gelu(NodeId x);
+  NodeId swiglu(NodeId gate, NodeId up);
+  NodeId angles(std::vector<float> frequencies);
+  NodeId rope(const op::Rope& rope, NodeId x, NodeId angles);
+  NodeId attention(const op::Attention& attention, NodeId queries, NodeId keys, NodeId values);
+  NodeId columns(const op::Columns& columns, NodeId x);
+  NodeId output_rows(NodeId x);
+
+  const std::vector<Node>& nodes() const { return nodes_; }
+  const Node& node(NodeId id) const { return nodes_.at(id); }
+  int64_t width(NodeId id) const { return node(id).width; }
+
+ private:
+  NodeId append(Op op, std::vector<NodeId> inputs, int64_t width);
+  int64_t common_width(std::string_view name, NodeId a, NodeId b) const;
+
+  std::vector<Node> nodes_;
+};
+
+}  // namespace tileq

@@ -1,0 +1,88 @@
+#include "ggml/tensor.h"
+
+#include <cstring>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "quants/decode.h"
+
+namespace tileq {
+
+int64_t Tensor::rows() const {
+  int64_t count = 1;
+  for (size_t axis = 1; axis < shape.size(); ++axis) count *= shape[axis];
+  return count;
+}
+
+std::vector<uint8_t> Tensor::read(int64_t first, int64_t count) const {
+  std::vector<uint8_t> result(count * row_bytes());
+  read_rows(first, count, result.data());
+  return result;
+}
+
+std::vector<float> Tensor::decode(int64_t first, int64_t count) const {
+  const std::vector<uint8_t> stored = read(first, count);
+  std::vector<float> result(count * columns());
+  for (int64_t r = 0; r < count; ++r) {
+    decode_row(*format, &stored[r * row_bytes()],
+               std::span(result).subspan(r * columns(), columns()));
+  }
+  return result;
+}
+
+void Tensor::check_finite(std::span<const uint8_t> stored, int64_t first) const {
+  for (int64_t r = 0; r < std::ssize(stored) / row_bytes(); ++r) {
+    if (!is_finite(*format, &stored[r * row_bytes()], columns())) {
+      fail("tensor ", name, ": row ", first + r, " holds a NaN or infinite ",
+           format->is_coded() ? "scale" : "weight");
+    }
+  }
+}
+
+void check_shape(const Tensor& tensor) {
+  concerning("tensor " + tensor.name, [&] {
+    if (tensor.shape.size() > kMaxRank)
+      fail("its rank is ", tensor.shape.size(), ", above the limit of ", kMaxRank);
+    int64_t weights = 1;
+    for (const int64_t size : tensor.shape) {
+      if (size <= 0)
+        fail("its shape is ", shape_text(tensor.shape), ", but sizes must be positive");
+      weights = checked_product(weights, size);
+    }
+    if (tensor.columns() > kMaxRowWeights)
+      fail("its rows are ", tensor.columns(), " long, above the limit of ", kMaxRowWeights);
+    if (!tensor.format->fits(tensor.columns())) {
+      fail("its rows are ", tensor.columns(), " long, but ", tensor.format->name,
+           " needs a multiple of ", tensor.format->block_weights);
+    }
+  });
+}
+
+std::string shape_text(std::span<const int64_t> shape) {
+  std::string text;
+  for (const int64_t size : shape) text += concat(text.empty() ? "" : " x ", size);
+  return text.empty() ? "1" : text;
+}
+
+Tensor tensor_in_memory(std::string name, const Format& format, std::vector<int64_t> shape,
+                        std::vector<uint8_t> bytes) {
+  Tensor tensor{std::move(name), &format, std::move(shape), {}};
+  check_shape(tensor);
+  if (std::ssize(bytes) != tensor.bytes()) {
+    fail("tensor ", tensor.name, " needs ", tensor.bytes(), " bytes, not ", bytes.size());
+  }
+  tensor.read_rows = [held = std::make_shared<std::vector<uint8_t>>(std::move(bytes)),
+                      stride = tensor.row_bytes()](int64_t first, int64_t count, uint8_t* out) {
+    std::memcpy(out, held->data() + first * stride, count * stride);
+  };
+  return tensor;
+}
+
+Tensor tensor_in_memory(std::string name, std::vector<int64_t> shape,
+                        std::span<const float> values) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(values.data());
+  return tensor_in_memory(std::move(name), format_named("F32"), std::move(shape),
+                          {bytes, bytes + values.size_bytes()});
+}
+
+}  // namespace tileq

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "quants/format.h"
+
+namespace tileq {
+
+inline constexpr int kMaxRank = 4;
+inline constexpr int64_t kMaxRowWeights = 1 << 24;
+
+// A named array of weights, and a way to get its bytes, wherever they are.
+struct Tensor {
+  // Writes the bytes of `count` rows. Any thread may call it, for any rows.
+  using ReadRows = std::function<void(int64_t first, int64_t count, uint8_t* out)>;
+
+  std::string name;
+  const Format* format = nullptr;
+  std::vector<int64_t> shape;  // Row length first, as in GGUF.
+  ReadRows read_rows;
+
+  int64_t columns() const { return shape.empty() ? 1 : shape[0]; }
+  int64_t rows() const;
+  int64_t weights() const { return rows() * columns(); }
+  int64_t row_bytes() const { return format->row_bytes(columns()); }
+  int64_t bytes() const { return rows() * row_bytes(); }
+
+  // How many rows to handle at a time when streaming: a few megabytes as floats.
+  int64_t rows_per_piece() const { return std::max<int64_t>(1, (1 << 20) / columns()); }
+
+  std::vector<uint8_t> read(int64_t first, int64_t count) const;
+  std::vector<float> decode(int64_t first, int64_t count) const;
+
+  // Refuses a row that would decode to NaN or infinity. `bytes` is whole rows, from `first`.
+  void check_finite(std::span<const uint8_t> bytes, int64_t first) const;
+};
+
+// Refuses a shape that is empty, too large, or not whole blocks of the format. After that, none of
+// the sizes above can overflow.
+void check_shape(const Tensor& tensor);
+
+// Such as "4096 x 32000".
+std::string shape_text(std::span<const int64_t> shape);
+
+// A tensor that owns its bytes.
+Tensor tensor_in_memory(std::string name, const Format& format, std::vector<int64_t> shape,
+                        std::vector<uint8_t> bytes);
+Tensor tensor_in_memory(std::string name, std::vector<int64_t> shape,
+                        std::span<const float> values);
+
+}  // namespace tileq

@@ -1,0 +1,113 @@
+// A format describes its bytes once, in a function `map(io, block, terms)` that names which bits
+// hold which term. Run with a BlockReader it decodes, and with a BlockWriter it encodes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/half.h"
+#include "quants/format.h"
+
+namespace tileq {
+
+// A plane of kBits-wide fields. The first kRun values take the lowest bits of kRun consecutive
+// bytes, the next kRun the bits above them, and so on until those bytes are full. Plane<4, 2> is
+//
+//   byte:  0        1        2        3
+//          v2 | v0  v3 | v1  v6 | v4  v7 | v5
+//
+// The fields are bits kValueBit and up of their values.
+template <int kBits, int kRun, int kValueBit = 0>
+struct Plane {};
+
+// Both directions OR bits into a zeroed destination.
+template <class Direction>
+struct BlockIo {
+  template <int kBits, int kRun, int kValueBit, class Byte, size_t kBytes, class Value>
+  static void plane(Plane<kBits, kRun, kValueBit> /*layout*/, Byte (&bytes)[kBytes],
+                    Value* values) {
+    constexpr int kPerByte = 8 / kBits;
+    for (size_t first = 0; first < kBytes; first += kRun) {
+#pragma GCC unroll 8
+      for (int slot = 0; slot < kPerByte; ++slot) {
+        for (int i = 0; i < kRun; ++i) {
+          Direction::field(kBits, bytes[first + i], slot * kBits,
+                           values[first * kPerByte + slot * kRun + i], kValueBit);
+        }
+      }
+    }
+  }
+};
+
+struct BlockReader : BlockIo<BlockReader> {
+  static void field(int bits, uint8_t byte, int byte_bit, uint8_t& value, int value_bit) {
+    value |= ((byte >> byte_bit) & ((1 << bits) - 1)) << value_bit;
+  }
+  static void half(Half stored, float& value) { value = to_float(stored); }
+  // Two's complement bytes, whose codes count from -128.
+  template <size_t kBytes>
+  static void signed_bytes(const uint8_t (&bytes)[kBytes], uint8_t* codes) {
+    for (size_t i = 0; i < kBytes; ++i) codes[i] = bytes[i] ^ 0x80;
+  }
+};
+
+struct BlockWriter : BlockIo<BlockWriter> {
+  static void field(int bits, uint8_t& byte, int byte_bit, uint8_t value, int value_bit) {
+    byte |= ((value >> value_bit) & ((1 << bits) - 1)) << byte_bit;
+  }
+  static void half(Half& stored, float value) { stored = to_half(value); }
+  template <size_t kBytes>
+  static void signed_bytes(uint8_t (&bytes)[kBytes], const uint8_t* codes) {
+    for (size_t i = 0; i < kBytes; ++i) bytes[i] = codes[i] ^ 0x80;
+  }
+};
+
+// Turns a format's file into its entry in the list. A block is a whole span where scales are
+// integers. Otherwise it is one group, and `map` is given that group's scale and codes.
+template <class Spec>
+class CodedFormat {
+ public:
+  static constexpr Format describe() {
+    return {Spec::kIdentity, Element::kCoded, kBlockWeights, sizeof(Block), kCoding, read, write};
+  }
+
+ private:
+  using Block = typename Spec::Block;
+  static constexpr Coding kCoding = Spec::kCoding;
+  static constexpr bool kRowScale = kCoding.scale_kind == ScaleKind::kFloatPerRow;
+  static constexpr int kBlockWeights =
+      kCoding.has_integer_scales() ? kSpanWeights : kCoding.group_weights;
+
+  static int64_t offset(int64_t weight) {
+    return (kRowScale ? sizeof(float) : 0) + weight / kBlockWeights * sizeof(Block);
+  }
+
+  static void map(auto io, auto& block, auto& terms, int first) {
+    if constexpr (kCoding.has_integer_scales()) {
+      Spec::map(io, block, terms);
+    } else {
+      Spec::map(io, block, terms.float_scales[first / kBlockWeights], &terms.codes[first]);
+    }
+  }
+
+  static Terms read(const uint8_t* row, int64_t first, int count) {
+    Terms terms;
+    if (kRowScale) terms.scale = load_as<float>(row);
+    for (int j = 0; j < count; j += kBlockWeights) {
+      const auto block = load_as<Block>(row + offset(first + j));
+      map(BlockReader{}, block, terms, j);
+    }
+    return terms;
+  }
+
+  static void write(const Terms& terms, int64_t first, int count, uint8_t* row) {
+    if (kRowScale) store_as(row, terms.scale);
+    for (int j = 0; j < count; j += kBlockWeights) {
+      Block block{};
+      map(BlockWriter{}, block, terms, j);
+      store_as(row + offset(first + j), block);
+    }
+  }
+};
+
+}  // namespace tileq

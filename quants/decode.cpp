@@ -1,0 +1,84 @@
+#include "quants/decode.h"
+
+#include <cmath>
+#include <limits>
+
+#include "base/half.h"
+
+namespace tileq {
+namespace {
+
+template <class Stored>
+void decode_floats(const uint8_t* row, std::span<float> out) {
+  for (size_t j = 0; j < out.size(); ++j) {
+    out[j] = to_float(load_as<Stored>(row + j * sizeof(Stored)));
+  }
+}
+
+// Without an early exit, so that it vectorizes.
+template <class Bits>
+bool no_exponent_is_full(const uint8_t* row, int64_t count, Bits exponent) {
+  Bits full = 0;
+  for (int64_t j = 0; j < count; ++j) {
+    full |= (load_as<Bits>(row + j * sizeof(Bits)) & exponent) == exponent;
+  }
+  return full == 0;
+}
+
+}  // namespace
+
+void decode_terms(const Coding& coding, const Terms& terms, std::span<float> out) {
+  const int size = coding.group_weights;
+  for (int g = 0; g < std::ssize(out) / size; ++g) {
+    const float scale = terms.scale * coding.group_scale(terms, g);
+    const float minimum = terms.minimum_scale * static_cast<float>(terms.minimums[g]);
+    const int shift = coding.shift * terms.shifted[g];
+    for (int j = g * size; j < (g + 1) * size; ++j) {
+      out[j] = scale * static_cast<float>(coding.level(terms.codes[j]) + shift) - minimum;
+    }
+  }
+}
+
+void decode_row(const Format& format, const uint8_t* row, std::span<float> out) {
+  switch (format.element) {
+    case Element::kFloat32:
+      return decode_floats<float>(row, out);
+    case Element::kFloat16:
+      return decode_floats<Half>(row, out);
+    case Element::kBfloat16:
+      return decode_floats<Bfloat>(row, out);
+    case Element::kCoded:
+      for (int64_t first = 0; first < std::ssize(out); first += kSpanWeights) {
+        const int count = span_weights(std::ssize(out), first);
+        decode_terms(format.coding, format.read_terms(row, first, count),
+                     out.subspan(first, count));
+      }
+  }
+}
+
+bool is_finite(const Terms& terms) {
+  // An fp32 scale has to leave room for an int8 group scale and an int8 level.
+  constexpr float kLimit = std::numeric_limits<float>::max() / (128 * 128);
+  float total = std::fabs(terms.scale) + std::fabs(terms.minimum_scale);
+  for (const float scale : terms.float_scales) total += std::fabs(scale);
+  return total <= kLimit;
+}
+
+bool is_finite(const Format& format, const uint8_t* row, int64_t row_weights) {
+  switch (format.element) {
+    case Element::kFloat32:
+      return no_exponent_is_full<uint32_t>(row, row_weights, 0x7F800000);
+    case Element::kFloat16:
+      return no_exponent_is_full<uint16_t>(row, row_weights, 0x7C00);
+    case Element::kBfloat16:
+      return no_exponent_is_full<uint16_t>(row, row_weights, 0x7F80);
+    case Element::kCoded:
+      break;
+  }
+  for (int64_t first = 0; first < row_weights; first += kSpanWeights) {
+    if (!is_finite(format.read_terms(row, first, span_weights(row_weights, first)))) return false;
+  }
+  return true;
+}
+
+}  // namespace tileq

@@ -1,0 +1,114 @@
+#include "quants/encode.h"
+
+#include <cmath>
+#include <limits>
+#include <optional>
+
+#include "base/error.h"
+#include "base/half.h"
+#include "quants/search/row_search.h"
+
+namespace tileq {
+namespace {
+
+search::Settings search_settings(const Coding& coding, const EncodeOptions& options) {
+  struct Effort {
+    int free_reach;
+    int integer_reach;
+    int unit_trials;
+  };
+  constexpr std::array<Effort, kMaxEffort + 1> kEfforts = {
+      {{1, 1, 1}, {2, 2, 1}, {3, 3, 3}, {4, 4, 9}}};
+  if (options.effort < 0 || options.effort > kMaxEffort) {
+    fail("the effort is ", options.effort, ", but must be from 0 to ", kMaxEffort);
+  }
+  const Effort& effort = kEfforts[options.effort];
+  // Where the free scale is the one stored, it gets the whole budget.
+  const int free_reach =
+      effort.free_reach + (coding.has_integer_scales() ? 0 : effort.integer_reach);
+  return {coding,     search::Rounding(coding), search::moments_kernel(options.isa),
+          free_reach, effort.integer_reach,     effort.unit_trials};
+}
+
+// Scaled to at most 1, with a floor that keeps every weight in the fit.
+std::vector<float> normalized(std::span<const float> importance, int64_t row_weights) {
+  constexpr float kFloor = 1e-6F;
+  std::vector<float> result(row_weights, 1);
+  if (importance.empty()) return result;
+  if (std::ssize(importance) != row_weights) {
+    fail("there are ", importance.size(), " importances for rows of ", row_weights);
+  }
+  float largest = 0;
+  for (size_t j = 0; j < importance.size(); ++j) {
+    if (!std::isfinite(importance[j]) || importance[j] < 0) {
+      fail("the importance of column ", j, " is ", importance[j]);
+    }
+    largest = std::max(largest, importance[j]);
+  }
+  if (largest == 0) return result;
+  for (size_t j = 0; j < result.size(); ++j) result[j] = std::max(importance[j] / largest, kFloor);
+  return result;
+}
+
+// The largest weight that comes back finite and unclipped, of either sign.
+float largest_weight(const Format& format) {
+  if (format.element == Element::kFloat32) return std::numeric_limits<float>::max();
+  if (format.element == Element::kBfloat16) return to_float(Bfloat{0x7F7F});
+  if (format.element == Element::kFloat16) return kMaxHalf;
+  const Coding& coding = format.coding;
+  const int level = coding.largest_minimum > 0 ? 1 : coding.level(coding.last_code());
+  return kMaxHalf * static_cast<float>(level * std::max(coding.scales.last(), 1));
+}
+
+template <class Stored>
+void store_floats(std::span<const float> row, Stored (*convert)(float), uint8_t* out) {
+  for (size_t j = 0; j < row.size(); ++j) store_as(out + j * sizeof(Stored), convert(row[j]));
+}
+
+}  // namespace
+
+Encoder::Encoder(const Format& format, int64_t row_weights, const EncodeOptions& options)
+    : format_(format),
+      importance_(normalized(options.importance, row_weights)),
+      largest_weight_(largest_weight(format)),
+      settings_(search_settings(format.coding, options)) {
+  if (row_weights <= 0 || !format.fits(row_weights)) {
+    fail(format.name, " needs rows that are a multiple of ", format.block_weights, " long, not ",
+         row_weights);
+  }
+}
+
+void Encoder::check_row(std::span<const float> row, int64_t index) const {
+  const auto is_bad = [&](float weight) { return !(std::fabs(weight) <= largest_weight_); };
+  if (std::count_if(row.begin(), row.end(), is_bad) == 0) return;  // Vectorizes, unlike a search.
+  const float weight = *std::find_if(row.begin(), row.end(), is_bad);
+  if (std::isnan(weight)) fail("row ", index, " holds a NaN");
+  if (std::isinf(weight)) fail("row ", index, " holds an infinite weight");
+  fail("row ", index, " holds ", weight, ", but ", format_.name, " reaches only ", largest_weight_);
+}
+
+void Encoder::encode(std::span<const float> weights, uint8_t* out, int64_t first_row) const {
+  const int64_t length = std::ssize(importance_);
+  std::optional<search::RowSearch> search;
+  if (format_.is_coded()) search.emplace(settings_, importance_);
+  for (int64_t r = 0; r < std::ssize(weights) / length; ++r) {
+    const auto row = weights.subspan(r * length, length);
+    uint8_t* bytes = out + r * format_.row_bytes(length);
+    check_row(row, first_row + r);
+    if (search) {
+      int64_t first = 0;
+      for (const Terms& terms : search->fit(row)) {
+        format_.write_terms(terms, first, span_weights(length, first), bytes);
+        first += kSpanWeights;
+      }
+    } else if (format_.element == Element::kFloat16) {
+      store_floats(row, to_half, bytes);
+    } else if (format_.element == Element::kBfloat16) {
+      store_floats(row, to_bfloat, bytes);
+    } else {
+      std::memcpy(bytes, row.data(), row.size_bytes());
+    }
+  }
+}
+
+}  // namespace tileq

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/cpu.h"
+#include "quants/format.h"
+#include "quants/search/groups.h"
+
+namespace tileq {
+
+inline constexpr int kMaxEffort = 3;
+
+struct EncodeOptions {
+  int effort = 1;  // 0 to kMaxEffort. Each step takes longer and leaves less error.
+  // How much an error in each column matters. Empty means equally. Columns of zero importance are
+  // still fitted, as if unweighted.
+  std::span<const float> importance{};
+  Isa isa = default_isa();  // Changes the speed, never the bytes.
+};
+
+// Encodes rows of one length in one format. Safe to share between threads.
+class Encoder {
+ public:
+  Encoder(const Format& format, int64_t row_weights, const EncodeOptions& options = {});
+
+  // Writes format.row_bytes() for each of the whole rows in `weights`. Refuses a weight that is not
+  // finite or that the format cannot reach, naming its row as counted from `first_row`.
+  void encode(std::span<const float> weights, uint8_t* out, int64_t first_row = 0) const;
+
+ private:
+  void check_row(std::span<const float> row, int64_t index) const;
+
+  const Format& format_;
+  std::vector<float> importance_;
+  float largest_weight_;
+  search::Settings settings_;
+};
+
+}  // namespace tileq

@@ -1,0 +1,42 @@
+// Every format. Backends include this to compile kernels for the codings that occur in it;
+// other code calls all_formats().
+#pragma once
+
+#include <array>
+
+#include "quants/block_io.h"
+#include "quants/format.h"
+#include "quants/formats/iq4_k.h"
+#include "quants/formats/iq4_ks.h"
+#include "quants/formats/iq4_nl.h"
+#include "quants/formats/iq5_k.h"
+#include "quants/formats/iq6_k.h"
+#include "quants/formats/q3_k.h"
+#include "quants/formats/q4_0.h"
+#include "quants/formats/q4_k.h"
+#include "quants/formats/q5_0.h"
+#include "quants/formats/q6_0.h"
+#include "quants/formats/q6_k.h"
+#include "quants/formats/q8_0.h"
+
+namespace tileq {
+
+inline constexpr std::array kFormats = {
+    Format{{.name = "F32", .gguf_id = 0, .file_type = 0}, Element::kFloat32, 1, 4},
+    Format{{.name = "F16", .gguf_id = 1, .file_type = 1}, Element::kFloat16, 1, 2},
+    Format{{.name = "BF16", .gguf_id = 30, .file_type = 32}, Element::kBfloat16, 1, 2},
+    CodedFormat<formats::Q4_0>::describe(),
+    CodedFormat<formats::Q5_0>::describe(),
+    CodedFormat<formats::Q6_0>::describe(),
+    CodedFormat<formats::Q8_0>::describe(),
+    CodedFormat<formats::Iq4Nl>::describe(),
+    CodedFormat<formats::Q3K>::describe(),
+    CodedFormat<formats::Q4K>::describe(),
+    CodedFormat<formats::Q6K>::describe(),
+    CodedFormat<formats::Iq4Ks>::describe(),
+    CodedFormat<formats::Iq4K>::describe(),
+    CodedFormat<formats::Iq5K>::describe(),
+    CodedFormat<formats::Iq6K>::describe(),
+};
+
+}  // namespace tileq

@@ -1,0 +1,222 @@
+#include "tools/checkpoint/checkpoint.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cstring>
+
+#include "base/arithmetic.h"
+#include "ggml/gguf.h"
+#include "tools/checkpoint/config.h"
+#include "tools/checkpoint/safetensors.h"
+#include "tools/checkpoint/vocabulary.h"
+#include "tools/models/model_graph.h"
+
+namespace tileq {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Module {
+  std::string_view source;
+  std::string_view gguf;
+  bool transposed = false;  // GPT-2's Conv1D stores inputs by outputs.
+};
+
+// In the order of the file. The layers go after the embeddings.
+constexpr Module kModules[] = {
+    {"embed_tokens", "token_embd"}, {"wte", "token_embd"},   {"wpe", "position_embd"},
+    {"norm", "output_norm"},        {"ln_f", "output_norm"}, {"lm_head", "output"},
+};
+constexpr Module kLayerModules[] = {
+    {"input_layernorm", "attn_norm"},
+    {"self_attn.q_proj", "attn_q"},
+    {"self_attn.k_proj", "attn_k"},
+    {"self_attn.v_proj", "attn_v"},
+    {"self_attn.q_norm", "attn_q_norm"},
+    {"self_attn.k_norm", "attn_k_norm"},
+    {"self_attn.o_proj", "attn_output"},
+    {"post_attention_layernorm", "ffn_norm"},
+    {"mlp.gate_proj", "ffn_gate"},
+    {"mlp.up_proj", "ffn_up"},
+    {"mlp.down_proj", "ffn_down"},
+    {"ln_1", "attn_norm"},
+    {"attn.c_attn", "attn_qkv", true},
+    {"attn.c_proj", "attn_output", true},
+    {"ln_2", "ffn_norm"},
+    {"mlp.c_fc", "ffn_up", true},
+    {"mlp.c_proj", "ffn_down", true},
+};
+
+struct Place {
+  int64_t layer;  // -1 before the layers, and the largest int64 after them.
+  const Module* module;
+  bool is_bias;
+
+  auto operator<=>(const Place&) const = default;
+
+  std::string name() const {
+    const bool in_layer = layer >= 0 && layer != INT64_MAX;
+    return concat(in_layer ? concat("blk.", layer, '.') : "", module->gguf,
+                  is_bias ? ".bias" : ".weight");
+  }
+};
+
+bool consume(std::string_view& text, std::string_view prefix) {
+  if (!text.starts_with(prefix)) return false;
+  text.remove_prefix(prefix.size());
+  return true;
+}
+
+// Old checkpoints saved constants that are computed from the config.
+bool is_derived(std::string_view name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+         name.ends_with("rotary_emb.inv_freq");
+}
+
+Place place_of(std::string_view name) {
+  if (!consume(name, "model.")) consume(name, "transformer.");
+  int32_t layer = -1;
+  if (consume(name, "layers.") || consume(name, "h.")) {
+    name.remove_prefix(std::from_chars(name.data(), name.data() + name.size(), layer).ptr -
+                       name.data());
+    consume(name, ".");
+  }
+  for (const Module& module : layer >= 0 ? std::span<const Module>(kLayerModules) : kModules) {
+    std::string_view rest = name;
+    if (!consume(rest, module.source) || (rest != ".weight" && rest != ".bias")) continue;
+    return {module.gguf.starts_with("output") ? INT64_MAX : layer, &module, rest == ".bias"};
+  }
+  fail("tileq does not know where it belongs");
+}
+
+// Row r of the result is column r of what is stored.
+Tensor::ReadRows transposed_reader(const StoredTensor& stored, int64_t element_bytes) {
+  return [=](int64_t first, int64_t count, uint8_t* out) {
+    const int64_t length = stored.shape[0];
+    for (int64_t j = 0; j < length; ++j) {
+      const uint8_t* from =
+          stored.file->data() + stored.offset + (j * stored.shape[1] + first) * element_bytes;
+      for (int64_t r = 0; r < count; ++r)
+        std::memcpy(out + (r * length + j) * element_bytes, from + r * element_bytes,
+                    element_bytes);
+    }
+    stored.file->release(stored.offset, stored.bytes);
+  };
+}
+
+// Rows 2i and 2i + 1 of each head of the result are its rows i and i + half.
+Tensor::ReadRows interleaving_reader(const Tensor& tensor, int64_t head_size) {
+  if (head_size % 2 != 0 || tensor.rows() % head_size != 0)
+    fail("its ", tensor.rows(), " rows are not whole heads of ", head_size, " in pairs");
+  return [=, stride = tensor.row_bytes()](int64_t first, int64_t count, uint8_t* out) {
+    const int64_t start = first / head_size * head_size;
+    const auto heads = tensor.read(start, round_up(first + count, head_size) - start);
+    for (int64_t r = first; r < first + count; ++r) {
+      const int64_t within = r % head_size;
+      const int64_t source = r - within - start + within / 2 + within % 2 * head_size / 2;
+      std::memcpy(out + (r - first) * stride, &heads[source * stride], stride);
+    }
+  };
+}
+
+Tensor widened(const Tensor& tensor, std::vector<int64_t> shape) {
+  return tensor_in_memory(tensor.name, std::move(shape), tensor.decode(0, tensor.rows()));
+}
+
+Tensor import_tensor(const Place& place, const StoredTensor& stored, const Hyperparameters& shape) {
+  const Format* format = find_format(stored.dtype);
+  if (format == nullptr || format->is_coded())
+    fail("its type is ", stored.dtype, ", but tileq reads F32, F16 and BF16");
+  if (stored.shape.empty() || stored.shape.size() > 2)
+    fail("its rank is ", stored.shape.size(), ", not 1 or 2");
+  // For now a vector is a column, so that its values move as its matrix's rows do.
+  const bool is_vector = stored.shape.size() == 1;
+  Tensor tensor{place.name(), format, {is_vector ? 1 : stored.shape[1], stored.shape[0]}, {}};
+  check_shape(tensor);
+  if (tensor.bytes() != stored.bytes)
+    fail("it has ", stored.bytes, " bytes, but its shape needs ", tensor.bytes());
+  tensor.read_rows = [stored, stride = tensor.row_bytes()](int64_t first, int64_t count,
+                                                           uint8_t* out) {
+    stored.file->take(stored.offset + first * stride, count * stride, out);
+  };
+
+  const std::string_view module = place.module->gguf;
+  if (place.module->transposed && !is_vector) {
+    tensor.shape = stored.shape;
+    tensor.read_rows = transposed_reader(stored, format->block_bytes);
+  }
+  if (shape.architecture->positions == Architecture::Positions::kRopeAdjacent &&
+      (module == "attn_q" || module == "attn_k")) {
+    tensor.read_rows = interleaving_reader(tensor, shape.head_size);
+  }
+  // Other engines add and multiply by these only as F32.
+  if (is_vector) return widened(tensor, stored.shape);
+  return module == "position_embd" ? widened(tensor, tensor.shape) : tensor;
+}
+
+void import_tensors(const Safetensors& source, const Config& config, Need need, ModelData& model) {
+  std::map<Place, Tensor> tensors;
+  for (const auto& entry : source.tensors) {
+    if (is_derived(entry.first)) continue;
+    concerning("tensor " + entry.first, [&] {
+      const Place place = place_of(entry.first);
+      if (config.tied_embeddings && place.name() == "output.weight") return;
+      if (!tensors.emplace(place, import_tensor(place, entry.second, config.shape)).second)
+        fail("it occurs under two names");
+    });
+  }
+  if (!config.rope_divisors.empty())
+    model.add(tensor_in_memory("rope_freqs.weight", {std::ssize(config.rope_divisors)},
+                               config.rope_divisors));
+  for (auto& entry : tensors) model.add(std::move(entry.second));
+
+  if (!config.tied_embeddings && model.find("output.weight") == nullptr)
+    fail("lm_head.weight is missing, and tie_word_embeddings is not set");
+  // ik_llama.cpp cannot tie GPT-2's.
+  if (config.tied_embeddings && need == Need::kWholeFile &&
+      config.shape.architecture->name == "gpt2") {
+    Tensor output = model.tensor("token_embd.weight");
+    output.name = "output.weight";
+    model.add(std::move(output));
+  }
+}
+
+// In a Hugging Face cache, the folder is models--OWNER--NAME/snapshots/HASH.
+std::string model_name(const fs::path& folder) {
+  const fs::path whole = fs::canonical(folder);
+  const std::string repository = whole.parent_path().parent_path().filename();
+  return repository.starts_with("models--") ? repository.substr(repository.rfind("--") + 2)
+                                            : whole.filename().string();
+}
+
+ModelData import_checkpoint(const fs::path& folder, Need need) {
+  const fs::path config_path = folder / "config.json";
+  const Json json = read_json(config_path);
+  const Config config = concerning_json(config_path, [&] { return parse_config(json); });
+  const Safetensors source = read_safetensors(folder);
+
+  ModelData model;
+  model.files = source.files;
+  model.files.push_back(config_path);
+  concerning(folder.string(), [&] {
+    config.shape.write(model.metadata);
+    model.metadata.set("general.name", Value::text(model_name(folder)));
+    import_tensors(source, config, need, model);
+    model.metadata.set("general.file_type",
+                       Value::u32(model.tensor("token_embd.weight").format->file_type));
+    build_model_graph(model);  // Checks the tensors against the config.
+  });
+  if (need >= Need::kTokenizer) import_vocabulary(folder, json, model);
+  return model;
+}
+
+}  // namespace
+
+ModelData open_model(const fs::path& path, Need need) {
+  if (fs::is_directory(path)) return import_checkpoint(path, need);
+  if (path.extension() == ".safetensors")
+    fail(path.string(), ": name the folder that holds it and its config.json");
+  return read_gguf(path);
+}
+
+}  // namespace tileq

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <filesystem>
+
+#include "ggml/model_data.h"
+
+namespace tileq {
+
+// How much of a Hugging Face folder a caller needs. Each includes those before it.
+enum class Need {
+  kWeights,
+  kTokenizer,
+  kWholeFile,  // Also tensors that only other engines want.
+};
+
+// A GGUF file, or a Hugging Face folder seen as the GGUF file that it would convert to without
+// loss.
+ModelData open_model(const std::filesystem::path& path, Need need);
+
+}  // namespace tileq

@@ -1,0 +1,119 @@
+#include "tools/checkpoint/config.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "ggml/tensor.h"
+
+namespace tileq {
+namespace {
+
+int64_t read_size(const Json& json, const std::string& key, std::optional<int64_t> fallback = {}) {
+  const int64_t size = fallback ? value_or(json, key, *fallback) : required<int64_t>(json, key);
+  if (size < 1 || size > kMaxRowWeights)
+    fail("'", key, "' is ", size, ", but must be from 1 to ", kMaxRowWeights);
+  return size;
+}
+
+template <class T>
+void expect(const Json& json, const std::string& key, const T& supported) {
+  if (const T value = value_or(json, key, supported); value != supported) {
+    fail("'", key, "' is ", std::boolalpha, value, ", but tileq supports only ", supported);
+  }
+}
+
+Config parse_gpt2(const Json& json) {
+  if (value_or<std::string>(json, "activation_function", "") != "gelu_pytorch_tanh")
+    expect<std::string>(json, "activation_function", "gelu_new");
+  expect(json, "scale_attn_weights", true);
+  expect(json, "scale_attn_by_inverse_layer_idx", false);
+  Config config;
+  Hyperparameters& shape = config.shape;
+  shape.architecture = &architecture_named("gpt2");
+  shape.context = read_size(json, "n_positions", 1024);
+  shape.width = read_size(json, "n_embd");
+  shape.layers = read_size(json, "n_layer");
+  shape.feed_forward = read_size(json, "n_inner", 4 * shape.width);
+  shape.heads = shape.kv_heads = read_size(json, "n_head");
+  shape.head_size = shape.width / shape.heads;
+  shape.epsilon = value_or(json, "layer_norm_epsilon", 1e-5);
+  config.tied_embeddings = value_or(json, "tie_word_embeddings", true);
+  return config;
+}
+
+// Pairs that turn many times within the original context are left alone, those that turn few times
+// are slowed by the factor, and those between are blended.
+std::vector<float> llama_3_divisors(const Json& scaling, const Hyperparameters& shape) {
+  const auto factor = required<double>(scaling, "factor");
+  const double few = value_or(scaling, "low_freq_factor", 1.0);
+  const double many = value_or(scaling, "high_freq_factor", 4.0);
+  const double context = value_or(scaling, "original_max_position_embeddings", 8192.0);
+  if (factor <= 0 || many < few)
+    fail("Llama 3 RoPE needs a positive factor, and high_freq_factor >= low_freq_factor");
+  std::vector<float> divisors;
+  for (int64_t i = 0; i < shape.head_size; i += 2) {
+    const double frequency =
+        std::pow(shape.rope_base, -static_cast<double>(i) / static_cast<double>(shape.head_size));
+    const double turns = context * frequency / (2 * std::numbers::pi);
+    const double kept = std::clamp((turns - few) / (many - few), 0.0, 1.0);
+    divisors.push_back(static_cast<float>(1 / (kept + (1 - kept) / factor)));
+  }
+  return divisors;
+}
+
+// transformers 5 gathers under rope_parameters what was rope_theta and rope_scaling.
+void parse_rope(const Json& json, Config& config) {
+  const Json& parameters = member(json, "rope_parameters");
+  const Json& scaling =
+      member(json, "rope_scaling").is_null() ? parameters : member(json, "rope_scaling");
+  expect(json, "partial_rotary_factor", 1.0);
+  expect(parameters, "partial_rotary_factor", 1.0);
+  config.shape.rope_base =
+      value_or(parameters, "rope_theta", value_or(json, "rope_theta", 10000.0));
+  const auto type =
+      value_or(scaling, "rope_type", value_or<std::string>(scaling, "type", "default"));
+  if (type == "linear") {
+    config.shape.rope_linear_factor = required<double>(scaling, "factor");
+  } else if (type == "llama3" && config.shape.architecture->name == "llama") {
+    config.rope_divisors = llama_3_divisors(scaling, config.shape);
+  } else if (type != "default") {
+    fail("RoPE scaling of the type '", type, "' is not supported");
+  }
+}
+
+Config parse_llama_family(const Json& json, const std::string& model_type) {
+  Config config;
+  Hyperparameters& shape = config.shape;
+  shape.architecture = &architecture_named(model_type == "mistral" ? "llama" : model_type);
+  expect<std::string>(json, "hidden_act", "silu");
+  expect(json, "use_sliding_window", false);
+  if (model_type == "mistral" && !member(json, "sliding_window").is_null())
+    fail("a 'sliding_window' is not supported");
+  shape.context = read_size(json, "max_position_embeddings", 2048);
+  shape.width = read_size(json, "hidden_size");
+  shape.layers = read_size(json, "num_hidden_layers");
+  shape.feed_forward = read_size(json, "intermediate_size");
+  shape.heads = read_size(json, "num_attention_heads");
+  shape.kv_heads = read_size(json, "num_key_value_heads", shape.heads);
+  shape.head_size =
+      read_size(json, "head_dim", model_type == "qwen3" ? 128 : shape.width / shape.heads);
+  shape.epsilon = value_or(json, "rms_norm_eps", 1e-6);
+  config.tied_embeddings = value_or(json, "tie_word_embeddings", false);
+  parse_rope(json, config);
+  return config;
+}
+
+}  // namespace
+
+Config parse_config(const Json& json) {
+  if (const Json& quantization = member(json, "quantization_config"); !quantization.is_null()) {
+    fail("the checkpoint is already quantized (",
+         value_or<std::string>(quantization, "quant_method", "quantization_config"),
+         "); use its 16-bit original");
+  }
+  const auto model_type = required<std::string>(json, "model_type");
+  return model_type == "gpt2" ? parse_gpt2(json) : parse_llama_family(json, model_type);
+}
+
+}  // namespace tileq

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/mapped_file.h"
+
+namespace tileq {
+
+using Json = nlohmann::json;
+
+// Calls `work`, and blames the file for whatever it refuses, wrong JSON types included.
+template <class Work>
+decltype(auto) concerning_json(const std::filesystem::path& path, const Work& work) {
+  return concerning(path.string(), [&] {
+    try {
+      return work();
+    } catch (const Json::exception& error) {
+      const std::string_view message = error.what();
+      fail(message.substr(message.find("] ") + 2, 300));
+    }
+  });
+}
+
+inline Json read_json(const std::filesystem::path& path) {
+  const MappedFile file(path);
+  return concerning_json(path, [&] {
+    Json json = Json::parse(file.text());
+    if (!json.is_object()) fail("it does not hold a JSON object");
+    return json;
+  });
+}
+
+// Checkpoints use null and absence alike, so both give null.
+inline const Json& member(const Json& object, const std::string& key) {
+  static const Json null;
+  const auto found = object.find(key);
+  return found == object.end() ? null : *found;
+}
+
+template <class T>
+T required(const Json& object, const std::string& key) {
+  const Json& value = member(object, key);
+  if (value.is_null()) fail("'", key, "' is missing");
+  if (std::is_same_v<T, int64_t> && !value.is_number_integer())
+    fail("'", key, "' must be an integer");
+  return concerning_json("'" + key + "'", [&] { return value.get<T>(); });
+}
+
+template <class T>
+T value_or(const Json& object, const std::string& key, T fallback) {
+  return member(object, key).is_null() ? fallback : required<T>(object, key);
+}
+
+}  // namespace tileq

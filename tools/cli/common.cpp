@@ -1,0 +1,97 @@
+#include "tools/cli/common.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+
+#include "tools/models/architecture.h"
+#include "tools/text/table.h"
+#include "tools/text/text.h"
+
+namespace tileq::cli {
+namespace {
+
+std::atomic<int> held_signal = 0;
+
+void handle_stop_signals(void (*handler)(int)) {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGPIPE}) {
+    // Under nohup, for one, the caller has asked us to carry on.
+    if (std::signal(signal, handler) == SIG_IGN) std::signal(signal, SIG_IGN);
+  }
+}
+
+}  // namespace
+
+void log_line(std::string_view line) { std::fputs((printable(line) + "\n").c_str(), stderr); }
+
+void print(std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    fail("cannot write the results: ", std::strerror(errno));
+  }
+}
+
+cpu::Options cpu_options(const BackendArguments& arguments) {
+  return {.threads = arguments.threads,
+          .precision = arguments.precision == "exact" ? Precision::kExact : Precision::kFast};
+}
+
+std::unique_ptr<Backend> open_backend(const BackendArguments& arguments,
+                                      const cpu::Options& options) {
+  if (arguments.backend != "cpu")
+    fail("this tileq has no ", arguments.backend, " backend; use --backend cpu");
+  if (arguments.gpu_layers != 0) log("warning: -ngl has no effect on the cpu backend");
+  auto backend = cpu::make_backend(options);
+  log("backend: {}", backend->description());
+  return backend;
+}
+
+Model load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits) {
+  const Hyperparameters shape = Hyperparameters::read(data.metadata);
+  const auto backend = open_backend(arguments, cpu_options(arguments));
+  const Stopwatch watch;
+  Model model(data, *backend, limits);
+  const Program::Memory memory = model.memory();
+  log("model: {}, loaded in {:.2f} s: weights {}, KV cache {}, buffers {}",
+      shape.architecture->name, watch.seconds(), size_text(memory.weights), size_text(memory.cache),
+      size_text(memory.buffers));
+  if (limits.context > shape.context)
+    log("warning: the context is {}, but the model was trained for {}", limits.context,
+        shape.context);
+  return model;
+}
+
+InterruptGuard::InterruptGuard() {
+  handle_stop_signals([](int signal) { held_signal = signal; });
+}
+
+InterruptGuard::~InterruptGuard() { handle_stop_signals(SIG_DFL); }
+
+void InterruptGuard::check() {
+  if (held_signal != 0) throw Interrupted{held_signal};
+}
+
+ProgressBar::ProgressBar(int64_t total) : total_(total), terminal_(isatty(STDERR_FILENO) != 0) {}
+
+ProgressBar::~ProgressBar() {
+  if (terminal_ && shown_percent_ > 0) std::fputc('\n', stderr);
+}
+
+void ProgressBar::show(int64_t done) {
+  constexpr int kWidth = 40;
+  const double fraction = static_cast<double>(done) / static_cast<double>(total_);
+  const auto percent = static_cast<int>(100 * fraction);
+  const int step = terminal_ ? 1 : 10;
+  if (percent / step == shown_percent_ / step) return;
+  shown_percent_ = percent;
+  const double seconds = watch_.seconds();
+  const std::string line = fmt::format("[{:<{}}] {:3}%  {:.0f} s, {:.0f} s to go",
+                                       std::string(percent * kWidth / 100, '#'), kWidth, percent,
+                                       seconds, seconds / fraction - seconds);
+  std::fputs((terminal_ ? fmt::format("\r{:<76}", line) : line + "\n").c_str(), stderr);
+}
+
+}  // namespace tileq::cli

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <fmt/format.h>
+
+#include <memory>
+#include <string_view>
+
+#include "backends/cpu/backend.h"
+#include "tools/cli/commands.h"
+#include "tools/evaluate/statistics.h"
+#include "tools/models/model.h"
+
+namespace tileq::cli {
+
+// One line on stderr, made safe for a terminal.
+void log_line(std::string_view line);
+
+template <class... Parts>
+void log(fmt::format_string<Parts...> format, Parts&&... parts) {
+  log_line(fmt::format(format, std::forward<Parts>(parts)...));
+}
+
+// To stdout, at once. Refuses if it cannot be written.
+void print(std::string_view text);
+
+// Calls `parse`, and counts a refusal as bad usage.
+template <class Parse>
+decltype(auto) as_usage(const Parse& parse) {
+  try {
+    return parse();
+  } catch (const Error& error) {
+    throw UsageError(error.what());
+  }
+}
+
+cpu::Options cpu_options(const BackendArguments& arguments);
+// Logs what was chosen.
+std::unique_ptr<Backend> open_backend(const BackendArguments& arguments,
+                                      const cpu::Options& options);
+Model load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits);
+
+struct Interrupted {
+  int signal;
+};
+
+// While one lives, a signal to stop is held until check(), so that unfinished files are removed.
+class InterruptGuard {
+ public:
+  InterruptGuard();
+  ~InterruptGuard();
+  InterruptGuard(const InterruptGuard&) = delete;
+  InterruptGuard& operator=(const InterruptGuard&) = delete;
+
+  static void check();
+};
+
+// A bar on a terminal, and a line for every tenth in a log.
+class ProgressBar {
+ public:
+  explicit ProgressBar(int64_t total);
+  ~ProgressBar();
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+
+  void show(int64_t done);
+
+ private:
+  int64_t total_;
+  bool terminal_;
+  int shown_percent_ = 0;
+  Stopwatch watch_;
+};
+
+}  // namespace tileq::cli

@@ -1,0 +1,265 @@
+// The command line: flags, and exit statuses.
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <memory>
+
+#include "quants/encode.h"
+#include "tools/cli/common.h"
+
+namespace tileq::cli {
+namespace {
+
+constexpr int kRefused = 1;
+constexpr int kBadUsage = 2;
+
+CLI::Validator count_from(int64_t least) { return CLI::Range(least, kMaxContext).description(""); }
+CLI::Validator thread_count() { return CLI::Range(1, 1024).description(""); }
+CLI::Validator one_of(const std::vector<std::string>& words) {
+  return CLI::IsMember(words, CLI::ignore_case);
+}
+
+// Adds a command, and returns it with the arguments that it will be run with.
+template <class Arguments>
+std::pair<CLI::App&, Arguments&> add_command(CLI::App& app, const char* name, const char* summary,
+                                             void (*run)(const Arguments&)) {
+  const auto arguments = std::make_shared<Arguments>();
+  CLI::App* command = app.add_subcommand(name, summary);
+  command->callback([arguments, run] { run(*arguments); });
+  return {*command, *arguments};
+}
+
+void add_model(CLI::App& command, std::string& model) {
+  command.add_option("-m,--model", model, "A GGUF file or a Hugging Face folder")->required();
+}
+
+void add_threads(CLI::App& command, int& threads) {
+  command.add_option("-t,--threads", threads, "CPU threads")->check(thread_count());
+}
+
+void add_backend(CLI::App& command, BackendArguments& a) {
+  command.add_option("--backend", a.backend, "Where to compute")
+      ->transform(one_of({"cpu", "cuda", "cuda-emulated"}));
+  command.add_option("--precision", a.precision, "int8 activations, or floats")
+      ->transform(one_of({"fast", "exact"}));
+  command.add_option("--n-gpu-layers", a.gpu_layers, "Layers on the GPU (-ngl)");
+  command.add_option("--flash-attn", "Ignored: attention is always tiled (-fa)")->expected(0, 1);
+}
+
+void add_text(CLI::App& command, TextArguments& a) {
+  add_model(command, a.model);
+  CLI::Option_group* source = command.add_option_group("text");
+  source->add_option("-p,--prompt", a.prompt, "The text");
+  source->add_option("-f,--file", a.file, "A UTF-8 file with the text");
+  source->require_option(1);
+}
+
+template <class T>
+CLI::Option* add_list(CLI::App& command, const char* flags, std::vector<T>& values,
+                      const char* help) {
+  return command.add_option(flags, values, help)->delimiter(',');
+}
+
+void add_results(CLI::App& command, int& repetitions, std::string& output) {
+  command.add_option("-r,--repetitions", repetitions, "Runs of each test")->check(count_from(1));
+  command.add_option("-o,--output", output, "How to print the results")
+      ->transform(one_of({"md", "csv", "json", "jsonl"}));
+}
+
+void add_quantize(CLI::App& app) {
+  auto [command, a] = add_command(app, "quantize", "Quantize a model", quantize);
+  command.add_option("IN", a.input, "A GGUF file or a Hugging Face folder")->required();
+  command.add_option("OUT", a.output, "The GGUF file to write")->required();
+  std::string types;
+  for (const Format& format : all_formats()) types += concat(format.name, ", ");
+  command.add_option("TYPE", a.type, types + "a preset such as Q3_K_S, or COPY")
+      ->required()
+      ->default_str("");
+  command.add_option("THREADS,-t,--threads", a.threads, "CPU threads")->check(thread_count());
+  command.add_flag("--pure", a.pure, "Give TYPE to the output matrix too, instead of Q6_K");
+  command.add_option("--output-tensor-type", a.output_type, "The type of the output matrix");
+  command.add_option("--token-embedding-type", a.embedding_type, "The type of the embeddings");
+  command.add_flag("--allow-requantize", a.allow_requantize,
+                   "Accept tensors that are already quantized");
+  command.add_option("--effort", a.effort, "More takes longer and leaves less error")
+      ->check(CLI::Range(0, kMaxEffort));
+}
+
+void add_convert(CLI::App& app) {
+  auto [command, a] =
+      add_command(app, "convert", "Write a Hugging Face folder as GGUF, without loss", convert);
+  a.type = "auto";
+  command.add_option("FOLDER", a.input, "A Hugging Face folder")->required();
+  command.add_option("OUT", a.output, "The GGUF file to write")->required();
+  command.add_option("--outtype", a.type, "The type of the matrices; auto keeps each as it is")
+      ->transform(one_of({"auto", "f32", "f16", "bf16", "q8_0"}));
+  add_threads(command, a.threads);
+}
+
+void add_speed_model(CLI::App& app) {
+  auto [command, a] = add_command(
+      app, "speed-model", "Write the standard speed model, of random weights", write_speed_model);
+  command.add_option("OUT", a.output, "The GGUF file to write")->required();
+  command.add_option("TYPE", a.type, "As for quantize --pure, with a Q6_K output matrix")
+      ->required()
+      ->default_str("");
+  add_threads(command, a.threads);
+}
+
+void add_perplexity(CLI::App& app) {
+  auto [command, a] =
+      add_command(app, "perplexity", "Measure perplexity and KL divergence", perplexity);
+  add_model(command, a.model);
+  command.add_option("-f,--file", a.file, "The UTF-8 text to score");
+  command.add_option("-c,--ctx-size", a.context, "Tokens in a chunk")->check(count_from(3));
+  command.add_option("--chunks", a.chunks, "How many chunks to score; -1 for all")
+      ->check(count_from(-1));
+  command.add_option("--ubatch-size", a.micro_batch, "Tokens computed at once (-ub)")
+      ->check(count_from(1));
+  command.add_option("-b,--batch-size", a.batch, "A second bound on those")->check(count_from(1));
+  CLI::Option* base =
+      command.add_option("--kl-divergence-base,--save-all-logits", a.base_file,
+                         "Write the logits to this file, or with --kl-divergence read them");
+  command.add_flag("--kl-divergence", a.divergence, "Compare with the base file, on its text")
+      ->needs(base);
+  command.add_flag("--escape,!--no-escape", a.escapes,
+                   "Expand \\n and the like in the text (the default)");
+  command.add_option("-s,--seed", "Ignored: nothing is sampled");
+  add_threads(command, a.threads);
+  add_backend(command, a);
+}
+
+void add_bench(CLI::App& app) {
+  auto [command, a] =
+      add_command(app, "bench", "Measure a model's speed; options take comma lists", bench);
+  add_list(command, "-m,--model", a.models, "GGUF files or Hugging Face folders")
+      ->required()
+      ->default_str("");
+  add_list(command, "-p,--n-prompt", a.prompts, "Prompt tokens; 0 for none")->check(count_from(0));
+  add_list(command, "-n,--n-gen", a.generations, "Generated tokens; 0 for none")
+      ->check(count_from(0));
+  add_list(command, "--prompt-gen", a.both, "PP,TG: a prompt and then generation (-pg)")
+      ->check(count_from(0))
+      ->default_str("");
+  add_list(command, "-d,--n-depth", a.depths, "Tokens already in the cache")->check(count_from(0));
+  add_list(command, "--ubatch-size", a.micro_batches, "Tokens computed at once (-ub)")
+      ->check(count_from(1));
+  command.add_option("-b,--batch-size", a.batch, "A second bound on those")->check(count_from(1));
+  add_list(command, "-t,--threads", a.thread_counts, "CPU threads")->check(thread_count());
+  add_results(command, a.repetitions, a.output);
+  add_backend(command, a);
+}
+
+void add_bench_matmul(CLI::App& app) {
+  auto [command, a] =
+      add_command(app, "bench-matmul", "Measure the kernels' speed and error", bench_matmul);
+  add_list(command, "--type,--types", a.types, "Weight types");
+  add_list(command, "--shape,--shapes", a.shapes, "Matrices, as ROWSxCOLUMNS");
+  add_list(command, "-n,--tokens", a.tokens, "Token counts")->check(count_from(1));
+  command.add_option("--method", a.method, "Force a kernel, where the type has it")
+      ->transform(one_of({"auto", "direct", "folded", "float"}));
+  command
+      .add_option("--memory", a.mebibytes,
+                  "MiB of copies to rotate through; set it well above the cache")
+      ->check(count_from(1));
+  add_results(command, a.repetitions, a.output);
+  add_threads(command, a.threads);
+  add_backend(command, a);
+}
+
+void add_generate(CLI::App& app) {
+  auto [command, a] = add_command(app, "generate", "Continue a text", generate);
+  add_text(command, a);
+  command.add_option("-n,--n-predict", a.count, "The most tokens to add")->check(count_from(0));
+  command.add_option("-c,--ctx-size", a.context, "The most tokens in all; 0 for the model's own")
+      ->check(count_from(0));
+  command.add_option("--ubatch-size", a.micro_batch, "Tokens computed at once (-ub)")
+      ->check(count_from(1));
+  command.add_option("--temp", a.sampler.temperature, "Temperature; 0 takes the likeliest token")
+      ->check(CLI::Range(0.0, 100.0));
+  command.add_option("--top-k", a.sampler.top_k, "Tokens to sample among; 0 for all")
+      ->check(count_from(0));
+  command.add_option("-s,--seed", a.sampler.seed, "The seed for sampling");
+  add_threads(command, a.threads);
+  add_backend(command, a);
+}
+
+void add_tokenize(CLI::App& app) {
+  auto [command, a] =
+      add_command(app, "tokenize", "Print a text's token ids, one to a line", tokenize);
+  add_text(command, a);
+  command.add_flag("--ids", a.as_list, "Print them as one list: [1, 2, 3]");
+  command.add_flag("--no-bos", a.no_bos, "Add no BOS, even if the model wants one");
+  command.add_flag("--no-parse-special", a.no_parse_special, "Read control tokens as plain text");
+}
+
+void add_file_commands(CLI::App& app) {
+  const auto add = [&](const char* name, const char* summary, void (*run)(const FileArguments&)) {
+    const auto added = add_command(app, name, summary, run);
+    added.first.add_option("MODEL", added.second.model, "A GGUF file or a Hugging Face folder")
+        ->required();
+    return added;
+  };
+  auto [inspecting, inspected] = add("inspect", "List keys and tensors", inspect);
+  inspecting.add_flag("--json", inspected.json, "Print JSON, with every value whole");
+  add("verify", "Check structure, finite scales and checksums", verify);
+  auto [dumping, dumped] = add("dump", "Write one tensor as raw fp32 rows", dump);
+  dumping.add_option("TENSOR", dumped.tensor, "Its GGUF name")->required();
+  dumping.add_option("OUT", dumped.output, "The file to write")->required();
+}
+
+// CLI11 takes the words backwards, and has no flags of several letters after one dash.
+std::vector<std::string> words_for_parser(int count, char** given) {
+  const std::map<std::string, std::string> long_forms = {{"-ub", "--ubatch-size"},
+                                                         {"-ngl", "--n-gpu-layers"},
+                                                         {"-fa", "--flash-attn"},
+                                                         {"-pg", "--prompt-gen"}};
+  std::vector<std::string> words;
+  for (int i = count - 1; i > 0; --i) {
+    const auto found = long_forms.find(given[i]);
+    words.emplace_back(found == long_forms.end() ? given[i] : found->second);
+  }
+  return words;
+}
+
+int run(int count, char** words) {
+  CLI::App app("Quantize LLM weights, run them, and measure the result.", "tileq");
+  app.option_defaults()->always_capture_default();
+  app.set_version_flag("--version", "tileq " TILEQ_VERSION);
+  app.require_subcommand(0, 1);
+  for (const auto add : {add_quantize, add_convert, add_perplexity, add_bench, add_bench_matmul,
+                         add_speed_model, add_generate, add_tokenize, add_file_commands})
+    add(app);
+  try {
+    app.parse(words_for_parser(count, words));
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    throw UsageError(error.what());
+  }
+  if (!app.get_subcommands().empty()) return 0;
+  std::fputs(app.help().c_str(), stderr);
+  return kBadUsage;
+}
+
+}  // namespace
+}  // namespace tileq::cli
+
+int main(int count, char** words) {
+  using namespace tileq::cli;
+  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit is then an error like any other.
+  try {
+    return run(count, words);
+  } catch (const Interrupted& interrupted) {
+    log_line("tileq: stopped; nothing was written");
+    std::raise(interrupted.signal);
+  } catch (const UsageError& error) {
+    log_line(std::string("tileq: ") + error.what());
+    log_line("See tileq --help, or tileq COMMAND --help.");
+    return kBadUsage;
+  } catch (const std::bad_alloc&) {
+    log_line("tileq: there is not enough memory");
+  } catch (const std::exception& error) {
+    log_line(std::string("tileq: ") + error.what());
+  }
+  return kRefused;
+}

@@ -1,0 +1,43 @@
+// Perplexity and KL divergence, by llama-perplexity's method.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tools/evaluate/chunks.h"
+#include "tools/evaluate/logits_file.h"
+#include "tools/evaluate/statistics.h"
+#include "tools/models/model.h"
+#include "tools/tokenizer/tokenizer.h"
+
+namespace tileq {
+
+// Keeps at most `max_chunks`, if that is positive.
+Chunks cut_chunks(const Tokenizer& tokenizer, std::string_view text, int64_t context,
+                  int64_t max_chunks);
+
+struct Scores {
+  Mean loss;  // -ln p of the true token.
+
+  // The rest need a base.
+  Mean base_loss;
+  Mean extra_loss;
+  Mean divergence;
+  Mean same_top;
+  std::vector<double> divergences;
+  int64_t clipped = 0;  // True tokens whose base probability was below what the file holds.
+};
+
+struct Scorer {
+  Model& model;
+  std::optional<int32_t> bos;  // Replaces the first token of every chunk.
+  int threads = 1;
+  LogitsWriter* save = nullptr;
+  const LogitsReader* base = nullptr;
+
+  // Refuses logits that are not finite.
+  void add_chunk(const Chunks& chunks, int64_t index, Scores& scores) const;
+};
+
+}  // namespace tileq

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <random>
+#include <span>
+
+namespace tileq {
+
+struct SamplerOptions {
+  double temperature = 0;  // Zero takes the likeliest token.
+  int64_t top_k = 40;      // Zero keeps them all.
+  uint32_t seed = 0;
+};
+
+class Sampler {
+ public:
+  explicit Sampler(const SamplerOptions& options) : options_(options), engine_(options.seed) {}
+
+  // Refuses logits that are not finite.
+  int32_t pick(std::span<const float> logits);
+
+ private:
+  SamplerOptions options_;
+  std::mt19937 engine_;
+};
+
+}  // namespace tileq

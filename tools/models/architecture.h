@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "ggml/metadata.h"
+
+namespace tileq {
+
+// What sets one decoder apart from the others. Biases are used wherever the file has
+// their tensors.
+struct Architecture {
+  enum class Positions { kLearned, kRopeAdjacent, kRopeHalves };
+
+  std::string_view name;
+  Positions positions;
+  bool layer_norm = false;  // Or else RMS norm.
+  bool fused_qkv = false;
+  bool gated = true;  // SwiGLU, or else GELU.
+  bool needs_qkv_bias = false;
+  bool needs_qk_norm = false;
+};
+
+// Refuses an unknown one, listing the known.
+const Architecture& architecture_named(std::string_view name);
+
+struct Hyperparameters {
+  const Architecture* architecture = nullptr;
+  int64_t context = 0;  // As trained.
+  int64_t width = 0;
+  int64_t layers = 0;
+  int64_t feed_forward = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+  double epsilon = 1e-5;
+  double rope_base = 10000;
+  double rope_linear_factor = 1;
+
+  // To and from the GGUF keys. Reading refuses what the graph would get wrong.
+  static Hyperparameters read(const Metadata& metadata);
+  void write(Metadata& metadata) const;
+};
+
+}  // namespace tileq

@@ -1,0 +1,146 @@
+#include "tools/models/model_graph.h"
+
+#include <cmath>
+#include <set>
+
+#include "tools/models/architecture.h"
+
+namespace tileq {
+namespace {
+
+using Positions = Architecture::Positions;
+
+class ModelGraphBuilder {
+ public:
+  explicit ModelGraphBuilder(const ModelData& model)
+      : model_(model),
+        shape_(Hyperparameters::read(model.metadata)),
+        architecture_(*shape_.architecture) {}
+
+  Graph build() && {
+    const int64_t vocabulary = model_.tensor("token_embd.weight").rows();
+    const Tensor* embeddings = tensor("token_embd.weight", shape_.width, vocabulary);
+    NodeId x = graph_.embed({embeddings});
+    if (architecture_.positions == Positions::kLearned) {
+      x = graph_.add(
+          x, graph_.embed({tensor("position_embd.weight", shape_.width, shape_.context), true}));
+    } else {
+      angles_ = graph_.angles(rope_frequencies());
+    }
+    for (int64_t layer = 0; layer < shape_.layers; ++layer) {
+      const std::string prefix = concat("blk.", layer, '.');
+      NodeId attended = attention(prefix, norm(prefix + "attn_norm", x, shape_.width));
+      // Once the last keys and values are stored, only the tokens with outputs matter.
+      if (layer == shape_.layers - 1) {
+        attended = graph_.output_rows(attended);
+        x = graph_.output_rows(x);
+      }
+      x = graph_.add(x, linear(prefix + "attn_output", attended, shape_.width));
+      x = graph_.add(x, feed_forward(prefix, norm(prefix + "ffn_norm", x, shape_.width)));
+    }
+    x = norm("output_norm", x, shape_.width);
+    if (has("output.weight")) {
+      linear("output", x, vocabulary);
+    } else {
+      graph_.matmul({embeddings}, x);
+    }
+    for (const Tensor& each : model_.tensors()) {
+      if (!used_.contains(&each))
+        fail("tensor ", each.name, " has no place in this ", architecture_.name, " model");
+    }
+    return std::move(graph_);
+  }
+
+ private:
+  bool has(const std::string& name) const { return model_.find(name) != nullptr; }
+
+  const Tensor* tensor(const std::string& name, int64_t columns, int64_t rows = 1) {
+    const Tensor& found = model_.tensor(name);
+    if (found.columns() != columns || found.rows() != rows) {
+      fail("tensor ", name, " is ", shape_text(found.shape), ", but the model's settings call for ",
+           columns, rows == 1 ? "" : concat(" x ", rows));
+    }
+    used_.insert(&found);
+    return &found;
+  }
+
+  const Tensor* bias(const std::string& stem, int64_t length, bool required) {
+    return required || has(stem + ".bias") ? tensor(stem + ".bias", length) : nullptr;
+  }
+
+  NodeId norm(const std::string& stem, NodeId x, int64_t length) {
+    const Tensor* gain = tensor(stem + ".weight", length);
+    return graph_.norm({gain, bias(stem, length, architecture_.layer_norm),
+                        static_cast<float>(shape_.epsilon), architecture_.layer_norm},
+                       x);
+  }
+
+  NodeId linear(const std::string& stem, NodeId x, int64_t rows, bool needs_bias = false) {
+    const Tensor* matrix = tensor(stem + ".weight", graph_.width(x), rows);
+    return graph_.matmul({matrix, bias(stem, rows, needs_bias)}, x);
+  }
+
+  std::vector<float> rope_frequencies() {
+    const int64_t pairs = shape_.head_size / 2;
+    const auto divisors = has("rope_freqs.weight")
+                              ? tensor("rope_freqs.weight", pairs)->decode(0, 1)
+                              : std::vector<float>(pairs, 1);
+    std::vector<float> frequencies;
+    for (int64_t i = 0; i < pairs; ++i) {
+      if (!(divisors[i] > 0))
+        fail("tensor rope_freqs.weight holds ", divisors[i], ", but must be positive");
+      const double plain =
+          std::pow(shape_.rope_base, -static_cast<double>(i) / static_cast<double>(pairs));
+      frequencies.push_back(static_cast<float>(plain / divisors[i] / shape_.rope_linear_factor));
+    }
+    return frequencies;
+  }
+
+  NodeId position_heads(const std::string& norm_stem, NodeId x) {
+    if (architecture_.needs_qk_norm) x = norm(norm_stem, x, shape_.head_size);
+    if (architecture_.positions == Positions::kLearned) return x;
+    return graph_.rope({architecture_.positions == Positions::kRopeAdjacent}, x, angles_);
+  }
+
+  NodeId attention(const std::string& prefix, NodeId x) {
+    const int64_t query_width = shape_.heads * shape_.head_size;
+    const int64_t key_width = shape_.kv_heads * shape_.head_size;
+    NodeId queries = 0;
+    NodeId keys = 0;
+    NodeId values = 0;
+    if (architecture_.fused_qkv) {
+      const NodeId all = linear(prefix + "attn_qkv", x, query_width + 2 * key_width);
+      queries = graph_.columns({0, query_width}, all);
+      keys = graph_.columns({query_width, key_width}, all);
+      values = graph_.columns({query_width + key_width, key_width}, all);
+    } else {
+      queries = linear(prefix + "attn_q", x, query_width, architecture_.needs_qkv_bias);
+      keys = linear(prefix + "attn_k", x, key_width, architecture_.needs_qkv_bias);
+      values = linear(prefix + "attn_v", x, key_width, architecture_.needs_qkv_bias);
+    }
+    queries = position_heads(prefix + "attn_q_norm", queries);
+    keys = position_heads(prefix + "attn_k_norm", keys);
+    return graph_.attention({shape_.head_size}, queries, keys, values);
+  }
+
+  NodeId feed_forward(const std::string& prefix, NodeId x) {
+    const NodeId up = linear(prefix + "ffn_up", x, shape_.feed_forward);
+    const NodeId hidden =
+        architecture_.gated ? graph_.swiglu(linear(prefix + "ffn_gate", x, shape_.feed_forward), up)
+                            : graph_.gelu(up);
+    return linear(prefix + "ffn_down", hidden, shape_.width);
+  }
+
+  const ModelData& model_;
+  Hyperparameters shape_;
+  const Architecture& architecture_;
+  Graph graph_;
+  NodeId angles_ = 0;
+  std::set<const Tensor*> used_;
+};
+
+}  // namespace
+
+Graph build_model_graph(const ModelData& model) { return ModelGraphBuilder(model).build(); }
+
+}  // namespace tileq

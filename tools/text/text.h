@@ -1,0 +1,33 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace tileq {
+
+// A UTF-8 file without its byte order mark, and with LF for CRLF. Refuses other encodings.
+std::string read_text(const std::filesystem::path& path);
+
+// Names the line and byte of the first fault.
+void check_utf8(std::string_view text);
+
+// Expands \n, \r, \t, \', \", \\ and \xHH, as llama-perplexity does.
+std::string expand_escapes(std::string_view text);
+
+// Normalization form C of valid UTF-8.
+std::string to_nfc(std::string_view text);
+
+// Text that a terminal will show and not obey: control characters, changes of direction and bad
+// bytes become escapes. The characters in `allowed` stay.
+std::string printable(std::string_view text, std::string_view allowed = {});
+
+// The length of `text` without a last character that more bytes could still complete.
+size_t whole_characters(std::string_view text);
+
+// In characters.
+size_t text_length(std::string_view text);
+
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
+
+}  // namespace tileq

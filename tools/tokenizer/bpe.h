@@ -1,0 +1,38 @@
+// Byte-level byte-pair encoding.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+namespace tileq {
+
+// Vocabularies spell each byte as one visible character.
+std::string spell_bytes(std::string_view bytes);
+std::string unspell_bytes(std::string_view spelling);
+
+class Bpe {
+ public:
+  // Tokens as spelled, by id. Each merge is two of them with a space between, best first.
+  Bpe(const std::vector<std::string>& tokens, const std::vector<std::string>& merges,
+      bool ignore_merges);
+
+  // Takes n log n time for n bytes. A byte that has no token is dropped, as Hugging Face drops it.
+  void append_tokens(std::string_view word, std::vector<int32_t>& out) const;
+
+ private:
+  struct Merge {
+    int32_t rank;
+    int32_t result;
+  };
+  const Merge* find_merge(int32_t left, int32_t right) const;
+
+  std::array<int32_t, 256> byte_ids_{};
+  std::unordered_map<uint64_t, Merge> merges_;
+  std::unordered_map<std::string, int32_t> whole_words_;  // Empty unless merges are ignored.
+};
+
+}  // namespace tileq
