@@ -1,5 +1,5 @@
 add_library(tileq_backends STATIC
-  cpu/attention.cpp cpu/backend.cpp cpu/matmul.cpp cpu/matrix.cpp cpu/panel.cpp cpu/plan.cpp
+  cpu/activation_buffer.cpp cpu/attention.cpp cpu/backend.cpp cpu/matmul.cpp cpu/matrix.cpp cpu/panel.cpp cpu/plan.cpp
   cpu/row_steps.cpp cpu/team.cpp
   cpu/kernels/avx2.cpp cpu/kernels/avx512.cpp cpu/kernels/avx512_vbmi.cpp cpu/kernels/scalar.cpp)
 target_link_libraries(tileq_backends PUBLIC tileq_ggml)

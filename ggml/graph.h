@@ -35,6 +35,8 @@ struct Norm {
 struct Matmul {
   const Tensor* matrix;
   const Tensor* bias = nullptr;
+  // Its errors reach the result undamped, so its weights are never rounded further for speed.
+  bool sensitive = false;
 };
 
 struct Add {};

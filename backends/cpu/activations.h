@@ -23,10 +23,10 @@ struct ActivationSpec {
 struct alignas(64) ActivationSpan {
   std::array<int8_t, kSpanWeights> values;  // Within +-127.
   std::array<float, kSpanUnits> scales;
-  std::array<float, kSpanUnits> sums;  // Of each unit, scaled. Minimums multiply these.
   // What each chain's sum starts from, to cancel the weights' offset: -offset * (sum of its
   // values). Where sums are split, it is two 16-bit halves, like them.
   std::array<int32_t, kSpanWeights / 8> starts;
+  std::array<float, kSpanUnits> sums;  // Of each unit, scaled. Minimums multiply these.
 };
 
 // AVX2 sums a chain in two 16-bit halves, each of which takes half of its products. Narrow levels

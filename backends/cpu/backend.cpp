@@ -22,16 +22,15 @@ class CpuProgram final : public Program {
       const auto make = [&](const auto& op) { return make_step(op, node, builder); };
       stages_.push_back({std::visit(make, node.op), node.inputs, node.width, node.outputs_only});
     }
-    activations_ = Buffer(checked_product(builder.activation_spans, sizeof(ActivationSpan)));
+    activations_ = ActivationBuffer(builder.activation_spans);
     memory_ = builder.memory;
-    memory_.buffers = arena_.size() + scratch_.size() + activations_.size();
+    memory_.buffers = arena_.size() + scratch_.size() + activations_.bytes();
   }
 
   std::span<const float> run(const Batch& batch) override {
     check_(batch);
     team_.run([&](Team::Worker& worker) {
-      Thread thread{worker, scratch_.data() + worker.index() * kScratchBytes,
-                    activations_.data<ActivationSpan>()};
+      Thread thread{worker, scratch_.data() + worker.index() * kScratchBytes, activations_};
       for (size_t id = 0; id < stages_.size(); ++id) {
         const Stage& stage = stages_[id];
         Pass pass{thread, batch, stage.rows(batch), {}, place(id)};
@@ -67,7 +66,7 @@ class CpuProgram final : public Program {
   Team team_;
   Buffer arena_;
   Buffer scratch_;
-  Buffer activations_;
+  ActivationBuffer activations_;
   std::vector<Stage> stages_;
   Memory memory_;
 };

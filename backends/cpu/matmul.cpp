@@ -33,6 +33,8 @@ class MatmulStep {
         options_(builder.options),
         kernels_(builder.kernels) {
     if (!matrix_->format().is_coded()) return;
+    if (matmul.sensitive && options_.precision == Precision::kFast && !options_.method)
+      options_.method = Method::kDirect;
     unpackers_ = kernels_.unpackers(PanelLayout::of(matrix_->format().coding));
     builder.activation_spans = std::max(builder.activation_spans, spans_ * builder.limits.batch);
   }
@@ -66,7 +68,6 @@ class MatmulStep {
   }
 
  private:
-  // Span-major, so that a tile meets its tokens one after another.
   void quantize(const ActivationSpec& spec, const Pass& pass) const {
     constexpr int64_t kPieceSpans = 16;
     Thread& thread = pass.thread;
@@ -79,34 +80,49 @@ class MatmulStep {
       const int64_t first_span = item % pieces * kPieceSpans;
       for (int64_t span = first_span; span < std::min(spans_, first_span + kPieceSpans); ++span) {
         const int64_t first = span * kSpanWeights;
-        kernels_.quantize(spec, pass.in[0] + token * columns_ + first,
-                          span_weights(columns_, first),
-                          thread.activations[span * pass.rows + token]);
+        thread.activations.fill(kernels_, spec, pass.in[0] + token * columns_ + first,
+                                span_weights(columns_, first), span * pass.rows + token);
       }
     });
   }
 
   void multiply_direct(const Pass& pass, const Piece& piece) const {
+    const ActivationBuffer& x = pass.thread.activations;
+    const auto multiply = [&](int64_t first, int64_t end, const ActivationSpan* spans,
+                              int64_t token, int64_t tokens) {
+      for (int64_t p = 0; p < kBlockPanels; ++p) {
+        unpackers_.multiply_direct(matrix_->panel(piece.block * kBlockPanels + p), first, end,
+                                   spans, pass.rows, static_cast<int>(tokens),
+                                   piece.scratch.sums + token * kBlockRows + p * kPanelRows);
+      }
+    };
     // Equal runs, since the kernel is slowest for the fewest tokens.
     const int64_t run = ceil_div(piece.tokens, ceil_div(piece.tokens, kernels_.direct_tokens));
     for (int64_t t = 0; t < piece.tokens; t += run) {
-      for (int64_t p = 0; p < kBlockPanels; ++p) {
-        unpackers_.multiply_direct(matrix_->panel(piece.block * kBlockPanels + p),
-                                   pass.thread.activations + piece.first_token + t, pass.rows,
-                                   static_cast<int>(std::min(run, piece.tokens - t)),
-                                   piece.scratch.sums + t * kBlockRows + p * kPanelRows);
-      }
+      multiply(0, columns_, x.spans(piece.first_token + t), t, std::min(run, piece.tokens - t));
+    }
+    for (int64_t span = 0; span < spans_; ++span) {
+      x.for_each_remainder(span * pass.rows + piece.first_token, piece.tokens,
+                           [&](int64_t t, const ActivationSpan* remainder) {
+                             multiply(span * kSpanWeights, (span + 1) * kSpanWeights, remainder, t,
+                                      1);
+                           });
     }
   }
 
   void multiply_folded(const Pass& pass, const Piece& piece, const ActivationSpec& spec) const {
-    const ActivationSpan* x = pass.thread.activations + piece.first_token;
-    for (int64_t first = 0; first < columns_; first += kSpanWeights, x += pass.rows) {
+    const ActivationBuffer& x = pass.thread.activations;
+    Tile& tile = piece.scratch.tile;
+    for (int64_t first = 0, index = piece.first_token; first < columns_;
+         first += kSpanWeights, index += pass.rows) {
+      const int count = span_weights(columns_, first);
       for (int p = 0; p < kBlockPanels; ++p)
-        unpackers_.fold(matrix_->panel(piece.block * kBlockPanels + p), first, p,
-                        piece.scratch.tile);
-      kernels_.multiply_tile(piece.scratch.tile, span_weights(columns_, first), spec, x,
-                             piece.tokens, piece.scratch.sums);
+        unpackers_.fold(matrix_->panel(piece.block * kBlockPanels + p), first, p, tile);
+      kernels_.multiply_tile(tile, count, spec, x.spans(index), piece.tokens, piece.scratch.sums);
+      x.for_each_remainder(index, piece.tokens, [&](int64_t t, const ActivationSpan* remainder) {
+        kernels_.multiply_tile(tile, count, spec, remainder, 1,
+                               piece.scratch.sums + t * kBlockRows);
+      });
     }
   }
 

@@ -6,7 +6,7 @@ namespace tileq::cpu {
 namespace {
 
 // Where folding starts to repay its unpacking, on Zen 4 with IQ4_K at 4096 x 4096.
-int64_t least_tokens_to_fold(Isa isa) { return isa == Isa::kAvx2 ? 8 : 16; }
+int64_t least_tokens_to_fold(Isa isa) { return isa == Isa::kAvx2 ? 12 : 16; }
 
 }  // namespace
 

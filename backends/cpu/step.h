@@ -7,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "backends/cpu/activation_buffer.h"
 #include "backends/cpu/backend.h"
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/matrix.h"
@@ -20,9 +21,9 @@ inline constexpr int64_t kScratchBytes = 256 << 10;
 // What one thread keeps through one run.
 struct Thread {
   Team::Worker& worker;
-  void* scratch;                // kScratchBytes of its own.
-  ActivationSpan* activations;  // Shared by all.
-  // What those hold, so that matrices with the same input quantize it once.
+  void* scratch;                  // kScratchBytes of its own.
+  ActivationBuffer& activations;  // Shared by all.
+  // What it holds, so that matrices with the same input quantize it once.
   NodeId quantized_node = -1;
   ActivationSpec quantized_spec{};
 

@@ -39,11 +39,10 @@ class ModelGraphBuilder {
       x = graph_.add(x, feed_forward(prefix, norm(prefix + "ffn_norm", x, shape_.width)));
     }
     x = norm("output_norm", x, shape_.width);
-    if (has("output.weight")) {
-      linear("output", x, vocabulary);
-    } else {
-      graph_.matmul({embeddings}, x);
-    }
+    const Tensor* output =
+        has("output.weight") ? tensor("output.weight", shape_.width, vocabulary) : embeddings;
+    graph_.matmul({.matrix = output, .bias = bias("output", vocabulary, false), .sensitive = true},
+                  x);
     for (const Tensor& each : model_.tensors()) {
       if (!used_.contains(&each))
         fail("tensor ", each.name, " has no place in this ", architecture_.name, " model");

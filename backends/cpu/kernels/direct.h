@@ -53,13 +53,13 @@ TILEQ_INLINE void multiply_unit(const Unpacker<S, kLayout>& weights, int unit,
 }
 
 template <class S, PanelLayout kLayout, int kTokens>
-void multiply_direct(const Panel& panel, const ActivationSpan* x, int64_t stride, int tokens,
-                     float* sums) {
+void multiply_direct(const Panel& panel, int64_t first, int64_t end, const ActivationSpan* x,
+                     int64_t stride, int tokens, float* sums) {
   if constexpr (kTokens > 1) {
     if (tokens < kTokens)
-      return multiply_direct<S, kLayout, kTokens - 1>(panel, x, stride, tokens, sums);
+      return multiply_direct<S, kLayout, kTokens - 1>(panel, first, end, x, stride, tokens, sums);
   }
-  for (int64_t first = 0; first < panel.columns; first += kSpanWeights, x += stride) {
+  for (; first < end; first += kSpanWeights, x += stride) {
     for (int row = 0; row < kPanelRows; row += S::kLanes) {
       const Unpacker<S, kLayout> weights(panel, first, row);
       typename S::Floats span_sums[kTokens] = {};

@@ -41,10 +41,11 @@ constexpr bool can_fold(const PanelLayout& layout) {
 
 // The kernels that know a layout. `sums` has kBlockRows floats for each token.
 struct Unpackers {
-  // Adds the products of a whole panel to 16 of each token's sums. x[s * stride + t] is span s of
-  // token t, and there are at most Kernels::direct_tokens of those.
-  void (*multiply_direct)(const Panel& panel, const ActivationSpan* x, int64_t stride, int tokens,
-                          float* sums);
+  // Adds the products of columns `first` to `end`, which are whole spans, to 16 of each token's
+  // sums. x[s * stride + t] is the s-th of those spans of token t, and there are at most
+  // Kernels::direct_tokens tokens.
+  void (*multiply_direct)(const Panel& panel, int64_t first, int64_t end, const ActivationSpan* x,
+                          int64_t stride, int tokens, float* sums);
   // Fills part `index` of a tile with the span that starts at column `first`.
   void (*fold)(const Panel& panel, int64_t first, int index, Tile& tile);
   // Writes that span as 16 floats for each column, kBlockRows apart. They equal decode_row's.
@@ -90,6 +91,8 @@ struct FloatKernels {
   void (*rotate)(const float* x, const float* angles, int64_t pairs, bool adjacent, float* out);
   // Clamps to the finite halves.
   void (*to_halves)(const float* x, int64_t count, Half* out);
+  // The largest size over the mean size.
+  float (*crest)(const float* x, int64_t count);
   // Turns the first `valid` of a tile's scores into unnormalized probabilities, and the rest into
   // zeros. Rescales `out`, of `width` (a multiple of 16), to match.
   void (*softmax_step)(float* scores, int valid, Softmax& state, float* out, int64_t width);

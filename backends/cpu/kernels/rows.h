@@ -116,6 +116,18 @@ struct Rows {
       put(out, i, count, clamp(get(x, i, count), kMaxHalf));
   }
 
+  static float crest(const float* x, int64_t count) {
+    Floats largest{};
+    Floats sum{};
+    for (int64_t i = 0; i < count; i += S::kLanes) {
+      const Floats size = S::abs(get(x, i, count));
+      largest = S::max(largest, size);
+      sum += size;
+    }
+    const float total = S::sum_lanes(sum);
+    return total > 0 ? S::max_lane(largest) / total * static_cast<float>(count) : 1;
+  }
+
   static void softmax_step(float* scores, int valid, Softmax& state, float* out, int64_t width) {
     for (int i = valid; i < kScoreTile; ++i) scores[i] = -kInfinity;
     Floats top = S::splat(state.largest);
@@ -145,6 +157,7 @@ struct Rows {
                                             swiglu,
                                             rotate,
                                             to_halves,
+                                            crest,
                                             softmax_step};
 };
 

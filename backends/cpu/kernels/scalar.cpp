@@ -30,11 +30,11 @@ int32_t dot(const uint8_t* values, const int8_t* x, int count) {
   return sum;
 }
 
-void multiply_direct(const Panel& panel, const ActivationSpan* x, int64_t stride, int tokens,
-                     float* sums) {
+void multiply_direct(const Panel& panel, int64_t first, int64_t end, const ActivationSpan* x,
+                     int64_t stride, int tokens, float* sums) {
   const Coding& coding = panel.levels->coding;
   const int size = coding.group_weights;
-  for (int64_t first = 0; first < panel.columns; first += kSpanWeights, x += stride) {
+  for (; first < end; first += kSpanWeights, x += stride) {
     for (int row = 0; row < kPanelRows; ++row) {
       const Terms terms = unpack_span(panel, row, first);
       for (int g = 0, j = 0; j < span_weights(panel.columns, first); ++g, j += size) {

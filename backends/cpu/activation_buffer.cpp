@@ -1,0 +1,34 @@
+#include "backends/cpu/activation_buffer.h"
+
+namespace tileq::cpu {
+namespace {
+
+// Beyond this a typical value is about three steps of the scale. A Gaussian span's is 4, and about
+// one span in 25 of SmolLM2's is above it.
+constexpr float kMaxCrest = 40;
+
+}  // namespace
+
+ActivationBuffer::ActivationBuffer(int64_t spans)
+    : spans_(checked_product(spans, sizeof(ActivationSpan))),
+      remainders_(spans_.size()),
+      has_remainder_(spans) {}
+
+void ActivationBuffer::fill(const Kernels& kernels, const ActivationSpec& spec, const float* x,
+                            int count, int64_t index) {
+  ActivationSpan& span = spans_.data<ActivationSpan>()[index];
+  kernels.quantize(spec, x, count, span);
+  const bool lopsided = kernels.floats.crest(x, count) > kMaxCrest;
+
+  has_remainder_.data()[index] = lopsided ? 1 : 0;
+  if (!lopsided) return;
+  std::array<float, kSpanWeights> remainder;
+  for (int first = 0; first < count; first += kUnitWeights) {
+    const float scale = span.scales[first / spec.scale_weights];
+    for (int j = first; j < first + kUnitWeights; ++j)
+      remainder[j] = x[j] - scale * static_cast<float>(span.values[j]);
+  }
+  kernels.quantize(spec, remainder.data(), count, remainders_.data<ActivationSpan>()[index]);
+}
+
+}  // namespace tileq::cpu

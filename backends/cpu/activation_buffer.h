@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cpu/activations.h"
+#include "backends/cpu/kernels/kernels.h"
+#include "base/buffer.h"
+
+namespace tileq::cpu {
+
+// The quantized input of a matmul. Span s of token t is at index s * tokens + t, so that a tile
+// meets its tokens one after another.
+//
+// Real models have a few activations hundreds of times the size of their neighbours, which a shared
+// scale would round to zero. Such a span gets a second one, of what rounding left behind.
+class ActivationBuffer {
+ public:
+  ActivationBuffer() = default;
+  explicit ActivationBuffer(int64_t spans);
+
+  // Different threads may fill different indices.
+  void fill(const Kernels& kernels, const ActivationSpec& spec, const float* x, int count,
+            int64_t index);
+
+  const ActivationSpan* spans(int64_t index) const { return spans_.data<ActivationSpan>() + index; }
+
+  // Calls body(i, remainder) for those of the `count` spans from `index` that have one.
+  template <class Body>
+  void for_each_remainder(int64_t index, int64_t count, const Body& body) const {
+    const uint8_t* flags = has_remainder_.data() + index;
+    for (int64_t i = 0; i < count; ++i) {
+      if (flags[i] != 0) body(i, remainders_.data<ActivationSpan>() + index + i);
+    }
+  }
+
+  int64_t bytes() const { return spans_.size() + remainders_.size() + has_remainder_.size(); }
+
+ private:
+  Buffer spans_;
+  Buffer remainders_;
+  Buffer has_remainder_;
+};
+
+}  // namespace tileq::cpu
