@@ -53,6 +53,7 @@ void store_checksums(const ModelData& model, std::span<const uint64_t> hashes, M
   std::vector<std::string> entries;
   for (size_t i = 0; i < hashes.size(); ++i)
     entries.push_back(checksum_entry(model.tensors()[i], hashes[i]));
+  metadata.erase(kChecksumsKey);  // Always last, so that a file does not depend on its history.
   metadata.set(kChecksumsKey, Value::array(entries));
 }
 

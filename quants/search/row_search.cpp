@@ -73,10 +73,14 @@ float RowSearch::storable(float scale) const {
 }
 
 void RowSearch::choose_float_scales() {
+  // A table has no level at zero, so weights far below its finest spacing are closer to a zero
+  // scale.
+  const float least_scale = coding_.table.empty() ? 0 : 0x1p-27F;
   for (int64_t g = 0; g < row_groups_; ++g) {
     const auto lane = static_cast<int>(g % kGroupLanes);
     const float scale = groups_[g / kGroupLanes].best_free_fit(lane).scale[lane];
-    terms_[g / span_groups_].float_scales[g % span_groups_] = storable(scale);
+    terms_[g / span_groups_].float_scales[g % span_groups_] =
+        std::fabs(scale) < least_scale ? 0 : storable(scale);
   }
 }
 

@@ -62,6 +62,7 @@ double relative_error(Program& program, const Tensor& matrix, int64_t tokens) {
     for (int64_t t = 0; t < tokens; ++t) {
       for (int64_t r = 0; r < rows; ++r) {
         double product = 0;
+#pragma omp simd reduction(+ : product)
         for (int64_t j = 0; j < columns; ++j) product += double{weights[r][j]} * x[t * columns + j];
         squared_error += std::pow(result[t * matrix.rows() + r * row_step] - product, 2);
         squared_product += product * product;

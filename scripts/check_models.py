@@ -1,0 +1,155 @@
+#!/usr/bin/env python3
+"""Checks tileq on real models against tokenizers, transformers, gguf and the peers' programs.
+
+Needs the packages in scripts/requirements.txt and a built tileq. Exits with 1 if a check fails.
+"""
+
+import argparse
+import math
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+import transformers
+from programs import TILEQ, number_in, print_headings, print_row, run
+from tokenizers import Tokenizer
+
+CONTEXT = 512
+THREADS = len(os.sched_getaffinity(0))
+ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
+
+
+class Checks:
+    def __init__(self, folder: Path, text: Path, chunks: int, work: Path) -> None:
+        self.folder, self.text, self.chunks = folder, text, chunks
+        self.base, self.quant, self.dump = work / "base.gguf", work / "quant.gguf", work / "dump"
+        self.failed = False
+        run(TILEQ, "convert", folder, self.base)
+        if any(t.tensor_type.name == "F32" for t in gguf.GGUFReader(self.base).tensors[:1]):
+            run(TILEQ, "convert", folder, self.base, "--outtype", "f16")
+
+    def report(self, check: str, ours: object, theirs: object, passed: bool) -> None:
+        print_row(self.folder.name, check, ours, theirs, "ok" if passed else "FAILED")
+        self.failed |= not passed
+
+    def report_close(self, check: str, ours: float, theirs: float, limit: float) -> None:
+        difference = ours / theirs - 1
+        self.report(
+            check, f"{ours:.4f} ({difference:+.3%})", f"{theirs:.4f}", abs(difference) <= limit
+        )
+
+    def perplexity(self, model: Path, *program: object) -> float:
+        flags = (
+            "-m",
+            model,
+            "-f",
+            self.text,
+            "-c",
+            CONTEXT,
+            "--chunks",
+            self.chunks,
+            "-t",
+            THREADS,
+        )
+        return number_in(r"Final estimate: PPL(?: over .*?)? =", *program, *flags)
+
+    def token_ids(self) -> None:
+        tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        theirs = tokenizer.encode(self.text.read_text(encoding="utf-8-sig")).ids
+        printed = run(TILEQ, "tokenize", "-m", self.base, "-f", self.text).stdout
+        ours = [int(word) for word in printed.split()]
+        self.report("token ids, tokenizers", len(ours), len(theirs), ours == theirs)
+
+    def against_transformers(self) -> None:
+        tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        tokenizer.encode_special_tokens = True
+        text = self.text.read_text(encoding="utf-8-sig").removesuffix("\n")
+        ids = tokenizer.encode(re.sub(r"\\([nrt'\"\\])", lambda m: ESCAPES[m[1]], text)).ids
+        bos = tokenizer.encode("").ids
+        model = transformers.AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
+        losses = []
+        for first in range(0, min(self.chunks, len(ids) // CONTEXT) * CONTEXT, CONTEXT):
+            chunk = torch.tensor(bos + ids[first + len(bos) : first + CONTEXT])
+            with torch.no_grad():
+                logits = model(chunk[None]).logits[0, CONTEXT // 2 : -1]
+            losses.append(
+                float(torch.nn.functional.cross_entropy(logits, chunk[CONTEXT // 2 + 1 :]))
+            )
+        theirs = math.exp(sum(losses) / len(losses))
+        ours = self.perplexity(self.base, TILEQ, "perplexity")
+        self.report_close("16-bit perplexity, transformers", ours, theirs, 0.001)
+
+    def against_gguf_package(self) -> None:
+        types = ("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "Q3_K", "Q4_K", "Q6_K")
+        equal = 0
+        for name in types:
+            run(TILEQ, "quantize", "--effort", 0, self.base, self.quant, name)
+            tensors = gguf.GGUFReader(self.quant).tensors
+            tensor = next(each for each in tensors if each.name == "blk.0.ffn_down.weight")
+            run(TILEQ, "dump", self.quant, tensor.name, self.dump)
+            theirs = gguf.dequantize(tensor.data, tensor.tensor_type).ravel()
+            equal += np.array_equal(np.fromfile(self.dump, np.float32), theirs)
+        self.report("types decoded alike, gguf", equal, len(types), equal == len(types))
+
+    def run_on_both(self, check: str, peer: Path) -> None:
+        """Compares float arithmetic on both sides: tileq's exact mode, the peer's best.
+
+        The peers' int8 rounding moves a small model's perplexity by a percent or more, which would
+        hide a wrong bit. So the peer is also made to decode the file, and runs the result.
+        """
+        ours = self.perplexity(self.quant, TILEQ, "perplexity", "--precision", "exact")
+        run(peer / "llama-quantize", "--allow-requantize", self.quant, self.dump, "F16", THREADS)
+        self.report_close(
+            f"{check}, floats", ours, self.perplexity(self.dump, peer / "llama-perplexity"), 0.003
+        )
+        ours = self.perplexity(self.quant, TILEQ, "perplexity")
+        self.report_close(
+            f"{check}, int8", ours, self.perplexity(self.quant, peer / "llama-perplexity"), 0.003
+        )
+
+    def against_ik(self, peer: Path) -> None:
+        for name in ("IQ4_K", "IQ5_K", "IQ6_K"):
+            run(TILEQ, "quantize", self.base, self.quant, name)
+            self.run_on_both(f"our {name}, ik_llama.cpp", peer)
+            run(peer / "llama-quantize", self.base, self.quant, name, THREADS)
+            self.run_on_both(f"its {name}, ik_llama.cpp", peer)
+
+    def against_llama_cpp(self, peer: Path) -> None:
+        for name in ("Q4_0", "Q3_K"):
+            run(TILEQ, "quantize", self.base, self.quant, name)
+            self.run_on_both(f"our {name}, llama.cpp", peer)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", type=Path, nargs="+", help="Hugging Face folders")
+    parser.add_argument("--text", type=Path, required=True, help="such as wiki.test.raw")
+    parser.add_argument("--chunks", type=int, default=16)
+    parser.add_argument("--ik", type=Path, help="the folder of ik_llama.cpp's programs")
+    parser.add_argument("--llama-cpp", type=Path, help="the folder of llama.cpp's programs")
+    arguments = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+
+    print_headings("model", "check, reference", "tileq", "reference", "result")
+    failed = False
+    for folder in arguments.folders:
+        with tempfile.TemporaryDirectory() as work:
+            checks = Checks(folder, arguments.text, arguments.chunks, Path(work))
+            checks.token_ids()
+            checks.against_transformers()
+            checks.against_gguf_package()
+            if arguments.ik:
+                checks.against_ik(arguments.ik)
+            if arguments.llama_cpp:
+                checks.against_llama_cpp(arguments.llama_cpp)
+            failed |= checks.failed
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,235 @@
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "backends/cpu/backend.h"
+#include "tests/support.h"
+#include "tools/evaluate/matmul_bench.h"
+
+namespace tileq::test {
+namespace {
+
+TEST_SUITE_BEGIN("matmul");
+
+using cpu::Method;
+
+constexpr std::array kMethods = {Method::kDirect, Method::kFolded, Method::kFloat};
+
+std::unique_ptr<Program> compile(const Tensor& matrix, Method method, int64_t tokens,
+                                 int threads = 1) {
+  Graph graph;
+  graph.matmul({&matrix}, graph.input(matrix.columns()));
+  return cpu::make_backend({.threads = threads, .method = method})
+      ->compile(graph, {tokens, 1, tokens});
+}
+
+std::vector<float> multiply(const Tensor& matrix, Method method, std::span<const float> x,
+                            int threads = 1) {
+  const int64_t tokens = std::ssize(x) / matrix.columns();
+  const auto program = compile(matrix, method, tokens, threads);
+  const auto result = program->run({.count = tokens, .rows = x});
+  return {result.begin(), result.end()};
+}
+
+Method method_used(const Format& format, Method wanted) {
+  return cpu::choose_plan(format, default_isa(), Precision::kFast, 1, wanted).method;
+}
+
+std::string label(const Format& format, Method method) {
+  return concat(format.name, ' ', cpu::method_name(method));
+}
+
+// What rounding can cost at worst. An activation is off by half a step, and a step is at most 1/127
+// of its span's largest, or 1/31 under AVX2's guard. A folded weight is off by half of 1/127 of the
+// largest that its span's scales allow.
+void check_within_bound(const Tensor& matrix, Method wanted, std::span<const float> x) {
+  const Method method = method_used(*matrix.format, wanted);
+  const int64_t columns = matrix.columns();
+  const std::vector<float> w = matrix.decode(0, matrix.rows());
+  const std::vector<float> result = multiply(matrix, method, x);
+  const double x_error =
+      method == Method::kFloat ? 0 : 0.5 / (default_isa() == Isa::kAvx2 ? 31 : 127);
+  for (int64_t i = 0; i < std::ssize(result); ++i) {
+    const int64_t row = i % matrix.rows();
+    const auto bytes = matrix.read(row, 1);
+    double product = 0;
+    double bound = 0;
+    for (int64_t first = 0; first < columns; first += kSpanWeights) {
+      const int count = span_weights(columns, first);
+      const auto activations = x.subspan(i / matrix.rows() * columns + first, count);
+      const double x_step = x_error * std::fabs(std::ranges::max(
+                                          activations, {}, [](float v) { return std::fabs(v); }));
+      double w_step = 0;
+      if (method == Method::kFolded) {
+        const Coding& coding = matrix.format->coding;
+        const Terms terms = matrix.format->read_terms(bytes.data(), first, count);
+        for (int g = 0; g < count / coding.group_weights; ++g) {
+          w_step = std::max(w_step, 0.52 / 127 * coding.largest_level() *
+                                        std::fabs(terms.scale * coding.group_scale(terms, g)));
+        }
+      }
+      for (int j = 0; j < count; ++j) {
+        const double weight = w[row * columns + first + j];
+        product += weight * activations[j];
+        bound += (std::fabs(weight) + w_step) * (std::fabs(activations[j]) + x_step) -
+                 std::fabs(weight * activations[j]) * (1 - 1e-5);
+      }
+    }
+    REQUIRE_MESSAGE(std::fabs(result[i] - product) <= bound + 1e-30, label(*matrix.format, method),
+                    ", output ", i);
+  }
+}
+
+TEST_CASE("every kernel meets its error bound against fp64, at every token count") {
+  std::vector<int64_t> counts = {47, 64, 97, 200, 515};
+  for (int64_t tokens = 1; tokens <= 33; ++tokens) counts.push_back(tokens);
+  for (const Format& format : all_formats()) {
+    const Tensor matrix = gaussian_matrix(format, 64, 1024, 1);
+    for (const Method method : kMethods) {
+      if (method_used(format, method) != method) continue;
+      CAPTURE(label(format, method));
+      const auto program = compile(matrix, method, 515);
+      for (const int64_t tokens : counts) {
+        CAPTURE(tokens);
+        CHECK(relative_error(*program, matrix, tokens) <= (method == Method::kDirect   ? 0.008
+                                                           : method == Method::kFolded ? 0.012
+                                                                                       : 0.00001));
+      }
+    }
+  }
+}
+
+TEST_CASE("ragged shapes, with every bit of the format in use") {
+  std::mt19937 engine(1);
+  for (const Format& format : all_formats()) {
+    for (const int64_t rows : {1, 7, 15, 17, 63, 65, 130}) {
+      const auto blocks = static_cast<int64_t>(1 + engine() % (800 / format.block_weights));
+      const int64_t columns = rows == 7 && format.fits(576) ? 576 : blocks * format.block_weights;
+      const auto tokens = static_cast<int64_t>(1 + engine() % 20);
+      const Tensor matrix = random_bits(format, columns, rows, engine());
+      for (const Method method : kMethods)
+        check_within_bound(matrix, method, gaussian(tokens * columns, engine()));
+    }
+  }
+}
+
+TEST_CASE("activations that are huge, tiny or zero") {
+  for (const Format& format : all_formats()) {
+    const Tensor ones = encoded(format, 256, std::vector<float>(256, 1));
+    const Tensor noise = random_bits(format, 512, 20, 2);
+    for (const Method method : kMethods) {
+      check_within_bound(ones, method, std::vector<float>(256, 300));
+      for (const float size : {0.0F, 1e-41F, 1e-30F, 1e25F})
+        check_within_bound(noise, method, gaussian(512, 3, size + 1e-44F));
+      auto x = gaussian(1024, 4);
+      std::fill_n(x.begin() + 64, 32, 3000);
+      x[700] = 1e7;
+      check_within_bound(noise, method, x);
+      CHECK(multiply(noise, method, std::vector<float>(512, 0)) == std::vector<float>(20, 0));
+    }
+  }
+}
+
+// Both operands are exact in int8 here, so a sum that saturated or wrapped would stand out.
+TEST_CASE("integer sums are exact with the outermost codes and scales, at +127 and -127") {
+  for (const Format* format : coded_formats()) {
+    const Coding& coding = format->coding;
+    std::vector<uint8_t> bytes(4 * format->row_bytes(256));
+    for (int row = 0; row < 4; ++row) {
+      Terms terms;
+      terms.float_scales.fill(row / 2 == 0 ? 1 : -1);
+      terms.scale_codes.fill(row / 2 == 0 ? coding.scales.count - 1 : 0);
+      terms.codes.fill(row % 2 == 0 ? coding.last_code() : 0);
+      terms.shifted.fill(row % 2 == 0 ? 1 : 0);
+      format->write_terms(terms, 0, 256, &bytes[row * format->row_bytes(256)]);
+    }
+    const Tensor matrix = tensor_in_memory("matrix", *format, {256, 4}, bytes);
+    for (const float value : {127.0F, -127.0F}) {
+      const std::vector<float> x(256, value);
+      CAPTURE(std::string(format->name));
+      std::vector<float> expected(4);
+      for (int row = 0; row < 4; ++row) expected[row] = matrix.decode(row, 1)[0] * 256 * value;
+      CHECK(relative_difference(multiply(matrix, Method::kDirect, x), expected) < 1e-6);
+      check_within_bound(matrix, Method::kFolded, x);
+    }
+  }
+}
+
+TEST_CASE("an outlier does not round its neighbours away") {
+  for (const Format* format : coded_formats()) {
+    auto weights = gaussian(int64_t{64} * 256, 5);
+    const Tensor matrix = encoded(*format, 256, weights);
+    auto x = gaussian(256, 6);
+    x[9] = 0;
+    const auto expected = multiply(matrix, Method::kFloat, x);
+    for (const Method method : {Method::kDirect, Method::kFolded}) {
+      CAPTURE(label(*format, method));
+      std::vector<float> both = x;
+      both.resize(512);
+      both[9] = both[256 + 9] = 1000;
+      const auto results = multiply(matrix, method, both);
+      std::vector<float> difference(64);
+      for (int r = 0; r < 64; ++r) difference[r] = results[r] - results[64 + r];
+      CHECK(relative_difference(difference, expected) < 0.03);
+    }
+  }
+}
+
+TEST_CASE("a NaN among the activations spoils its own token's results, and no others") {
+  const Tensor matrix = random_bits(format_named("IQ4_K"), 256, 3, 7);
+  auto x = gaussian(512, 8);
+  x[300] = NAN;
+  for (const Method method : kMethods) {
+    const auto result = multiply(matrix, method, x);
+    for (int i = 0; i < 6; ++i) CHECK(std::isfinite(result[i]) == (i < 3));
+  }
+}
+
+TEST_CASE("results are the same bits for any number of threads") {
+  for (const char* type : {"IQ4_K", "Q4_0", "Q4_K", "F16"}) {
+    for (const int64_t rows : {6, 7, 600}) {
+      const Tensor matrix = random_bits(format_named(type), 512, rows, 9);
+      auto x = gaussian(int64_t{512} * 110, 10);
+      x[512 * 100 + 3] = 5000;
+      for (const Method method : kMethods) {
+        const auto expected = multiply(matrix, method, x);
+        for (const int threads : {2, 3, 8, 64})
+          CHECK(multiply(matrix, method, x, threads) == expected);
+      }
+    }
+  }
+}
+
+TEST_CASE("matrices of different formats can follow one another on one input") {
+  const auto x = gaussian(int64_t{256} * 20, 11);
+  for (const Method method : kMethods) {
+    for (const char* first : {"IQ4_K", "Q4_0", "Q4_K"}) {
+      const Tensor before = random_bits(format_named(first), 256, 5, 12);
+      for (const Format* format : coded_formats()) {
+        const Tensor matrix = random_bits(*format, 256, 5, 13);
+        Graph graph;
+        const NodeId input = graph.input(256);
+        graph.matmul({&before}, input);
+        graph.matmul({&matrix}, input);
+        const auto program =
+            cpu::make_backend({.threads = 1, .method = method})->compile(graph, {20, 1, 20});
+        CHECK(std::ranges::equal(program->run({.count = 20, .rows = x}),
+                                 multiply(matrix, method, x)));
+      }
+    }
+  }
+}
+
+TEST_CASE("weights that are not finite are refused when loaded") {
+  for (const Format& format : all_formats()) {
+    auto bytes = random_bits(format, 256, 3, 14).read(0, 3);
+    std::fill(bytes.begin() + 2 * format.row_bytes(256), bytes.end(), 0xFF);
+    const Tensor matrix = tensor_in_memory("bad", format, {256, 3}, bytes);
+    check_refused("tensor bad: row 2", [&] { compile(matrix, Method::kDirect, 1); });
+  }
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tileq::test

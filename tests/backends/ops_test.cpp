@@ -1,0 +1,193 @@
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "backends/cpu/backend.h"
+#include "base/half.h"
+#include "tests/support.h"
+
+namespace tileq::test {
+namespace {
+
+TEST_SUITE_BEGIN("ops");
+
+std::vector<float> run(const Graph& graph, const Batch& batch) {
+  const auto program =
+      cpu::make_backend({.threads = 2})
+          ->compile(graph, {batch.count, batch.count, batch.position + batch.count});
+  const auto result = program->run(batch);
+  return {result.begin(), result.end()};
+}
+
+TEST_CASE("norms, over whole rows and over heads") {
+  for (const int64_t length : {1, 7, 16, 100}) {
+    for (const bool centered : {false, true}) {
+      const auto gains = gaussian(length, 1);
+      const auto biases = gaussian(length, 2);
+      const Tensor gain = tensor_in_memory("gain", {length}, gains);
+      const Tensor bias = tensor_in_memory("bias", {length}, biases);
+      Graph graph;
+      graph.norm({&gain, centered ? &bias : nullptr, 0.01F, centered}, graph.input(2 * length));
+      auto x = gaussian(6 * length, 3);
+      for (float& value : x) value += 3;
+      std::vector<float> expected;
+      for (int64_t first = 0; first < std::ssize(x); first += length) {
+        double mean = 0;
+        double square = 0;
+        for (int64_t i = 0; centered && i < length; ++i)
+          mean += x[first + i] / static_cast<double>(length);
+        for (int64_t i = 0; i < length; ++i)
+          square += std::pow(x[first + i] - mean, 2) / static_cast<double>(length);
+        for (int64_t i = 0; i < length; ++i) {
+          expected.push_back(
+              static_cast<float>((x[first + i] - mean) / std::sqrt(square + 0.01) * gains[i] +
+                                 (centered ? biases[i] : 0)));
+        }
+      }
+      CHECK(relative_difference(run(graph, {.count = 3, .rows = x}), expected) < 2e-6);
+    }
+  }
+}
+
+TEST_CASE("activation functions, far into their tails") {
+  auto x = gaussian(5001, 4, 4);
+  std::ranges::copy(std::array{0.0F, 100.0F, -100.0F, 1e15F, -1e15F, 1e-30F}, x.begin());
+  Graph gelu;
+  gelu.gelu(gelu.input(5001));
+  Graph swiglu;
+  const NodeId input = swiglu.input(5001);
+  swiglu.swiglu(input, swiglu.add(input, input));
+  const auto gelus = run(gelu, {.count = 1, .rows = x});
+  const auto swiglus = run(swiglu, {.count = 1, .rows = x});
+  for (size_t i = 0; i < x.size(); ++i) {
+    const double v = x[i];
+    CAPTURE(v);
+    const double u = std::sqrt(2 / std::numbers::pi) * (v + 0.044715 * v * v * v);
+    REQUIRE(std::fabs(gelus[i] - v * (1 + std::tanh(u)) / 2) <= 1e-6 * std::fabs(v));
+    REQUIRE(std::fabs(swiglus[i] - 2 * v * v / (1 + std::exp(-v))) <= 2e-6 * v * v + 1e-40);
+  }
+}
+
+TEST_CASE("RoPE, with either pairing") {
+  for (const int64_t pairs : {1, 12, 32, 41}) {
+    for (const bool adjacent : {false, true}) {
+      const auto frequencies = gaussian(pairs, 5, 0.1F);
+      const int64_t width = pairs * 2 * 3;
+      Graph graph;
+      const NodeId angles = graph.angles(frequencies);
+      graph.rope({adjacent}, graph.input(width), angles);
+      const auto x = gaussian(2 * width, 6);
+      std::vector<float> expected(x.size());
+      for (int64_t head = 0; head < 6; ++head) {
+        for (int64_t i = 0; i < pairs; ++i) {
+          const int64_t a = head * 2 * pairs + (adjacent ? 2 * i : i);
+          const int64_t b = a + (adjacent ? 1 : pairs);
+          const double angle = (head < 3 ? 10.0 : 11.0) * frequencies[i];
+          expected[a] = static_cast<float>(x[a] * std::cos(angle) - x[b] * std::sin(angle));
+          expected[b] = static_cast<float>(x[a] * std::sin(angle) + x[b] * std::cos(angle));
+        }
+      }
+      CHECK(relative_difference(run(graph, {.count = 2, .position = 10, .rows = x}), expected) <
+            1e-6);
+    }
+  }
+}
+
+// A row of the input is the queries, then the keys, then the values.
+struct AttentionCase {
+  int64_t heads;
+  int64_t key_heads;
+  int64_t size;
+
+  int64_t width() const { return (heads + 2 * key_heads) * size; }
+
+  std::unique_ptr<Program> compile(int64_t tokens) const {
+    Graph graph;
+    const NodeId x = graph.input(width());
+    const NodeId queries = graph.columns({0, heads * size}, x);
+    const NodeId keys = graph.columns({heads * size, key_heads * size}, x);
+    graph.attention({size}, queries, keys,
+                    graph.columns({(heads + key_heads) * size, key_heads * size}, x));
+    return cpu::make_backend({.threads = 2})->compile(graph, {tokens, 1, tokens});
+  }
+
+  std::vector<float> reference(const std::vector<float>& x) const {
+    const auto cached = [&](int64_t token, int64_t head, int64_t i) {
+      return double{to_float(to_half(x[token * width() + head * size + i]))};
+    };
+    std::vector<float> out;
+    for (int64_t token = 0; token < std::ssize(x) / width(); ++token) {
+      for (int64_t head = 0; head < heads; ++head) {
+        const int64_t key_head = heads + head / (heads / key_heads);
+        std::vector<double> scores(token + 1);
+        for (int64_t past = 0; past <= token; ++past) {
+          for (int64_t i = 0; i < size; ++i)
+            scores[past] +=
+                x[token * width() + head * size + i] * cached(past, key_head, i) / std::sqrt(size);
+        }
+        const double largest = std::ranges::max(scores);
+        double total = 0;
+        for (double& score : scores) total += score = std::exp(score - largest);
+        for (int64_t i = 0; i < size; ++i) {
+          double sum = 0;
+          for (int64_t past = 0; past <= token; ++past)
+            sum += scores[past] * cached(past, key_head + key_heads, i);
+          out.push_back(static_cast<float>(sum / total));
+        }
+      }
+    }
+    return out;
+  }
+};
+
+TEST_CASE("attention matches the definition, in the same bits however the tokens are batched") {
+  constexpr int64_t kTokens = 131;
+  for (const AttentionCase& test : {AttentionCase{2, 2, 64}, {6, 2, 24}, {50, 1, 2}, {1, 1, 208}}) {
+    for (const float deviation : {1.0F, 12.0F}) {
+      const auto x = gaussian(kTokens * test.width(), 7, deviation);
+      const auto program = test.compile(kTokens);
+      const auto whole = program->run({.count = kTokens, .rows = x});
+      const std::vector<float> expected(whole.begin(), whole.end());
+      CHECK(relative_difference(expected, test.reference(x)) < 1e-6 * deviation * deviation);
+
+      for (const int64_t batch : {1, 7, 64}) {
+        // What an earlier sequence left in the cache must not show through.
+        program->run({.count = kTokens, .rows = std::vector<float>(x.size(), NAN)});
+        std::vector<float> pieces;
+        for (int64_t position = 0; position < kTokens; position += batch) {
+          const int64_t count = std::min(batch, kTokens - position);
+          const auto piece = program->run(
+              {.count = count,
+               .position = position,
+               .rows = std::span(x).subspan(position * test.width(), count * test.width())});
+          pieces.insert(pieces.end(), piece.begin(), piece.end());
+        }
+        CHECK(pieces == expected);
+      }
+    }
+  }
+}
+
+TEST_CASE("keys and values beyond fp16 are clamped, not made infinite") {
+  const AttentionCase test{1, 1, 16};
+  const auto program = test.compile(1);
+  CHECK(program->run({.count = 1, .rows = std::vector<float>(test.width(), 1e6F)})[0] == kMaxHalf);
+}
+
+TEST_CASE("embeddings by token and by position, for the output rows only") {
+  for (const Format& format : all_formats()) {
+    const Tensor table = random_bits(format, 256, 70, 8);
+    Graph graph;
+    graph.output_rows(graph.add(graph.embed({&table}), graph.embed({&table, true})));
+    const std::vector<int32_t> tokens = {3, 0, 69};
+    auto expected = table.decode(69, 1);
+    std::ranges::transform(expected, table.decode(7, 1), expected.begin(), std::plus());
+    CHECK(run(graph, {.count = 3, .position = 5, .outputs = 1, .tokens = tokens}) == expected);
+    CHECK(run(graph, {.count = 3, .position = 5, .outputs = 0, .tokens = tokens}).empty());
+  }
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tileq::test

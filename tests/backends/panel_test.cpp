@@ -1,0 +1,90 @@
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/matrix.h"
+#include "backends/cpu/plan.h"
+#include "tests/support.h"
+
+namespace tileq::test {
+namespace {
+
+TEST_SUITE_BEGIN("panel");
+
+using namespace cpu;
+
+int64_t ragged_columns(const Format& format) { return format.fits(32) ? 608 : 512; }
+
+TEST_CASE("repacking loses nothing, and adds at most 4%") {
+  for (const Format& format : all_formats()) {
+    CAPTURE(std::string(format.name));
+    const Tensor tensor = random_bits(format, ragged_columns(format), 128, 1);
+    const Matrix matrix(tensor, 2);
+    CHECK(static_cast<double>(matrix.bytes()) <= 1.04 * static_cast<double>(tensor.bytes()));
+    std::vector<float> row(tensor.columns());
+    for (int64_t r = 0; r < tensor.rows(); ++r) {
+      matrix.decode_row(r, row);
+      REQUIRE(row == tensor.decode(r, 1));
+    }
+  }
+}
+
+TEST_CASE("unpackers give exactly the decoded weights") {
+  for (const Format* format : coded_formats()) {
+    CAPTURE(std::string(format->name));
+    const Tensor tensor = random_bits(*format, ragged_columns(*format), kPanelRows, 2);
+    const std::vector<float> expected = tensor.decode(0, kPanelRows);
+    const Matrix matrix(tensor, 1);
+    const Unpackers unpackers =
+        kernels_for(default_isa()).unpackers(PanelLayout::of(format->coding));
+    std::vector<float> floats(tensor.columns() * kBlockRows);
+    for (int64_t first = 0; first < tensor.columns(); first += kSpanWeights)
+      unpackers.to_floats(matrix.panel(0), first, &floats[first * kBlockRows]);
+    for (int64_t i = 0; i < std::ssize(expected); ++i) {
+      REQUIRE(floats[i % tensor.columns() * kBlockRows + i / tensor.columns()] == expected[i]);
+    }
+  }
+}
+
+TEST_CASE("quantized activations stay within what 16-bit sums can hold") {
+  std::mt19937 engine(3);
+  const Kernels kernels = kernels_for(default_isa());
+  for (const Method method : {Method::kDirect, Method::kFolded}) {
+    const ActivationSpec spec =
+        choose_plan(format_named("IQ4_K"), default_isa(), Precision::kFast, 1, method).activations;
+    for (int trial = 0; trial < 200; ++trial) {
+      // Values of one sign and nearly one size are the hardest.
+      auto x = gaussian(kSpanWeights, engine(), trial % 2 == 0 ? 1 : 0.02F);
+      for (float& value : x) value += static_cast<float>(trial % 3 - 1);
+      ActivationSpan span{};
+      kernels.quantize(spec, x.data(), kSpanWeights, span);
+      std::vector<int> halves(2 * kSpanWeights / spec.chain_weights);
+      for (int j = 0; j < kSpanWeights; ++j) {
+        const float scale = span.scales[j / spec.scale_weights];
+        REQUIRE(span.values[j] >= -127);
+        REQUIRE(std::fabs(scale * static_cast<float>(span.values[j]) - x[j]) <= 0.5001F * scale);
+        if (spec.guarded) REQUIRE(255 * std::abs(span.values[j] + span.values[j ^ 1]) <= 32767);
+        halves[j / spec.chain_weights * 2 + j / 2 % 2] += std::abs(span.values[j]);
+      }
+      if (spec.guarded) REQUIRE(128 * std::ranges::max(halves) <= 32767);
+    }
+  }
+}
+
+TEST_CASE("the plan folds for many tokens, where the format allows") {
+  const auto method = [](const char* type, Precision precision, int64_t tokens) {
+    return choose_plan(format_named(type), default_isa(), precision, tokens).method;
+  };
+  CHECK(method("IQ4_K", Precision::kFast, 1) == Method::kDirect);
+  CHECK(method("IQ4_K", Precision::kFast, 512) == Method::kFolded);
+  CHECK(method("IQ4_K", Precision::kExact, 512) == Method::kFloat);
+  CHECK(method("Q8_0", Precision::kFast, 512) == Method::kDirect);
+  CHECK(method("Q4_K", Precision::kFast, 512) == Method::kDirect);
+  CHECK(method("F16", Precision::kFast, 512) == Method::kFloat);
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tileq::test

@@ -1,0 +1,60 @@
+#include <atomic>
+
+#include "base/arithmetic.h"
+#include "base/mapped_file.h"
+#include "base/output_file.h"
+#include "base/parallel.h"
+#include "tests/support.h"
+
+namespace tileq::test {
+namespace {
+
+TEST_SUITE_BEGIN("base");
+
+TEST_CASE("an output file appears only when committed, and spares the old one until then") {
+  const Folder folder;
+  write_file(folder / "out", "old");
+  {
+    OutputFile abandoned(folder / "out", 3, {});
+    abandoned.write(0, "new", 3);
+  }
+  CHECK(read_file(folder / "out") == "old");
+  CHECK(folder.listing().size() == 1);
+
+  fs::create_symlink(folder / "out", folder / "link");
+  OutputFile file(folder / "link", 4, {});
+  file.write(1, "new", 3);
+  file.commit();
+  CHECK(read_file(folder / "out") == std::string("\0new", 4));
+  CHECK(fs::is_symlink(folder / "link"));
+}
+
+TEST_CASE("files that cannot be read or written are refused with the reason") {
+  const Folder folder;
+  check_refused("No such file", [&] { const MappedFile file(folder / "absent"); });
+  check_refused("not a regular file", [&] { const MappedFile file(folder / "."); });
+  check_refused("No such file", [&] { const OutputFile file(folder / "absent/out", 1, {}); });
+  check_refused("not a regular file", [&] { const OutputFile file(folder / ".", 1, {}); });
+}
+
+TEST_CASE("parallel_for runs each index once, and reports the first failure") {
+  for (const int threads : {1, 2, 7}) {
+    std::atomic<int64_t> sum = 0;
+    parallel_for(threads, 1000, [&](int64_t i) { sum += i; });
+    CHECK(sum == 499500);
+    const auto fail_some = [](int64_t i) {
+      if (i % 100 == 42) fail("item ", i);
+    };
+    CHECK(refusal([&] { parallel_for(threads, 1000, fail_some); }) == "item 42");
+  }
+}
+
+TEST_CASE("sizes cannot overflow") {
+  CHECK(checked_product(1 << 20, 1 << 20) == int64_t{1} << 40);
+  check_refused("too large", [] { checked_product(int64_t{1} << 32, int64_t{1} << 32); });
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tileq::test

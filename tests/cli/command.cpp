@@ -1,0 +1,42 @@
+#include "tests/cli/command.h"
+
+#include <sys/wait.h>
+
+#include <cstdlib>
+
+#include "ggml/gguf.h"
+#include "tools/text/text.h"
+
+namespace tileq::test {
+namespace {
+
+std::string shell_word(const std::string& word) {
+  return " '" + replace_all(word, "'", "'\\''") + "'";
+}
+
+}  // namespace
+
+Outcome run_tileq(const std::vector<std::string>& arguments, const std::string& shell_prefix) {
+  const Folder folder;
+  std::string line = shell_prefix + shell_word(TILEQ_COMMAND);
+  for (const std::string& argument : arguments) line += shell_word(argument);
+  const int status = std::system(
+      (line + " >" + shell_word(folder / "out") + " 2>" + shell_word(folder / "log")).c_str());
+  return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, read_file(folder / "out"),
+          read_file(folder / "log")};
+}
+
+std::string output_of(const std::vector<std::string>& arguments) {
+  const Outcome outcome = run_tileq(arguments);
+  REQUIRE_MESSAGE(outcome.status == 0, outcome.log);
+  return outcome.out;
+}
+
+Workspace::Workspace() {
+  write_gguf(small_llama(), model);
+  std::string lines;
+  for (int i = 0; i < 12; ++i) lines += concat("This is line ", i, " of the text.\n");
+  write_file(text, lines);
+}
+
+}  // namespace tileq::test

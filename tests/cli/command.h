@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "tests/support.h"
+
+namespace tileq::test {
+
+struct Outcome {
+  int status;
+  std::string out;
+  std::string log;
+};
+
+// Runs the built program. `shell_prefix` goes in front of it, to set limits or the environment.
+Outcome run_tileq(const std::vector<std::string>& arguments, const std::string& shell_prefix = "");
+
+// Its stdout, having required success.
+std::string output_of(const std::vector<std::string>& arguments);
+
+// A folder that holds model.gguf, which is small_llama(), and text.txt.
+struct Workspace : Folder {
+  Workspace();
+
+  std::string model = *this / "model.gguf";
+  std::string text = *this / "text.txt";
+  std::string out = *this / "out";
+};
+
+}  // namespace tileq::test

@@ -1,0 +1,158 @@
+#include <cmath>
+
+#include "ggml/gguf.h"
+#include "tests/cli/command.h"
+#include "tests/support.h"
+
+namespace tileq::test {
+namespace {
+
+TEST_SUITE_BEGIN("refusals");
+
+// The status, the message, and a folder left as it was.
+void check_refusal(const Workspace& work, const std::vector<std::string>& arguments,
+                   const std::string& cause, int status = 1, const std::string& shell_prefix = "") {
+  const auto listing = work.listing();
+  const std::string model = read_file(work.model);
+  const Outcome outcome = run_tileq(arguments, shell_prefix);
+  CAPTURE(arguments[0]);
+  CHECK(outcome.status == status);
+  check_contains(outcome.log, cause);
+  CHECK(work.listing() == listing);
+  CHECK((read_file(work.model) == model));
+}
+
+std::vector<std::vector<std::string>> running_commands(const Workspace& work) {
+  return {{"perplexity", "-m", work.model, "-f", work.text, "-c", "16", "--kl-divergence-base",
+           work.out},
+          {"generate", "-m", work.model, "-p", "a"},
+          {"bench", "-m", work.model, "-p", "2", "-n", "0"}};
+}
+
+TEST_CASE("a file that is cut, empty or something else") {
+  const Workspace work;
+  const std::string whole = read_file(work.model);
+  auto commands = running_commands(work);
+  commands.insert(commands.end(), {{"quantize", work.model, work.out, "Q4_0"},
+                                   {"inspect", work.model},
+                                   {"verify", work.model},
+                                   {"dump", work.model, "output.weight", work.out},
+                                   {"tokenize", "-m", work.model, "-p", "a"}});
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {whole.substr(0, 10), "cut short"},
+      {whole.substr(0, 2000), "cut short"},
+      {whole.substr(0, whole.size() - 1), "cut short"},
+      {"", "empty"},
+      {"<html>", "not a GGUF file"}};
+  for (const auto& [bytes, cause] : cases) {
+    write_file(work.model, bytes);
+    for (const auto& command : commands) check_refusal(work, command, cause);
+  }
+}
+
+TEST_CASE("an unknown architecture or tokenizer") {
+  const Workspace work;
+  edit_file(work.model, "gpt-2", "xyz-9");
+  check_refusal(work, running_commands(work)[0], "pre-tokenizer 'xyz-9'");
+  edit_file(work.model, "xyz-9", "gpt-2");
+  edit_file(work.model, "llama", "mamba");
+  for (const auto& command : running_commands(work))
+    check_refusal(work, command, "architecture 'mamba'");
+}
+
+TEST_CASE("a NaN weight, in a matrix or in a vector") {
+  for (const auto& [name, cause] :
+       {std::pair{"blk.1.ffn_up.weight", "blk.1.ffn_up.weight: row 511"},
+        {"output_norm.weight", "output_norm.weight: row 0"}}) {
+    const Workspace work;
+    const ModelData source = small_llama();
+    ModelData model;
+    model.metadata = source.metadata;
+    for (const Tensor& tensor : source.tensors()) {
+      auto weights = tensor.decode(0, tensor.rows());
+      if (tensor.name == name) weights.back() = NAN;
+      model.add(tensor_in_memory(tensor.name, tensor.shape, weights));
+    }
+    write_gguf(model, work.model);
+    check_refusal(work, {"quantize", work.model, work.out, "IQ4_K"}, cause);
+    check_refusal(work, {"verify", work.model}, cause);
+    for (const auto& command : running_commands(work)) check_refusal(work, command, cause);
+  }
+}
+
+TEST_CASE("a changed weight fails verification") {
+  const Workspace work;
+  std::string bytes = read_file(work.model);
+  bytes[bytes.size() - 4] ^= 1;
+  write_file(work.model, bytes);
+  check_refusal(work, {"verify", work.model}, "tensor output.weight: its bytes do not match");
+}
+
+TEST_CASE("no room for the output, or no folder for it") {
+  const Workspace work;
+  write_file(work.out, "an earlier result");
+  const std::string limit = "ulimit -f 20;";
+  check_refusal(work, {"quantize", work.model, work.out, "Q4_0"}, "File too large", 1, limit);
+  check_refusal(work, {"dump", work.model, "output.weight", work.out}, "File too large", 1, limit);
+  check_refusal(work, running_commands(work)[0], "File too large", 1, limit);
+  CHECK(read_file(work.out) == "an earlier result");
+  check_refusal(work, {"quantize", work.model, work / "absent/out", "Q4_0"},
+                "absent/out: No such file");
+  check_refusal(work, {"inspect", work.model}, "No space left", 1,
+                R"(sh -c '"$0" "$@" >/dev/full')");
+}
+
+TEST_CASE("output onto an input, under any name") {
+  const Workspace work;
+  fs::create_symlink(work.model, work / "symbolic");
+  fs::create_hard_link(work.model, work / "hard");
+  for (const char* name : {"model.gguf", "./model.gguf", "symbolic", "hard"}) {
+    check_refusal(work, {"quantize", work.model, work / name, "Q4_0"}, "same file as the input");
+    check_refusal(work, {"dump", work.model, "output.weight", work / name},
+                  "same file as the input");
+  }
+  for (const std::string& input : {work.model, work.text}) {
+    check_refusal(work,
+                  {"perplexity", "-m", work.model, "-f", work.text, "-c", "16",
+                   "--kl-divergence-base", input},
+                  "same file as the input");
+  }
+  const fs::path checkpoint = work.copy_checkpoint("llama");
+  for (const char* name : {"model.safetensors", "config.json", "tokenizer.json"}) {
+    check_refusal(work, {"convert", checkpoint, checkpoint / name}, "same file as the input");
+  }
+}
+
+TEST_CASE("an interrupted command leaves nothing behind") {
+  const Workspace work;
+  check_refusal(work, {"speed-model", work.out, "Q3_K", "-t", "1"}, "stopped", 128 + 15,
+                "timeout --preserve-status 2");
+}
+
+TEST_CASE("requests that cannot be met") {
+  const Workspace work;
+  check_refusal(work, {"perplexity", "-m", work.model, "-f", work.text}, "needs at least 1024");
+  check_refusal(work, {"generate", "-m", work.model, "-p", "abc", "-c", "2"},
+                "the prompt has 3 tokens");
+  check_refusal(work, {"generate", "-m", work.model, "-p", "a", "--backend", "cuda"}, "cuda");
+  check_refusal(work, {"generate", "-m", work.model, "-p", "a"}, "TILEQ_ISA is 'mmx'", 1,
+                "TILEQ_ISA=mmx");
+  check_refusal(work, {"dump", work.model, "absent", work.out}, "no tensor absent");
+}
+
+TEST_CASE("bad usage has its own status") {
+  const Workspace work;
+  check_refusal(work, {"quantize", work.model, work.out, "IQ9_K"}, "unknown type 'IQ9_K'", 2);
+  check_refusal(work, {"quantize", "--output-tensor-type", "q6", work.model, work.out, "Q4_0"},
+                "unknown type 'q6'", 2);
+  check_refusal(work, {"quantize", work.model, work.out}, "TYPE is required", 2);
+  check_refusal(work, {"perplexity", "-m", work.model}, "-f", 2);
+  check_refusal(work, {"bench", "-m", work.model, "-t", "0"}, "--threads", 2);
+  check_refusal(work, {"bench-matmul", "--shape", "64"}, "ROWSxCOLUMNS", 2);
+  check_refusal(work, {"quantise"}, "quantise", 2);
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tileq::test

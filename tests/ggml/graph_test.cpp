@@ -1,0 +1,88 @@
+#include <random>
+
+#include "ggml/memory_plan.h"
+#include "tests/support.h"
+#include "tools/models/model_graph.h"
+#include "tools/models/random_model.h"
+
+namespace tileq::test {
+namespace {
+
+TEST_SUITE_BEGIN("graph");
+
+TEST_CASE("nodes that are alive together never share memory") {
+  const Limits limits{.batch = 7, .outputs = 7, .context = 7};
+  for (uint32_t seed = 0; seed < 50; ++seed) {
+    std::mt19937 engine(seed);
+    Graph graph;
+    graph.input(500);
+    for (NodeId id = 1; id < 40; ++id) {
+      const auto source = static_cast<NodeId>(engine() % id);
+      if (engine() % 3 == 0) {
+        graph.gelu(source);
+      } else {
+        graph.columns({0, static_cast<int64_t>(1 + engine() % graph.width(source))}, source);
+      }
+    }
+    const MemoryPlan plan = plan_memory(graph, limits);
+    const auto end_of = [&](NodeId id) {
+      return plan.offsets[id] + graph.width(id) * limits.batch * 4;
+    };
+    for (NodeId reader = 1; reader < 40; ++reader) {
+      const NodeId source = graph.node(reader).inputs[0];
+      REQUIRE(end_of(reader) <= plan.bytes);
+      for (NodeId between = source + 1; between <= reader; ++between) {
+        REQUIRE(
+            (end_of(between) <= plan.offsets[source] || end_of(source) <= plan.offsets[between]));
+      }
+    }
+  }
+}
+
+TEST_CASE("a model's buffers do not grow with its depth") {
+  const auto bytes_for = [](int64_t layers) {
+    Hyperparameters shape = Hyperparameters::read(small_llama().metadata);
+    shape.layers = layers;
+    return plan_memory(build_model_graph(random_llama(shape, 300)), {64, 1, 64}).bytes;
+  };
+  CHECK(bytes_for(40) == bytes_for(4));
+}
+
+TEST_CASE("shapes that disagree are refused as the graph is built") {
+  const Tensor matrix = gaussian_tensor("m", 8, 4, 1);
+  const Tensor vector = gaussian_tensor("v", 5, 1, 1);
+  Graph graph;
+  const NodeId eight = graph.input(8);
+  const NodeId four = graph.matmul({&matrix}, eight);
+  check_refused("tensor m has rows of 8, but its input has 4",
+                [&] { graph.matmul({&matrix}, four); });
+  check_refused("tensor v is 5 x 1, but must be a vector of 4", [&] {
+    graph.matmul({&matrix, &vector}, eight);
+  });
+  check_refused("must be a vector of 8", [&] { graph.norm({&vector}, eight); });
+  check_refused("widths 8 and 4", [&] { graph.add(eight, four); });
+  check_refused("whole heads", [&] { graph.rope({}, eight, graph.angles({1, 1, 1})); });
+  check_refused("cannot share", [&] { graph.attention({4}, four, eight, eight); });
+  check_refused("do not lie", [&] { graph.columns({6, 3}, eight); });
+  check_refused("cannot mix", [&] { graph.add(four, graph.output_rows(four)); });
+}
+
+TEST_CASE("batches beyond the limits are refused") {
+  const Tensor table = gaussian_tensor("table", 8, 10, 1);
+  Graph graph;
+  graph.add(graph.embed({&table}), graph.embed({&table, true}));
+  check_refused("only 10 positions", [&] { const BatchCheck check(graph, {2, 1, 11}); });
+  const BatchCheck check(graph, {2, 1, 10});
+  const std::vector<int32_t> good = {0, 9};
+  const std::vector<int32_t> bad = {0, 10};
+  check_refused("accepted", [&] { check({2, 8, 1, good}); });
+  check_refused("do not fit", [&] { check({2, 9, 1, good}); });
+  check_refused("1 to 2 tokens", [&] { check({3, 0, 1, good}); });
+  check_refused("up to 1 outputs", [&] { check({2, 0, 2, good}); });
+  check_refused("token 10 is outside", [&] { check({2, 0, 1, bad}); });
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tileq::test

@@ -1,0 +1,150 @@
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "quants/decode.h"
+#include "quants/encode.h"
+#include "tests/support.h"
+
+namespace tileq::test {
+namespace {
+
+TEST_SUITE_BEGIN("encode");
+
+constexpr int64_t kColumns = 768;
+
+std::vector<uint8_t> encode(const Format& format, std::span<const float> weights,
+                            const EncodeOptions& options = {}) {
+  std::vector<uint8_t> bytes(weights.size() / kColumns * format.row_bytes(kColumns));
+  Encoder(format, kColumns, options).encode(weights, bytes.data());
+  return bytes;
+}
+
+std::vector<float> round_trip(const Format& format, std::span<const float> weights,
+                              const EncodeOptions& options = {}) {
+  const int64_t rows = std::ssize(weights) / kColumns;
+  return tensor_in_memory("t", format, {kColumns, rows}, encode(format, weights, options))
+      .decode(0, rows);
+}
+
+std::vector<float> heavy_tailed(int64_t rows, uint32_t seed) {
+  std::mt19937 engine(seed);
+  std::student_t_distribution<float> student(4);
+  std::vector<float> weights(rows * kColumns);
+  for (float& weight : weights) weight = 0.02F * student(engine);
+  return weights;
+}
+
+// An ideal quantizer of b bits leaves 2^-b of a Gaussian. The formats spend more than b on it.
+double usual_error(const Format& format) { return 1.6 * std::exp2(-format.coding.code_bits); }
+
+TEST_CASE("each format comes close to the best that its bits allow") {
+  const auto weights = gaussian(16 * kColumns, 1, 0.02F);
+  for (const Format* format : coded_formats()) {
+    CAPTURE(std::string(format->name));
+    CHECK(relative_difference(round_trip(*format, weights), weights) < usual_error(*format));
+  }
+}
+
+TEST_CASE("more effort leaves less error") {
+  const auto weights = heavy_tailed(32, 2);
+  for (const Format* format : coded_formats()) {
+    CAPTURE(std::string(format->name));
+    CHECK(relative_difference(round_trip(*format, weights, {.effort = kMaxEffort}), weights) <
+          relative_difference(round_trip(*format, weights, {.effort = 0}), weights));
+  }
+}
+
+TEST_CASE("the bytes are the scalar encoder's, and a row's do not depend on the rows before it") {
+  const auto weights = heavy_tailed(16, 3);
+  for (const Format* format : coded_formats()) {
+    CAPTURE(std::string(format->name));
+    const auto bytes = encode(*format, weights, {.effort = 2});
+    CHECK(bytes == encode(*format, weights, {.effort = 2, .isa = Isa::kScalar}));
+    const auto last = encode(*format, std::span(weights).last(kColumns), {.effort = 2});
+    CHECK(std::equal(last.rbegin(), last.rend(), bytes.rbegin()));
+  }
+}
+
+TEST_CASE("important columns are fitted more closely") {
+  const auto weights = gaussian(16 * kColumns, 4);
+  std::vector<float> importance(kColumns, 1);
+  for (int64_t j = 0; j < kColumns; j += 8) importance[j] = 1000;
+  const auto important_error = [&](const std::vector<float>& decoded) {
+    double sum = 0;
+    for (size_t j = 0; j < weights.size(); j += 8) sum += std::pow(decoded[j] - weights[j], 2);
+    return sum;
+  };
+  for (const Format* format : coded_formats()) {
+    CAPTURE(std::string(format->name));
+    CHECK(important_error(round_trip(*format, weights, {.importance = importance})) <
+          0.7 * important_error(round_trip(*format, weights)));
+  }
+}
+
+TEST_CASE("weights of zero importance are not erased") {
+  const auto weights = gaussian(8 * kColumns, 5);
+  std::vector<float> importance(kColumns, 0);
+  for (const Format* format : coded_formats())
+    CHECK(encode(*format, weights, {.importance = importance}) == encode(*format, weights));
+  std::fill(importance.begin() + 320, importance.end(), 5);
+  for (const Format* format : coded_formats()) {
+    CHECK(relative_difference(round_trip(*format, weights, {.importance = importance}), weights) <
+          usual_error(*format));
+  }
+}
+
+TEST_CASE("tiny weights come back no worse than as zeros") {
+  for (const Format* format : coded_formats()) {
+    CAPTURE(std::string(format->name));
+    const std::vector<float> zeros(kColumns, 0);
+    CHECK(round_trip(*format, zeros) == zeros);
+    for (const float size : {1e-4F, 1e-6F, 1e-8F, 1e-10F, 1e-12F, 1e-20F, 1e-30F, 1e-42F}) {
+      CAPTURE(size);
+      auto weights = gaussian(kColumns, 6, size);
+      CHECK(relative_difference(round_trip(*format, weights), weights) <= 1);
+      std::copy_n(gaussian(256, 7).begin(), 256, weights.begin() + 128);
+      CHECK(relative_difference(round_trip(*format, weights), weights) <
+            usual_error(*format) * 1.2);
+    }
+  }
+}
+
+TEST_CASE("constant rows, lone weights and large weights are kept") {
+  for (const Format* format : coded_formats()) {
+    CAPTURE(std::string(format->name));
+    // Much smaller values would need subnormal scales, which have fewer digits.
+    for (const float value : {1.0F, -1.0F, 3.7F, 60000.0F}) {
+      CAPTURE(value);
+      std::vector<float> weights(kColumns, value);
+      CHECK(relative_difference(round_trip(*format, weights), weights) < 0.002);
+      std::fill(weights.begin(), weights.end() - 1, 0);
+      CHECK(round_trip(*format, weights).back() == doctest::Approx(value).epsilon(0.002).scale(0));
+    }
+  }
+}
+
+TEST_CASE("weights and settings that cannot be encoded are refused") {
+  for (const Format& format : all_formats()) {
+    auto weights = gaussian(3 * kColumns, 8);
+    weights[2 * kColumns + 5] = NAN;
+    check_refused("row 2 holds a NaN", [&] { encode(format, weights); });
+    weights[kColumns] = -INFINITY;
+    check_refused("row 1 holds an infinite", [&] { encode(format, weights); });
+    weights[0] = 1e12F;
+    if (format.is_coded() || format.name == "F16")
+      check_refused("row 0 holds 1e+12", [&] { encode(format, weights); });
+  }
+  const Format& format = format_named("IQ4_K");
+  const std::vector<float> bad(kColumns, NAN);
+  check_refused("importance of column 0", [&] { encode(format, {}, {.importance = bad}); });
+  check_refused("3 importances",
+                [&] { encode(format, {}, {.importance = std::span(bad).first(3)}); });
+  check_refused("effort", [&] { encode(format, {}, {.effort = kMaxEffort + 1}); });
+  check_refused("multiple of 256", [&] { const Encoder encoder(format, 576); });
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tileq::test

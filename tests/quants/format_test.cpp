@@ -1,0 +1,105 @@
+#include <algorithm>
+#include <cmath>
+
+#include "ggml/gguf.h"
+#include "quants/decode.h"
+#include "tests/support.h"
+
+namespace tileq::test {
+namespace {
+
+TEST_SUITE_BEGIN("formats");
+
+// The golden file has formats that we lack, so its table is walked here without the checked reader.
+Tensor golden(const std::string& wanted) {
+  static const std::string file = read_file(data_path("formats.gguf"));
+  ByteReader reader(file);
+  reader.take(8);
+  const auto tensors = reader.number<uint64_t>();
+  for (auto keys = reader.number<uint64_t>(); keys > 0; --keys) {
+    reader.text();
+    Value::read(reader);
+  }
+  Tensor found;
+  int64_t offset = 0;
+  for (uint64_t i = 0; i < tensors; ++i) {
+    Tensor tensor{std::string(reader.text()), nullptr, {}, {}};
+    for (auto rank = reader.number<uint32_t>(); rank > 0; --rank)
+      tensor.shape.push_back(reader.number<int64_t>());
+    tensor.format = find_format(reader.number<uint32_t>());
+    const auto at = reader.number<int64_t>();
+    if (tensor.name != wanted) continue;
+    found = tensor;
+    offset = at;
+  }
+  REQUIRE_MESSAGE(found.format != nullptr, wanted);
+  const std::string bytes = file.substr((reader.position() + 31) / 32 * 32 + offset, found.bytes());
+  return tensor_in_memory(wanted, *found.format, found.shape, {bytes.begin(), bytes.end()});
+}
+
+std::vector<float> whole(const Tensor& tensor) { return tensor.decode(0, tensor.rows()); }
+
+TEST_CASE("every format decodes to the golden values, exactly") {
+  for (const Format* format : coded_formats()) {
+    for (const char* kind : {".fitted", ".bits"}) {
+      const Tensor tensor = golden(concat(format->name, kind));
+      CAPTURE(tensor.name);
+      CHECK(tensor.format == format);
+      CHECK(whole(tensor) == whole(golden(tensor.name + ".decoded")));
+    }
+  }
+}
+
+TEST_CASE("writing the terms that were read gives the golden bytes back") {
+  for (const Format* format : coded_formats()) {
+    const Tensor tensor = golden(concat(format->name, ".bits"));
+    CAPTURE(tensor.name);
+    for (int64_t r = 0; r < tensor.rows(); ++r) {
+      const auto row = tensor.read(r, 1);
+      std::vector<uint8_t> copy(row.size(), 0xA5);
+      for (int64_t first = 0; first < tensor.columns(); first += kSpanWeights) {
+        format->write_terms(format->read_terms(row.data(), first, kSpanWeights), first,
+                            kSpanWeights, copy.data());
+      }
+      CHECK(copy == row);
+    }
+  }
+}
+
+TEST_CASE("our encoders leave no more error than the golden file's") {
+  const Tensor source = golden("source");
+  const std::vector<float> weights = whole(source);
+  for (const Format* format : coded_formats()) {
+    CAPTURE(std::string(format->name));
+    CHECK(relative_difference(whole(encoded(*format, source.columns(), weights)), weights) <=
+          relative_difference(whole(golden(concat(format->name, ".fitted"))), weights));
+  }
+}
+
+TEST_CASE("names ignore case, and every fallback chain ends in a float type") {
+  CHECK(format_named("q6_K").gguf_id == 14);
+  check_refused("IQ4_K", [] { format_named("iq4k"); });
+  for (const Format* format : coded_formats()) {
+    for (int step = 0; step < 3 && format->is_coded(); ++step)
+      format = &format_named(format->fallback);
+    CHECK(format->name == "F16");
+  }
+}
+
+TEST_CASE("a scale that is not finite is noticed") {
+  for (const Format* format : coded_formats()) {
+    for (const float bad : {NAN, INFINITY}) {
+      auto row = random_bits(*format, 512, 1, 1).read(0, 1);
+      CHECK(is_finite(*format, row.data(), 512));
+      Terms terms;
+      terms.scale = terms.float_scales[7] = bad;
+      format->write_terms(terms, 256, 256, row.data());
+      CHECK_FALSE(is_finite(*format, row.data(), 512));
+    }
+  }
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tileq::test
