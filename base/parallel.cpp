@@ -8,7 +8,7 @@
 
 namespace tileq {
 
-int default_threads() { return omp_get_num_procs(); }
+int default_threads() { return omp_get_max_threads(); }
 
 void parallel_for(int threads, int64_t count, const std::function<void(int64_t)>& body) {
   std::atomic<int64_t> failed_at = count;

@@ -5,7 +5,7 @@
 
 namespace tileq {
 
-// The number of CPUs that this process may use.
+// OMP_NUM_THREADS, or else the number of CPUs that this process may use.
 int default_threads();
 
 // Calls body(0) to body(count - 1) on up to `threads` threads. If any throw, the exception of the

@@ -2,6 +2,7 @@
 
 #include <xxhash.h>
 
+#include <algorithm>
 #include <iomanip>
 #include <map>
 
@@ -75,6 +76,13 @@ Verification verify_tensors(const ModelData& model) {
     } catch (const Error& error) {
       result.problems.emplace_back(error.what());
     }
+  }
+  // Another program may drop tensors, but one that is gone while a stranger has come is damage.
+  const auto is_stranger = [&](const Tensor& tensor) { return !entries.contains(tensor.name); };
+  if (std::ranges::none_of(model.tensors(), is_stranger)) return result;
+  for (const auto& entry : entries) {
+    if (model.find(entry.first) == nullptr)
+      result.problems.push_back("tensor " + entry.first + ": it has a checksum, but is missing");
   }
   return result;
 }

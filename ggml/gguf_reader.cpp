@@ -46,6 +46,18 @@ Metadata read_keys(ByteReader& reader, int64_t count) {
   return metadata;
 }
 
+// The commonest of the types that other programs write and we lack.
+std::string foreign_type_name(uint32_t id) {
+  constexpr std::pair<uint32_t, std::string_view> kNames[] = {
+      {3, "Q4_1"},    {7, "Q5_1"},     {10, "Q2_K"},   {13, "Q5_K"},   {16, "IQ2_XXS"},
+      {17, "IQ2_XS"}, {18, "IQ3_XXS"}, {21, "IQ3_S"},  {22, "IQ2_S"},  {23, "IQ4_XS"},
+      {26, "I32"},    {39, "MXFP4"},   {137, "IQ2_K"}, {138, "IQ3_K"}, {152, "IQ5_KS"}};
+  for (const auto& [known, name] : kNames) {
+    if (known == id) return concat(" (", name, ")");
+  }
+  return {};
+}
+
 TensorEntry read_tensor_entry(ByteReader& reader) {
   TensorEntry entry{};
   Tensor& tensor = entry.tensor;
@@ -57,7 +69,8 @@ TensorEntry read_tensor_entry(ByteReader& reader) {
       tensor.shape.push_back(read_bounded(reader, "a size", kMaxSize));
     const auto id = reader.number<uint32_t>();
     tensor.format = find_format(id);
-    if (tensor.format == nullptr) fail("its type id is ", id, ", which tileq does not read");
+    if (tensor.format == nullptr)
+      fail("its type id is ", id, foreign_type_name(id), ", which tileq does not read");
     entry.offset = read_bounded(reader, "its offset", kMaxSize);
   });
   check_shape(tensor);

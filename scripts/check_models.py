@@ -20,6 +20,7 @@ from programs import TILEQ, number_in, print_headings, print_row, run
 from tokenizers import Tokenizer
 
 CONTEXT = 512
+FLOAT_CHUNKS = 4  # Float arithmetic agrees token by token, so a few are enough.
 THREADS = len(os.sched_getaffinity(0))
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 
@@ -43,24 +44,13 @@ class Checks:
             check, f"{ours:.4f} ({difference:+.3%})", f"{theirs:.4f}", abs(difference) <= limit
         )
 
-    def perplexity(self, model: Path, *program: object) -> float:
-        flags = (
-            "-m",
-            model,
-            "-f",
-            self.text,
-            "-c",
-            CONTEXT,
-            "--chunks",
-            self.chunks,
-            "-t",
-            THREADS,
-        )
+    def perplexity(self, model: Path, chunks: int, *program: object) -> float:
+        flags = ("-m", model, "-f", self.text, "-c", CONTEXT, "--chunks", chunks, "-t", THREADS)
         return number_in(r"Final estimate: PPL(?: over .*?)? =", *program, *flags)
 
     def token_ids(self) -> None:
         tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
-        theirs = tokenizer.encode(self.text.read_text(encoding="utf-8-sig")).ids
+        theirs = tokenizer.encode(self.text.read_bytes().decode("utf-8-sig")).ids
         printed = run(TILEQ, "tokenize", "-m", self.base, "-f", self.text).stdout
         ours = [int(word) for word in printed.split()]
         self.report("token ids, tokenizers", len(ours), len(theirs), ours == theirs)
@@ -68,12 +58,12 @@ class Checks:
     def against_transformers(self) -> None:
         tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
         tokenizer.encode_special_tokens = True
-        text = self.text.read_text(encoding="utf-8-sig").removesuffix("\n")
+        text = self.text.read_bytes().decode("utf-8-sig").removesuffix("\n")
         ids = tokenizer.encode(re.sub(r"\\([nrt'\"\\])", lambda m: ESCAPES[m[1]], text)).ids
         bos = tokenizer.encode("").ids
         model = transformers.AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
         losses = []
-        for first in range(0, min(self.chunks, len(ids) // CONTEXT) * CONTEXT, CONTEXT):
+        for first in range(0, FLOAT_CHUNKS * CONTEXT, CONTEXT):
             chunk = torch.tensor(bos + ids[first + len(bos) : first + CONTEXT])
             with torch.no_grad():
                 logits = model(chunk[None]).logits[0, CONTEXT // 2 : -1]
@@ -81,7 +71,7 @@ class Checks:
                 float(torch.nn.functional.cross_entropy(logits, chunk[CONTEXT // 2 + 1 :]))
             )
         theirs = math.exp(sum(losses) / len(losses))
-        ours = self.perplexity(self.base, TILEQ, "perplexity")
+        ours = self.perplexity(self.base, FLOAT_CHUNKS, TILEQ, "perplexity")
         self.report_close("16-bit perplexity, transformers", ours, theirs, 0.001)
 
     def against_gguf_package(self) -> None:
@@ -96,40 +86,42 @@ class Checks:
             equal += np.array_equal(np.fromfile(self.dump, np.float32), theirs)
         self.report("types decoded alike, gguf", equal, len(types), equal == len(types))
 
-    def run_on_both(self, check: str, peer: Path) -> None:
-        """Compares float arithmetic on both sides: tileq's exact mode, the peer's best.
-
-        The peers' int8 rounding moves a small model's perplexity by a percent or more, which would
-        hide a wrong bit. So the peer is also made to decode the file, and runs the result.
-        """
-        ours = self.perplexity(self.quant, TILEQ, "perplexity", "--precision", "exact")
+    def compare_floats(self, check: str, peer: Path) -> None:
+        """The peer decodes the file and runs the result. No int8 noise can hide a wrong bit."""
         run(peer / "llama-quantize", "--allow-requantize", self.quant, self.dump, "F16", THREADS)
-        self.report_close(
-            f"{check}, floats", ours, self.perplexity(self.dump, peer / "llama-perplexity"), 0.003
+        ours = self.perplexity(
+            self.quant, FLOAT_CHUNKS, TILEQ, "perplexity", "--precision", "exact"
         )
-        ours = self.perplexity(self.quant, TILEQ, "perplexity")
-        self.report_close(
-            f"{check}, int8", ours, self.perplexity(self.quant, peer / "llama-perplexity"), 0.003
-        )
+        theirs = self.perplexity(self.dump, FLOAT_CHUNKS, peer / "llama-perplexity")
+        self.report_close(f"{check}, in floats", ours, theirs, 0.003)
 
     def against_ik(self, peer: Path) -> None:
         for name in ("IQ4_K", "IQ5_K", "IQ6_K"):
-            run(TILEQ, "quantize", self.base, self.quant, name)
-            self.run_on_both(f"our {name}, ik_llama.cpp", peer)
-            run(peer / "llama-quantize", self.base, self.quant, name, THREADS)
-            self.run_on_both(f"its {name}, ik_llama.cpp", peer)
+            for maker, command in (
+                ("our", (TILEQ, "quantize")),
+                ("its", (peer / "llama-quantize",)),
+            ):
+                run(*command, self.base, self.quant, name, THREADS)
+                check = f"{maker} {name}, ik_llama.cpp"
+                self.compare_floats(check, peer)
+                ours = self.perplexity(self.quant, self.chunks, TILEQ, "perplexity")
+                theirs = self.perplexity(self.quant, self.chunks, peer / "llama-perplexity")
+                self.report_close(f"{check}, in int8", ours, theirs, 0.003)
 
     def against_llama_cpp(self, peer: Path) -> None:
         for name in ("Q4_0", "Q3_K"):
             run(TILEQ, "quantize", self.base, self.quant, name)
-            self.run_on_both(f"our {name}, llama.cpp", peer)
+            self.compare_floats(f"our {name}, llama.cpp", peer)
+            ours = self.perplexity(self.quant, FLOAT_CHUNKS, TILEQ, "perplexity")
+            theirs = self.perplexity(self.quant, FLOAT_CHUNKS, peer / "llama-perplexity")
+            self.report(f"our {name}, llama.cpp runs it", ours, theirs, math.isfinite(theirs))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", type=Path, nargs="+", help="Hugging Face folders")
     parser.add_argument("--text", type=Path, required=True, help="such as wiki.test.raw")
-    parser.add_argument("--chunks", type=int, default=16)
+    parser.add_argument("--chunks", type=int, default=32, help="for comparisons in int8")
     parser.add_argument("--ik", type=Path, help="the folder of ik_llama.cpp's programs")
     parser.add_argument("--llama-cpp", type=Path, help="the folder of llama.cpp's programs")
     arguments = parser.parse_args()

@@ -72,7 +72,7 @@ TEST_CASE("quantized activations stay within what 16-bit sums can hold") {
   }
 }
 
-TEST_CASE("the plan folds for many tokens, where the format allows") {
+TEST_CASE("the plan folds for many tokens, for the formats that bear it") {
   const auto method = [](const char* type, Precision precision, int64_t tokens) {
     return choose_plan(format_named(type), default_isa(), precision, tokens).method;
   };
@@ -80,7 +80,8 @@ TEST_CASE("the plan folds for many tokens, where the format allows") {
   CHECK(method("IQ4_K", Precision::kFast, 512) == Method::kFolded);
   CHECK(method("IQ4_K", Precision::kExact, 512) == Method::kFloat);
   CHECK(method("Q8_0", Precision::kFast, 512) == Method::kDirect);
-  CHECK(method("Q4_K", Precision::kFast, 512) == Method::kDirect);
+  CHECK(method("Q4_0", Precision::kFast, 512) == Method::kDirect);
+  CHECK(method("Q3_K", Precision::kFast, 512) == Method::kFolded);
   CHECK(method("F16", Precision::kFast, 512) == Method::kFloat);
 }
 

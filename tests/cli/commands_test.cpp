@@ -62,15 +62,21 @@ TEST_CASE("a folder quantizes to the same file as its conversion, and fallbacks 
   CHECK(read_gguf(folder / "c").tensor("output.weight").format->name == "F16");
 }
 
-TEST_CASE("a text saved with a byte order mark, CRLF or no last newline scores the same") {
+TEST_CASE("a byte order mark or no last newline changes nothing, and CRLF is named or stripped") {
   const Workspace work;
-  const std::vector<std::string> command = {"perplexity", "-m", work.model, "-f", work.text,
-                                            "-c",         "32", "--chunks", "3"};
+  std::vector<std::string> command = {"perplexity", "-m", work.model, "-f", work.text,
+                                      "-c",         "32", "--chunks", "3"};
   const std::string expected = output_of(command);
   check_contains(expected, ",[3]");
   const std::string clean = read_file(work.text);
-  write_file(work.text,
-             "\xEF\xBB\xBF" + replace_all(clean.substr(0, clean.size() - 1), "\n", "\r\n"));
+  write_file(work.text, "\xEF\xBB\xBF" + clean.substr(0, clean.size() - 1));
+  CHECK(output_of(command) == expected);
+
+  write_file(work.text, replace_all(clean, "\n", "\r\n"));
+  const Outcome kept = run_tileq(command);
+  check_contains(kept.log, "CRLF");
+  CHECK(kept.out != expected);
+  command.emplace_back("--strip-cr");
   CHECK(output_of(command) == expected);
 }
 
@@ -79,12 +85,16 @@ TEST_CASE("tokenize and generate") {
   CHECK(output_of({"tokenize", "-m", work.model, "-p", "the"}) == "256\n101\n");
   CHECK(output_of({"tokenize", "-m", work.model, "-p", "a<|endoftext|>", "--ids"}) ==
         "[97, 299]\n");
+  CHECK(output_of({"tokenize", "-m", work.model, "-p", R"(a\n)", "--ids"}) == "[97, 10]\n");
+  CHECK(run_tileq({"tokenize", "-m", work.model, "-f", "/dev/stdin"}, "printf a |").out == "97\n");
   const std::string shorter = output_of({"generate", "-m", work.model, "-p", "Once", "-n", "20"});
   CHECK(shorter.starts_with("Once"));
   CHECK(shorter.size() >= 25);
   CHECK(output_of({"generate", "-m", work.model, "-p", "Once", "-n", "20", "-ub", "1", "-t",
                    "3"}) == shorter);
-  check_contains(run_tileq({"generate", "-m", work.model, "-p", "Once", "-c", "8"}).log,
+  check_contains(run_tileq({"generate", "-m", work.model, "-p", "Once", "-c", "8", "-n", "-1", "-s",
+                            "-1", "-t", "2", "-t", "-1"})
+                     .log,
                  "5 tokens");
 }
 

@@ -80,12 +80,18 @@ TEST_CASE("a NaN weight, in a matrix or in a vector") {
   }
 }
 
-TEST_CASE("a changed weight fails verification") {
+TEST_CASE("a changed weight or name fails verification") {
   const Workspace work;
   std::string bytes = read_file(work.model);
   bytes[bytes.size() - 4] ^= 1;
   write_file(work.model, bytes);
   check_refusal(work, {"verify", work.model}, "tensor output.weight: its bytes do not match");
+  check_refusal(work, {"quantize", work.model, work.out, "COPY"}, "its bytes do not match");
+  bytes[bytes.size() - 4] ^= 1;
+  bytes[bytes.rfind("attn_q")] = 'x';
+  write_file(work.model, bytes);
+  check_refusal(work, {"verify", work.model},
+                "blk.1.attn_q.weight: it has a checksum, but is missing");
 }
 
 TEST_CASE("no room for the output, or no folder for it") {
@@ -95,6 +101,7 @@ TEST_CASE("no room for the output, or no folder for it") {
   check_refusal(work, {"quantize", work.model, work.out, "Q4_0"}, "File too large", 1, limit);
   check_refusal(work, {"dump", work.model, "output.weight", work.out}, "File too large", 1, limit);
   check_refusal(work, running_commands(work)[0], "File too large", 1, limit);
+  check_refusal(work, running_commands(work)[0], "not a KL divergence base file");
   CHECK(read_file(work.out) == "an earlier result");
   check_refusal(work, {"quantize", work.model, work / "absent/out", "Q4_0"},
                 "absent/out: No such file");
@@ -149,6 +156,8 @@ TEST_CASE("bad usage has its own status") {
   check_refusal(work, {"perplexity", "-m", work.model}, "-f", 2);
   check_refusal(work, {"bench", "-m", work.model, "-t", "0"}, "--threads", 2);
   check_refusal(work, {"bench-matmul", "--shape", "64"}, "ROWSxCOLUMNS", 2);
+  check_refusal(work, {"quantize", work.model, "Q4_0", "2"}, "name the output file", 2);
+  check_refusal(work, {"bench", "-m", work.model, "-mmp", "0"}, "-mmp is unknown", 2);
   check_refusal(work, {"quantise"}, "quantise", 2);
 }
 

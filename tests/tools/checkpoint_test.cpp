@@ -29,6 +29,14 @@ TEST_CASE("matrices keep their type, and vectors become F32") {
   CHECK(model.metadata.texts("tokenizer.ggml.tokens", 1000).back() == "[PAD383]");
 }
 
+TEST_CASE("an output matrix of its own is kept, even if the config says that it is tied") {
+  const Folder folder;
+  const fs::path path = folder.copy_checkpoint("qwen2");
+  edit_file(path / "config.json", R"("tie_word_embeddings": false)",
+            R"("tie_word_embeddings": true)");
+  CHECK(open_model(path, Need::kWeights).find("output.weight") != nullptr);
+}
+
 TEST_CASE("the older spelling of the RoPE settings means the same") {
   Json json = read_json(data_path("checkpoints/llama-3/config.json"));
   const Config expected = parse_config(json);
@@ -77,6 +85,8 @@ TEST_CASE("checkpoints that are broken or unsupported are refused, naming the ca
        "model-00009"},
       {"llama-3", "model.safetensors.index.json", R"(: "model-00001)", R"(: "../model-00001)",
        "not in the same folder"},
+      {"gpt2", "tokenizer_config.json", "{", R"({"add_prefix_space": true,)", "add_prefix_space"},
+      {"llama-3", "tokenizer.json", "TemplateProcessing", "BertProcessing", "post-processor"},
       {"gpt2", "config.json", "gelu_new", "gelu", "'activation_function' is gelu"},
   };
   const Folder folder;

@@ -9,16 +9,21 @@ namespace {
 
 TEST_SUITE_BEGIN("text");
 
-TEST_CASE("a byte order mark and CRLF make no difference, and other encodings are named") {
+TEST_CASE("a byte order mark makes no difference, and other encodings are named") {
   const Folder folder;
   const auto read = [&](std::string_view bytes) {
     write_file(folder / "text", bytes);
     return read_text(folder / "text");
   };
-  CHECK(read("\xEF\xBB\xBFone\r\ntwo\r\n") == "one\ntwo\n");
+  CHECK(read("\xEF\xBB\xBFone\r\ntwo\r\n") == "one\r\ntwo\r\n");
   CHECK(read("").empty());
   check_refused("UTF-16", [&] { read("\xFF\xFEh"); });
   check_refused("at byte 7, on line 2", [&] { read("one\ncaf\xE9 "); });
+}
+
+TEST_CASE("an absurd run of combining marks is refused") {
+  check_refused("combining marks",
+                [] { to_nfc(replace_all(std::string(300, 'x'), "x", "\u0301")); });
 }
 
 TEST_CASE("escapes are expanded, and what only looks like one is left") {

@@ -154,13 +154,22 @@ Tensor import_tensor(const Place& place, const StoredTensor& stored, const Hyper
   return module == "position_embd" ? widened(tensor, tensor.shape) : tensor;
 }
 
+bool same_bytes(const Tensor& a, const Tensor& b) {
+  if (a.format != b.format || a.shape != b.shape) return false;
+  for (int64_t first = 0; first < a.rows(); first += a.rows_per_piece()) {
+    const int64_t count = std::min(a.rows_per_piece(), a.rows() - first);
+    if (a.read(first, count) != b.read(first, count)) return false;
+  }
+  return true;
+}
+
 void import_tensors(const Safetensors& source, const Config& config, Need need, ModelData& model) {
   std::map<Place, Tensor> tensors;
   for (const auto& entry : source.tensors) {
     if (is_derived(entry.first)) continue;
     concerning("tensor " + entry.first, [&] {
       const Place place = place_of(entry.first);
-      if (config.tied_embeddings && place.name() == "output.weight") return;
+
       if (!tensors.emplace(place, import_tensor(place, entry.second, config.shape)).second)
         fail("it occurs under two names");
     });
@@ -168,13 +177,18 @@ void import_tensors(const Safetensors& source, const Config& config, Need need, 
   if (!config.rope_divisors.empty())
     model.add(tensor_in_memory("rope_freqs.weight", {std::ssize(config.rope_divisors)},
                                config.rope_divisors));
-  for (auto& entry : tensors) model.add(std::move(entry.second));
+  for (auto& entry : tensors) {
+    // Like transformers, keep an output matrix that differs, whatever the config says.
+    const bool is_tied = config.tied_embeddings && entry.second.name == "output.weight" &&
+                         same_bytes(entry.second, model.tensor("token_embd.weight"));
+    if (!is_tied) model.add(std::move(entry.second));
+  }
+  if (model.find("output.weight") != nullptr) return;
 
-  if (!config.tied_embeddings && model.find("output.weight") == nullptr)
+  if (!config.tied_embeddings)
     fail("lm_head.weight is missing, and tie_word_embeddings is not set");
   // ik_llama.cpp cannot tie GPT-2's.
-  if (config.tied_embeddings && need == Need::kWholeFile &&
-      config.shape.architecture->name == "gpt2") {
+  if (need == Need::kWholeFile && config.shape.architecture->name == "gpt2") {
     Tensor output = model.tensor("token_embd.weight");
     output.name = "output.weight";
     model.add(std::move(output));

@@ -110,8 +110,13 @@ std::vector<std::string> import_tokens(const Json& tokenizer, const Json& settin
 // The token that the post-processor puts in front of a text, if any.
 std::string leading_token(const Json& tokenizer) {
   for (const Json* step : steps_of(member(tokenizer, "post_processor"), "processors")) {
-    if (type_of(*step) == "TemplateProcessing")
-      return value_or<std::string>(member(step->at("single").at(0), "SpecialToken"), "id", "");
+    if (type_of(*step) == "ByteLevel") continue;
+    const Json& parts = member(*step, "single");
+    if (type_of(*step) != "TemplateProcessing" || parts.empty() || parts.size() > 2 ||
+        !parts.back().contains("Sequence")) {
+      fail("the post-processor does more than put one token in front, which is not supported");
+    }
+    return value_or<std::string>(member(parts.front(), "SpecialToken"), "id", "");
   }
   return {};
 }
@@ -137,6 +142,16 @@ void import_special_tokens(const Json& tokenizer, const Json& settings, const Js
                Value::flag(!leading.empty() || value_or(settings, "add_bos_token", false)));
 }
 
+// Not used here, but engines that chat need it. It is one text, or a list of named ones.
+std::string chat_template(const Json& settings) {
+  const Json& templates = member(settings, "chat_template");
+  if (templates.is_string()) return templates.get<std::string>();
+  for (const Json& named : templates) {
+    if (member(named, "name") == "default") return required<std::string>(named, "template");
+  }
+  return {};
+}
+
 }  // namespace
 
 void import_vocabulary(const fs::path& folder, const Json& config, ModelData& model) {
@@ -149,15 +164,16 @@ void import_vocabulary(const fs::path& folder, const Json& config, ModelData& mo
   const int64_t rows = model.tensor("token_embd.weight").rows();
   concerning_json(path, [&] {
     import_splitting(tokenizer, model.metadata);
+    if (value_or(settings, "add_prefix_space", false))
+      fail("add_prefix_space, in tokenizer_config.json, is not supported");
     import_special_tokens(tokenizer, settings, config,
                           import_tokens(tokenizer, settings, rows, model.metadata), model.metadata);
   });
-  // Not used here, but engines that chat need it.
-  if (fs::exists(template_path)) {
-    model.metadata.set("tokenizer.chat_template", Value::text(read_text(template_path)));
-  } else if (const Json& text = member(settings, "chat_template"); text.is_string()) {
-    model.metadata.set("tokenizer.chat_template", Value::text(text.get<std::string>()));
-  }
+  const std::string chat =
+      fs::exists(template_path)
+          ? read_text(template_path)
+          : concerning_json(settings_path, [&] { return chat_template(settings); });
+  if (!chat.empty()) model.metadata.set("tokenizer.chat_template", Value::text(chat));
 }
 
 }  // namespace tileq

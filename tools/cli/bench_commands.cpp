@@ -9,6 +9,7 @@
 #include "tools/cli/common.h"
 #include "tools/evaluate/matmul_bench.h"
 #include "tools/evaluate/model_bench.h"
+#include "tools/models/model_graph.h"
 #include "tools/text/table.h"
 
 namespace tileq::cli {
@@ -182,6 +183,10 @@ void bench(const BenchArguments& arguments) {
   int64_t longest_prompt = 1;
   for (const SpeedTest& test : tests)
     longest_prompt = std::max({longest_prompt, test.prompt, test.depth});
+
+  // A mistyped name should not cost the results before it.
+  for (const std::string& path : arguments.models)
+    build_model_graph(open_model(path, Need::kWeights));
 
   Record records = Record::array();
   for (const std::string& path : arguments.models) {

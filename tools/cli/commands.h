@@ -37,9 +37,13 @@ void quantize(const QuantizeArguments& arguments);
 void convert(const QuantizeArguments& arguments);
 void write_speed_model(const QuantizeArguments& arguments);
 
-struct PerplexityArguments : BackendArguments {
-  std::string model;
+struct TextFileArguments {
   std::string file;
+  bool strip_cr = false;
+};
+
+struct PerplexityArguments : TextFileArguments, BackendArguments {
+  std::string model;
   std::string base_file;
   bool divergence = false;
   bool escapes = true;
@@ -75,10 +79,10 @@ struct BenchMatmulArguments : BackendArguments {
 };
 void bench_matmul(const BenchMatmulArguments& arguments);
 
-struct TextArguments {
+struct TextArguments : TextFileArguments {
   std::string model;
   std::string prompt;
-  std::string file;
+  bool escapes = true;
 };
 
 struct GenerateArguments : TextArguments, BackendArguments {

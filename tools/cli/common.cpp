@@ -1,5 +1,6 @@
 #include "tools/cli/common.h"
 
+#include <malloc.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -34,6 +35,17 @@ void print(std::string_view text) {
   }
 }
 
+std::string read_text_argument(const TextFileArguments& arguments) {
+  std::string text = read_text(arguments.file);
+  if (arguments.strip_cr) return replace_all(text, "\r\n", "\n");
+  if (text.find("\r\n") != std::string::npos) {
+    log("warning: {} has CRLF line ends. They are kept, as llama.cpp keeps them, and give other "
+        "tokens than LF does; --strip-cr removes them",
+        arguments.file);
+  }
+  return text;
+}
+
 cpu::Options cpu_options(const BackendArguments& arguments) {
   return {.threads = arguments.threads,
           .precision = arguments.precision == "exact" ? Precision::kExact : Precision::kFast};
@@ -52,6 +64,7 @@ std::unique_ptr<Backend> open_backend(const BackendArguments& arguments,
 Model load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits) {
   const Hyperparameters shape = Hyperparameters::read(data.metadata);
   const auto backend = open_backend(arguments, cpu_options(arguments));
+  malloc_trim(0);  // Building a tokenizer leaves more behind than a small model can hide.
   const Stopwatch watch;
   Model model(data, *backend, limits);
   const Program::Memory memory = model.memory();

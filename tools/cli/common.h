@@ -33,6 +33,9 @@ decltype(auto) as_usage(const Parse& parse) {
   }
 }
 
+// Carriage returns are tokens, here as in other engines, so it warns if there are any.
+std::string read_text_argument(const TextFileArguments& arguments);
+
 cpu::Options cpu_options(const BackendArguments& arguments);
 // Logs what was chosen.
 std::unique_ptr<Backend> open_backend(const BackendArguments& arguments,

@@ -13,7 +13,20 @@ constexpr int kRefused = 1;
 constexpr int kBadUsage = 2;
 
 CLI::Validator count_from(int64_t least) { return CLI::Range(least, kMaxContext).description(""); }
-CLI::Validator thread_count() { return CLI::Range(1, 1024).description(""); }
+// llama.cpp's users write -1 for "choose for me".
+CLI::Validator minus_one_as(int64_t value) {
+  return {[value](std::string& word) {
+            if (word == "-1") word = std::to_string(value);
+            return std::string();
+          },
+          ""};
+}
+CLI::Validator thread_count() {
+  return minus_one_as(default_threads()) & CLI::Range(1, 1024).description("");
+}
+CLI::Validator not_empty() {
+  return {[](const std::string& word) { return word.empty() ? "the name is empty" : ""; }, ""};
+}
 CLI::Validator one_of(const std::vector<std::string>& words) {
   return CLI::IsMember(words, CLI::ignore_case);
 }
@@ -33,7 +46,7 @@ void add_model(CLI::App& command, std::string& model) {
 }
 
 void add_threads(CLI::App& command, int& threads) {
-  command.add_option("-t,--threads", threads, "CPU threads")->check(thread_count());
+  command.add_option("-t,--threads", threads, "CPU threads")->transform(thread_count());
 }
 
 void add_backend(CLI::App& command, BackendArguments& a) {
@@ -45,18 +58,25 @@ void add_backend(CLI::App& command, BackendArguments& a) {
   command.add_option("--flash-attn", "Ignored: attention is always tiled (-fa)")->expected(0, 1);
 }
 
+void add_strip_cr(CLI::App& command, TextFileArguments& a) {
+  command.add_flag("--strip-cr", a.strip_cr, "Read CRLF in the file as LF");
+}
+
 void add_text(CLI::App& command, TextArguments& a) {
   add_model(command, a.model);
   CLI::Option_group* source = command.add_option_group("text");
   source->add_option("-p,--prompt", a.prompt, "The text");
-  source->add_option("-f,--file", a.file, "A UTF-8 file with the text");
+  source->add_option("-f,--file", a.file, "A UTF-8 file with the text")->check(not_empty());
+  add_strip_cr(command, a);
+  command.add_flag("-e,--escape,!--no-escape", a.escapes,
+                   "Expand \\n and the like in -p (the default)");
   source->require_option(1);
 }
 
 template <class T>
 CLI::Option* add_list(CLI::App& command, const char* flags, std::vector<T>& values,
                       const char* help) {
-  return command.add_option(flags, values, help)->delimiter(',');
+  return command.add_option(flags, values, help)->delimiter(',')->take_all();
 }
 
 void add_results(CLI::App& command, int& repetitions, std::string& output) {
@@ -74,7 +94,7 @@ void add_quantize(CLI::App& app) {
   command.add_option("TYPE", a.type, types + "a preset such as Q3_K_S, or COPY")
       ->required()
       ->default_str("");
-  command.add_option("THREADS,-t,--threads", a.threads, "CPU threads")->check(thread_count());
+  command.add_option("THREADS,-t,--threads", a.threads, "CPU threads")->transform(thread_count());
   command.add_flag("--pure", a.pure, "Give TYPE to the output matrix too, instead of Q6_K");
   command.add_option("--output-tensor-type", a.output_type, "The type of the output matrix");
   command.add_option("--token-embedding-type", a.embedding_type, "The type of the embeddings");
@@ -110,6 +130,7 @@ void add_perplexity(CLI::App& app) {
       add_command(app, "perplexity", "Measure perplexity and KL divergence", perplexity);
   add_model(command, a.model);
   command.add_option("-f,--file", a.file, "The UTF-8 text to score");
+  add_strip_cr(command, a);
   command.add_option("-c,--ctx-size", a.context, "Tokens in a chunk")->check(count_from(3));
   command.add_option("--chunks", a.chunks, "How many chunks to score; -1 for all")
       ->check(count_from(-1));
@@ -144,7 +165,7 @@ void add_bench(CLI::App& app) {
   add_list(command, "--ubatch-size", a.micro_batches, "Tokens computed at once (-ub)")
       ->check(count_from(1));
   command.add_option("-b,--batch-size", a.batch, "A second bound on those")->check(count_from(1));
-  add_list(command, "-t,--threads", a.thread_counts, "CPU threads")->check(thread_count());
+  add_list(command, "-t,--threads", a.thread_counts, "CPU threads")->transform(thread_count());
   add_results(command, a.repetitions, a.output);
   add_backend(command, a);
 }
@@ -169,7 +190,8 @@ void add_bench_matmul(CLI::App& app) {
 void add_generate(CLI::App& app) {
   auto [command, a] = add_command(app, "generate", "Continue a text", generate);
   add_text(command, a);
-  command.add_option("-n,--n-predict", a.count, "The most tokens to add")->check(count_from(0));
+  command.add_option("-n,--n-predict", a.count, "The most tokens to add; -1 to fill the context")
+      ->check(count_from(-1));
   command.add_option("-c,--ctx-size", a.context, "The most tokens in all; 0 for the model's own")
       ->check(count_from(0));
   command.add_option("--ubatch-size", a.micro_batch, "Tokens computed at once (-ub)")
@@ -178,7 +200,8 @@ void add_generate(CLI::App& app) {
       ->check(CLI::Range(0.0, 100.0));
   command.add_option("--top-k", a.sampler.top_k, "Tokens to sample among; 0 for all")
       ->check(count_from(0));
-  command.add_option("-s,--seed", a.sampler.seed, "The seed for sampling");
+  command.add_option("-s,--seed", a.sampler.seed, "The seed for sampling; -1 for a random one")
+      ->transform(minus_one_as(std::random_device{}()));
   add_threads(command, a.threads);
   add_backend(command, a);
 }
@@ -215,15 +238,25 @@ std::vector<std::string> words_for_parser(int count, char** given) {
                                                          {"-pg", "--prompt-gen"}};
   std::vector<std::string> words;
   for (int i = count - 1; i > 0; --i) {
-    const auto found = long_forms.find(given[i]);
-    words.emplace_back(found == long_forms.end() ? given[i] : found->second);
+    const std::string word = given[i];
+    const std::string_view before = given[i - 1];
+    const bool is_prompt = before == "-p" || before == "--prompt";
+    if (is_prompt || word.size() < 3 || word[0] != '-' ||
+        std::isalpha(static_cast<uint8_t>(word[1])) == 0 ||
+        std::isalpha(static_cast<uint8_t>(word[2])) == 0) {
+      words.push_back(word);
+    } else if (long_forms.contains(word)) {
+      words.push_back(long_forms.at(word));
+    } else {
+      throw UsageError("the option " + word + " is unknown");  // -mmp is not -m mp.
+    }
   }
   return words;
 }
 
 int run(int count, char** words) {
   CLI::App app("Quantize LLM weights, run them, and measure the result.", "tileq");
-  app.option_defaults()->always_capture_default();
+  app.option_defaults()->always_capture_default()->take_last();
   app.set_version_flag("--version", "tileq " TILEQ_VERSION);
   app.require_subcommand(0, 1);
   for (const auto add : {add_quantize, add_convert, add_perplexity, add_bench, add_bench_matmul,

@@ -38,7 +38,7 @@ std::string divergence_report(Scores scores) {
 }
 
 Chunks read_chunks(const PerplexityArguments& arguments, const Tokenizer& tokenizer) {
-  std::string text = read_text(arguments.file);
+  std::string text = read_text_argument(arguments);
   if (text.ends_with('\n')) text.pop_back();
   if (arguments.escapes) {
     text = expand_escapes(text);

@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "ggml/checksums.h"
 #include "ggml/gguf.h"
 #include "tools/checkpoint/checkpoint.h"
 #include "tools/cli/common.h"
@@ -109,6 +110,11 @@ void write_model(const ModelData& source, const Recipe& recipe,
   log("writing {} tensors with {} threads and {} kernels", source.tensors().size(),
       arguments.threads, isa_name(options.isa));
   log_fallbacks(quantization);
+  const auto is_redone = [](const Conversion& each) {
+    return each.source.format->is_coded() && each.type.format != each.source.format;
+  };
+  if (std::ranges::any_of(quantization.conversions(), is_redone))
+    log("warning: the source is already quantized, and its error carries over");
   {
     const InterruptGuard guard;
     ProgressBar bar(source.weights());
@@ -125,7 +131,18 @@ void write_model(const ModelData& source, const Recipe& recipe,
 
 void quantize(const QuantizeArguments& arguments) {
   const Recipe recipe = parse_recipe(arguments);
-  write_model(open_model(arguments.input, Need::kWholeFile), recipe, arguments);
+  // llama-quantize lets OUT be left out. Here that would read its THREADS as the number of a type.
+  if (find_format(arguments.output) != nullptr || arguments.output.find("_K_") == 2) {
+    if (arguments.type.find_first_not_of("0123456789") == std::string::npos)
+      throw UsageError("name the output file between the model and the type");
+  }
+  const ModelData source = open_model(arguments.input, Need::kWholeFile);
+  // Damage would otherwise come out with fresh checksums.
+  if (source.metadata.find(kChecksumsKey) != nullptr) {
+    const Verification verification = verify_tensors(source);
+    if (!verification.problems.empty()) fail(arguments.input, ": ", verification.problems[0]);
+  }
+  write_model(source, recipe, arguments);
 }
 
 void convert(const QuantizeArguments& arguments) {

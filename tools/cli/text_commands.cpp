@@ -10,7 +10,8 @@ namespace tileq::cli {
 namespace {
 
 std::string text_of(const TextArguments& arguments) {
-  return arguments.file.empty() ? arguments.prompt : read_text(arguments.file);
+  if (!arguments.file.empty()) return read_text_argument(arguments);
+  return arguments.escapes ? expand_escapes(arguments.prompt) : arguments.prompt;
 }
 
 void print_text(std::string_view text) { print(printable(text, "\n\t")); }
@@ -42,7 +43,8 @@ void generate(const GenerateArguments& arguments) {
   const int64_t room = arguments.context > 0 ? arguments.context : shape.context;
   if (std::ssize(tokens) > room)
     fail("the prompt has ", tokens.size(), " tokens, but the context is ", room);
-  const int64_t context = std::min(room, std::ssize(tokens) + arguments.count);
+  const int64_t count = arguments.count < 0 ? room : arguments.count;
+  const int64_t context = std::min(room, std::ssize(tokens) + count);
   Model model = load_model(data, arguments,
                            {std::min(arguments.micro_batch, std::ssize(tokens)), 1, context});
 
@@ -52,7 +54,7 @@ void generate(const GenerateArguments& arguments) {
   int64_t position = 0;
   int64_t generated = 0;
   const Stopwatch watch;
-  for (; generated < arguments.count && position + std::ssize(tokens) <= context; ++generated) {
+  for (; generated < count && position + std::ssize(tokens) <= context; ++generated) {
     int32_t next = 0;
     model.evaluate(tokens, position, 1, [&](int64_t /*first*/, std::span<const float> logits) {
       next = sampler.pick(logits);
@@ -67,7 +69,7 @@ void generate(const GenerateArguments& arguments) {
   }
   print_text(pending + "\n");
   log("{} tokens in {:.2f} s{}", generated, watch.seconds(),
-      generated < arguments.count && position == context ? "; the context is full" : "");
+      generated < count && position == context ? "; the context is full" : "");
 }
 
 }  // namespace tileq::cli

@@ -32,6 +32,11 @@ LogitsWriter::LogitsWriter(const std::filesystem::path& path, const Chunks& chun
                            int64_t vocabulary, std::span<const std::filesystem::path> inputs)
     : records_at_(header_bytes(std::ssize(chunks.tokens))),
       file_(path, file_bytes(chunks, vocabulary), inputs) {
+  // One forgotten flag turns reading this path into writing it.
+  if (std::filesystem::exists(path) && std::filesystem::file_size(path) > 0 &&
+      !MappedFile(path).text().starts_with(kSignature)) {
+    fail(path.string(), " exists and is not a KL divergence base file, so it was left alone");
+  }
   std::string header(kSignature);
   for (const int64_t size : {chunks.context, vocabulary, chunks.count()})
     append_number(header, static_cast<int32_t>(size));

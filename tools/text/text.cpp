@@ -6,10 +6,11 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
+#include <cstring>
+#include <fstream>
 #include <memory>
 
 #include "base/error.h"
-#include "base/mapped_file.h"
 
 namespace tileq {
 namespace {
@@ -39,15 +40,18 @@ bool steers_terminal(int32_t code) {
 }  // namespace
 
 std::string read_text(const std::filesystem::path& path) {
-  const MappedFile file(path);
-  std::string_view text = file.text();
+  // Not mapped, so that it can be a pipe.
+  std::ifstream file(path, std::ios::binary);
+  if (!file) fail("cannot read ", path.string(), ": ", std::strerror(errno));
+  if (std::filesystem::is_directory(path)) fail("cannot read ", path.string(), ": it is a folder");
+  std::string text(std::istreambuf_iterator<char>(file), {});
   concerning(path.string(), [&] {
     if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))
       fail("it is UTF-16; save it as UTF-8");
     check_utf8(text);
   });
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  return replace_all(text, "\r\n", "\n");
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  return text;
 }
 
 void check_utf8(std::string_view text) {
@@ -83,6 +87,18 @@ std::string expand_escapes(std::string_view text) {
 }
 
 std::string to_nfc(std::string_view text) {
+  // Sorting a run of marks takes utf8proc quadratic time. Real text has at most 30.
+  constexpr int kMaxMarks = 256;
+  int marks = 0;
+  for (std::string_view rest = text; !rest.empty();) {
+    const auto [code, bytes] = first_character(rest);
+    marks = utf8proc_category(code) == UTF8PROC_CATEGORY_MN ||
+                    utf8proc_category(code) == UTF8PROC_CATEGORY_MC
+                ? marks + 1
+                : 0;
+    if (marks > kMaxMarks) fail("the text has more than ", kMaxMarks, " combining marks in a row");
+    rest.remove_prefix(bytes);
+  }
   uint8_t* mapped = nullptr;
   const auto length =
       utf8proc_map(bytes_of(text), std::ssize(text), &mapped,

@@ -6,7 +6,7 @@
 
 namespace tileq {
 
-// A UTF-8 file without its byte order mark, and with LF for CRLF. Refuses other encodings.
+// A UTF-8 file without its byte order mark. Refuses other encodings.
 std::string read_text(const std::filesystem::path& path);
 
 // Names the line and byte of the first fault.

@@ -94,6 +94,13 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, const Options& opt
   return ids;
 }
 
+// A file names one EOS, but a chat model may still write its base model's.
+bool Tokenizer::ends_text(int32_t id) const {
+  if (id == eos_ || id == eot_) return true;
+  return id >= 0 && id < size() &&
+         (tokens_[id] == "<|endoftext|>" || tokens_[id] == "<|end_of_text|>");
+}
+
 std::string Tokenizer::decode(int32_t id) const {
   if (id < 0 || id >= size() || types_[id] == kControlToken || types_[id] == kUnusedToken)
     return {};

@@ -39,7 +39,7 @@ class Tokenizer {
   int64_t size() const { return std::ssize(tokens_); }
   std::optional<int32_t> added_bos() const { return add_bos_ ? bos_ : std::nullopt; }
   std::optional<int32_t> bos() const { return bos_; }
-  bool ends_text(int32_t id) const { return id == eos_ || id == eot_; }
+  bool ends_text(int32_t id) const;
 
  private:
   Tokenizer(const Metadata& metadata, const PreTokenizerKind& kind);
