@@ -30,8 +30,9 @@ OutputFile::OutputFile(const fs::path& path, int64_t bytes, std::span<const fs::
   temporary_ = path_.parent_path() / concat("tileq-", std::random_device{}(), ".partial");
   descriptor_ = open(temporary_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor_ < 0) check(errno);
-  if (fs::exists(path_, ignored))
+  if (fs::exists(path_, ignored)) {
     fs::permissions(temporary_, fs::status(path_, ignored).permissions(), ignored);
+  }
   if (bytes > 0) check(posix_fallocate(descriptor_, 0, bytes));
 }
 

@@ -6,16 +6,18 @@ namespace tileq {
 
 BatchCheck::BatchCheck(const Graph& graph, const Limits& limits) : limits_(limits) {
   if (graph.nodes().empty()) fail("the graph is empty");
-  if (limits.context > kMaxContext)
+  if (limits.context > kMaxContext) {
     fail("a context of ", limits.context, " is above the limit of ", kMaxContext);
+  }
   if (limits.outputs < 1 || limits.outputs > limits.batch || limits.batch > limits.context) {
     fail("the limits must have 1 <= outputs <= batch <= context, but are ", limits.outputs, ", ",
          limits.batch, " and ", limits.context);
   }
   for (const Node& node : graph.nodes()) {
     if (std::holds_alternative<op::Input>(node.op)) {
-      if (input_width_ != 0 && input_width_ != node.width)
+      if (input_width_ != 0 && input_width_ != node.width) {
         fail("the graph's inputs differ in width");
+      }
       input_width_ = node.width;
     }
     const auto* embed = std::get_if<op::Embed>(&node.op);
@@ -31,8 +33,9 @@ BatchCheck::BatchCheck(const Graph& graph, const Limits& limits) : limits_(limit
 }
 
 void BatchCheck::operator()(const Batch& batch) const {
-  if (batch.count < 1 || batch.count > limits_.batch)
+  if (batch.count < 1 || batch.count > limits_.batch) {
     fail("a batch must have 1 to ", limits_.batch, " tokens, not ", batch.count);
+  }
   if (batch.outputs < 0 || batch.outputs > std::min(batch.count, limits_.outputs)) {
     fail("this batch can have up to ", std::min(batch.count, limits_.outputs), " outputs, not ",
          batch.outputs);
@@ -45,11 +48,13 @@ void BatchCheck::operator()(const Batch& batch) const {
     fail("the batch needs ", batch.count * input_width_, " input values, not ", batch.rows.size());
   }
   if (vocabulary_ == 0) return;
-  if (std::ssize(batch.tokens) != batch.count)
+  if (std::ssize(batch.tokens) != batch.count) {
     fail("the batch needs ", batch.count, " tokens, not ", batch.tokens.size());
+  }
   for (const int32_t token : batch.tokens) {
-    if (token < 0 || token >= vocabulary_)
+    if (token < 0 || token >= vocabulary_) {
       fail("token ", token, " is outside the vocabulary of ", vocabulary_);
+    }
   }
 }
 

@@ -21,8 +21,9 @@ std::map<std::string, std::string> entries_by_name(const Metadata& metadata) {
   if (metadata.find(kChecksumsKey) == nullptr) return entries;
   for (const std::string& entry : metadata.texts(kChecksumsKey, kMaxTensors)) {
     const size_t second_colon = entry.find(':', entry.find(':') + 1);
-    if (second_colon == std::string::npos)
+    if (second_colon == std::string::npos) {
       fail("key ", kChecksumsKey, ": the entry '", entry, "' is damaged");
+    }
     entries[entry.substr(second_colon + 1)] = entry;
   }
   return entries;
@@ -52,8 +53,9 @@ uint64_t Hasher::hash() const { return XXH3_64bits_digest(state_.get()); }
 
 void store_checksums(const ModelData& model, std::span<const uint64_t> hashes, Metadata& metadata) {
   std::vector<std::string> entries;
-  for (size_t i = 0; i < hashes.size(); ++i)
+  for (size_t i = 0; i < hashes.size(); ++i) {
     entries.push_back(checksum_entry(model.tensors()[i], hashes[i]));
+  }
   metadata.erase(kChecksumsKey);  // Always last, so that a file does not depend on its history.
   metadata.set(kChecksumsKey, Value::array(entries));
 }
@@ -81,8 +83,9 @@ Verification verify_tensors(const ModelData& model) {
   const auto is_stranger = [&](const Tensor& tensor) { return !entries.contains(tensor.name); };
   if (std::ranges::none_of(model.tensors(), is_stranger)) return result;
   for (const auto& entry : entries) {
-    if (model.find(entry.first) == nullptr)
+    if (model.find(entry.first) == nullptr) {
       result.problems.push_back("tensor " + entry.first + ": it has a checksum, but is missing");
+    }
   }
   return result;
 }

@@ -20,14 +20,16 @@ void check_signature(ByteReader& reader) {
   if (reader.take(4) != "GGUF") fail("it is not a GGUF file: it does not begin with 'GGUF'");
   const auto version = reader.number<uint32_t>();
   if (version == 0x02000000 || version == 0x03000000) fail("big-endian GGUF is not supported");
-  if (version != 2 && version != 3)
+  if (version != 2 && version != 3) {
     fail("it is GGUF version ", version, ", but tileq reads 2 and 3");
+  }
 }
 
 int64_t read_bounded(ByteReader& reader, std::string_view what, int64_t limit) {
   const auto value = reader.number<uint64_t>();
-  if (value > static_cast<uint64_t>(limit))
+  if (value > static_cast<uint64_t>(limit)) {
     fail(what, " is ", value, ", above the limit of ", limit);
+  }
   return static_cast<int64_t>(value);
 }
 
@@ -65,12 +67,14 @@ TensorEntry read_tensor_entry(ByteReader& reader) {
   concerning("tensor " + tensor.name, [&] {
     const auto rank = reader.number<uint32_t>();
     if (rank > kMaxRank) fail("its rank is ", rank, ", above the limit of ", kMaxRank);
-    for (uint32_t axis = 0; axis < rank; ++axis)
+    for (uint32_t axis = 0; axis < rank; ++axis) {
       tensor.shape.push_back(read_bounded(reader, "a size", kMaxSize));
+    }
     const auto id = reader.number<uint32_t>();
     tensor.format = find_format(id);
-    if (tensor.format == nullptr)
+    if (tensor.format == nullptr) {
       fail("its type id is ", id, foreign_type_name(id), ", which tileq does not read");
+    }
     entry.offset = read_bounded(reader, "its offset", kMaxSize);
   });
   check_shape(tensor);

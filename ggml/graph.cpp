@@ -18,8 +18,9 @@ NodeId Graph::append(Op op, std::vector<NodeId> inputs, int64_t width) {
   if (width <= 0) fail("a node must have a positive width, not ", width);
   const bool after_selection = !inputs.empty() && node(inputs[0]).outputs_only;
   for (const NodeId id : inputs) {
-    if (node(id).outputs_only != after_selection)
+    if (node(id).outputs_only != after_selection) {
       fail("a node cannot mix all rows with output rows");
+    }
   }
   const bool selects = std::holds_alternative<op::OutputRows>(op);
   if (after_selection && (selects || std::holds_alternative<op::Attention>(op))) {

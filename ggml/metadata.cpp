@@ -20,11 +20,13 @@ template <class T, class Convert>
 std::vector<T> get_array(const Metadata& metadata, const std::string& key, int64_t max_count,
                          const Convert& convert) {
   return get<std::vector<T>>(metadata, key, {}, [&](const Value& array) {
-    if (array.element_count() > max_count)
+    if (array.element_count() > max_count) {
       fail("it has ", array.element_count(), " entries, above the limit of ", max_count);
+    }
     std::vector<T> result;
-    for (const Value& element : array.elements(max_count))
+    for (const Value& element : array.elements(max_count)) {
       result.emplace_back(std::invoke(convert, element));
+    }
     return result;
   });
 }
@@ -54,15 +56,17 @@ void Metadata::erase(const std::string& key) {
 int64_t Metadata::integer(const std::string& key, int64_t low, int64_t high,
                           std::optional<int64_t> fallback) const {
   const int64_t value = get(*this, key, fallback, &Value::as_integer);
-  if (value < low || value > high)
+  if (value < low || value > high) {
     fail("key ", key, ": it is ", value, ", but must be from ", low, " to ", high);
+  }
   return value;
 }
 
 double Metadata::positive_real(const std::string& key, std::optional<double> fallback) const {
   const double value = get(*this, key, fallback, &Value::as_real);
-  if (!(value > 0 && value <= std::numeric_limits<float>::max()))
+  if (!(value > 0 && value <= std::numeric_limits<float>::max())) {
     fail("key ", key, ": it is ", value, ", but must be positive and finite");
+  }
   return value;
 }
 

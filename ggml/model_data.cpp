@@ -5,8 +5,9 @@ namespace tileq {
 void ModelData::add(Tensor tensor) {
   if (tensor.name.empty()) fail("a tensor has an empty name");
   check_shape(tensor);
-  if (!index_.emplace(tensor.name, tensors_.size()).second)
+  if (!index_.emplace(tensor.name, tensors_.size()).second) {
     fail("tensor ", tensor.name, " occurs twice");
+  }
   tensors_.push_back(std::move(tensor));
 }
 

@@ -41,16 +41,19 @@ void Tensor::check_finite(std::span<const uint8_t> stored, int64_t first) const 
 
 void check_shape(const Tensor& tensor) {
   concerning("tensor " + tensor.name, [&] {
-    if (tensor.shape.size() > kMaxRank)
+    if (tensor.shape.size() > kMaxRank) {
       fail("its rank is ", tensor.shape.size(), ", above the limit of ", kMaxRank);
+    }
     int64_t weights = 1;
     for (const int64_t size : tensor.shape) {
-      if (size <= 0)
+      if (size <= 0) {
         fail("its shape is ", shape_text(tensor.shape), ", but sizes must be positive");
+      }
       weights = checked_product(weights, size);
     }
-    if (tensor.columns() > kMaxRowWeights)
+    if (tensor.columns() > kMaxRowWeights) {
       fail("its rows are ", tensor.columns(), " long, above the limit of ", kMaxRowWeights);
+    }
     if (!tensor.format->fits(tensor.columns())) {
       fail("its rows are ", tensor.columns(), " long, but ", tensor.format->name,
            " needs a multiple of ", tensor.format->block_weights);

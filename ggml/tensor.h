@@ -35,8 +35,8 @@ struct Tensor {
   std::vector<uint8_t> read(int64_t first, int64_t count) const;
   std::vector<float> decode(int64_t first, int64_t count) const;
 
-  // Refuses a row that would decode to NaN or infinity. `bytes` is whole rows, from `first`.
-  void check_finite(std::span<const uint8_t> bytes, int64_t first) const;
+  // Refuses a row that would decode to NaN or infinity. `stored` is whole rows, from `first`.
+  void check_finite(std::span<const uint8_t> stored, int64_t first) const;
 };
 
 // Refuses a shape that is empty, too large, or not whole blocks of the format. After that, none of

@@ -74,8 +74,9 @@ std::string array_header(ValueType element, uint64_t count) {
 std::string_view value_type_name(ValueType type) { return facts(type).name; }
 
 Value Value::u32(int64_t value) {
-  if (value < 0 || value > std::numeric_limits<uint32_t>::max())
+  if (value < 0 || value > std::numeric_limits<uint32_t>::max()) {
     fail(value, " does not fit in 32 unsigned bits");
+  }
   return {ValueType::kU32, bytes_of(static_cast<uint32_t>(value))};
 }
 

@@ -25,8 +25,9 @@ void ActivationBuffer::fill(const Kernels& kernels, const ActivationSpec& spec, 
   std::array<float, kSpanWeights> remainder;
   for (int first = 0; first < count; first += kUnitWeights) {
     const float scale = span.scales[first / spec.scale_weights];
-    for (int j = first; j < first + kUnitWeights; ++j)
+    for (int j = first; j < first + kUnitWeights; ++j) {
       remainder[j] = x[j] - scale * static_cast<float>(span.values[j]);
+    }
   }
   kernels.quantize(spec, remainder.data(), count, remainders_.data<ActivationSpan>()[index]);
 }

@@ -35,8 +35,9 @@ class CpuProgram final : public Program {
         const Stage& stage = stages_[id];
         Pass pass{thread, batch, stage.rows(batch), {}, place(id)};
         if (!stage.step || pass.rows == 0) continue;
-        for (size_t i = 0; i < stage.inputs.size(); ++i)
+        for (size_t i = 0; i < stage.inputs.size(); ++i) {
           pass.in[i] = result(stage.inputs[i], batch);
+        }
         stage.step(pass);
       }
     });
@@ -109,8 +110,9 @@ std::vector<float> Builder::vector(const Tensor* tensor) {
 
 std::unique_ptr<Backend> make_backend(const Options& options) {
   if (!can_run(options.isa)) fail("this CPU cannot run ", isa_name(options.isa));
-  if (options.threads < 1 || options.threads > kMaxThreads)
+  if (options.threads < 1 || options.threads > kMaxThreads) {
     fail("the number of threads must be from 1 to ", kMaxThreads, ", not ", options.threads);
+  }
   return std::make_unique<CpuBackend>(options);
 }
 

@@ -33,8 +33,9 @@ class MatmulStep {
         options_(builder.options),
         kernels_(builder.kernels) {
     if (!matrix_->format().is_coded()) return;
-    if (matmul.sensitive && options_.precision == Precision::kFast && !options_.method)
+    if (matmul.sensitive && options_.precision == Precision::kFast && !options_.method) {
       options_.method = Method::kDirect;
+    }
     unpackers_ = kernels_.unpackers(PanelLayout::of(matrix_->format().coding));
     builder.activation_spans = std::max(builder.activation_spans, spans_ * builder.limits.batch);
   }
@@ -116,8 +117,9 @@ class MatmulStep {
     for (int64_t first = 0, index = piece.first_token; first < columns_;
          first += kSpanWeights, index += pass.rows) {
       const int count = span_weights(columns_, first);
-      for (int p = 0; p < kBlockPanels; ++p)
+      for (int p = 0; p < kBlockPanels; ++p) {
         unpackers_.fold(matrix_->panel(piece.block * kBlockPanels + p), first, p, tile);
+      }
       kernels_.multiply_tile(tile, count, spec, x.spans(index), piece.tokens, piece.scratch.sums);
       x.for_each_remainder(index, piece.tokens, [&](int64_t t, const ActivationSpan* remainder) {
         kernels_.multiply_tile(tile, count, spec, remainder, 1,

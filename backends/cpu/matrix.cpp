@@ -49,8 +49,9 @@ void Matrix::pack_floats(std::span<const uint8_t> bytes, int64_t first_row) {
       const int64_t right = std::min(left + kStrip, columns_);
       for (int64_t r = 0; r < std::min<int64_t>(kBlockRows, count - top); ++r) {
         const uint8_t* row = &bytes[(top + r) * columns_ * sizeof(Bits)];
-        for (int64_t j = left; j < right; ++j)
+        for (int64_t j = left; j < right; ++j) {
           block[j * kBlockRows + r] = load_as<Bits>(row + j * sizeof(Bits));
+        }
       }
     }
   }

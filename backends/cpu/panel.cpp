@@ -48,11 +48,13 @@ void pack_span(const Coding& coding, const Terms& terms, int row, int64_t first,
   uint8_t* span = panel + layout.span_at(first);
   if (layout.scale_kind == ScaleKind::kFloatPerRow) store_as(panel + 4 * lane, terms.scale);
   if (layout.scale_kind == ScaleKind::kHalfPerSpan) store_as(span + 2 * lane, to_half(terms.scale));
-  if (layout.has_minimums)
+  if (layout.has_minimums) {
     store_as(span + layout.minimum_scale_at() + 2 * lane, to_half(terms.minimum_scale));
+  }
   for (int64_t g = 0; layout.has_integer_scales() && g < layout.groups(); ++g) {
-    if (layout.has_shifts)
+    if (layout.has_shifts) {
       span[layout.shifts_at() + 2 * g + row / 8] |= terms.shifted[g] << (row % 8);
+    }
     span[layout.scales_at() + g * kPanelRows + row] =
         static_cast<uint8_t>(coding.scales.value(terms.scale_codes[g]));
     if (layout.has_minimums) span[layout.minimums_at() + g * kPanelRows + row] = terms.minimums[g];
@@ -76,13 +78,15 @@ Terms unpack_span(const Panel& panel, int row, int64_t first) {
     return to_float(load_as<Half>(halves + 2 * lane));
   };
   Terms terms;
-  if (layout.scale_kind == ScaleKind::kFloatPerRow)
+  if (layout.scale_kind == ScaleKind::kFloatPerRow) {
     terms.scale = load_as<float>(panel.bytes + 4 * lane);
+  }
   if (layout.scale_kind == ScaleKind::kHalfPerSpan) terms.scale = half_of(span);
   if (layout.has_minimums) terms.minimum_scale = half_of(span + layout.minimum_scale_at());
   for (int64_t g = 0; layout.has_integer_scales() && g < layout.groups(); ++g) {
-    if (layout.has_shifts)
+    if (layout.has_shifts) {
       terms.shifted[g] = (span[layout.shifts_at() + 2 * g + row / 8] >> (row % 8)) & 1;
+    }
     const auto scale = load_as<int8_t>(span + layout.scales_at() + g * kPanelRows + row);
     terms.scale_codes[g] = static_cast<uint8_t>(coding.scales.code(scale));
     if (layout.has_minimums) terms.minimums[g] = span[layout.minimums_at() + g * kPanelRows + row];

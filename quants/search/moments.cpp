@@ -15,8 +15,9 @@ Rounding::Rounding(const Coding& coding)
   for (int cell = 0; cell < kCells; ++cell) {
     const int doubled_value = cell - kCells / 2;
     while (code < coding.last_code() &&
-           doubled_value >= coding.level(code) + coding.level(code + 1))
+           doubled_value >= coding.level(code) + coding.level(code + 1)) {
       ++code;
+    }
     codes[cell] = static_cast<uint8_t>(code);
     levels[cell] = static_cast<float>(coding.level(code));
   }

@@ -107,8 +107,9 @@ TEST_CASE("ragged shapes, with every bit of the format in use") {
       const int64_t columns = rows == 7 && format.fits(576) ? 576 : blocks * format.block_weights;
       const auto tokens = static_cast<int64_t>(1 + engine() % 20);
       const Tensor matrix = random_bits(format, columns, rows, engine());
-      for (const Method method : kMethods)
+      for (const Method method : kMethods) {
         check_within_bound(matrix, method, gaussian(tokens * columns, engine()));
+      }
     }
   }
 }
@@ -119,8 +120,9 @@ TEST_CASE("activations that are huge, tiny or zero") {
     const Tensor noise = random_bits(format, 512, 20, 2);
     for (const Method method : kMethods) {
       check_within_bound(ones, method, std::vector<float>(256, 300));
-      for (const float size : {0.0F, 1e-41F, 1e-30F, 1e25F})
+      for (const float size : {0.0F, 1e-41F, 1e-30F, 1e25F}) {
         check_within_bound(noise, method, gaussian(512, 3, size + 1e-44F));
+      }
       auto x = gaussian(1024, 4);
       std::fill_n(x.begin() + 64, 32, 3000);
       x[700] = 1e7;
@@ -193,8 +195,9 @@ TEST_CASE("results are the same bits for any number of threads") {
       x[512 * 100 + 3] = 5000;
       for (const Method method : kMethods) {
         const auto expected = multiply(matrix, method, x);
-        for (const int threads : {2, 3, 8, 64})
+        for (const int threads : {2, 3, 8, 64}) {
           CHECK(multiply(matrix, method, x, threads) == expected);
+        }
       }
     }
   }

@@ -34,10 +34,12 @@ TEST_CASE("norms, over whole rows and over heads") {
       for (int64_t first = 0; first < std::ssize(x); first += length) {
         double mean = 0;
         double square = 0;
-        for (int64_t i = 0; centered && i < length; ++i)
+        for (int64_t i = 0; centered && i < length; ++i) {
           mean += x[first + i] / static_cast<double>(length);
-        for (int64_t i = 0; i < length; ++i)
+        }
+        for (int64_t i = 0; i < length; ++i) {
           square += std::pow(x[first + i] - mean, 2) / static_cast<double>(length);
+        }
         for (int64_t i = 0; i < length; ++i) {
           expected.push_back(
               static_cast<float>((x[first + i] - mean) / std::sqrt(square + 0.01) * gains[i] +
@@ -121,17 +123,19 @@ struct AttentionCase {
         const int64_t key_head = heads + head / (heads / key_heads);
         std::vector<double> scores(token + 1);
         for (int64_t past = 0; past <= token; ++past) {
-          for (int64_t i = 0; i < size; ++i)
+          for (int64_t i = 0; i < size; ++i) {
             scores[past] +=
                 x[token * width() + head * size + i] * cached(past, key_head, i) / std::sqrt(size);
+          }
         }
         const double largest = std::ranges::max(scores);
         double total = 0;
         for (double& score : scores) total += score = std::exp(score - largest);
         for (int64_t i = 0; i < size; ++i) {
           double sum = 0;
-          for (int64_t past = 0; past <= token; ++past)
+          for (int64_t past = 0; past <= token; ++past) {
             sum += scores[past] * cached(past, key_head + key_heads, i);
+          }
           out.push_back(static_cast<float>(sum / total));
         }
       }

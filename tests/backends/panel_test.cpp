@@ -39,8 +39,9 @@ TEST_CASE("unpackers give exactly the decoded weights") {
     const Unpackers unpackers =
         kernels_for(default_isa()).unpackers(PanelLayout::of(format->coding));
     std::vector<float> floats(tensor.columns() * kBlockRows);
-    for (int64_t first = 0; first < tensor.columns(); first += kSpanWeights)
+    for (int64_t first = 0; first < tensor.columns(); first += kSpanWeights) {
       unpackers.to_floats(matrix.panel(0), first, &floats[first * kBlockRows]);
+    }
     for (int64_t i = 0; i < std::ssize(expected); ++i) {
       REQUIRE(floats[i % tensor.columns() * kBlockRows + i / tensor.columns()] == expected[i]);
     }

@@ -56,8 +56,9 @@ TEST_CASE("an unknown architecture or tokenizer") {
   check_refusal(work, running_commands(work)[0], "pre-tokenizer 'xyz-9'");
   edit_file(work.model, "xyz-9", "gpt-2");
   edit_file(work.model, "llama", "mamba");
-  for (const auto& command : running_commands(work))
+  for (const auto& command : running_commands(work)) {
     check_refusal(work, command, "architecture 'mamba'");
+  }
 }
 
 TEST_CASE("a NaN weight, in a matrix or in a vector") {

@@ -71,8 +71,9 @@ TEST_CASE("keys and tensors survive writing and reading, at any alignment and th
     write_gguf(model, folder / "b", 5);
     CHECK(read_file(folder / "a") == read_file(folder / "b"));
     const ModelData copy = read_gguf(folder / "a");
-    for (const auto& entry : model.metadata.entries())
+    for (const auto& entry : model.metadata.entries()) {
       CHECK(*copy.metadata.find(entry.first) == entry.second);
+    }
     for (const Tensor& tensor : model.tensors()) {
       CHECK(copy.tensor(tensor.name).shape == tensor.shape);
       CHECK(copy.tensor(tensor.name).read(1, 2) == tensor.read(1, 2));

@@ -85,8 +85,9 @@ TEST_CASE("important columns are fitted more closely") {
 TEST_CASE("weights of zero importance are not erased") {
   const auto weights = gaussian(8 * kColumns, 5);
   std::vector<float> importance(kColumns, 0);
-  for (const Format* format : coded_formats())
+  for (const Format* format : coded_formats()) {
     CHECK(encode(*format, weights, {.importance = importance}) == encode(*format, weights));
+  }
   std::fill(importance.begin() + 320, importance.end(), 5);
   for (const Format* format : coded_formats()) {
     CHECK(relative_difference(round_trip(*format, weights, {.importance = importance}), weights) <
@@ -132,8 +133,9 @@ TEST_CASE("weights and settings that cannot be encoded are refused") {
     weights[kColumns] = -INFINITY;
     check_refused("row 1 holds an infinite", [&] { encode(format, weights); });
     weights[0] = 1e12F;
-    if (format.is_coded() || format.name == "F16")
+    if (format.is_coded() || format.name == "F16") {
       check_refused("row 0 holds 1e+12", [&] { encode(format, weights); });
+    }
   }
   const Format& format = format_named("IQ4_K");
   const std::vector<float> bad(kColumns, NAN);

@@ -24,8 +24,9 @@ Tensor golden(const std::string& wanted) {
   int64_t offset = 0;
   for (uint64_t i = 0; i < tensors; ++i) {
     Tensor tensor{std::string(reader.text()), nullptr, {}, {}};
-    for (auto rank = reader.number<uint32_t>(); rank > 0; --rank)
+    for (auto rank = reader.number<uint32_t>(); rank > 0; --rank) {
       tensor.shape.push_back(reader.number<int64_t>());
+    }
     tensor.format = find_format(reader.number<uint32_t>());
     const auto at = reader.number<int64_t>();
     if (tensor.name != wanted) continue;
@@ -80,8 +81,9 @@ TEST_CASE("names ignore case, and every fallback chain ends in a float type") {
   CHECK(format_named("q6_K").gguf_id == 14);
   check_refused("IQ4_K", [] { format_named("iq4k"); });
   for (const Format* format : coded_formats()) {
-    for (int step = 0; step < 3 && format->is_coded(); ++step)
+    for (int step = 0; step < 3 && format->is_coded(); ++step) {
       format = &format_named(format->fallback);
+    }
     CHECK(format->name == "F16");
   }
 }

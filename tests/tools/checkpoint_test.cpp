@@ -52,8 +52,9 @@ TEST_CASE("a cache snapshot of symbolic links opens, under the model's name") {
   const Folder folder;
   const fs::path snapshot = folder / "models--someone--tiny/snapshots/0123";
   fs::create_directories(snapshot);
-  for (const auto& file : fs::directory_iterator(data_path("checkpoints/llama-3")))
+  for (const auto& file : fs::directory_iterator(data_path("checkpoints/llama-3"))) {
     fs::create_symlink(file, snapshot / file.path().filename());
+  }
   CHECK(open_model(snapshot, Need::kWholeFile).metadata.text("general.name") == "tiny");
 }
 

@@ -68,8 +68,9 @@ TEST_CASE(
   const LogitsReader reader(folder / "base");
   CHECK(reader.chunks().tokens == chunks.tokens);
   Scores compared;
-  for (int64_t c = 0; c < 2; ++c)
+  for (int64_t c = 0; c < 2; ++c) {
     Scorer{other, 77, 2, nullptr, &reader}.add_chunk(chunks, c, compared);
+  }
   CHECK(compared.base_loss.value() == doctest::Approx(loss.value()).epsilon(1e-4));
   CHECK(compared.divergence.value() == doctest::Approx(divergence.value()).epsilon(1e-4));
   CHECK(compared.clipped == 0);

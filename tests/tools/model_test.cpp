@@ -44,8 +44,9 @@ TEST_CASE(
     CHECK(relative_difference(logits, expected["logits"].get<std::vector<float>>()) < 1e-3);
 
     write_gguf(open_model(path, Need::kWholeFile), folder / "model.gguf");
-    for (const int64_t batch : {1, 37})
+    for (const int64_t batch : {1, 37}) {
       CHECK(logits_of(read_gguf(folder / "model.gguf"), {}, tokens, 6, batch) == logits);
+    }
   }
 }
 
@@ -60,9 +61,10 @@ TEST_CASE(
     CHECK(logits_of(quantized.result(), {.precision = Precision::kExact}, some_tokens(), 8, 64) ==
           expected);
     // Each of the 15 matmuls adds an independent error of up to 1.2%.
-    for (const int64_t batch : {1, 64})
+    for (const int64_t batch : {1, 64}) {
       CHECK(relative_difference(logits_of(quantized.result(), {}, some_tokens(), 8, batch),
                                 expected) < 0.012 * std::sqrt(15));
+    }
   }
 }
 
@@ -72,10 +74,12 @@ TEST_CASE("logits are the same bits for any number of threads, run after run") {
   write_gguf(quantized.result(), folder / "model.gguf");
   const ModelData data = read_gguf(folder / "model.gguf");
   const auto expected = logits_of(data, {.threads = 1}, some_tokens(), 5, 32);
-  for (const int threads : {2, 3, 8, 64})
+  for (const int threads : {2, 3, 8, 64}) {
     CHECK(logits_of(data, {.threads = threads}, some_tokens(), 5, 32) == expected);
-  for (int run = 0; run < 20; ++run)
+  }
+  for (int run = 0; run < 20; ++run) {
     CHECK(logits_of(data, {.threads = 2 * default_threads()}, some_tokens(), 5, 32) == expected);
+  }
 }
 
 TEST_CASE("tied embeddings are held once") {

@@ -16,8 +16,9 @@ std::string types_for(const Recipe& recipe, const std::vector<std::string>& name
   ModelData model;
   for (const std::string& name : names) model.add(gaussian_tensor(name, columns, 2, 1));
   std::string types;
-  for (const Tensor& tensor : model.tensors())
+  for (const Tensor& tensor : model.tensors()) {
     types += concat(types.empty() ? "" : " ", choose_type(recipe, model, tensor).format->name);
+  }
   return types;
 }
 
@@ -48,8 +49,9 @@ TEST_CASE("rows that are not whole blocks fall back, through every option") {
       {"Q3_K", "IQ4_NL"}, {"Q4_K", "Q5_0"},  {"Q4_0", "Q4_0"}};
   for (const auto& [type, fallback] : fallbacks) {
     const Recipe recipe{preset_named(type), false, &format_named(type), &format_named(type)};
-    for (const int64_t columns : {128, 896, 1408})
+    for (const int64_t columns : {128, 896, 1408}) {
       CHECK(types_for(recipe, names, columns) == concat(fallback, ' ', fallback, ' ', fallback));
+    }
     CHECK(types_for(recipe, names, 100) == "F16 F16 F16");
   }
 }

@@ -39,8 +39,9 @@ TEST_CASE("decoding gives any text back") {
       std::string text;
       for (int i = 0; i < 20; ++i) text += parts[engine() % parts.size()];
       std::string decoded;
-      for (const int32_t id : tokenizer.encode(text, {.parse_special = false}))
+      for (const int32_t id : tokenizer.encode(text, {.parse_special = false})) {
         decoded += tokenizer.decode(id);
+      }
       CHECK(decoded == text);
     }
   }
@@ -70,8 +71,9 @@ TEST_CASE("a word of a million letters or spaces is encoded") {
   const Tokenizer tokenizer(keys_of("qwen2"));
   for (const char letter : {'a', ' '}) {
     size_t length = 0;
-    for (const int32_t id : tokenizer.encode(std::string(1000000, letter), {}))
+    for (const int32_t id : tokenizer.encode(std::string(1000000, letter), {})) {
       length += tokenizer.decode(id).size();
+    }
     CHECK(length == 1000000);
   }
 }

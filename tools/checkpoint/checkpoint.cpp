@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstring>
+#include <tuple>
 
 #include "base/arithmetic.h"
 #include "ggml/gguf.h"
@@ -52,7 +53,9 @@ struct Place {
   const Module* module;
   bool is_bias;
 
-  auto operator<=>(const Place&) const = default;
+  bool operator<(const Place& other) const {
+    return std::tie(layer, module, is_bias) < std::tie(other.layer, other.module, other.is_bias);
+  }
 
   std::string name() const {
     const bool in_layer = layer >= 0 && layer != INT64_MAX;
@@ -96,9 +99,10 @@ Tensor::ReadRows transposed_reader(const StoredTensor& stored, int64_t element_b
     for (int64_t j = 0; j < length; ++j) {
       const uint8_t* from =
           stored.file->data() + stored.offset + (j * stored.shape[1] + first) * element_bytes;
-      for (int64_t r = 0; r < count; ++r)
+      for (int64_t r = 0; r < count; ++r) {
         std::memcpy(out + (r * length + j) * element_bytes, from + r * element_bytes,
                     element_bytes);
+      }
     }
     stored.file->release(stored.offset, stored.bytes);
   };
@@ -106,8 +110,9 @@ Tensor::ReadRows transposed_reader(const StoredTensor& stored, int64_t element_b
 
 // Rows 2i and 2i + 1 of each head of the result are its rows i and i + half.
 Tensor::ReadRows interleaving_reader(const Tensor& tensor, int64_t head_size) {
-  if (head_size % 2 != 0 || tensor.rows() % head_size != 0)
+  if (head_size % 2 != 0 || tensor.rows() % head_size != 0) {
     fail("its ", tensor.rows(), " rows are not whole heads of ", head_size, " in pairs");
+  }
   return [=, stride = tensor.row_bytes()](int64_t first, int64_t count, uint8_t* out) {
     const int64_t start = first / head_size * head_size;
     const auto heads = tensor.read(start, round_up(first + count, head_size) - start);
@@ -125,16 +130,19 @@ Tensor widened(const Tensor& tensor, std::vector<int64_t> shape) {
 
 Tensor import_tensor(const Place& place, const StoredTensor& stored, const Hyperparameters& shape) {
   const Format* format = find_format(stored.dtype);
-  if (format == nullptr || format->is_coded())
+  if (format == nullptr || format->is_coded()) {
     fail("its type is ", stored.dtype, ", but tileq reads F32, F16 and BF16");
-  if (stored.shape.empty() || stored.shape.size() > 2)
+  }
+  if (stored.shape.empty() || stored.shape.size() > 2) {
     fail("its rank is ", stored.shape.size(), ", not 1 or 2");
+  }
   // For now a vector is a column, so that its values move as its matrix's rows do.
   const bool is_vector = stored.shape.size() == 1;
   Tensor tensor{place.name(), format, {is_vector ? 1 : stored.shape[1], stored.shape[0]}, {}};
   check_shape(tensor);
-  if (tensor.bytes() != stored.bytes)
+  if (tensor.bytes() != stored.bytes) {
     fail("it has ", stored.bytes, " bytes, but its shape needs ", tensor.bytes());
+  }
   tensor.read_rows = [stored, stride = tensor.row_bytes()](int64_t first, int64_t count,
                                                            uint8_t* out) {
     stored.file->take(stored.offset + first * stride, count * stride, out);
@@ -170,13 +178,15 @@ void import_tensors(const Safetensors& source, const Config& config, Need need, 
     concerning("tensor " + entry.first, [&] {
       const Place place = place_of(entry.first);
 
-      if (!tensors.emplace(place, import_tensor(place, entry.second, config.shape)).second)
+      if (!tensors.emplace(place, import_tensor(place, entry.second, config.shape)).second) {
         fail("it occurs under two names");
+      }
     });
   }
-  if (!config.rope_divisors.empty())
+  if (!config.rope_divisors.empty()) {
     model.add(tensor_in_memory("rope_freqs.weight", {std::ssize(config.rope_divisors)},
                                config.rope_divisors));
+  }
   for (auto& entry : tensors) {
     // Like transformers, keep an output matrix that differs, whatever the config says.
     const bool is_tied = config.tied_embeddings && entry.second.name == "output.weight" &&
@@ -185,8 +195,9 @@ void import_tensors(const Safetensors& source, const Config& config, Need need, 
   }
   if (model.find("output.weight") != nullptr) return;
 
-  if (!config.tied_embeddings)
+  if (!config.tied_embeddings) {
     fail("lm_head.weight is missing, and tie_word_embeddings is not set");
+  }
   // ik_llama.cpp cannot tie GPT-2's.
   if (need == Need::kWholeFile && config.shape.architecture->name == "gpt2") {
     Tensor output = model.tensor("token_embd.weight");
@@ -228,8 +239,9 @@ ModelData import_checkpoint(const fs::path& folder, Need need) {
 
 ModelData open_model(const fs::path& path, Need need) {
   if (fs::is_directory(path)) return import_checkpoint(path, need);
-  if (path.extension() == ".safetensors")
+  if (path.extension() == ".safetensors") {
     fail(path.string(), ": name the folder that holds it and its config.json");
+  }
   return read_gguf(path);
 }
 

@@ -11,8 +11,9 @@ namespace {
 
 int64_t read_size(const Json& json, const std::string& key, std::optional<int64_t> fallback = {}) {
   const int64_t size = fallback ? value_or(json, key, *fallback) : required<int64_t>(json, key);
-  if (size < 1 || size > kMaxRowWeights)
+  if (size < 1 || size > kMaxRowWeights) {
     fail("'", key, "' is ", size, ", but must be from 1 to ", kMaxRowWeights);
+  }
   return size;
 }
 
@@ -24,8 +25,9 @@ void expect(const Json& json, const std::string& key, const T& supported) {
 }
 
 Config parse_gpt2(const Json& json) {
-  if (value_or<std::string>(json, "activation_function", "") != "gelu_pytorch_tanh")
+  if (value_or<std::string>(json, "activation_function", "") != "gelu_pytorch_tanh") {
     expect<std::string>(json, "activation_function", "gelu_new");
+  }
   expect(json, "scale_attn_weights", true);
   expect(json, "scale_attn_by_inverse_layer_idx", false);
   Config config;
@@ -49,8 +51,9 @@ std::vector<float> llama_3_divisors(const Json& scaling, const Hyperparameters& 
   const double few = value_or(scaling, "low_freq_factor", 1.0);
   const double many = value_or(scaling, "high_freq_factor", 4.0);
   const double context = value_or(scaling, "original_max_position_embeddings", 8192.0);
-  if (factor <= 0 || many < few)
+  if (factor <= 0 || many < few) {
     fail("Llama 3 RoPE needs a positive factor, and high_freq_factor >= low_freq_factor");
+  }
   std::vector<float> divisors;
   for (int64_t i = 0; i < shape.head_size; i += 2) {
     const double frequency =
@@ -88,8 +91,9 @@ Config parse_llama_family(const Json& json, const std::string& model_type) {
   shape.architecture = &architecture_named(model_type == "mistral" ? "llama" : model_type);
   expect<std::string>(json, "hidden_act", "silu");
   expect(json, "use_sliding_window", false);
-  if (model_type == "mistral" && !member(json, "sliding_window").is_null())
+  if (model_type == "mistral" && !member(json, "sliding_window").is_null()) {
     fail("a 'sliding_window' is not supported");
+  }
   shape.context = read_size(json, "max_position_embeddings", 2048);
   shape.width = read_size(json, "hidden_size");
   shape.layers = read_size(json, "num_hidden_layers");

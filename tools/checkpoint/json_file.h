@@ -45,8 +45,9 @@ template <class T>
 T required(const Json& object, const std::string& key) {
   const Json& value = member(object, key);
   if (value.is_null()) fail("'", key, "' is missing");
-  if (std::is_same_v<T, int64_t> && !value.is_number_integer())
+  if (std::is_same_v<T, int64_t> && !value.is_number_integer()) {
     fail("'", key, "' must be an integer");
+  }
   return concerning_json("'" + key + "'", [&] { return value.get<T>(); });
 }
 

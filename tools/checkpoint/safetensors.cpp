@@ -15,8 +15,9 @@ constexpr uint64_t kMaxHeaderBytes = 100 << 20;
 StoredTensor parse_entry(const Json& entry, const std::shared_ptr<const MappedFile>& file,
                          int64_t data_start) {
   const auto ends = required<std::vector<int64_t>>(entry, "data_offsets");
-  if (ends.size() != 2 || ends[0] < 0 || ends[1] < ends[0])
+  if (ends.size() != 2 || ends[0] < 0 || ends[1] < ends[0]) {
     fail("its data_offsets are not a range");
+  }
   if (ends[1] > file->size() - data_start) {
     fail("the file is cut short: the tensor ends at byte ",
          static_cast<uint64_t>(ends[1]) + data_start, ", but the file has ", file->size());
@@ -28,12 +29,14 @@ StoredTensor parse_entry(const Json& entry, const std::shared_ptr<const MappedFi
 void read_file(const fs::path& path, Safetensors& result) {
   const auto file = std::make_shared<const MappedFile>(path);
   concerning_json(path, [&] {
-    if (file->text().starts_with("version https://git-lfs"))
+    if (file->text().starts_with("version https://git-lfs")) {
       fail("it is a Git LFS pointer, not the weights; run 'git lfs pull'");
+    }
     ByteReader reader(file->text());
     const auto header_bytes = reader.number<uint64_t>();
-    if (header_bytes > kMaxHeaderBytes)
+    if (header_bytes > kMaxHeaderBytes) {
       fail("it is not a safetensors file: its header would be ", header_bytes, " bytes");
+    }
     const Json header = Json::parse(reader.take(header_bytes));
     if (!header.is_object()) fail("its header is not a JSON object");
     for (const auto& entry : header.items()) {
@@ -70,11 +73,13 @@ Safetensors read_safetensors(const fs::path& folder) {
   result.files.push_back(index_path);
   std::set<std::string> done;
   for (const auto& [name, shard] : shard_of) {
-    if (fs::path(shard).has_parent_path())
+    if (fs::path(shard).has_parent_path()) {
       fail(index_path.string(), ": the shard ", shard, " is not in the same folder");
+    }
     if (done.insert(shard).second) read_file(folder / shard, result);
-    if (!result.tensors.contains(name))
+    if (!result.tensors.contains(name)) {
       fail((folder / shard).string(), ": tensor ", name, " is missing, though the index lists it");
+    }
   }
   return result;
 }

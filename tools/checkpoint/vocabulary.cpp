@@ -55,41 +55,48 @@ void import_splitting(const Json& tokenizer, Metadata& metadata) {
   metadata.set("tokenizer.ggml.pre", Value::text(kind.names[0]));
   const auto normalizers = steps_of(member(tokenizer, "normalizer"), "normalizers");
   for (const Json* step : normalizers) {
-    if (type_of(*step) != "NFC")
+    if (type_of(*step) != "NFC") {
       fail("the tokenizer's ", type_of(*step), " normalizer is not supported");
+    }
   }
   if (normalizers.empty() == kind.nfc) metadata.set(kNfcKey, Value::flag(!kind.nfc));
-  if (value_or(tokenizer.at("model"), "ignore_merges", false) != kind.ignore_merges)
+  if (value_or(tokenizer.at("model"), "ignore_merges", false) != kind.ignore_merges) {
     metadata.set(kIgnoreMergesKey, Value::flag(!kind.ignore_merges));
+  }
 }
 
 // Embeddings are often padded beyond the vocabulary, and GGUF needs a token for each of their rows.
 std::vector<std::string> import_tokens(const Json& tokenizer, const Json& settings, int64_t rows,
                                        Metadata& metadata) {
-  if (rows > kMaxVocabulary)
+  if (rows > kMaxVocabulary) {
     fail("a vocabulary of ", rows, " is above the limit of ", kMaxVocabulary);
+  }
   std::vector<std::string> tokens;
   for (int64_t id = 0; id < rows; ++id) tokens.push_back("[PAD" + std::to_string(id) + "]");
   std::vector<int32_t> types(rows, kUnusedToken);
   const auto define = [&](int64_t id, const std::string& text, TokenType type) {
-    if (id < 0 || id >= rows)
+    if (id < 0 || id >= rows) {
       fail("the token '", text, "' has the id ", id, ", but the model has only ", rows,
            " embeddings");
+    }
     tokens[id] = text;
     types[id] = type;
   };
   const auto define_added = [&](int64_t id, const Json& token) {
     const auto text = required<std::string>(token, "content");
     for (const char* rule : {"lstrip", "rstrip", "single_word"}) {
-      if (value_or(token, rule, false))
+      if (value_or(token, rule, false)) {
         fail("the added token '", text, "' has ", rule, " set, which is not supported");
+      }
     }
     define(id, text, value_or(token, "special", false) ? kControlToken : kUserToken);
   };
-  for (const auto& entry : tokenizer.at("model").at("vocab").items())
+  for (const auto& entry : tokenizer.at("model").at("vocab").items()) {
     define(entry.value().get<int64_t>(), entry.key(), kNormalToken);
-  for (const Json& token : member(tokenizer, "added_tokens"))
+  }
+  for (const Json& token : member(tokenizer, "added_tokens")) {
     define_added(required<int64_t>(token, "id"), token);
+  }
   for (const auto& entry : member(settings, "added_tokens_decoder").items()) {
     const auto id = Json::parse(entry.key()).get<int64_t>();
     if (id >= 0 && id < rows && types[id] == kUnusedToken) define_added(id, entry.value());
@@ -133,10 +140,12 @@ void import_special_tokens(const Json& tokenizer, const Json& settings, const Js
     int64_t id =
         text.empty() ? std::ssize(tokens) : std::ranges::find(tokens, text) - tokens.begin();
     const Json& numbered = member(config, concat(role, "_token_id"));
-    if (id == std::ssize(tokens) && !numbered.empty())
+    if (id == std::ssize(tokens) && !numbered.empty()) {
       id = numbered.front().get<int64_t>();  // One id, or a list.
-    if (id >= 0 && id < std::ssize(tokens))
+    }
+    if (id >= 0 && id < std::ssize(tokens)) {
       metadata.set(concat("tokenizer.ggml.", gguf_role, "_token_id"), Value::u32(id));
+    }
   }
   metadata.set("tokenizer.ggml.add_bos_token",
                Value::flag(!leading.empty() || value_or(settings, "add_bos_token", false)));
@@ -164,8 +173,9 @@ void import_vocabulary(const fs::path& folder, const Json& config, ModelData& mo
   const int64_t rows = model.tensor("token_embd.weight").rows();
   concerning_json(path, [&] {
     import_splitting(tokenizer, model.metadata);
-    if (value_or(settings, "add_prefix_space", false))
+    if (value_or(settings, "add_prefix_space", false)) {
       fail("add_prefix_space, in tokenizer_config.json, is not supported");
+    }
     import_special_tokens(tokenizer, settings, config,
                           import_tokens(tokenizer, settings, rows, model.metadata), model.metadata);
   });

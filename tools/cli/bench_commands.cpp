@@ -27,12 +27,14 @@ void print_results(const std::string& output, const Table& table, const Record& 
 }
 
 std::vector<SpeedTest> list_tests(const BenchArguments& arguments) {
+  if (arguments.both.size() % 2 != 0) throw UsageError("-pg takes two numbers: PP,TG");
   std::vector<SpeedTest> tests;
   for (const int64_t depth : arguments.depths) {
     for (const int64_t count : arguments.prompts) tests.push_back({count, 0, depth});
     for (const int64_t count : arguments.generations) tests.push_back({0, count, depth});
-    for (const auto& [prompt, generated] : arguments.both)
-      tests.push_back({prompt, generated, depth});
+    for (size_t i = 0; i < arguments.both.size(); i += 2) {
+      tests.push_back({arguments.both[i], arguments.both[i + 1], depth});
+    }
   }
   std::erase_if(tests, [](const SpeedTest& test) { return test.prompt + test.generated == 0; });
   if (tests.empty()) throw UsageError("there is nothing to measure: -p and -n are both 0");
@@ -118,8 +120,9 @@ MatmulCase parse_case(const std::string& type, const std::string& shape) {
   MatmulCase result{&format_named(type)};
   const char* end = shape.data() + shape.size();
   const char* cross = std::from_chars(shape.data(), end, result.rows).ptr;
-  if (*cross != 'x' || std::from_chars(cross + 1, end, result.columns).ptr != end)
+  if (*cross != 'x' || std::from_chars(cross + 1, end, result.columns).ptr != end) {
     fail("the shape '", shape, "' is not ROWSxCOLUMNS");
+  }
   check_shape({shape, result.format, {result.columns, result.rows}, {}});
   return result;
 }
@@ -181,12 +184,14 @@ void bench(const BenchArguments& arguments) {
   const std::vector<SpeedTest> tests = list_tests(arguments);
   const int64_t context = std::ranges::max(tests, {}, &SpeedTest::context).context();
   int64_t longest_prompt = 1;
-  for (const SpeedTest& test : tests)
+  for (const SpeedTest& test : tests) {
     longest_prompt = std::max({longest_prompt, test.prompt, test.depth});
+  }
 
   // A mistyped name should not cost the results before it.
-  for (const std::string& path : arguments.models)
+  for (const std::string& path : arguments.models) {
     build_model_graph(open_model(path, Need::kWeights));
+  }
 
   Record records = Record::array();
   for (const std::string& path : arguments.models) {
@@ -211,8 +216,9 @@ void bench(const BenchArguments& arguments) {
 void bench_matmul(const BenchMatmulArguments& arguments) {
   std::vector<MatmulCase> cases;
   for (const std::string& shape : arguments.shapes) {
-    for (const std::string& type : arguments.types)
+    for (const std::string& type : arguments.types) {
       cases.push_back(as_usage([&] { return parse_case(type, shape); }));
+    }
   }
   cpu::Options options = cpu_options(arguments);
   for (const cpu::Method method :

@@ -58,7 +58,7 @@ struct BenchArguments : BackendArguments {
   std::vector<std::string> models;
   std::vector<int64_t> prompts = {512};
   std::vector<int64_t> generations = {128};
-  std::vector<std::pair<int64_t, int64_t>> both;
+  std::vector<int64_t> both;  // Prompt and generated tokens, in turn.
   std::vector<int64_t> depths = {0};
   std::vector<int64_t> micro_batches = {512};
   std::vector<int> thread_counts = {default_threads()};

@@ -53,8 +53,9 @@ cpu::Options cpu_options(const BackendArguments& arguments) {
 
 std::unique_ptr<Backend> open_backend(const BackendArguments& arguments,
                                       const cpu::Options& options) {
-  if (arguments.backend != "cpu")
+  if (arguments.backend != "cpu") {
     fail("this tileq has no ", arguments.backend, " backend; use --backend cpu");
+  }
   if (arguments.gpu_layers != 0) log("warning: -ngl has no effect on the cpu backend");
   auto backend = cpu::make_backend(options);
   log("backend: {}", backend->description());
@@ -71,9 +72,10 @@ Model load_model(const ModelData& data, const BackendArguments& arguments, const
   log("model: {}, loaded in {:.2f} s: weights {}, KV cache {}, buffers {}",
       shape.architecture->name, watch.seconds(), size_text(memory.weights), size_text(memory.cache),
       size_text(memory.buffers));
-  if (limits.context > shape.context)
+  if (limits.context > shape.context) {
     log("warning: the context is {}, but the model was trained for {}", limits.context,
         shape.context);
+  }
   return model;
 }
 

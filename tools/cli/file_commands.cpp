@@ -19,11 +19,13 @@ std::string type_text(const Value& value) {
 }
 
 Record value_json(const Value& value) {
-  if (value.type() != ValueType::kArray)
+  if (value.type() != ValueType::kArray) {
     return std::visit([](auto scalar) { return Record(scalar); }, value.scalar());
+  }
   Record list = Record::array();
-  for (const Value& element : value.elements(value.element_count()))
+  for (const Value& element : value.elements(value.element_count())) {
     list.push_back(value_json(element));
+  }
   return list;
 }
 
@@ -32,8 +34,9 @@ std::string value_text(const Value& value) {
   constexpr int64_t kShownElements = 4;
   std::string text;
   if (value.type() == ValueType::kArray) {
-    for (const Value& element : value.elements(kShownElements))
+    for (const Value& element : value.elements(kShownElements)) {
       text += (text.empty() ? "" : ", ") + value_text(element);
+    }
     text = fmt::format("[{}{}]", text, value.element_count() > kShownElements ? ", ..." : "");
   } else if (value.type() == ValueType::kF32) {
     text = fmt::format("{}", static_cast<float>(value.as_real()));
@@ -51,8 +54,9 @@ double bits_per_weight(int64_t bytes, int64_t weights) {
 
 Record model_json(const ModelData& model) {
   Record keys = Record::array();
-  for (const auto& [key, value] : model.metadata.entries())
+  for (const auto& [key, value] : model.metadata.entries()) {
     keys.push_back({{"name", key}, {"type", type_text(value)}, {"value", value_json(value)}});
+  }
   Record tensors = Record::array();
   for (const Tensor& tensor : model.tensors()) {
     tensors.push_back({{"name", tensor.name},
@@ -74,8 +78,9 @@ void inspect(const FileArguments& arguments) {
   const ModelData model = open_model(arguments.model, Need::kWeights);
   if (arguments.json) return print(to_json(model_json(model)));
   Table keys({"key", "type", "value"});
-  for (const auto& [key, value] : model.metadata.entries())
+  for (const auto& [key, value] : model.metadata.entries()) {
     keys.add({key, type_text(value), value_text(value)});
+  }
   Table tensors({"tensor", "type", "shape", "size:", "bits/weight:"});
   for (const Tensor& tensor : model.tensors()) {
     tensors.add({tensor.name, std::string(tensor.format->name), shape_text(tensor.shape),
@@ -91,9 +96,10 @@ void verify(const FileArguments& arguments) {
   const ModelData model = open_model(arguments.model, Need::kWeights);
   const Verification result = concerning(arguments.model, [&] { return verify_tensors(model); });
   for (const std::string& problem : result.problems) log_line(problem);
-  if (!result.problems.empty())
+  if (!result.problems.empty()) {
     fail(arguments.model, ": damage in ", result.problems.size(), " of ", model.tensors().size(),
          " tensors");
+  }
   print(fmt::format("OK: {} tensors are whole and finite; {} match their checksums, {} have none\n",
                     model.tensors().size(), result.matched, result.unchecked));
 }

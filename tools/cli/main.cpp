@@ -260,8 +260,9 @@ int run(int count, char** words) {
   app.set_version_flag("--version", "tileq " TILEQ_VERSION);
   app.require_subcommand(0, 1);
   for (const auto add : {add_quantize, add_convert, add_perplexity, add_bench, add_bench_matmul,
-                         add_speed_model, add_generate, add_tokenize, add_file_commands})
+                         add_speed_model, add_generate, add_tokenize, add_file_commands}) {
     add(app);
+  }
   try {
     app.parse(words_for_parser(count, words));
   } catch (const CLI::Success& request) {

@@ -90,9 +90,10 @@ void perplexity(const PerplexityArguments& arguments) {
   print("\n");
   log("{:.1f} s, {:.0f} tokens/s", watch.seconds(),
       static_cast<double>(count * chunks.context) / watch.seconds());
-  if (scores.clipped > 0)
+  if (scores.clipped > 0) {
     log("warning: {} true tokens lie below what the base file holds, so PPL(base) is too low",
         scores.clipped);
+  }
   if (base) print(divergence_report(scores));
   const double value = std::exp(scores.loss.value());
   print(fmt::format("Final estimate: PPL = {:.4f} +/- {:.5f}\n", value,

@@ -113,8 +113,9 @@ void write_model(const ModelData& source, const Recipe& recipe,
   const auto is_redone = [](const Conversion& each) {
     return each.source.format->is_coded() && each.type.format != each.source.format;
   };
-  if (std::ranges::any_of(quantization.conversions(), is_redone))
+  if (std::ranges::any_of(quantization.conversions(), is_redone)) {
     log("warning: the source is already quantized, and its error carries over");
+  }
   {
     const InterruptGuard guard;
     ProgressBar bar(source.weights());
@@ -133,8 +134,9 @@ void quantize(const QuantizeArguments& arguments) {
   const Recipe recipe = parse_recipe(arguments);
   // llama-quantize lets OUT be left out. Here that would read its THREADS as the number of a type.
   if (find_format(arguments.output) != nullptr || arguments.output.find("_K_") == 2) {
-    if (arguments.type.find_first_not_of("0123456789") == std::string::npos)
+    if (arguments.type.find_first_not_of("0123456789") == std::string::npos) {
       throw UsageError("name the output file between the model and the type");
+    }
   }
   const ModelData source = open_model(arguments.input, Need::kWholeFile);
   // Damage would otherwise come out with fresh checksums.
@@ -155,8 +157,9 @@ void convert(const QuantizeArguments& arguments) {
 void write_speed_model(const QuantizeArguments& arguments) {
   Recipe recipe = parse_recipe(arguments);
   recipe.pure = true;
-  if (recipe.preset.format != nullptr && recipe.preset.format->is_coded())
+  if (recipe.preset.format != nullptr && recipe.preset.format->is_coded()) {
     recipe.output_type = &format_named("Q6_K");
+  }
   write_model(standard_speed_model(), recipe, arguments);
 }
 

@@ -41,8 +41,9 @@ void generate(const GenerateArguments& arguments) {
   if (tokens.empty()) fail("the prompt is empty, and the model has no BOS token to start from");
 
   const int64_t room = arguments.context > 0 ? arguments.context : shape.context;
-  if (std::ssize(tokens) > room)
+  if (std::ssize(tokens) > room) {
     fail("the prompt has ", tokens.size(), " tokens, but the context is ", room);
+  }
   const int64_t count = arguments.count < 0 ? room : arguments.count;
   const int64_t context = std::min(room, std::ssize(tokens) + count);
   Model model = load_model(data, arguments,

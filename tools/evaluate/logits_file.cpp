@@ -38,8 +38,9 @@ LogitsWriter::LogitsWriter(const std::filesystem::path& path, const Chunks& chun
     fail(path.string(), " exists and is not a KL divergence base file, so it was left alone");
   }
   std::string header(kSignature);
-  for (const int64_t size : {chunks.context, vocabulary, chunks.count()})
+  for (const int64_t size : {chunks.context, vocabulary, chunks.count()}) {
     append_number(header, static_cast<int32_t>(size));
+  }
   for (const int32_t token : chunks.tokens) append_number(header, token);
   file_.write(0, header.data(), std::ssize(header));
 }
@@ -91,8 +92,9 @@ LogitsReader::Record LogitsReader::read(int64_t record) const {
   const auto step = load_as<float>(bytes.data());
   Record result{std::vector<float>(vocabulary_), load_as<float>(&bytes[sizeof(float)])};
   // The largest probability is at most 1, give or take rounding.
-  if (!(step >= 0 && std::isfinite(result.floor) && result.floor + step * UINT16_MAX < 0.1F))
+  if (!(step >= 0 && std::isfinite(result.floor) && result.floor + step * UINT16_MAX < 0.1F)) {
     fail("record ", record, " of the KL divergence base file is damaged");
+  }
   for (int64_t i = 0; i < vocabulary_; ++i) {
     result.log_probabilities[i] =
         result.floor +

@@ -26,8 +26,9 @@ std::vector<double> time_test(Model& model, const SpeedTest& test, int repetitio
   for (int repetition = 0; repetition < repetitions; ++repetition) {
     const Stopwatch watch;
     run(test.depth, test.prompt);
-    for (int64_t position = test.depth + test.prompt; position < test.context(); ++position)
+    for (int64_t position = test.depth + test.prompt; position < test.context(); ++position) {
       run(position, 1);
+    }
     seconds.push_back(watch.seconds());
   }
   return seconds;

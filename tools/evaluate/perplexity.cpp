@@ -26,8 +26,9 @@ void compare(std::span<const float> logits, double log_total, int64_t top,
   constexpr float kNegligible = -16;  // llama-perplexity leaves out the same terms.
   const std::vector<float>& expected = base.log_probabilities;
   for (size_t i = 0; i < logits.size(); ++i) {
-    if (expected[i] > kNegligible)
+    if (expected[i] > kNegligible) {
       score.divergence += std::exp(expected[i]) * (expected[i] - (logits[i] - log_total));
+    }
   }
   const float best = std::ranges::max(expected);
   score.base_loss = -expected[truth];
@@ -39,8 +40,9 @@ void compare(std::span<const float> logits, double log_total, int64_t top,
 
 Chunks cut_chunks(const Tokenizer& tokenizer, std::string_view text, int64_t context,
                   int64_t max_chunks) {
-  if (context < kMinChunkTokens)
+  if (context < kMinChunkTokens) {
     fail("a context of ", context, " leaves nothing to score; the least is ", kMinChunkTokens);
+  }
   Chunks chunks{context, tokenizer.encode(text, {.parse_special = false})};
   if (chunks.count() < 2) {
     fail("the text has ", chunks.tokens.size(), " tokens, but a context of ", context,
@@ -64,13 +66,15 @@ void Scorer::add_chunk(const Chunks& chunks, int64_t index, Scores& scores) cons
 
   std::vector<TokenScore> results(truths.size());
   const auto score_token = [&](int64_t i, std::span<const float> logits) {
-    if (truths[i] < 0 || truths[i] >= vocabulary)
+    if (truths[i] < 0 || truths[i] >= vocabulary) {
       fail("token ", truths[i], " is outside the vocabulary of ", vocabulary);
+    }
     const int64_t top = std::ranges::max_element(logits) - logits.begin();
     const double log_total = log_sum_exp(logits, logits[top]);
     results[i].loss = log_total - logits[truths[i]];
-    if (!std::isfinite(results[i].loss))
+    if (!std::isfinite(results[i].loss)) {
       fail("the model's logits are not finite in chunk ", index + 1);
+    }
     const int64_t record = index * chunks.scored() + i;
     if (save != nullptr) save->write(record, logits, log_total);
     if (base != nullptr) compare(logits, log_total, top, base->read(record), truths[i], results[i]);

@@ -10,10 +10,12 @@
 namespace tileq {
 
 int32_t Sampler::pick(std::span<const float> logits) {
-  if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); }))
+  if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
     fail("the model's logits are not finite");
-  if (options_.temperature == 0)
+  }
+  if (options_.temperature == 0) {
     return static_cast<int32_t>(std::ranges::max_element(logits) - logits.begin());
+  }
 
   std::vector<int32_t> ids(logits.size());
   std::iota(ids.begin(), ids.end(), 0);
@@ -22,8 +24,9 @@ int32_t Sampler::pick(std::span<const float> logits) {
   std::partial_sort(ids.begin(), ids.begin() + kept, ids.end(),
                     [&](int32_t a, int32_t b) { return logits[a] > logits[b]; });
   std::vector<double> weights(kept);
-  for (int64_t i = 0; i < kept; ++i)
+  for (int64_t i = 0; i < kept; ++i) {
     weights[i] = std::exp((double{logits[ids[i]]} - logits[ids[0]]) / options_.temperature);
+  }
   return ids[std::discrete_distribution<size_t>(weights.begin(), weights.end())(engine_)];
 }
 

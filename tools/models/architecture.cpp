@@ -66,8 +66,9 @@ Hyperparameters Hyperparameters::read(const Metadata& metadata) {
   const auto size = [&](std::string_view name, std::optional<int64_t> fallback = {}) {
     return metadata.integer(key_of(architecture, name), 1, kMaxRowWeights, fallback);
   };
-  if (metadata.integer(key_of(architecture, "expert_count"), 0, kMaxSize, 0) > 0)
+  if (metadata.integer(key_of(architecture, "expert_count"), 0, kMaxSize, 0) > 0) {
     fail("mixtures of experts are not supported");
+  }
 
   Hyperparameters shape;
   shape.architecture = &architecture;
@@ -78,8 +79,9 @@ Hyperparameters Hyperparameters::read(const Metadata& metadata) {
   shape.heads = size("attention.head_count");
   shape.kv_heads = size("attention.head_count_kv", shape.heads);
   shape.head_size = size("attention.key_length", shape.width / shape.heads);
-  if (size("attention.value_length", shape.head_size) != shape.head_size)
+  if (size("attention.value_length", shape.head_size) != shape.head_size) {
     fail("keys and values of different lengths are not supported");
+  }
   shape.epsilon = metadata.positive_real(epsilon_key(architecture));
   if (architecture.positions != Positions::kLearned) read_rope(metadata, shape);
   return shape;

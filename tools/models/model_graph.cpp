@@ -44,8 +44,9 @@ class ModelGraphBuilder {
     graph_.matmul({.matrix = output, .bias = bias("output", vocabulary, false), .sensitive = true},
                   x);
     for (const Tensor& each : model_.tensors()) {
-      if (!used_.contains(&each))
+      if (!used_.contains(&each)) {
         fail("tensor ", each.name, " has no place in this ", architecture_.name, " model");
+      }
     }
     return std::move(graph_);
   }
@@ -86,8 +87,9 @@ class ModelGraphBuilder {
                               : std::vector<float>(pairs, 1);
     std::vector<float> frequencies;
     for (int64_t i = 0; i < pairs; ++i) {
-      if (!(divisors[i] > 0))
+      if (!(divisors[i] > 0)) {
         fail("tensor rope_freqs.weight holds ", divisors[i], ", but must be positive");
+      }
       const double plain =
           std::pow(shape_.rope_base, -static_cast<double>(i) / static_cast<double>(pairs));
       frequencies.push_back(static_cast<float>(plain / divisors[i] / shape_.rope_linear_factor));

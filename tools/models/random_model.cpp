@@ -12,8 +12,9 @@ namespace {
 void add_vocabulary(int64_t size, Metadata& metadata) {
   std::vector<std::string> tokens;
   tokens.reserve(size);
-  for (int byte = 0; byte < 256; ++byte)
+  for (int byte = 0; byte < 256; ++byte) {
     tokens.push_back(spell_bytes(std::string(1, static_cast<char>(byte))));
+  }
   tokens.emplace_back("th");
   while (std::ssize(tokens) < size - 1) tokens.push_back(concat('[', tokens.size(), ']'));
   tokens.emplace_back("<|endoftext|>");

@@ -30,8 +30,9 @@ Table::Table(std::vector<std::string> headings) {
 }
 
 void Table::add(std::vector<std::string> cells) {
-  for (std::string& cell : cells)
+  for (std::string& cell : cells) {
     cell = replace_all(replace_all(printable(cell), "|", "\\|"), "<", "\\<");
+  }
   rows_.push_back(std::move(cells));
 }
 
@@ -39,8 +40,9 @@ std::string Table::markdown() const {
   constexpr size_t kMaxPaddedWidth = 100;
   std::vector<size_t> widths(right_aligned_.size(), 3);
   for (const auto& row : rows_) {
-    for (size_t i = 0; i < row.size(); ++i)
+    for (size_t i = 0; i < row.size(); ++i) {
       widths[i] = std::max(widths[i], std::min(text_length(row[i]), kMaxPaddedWidth));
+    }
   }
   std::string text;
   for (const auto& row : rows_) {

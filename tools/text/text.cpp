@@ -4,6 +4,8 @@
 #include <utf8proc.h>
 
 #include <algorithm>
+#include <bit>
+#include <cerrno>
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
@@ -46,8 +48,9 @@ std::string read_text(const std::filesystem::path& path) {
   if (std::filesystem::is_directory(path)) fail("cannot read ", path.string(), ": it is a folder");
   std::string text(std::istreambuf_iterator<char>(file), {});
   concerning(path.string(), [&] {
-    if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))
+    if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
       fail("it is UTF-16; save it as UTF-8");
+    }
     check_utf8(text);
   });
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
@@ -130,7 +133,7 @@ size_t whole_characters(std::string_view text) {
   for (size_t tail = 1; tail <= std::min<size_t>(3, text.size()); ++tail) {
     const char byte = text[text.size() - tail];
     if (is_continuation(byte)) continue;
-    const auto needed = static_cast<size_t>(utf8proc_utf8class[static_cast<uint8_t>(byte)]);
+    const size_t needed = std::countl_one(static_cast<uint8_t>(byte));
     return needed > tail ? text.size() - tail : text.size();
   }
   return text.size();

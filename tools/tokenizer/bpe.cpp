@@ -85,8 +85,9 @@ void Bpe::append_tokens(std::string_view word, std::vector<int32_t>& out) const 
     const auto whole = whole_words_.find(spell_bytes(word));
     if (whole != whole_words_.end()) return out.push_back(whole->second);
   }
-  if (word.size() >= std::numeric_limits<int32_t>::max())
+  if (word.size() >= std::numeric_limits<int32_t>::max()) {
     fail("a word of ", word.size(), " bytes is too long");
+  }
 
   // A linked list, in which a merge keeps the left symbol and marks the right one as gone.
   struct Symbol {
@@ -125,8 +126,9 @@ void Bpe::append_tokens(std::string_view word, std::vector<int32_t>& out) const 
     consider(left.previous);
     consider(place);
   }
-  for (int32_t place = 0; place < count; place = symbols[place].next)
+  for (int32_t place = 0; place < count; place = symbols[place].next) {
     out.push_back(symbols[place].id);
+  }
 }
 
 }  // namespace tileq

@@ -43,8 +43,9 @@ const std::vector<PreTokenizerKind>& pre_tokenizer_kinds() {
 
 std::string pre_tokenizer_names() {
   std::string names;
-  for (const PreTokenizerKind& kind : pre_tokenizer_kinds())
+  for (const PreTokenizerKind& kind : pre_tokenizer_kinds()) {
     names += concat(names.empty() ? "" : ", ", kind.names[0]);
+  }
   return names;
 }
 

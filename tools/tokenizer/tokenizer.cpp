@@ -9,8 +9,9 @@ namespace {
 
 const PreTokenizerKind& kind_of(const Metadata& metadata) {
   const std::string model = metadata.text("tokenizer.ggml.model");
-  if (model != "gpt2")
+  if (model != "gpt2") {
     fail("the tokenizer is of the kind '", model, "', but tileq has only byte-level BPE ('gpt2')");
+  }
   if (metadata.find("tokenizer.ggml.pre") == nullptr) {
     fail(
         "the tokenizer does not say how to split text: tokenizer.ggml.pre is missing. Convert the "
@@ -36,10 +37,12 @@ Tokenizer::Tokenizer(const Metadata& metadata, const PreTokenizerKind& kind)
            metadata.flag(kIgnoreMergesKey, kind.ignore_merges)),
       nfc_(metadata.flag(kNfcKey, kind.nfc)),
       add_bos_(metadata.flag("tokenizer.ggml.add_bos_token", kind.add_bos)) {
-  if (metadata.find("tokenizer.ggml.token_type") != nullptr)
+  if (metadata.find("tokenizer.ggml.token_type") != nullptr) {
     types_ = metadata.integers("tokenizer.ggml.token_type", kMaxVocabulary);
-  if (types_.size() != tokens_.size())
+  }
+  if (types_.size() != tokens_.size()) {
     fail("the tokenizer has ", tokens_.size(), " tokens, but ", types_.size(), " token types");
+  }
 
   const auto special = [&](std::string_view role) -> std::optional<int32_t> {
     const std::string key = concat("tokenizer.ggml.", role, "_token_id");
@@ -49,8 +52,9 @@ Tokenizer::Tokenizer(const Metadata& metadata, const PreTokenizerKind& kind)
   bos_ = special("bos");
   eos_ = special("eos");
   eot_ = special("eot");
-  if (add_bos_ && !bos_)
+  if (add_bos_ && !bos_) {
     fail("the tokenizer adds a BOS token, but tokenizer.ggml.bos_token_id is missing");
+  }
 
   for (int32_t id = 0; id < size(); ++id) {
     if ((types_[id] != kControlToken && types_[id] != kUserToken) || tokens_[id].empty()) continue;
@@ -65,8 +69,9 @@ std::optional<int32_t> Tokenizer::added_token_at(std::string_view text, bool par
   for (size_t length = 1; length <= text.size(); ++length) {
     const auto found = added_.lower_bound(text.substr(0, length));
     if (found == added_.end() || !found->first.starts_with(text.substr(0, length))) break;
-    if (found->first.size() == length && (parse_special || types_[found->second] == kUserToken))
+    if (found->first.size() == length && (parse_special || types_[found->second] == kUserToken)) {
       longest = found->second;
+    }
   }
   return longest;
 }
@@ -102,8 +107,9 @@ bool Tokenizer::ends_text(int32_t id) const {
 }
 
 std::string Tokenizer::decode(int32_t id) const {
-  if (id < 0 || id >= size() || types_[id] == kControlToken || types_[id] == kUnusedToken)
+  if (id < 0 || id >= size() || types_[id] == kControlToken || types_[id] == kUnusedToken) {
     return {};
+  }
   return types_[id] == kUserToken ? tokens_[id] : unspell_bytes(tokens_[id]);
 }
 

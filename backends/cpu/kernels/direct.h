@@ -56,8 +56,9 @@ template <class S, PanelLayout kLayout, int kTokens>
 void multiply_direct(const Panel& panel, int64_t first, int64_t end, const ActivationSpan* x,
                      int64_t stride, int tokens, float* sums) {
   if constexpr (kTokens > 1) {
-    if (tokens < kTokens)
+    if (tokens < kTokens) {
       return multiply_direct<S, kLayout, kTokens - 1>(panel, first, end, x, stride, tokens, sums);
+    }
   }
   for (; first < end; first += kSpanWeights, x += stride) {
     for (int row = 0; row < kPanelRows; row += S::kLanes) {
@@ -74,8 +75,9 @@ void multiply_direct(const Panel& panel, int64_t first, int64_t end, const Activ
       for (int unit = 0; kLayout.has_minimums && unit < kSpanUnits; ++unit) {
         const auto negated = -weights.minimum(unit);
         TILEQ_UNROLL
-        for (int t = 0; t < kTokens; ++t)
+        for (int t = 0; t < kTokens; ++t) {
           span_sums[t] = S::fma(negated, S::splat(x[t].sums[unit]), span_sums[t]);
+        }
       }
       TILEQ_UNROLL
       for (int64_t t = 0; t < kTokens; ++t) {

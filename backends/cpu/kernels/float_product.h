@@ -40,8 +40,9 @@ void multiply_float_strip(const FloatProduct<Element>& product, int64_t token, i
   for (; token + kTokens <= product.tokens; token += kTokens) {
     multiply_float_tile<S, Element, kVectors, kTokens>(product, token, column);
   }
-  if constexpr (kTokens > 1)
+  if constexpr (kTokens > 1) {
     multiply_float_strip<S, Element, kVectors, kTokens - 1>(product, token, column);
+  }
 }
 
 template <class S, class Element, int kVectors, int kTokens>
@@ -50,8 +51,9 @@ void multiply_float_strips(const FloatProduct<Element>& product, int64_t column)
   for (; column + kWidth <= product.width; column += kWidth) {
     multiply_float_strip<S, Element, kVectors, kTokens>(product, 0, column);
   }
-  if constexpr (kWidth > 16)
+  if constexpr (kWidth > 16) {
     multiply_float_strips<S, Element, kVectors / 2, kTokens>(product, column);
+  }
 }
 
 template <class S, class Element>

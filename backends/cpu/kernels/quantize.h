@@ -32,16 +32,19 @@ void round_activations(const ActivationSpec& spec, const float* x, int count, Ac
   for (int first = 0, piece = 0; first < count; first += spec.scale_weights, ++piece) {
     const int end = std::min(count, first + spec.scale_weights);
     typename S::Floats largest{};
-    for (int i = first; i < end; i += S::kLanes)
+    for (int i = first; i < end; i += S::kLanes) {
       largest = S::max(largest, S::min(S::abs(S::load(x + i)), infinity));
+    }
     float scale = S::max_lane(largest) / 127;
     if constexpr (S::kSplitSums) {
-      if (spec.guarded)
+      if (spec.guarded) {
         scale = std::max(scale, guarded_scale<S>(x + first, end - first, spec.chain_weights));
+      }
     }
     const float inverse = scale < std::numeric_limits<float>::min() ? 0 : 1 / scale;
-    for (int i = first; i < end; i += S::kLanes)
+    for (int i = first; i < end; i += S::kLanes) {
       S::store_signed_bytes(&out.values[i], S::round(S::load(x + i) * inverse));
+    }
     out.scales[piece] = scale;
   }
 }
@@ -68,9 +71,10 @@ void quantize(const ActivationSpec& spec, const float* x, int count, ActivationS
     out.starts[chain] = S::kSplitSums
                             ? ((-spec.offset * low) & 0xFFFF) | ((-spec.offset * high) << 16)
                             : -spec.offset * low;
-    if (spec.with_sums)
+    if (spec.with_sums) {
       out.sums[first / kUnitSteps] +=
           out.scales[first / kUnitSteps] * static_cast<float>(low + high);
+    }
   }
 }
 

@@ -16,8 +16,9 @@ struct Rows {
   TILEQ_INLINE static Floats get(const float* from, int64_t i, int64_t count, float padding = 0) {
     if (i + S::kLanes <= count) return S::load(from + i);
     float lanes[S::kLanes];
-    for (int lane = 0; lane < S::kLanes; ++lane)
+    for (int lane = 0; lane < S::kLanes; ++lane) {
       lanes[lane] = i + lane < count ? from[i + lane] : padding;
+    }
     return S::load(lanes);
   }
 
@@ -67,8 +68,9 @@ struct Rows {
   }
 
   static void add(const float* a, const float* b, int64_t count, float* out) {
-    for (int64_t i = 0; i < count; i += S::kLanes)
+    for (int64_t i = 0; i < count; i += S::kLanes) {
       put(out, i, count, get(a, i, count) + get(b, i, count));
+    }
   }
 
   // (1 + tanh u) / 2 is the sigmoid of 2u.
@@ -112,8 +114,9 @@ struct Rows {
   }
 
   static void to_halves(const float* x, int64_t count, Half* out) {
-    for (int64_t i = 0; i < count; i += S::kLanes)
+    for (int64_t i = 0; i < count; i += S::kLanes) {
       put(out, i, count, clamp(get(x, i, count), kMaxHalf));
+    }
   }
 
   static float crest(const float* x, int64_t count) {

@@ -40,8 +40,9 @@ void multiply_direct(const Panel& panel, int64_t first, int64_t end, const Activ
       for (int g = 0, j = 0; j < span_weights(panel.columns, first); ++g, j += size) {
         const int added = coding.shift * terms.shifted[g] + panel.levels->offset;
         std::array<uint8_t, kUnitWeights> values;
-        for (int i = 0; i < size; ++i)
+        for (int i = 0; i < size; ++i) {
           values[i] = static_cast<uint8_t>(coding.level(terms.codes[j + i]) + added);
+        }
         const float scale = terms.scale * coding.group_scale(terms, g);
         const float minimum = terms.minimum_scale * static_cast<float>(terms.minimums[g]);
         for (int t = 0; t < tokens; ++t) {
@@ -79,8 +80,9 @@ void fold(const Panel& panel, int64_t first, int index, Tile& tile) {
 void to_floats(const Panel& panel, int64_t first, float* out) {
   for (int row = 0; row < kPanelRows; ++row) {
     const auto weights = decode_span(panel, row, first);
-    for (int j = 0; j < span_weights(panel.columns, first); ++j)
+    for (int j = 0; j < span_weights(panel.columns, first); ++j) {
       out[j * kBlockRows + row] = weights[j];
+    }
   }
 }
 
@@ -90,8 +92,9 @@ void multiply_tile(const Tile& tile, int count, const ActivationSpec& spec, cons
     const int panel = row / kPanelRows;
     const int lane = row % kPanelRows;
     std::array<uint8_t, kSpanWeights> values;
-    for (int j = 0; j < count; ++j)
+    for (int j = 0; j < count; ++j) {
       values[j] = tile.values[panel][j / kStepWeights][lane * kStepWeights + j % kStepWeights];
+    }
     for (int64_t t = 0; t < tokens; ++t) {
       for (int j = 0, piece = 0; j < count; j += spec.scale_weights, ++piece) {
         const int32_t total = x[t].starts[piece] + dot(&values[j], &x[t].values[j],

@@ -66,14 +66,16 @@ class RegisterTile {
   TILEQ_INLINE void multiply_step(int64_t step) {
     Ints values[kVectors];
     TILEQ_UNROLL
-    for (int v = 0; v < kVectors; ++v)
+    for (int v = 0; v < kVectors; ++v) {
       values[v] = S::load_ints(&tile_.values[panel(v)][step][lane(v) * kStepWeights]);
+    }
     TILEQ_UNROLL
     for (int t = 0; t < kTokens; ++t) {
       const Ints four = S::splat(load_as<int32_t>(&x_[t].values[step * kStepWeights]));
       TILEQ_UNROLL
-      for (int v = 0; v < kVectors; ++v)
+      for (int v = 0; v < kVectors; ++v) {
         partials_[t][v] = S::dot_step(partials_[t][v], values[v], four);
+      }
     }
   }
 
@@ -122,8 +124,9 @@ void multiply_tile(const Tile& tile, int count, const ActivationSpec& spec, cons
       }
     }
   }
-  if constexpr (kTokens > 1)
+  if constexpr (kTokens > 1) {
     multiply_tile<S, kVectors, kTokens - 1>(tile, count, spec, x, tokens, sums);
+  }
 }
 
 }  // namespace tileq::cpu

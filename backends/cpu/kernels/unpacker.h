@@ -26,8 +26,9 @@ class Unpacker {
         units_(kLayout.has_integer_scales() ? kSpanUnits
                                             : span_weights(panel.columns, first) / kUnitWeights) {
     TILEQ_UNROLL
-    for (int64_t i = 0; i < kTables; ++i)
+    for (int64_t i = 0; i < kTables; ++i) {
       tables_[i] = S::load_table(&panel.levels->table[i * S::kTableBytes]);
+    }
   }
 
   TILEQ_INLINE int units() const { return units_; }
@@ -38,8 +39,9 @@ class Unpacker {
 
   // The scale above the groups' scales.
   TILEQ_INLINE Floats scale() const {
-    if (kLayout.scale_kind == ScaleKind::kFloatPerRow)
+    if (kLayout.scale_kind == ScaleKind::kFloatPerRow) {
       return S::load(reinterpret_cast<const float*>(panel_) + row_);
+    }
     return kLayout.scale_kind == ScaleKind::kHalfPerSpan ? halves(span_) : S::splat(1.0F);
   }
   TILEQ_INLINE Floats group_scale(int group) const {
@@ -73,8 +75,9 @@ class Unpacker {
   TILEQ_INLINE void prefetch(int64_t unit, int distance) const {
     constexpr int kShare = ceil_div(kLayout.span_bytes(), kSpanUnits);
     TILEQ_UNROLL
-    for (int line = 0; line < kShare; line += 64)
+    for (int line = 0; line < kShare; line += 64) {
       __builtin_prefetch(span_ + distance + unit * kShare + line);
+    }
   }
 
  private:
@@ -108,8 +111,9 @@ class Unpacker {
                  step * kLow % 8, 0);
     if constexpr (kHigh == 0) {
       // A table of 64 repeats itself, so it ignores the bits above the code.
-      if constexpr (kLayout.has_table)
+      if constexpr (kLayout.has_table) {
         return S::look_up(tables_[0], S::kTableBytes == 64 ? low : low & byte_mask(kLow));
+      }
       return low & byte_mask(kLow);
     } else {
       const int64_t high_vector = step * kHigh / 8;
