@@ -3,6 +3,8 @@ project(tileq VERSION 0.1.0 LANGUAGES CXX)
 
 option(TILEQ_BUILD_TOOLS "Build the tileq command" ${PROJECT_IS_TOP_LEVEL})
 option(TILEQ_BUILD_TESTS "Build the tests, which need the tools" ${TILEQ_BUILD_TOOLS})
+option(TILEQ_CUDA "Build the CUDA backend, if the toolkit is there" ON)
+option(TILEQ_FAIL_ON_SPILLS "Refuse a CUDA kernel that needs local memory" OFF)
 option(TILEQ_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -15,9 +17,11 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 # No -m flags: see base/simd/target.h. Multiply-adds are fused only where the code says so, which
 # keeps quantized bytes the same on every CPU.
-add_compile_options(-Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno -fno-trapping-math
-                    $<$<BOOL:${TILEQ_WERROR}>:-Werror>)
+set(flags -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno -fno-trapping-math
+          $<$<BOOL:${TILEQ_WERROR}>:-Werror>)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
 
+include(backends/cuda/find_toolkit.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(PkgConfig REQUIRED)
 

@@ -3,3 +3,5 @@ add_library(tileq_backends STATIC
   cpu/row_steps.cpp cpu/team.cpp
   cpu/kernels/avx2.cpp cpu/kernels/avx512.cpp cpu/kernels/avx512_vbmi.cpp cpu/kernels/scalar.cpp)
 target_link_libraries(tileq_backends PUBLIC tileq_ggml)
+
+add_subdirectory(cuda)

@@ -46,6 +46,9 @@ class Program {
     int64_t buffers = 0;
   };
   virtual Memory memory() const = 0;
+
+  // For the log: what the runs so far have asked of a device. Empty if there is none.
+  virtual std::string activity() const { return {}; }
 };
 
 class Backend {

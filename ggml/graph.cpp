@@ -98,4 +98,24 @@ NodeId Graph::columns(const op::Columns& columns, NodeId x) {
 
 NodeId Graph::output_rows(NodeId x) { return append(op::OutputRows{}, {x}, width(x)); }
 
+std::pair<Graph, Graph> Graph::split_before(int64_t layer) const {
+  const NodeId last = layer_inputs_.at(layer);
+  std::pair<Graph, Graph> parts;
+  auto& [first, rest] = parts;
+  first.nodes_.assign(nodes_.begin(), nodes_.begin() + last + 1);
+  std::vector<NodeId> renamed(nodes_.size(), -1);
+  renamed[last] = rest.input(width(last));
+  for (NodeId id = 0; id < std::ssize(nodes_); ++id) {
+    Node copy = node(id);
+    // Angles depend on the position alone, so each part computes its own.
+    if (id <= last && !std::holds_alternative<op::Angles>(copy.op)) continue;
+    for (NodeId& input : copy.inputs) {
+      if (renamed[input] < 0) fail("layer ", layer, " reads more than its input from earlier ones");
+      input = renamed[input];
+    }
+    renamed[id] = rest.append(std::move(copy.op), std::move(copy.inputs), copy.width);
+  }
+  return parts;
+}
+
 }  // namespace tileq

@@ -97,6 +97,12 @@ class Graph {
   NodeId columns(const op::Columns& columns, NodeId x);
   NodeId output_rows(NodeId x);
 
+  // Notes that a layer starts here, and takes nothing from earlier ones but `x`.
+  void begin_layer(NodeId x) { layer_inputs_.push_back(x); }
+  int64_t layers() const { return std::ssize(layer_inputs_); }
+  // What comes before that layer, and the rest, which takes the first part's result as its input.
+  std::pair<Graph, Graph> split_before(int64_t layer) const;
+
   const std::vector<Node>& nodes() const { return nodes_; }
   const Node& node(NodeId id) const { return nodes_.at(id); }
   int64_t width(NodeId id) const { return node(id).width; }
@@ -106,6 +112,7 @@ class Graph {
   int64_t common_width(std::string_view name, NodeId a, NodeId b) const;
 
   std::vector<Node> nodes_;
+  std::vector<NodeId> layer_inputs_;
 };
 
 }  // namespace tileq

@@ -61,6 +61,12 @@ void check_shape(const Tensor& tensor) {
   });
 }
 
+std::vector<float> finite_vector(const Tensor* tensor) {
+  if (tensor == nullptr) return {};
+  tensor->check_finite(tensor->read(0, 1), 0);
+  return tensor->decode(0, 1);
+}
+
 std::string shape_text(std::span<const int64_t> shape) {
   std::string text;
   for (const int64_t size : shape) text += concat(text.empty() ? "" : " x ", size);

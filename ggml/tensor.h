@@ -43,6 +43,9 @@ struct Tensor {
 // the sizes above can overflow.
 void check_shape(const Tensor& tensor);
 
+// The first row, refusing values that are not finite. Empty for null.
+std::vector<float> finite_vector(const Tensor* tensor);
+
 // Such as "4096 x 32000".
 std::string shape_text(std::span<const int64_t> shape);
 

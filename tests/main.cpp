@@ -5,12 +5,14 @@
 
 #include "base/cpu.h"
 #include "base/error.h"
+#include "tests/backends/subject.h"
 
-// The kernel suites test the instruction set that TILEQ_ISA names, or else the best.
+// A subject that this machine lacks is skipped.
 int main(int count, char** words) {
   constexpr int kSkipped = 77;
   try {
     tileq::default_isa();
+    tileq::test::subject_device();
   } catch (const tileq::Error& error) {
     std::printf("skipped: %s\n", error.what());
     return kSkipped;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "ggml/backend.h"
 #include "ggml/model_data.h"
 
 namespace tileq::test {
@@ -55,6 +56,11 @@ Tensor random_bits(const Format& format, int64_t columns, int64_t rows, uint32_t
 
 // Two layers, with rows of 256.
 ModelData small_llama();
+// 70 of its tokens.
+std::vector<int32_t> some_tokens();
+// Of the last `outputs` tokens, run `batch` at a time.
+std::vector<float> logits_of(const ModelData& data, const Backend& backend,
+                             std::span<const int32_t> tokens, int64_t outputs, int64_t batch);
 
 // The RMS of the difference over that of `expected`.
 double relative_difference(std::span<const float> actual, std::span<const float> expected);

@@ -11,14 +11,21 @@ add_library(tileq_tools STATIC
   checkpoint/checkpoint.cpp checkpoint/config.cpp checkpoint/safetensors.cpp
   checkpoint/vocabulary.cpp
   quantize/quantize.cpp quantize/recipe.cpp
+  evaluate/cpu_bench.cpp evaluate/cublas_baseline.cpp evaluate/device_bench.cpp
   evaluate/logits_file.cpp evaluate/matmul_bench.cpp evaluate/model_bench.cpp
   evaluate/perplexity.cpp evaluate/sampler.cpp)
 target_link_libraries(tileq_tools
-  PUBLIC tileq_backends fmt::fmt nlohmann_json::nlohmann_json
-  PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC)
+  PUBLIC tileq_backends tileq_cuda_emulator fmt::fmt nlohmann_json::nlohmann_json
+  PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC ${CMAKE_DL_LIBS})
+# cuBLAS is loaded only when a benchmark wants it, so that nothing else needs it installed.
+if(TILEQ_HAS_CUDA AND TARGET CUDA::cublas)
+  target_include_directories(tileq_tools SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  set_source_files_properties(evaluate/cublas_baseline.cpp PROPERTIES COMPILE_DEFINITIONS TILEQ_HAS_CUBLAS)
+  set(CMAKE_BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})
+endif()
 
 add_executable(tileq_command
-  cli/bench_commands.cpp cli/common.cpp cli/file_commands.cpp cli/main.cpp
+  cli/bench_command.cpp cli/bench_matmul_command.cpp cli/common.cpp cli/file_commands.cpp cli/main.cpp
   cli/perplexity_command.cpp cli/quantize_commands.cpp cli/text_commands.cpp)
 target_link_libraries(tileq_command PRIVATE tileq_tools CLI11::CLI11)
 target_compile_definitions(tileq_command PRIVATE TILEQ_VERSION="${PROJECT_VERSION}")

@@ -102,10 +102,9 @@ std::shared_ptr<const Matrix> Builder::matrix(const Tensor& tensor) {
 }
 
 std::vector<float> Builder::vector(const Tensor* tensor) {
-  if (tensor == nullptr) return {};
-  tensor->check_finite(tensor->read(0, 1), 0);
-  memory.weights += tensor->columns() * int64_t{sizeof(float)};
-  return tensor->decode(0, 1);
+  std::vector<float> values = finite_vector(tensor);
+  memory.weights += std::ssize(values) * int64_t{sizeof(float)};
+  return values;
 }
 
 std::unique_ptr<Backend> make_backend(const Options& options) {

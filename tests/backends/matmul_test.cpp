@@ -2,7 +2,8 @@
 #include <cmath>
 #include <random>
 
-#include "backends/cpu/backend.h"
+#include "base/cpu.h"
+#include "tests/backends/subject.h"
 #include "tests/support.h"
 #include "tools/evaluate/matmul_bench.h"
 
@@ -11,16 +12,11 @@ namespace {
 
 TEST_SUITE_BEGIN("matmul");
 
-using cpu::Method;
-
-constexpr std::array kMethods = {Method::kDirect, Method::kFolded, Method::kFloat};
-
 std::unique_ptr<Program> compile(const Tensor& matrix, Method method, int64_t tokens,
                                  int threads = 1) {
   Graph graph;
   graph.matmul({&matrix}, graph.input(matrix.columns()));
-  return cpu::make_backend({.threads = threads, .method = method})
-      ->compile(graph, {tokens, 1, tokens});
+  return subject({.threads = threads, .method = method}).compile(graph, {tokens, 1, tokens});
 }
 
 std::vector<float> multiply(const Tensor& matrix, Method method, std::span<const float> x,
@@ -31,27 +27,45 @@ std::vector<float> multiply(const Tensor& matrix, Method method, std::span<const
   return {result.begin(), result.end()};
 }
 
-Method method_used(const Format& format, Method wanted) {
-  return cpu::choose_plan(format, default_isa(), Precision::kFast, 1, wanted).method;
+std::string label(const Format& format, Method method) {
+  return concat(format.name, ' ', method_name(method));
 }
 
-std::string label(const Format& format, Method method) {
-  return concat(format.name, ' ', cpu::method_name(method));
+// The largest weight that a span's scales allow.
+double reach(const Tensor& matrix, int64_t row, int64_t first, int count) {
+  const Format& format = *matrix.format;
+  double largest = 0;
+  if (!format.is_coded()) {
+    const std::vector<float> weights = matrix.decode(row, 1);
+    for (int j = 0; j < count; ++j)
+      largest = std::max<double>(largest, std::fabs(weights[first + j]));
+    return largest;
+  }
+  const Coding& coding = format.coding;
+  const Terms terms = format.read_terms(matrix.read(row, 1).data(), first, count);
+  for (int g = 0; g < count / coding.group_weights; ++g) {
+    largest = std::max<double>(
+        largest, coding.largest_level() * std::fabs(terms.scale * coding.group_scale(terms, g)) +
+                     std::fabs(terms.minimum_scale * terms.minimums[g]));
+  }
+  return largest;
 }
 
 // What rounding can cost at worst. An activation is off by half a step, and a step is at most 1/127
-// of its span's largest, or 1/31 under AVX2's guard. A folded weight is off by half of 1/127 of the
-// largest that its span's scales allow.
+// of its span's largest, or 1/31 under AVX2's guard. A folded weight is off by half of 1/127 of its
+// span's reach. Making fp16 of a weight rounds twice, and of an activation once.
 void check_within_bound(const Tensor& matrix, Method wanted, std::span<const float> x) {
   const Method method = method_used(*matrix.format, wanted);
   const int64_t columns = matrix.columns();
   const std::vector<float> w = matrix.decode(0, matrix.rows());
   const std::vector<float> result = multiply(matrix, method, x);
-  const double x_error =
-      method == Method::kFloat ? 0 : 0.5 / (default_isa() == Isa::kAvx2 ? 31 : 127);
+  const bool guarded = !subject_device() && default_isa() == Isa::kAvx2;
+  const double x_error = method == Method::kFloat ? half_rounding() : 0.5 / (guarded ? 31 : 127);
+  const double w_error = method == Method::kFolded  ? 0.52 / 127
+                         : method == Method::kFloat ? 2 * half_rounding()
+                                                    : 0;
   for (int64_t i = 0; i < std::ssize(result); ++i) {
     const int64_t row = i % matrix.rows();
-    const auto bytes = matrix.read(row, 1);
     double product = 0;
     double bound = 0;
     for (int64_t first = 0; first < columns; first += kSpanWeights) {
@@ -59,15 +73,7 @@ void check_within_bound(const Tensor& matrix, Method wanted, std::span<const flo
       const auto activations = x.subspan(i / matrix.rows() * columns + first, count);
       const double x_step = x_error * std::fabs(std::ranges::max(
                                           activations, {}, [](float v) { return std::fabs(v); }));
-      double w_step = 0;
-      if (method == Method::kFolded) {
-        const Coding& coding = matrix.format->coding;
-        const Terms terms = matrix.format->read_terms(bytes.data(), first, count);
-        for (int g = 0; g < count / coding.group_weights; ++g) {
-          w_step = std::max(w_step, 0.52 / 127 * coding.largest_level() *
-                                        std::fabs(terms.scale * coding.group_scale(terms, g)));
-        }
-      }
+      const double w_step = w_error == 0 ? 0 : w_error * reach(matrix, row, first, count);
       for (int j = 0; j < count; ++j) {
         const double weight = w[row * columns + first + j];
         product += weight * activations[j];
@@ -78,6 +84,11 @@ void check_within_bound(const Tensor& matrix, Method wanted, std::span<const flo
     REQUIRE_MESSAGE(std::fabs(result[i] - product) <= bound + 1e-30, label(*matrix.format, method),
                     ", output ", i);
   }
+}
+
+double error_limit(Method method) {
+  if (method == Method::kFloat) return subject_device() ? 0.003 : 0.00001;
+  return method == Method::kDirect ? 0.008 : 0.012;
 }
 
 TEST_CASE("every kernel meets its error bound against fp64, at every token count") {
@@ -91,9 +102,7 @@ TEST_CASE("every kernel meets its error bound against fp64, at every token count
       const auto program = compile(matrix, method, 515);
       for (const int64_t tokens : counts) {
         CAPTURE(tokens);
-        CHECK(relative_error(*program, matrix, tokens) <= (method == Method::kDirect   ? 0.008
-                                                           : method == Method::kFolded ? 0.012
-                                                                                       : 0.00001));
+        CHECK(relative_error(*program, matrix, tokens) <= error_limit(method));
       }
     }
   }
@@ -119,9 +128,11 @@ TEST_CASE("activations that are huge, tiny or zero") {
     const Tensor ones = encoded(format, 256, std::vector<float>(256, 1));
     const Tensor noise = random_bits(format, 512, 20, 2);
     for (const Method method : kMethods) {
-      check_within_bound(ones, method, std::vector<float>(256, 300));
-      for (const float size : {0.0F, 1e-41F, 1e-30F, 1e25F}) {
-        check_within_bound(noise, method, gaussian(512, 3, size + 1e-44F));
+      for (const int64_t tokens : {1, 3}) {
+        check_within_bound(ones, method, std::vector<float>(256 * tokens, 300));
+        for (const float size : {0.0F, 1e-41F, 1e-30F, 1e25F}) {
+          check_within_bound(noise, method, gaussian(512 * tokens, 3, size + 1e-44F));
+        }
       }
       auto x = gaussian(1024, 4);
       std::fill_n(x.begin() + 64, 32, 3000);
@@ -147,12 +158,14 @@ TEST_CASE("integer sums are exact with the outermost codes and scales, at +127 a
     }
     const Tensor matrix = tensor_in_memory("matrix", *format, {256, 4}, bytes);
     for (const float value : {127.0F, -127.0F}) {
-      const std::vector<float> x(256, value);
-      CAPTURE(std::string(format->name));
-      std::vector<float> expected(4);
-      for (int row = 0; row < 4; ++row) expected[row] = matrix.decode(row, 1)[0] * 256 * value;
-      CHECK(relative_difference(multiply(matrix, Method::kDirect, x), expected) < 1e-6);
-      check_within_bound(matrix, Method::kFolded, x);
+      for (const int64_t tokens : {1, 3}) {
+        const std::vector<float> x(256 * tokens, value);
+        CAPTURE(std::string(format->name));
+        std::vector<float> expected(4 * tokens);
+        for (int i = 0; i < 4 * tokens; ++i) expected[i] = matrix.decode(i % 4, 1)[0] * 256 * value;
+        CHECK(relative_difference(multiply(matrix, Method::kDirect, x), expected) < 1e-6);
+        check_within_bound(matrix, Method::kFolded, x);
+      }
     }
   }
 }
@@ -166,24 +179,29 @@ TEST_CASE("an outlier does not round its neighbours away") {
     const auto expected = multiply(matrix, Method::kFloat, x);
     for (const Method method : {Method::kDirect, Method::kFolded}) {
       CAPTURE(label(*format, method));
-      std::vector<float> both = x;
-      both.resize(512);
-      both[9] = both[256 + 9] = 1000;
-      const auto results = multiply(matrix, method, both);
-      std::vector<float> difference(64);
-      for (int r = 0; r < 64; ++r) difference[r] = results[r] - results[64 + r];
-      CHECK(relative_difference(difference, expected) < 0.03);
+      for (const int64_t before : {0, 12, 41}) {
+        std::vector<float> all(256 * (before + 2));
+        std::ranges::copy(x, &all[256 * before]);
+        all[256 * before + 9] = all[256 * (before + 1) + 9] = 1000;
+        const auto results = multiply(matrix, method, all);
+        std::vector<float> difference(64);
+        for (int r = 0; r < 64; ++r)
+          difference[r] = results[64 * before + r] - results[64 * (before + 1) + r];
+        CHECK(relative_difference(difference, expected) < 0.03);
+      }
     }
   }
 }
 
 TEST_CASE("a NaN among the activations spoils its own token's results, and no others") {
   const Tensor matrix = random_bits(format_named("IQ4_K"), 256, 3, 7);
-  auto x = gaussian(512, 8);
-  x[300] = NAN;
-  for (const Method method : kMethods) {
-    const auto result = multiply(matrix, method, x);
-    for (int i = 0; i < 6; ++i) CHECK(std::isfinite(result[i]) == (i < 3));
+  for (const int64_t tokens : {2, 5}) {
+    auto x = gaussian(256 * tokens, 8);
+    x[300] = NAN;
+    for (const Method method : kMethods) {
+      const auto result = multiply(matrix, method, x);
+      for (int i = 0; i < 3 * tokens; ++i) CHECK(std::isfinite(result[i]) == (i / 3 != 1));
+    }
   }
 }
 
@@ -214,8 +232,7 @@ TEST_CASE("matrices of different formats can follow one another on one input") {
         const NodeId input = graph.input(256);
         graph.matmul({&before}, input);
         graph.matmul({&matrix}, input);
-        const auto program =
-            cpu::make_backend({.threads = 1, .method = method})->compile(graph, {20, 1, 20});
+        const auto program = subject({.threads = 1, .method = method}).compile(graph, {20, 1, 20});
         CHECK(std::ranges::equal(program->run({.count = 20, .rows = x}),
                                  multiply(matrix, method, x)));
       }

@@ -2,8 +2,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "backends/cpu/backend.h"
 #include "base/half.h"
+#include "tests/backends/subject.h"
 #include "tests/support.h"
 
 namespace tileq::test {
@@ -13,14 +13,13 @@ TEST_SUITE_BEGIN("ops");
 
 std::vector<float> run(const Graph& graph, const Batch& batch) {
   const auto program =
-      cpu::make_backend({.threads = 2})
-          ->compile(graph, {batch.count, batch.count, batch.position + batch.count});
+      subject().compile(graph, {batch.count, batch.count, batch.position + batch.count});
   const auto result = program->run(batch);
   return {result.begin(), result.end()};
 }
 
 TEST_CASE("norms, over whole rows and over heads") {
-  for (const int64_t length : {1, 7, 16, 100}) {
+  for (const int64_t length : {1, 7, 16, 100, 3000}) {
     for (const bool centered : {false, true}) {
       const auto gains = gaussian(length, 1);
       const auto biases = gaussian(length, 2);
@@ -110,7 +109,7 @@ struct AttentionCase {
     const NodeId keys = graph.columns({heads * size, key_heads * size}, x);
     graph.attention({size}, queries, keys,
                     graph.columns({(heads + key_heads) * size, key_heads * size}, x));
-    return cpu::make_backend({.threads = 2})->compile(graph, {tokens, 1, tokens});
+    return subject().compile(graph, {tokens, 1, tokens});
   }
 
   std::vector<float> reference(const std::vector<float>& x) const {
@@ -144,15 +143,18 @@ struct AttentionCase {
   }
 };
 
-TEST_CASE("attention matches the definition, in the same bits however the tokens are batched") {
+TEST_CASE("attention matches the definition however the tokens are batched, on a CPU to the bit") {
   constexpr int64_t kTokens = 131;
-  for (const AttentionCase& test : {AttentionCase{2, 2, 64}, {6, 2, 24}, {50, 1, 2}, {1, 1, 208}}) {
+  for (const AttentionCase& test :
+       {AttentionCase{2, 2, 64}, {6, 2, 24}, {50, 1, 2}, {2, 1, 128}, {1, 1, 208}}) {
     for (const float deviation : {1.0F, 12.0F}) {
       const auto x = gaussian(kTokens * test.width(), 7, deviation);
       const auto program = test.compile(kTokens);
       const auto whole = program->run({.count = kTokens, .rows = x});
       const std::vector<float> expected(whole.begin(), whole.end());
-      CHECK(relative_difference(expected, test.reference(x)) < 1e-6 * deviation * deviation);
+      const std::vector<float> reference = test.reference(x);
+      const double limit = 1e-6 * deviation * deviation + half_rounding();
+      CHECK(relative_difference(expected, reference) < limit);
 
       for (const int64_t batch : {1, 7, 64}) {
         // What an earlier sequence left in the cache must not show through.
@@ -166,7 +168,8 @@ TEST_CASE("attention matches the definition, in the same bits however the tokens
                .rows = std::span(x).subspan(position * test.width(), count * test.width())});
           pieces.insert(pieces.end(), piece.begin(), piece.end());
         }
-        CHECK(pieces == expected);
+        CHECK(relative_difference(pieces, reference) < limit);
+        if (!subject_device()) CHECK(pieces == expected);
       }
     }
   }
@@ -180,7 +183,7 @@ TEST_CASE("keys and values beyond fp16 are clamped, not made infinite") {
 
 TEST_CASE("embeddings by token and by position, for the output rows only") {
   for (const Format& format : all_formats()) {
-    const Tensor table = random_bits(format, 256, 70, 8);
+    const Tensor table = random_bits(format, format.fits(608) ? 608 : 768, 70, 8);
     Graph graph;
     graph.output_rows(graph.add(graph.embed({&table}), graph.embed({&table, true})));
     const std::vector<int32_t> tokens = {3, 0, 69};

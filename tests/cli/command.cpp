@@ -32,6 +32,12 @@ std::string output_of(const std::vector<std::string>& arguments) {
   return outcome.out;
 }
 
+double number_after(const std::string& text, const std::string& label) {
+  const size_t found = text.find(label);
+  REQUIRE_MESSAGE(found != std::string::npos, text);
+  return std::stod(text.substr(found + label.size()));
+}
+
 Workspace::Workspace() {
   write_gguf(small_llama(), model);
   std::string lines;

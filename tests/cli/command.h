@@ -19,6 +19,8 @@ Outcome run_tileq(const std::vector<std::string>& arguments, const std::string& 
 // Its stdout, having required success.
 std::string output_of(const std::vector<std::string>& arguments);
 
+double number_after(const std::string& text, const std::string& label);
+
 // A folder that holds model.gguf, which is small_llama(), and text.txt.
 struct Workspace : Folder {
   Workspace();

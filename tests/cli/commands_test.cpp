@@ -12,12 +12,6 @@ namespace {
 
 TEST_SUITE_BEGIN("commands");
 
-double number_after(const std::string& text, const std::string& label) {
-  const size_t found = text.find(label);
-  REQUIRE_MESSAGE(found != std::string::npos, text);
-  return std::stod(text.substr(found + label.size()));
-}
-
 TEST_CASE("quantize, verify and measure: more bits give less divergence") {
   const Workspace work;
   const std::string base = work / "base";

@@ -142,7 +142,8 @@ TEST_CASE("requests that cannot be met") {
   check_refusal(work, {"perplexity", "-m", work.model, "-f", work.text}, "needs at least 1024");
   check_refusal(work, {"generate", "-m", work.model, "-p", "abc", "-c", "2"},
                 "the prompt has 3 tokens");
-  check_refusal(work, {"generate", "-m", work.model, "-p", "a", "--backend", "cuda"}, "cuda");
+  check_refusal(work, {"generate", "-m", work.model, "-p", "a", "--backend", "cuda"},
+                "--backend cuda: ", 1, "CUDA_VISIBLE_DEVICES=-1");
   check_refusal(work, {"generate", "-m", work.model, "-p", "a"}, "TILEQ_ISA is 'mmx'", 1,
                 "TILEQ_ISA=mmx");
   check_refusal(work, {"dump", work.model, "absent", work.out}, "no tensor absent");

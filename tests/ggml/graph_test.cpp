@@ -1,6 +1,8 @@
 #include <random>
 
+#include "backends/cpu/backend.h"
 #include "ggml/memory_plan.h"
+#include "ggml/split_backend.h"
 #include "tests/support.h"
 #include "tools/models/model_graph.h"
 #include "tools/models/random_model.h"
@@ -80,6 +82,24 @@ TEST_CASE("batches beyond the limits are refused") {
   check_refused("1 to 2 tokens", [&] { check({3, 0, 1, good}); });
   check_refused("up to 1 outputs", [&] { check({2, 0, 2, good}); });
   check_refused("token 10 is outside", [&] { check({2, 0, 1, bad}); });
+}
+
+TEST_CASE("a model split between two backends gives the same bits") {
+  const ModelData data = small_llama();
+  const auto split_after = [](int64_t layers) {
+    return split_backend(cpu::make_backend({}), layers, cpu::make_backend({}));
+  };
+  CHECK(logits_of(data, *split_after(1), some_tokens(), 5, 32) ==
+        logits_of(data, *cpu::make_backend({}), some_tokens(), 5, 32));
+  check_refused("2 layers cannot be split after 2",
+                [&] { logits_of(data, *split_after(2), some_tokens(), 5, 32); });
+
+  Graph graph;
+  const NodeId early = graph.input(4);
+  const NodeId late = graph.gelu(early);
+  graph.begin_layer(late);
+  graph.add(early, late);
+  check_refused("reads more than its input", [&] { graph.split_before(0); });
 }
 
 TEST_SUITE_END();

@@ -16,19 +16,7 @@ TEST_SUITE_BEGIN("model");
 
 std::vector<float> logits_of(const ModelData& data, const cpu::Options& options,
                              std::span<const int32_t> tokens, int64_t outputs, int64_t batch) {
-  Model model(data, *cpu::make_backend(options), {batch, 4, std::ssize(tokens)});
-  std::vector<float> logits;
-  model.evaluate(tokens, 0, outputs, [&](int64_t first, std::span<const float> rows) {
-    CHECK(first * model.vocabulary() == std::ssize(logits));
-    logits.insert(logits.end(), rows.begin(), rows.end());
-  });
-  return logits;
-}
-
-std::vector<int32_t> some_tokens() {
-  std::vector<int32_t> tokens(70);
-  for (int32_t i = 0; i < 70; ++i) tokens[i] = i * i % 300;
-  return tokens;
+  return test::logits_of(data, *cpu::make_backend(options), tokens, outputs, batch);
 }
 
 TEST_CASE(

@@ -19,7 +19,7 @@ struct BackendArguments {
   std::string backend = "cpu";
   std::string precision = "fast";
   int threads = default_threads();
-  int gpu_layers = 0;
+  int gpu_layers = -1;  // All.
 };
 
 struct QuantizeArguments {

@@ -9,8 +9,12 @@
 #include <cstdio>
 #include <cstring>
 
+#include <nlohmann/json.hpp>
+
+#include "backends/cuda/backend.h"
+#include "backends/cuda/emulator/emulator.h"
+#include "ggml/split_backend.h"
 #include "tools/models/architecture.h"
-#include "tools/text/table.h"
 #include "tools/text/text.h"
 
 namespace tileq::cli {
@@ -25,6 +29,17 @@ void handle_stop_signals(void (*handler)(int)) {
   }
 }
 
+std::unique_ptr<Backend> open_backend(const BackendArguments& arguments, int64_t layers) {
+  const cpu::Options options = cpu_options(arguments);
+  const auto device = open_device(arguments);
+  const int wanted = arguments.gpu_layers;
+  if (!device && wanted > 0) log("warning: -ngl has no effect without --backend cuda");
+  if (!device || wanted == 0) return cpu::make_backend(options);
+  auto on_device = cuda::make_backend(device, {options.precision}, options.threads);
+  if (wanted < 0 || wanted >= layers) return on_device;
+  return split_backend(cpu::make_backend(options), layers - wanted, std::move(on_device));
+}
+
 }  // namespace
 
 void log_line(std::string_view line) { std::fputs((printable(line) + "\n").c_str(), stderr); }
@@ -32,6 +47,16 @@ void log_line(std::string_view line) { std::fputs((printable(line) + "\n").c_str
 void print(std::string_view text) {
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
     fail("cannot write the results: ", std::strerror(errno));
+  }
+}
+
+void print_results(const std::string& output, const Table& table,
+                   const nlohmann::ordered_json& records) {
+  if (output == "md") print(table.markdown());
+  if (output == "csv") print(to_csv(records));
+  if (output == "json") print(to_json(records));
+  if (output == "jsonl") {
+    for (const auto& record : records) print(to_json(record, -1));
   }
 }
 
@@ -51,20 +76,15 @@ cpu::Options cpu_options(const BackendArguments& arguments) {
           .precision = arguments.precision == "exact" ? Precision::kExact : Precision::kFast};
 }
 
-std::unique_ptr<Backend> open_backend(const BackendArguments& arguments,
-                                      const cpu::Options& options) {
-  if (arguments.backend != "cpu") {
-    fail("this tileq has no ", arguments.backend, " backend; use --backend cpu");
-  }
-  if (arguments.gpu_layers != 0) log("warning: -ngl has no effect on the cpu backend");
-  auto backend = cpu::make_backend(options);
-  log("backend: {}", backend->description());
-  return backend;
+std::shared_ptr<cuda::Device> open_device(const BackendArguments& arguments) {
+  if (arguments.backend == "cuda") return concerning("--backend cuda", cuda::open_gpu);
+  return arguments.backend == "cuda-emulated" ? cuda::emulator::open() : nullptr;
 }
 
 Model load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits) {
   const Hyperparameters shape = Hyperparameters::read(data.metadata);
-  const auto backend = open_backend(arguments, cpu_options(arguments));
+  const auto backend = open_backend(arguments, shape.layers);
+  log("backend: {}", backend->description());
   malloc_trim(0);  // Building a tokenizer leaves more behind than a small model can hide.
   const Stopwatch watch;
   Model model(data, *backend, limits);
@@ -77,6 +97,10 @@ Model load_model(const ModelData& data, const BackendArguments& arguments, const
         shape.context);
   }
   return model;
+}
+
+void log_activity(const Model& model) {
+  if (const std::string activity = model.activity(); !activity.empty()) log("gpu: {}", activity);
 }
 
 InterruptGuard::InterruptGuard() {

@@ -6,9 +6,11 @@
 #include <string_view>
 
 #include "backends/cpu/backend.h"
+#include "backends/cuda/device.h"
 #include "tools/cli/commands.h"
 #include "tools/evaluate/statistics.h"
 #include "tools/models/model.h"
+#include "tools/text/table.h"
 
 namespace tileq::cli {
 
@@ -22,6 +24,10 @@ void log(fmt::format_string<Parts...> format, Parts&&... parts) {
 
 // To stdout, at once. Refuses if it cannot be written.
 void print(std::string_view text);
+
+// As `output` names: md for the table, or csv, json or jsonl for the records.
+void print_results(const std::string& output, const Table& table,
+                   const nlohmann::ordered_json& records);
 
 // Calls `parse`, and counts a refusal as bad usage.
 template <class Parse>
@@ -37,10 +43,11 @@ decltype(auto) as_usage(const Parse& parse) {
 std::string read_text_argument(const TextFileArguments& arguments);
 
 cpu::Options cpu_options(const BackendArguments& arguments);
+// Null for the CPU.
+std::shared_ptr<cuda::Device> open_device(const BackendArguments& arguments);
 // Logs what was chosen.
-std::unique_ptr<Backend> open_backend(const BackendArguments& arguments,
-                                      const cpu::Options& options);
 Model load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits);
+void log_activity(const Model& model);
 
 struct Interrupted {
   int signal;

@@ -54,7 +54,10 @@ void add_backend(CLI::App& command, BackendArguments& a) {
       ->transform(one_of({"cpu", "cuda", "cuda-emulated"}));
   command.add_option("--precision", a.precision, "int8 activations, or floats")
       ->transform(one_of({"fast", "exact"}));
-  command.add_option("--n-gpu-layers", a.gpu_layers, "Layers on the GPU (-ngl)");
+  command
+      .add_option("--n-gpu-layers", a.gpu_layers,
+                  "How many of the last layers go to the GPU; -1 for all (-ngl)")
+      ->check(count_from(-1));
   command.add_option("--flash-attn", "Ignored: attention is always tiled (-fa)")->expected(0, 1);
 }
 
@@ -177,7 +180,7 @@ void add_bench_matmul(CLI::App& app) {
   add_list(command, "--shape,--shapes", a.shapes, "Matrices, as ROWSxCOLUMNS");
   add_list(command, "-n,--tokens", a.tokens, "Token counts")->check(count_from(1));
   command.add_option("--method", a.method, "Force a kernel, where the type has it")
-      ->transform(one_of({"auto", "direct", "folded", "float"}));
+      ->transform(one_of({"auto", "direct", "folded", "float", "cublas"}));
   command
       .add_option("--memory", a.mebibytes,
                   "MiB of copies to rotate through; set it well above the cache")

@@ -90,6 +90,7 @@ void perplexity(const PerplexityArguments& arguments) {
   print("\n");
   log("{:.1f} s, {:.0f} tokens/s", watch.seconds(),
       static_cast<double>(count * chunks.context) / watch.seconds());
+  log_activity(model);
   if (scores.clipped > 0) {
     log("warning: {} true tokens lie below what the base file holds, so PPL(base) is too low",
         scores.clipped);

@@ -71,6 +71,7 @@ void generate(const GenerateArguments& arguments) {
   print_text(pending + "\n");
   log("{} tokens in {:.2f} s{}", generated, watch.seconds(),
       generated < count && position == context ? "; the context is full" : "");
+  log_activity(model);
 }
 
 }  // namespace tileq::cli

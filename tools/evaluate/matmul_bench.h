@@ -1,11 +1,9 @@
 #pragma once
 
-#include <memory>
+#include <functional>
 #include <span>
-#include <vector>
+#include <string_view>
 
-#include "backends/cpu/backend.h"
-#include "base/buffer.h"
 #include "ggml/backend.h"
 
 namespace tileq {
@@ -15,38 +13,32 @@ Tensor gaussian_matrix(const Format& format, int64_t rows, int64_t columns, int 
                        uint32_t seed = 1);
 
 // The RMS difference from an fp64 product of the decoded weights, over the RMS of that product, for
-// Gaussian activations and at least 4096 outputs. The program's result must be `matrix` times its
+// Gaussian activations and at least 4096 outputs. What is measured must yield `matrix` times its
 // input.
+using Multiply = std::function<std::span<const float>(std::span<const float> x)>;
+double relative_error(const Multiply& multiply, const Tensor& matrix, int64_t tokens);
 double relative_error(Program& program, const Tensor& matrix, int64_t tokens);
 
-// One matrix, in enough copies to outgrow the cache.
-class MatmulBench {
- public:
-  MatmulBench(const Backend& backend, Tensor matrix, int64_t max_tokens, int64_t total_bytes);
+struct BenchSize {
+  int64_t tokens = 1;  // At most.
+  int64_t bytes = 1;   // Of all the copies together: enough to outgrow the cache.
 
-  // Of one product, with the quantizing of its activations, averaged over the copies.
-  double seconds(int64_t tokens);
-  double error(int64_t tokens) { return relative_error(*program_, matrix_, tokens); }
-
- private:
-  Tensor matrix_;
-  int64_t copies_;
-  std::vector<float> input_;
-  std::unique_ptr<Program> program_;
+  int64_t copies(const Tensor& matrix) const;
 };
 
-// What the CPU can do at best, with all the threads together. Each call measures afresh.
-class CpuCeilings {
+// One matrix, in many copies. The matrix has to outlive it. Each call measures afresh.
+class MatmulBench {
  public:
-  CpuCeilings(const cpu::Options& options, int64_t bytes);
+  virtual ~MatmulBench() = default;
 
-  // A multiply-add is two operations.
-  double operations_per_second(cpu::Method method) const;
-  double bytes_per_second() const;
+  virtual std::string_view method(int64_t tokens) const = 0;
+  virtual double error(int64_t tokens) = 0;
+  // Of one product, with the rounding of its activations, averaged over the copies.
+  virtual double seconds(int64_t tokens) = 0;
 
- private:
-  cpu::Options options_;
-  Buffer memory_;
+  // What the hardware can do in a second at best. A multiply-add is two operations.
+  virtual double ceiling_of_operations(int64_t tokens) = 0;
+  virtual double ceiling_of_bytes() = 0;
 };
 
 }  // namespace tileq

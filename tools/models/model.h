@@ -25,6 +25,7 @@ class Model {
   int64_t vocabulary() const { return vocabulary_; }
   const Limits& limits() const { return limits_; }
   Program::Memory memory() const { return program_->memory(); }
+  std::string activity() const { return program_->activity(); }
 
  private:
   Limits limits_;

@@ -28,6 +28,7 @@ class ModelGraphBuilder {
       angles_ = graph_.angles(rope_frequencies());
     }
     for (int64_t layer = 0; layer < shape_.layers; ++layer) {
+      graph_.begin_layer(x);
       const std::string prefix = concat("blk.", layer, '.');
       NodeId attended = attention(prefix, norm(prefix + "attn_norm", x, shape_.width));
       // Once the last keys and values are stored, only the tokens with outputs matter.

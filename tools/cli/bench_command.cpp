@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <charconv>
 #include <ctime>
 
 #include <fmt/chrono.h>
@@ -7,8 +6,8 @@
 
 #include "tools/checkpoint/checkpoint.h"
 #include "tools/cli/common.h"
-#include "tools/evaluate/matmul_bench.h"
 #include "tools/evaluate/model_bench.h"
+#include "tools/models/architecture.h"
 #include "tools/models/model_graph.h"
 #include "tools/text/table.h"
 
@@ -16,15 +15,6 @@ namespace tileq::cli {
 namespace {
 
 using Record = nlohmann::ordered_json;
-
-void print_results(const std::string& output, const Table& table, const Record& records) {
-  if (output == "md") print(table.markdown());
-  if (output == "csv") print(to_csv(records));
-  if (output == "json") print(to_json(records));
-  if (output == "jsonl") {
-    for (const Record& record : records) print(to_json(record, -1));
-  }
-}
 
 std::vector<SpeedTest> list_tests(const BenchArguments& arguments) {
   if (arguments.both.size() % 2 != 0) throw UsageError("-pg takes two numbers: PP,TG");
@@ -53,11 +43,16 @@ std::string model_type(const ModelData& data) {
 // llama-bench's fields, and two of ours.
 Record describe_run(const BenchArguments& arguments, const std::string& path, const ModelData& data,
                     int threads, int64_t micro_batch) {
+  const auto device = open_device(arguments);
+  const int64_t layers = Hyperparameters::read(data.metadata).layers;
+  const int64_t wanted = arguments.gpu_layers < 0 ? layers : arguments.gpu_layers;
+  const int64_t gpu_layers = device ? std::min(wanted, layers) : 0;
+  const char* on_device = arguments.backend == "cuda" ? "CUDA" : "CUDA (emulated)";
   return {{"build_commit", "tileq " TILEQ_VERSION},
           {"build_number", 0},
           {"cpu_info", cpu_name()},
-          {"gpu_info", ""},
-          {"backends", "CPU"},
+          {"gpu_info", device ? device->info().name : ""},
+          {"backends", gpu_layers > 0 ? on_device : "CPU"},
           {"isa", isa_name(default_isa())},
           {"precision", arguments.precision},
           {"model_filename", path},
@@ -69,7 +64,7 @@ Record describe_run(const BenchArguments& arguments, const std::string& path, co
           {"n_threads", threads},
           {"type_k", "f16"},
           {"type_v", "f16"},
-          {"n_gpu_layers", 0},
+          {"n_gpu_layers", gpu_layers},
           {"flash_attn", true}};
 }
 
@@ -110,74 +105,6 @@ Table bench_table(const Record& records) {
   return table;
 }
 
-struct MatmulCase {
-  const Format* format;
-  int64_t rows = 0;
-  int64_t columns = 0;
-};
-
-MatmulCase parse_case(const std::string& type, const std::string& shape) {
-  MatmulCase result{&format_named(type)};
-  const char* end = shape.data() + shape.size();
-  const char* cross = std::from_chars(shape.data(), end, result.rows).ptr;
-  if (*cross != 'x' || std::from_chars(cross + 1, end, result.columns).ptr != end) {
-    fail("the shape '", shape, "' is not ROWSxCOLUMNS");
-  }
-  check_shape({shape, result.format, {result.columns, result.rows}, {}});
-  return result;
-}
-
-// The ceilings are measured beside every repetition, because a shared machine's change by the
-// minute.
-Record measure_case(const MatmulCase& test, int64_t tokens, cpu::Method method, int repetitions,
-                    MatmulBench& bench, const CpuCeilings& ceilings) {
-  const double error = bench.error(tokens);
-  std::vector<double> seconds;
-  std::vector<double> operation_ceilings;
-  std::vector<double> byte_ceilings;
-  for (int i = 0; i < repetitions; ++i) {
-    operation_ceilings.push_back(ceilings.operations_per_second(method));
-    byte_ceilings.push_back(ceilings.bytes_per_second());
-    seconds.push_back(bench.seconds(tokens));
-  }
-  const double time = median(seconds);
-  const double operations =
-      2.0 * static_cast<double>(test.rows * test.columns) * static_cast<double>(tokens) / time;
-  const double bytes = static_cast<double>(test.rows * test.format->row_bytes(test.columns)) / time;
-  return {{"type", test.format->name},
-          {"rows", test.rows},
-          {"columns", test.columns},
-          {"tokens", tokens},
-          {"method", cpu::method_name(method)},
-          {"microseconds", 1e6 * time},
-          {"spread", (std::ranges::max(seconds) - std::ranges::min(seconds)) / time},
-          {"gops", operations / 1e9},
-          {"gbps", bytes / 1e9},
-          {"error", error},
-          {"ceiling_gops", median(operation_ceilings) / 1e9},
-          {"ceiling_gbps", median(byte_ceilings) / 1e9},
-          {"share_of_gops", operations / median(operation_ceilings)},
-          {"share_of_gbps", bytes / median(byte_ceilings)}};
-}
-
-Table matmul_table(const Record& records) {
-  Table table({"type", "shape", "tokens:", "method",
-               "µs:", "spread:", "GOP/s:", "of ceiling:", "GB/s:", "of a read:", "error:"});
-  for (const Record& record : records) {
-    const auto number = [&](const char* key, int digits) {
-      return fmt::format("{:.{}f}", record[key].get<double>(), digits);
-    };
-    const auto percent = [&](const char* key, int digits) {
-      return fmt::format("{:.{}f}%", 100 * record[key].get<double>(), digits);
-    };
-    table.add({record["type"], record["rows"].dump() + "x" + record["columns"].dump(),
-               record["tokens"].dump(), record["method"], number("microseconds", 0),
-               percent("spread", 0), number("gops", 0), percent("share_of_gops", 0),
-               number("gbps", 1), percent("share_of_gbps", 0), percent("error", 5)});
-  }
-  return table;
-}
-
 }  // namespace
 
 void bench(const BenchArguments& arguments) {
@@ -202,50 +129,17 @@ void bench(const BenchArguments& arguments) {
         backend.threads = threads;
         Model model = load_model(
             data, backend, {std::min({micro_batch, arguments.batch, longest_prompt}), 1, context});
+        const Record run = describe_run(arguments, path, data, threads, micro_batch);
         for (const SpeedTest& test : tests) {
-          records.push_back(describe_run(arguments, path, data, threads, micro_batch));
+          records.push_back(run);
           add_timings(test, time_test(model, test, arguments.repetitions), records.back());
           log("{}: {:.2f} t/s", test.name(), records.back()["avg_ts"].get<double>());
         }
+        log_activity(model);
       }
     }
   }
   print_results(arguments.output, bench_table(records), records);
-}
-
-void bench_matmul(const BenchMatmulArguments& arguments) {
-  std::vector<MatmulCase> cases;
-  for (const std::string& shape : arguments.shapes) {
-    for (const std::string& type : arguments.types) {
-      cases.push_back(as_usage([&] { return parse_case(type, shape); }));
-    }
-  }
-  cpu::Options options = cpu_options(arguments);
-  for (const cpu::Method method :
-       {cpu::Method::kFloat, cpu::Method::kDirect, cpu::Method::kFolded}) {
-    if (cpu::method_name(method) == arguments.method) options.method = method;
-  }
-  const auto backend = open_backend(arguments, options);
-  const int64_t total_bytes = arguments.mebibytes << 20;
-  const CpuCeilings ceilings(options, total_bytes);
-
-  Record records = Record::array();
-  {
-    ProgressBar bar(std::ssize(cases) * std::ssize(arguments.tokens));
-    for (const MatmulCase& test : cases) {
-      MatmulBench bench(*backend,
-                        gaussian_matrix(*test.format, test.rows, test.columns, options.threads),
-                        std::ranges::max(arguments.tokens), total_bytes);
-      for (const int64_t tokens : arguments.tokens) {
-        const cpu::Plan plan =
-            cpu::choose_plan(*test.format, options.isa, options.precision, tokens, options.method);
-        records.push_back(
-            measure_case(test, tokens, plan.method, arguments.repetitions, bench, ceilings));
-        bar.show(std::ssize(records));
-      }
-    }
-  }
-  print_results(arguments.output, matmul_table(records), records);
 }
 
 }  // namespace tileq::cli

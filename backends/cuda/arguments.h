@@ -1,0 +1,223 @@
+// What each kernel is given. Pointers are to device memory, and rows of floats are dense.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "backends/cuda/layout.h"
+
+namespace tileq::cuda {
+
+struct MatrixView {
+  const uint8_t* tiles;
+  const float* row_scales;  // Null unless the format has them.
+  int rows;
+  int columns;
+  int tile_columns;
+  uint32_t table[16];  // level + Layout::offset, a byte for each code.
+};
+
+// Activations are cut like tiles. A record is 128 of one token's, then a scale for each unit.
+// Records run by tile column and then by token. Their size is an odd multiple of 16 bytes, so that
+// neighbouring tokens fall in different banks.
+//
+// Real models have a few activations hundreds of times the size of their neighbours, which int8
+// would round to zero. Such a record has negative scales, and a second one in `remainders`, of what
+// rounding left behind.
+constexpr int record_values_bytes(Method method) {
+  return kTileColumns * (method == Method::kFloat ? 2 : 1);
+}
+constexpr int record_bytes(Method method) { return record_values_bytes(method) + 4 * kTileUnits; }
+
+inline constexpr int kQuantizeWarps = 4;
+
+struct QuantizeArguments {
+  const float* x;
+  uint8_t* records;
+  uint8_t* remainders;
+  int tokens;
+  int columns;
+  int tile_columns;
+  Method method;
+};
+
+// Stream-k: the steps of all patches of the output are dealt to the blocks in consecutive runs that
+// differ in length by one at most. A block that gets part of a patch leaves its sums in one of its
+// two slots of the workspace.
+//
+//   patch:  |0 0 0 0 0|1 1 1 1 1|2 2 2 2 2|
+//   block:  |0 0 0 0|1 1 1 1|2 2 2 2|3 3 3|
+struct WorkSplit {
+  int row_warps;     // A patch has this many strips,
+  int depth_warps;   // and a step this many tile columns.
+  int patch_tokens;  // A multiple of the kernel's stride.
+  int token_patches;
+  int patches;
+  int patch_steps;
+  int blocks;
+  int stages;  // Of the pipeline: 2 to 4.
+
+  constexpr int patch_rows() const { return row_warps * kStripRows; }
+  constexpr int first_row(int patch) const { return patch / token_patches * patch_rows(); }
+  constexpr int first_token(int patch) const { return patch % token_patches * patch_tokens; }
+  constexpr int run() const { return patches * patch_steps / blocks; }
+  constexpr int long_runs() const { return patches * patch_steps % blocks; }
+  constexpr int first_step(int block) const { return block * run() + std::min(block, long_runs()); }
+  constexpr int owner(int step) const {
+    return step < long_runs() * (run() + 1) ? step / (run() + 1) : (step - long_runs()) / run();
+  }
+  constexpr bool splits_patches() const { return long_runs() != 0 || run() % patch_steps != 0; }
+  // In floats.
+  constexpr int64_t slot_at(int block, int patch) const {
+    const int slot = 2 * block + (first_step(block) / patch_steps == patch ? 0 : 1);
+    return int64_t{slot} * patch_tokens * patch_rows();
+  }
+  // Of shared memory, for one tile column.
+  constexpr int column_bytes(int strip_bytes, Method method) const {
+    return row_warps * strip_bytes + patch_tokens * record_bytes(method);
+  }
+};
+
+// out[token][row] = dot(row of matrix, token's records) + bias[row].
+struct MatmulArguments {
+  MatrixView matrix;
+  const uint8_t* records;
+  const uint8_t* remainders;
+  const float* bias;  // Or null.
+  float* out;
+  float* workspace;
+  int tokens;
+  WorkSplit split;
+};
+
+inline constexpr int kTableBytes = sizeof(MatrixView::table);  // At the start of shared memory.
+inline constexpr int kGemvTokens = 2;
+inline constexpr int kGemvWarps = 16;
+inline constexpr int kTileKernelWarps = 8;
+inline constexpr int kFewTokens = 16;
+
+// The most tokens that share one unpacking of a tile. Their sums have to fit in registers.
+constexpr int most_tokens(Method method) { return method == Method::kFolded ? 128 : 64; }
+// Tokens are skipped or swept this many at a time.
+constexpr int token_stride(int kernel_tokens) { return kernel_tokens == kFewTokens ? 8 : 32; }
+
+// The whole matrix as fp16 rows, padded like the tiles. Only benchmarks' baseline wants it.
+struct DequantizeArguments {
+  MatrixView matrix;
+  uint16_t* out;
+};
+
+// What changes from run to run is read from memory, so that a recording can be replayed: the
+// position of the first token, and then the token ids.
+using RunState = const int32_t*;
+
+struct EmbedArguments {
+  MatrixView matrix;
+  Layout layout;
+  RunState state;
+  bool by_position;
+  float* out;
+};
+
+inline constexpr int kNormWarps = 16;
+
+struct NormArguments {
+  const float* x;
+  const float* gain;
+  const float* bias;  // Or null.
+  float* out;
+  int length;
+  float epsilon;
+  bool centered;
+};
+
+// Kernels that make each value of a row on its own take a block for each row and each piece.
+inline constexpr int kPieceThreads = 128;
+inline constexpr int kPieceColumns = 4 * kPieceThreads;
+
+enum class Function { kCopy, kAdd, kGelu, kSwiglu, kToHalf };
+
+struct MapArguments {
+  const float* a;
+  const float* b;
+  void* out;
+  int width;
+  int a_stride;
+  Function function;
+};
+
+struct AnglesArguments {
+  const float* frequencies;
+  RunState state;
+  float* out;
+  int pairs;
+};
+
+struct RopeArguments {
+  const float* x;
+  const float* angles;
+  float* out;
+  int width;
+  int pairs;
+  bool adjacent_pairs;
+};
+
+inline constexpr int kAttentionWarps = 4;
+inline constexpr int kAttentionPositions = 32;  // At a time.
+inline constexpr int kMaxHeadSize = 256;
+
+// The cache is [key head][position][padded_size] of fp16. It starts zeroed and stays finite, so
+// what lies beyond the last position can be multiplied by zero.
+struct AttentionArguments {
+  const float* queries;
+  const float* keys;
+  const float* values;
+  uint16_t* key_cache;
+  uint16_t* value_cache;
+  RunState state;
+  float* out;
+  float* workspace;  // [split][token][head] of head_size sums, their largest score and total.
+  int tokens;
+  int heads;
+  int key_heads;
+  int head_size;
+  int padded_size;  // 64, 128 or 256.
+  int positions;    // A multiple of kAttentionPositions.
+  int query_warps;  // Each takes 16 queries that share a key head.
+  int splits;       // Of the positions, among blocks.
+  float score_scale;
+};
+
+constexpr int attention_pitch(int padded_size) { return 2 * padded_size + 16; }
+constexpr int attention_shared_bytes(int padded_size, int query_warps) {
+  return (2 * 16 * query_warps + 4 * kAttentionPositions) * attention_pitch(padded_size);
+}
+
+// Each warp issues kSpinProducts int8 or fp16 mma instructions a round, and nothing else.
+inline constexpr int kSpinProducts = 8;
+struct SpinArguments {
+  uint32_t* out;
+  int rounds;
+  bool halves;
+};
+
+// One warp applies a primitive to 12 words for each lane, and writes 4 for each.
+enum class Primitive {
+  kPermute,
+  kDot4,
+  kHalves,
+  kShuffleAndBallot,
+  kMmaInt8K16,
+  kMmaInt8K32,
+  kMmaHalves,
+  kLoadMatrices,
+  kLoadMatricesTransposed,
+  kApproximations,
+};
+struct ProbeArguments {
+  const uint32_t* in;
+  uint32_t* out;
+  Primitive primitive;
+};
+
+}  // namespace tileq::cuda

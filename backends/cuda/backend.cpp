@@ -1,0 +1,94 @@
+#include "backends/cuda/backend.h"
+
+#include <cmath>
+#include <random>
+#include <set>
+
+#include "backends/cpu/backend.h"
+#include "backends/cuda/program.h"
+#include "base/error.h"
+#include "quants/encode.h"
+
+namespace tileq::cuda {
+namespace {
+
+// Ragged, and large enough for several steps, warps and blocks.
+constexpr int64_t kRows = 40;
+constexpr int64_t kColumns = 768;
+constexpr int64_t kTokenCounts[] = {1, 11, 70};
+constexpr int64_t kMostTokens = 70;
+
+// Several times what rounding costs, and far less than any misplaced value does.
+constexpr double kMostError = 0.03;
+
+std::vector<float> noise(int64_t count, std::mt19937& engine) {
+  std::normal_distribution<float> distribution;
+  std::vector<float> values(count);
+  for (float& value : values) value = distribution(engine);
+  return values;
+}
+
+void check_against_cpu(const std::shared_ptr<Device>& device, const Format& format,
+                       const Choices& choices) {
+  std::mt19937 engine(1);
+  std::vector<uint8_t> bytes(kRows * format.row_bytes(kColumns));
+  Encoder(format, kColumns, {.effort = 0}).encode(noise(kRows * kColumns, engine), bytes.data());
+  const Tensor matrix = tensor_in_memory("check", format, {kColumns, kRows}, std::move(bytes));
+  Graph graph;
+  graph.matmul({&matrix}, graph.input(kColumns));
+  const Limits limits{kMostTokens, 1, kMostTokens};
+  const auto on_cpu =
+      cpu::make_backend({.threads = 1, .precision = Precision::kExact})->compile(graph, limits);
+  const auto on_device = compile(device, graph, limits, choices, 1);
+  for (const int64_t tokens : kTokenCounts) {
+    const std::vector<float> x = noise(tokens * kColumns, engine);
+    const auto expected = on_cpu->run({.count = tokens, .rows = x});
+    const auto actual = on_device->run({.count = tokens, .rows = x});
+    double difference = 0;
+    double total = 0;
+    for (size_t i = 0; i < expected.size(); ++i) {
+      difference += std::pow(actual[i] - expected[i], 2);
+      total += std::pow(expected[i], 2);
+    }
+    if (const double error = std::sqrt(difference / total); !(error <= kMostError)) {
+      fail(device->info().name, " disagrees with the CPU, so it will not be used: ", format.name,
+           " times ", tokens, " tokens is off by ", 100 * error, '%');
+    }
+  }
+}
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(std::shared_ptr<Device> device, const Choices& choices, int threads)
+      : device_(std::move(device)), choices_(choices), threads_(threads) {}
+
+  std::string description() const override {
+    return concat(device_->info().name, ", ", device_->info().multiprocessors, " multiprocessors, ",
+                  choices_.precision == Precision::kExact ? "exact" : "fast", " precision");
+  }
+
+  std::unique_ptr<Program> compile(const Graph& graph, const Limits& limits) const override {
+    for (const Node& node : graph.nodes()) {
+      const auto* matmul = std::get_if<op::Matmul>(&node.op);
+      if (matmul == nullptr || checked_.contains(matmul->matrix->format)) continue;
+      check_against_cpu(device_, *matmul->matrix->format, choices_);
+      checked_.insert(matmul->matrix->format);
+    }
+    return cuda::compile(device_, graph, limits, choices_, threads_);
+  }
+
+ private:
+  std::shared_ptr<Device> device_;
+  Choices choices_;
+  int threads_;
+  mutable std::set<const Format*> checked_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(std::shared_ptr<Device> device, const Choices& choices,
+                                      int threads) {
+  return std::make_unique<CudaBackend>(std::move(device), choices, threads);
+}
+
+}  // namespace tileq::cuda

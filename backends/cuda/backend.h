@@ -1,0 +1,17 @@
+#pragma once
+
+#include <memory>
+
+#include "backends/cuda/plan.h"
+#include "base/parallel.h"
+#include "ggml/backend.h"
+
+namespace tileq::cuda {
+
+// Before it first multiplies by a format, it checks a few small products against the CPU, and
+// refuses a device that disagrees. Results repeat to the bit on one kind of device. `threads` pack
+// the weights.
+std::unique_ptr<Backend> make_backend(std::shared_ptr<Device> device, const Choices& choices = {},
+                                      int threads = default_threads());
+
+}  // namespace tileq::cuda

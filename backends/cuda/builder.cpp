@@ -1,0 +1,74 @@
+#include "backends/cuda/step.h"
+#include "base/arithmetic.h"
+
+namespace tileq::cuda {
+
+std::shared_ptr<const Matrix> Builder::matrix(const Tensor& tensor) {
+  std::shared_ptr<Matrix>& held = matrices_[&tensor];
+  if (!held) {
+    held = std::make_shared<Matrix>(tensor);
+    load_order_.push_back(&tensor);
+  }
+  return held;
+}
+
+std::shared_ptr<Reservation> Builder::reserve(int64_t bytes, int64_t Program::Memory::*account) {
+  pending_.push_back({std::make_shared<Reservation>(Reservation{bytes}), account});
+  return pending_.back().reservation;
+}
+
+std::shared_ptr<const Reservation> Builder::floats(std::vector<float> values) {
+  auto reservation =
+      reserve(std::ssize(values) * int64_t{sizeof(float)}, &Program::Memory::weights);
+  pending_.back().values = std::move(values);
+  return reservation;
+}
+
+std::shared_ptr<const Reservation> Builder::vector(const Tensor* tensor) {
+  return floats(finite_vector(tensor));
+}
+
+std::shared_ptr<const Reservation> Builder::zeroed_cache(int64_t bytes) {
+  return reserve(bytes, &Program::Memory::cache);
+}
+
+std::shared_ptr<const Reservation> Builder::buffer(int64_t bytes) {
+  return reserve(bytes, &Program::Memory::buffers);
+}
+
+std::shared_ptr<const Reservation> Builder::scratch(int64_t bytes) {
+  if (!scratch_) scratch_ = reserve(0, &Program::Memory::buffers);
+  scratch_->bytes = std::max(scratch_->bytes, bytes);
+  return scratch_;
+}
+
+Program::Memory Builder::load(int threads) {
+  Program::Memory memory{.buffers = multiplier_.bytes()};
+  for (const auto& [tensor, matrix] : matrices_) memory.weights += matrix->bytes();
+  for (const Pending& each : pending_) memory.*each.account += each.reservation->bytes;
+  const int64_t total = memory.weights + memory.cache + memory.buffers;
+  if (const int64_t free = device_.free_bytes(); total > free) {
+    const auto mebibytes = [](int64_t bytes) { return concat(ceil_div(bytes, 1 << 20), " MiB"); };
+    fail("this needs ", mebibytes(total), " on the GPU (weights ", mebibytes(memory.weights),
+         ", KV cache ", mebibytes(memory.cache), ", buffers ", mebibytes(memory.buffers), "), but ",
+         device().name, " has ", free >> 20,
+         " MiB free; use fewer layers on it, a shorter context or a smaller batch");
+  }
+
+  multiplier_.allocate();
+  for (const Pending& each : pending_) {
+    Reservation& reservation = *each.reservation;
+    if (reservation.bytes == 0) continue;
+    reservation.memory = device_.allocate(reservation.bytes);
+    if (each.account == &Program::Memory::cache) {
+      device_.clear(reservation.memory.get(), reservation.bytes);
+    } else if (!each.values.empty()) {
+      device_.upload(reservation.memory.get(), each.values.data(), reservation.bytes);
+    }
+  }
+  for (const Tensor* tensor : load_order_) matrices_[tensor]->upload(*tensor, device_, threads);
+  device_.finish();
+  return memory;
+}
+
+}  // namespace tileq::cuda

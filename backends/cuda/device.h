@@ -1,0 +1,93 @@
+// All that the backend asks of a GPU or of its emulator.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "backends/cuda/kernel_table.h"
+
+namespace tileq::cuda {
+
+struct DeviceInfo {
+  std::string name;
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // The most for one block.
+};
+
+struct Grid {
+  int64_t x = 1;
+  int64_t y = 1;
+  int64_t z = 1;
+};
+
+struct Launch {
+  Grid grid;
+  int threads = 0;
+  int shared_bytes = 0;
+};
+
+// Freed with its last owner. It may outlive its device.
+using Allocation = std::shared_ptr<uint8_t>;
+
+// By kernel name.
+using LaunchCounts = std::map<std::string_view, int64_t>;
+
+// Work is queued in order, and done by the time finish() returns. One thread at a time.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+  virtual const KernelTable& kernels() const = 0;
+  virtual int64_t free_bytes() const = 0;
+
+  // Aligned to 256 bytes, and not cleared.
+  virtual Allocation allocate(int64_t bytes) = 0;
+  // Host memory that downloads reach at full speed.
+  virtual Allocation allocate_on_host(int64_t bytes) = 0;
+  virtual void clear(void* to, int64_t bytes) = 0;
+  // `from` may be reused as soon as this returns.
+  virtual void upload(void* to, const void* from, int64_t bytes) = 0;
+  virtual void download(void* to, const void* from, int64_t bytes) = 0;
+  virtual void copy(void* to, const void* from, int64_t bytes) = 0;
+  virtual void finish() = 0;
+
+  template <class Arguments>
+  void launch(const Kernel<Arguments>& kernel, const Launch& shape, const Arguments& arguments) {
+    ++launch_counts_[kernel.name];
+    launch_code(kernel, shape, &arguments, sizeof(arguments));
+  }
+
+  // Captures what `launches` queues, as a CUDA graph, instead of running it. Calling the result
+  // queues it all, with the same arguments.
+  std::function<void()> record(const std::function<void()>& launches) {
+    LaunchCounts earlier = std::exchange(launch_counts_, {});
+    auto replay = capture(launches);
+    return [this, replay, counts = std::exchange(launch_counts_, std::move(earlier))] {
+      for (const auto& [name, count] : counts) launch_counts_[name] += count;
+      replay();
+    };
+  }
+
+  // Since the device was opened, or the caller last reset them.
+  LaunchCounts& launch_counts() { return launch_counts_; }
+
+  // The cudaStream_t, for other libraries. Null on the emulator.
+  virtual void* stream() const = 0;
+
+ private:
+  virtual void launch_code(const KernelCode& code, const Launch& shape, const void* arguments,
+                           size_t bytes) = 0;
+  virtual std::function<void()> capture(const std::function<void()>& launches) = 0;
+
+  LaunchCounts launch_counts_;
+};
+
+// The first GPU that CUDA_VISIBLE_DEVICES leaves. Refuses, with the reason, if it cannot be used.
+std::shared_ptr<Device> open_gpu();
+
+}  // namespace tileq::cuda

@@ -1,0 +1,129 @@
+#include "backends/cuda/device.h"
+
+#include <cuda_runtime_api.h>
+
+#include <set>
+
+#include "base/error.h"
+
+namespace tileq::cuda {
+namespace {
+
+template <class... Parts>
+void check(cudaError_t status, const Parts&... action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the next user of the runtime would inherit it.
+  fail("CUDA cannot ", action..., ": ", cudaGetErrorString(status));
+}
+
+std::string version_text(int version) { return concat(version / 1000, '.', version % 1000 / 10); }
+
+DeviceInfo choose_device() {
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "find the driver's version");
+  if (driver == 0) fail("there is no NVIDIA driver on this machine");
+  if (driver / 1000 < CUDART_VERSION / 1000) {
+    fail("the NVIDIA driver supports CUDA ", version_text(driver),
+         ", but this tileq was built with ", version_text(CUDART_VERSION));
+  }
+  check(cudaSetDevice(0), "use a GPU");
+  cudaDeviceProp properties;
+  check(cudaGetDeviceProperties(&properties, 0), "describe the GPU");
+  const std::string name =
+      concat(properties.name, " (sm_", properties.major, properties.minor, ')');
+  if (properties.major < 8) fail(name, " is too old: the kernels need sm_80 or later");
+  return {name, properties.multiProcessorCount,
+          static_cast<int>(properties.sharedMemPerBlockOptin)};
+}
+
+class Gpu final : public Device {
+ public:
+  Gpu() {
+    cudaStream_t stream = nullptr;
+    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+    stream_.reset(stream, cudaStreamDestroy);
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+  const KernelTable& kernels() const override { return kernels_; }
+  void* stream() const override { return stream_.get(); }
+
+  int64_t free_bytes() const override {
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "measure the GPU's memory");
+    return static_cast<int64_t>(free);
+  }
+
+  Allocation allocate(int64_t bytes) override {
+    void* start = nullptr;
+    check(cudaMalloc(&start, bytes), "allocate ", bytes, " bytes on ", info_.name);
+    return {static_cast<uint8_t*>(start), cudaFree};
+  }
+  Allocation allocate_on_host(int64_t bytes) override {
+    void* start = nullptr;
+    check(cudaMallocHost(&start, bytes), "pin ", bytes, " bytes of host memory");
+    return {static_cast<uint8_t*>(start), cudaFreeHost};
+  }
+
+  void clear(void* to, int64_t bytes) override {
+    check(cudaMemsetAsync(to, 0, bytes, stream_.get()), "clear memory");
+  }
+  // The runtime stages pageable memory before it returns.
+  void upload(void* to, const void* from, int64_t bytes) override {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream_.get()), "upload");
+  }
+  void download(void* to, const void* from, int64_t bytes) override {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream_.get()), "download");
+  }
+  void copy(void* to, const void* from, int64_t bytes) override {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_.get()), "copy");
+  }
+  void finish() override { check(cudaStreamSynchronize(stream_.get()), "finish its work"); }
+
+ private:
+  void launch_code(const KernelCode& code, const Launch& shape, const void* arguments,
+                   size_t /*bytes*/) override {
+    if (prepared_.insert(code.entry).second) {
+      check(cudaFuncSetAttribute(code.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 info_.shared_bytes),
+            "load the kernel '", code.name, "' on ", info_.name);
+    }
+    const Grid& grid = shape.grid;
+    void* only = const_cast<void*>(arguments);
+    check(cudaLaunchKernel(code.entry, dim3(grid.x, grid.y, grid.z), dim3(shape.threads), &only,
+                           shape.shared_bytes, stream_.get()),
+          "launch the kernel '", code.name, '\'');
+  }
+
+  std::function<void()> capture(const std::function<void()>& launches) override {
+    check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed), "record a graph");
+    std::exception_ptr thrown;
+    try {
+      launches();
+    } catch (...) {
+      thrown = std::current_exception();
+    }
+    cudaGraph_t graph = nullptr;
+    const cudaError_t ended = cudaStreamEndCapture(stream_.get(), &graph);
+    const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> owner(graph, cudaGraphDestroy);
+    if (thrown) std::rethrow_exception(thrown);
+    check(ended, "record a graph");
+    cudaGraphExec_t ready = nullptr;
+    check(cudaGraphInstantiateWithFlags(&ready, graph, 0), "prepare a graph");
+    return [stream = stream_, held = std::shared_ptr<CUgraphExec_st>(ready, cudaGraphExecDestroy)] {
+      check(cudaGraphLaunch(held.get(), stream.get()), "replay a graph");
+    };
+  }
+
+  DeviceInfo info_ = choose_device();
+  KernelTable kernels_ = hardware::kernel_table();
+  std::shared_ptr<CUstream_st> stream_;
+  std::set<const void*> prepared_;
+};
+
+}  // namespace
+
+std::shared_ptr<Device> open_gpu() { return std::make_shared<Gpu>(); }
+
+}  // namespace tileq::cuda

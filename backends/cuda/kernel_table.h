@@ -1,0 +1,47 @@
+// The kernels, as compiled for one kind of device.
+#pragma once
+
+#include "backends/cuda/arguments.h"
+
+namespace tileq::cuda {
+
+struct KernelCode {
+  const char* name = nullptr;
+  const void* entry = nullptr;
+  int most_threads = 0;
+};
+
+template <class Arguments>
+struct Kernel : KernelCode {};
+
+struct KernelTable {
+  Kernel<QuantizeArguments> quantize;
+  Kernel<MatmulArguments> (*gemv)(const Layout& layout);
+  // For up to kFewTokens tokens, or else most_tokens(). There is no folded kernel for few.
+  Kernel<MatmulArguments> (*direct)(const Layout& layout, bool few);
+  Kernel<MatmulArguments> (*folded)(const Layout& layout);
+  Kernel<MatmulArguments> (*halves)(const Layout& layout, bool few);
+  Kernel<MatmulArguments> add_partial_sums;
+
+  Kernel<EmbedArguments> embed;
+  Kernel<NormArguments> norm;
+  Kernel<MapArguments> map;
+  Kernel<AnglesArguments> angles;
+  Kernel<RopeArguments> rope;
+  Kernel<AttentionArguments> store_in_cache;
+  Kernel<AttentionArguments> (*attend)(int padded_size);
+  Kernel<AttentionArguments> merge_attention;
+
+  Kernel<DequantizeArguments> (*dequantize)(const Layout& layout);
+  Kernel<SpinArguments> spin;
+  Kernel<ProbeArguments> probe;
+};
+
+namespace hardware {
+KernelTable kernel_table();
+}
+namespace emulator {
+KernelTable kernel_table();
+}
+
+}  // namespace tileq::cuda

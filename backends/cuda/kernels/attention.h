@@ -1,0 +1,253 @@
+// Attention on tensor cores, 32 positions at a time, with a running softmax.
+//
+// The queries that share a key head are numbered by token and then by head, and a warp takes 16 of
+// them, so even one token reads each key once. When that makes too few blocks, they split the
+// positions, and a second kernel merges their results.
+#pragma once
+
+#include "backends/cuda/kernels/simt.h"
+#include "base/half.h"
+
+namespace tileq::cuda::TILEQ_TARGET {
+
+// NaN becomes finite too.
+TILEQ_DEVICE float within_half(float value) { return fminf(fmaxf(value, -kMaxHalf), kMaxHalf); }
+
+// For EachValue.
+struct StoreInCache {
+  using Arguments = AttentionArguments;
+  static constexpr const char* kName = "store in cache";
+  static TILEQ_DEVICE int width(const Arguments& a) { return a.key_heads * a.head_size; }
+
+  static TILEQ_DEVICE void at(const Arguments& a, int64_t token, int column) {
+    const int64_t from = token * width(a) + column;
+    const int64_t row =
+        int64_t{column / a.head_size} * a.positions + load<int32_t>(a.state) + token;
+    const int64_t to = row * a.padded_size + column % a.head_size;
+    const uint32_t both = pack_halves(within_half(load<float>(a.keys + from)),
+                                      within_half(load<float>(a.values + from)));
+    store(a.key_cache + to, static_cast<uint16_t>(both));
+    store(a.value_cache + to, static_cast<uint16_t>(both >> 16));
+  }
+};
+
+// Scores are in units of log 2, and above this. It is finite so that differences are never NaN.
+inline constexpr float kLeastScore = -1e30F;
+
+template <int kSize>
+class QueryBlock {
+  static constexpr int kPitch = attention_pitch(kSize);
+  static constexpr int kPositions = kAttentionPositions;
+
+ public:
+  TILEQ_DEVICE explicit QueryBlock(const AttentionArguments& a)
+      : a_(a),
+        sharing_(a.heads / a.key_heads),
+        first_query_(block_x() * 16 * a.query_warps),
+        queries_(std::min(16 * a.query_warps, a.tokens * sharing_ - first_query_)),
+        position_(load<int32_t>(a.state)) {}
+
+  TILEQ_DEVICE void run() {
+    const int steps = position_of(queries_ - 1) / kPositions + 1;
+    const int share = (steps + a_.splits - 1) / a_.splits;
+    const int first = block_z() * share;
+    const int end = std::min(steps, first + share);
+    if (first < end) {
+      fetch(first);
+      stage_queries();
+    }
+    TILEQ_ROLLED
+    for (int step = first; step < end; ++step) {
+      wait_copies<0>();
+      sync_block();
+      if (step + 1 < end) fetch(step + 1);
+      if (16 * warp_index() < queries_) attend(step);
+    }
+    if (16 * warp_index() < queries_) write();
+  }
+
+ private:
+  TILEQ_DEVICE int position_of(int query) const {
+    return position_ + (first_query_ + query) / sharing_;
+  }
+  // Among all tokens' heads.
+  TILEQ_DEVICE int64_t head_of(int query) const {
+    const int index = first_query_ + query;
+    return int64_t{index / sharing_} * a_.heads + block_y() * sharing_ + index % sharing_;
+  }
+  // Shared memory has two stages of keys and values, and then each warp's queries.
+  static TILEQ_DEVICE uint8_t* keys(int step) {
+    return shared_memory() + step % 2 * 2 * kPositions * kPitch;
+  }
+  static TILEQ_DEVICE uint8_t* values(int step) { return keys(step) + kPositions * kPitch; }
+  static TILEQ_DEVICE uint8_t* query_row(int query) {
+    return shared_memory() + (4 * kPositions + query / 16 * 32 + query % 16) * kPitch;
+  }
+
+  TILEQ_DEVICE void fetch(int step) const {
+    const int64_t first = (int64_t{block_y()} * a_.positions + step * kPositions) * kSize;
+    TILEQ_UNROLLED
+    for (int i = 0; i < kPositions * kSize; i += 8 * kAttentionWarps * kWarpLanes) {
+      const int element = i + 8 * thread_index();
+      const int at = element / kSize * kPitch + element % kSize * 2;
+      copy_async(keys(step) + at, a_.key_cache + first + element);
+      copy_async(values(step) + at, a_.value_cache + first + element);
+    }
+    commit_copies();
+  }
+
+  // Scores can be in the hundreds, where one fp16 would shift the softmax. So a query is the sum of
+  // two, the second 16 rows further on.
+  TILEQ_DEVICE void stage_queries() const {
+    TILEQ_ROLLED
+    for (int query = warp_index(); query < (queries_ + 15) / 16 * 16; query += kAttentionWarps) {
+      const int64_t first = head_of(query) * a_.head_size;
+      TILEQ_UNROLLED
+      for (int i = 0; i < kSize; i += kWarpLanes) {
+        const int j = i + lane_index();
+        const float value = query < queries_ && j < a_.head_size
+                                ? within_half(load<float>(a_.queries + first + j) * a_.score_scale)
+                                : 0;
+        const uint32_t both = pack_halves(value, value - half_to_float(pack_halves(value, 0)));
+        store(query_row(query) + 2 * j, static_cast<uint16_t>(both));
+        store(query_row(query) + 16 * kPitch + 2 * j, static_cast<uint16_t>(both >> 16));
+      }
+    }
+  }
+
+  TILEQ_DEVICE void score(int step, float (&scores)[kPositions / 8][4]) const {
+    const int lane = lane_index();
+    const uint8_t* query = query_row(16 * warp_index() + lane % 16) + lane / 16 * 16;
+    const uint8_t* key = keys(step) + (lane % 8 + lane / 16 * 8) * kPitch + lane / 8 % 2 * 16;
+    TILEQ_UNROLLED
+    for (int at = 0; at < 2 * kSize; at += 32) {
+      const Words<4> parts[2] = {load_matrices(query + at),
+                                 load_matrices(query + 16 * kPitch + at)};
+      TILEQ_UNROLLED
+      for (int n = 0; n < kPositions / 8; n += 2) {
+        const Words<4> k = load_matrices(key + 8 * n * kPitch + at);
+        TILEQ_UNROLLED
+        for (const Words<4>& part : parts) {
+          mma_halves(part, {{k.at[0], k.at[1]}}, scores[n]);
+          mma_halves(part, {{k.at[2], k.at[3]}}, scores[n + 1]);
+        }
+      }
+    }
+  }
+
+  // Turns the scores of query g + 8h into weights, and rescales what came before.
+  TILEQ_DEVICE void weigh(int step, int h, float (&scores)[kPositions / 8][4]) {
+    const int last =
+        position_of(16 * warp_index() + lane_row() + 8 * h) - step * kPositions - 2 * lane_column();
+    float largest = largest_[h];
+    TILEQ_UNROLLED
+    for (int i = 0; i < kPositions / 4; ++i) {
+      float& value = scores[i / 2][2 * h + i % 2];
+      if (i / 2 * 8 + i % 2 > last) value = -INFINITY;
+      largest = fmaxf(largest, value);
+    }
+    largest = max_of_lanes(largest, 4);
+    const float fade = power_of_two(largest_[h] - largest);
+    largest_[h] = largest;
+    totals_[h] *= fade;
+    TILEQ_UNROLLED
+    for (int i = 0; i < kPositions / 4; ++i) {
+      float& value = scores[i / 2][2 * h + i % 2];
+      value = power_of_two(value - largest);
+      totals_[h] += value;
+    }
+    TILEQ_UNROLLED
+    for (int i = 0; i < kSize / 4; ++i) sums_[i / 2][2 * h + i % 2] *= fade;
+  }
+
+  TILEQ_DEVICE void attend(int step) {
+    float scores[kPositions / 8][4] = {};
+    score(step, scores);
+    weigh(step, 0, scores);
+    weigh(step, 1, scores);
+    const uint8_t* value = values(step) + lane_index() % 16 * kPitch + lane_index() / 16 * 16;
+    TILEQ_UNROLLED
+    for (int n = 0; n < kPositions / 8; n += 2) {
+      // Two tiles of sums are laid out like one A operand.
+      const Words<4> weights = {{pack_halves(scores[n][0], scores[n][1]),
+                                 pack_halves(scores[n][2], scores[n][3]),
+                                 pack_halves(scores[n + 1][0], scores[n + 1][1]),
+                                 pack_halves(scores[n + 1][2], scores[n + 1][3])}};
+      TILEQ_UNROLLED
+      for (int d = 0; d < kSize / 8; d += 2) {
+        const Words<4> v = load_matrices_transposed(value + 8 * n * kPitch + 16 * d);
+        mma_halves(weights, {{v.at[0], v.at[1]}}, sums_[d]);
+        mma_halves(weights, {{v.at[2], v.at[3]}}, sums_[d + 1]);
+      }
+    }
+  }
+
+  TILEQ_DEVICE void write() const {
+    const float totals[2] = {sum_of_lanes(totals_[0], 4), sum_of_lanes(totals_[1], 4)};
+    TILEQ_UNROLLED
+    for (int h = 0; h < 2; ++h) {
+      const int query = 16 * warp_index() + lane_row() + 8 * h;
+      if (query >= queries_) continue;
+      const int64_t slot = int64_t{block_z()} * a_.tokens * a_.heads + head_of(query);
+      const bool whole = a_.splits == 1;
+      float* to = whole ? a_.out + slot * a_.head_size : a_.workspace + slot * (a_.head_size + 2);
+      const float scale = whole ? 1 / totals[h] : 1;
+      TILEQ_UNROLLED
+      for (int i = 0; i < kSize / 4; ++i) {
+        const int j = i / 2 * 8 + 2 * lane_column() + i % 2;
+        if (j < a_.head_size) store(to + j, sums_[i / 2][2 * h + i % 2] * scale);
+      }
+      if (!whole && lane_column() == 0) {
+        store(to + a_.head_size, largest_[h]);
+        store(to + a_.head_size + 1, totals[h]);
+      }
+    }
+  }
+
+  const AttentionArguments& a_;
+  int sharing_;
+  int first_query_;
+  int queries_;
+  int position_;
+  float largest_[2] = {kLeastScore, kLeastScore};
+  float totals_[2] = {};
+  float sums_[kSize / 8][4] = {};
+};
+
+// Block (x, y, z) takes some queries of key head y, and split z of their positions.
+template <int kSize>
+struct Attend {
+  using Arguments = AttentionArguments;
+  static constexpr const char* kName = "attend";
+  static constexpr int kThreads = kAttentionWarps * kWarpLanes;
+  static constexpr int kBlocks = 1;
+
+  static TILEQ_DEVICE void run(const Arguments& a) { QueryBlock<kSize>(a).run(); }
+};
+
+// For EachValue, with a head as the row.
+struct MergeAttention {
+  using Arguments = AttentionArguments;
+  static constexpr const char* kName = "merge attention";
+  static TILEQ_DEVICE int width(const Arguments& a) { return a.head_size; }
+
+  static TILEQ_DEVICE void at(const Arguments& a, int64_t head, int j) {
+    const int64_t stride = int64_t{a.tokens} * a.heads * (a.head_size + 2);
+    const float* first = a.workspace + head * (a.head_size + 2);
+    float largest = kLeastScore;
+    for (int split = 0; split < a.splits; ++split) {
+      largest = fmaxf(largest, load<float>(first + split * stride + a.head_size));
+    }
+    float sum = 0;
+    float total = 0;
+    for (int split = 0; split < a.splits; ++split) {
+      const float* part = first + split * stride;
+      const float weight = power_of_two(load<float>(part + a.head_size) - largest);
+      sum = fmaf(weight, load<float>(part + j), sum);
+      total = fmaf(weight, load<float>(part + a.head_size + 1), total);
+    }
+    store(a.out + head * a.head_size + j, sum / total);
+  }
+};
+
+}  // namespace tileq::cuda::TILEQ_TARGET

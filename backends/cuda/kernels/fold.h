@@ -1,0 +1,95 @@
+// Brings each row of a tile under one scale. Lane t takes the whole of unit t of its two rows.
+#pragma once
+
+#include "backends/cuda/kernels/unpacker.h"
+
+namespace tileq::cuda::TILEQ_TARGET {
+
+// Calls emit(h, q, first two, second two) with quad q of row g + 8h as fp16: weight / scale[h] +
+// addend, where the quotient is within +-127.
+template <class L, class Emit>
+TILEQ_DEVICE void fold_codes(const Unpacker<L>& unpacker, const uint8_t* tile, float addend,
+                             float (&scale)[2], const Emit& emit) {
+  constexpr Layout kLayout = L::layout();
+  constexpr int kGroups = kLayout.unit_groups();
+  // A byte under this is the fp16 number 1024 + byte.
+  constexpr uint32_t kExponent = 0x64;
+  constexpr uint32_t kMinusOffsets = (0xE400 + kLayout.offset) * 0x10001U;
+  const UnitScales<L> scales(tile, lane_column());
+  TILEQ_UNROLLED
+  for (int h = 0; h < 2; ++h) {
+    float largest = 0;
+    TILEQ_UNROLLED
+    for (int group = 0; group < kGroups; ++group) {
+      float reach = fabsf(scales.scale[h][group]) * (kLayout.largest_level / 127.0F);
+      if (kLayout.has_minimums) reach = fmaf(fabsf(scales.minimum[h][group]), 1.0F / 127, reach);
+      largest = fmaxf(largest, reach);
+    }
+    scale[h] = max_of_lanes(largest, kTileUnits);
+    const float inverse = reciprocal(fmaxf(scale[h], 0x1p-60F));
+    uint32_t quads[8];
+    unpacker.whole_unit(tile, lane_row() + 8 * h, lane_column(), quads);
+    TILEQ_UNROLLED
+    for (int group = 0; group < kGroups; ++group) {
+      const float ratio = scales.scale[h][group] * inverse;
+      const float start =
+          kLayout.has_minimums ? addend - scales.minimum[h][group] * inverse : addend;
+      const uint32_t ratios = pack_halves(ratio, ratio);
+      const uint32_t starts = pack_halves(start, start);
+      const uint32_t to_level =
+          kMinusOffsets - scales.shifted[h][group] * (kLayout.shift * 0x10001U);
+      TILEQ_UNROLLED
+      for (int q = group * 8 / kGroups; q < (group + 1) * 8 / kGroups; ++q) {
+        emit(
+            h, q,
+            fma_halves(add_halves(permute(quads[q], kExponent, 0x4140), to_level), ratios, starts),
+            fma_halves(add_halves(permute(quads[q], kExponent, 0x4342), to_level), ratios, starts));
+      }
+    }
+  }
+}
+
+// The same for a tile of floats, with no addend, and quotients within fp16.
+template <class L, class Emit>
+TILEQ_DEVICE void fold_floats(const uint8_t* tile, float (&scale)[2], const Emit& emit) {
+  constexpr Layout kLayout = L::layout();
+  constexpr int kQuadsAtOnce = 4 / kLayout.element_bytes();
+  TILEQ_UNROLLED
+  for (int h = 0; h < 2; ++h) {
+    const int row = lane_row() + 8 * h;
+    scale[h] = kLayout.element == Element::kFloat16
+                   ? 1
+                   : load<float>(tile + kLayout.normalizers_at() + 4 * Layout::paired(row));
+    const float inverse = as_float(0x7F000000 - as_bits(scale[h]));  // Of a power of two.
+    const auto narrow = [&](uint32_t low, uint32_t high) {
+      return pack_halves(as_float(low) * inverse, as_float(high) * inverse);
+    };
+    TILEQ_UNROLLED
+    for (int q = 0; q < 8; q += kQuadsAtOnce) {
+      auto words = load<Words<4>>(tile + kLayout.element_at(row, lane_column() * kUnitColumns) +
+                                  kLayout.element_at(0, 4 * q));
+      if constexpr (kLayout.element == Element::kFloat32) {
+        emit(h, q, narrow(words.at[0], words.at[1]), narrow(words.at[2], words.at[3]));
+      } else {
+        if constexpr (kLayout.element == Element::kBfloat16) {
+          TILEQ_UNROLLED
+          for (uint32_t& pair : words.at) pair = narrow(pair << 16, pair & 0xFFFF0000);
+        }
+        emit(h, q, words.at[0], words.at[1]);
+        emit(h, q + 1, words.at[2], words.at[3]);
+      }
+    }
+  }
+}
+
+template <class L, class Emit>
+TILEQ_DEVICE void fold_to_halves(const Unpacker<L>& unpacker, const uint8_t* tile,
+                                 float (&scale)[2], const Emit& emit) {
+  if constexpr (L::layout().is_coded()) {
+    fold_codes(unpacker, tile, 0, scale, emit);
+  } else {
+    fold_floats<L>(tile, scale, emit);
+  }
+}
+
+}  // namespace tileq::cuda::TILEQ_TARGET

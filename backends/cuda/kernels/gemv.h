@@ -1,0 +1,100 @@
+// One or two tokens, with dp4a. A block takes 16 rows, and its warps take turns at the tile
+// columns, reading them straight from global memory: a lane has one unit of two rows.
+#pragma once
+
+#include "backends/cuda/kernels/output.h"
+#include "backends/cuda/kernels/unpacker.h"
+
+namespace tileq::cuda::TILEQ_TARGET {
+
+template <class L>
+struct Gemv {
+  using Arguments = MatmulArguments;
+  static constexpr const char* kName = "gemv";
+  static constexpr int kThreads = kGemvWarps * kWarpLanes;
+  static constexpr int kBlocks = 2;
+
+  static constexpr int kGroups = L::layout().unit_groups();
+  static constexpr int kTileBytes = L::layout().tile_bytes();
+  static constexpr int kStripBytes = L::layout().strip_bytes();
+
+  // Returns whether the record has a remainder.
+  static TILEQ_DEVICE bool add(const uint32_t (&quads)[2][8], const UnitScales<L>& scales,
+                               const uint8_t* record, float (&sums)[2]) {
+    const uint8_t* own = record + lane_column() * kUnitColumns;
+    const Words<4> x[2] = {load<Words<4>>(own), load<Words<4>>(own + 16)};
+    const auto x_scale = load<float>(record + kTileColumns + 4 * lane_column());
+    TILEQ_UNROLLED
+    for (int h = 0; h < 2; ++h) {
+      float unit = 0;
+      TILEQ_UNROLLED
+      for (int group = 0; group < kGroups; ++group) {
+        int product = 0;
+        int total = 0;
+        TILEQ_UNROLLED
+        for (int q = group * 8 / kGroups; q < (group + 1) * 8 / kGroups; ++q) {
+          product = dot4(quads[h][q], x[q / 4].at[q % 4], product);
+          if (L::layout().has_minimums) total = dot4(kEachByte, x[q / 4].at[q % 4], total);
+        }
+        unit = fmaf(static_cast<float>(product), scales.scale[h][group], unit);
+        if (L::layout().has_minimums) {
+          unit = fmaf(static_cast<float>(-total), scales.minimum[h][group], unit);
+        }
+      }
+      sums[h] = fmaf(unit, x_scale, sums[h]);
+    }
+    return x_scale < 0;
+  }
+
+  static TILEQ_DEVICE void run(const Arguments& a) {
+    const Unpacker<L> unpacker(a.matrix);
+    const int first_row = block_x() * kTileRows;
+    const int columns = a.matrix.tile_columns;
+    const uint8_t* tiles = a.matrix.tiles + L::layout().tile_at(first_row, 0, columns);
+    float sums[kGemvTokens][2] = {};
+    TILEQ_ROLLED
+    for (int column = warp_index(); column < columns; column += block_warps()) {
+      const uint8_t* tile = tiles + int64_t{column} * kStripBytes;
+      if (column + block_warps() < columns && 128 * lane_index() < kTileBytes) {
+        prefetch(tile + block_warps() * kStripBytes + 128 * lane_index());
+      }
+      const UnitScales<L> scales(tile, lane_column());
+      uint32_t quads[2][8];
+      TILEQ_UNROLLED
+      for (int h = 0; h < 2; ++h) {
+        unpacker.whole_unit(tile, lane_row() + 8 * h, lane_column(), quads[h]);
+        TILEQ_UNROLLED
+        for (int q = 0; q < 8; ++q) {
+          quads[h][q] = Unpacker<L>::to_signed(quads[h][q], scales.shifted[h][q * kGroups / 8]);
+        }
+      }
+      TILEQ_UNROLLED
+      for (int token = 0; token < kGemvTokens; ++token) {
+        if (token > 0 && token >= a.tokens) break;
+        const int at = (column * a.tokens + token) * record_bytes(Method::kDirect);
+        if (add(quads, scales, a.records + at, sums[token])) {
+          add(quads, scales, a.remainders + at, sums[token]);
+        }
+      }
+    }
+
+    // Shared memory takes [warp][token][row].
+    uint8_t* partial = shared_memory() + kTableBytes;
+    TILEQ_UNROLLED
+    for (int i = 0; i < 2 * kGemvTokens; ++i) {
+      const float sum = sum_of_lanes(sums[i / 2][i % 2], kTileUnits);
+      if (lane_column() == 0) store(partial + 4 * (32 * warp_index() + 8 * i + lane_row()), sum);
+    }
+    sync_block();
+    const int token = thread_index() / kTileRows;
+    const int row = first_row + thread_index() % kTileRows;
+    if (token >= a.tokens || row >= a.matrix.rows) return;
+    float sum = 0;
+    for (int warp = 0; warp < block_warps(); ++warp) {
+      sum += load<float>(partial + 4 * (32 * warp + thread_index()));
+    }
+    store(a.out + int64_t{token} * a.matrix.rows + row, RowFinish::of(a, row)(sum));
+  }
+};
+
+}  // namespace tileq::cuda::TILEQ_TARGET

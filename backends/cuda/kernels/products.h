@@ -1,0 +1,217 @@
+// A product holds one tile column of a warp's strip in registers, unpacked as the A operands of
+// mma instructions, and adds its share to the sums of eight tokens at a time.
+#pragma once
+
+#include "backends/cuda/kernels/fold.h"
+
+namespace tileq::cuda::TILEQ_TARGET {
+
+using StripSums = float[kStripTiles][4];
+
+// An int32 sum below 2^22 that starts from these bits reads as the float kSumBias + sum. Scales of
+// activations leave their last two bits clear, so that scale * kSumBias is exact, and one
+// multiply-add both converts the sum and scales it.
+inline constexpr float kSumBias = 0x1.8p23F;
+inline constexpr uint32_t kSumBiasBits = 0x4B400000;
+
+TILEQ_DEVICE float scaled_sum(uint32_t biased, float scale) {
+  return fmaf(as_float(biased), scale, -kSumBias * scale);
+}
+
+// Of the first of the lane's two tokens, or the second.
+TILEQ_DEVICE const uint8_t* scales_of_token(const uint8_t* records, Method method, int which) {
+  return records + (2 * lane_column() + which) * record_bytes(method) + record_values_bytes(method);
+}
+
+// Weights stay exact, and each group of 16 or 32 is an mma of its own.
+template <class L>
+class DirectProduct {
+ public:
+  using Source = L;
+  static constexpr Method kMethod = Method::kDirect;
+  static constexpr const char* kName = "direct";
+
+  TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* tile, int index) {
+    TILEQ_UNROLLED
+    for (int unit = 0; unit < kTileUnits; ++unit) {
+      const UnitScales<L> scales(tile, unit);
+      TILEQ_UNROLLED
+      for (int h = 0; h < 2; ++h) {
+        const Words<2> quads = unpacker.octet(tile, lane_row() + 8 * h, unit, lane_column());
+        TILEQ_UNROLLED
+        for (int half = 0; half < 2; ++half) {
+          const int group = half % kGroups;
+          values_[index][unit].at[2 * half + h] =
+              Unpacker<L>::to_signed(quads.at[half], scales.shifted[h][group]);
+          scales_[index][unit][group][h] = scales.scale[h][group];
+          minimums_[index][unit][group][h] = scales.minimum[h][group];
+        }
+      }
+    }
+  }
+
+  template <bool kInSharedMemory>
+  TILEQ_DEVICE void add(const uint8_t* records, StripSums& sums) const {
+    const Words<4> x_scales[2] = {load<Words<4>>(scales_of_token(records, kMethod, 0)),
+                                  load<Words<4>>(scales_of_token(records, kMethod, 1))};
+    TILEQ_UNROLLED
+    for (int pair = 0; pair < kTileUnits; pair += 2) {
+      const Words<4> x = two_units<kInSharedMemory>(records + pair * kUnitColumns);
+      TILEQ_UNROLLED
+      for (int i = 0; i < 2; ++i) {
+        const float x_scale[2] = {as_float(x_scales[0].at[pair + i]),
+                                  as_float(x_scales[1].at[pair + i])};
+        add_unit(pair + i, {{x.at[2 * i], x.at[2 * i + 1]}}, x_scale, sums);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kGroups = L::layout().unit_groups();
+
+  template <bool kInSharedMemory>
+  static TILEQ_DEVICE Words<4> two_units(const uint8_t* values) {
+    constexpr int kPitch = record_bytes(kMethod);
+    if constexpr (kInSharedMemory) {
+      return load_matrices(values + lane_index() % 8 * kPitch + lane_index() / 8 * 16);
+    } else {
+      const uint8_t* own = values + lane_row() * kPitch + 4 * lane_column();
+      return {{load<uint32_t>(own), load<uint32_t>(own + 16), load<uint32_t>(own + 32),
+               load<uint32_t>(own + 48)}};
+    }
+  }
+
+  static TILEQ_DEVICE void group_sums(Words<4> a, Words<2> x, int group, const float (&x_scale)[2],
+                                      float (&out)[4]) {
+    uint32_t sums[4] = {kSumBiasBits, kSumBiasBits, kSumBiasBits, kSumBiasBits};
+    if constexpr (kGroups == 1) {
+      mma_int8_k32(a, x, sums);
+    } else {
+      mma_int8_k16({{a.at[2 * group], a.at[2 * group + 1]}}, x.at[group], sums);
+    }
+    TILEQ_UNROLLED
+    for (int i = 0; i < 4; ++i) out[i] = scaled_sum(sums[i], x_scale[i % 2]);
+  }
+
+  TILEQ_DEVICE void add_unit(int unit, Words<2> x, const float (&x_scale)[2],
+                             StripSums& sums) const {
+    constexpr bool kMinimums = L::layout().has_minimums;
+    TILEQ_UNROLLED
+    for (int group = 0; group < kGroups; ++group) {
+      // Minimums multiply the sum of the activations, which a row of ones yields.
+      float totals[4] = {};
+      if constexpr (kMinimums) {
+        group_sums({{kEachByte, kEachByte, kEachByte, kEachByte}}, x, group, x_scale, totals);
+      }
+      TILEQ_UNROLLED
+      for (int index = 0; index < kStripTiles; ++index) {
+        float products[4];
+        group_sums(values_[index][unit], x, group, x_scale, products);
+        TILEQ_UNROLLED
+        for (int i = 0; i < 4; ++i) {
+          float& sum = sums[index][i];
+          sum = fmaf(products[i], scales_[index][unit][group][i / 2], sum);
+          if (kMinimums) sum = fmaf(-totals[i % 2], minimums_[index][unit][group][i / 2], sum);
+        }
+      }
+    }
+  }
+
+  Words<4> values_[kStripTiles][kTileUnits];
+  float scales_[kStripTiles][kTileUnits][kGroups][2];
+  float minimums_[kStripTiles][kTileUnits][kGroups][2];
+};
+
+// Group scales are in the int8 values, so four mma run with no rescaling between them, whatever the
+// size of a group. The order of columns in an mma is then free, and lane t supplies unit t.
+template <class L>
+class FoldedProduct {
+ public:
+  using Source = L;
+  static constexpr Method kMethod = Method::kFolded;
+  static constexpr const char* kName = "folded";
+
+  TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* tile, int index) {
+    // fp16 numbers around 1536 are integers, whose low byte is the difference as an int8.
+    fold_codes(unpacker, tile, 1536, scales_[index],
+               [&](int h, int q, uint32_t first, uint32_t second) {
+                 values_[index][q / 2].at[q % 2 * 2 + h] = permute(first, second, 0x6420);
+               });
+  }
+
+  template <bool kInSharedMemory>
+  TILEQ_DEVICE void add(const uint8_t* records, StripSums& sums) const {
+    const uint8_t* own =
+        records + lane_row() * record_bytes(kMethod) + lane_column() * kUnitColumns;
+    const Words<4> x[2] = {load<Words<4>>(own), load<Words<4>>(own + 16)};
+    const float x_scale[2] = {load<float>(scales_of_token(records, kMethod, 0)),
+                              load<float>(scales_of_token(records, kMethod, 1))};
+    TILEQ_UNROLLED
+    for (int index = 0; index < kStripTiles; ++index) {
+      uint32_t chain[4] = {kSumBiasBits, kSumBiasBits, kSumBiasBits, kSumBiasBits};
+      TILEQ_UNROLLED
+      for (int k = 0; k < 4; ++k) {
+        mma_int8_k32(values_[index][k], {{x[k / 2].at[k % 2 * 2], x[k / 2].at[k % 2 * 2 + 1]}},
+                     chain);
+      }
+      TILEQ_UNROLLED
+      for (int i = 0; i < 4; ++i) {
+        sums[index][i] =
+            fmaf(scaled_sum(chain[i], x_scale[i % 2]), scales_[index][i / 2], sums[index][i]);
+      }
+    }
+  }
+
+ private:
+  Words<4> values_[kStripTiles][4];
+  float scales_[kStripTiles][2];
+};
+
+// Where quad q of a unit lies in an fp16 record, so that lanes read 16 bytes each without
+// conflicts.
+constexpr int half_quad_at(int unit, int q) { return q / 4 * 128 + unit * 32 + q % 4 * 8; }
+
+// Folded likewise, but into fp16. Both operands are scaled to fit its range.
+template <class L>
+class HalfProduct {
+ public:
+  using Source = L;
+  static constexpr Method kMethod = Method::kFloat;
+  static constexpr const char* kName = "fp16";
+
+  TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* tile, int index) {
+    fold_to_halves(unpacker, tile, scales_[index],
+                   [&](int h, int q, uint32_t first, uint32_t second) {
+                     values_[index][q].at[h] = first;
+                     values_[index][q].at[2 + h] = second;
+                   });
+  }
+
+  template <bool kInSharedMemory>
+  TILEQ_DEVICE void add(const uint8_t* records, StripSums& sums) const {
+    const uint8_t* own = records + lane_row() * record_bytes(kMethod);
+    StripSums chains = {};
+    TILEQ_UNROLLED
+    for (int q = 0; q < 8; q += 2) {
+      const auto x = load<Words<4>>(own + half_quad_at(lane_column(), q));
+      TILEQ_UNROLLED
+      for (int index = 0; index < kStripTiles; ++index) {
+        mma_halves(values_[index][q], {{x.at[0], x.at[1]}}, chains[index]);
+        mma_halves(values_[index][q + 1], {{x.at[2], x.at[3]}}, chains[index]);
+      }
+    }
+    const float x_scale[2] = {load<float>(scales_of_token(records, kMethod, 0)),
+                              load<float>(scales_of_token(records, kMethod, 1))};
+    TILEQ_UNROLLED
+    for (int i = 0; i < 4 * kStripTiles; ++i) {
+      float& sum = sums[i / 4][i % 4];
+      sum = fmaf(chains[i / 4][i % 4] * x_scale[i % 2], scales_[i / 4][i % 4 / 2], sum);
+    }
+  }
+
+ private:
+  Words<4> values_[kStripTiles][8];
+  float scales_[kStripTiles][2];
+};
+
+}  // namespace tileq::cuda::TILEQ_TARGET

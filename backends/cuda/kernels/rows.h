@@ -1,0 +1,203 @@
+// The kernels that treat each token's row, or each value, on its own.
+#pragma once
+
+#include <numbers>
+
+#include "backends/cuda/kernels/simt.h"
+
+namespace tileq::cuda::TILEQ_TARGET {
+
+// Block (x, y) calls Body::at(arguments, row x, column) for piece y of Body::width(arguments).
+template <class Body>
+struct EachValue {
+  using Arguments = typename Body::Arguments;
+  static constexpr const char* kName = Body::kName;
+  static constexpr int kThreads = kPieceThreads;
+  static constexpr int kBlocks = 1;
+
+  static TILEQ_DEVICE void run(const Arguments& a) {
+    TILEQ_UNROLLED
+    for (int i = 0; i < kPieceColumns; i += kThreads) {
+      const int column = block_y() * kPieceColumns + i + thread_index();
+      if (column < Body::width(a)) Body::at(a, block_x(), column);
+    }
+  }
+};
+
+// Reads any layout, slowly, to the same bits as decode_row.
+struct Embed {
+  using Arguments = EmbedArguments;
+  static constexpr const char* kName = "embed";
+  static TILEQ_DEVICE int width(const Arguments& a) { return a.matrix.columns; }
+
+  static TILEQ_DEVICE uint32_t field(const Layout& layout, const uint8_t* words, int bits, int j) {
+    if (bits == 0) return 0;
+    const int t = j % 16 / 4;
+    const int bit = 4 * layout.nibble_of(j / 16 * 4 + j % 4) + t / bits * bits;
+    return load<uint32_t>(words + t % bits * 4) >> bit & ((1U << bits) - 1);
+  }
+
+  static TILEQ_DEVICE float decode(const Arguments& a, const uint8_t* tile, int row, int column,
+                                   float scale) {
+    const Layout& layout = a.layout;
+    const int unit = column / kUnitColumns;
+    const int j = column % kUnitColumns;
+    const uint32_t code = field(layout, tile + layout.low_at(row, unit), layout.low_bits(), j) |
+                          field(layout, tile + layout.high_at(row, unit), layout.high_bits(), j)
+                              << layout.low_bits();
+    const uint32_t byte =
+        layout.has_table ? a.matrix.table[code / 4] >> (code % 4 * 8) & 255 : code;
+    int level = static_cast<int>(byte) - layout.offset;
+    if (layout.shift != 0) {
+      const int shifts = load<uint8_t>(tile + layout.shifts_at() + Layout::paired(row));
+      level += layout.shift * (shifts >> (column / layout.group_weights) & 1);
+    }
+    const auto half_at = [&](int start, int index) {
+      return half_to_float(load<uint16_t>(tile + start + 2 * index));
+    };
+    const int slot = layout.group_slot(row, unit, j / layout.group_weights);
+    if (layout.scale_kind == ScaleKind::kHalfPerSpan) {
+      scale = half_at(layout.scales_at(), Layout::paired(row));
+    }
+    scale *= layout.has_integer_scales()
+                 ? static_cast<float>(load<int8_t>(tile + layout.group_scales_at() + slot))
+                 : half_at(layout.group_scales_at(), slot);
+    const float minimum =
+        layout.has_minimums
+            ? half_at(layout.minimum_scales_at(), Layout::paired(row)) *
+                  static_cast<float>(load<uint8_t>(tile + layout.minimums_at() + slot))
+            : 0;
+    return scale * static_cast<float>(level) - minimum;
+  }
+
+  static TILEQ_DEVICE void at(const Arguments& a, int64_t token, int column) {
+    const int64_t row =
+        a.by_position ? load<int32_t>(a.state) + token : load<int32_t>(a.state + 1 + token);
+    const uint8_t* tile =
+        a.matrix.tiles + a.layout.tile_at(row, column / kTileColumns, a.matrix.tile_columns);
+    const auto tile_row = static_cast<int>(row % kTileRows);
+    const int element = a.layout.element_at(tile_row, column % kTileColumns);
+    float value = 0;
+    switch (a.layout.element) {
+      case Element::kFloat32:
+        value = load<float>(tile + element);
+        break;
+      case Element::kFloat16:
+        value = half_to_float(load<uint16_t>(tile + element));
+        break;
+      case Element::kBfloat16:
+        value = as_float(uint32_t{load<uint16_t>(tile + element)} << 16);
+        break;
+      case Element::kCoded:
+        value = decode(a, tile, tile_row, column % kTileColumns,
+                       a.matrix.row_scales == nullptr ? 1 : load<float>(a.matrix.row_scales + row));
+    }
+    store(a.out + token * a.matrix.columns + column, value);
+  }
+};
+
+struct Map {
+  using Arguments = MapArguments;
+  static constexpr const char* kName = "map";
+  static TILEQ_DEVICE int width(const Arguments& a) { return a.width; }
+
+  static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int column) {
+    constexpr float kGeluSlope = 1.5957691216F;  // 2 * sqrt(2 / pi)
+    const int64_t index = row * a.width + column;
+    auto x = load<float>(a.a + row * a.a_stride + column);
+    switch (a.function) {
+      case Function::kToHalf:
+        return store(static_cast<uint16_t*>(a.out) + index,
+                     static_cast<uint16_t>(pack_halves(x, 0)));
+      case Function::kAdd:
+        x += load<float>(a.b + index);
+        break;
+      case Function::kGelu:
+        x /= 1 + expf(-kGeluSlope * x * fmaf(0.044715F * x, x, 1));
+        break;
+      case Function::kSwiglu:
+        x = x / (1 + expf(-x)) * load<float>(a.b + index);
+        break;
+      case Function::kCopy:
+        break;
+    }
+    store(static_cast<float*>(a.out) + index, x);
+  }
+};
+
+struct Angles {
+  using Arguments = AnglesArguments;
+  static constexpr const char* kName = "angles";
+  static TILEQ_DEVICE int width(const Arguments& a) { return a.pairs; }
+
+  static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int pair) {
+    const float angle =
+        static_cast<float>(load<int32_t>(a.state) + row) * load<float>(a.frequencies + pair);
+    // sinf would do this reduction too, but in local memory.
+    const double turns = angle * (std::numbers::inv_pi / 2);
+    float sine = 0;
+    float cosine = 0;
+    sin_cos_pi(static_cast<float>(2 * (turns - rint(turns))), sine, cosine);
+    store(a.out + 2 * row * a.pairs + pair, cosine);
+    store(a.out + (2 * row + 1) * a.pairs + pair, sine);
+  }
+};
+
+struct Rope {
+  using Arguments = RopeArguments;
+  static constexpr const char* kName = "rope";
+  static TILEQ_DEVICE int width(const Arguments& a) { return a.width / 2; }
+
+  static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int index) {
+    const int pair = index % a.pairs;
+    const int64_t first = row * a.width + 2 * index - (a.adjacent_pairs ? 0 : pair);
+    const int64_t second = first + (a.adjacent_pairs ? 1 : a.pairs);
+    const auto cosine = load<float>(a.angles + 2 * row * a.pairs + pair);
+    const auto sine = load<float>(a.angles + (2 * row + 1) * a.pairs + pair);
+    const auto x = load<float>(a.x + first);
+    const auto y = load<float>(a.x + second);
+    store(a.out + first, fmaf(x, cosine, -y * sine));
+    store(a.out + second, fmaf(x, sine, y * cosine));
+  }
+};
+
+// A block for each piece.
+struct Norm {
+  using Arguments = NormArguments;
+  static constexpr const char* kName = "norm";
+  static constexpr int kThreads = kNormWarps * kWarpLanes;
+  static constexpr int kBlocks = 1;
+
+  // Each of the two sums has its own part of shared memory.
+  static TILEQ_DEVICE float mean_of_block(float value, int length, int part) {
+    uint8_t* sums = shared_memory() + 4 * kNormWarps * part;
+    value = sum_of_lanes(value, kWarpLanes);
+    if (lane_index() == 0) store(sums + 4 * warp_index(), value);
+    sync_block();
+    float total = 0;
+    for (int warp = 0; warp < block_warps(); ++warp) total += load<float>(sums + 4 * warp);
+    return total / static_cast<float>(length);
+  }
+
+  static TILEQ_DEVICE void run(const Arguments& a) {
+    const int64_t first = int64_t{block_x()} * a.length;
+    const float* x = a.x + first;
+    float mean = 0;
+    if (a.centered) {
+      for (int j = thread_index(); j < a.length; j += block_threads()) mean += load<float>(x + j);
+      mean = mean_of_block(mean, a.length, 0);
+    }
+    float squares = 0;
+    for (int j = thread_index(); j < a.length; j += block_threads()) {
+      const float value = load<float>(x + j) - mean;
+      squares = fmaf(value, value, squares);
+    }
+    const float scale = 1 / sqrtf(mean_of_block(squares, a.length, 1) + a.epsilon);
+    for (int j = thread_index(); j < a.length; j += block_threads()) {
+      store(a.out + first + j, fmaf((load<float>(x + j) - mean) * scale, load<float>(a.gain + j),
+                                    a.bias == nullptr ? 0 : load<float>(a.bias + j)));
+    }
+  }
+};
+
+}  // namespace tileq::cuda::TILEQ_TARGET

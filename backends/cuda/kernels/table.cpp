@@ -1,0 +1,44 @@
+#include "backends/cuda/kernels/attention.h"
+#include "backends/cuda/kernels/instruments.h"
+#include "backends/cuda/kernels/layouts.h"
+#include "backends/cuda/kernels/output.h"
+#include "backends/cuda/kernels/quantize.h"
+#include "backends/cuda/kernels/rows.h"
+
+namespace tileq::cuda::TILEQ_TARGET {
+namespace {
+
+struct Dequantizers {
+  template <class L>
+  using Code = Dequantize<L>;
+  static constexpr bool serves(const Layout& layout) { return layout.is_coded(); }
+};
+
+Kernel<AttentionArguments> attention_kernel(int padded_size) {
+  if (padded_size == 64) return kernel_of<Attend<64>>();
+  return padded_size == 128 ? kernel_of<Attend<128>>() : kernel_of<Attend<kMaxHeadSize>>();
+}
+
+}  // namespace
+
+KernelTable kernel_table() {
+  return {.quantize = kernel_of<Quantize>(),
+          .gemv = gemv_kernel,
+          .direct = direct_kernel,
+          .folded = folded_kernel,
+          .halves = half_kernel,
+          .add_partial_sums = kernel_of<AddPartialSums>(),
+          .embed = kernel_of<EachValue<Embed>>(),
+          .norm = kernel_of<Norm>(),
+          .map = kernel_of<EachValue<Map>>(),
+          .angles = kernel_of<EachValue<Angles>>(),
+          .rope = kernel_of<EachValue<Rope>>(),
+          .store_in_cache = kernel_of<EachValue<StoreInCache>>(),
+          .attend = attention_kernel,
+          .merge_attention = kernel_of<EachValue<MergeAttention>>(),
+          .dequantize = find_kernel<Dequantizers, DequantizeArguments>,
+          .spin = kernel_of<Spin>(),
+          .probe = kernel_of<Probe>()};
+}
+
+}  // namespace tileq::cuda::TILEQ_TARGET

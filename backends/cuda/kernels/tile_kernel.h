@@ -1,0 +1,219 @@
+// The tensor-core matmul, for any product and up to kTokens tokens at a time.
+//
+// A block works on a patch of the output. In each step, a warp unpacks one tile column of its strip
+// into registers and sweeps it over all the patch's tokens, while later steps' bytes arrive in
+// shared memory. With many tokens all warps take different strips, so that they share activations.
+// With few they also split the columns, as Marlin's do, so that a matrix yields enough patches.
+#pragma once
+
+#include "backends/cuda/kernels/output.h"
+#include "backends/cuda/kernels/products.h"
+
+namespace tileq::cuda::TILEQ_TARGET {
+
+template <class Product, int kTokens>
+class Patch {
+  using L = typename Product::Source;
+  static constexpr Method kMethod = Product::kMethod;
+  static constexpr int kTileBytes = L::layout().tile_bytes();
+  static constexpr int kStripBytes = L::layout().strip_bytes();
+  static constexpr int kRecordBytes = record_bytes(kMethod);
+  static constexpr int kStride = token_stride(kTokens);
+  static_assert(kTileBytes % 16 == 0 && kRecordBytes % 32 == 16 && kTokens % kStride == 0);
+
+ public:
+  TILEQ_DEVICE Patch(const MatmulArguments& a, int patch)
+      : a_(a),
+        strip_(warp_index() % a.split.row_warps),
+        depth_(warp_index() / a.split.row_warps),
+        first_row_(a.split.first_row(patch) + strip_ * kStripRows),
+        first_token_(a.split.first_token(patch)),
+        tokens_(std::min(a.split.patch_tokens, a.tokens - first_token_)) {}
+
+  TILEQ_DEVICE void accumulate(const Unpacker<L>& unpacker, int first_step, int end_step) {
+    const int stages = a_.split.stages;
+    int filling = 0;
+    int reading = 0;
+    TILEQ_ROLLED
+    for (int step = first_step - (stages - 1); step < end_step; ++step) {
+      if (step >= first_step) {
+        if (stages == 2) wait_copies<0>();
+        if (stages == 3) wait_copies<1>();
+        if (stages == 4) wait_copies<2>();
+        // This step's bytes are here, and every warp has left the stage that is filled next.
+        sync_block();
+      }
+      if (step + stages - 1 < end_step) fetch(column(step + stages - 1), stage(filling));
+      commit_copies();
+      filling = filling + 1 == stages ? 0 : filling + 1;
+      if (step < first_step) continue;
+      if (column(step) < a_.matrix.tile_columns && has_rows()) {
+        multiply(unpacker, column(step), stage(reading));
+      }
+      reading = reading + 1 == stages ? 0 : reading + 1;
+    }
+    sync_block();  // The stages are free again.
+    if (a_.split.depth_warps > 1) gather_depths();
+  }
+
+  // As results or, if `slot` is not null, as partial sums.
+  TILEQ_DEVICE void write(float* slot) const {
+    if (depth_ != 0) return;
+    const int64_t stride = slot != nullptr ? a_.split.patch_rows() : a_.matrix.rows;
+    float* corner =
+        slot != nullptr ? slot + strip_ * kStripRows : a_.out + first_token_ * stride + first_row_;
+    TILEQ_UNROLLED
+    for (int eighth = 0; eighth < kStripRows / 8; ++eighth) {
+      const int row = 8 * eighth + lane_row();
+      if (first_row_ + row >= a_.matrix.rows) continue;
+      const RowFinish finish = slot != nullptr ? RowFinish{} : RowFinish::of(a_, first_row_ + row);
+      float* to = corner + 2 * lane_column() * stride + row;
+      TILEQ_UNROLLED
+      for (int n = 0; n < kTokens / 8; ++n, to += 8 * stride) {
+        const int token = 8 * n + 2 * lane_column();
+        const float* pair = &sums_[n][eighth / 2][eighth % 2 * 2];
+        if (token < tokens_) store(to, finish(pair[0]));
+        if (token + 1 < tokens_) store(to + stride, finish(pair[1]));
+      }
+    }
+  }
+
+ private:
+  TILEQ_DEVICE bool has_rows() const { return first_row_ < a_.matrix.rows; }
+  TILEQ_DEVICE int column(int step) const { return step * a_.split.depth_warps + depth_; }
+  TILEQ_DEVICE int64_t records_at(int column) const {
+    return (int64_t{column} * a_.tokens + first_token_) * kRecordBytes;
+  }
+  // The part of a stage for this warp's tile column: all the strips, and then the records.
+  TILEQ_DEVICE uint8_t* stage(int index) const {
+    return shared_memory() + kTableBytes +
+           (index * a_.split.depth_warps + depth_) * a_.split.column_bytes(kStripBytes, kMethod);
+  }
+
+  TILEQ_DEVICE void fetch(int column, uint8_t* to) const {
+    constexpr int kWarpBytes = 16 * kWarpLanes;
+    if (column >= a_.matrix.tile_columns) return;
+    const int own = 16 * lane_index();
+    if (has_rows()) {
+      const uint8_t* strip =
+          a_.matrix.tiles +
+          (int64_t{first_row_ / kStripRows} * a_.matrix.tile_columns + column) * kStripBytes;
+      TILEQ_UNROLLED
+      for (int at = 0; at < kStripBytes; at += kWarpBytes) {
+        if (at + kWarpBytes <= kStripBytes || at + own < kStripBytes) {
+          copy_async(to + strip_ * kStripBytes + own + at, strip + own + at);
+        }
+      }
+    }
+    const uint8_t* records = a_.records + records_at(column);
+    TILEQ_ROLLED
+    for (int at = strip_ * kWarpBytes + own; at < tokens_ * kRecordBytes;
+         at += a_.split.row_warps * kWarpBytes) {
+      copy_async(to + a_.split.row_warps * kStripBytes + at, records + at);
+    }
+  }
+
+  // Tokens past the last multiply whatever the stage holds. Their sums are never written.
+  TILEQ_DEVICE void multiply(const Unpacker<L>& unpacker, int column, const uint8_t* from) {
+    Product product;
+    TILEQ_UNROLLED
+    for (int index = 0; index < kStripTiles; ++index) {
+      product.unpack(unpacker, from + strip_ * kStripBytes + index * kTileBytes, index);
+    }
+    const uint8_t* records = from + a_.split.row_warps * kStripBytes;
+    TILEQ_UNROLLED
+    for (int first = 0; first < kTokens; first += kStride) {
+      if (first > 0 && first >= tokens_) break;
+      TILEQ_UNROLLED
+      for (int token = first; token < first + kStride; token += 8) {
+        product.template add<true>(records + token * kRecordBytes, sums_[token / 8]);
+      }
+    }
+    if constexpr (kMethod != Method::kFloat) add_remainders(product, column, records);
+  }
+
+  // They are rare, so they come straight from global memory, through one copy of the code.
+  TILEQ_DEVICE void add_remainders(const Product& product, int column, const uint8_t* records) {
+    uint32_t marked = 0;
+    TILEQ_UNROLLED
+    for (int first = 0; first < kTokens; first += kWarpLanes) {
+      const int token = first + lane_index();
+      const bool has_one = token < tokens_ && load<float>(records + token * kRecordBytes +
+                                                          record_values_bytes(kMethod)) < 0;
+      marked |= has_one ? 1U << (token / 8) : 0;
+    }
+    if (ballot(marked != 0) == 0) return;
+    TILEQ_ROLLED
+    for (int eight = 0; 8 * eight < tokens_; ++eight) {
+      if (ballot((marked >> eight & 1) != 0) == 0) continue;
+      StripSums extra = {};
+      product.template add<false>(a_.remainders + records_at(column) + 8 * eight * kRecordBytes,
+                                  extra);
+      TILEQ_UNROLLED
+      for (int i = 0; i < kSums; ++i) sum(i) += i / 8 == eight ? extra[i / 4 % 2][i % 4] : 0;
+    }
+  }
+
+  // Warps that split the columns hand their sums to the first, in order.
+  TILEQ_DEVICE void gather_depths() {
+    const int sums = a_.split.patch_tokens;
+    const auto place = [&](int depth, int i) {
+      return shared_memory() + kTableBytes +
+             4 * ((((depth - 1) * a_.split.row_warps + strip_) * sums + i) * kWarpLanes +
+                  lane_index());
+    };
+    if (depth_ != 0) {
+      TILEQ_UNROLLED
+      for (int i = 0; i < kSums; ++i) {
+        if (i / kStride * kStride < sums) store(place(depth_, i), sum(i));
+      }
+    }
+    sync_block();
+    TILEQ_ROLLED
+    for (int depth = 1; depth_ == 0 && depth < a_.split.depth_warps; ++depth) {
+      TILEQ_UNROLLED
+      for (int i = 0; i < kSums; ++i) {
+        if (i / kStride * kStride < sums) sum(i) += load<float>(place(depth, i));
+      }
+    }
+    sync_block();  // Before the next patch is fetched over them.
+  }
+
+  static constexpr int kSums = kTokens * kStripRows / kWarpLanes;
+  TILEQ_DEVICE float& sum(int i) { return sums_[i / 8][i / 4 % 2][i % 4]; }
+
+  const MatmulArguments& a_;
+  int strip_;
+  int depth_;
+  int first_row_;
+  int first_token_;
+  int tokens_;
+  StripSums sums_[kTokens / 8] = {};
+};
+
+template <class Product, int kTokens>
+struct TileKernel {
+  using Arguments = MatmulArguments;
+  static constexpr const char* kName = Product::kName;
+  static constexpr int kThreads = kTileKernelWarps * kWarpLanes;
+  static constexpr int kBlocks = 1;
+
+  static TILEQ_DEVICE void run(const Arguments& a) {
+    const WorkSplit& split = a.split;
+    const Unpacker<typename Product::Source> unpacker(a.matrix);
+    const int end = split.first_step(block_x() + 1);
+    TILEQ_ROLLED
+    for (int step = split.first_step(block_x()); step < end;) {
+      const int index = step / split.patch_steps;
+      const int first = step % split.patch_steps;
+      const int count = std::min(split.patch_steps - first, end - step);
+      Patch<Product, kTokens> patch(a, index);
+      patch.accumulate(unpacker, first, first + count);
+      patch.write(count == split.patch_steps ? nullptr
+                                             : a.workspace + split.slot_at(block_x(), index));
+      step += count;
+    }
+  }
+};
+
+}  // namespace tileq::cuda::TILEQ_TARGET

@@ -1,0 +1,168 @@
+// Turns the bytes of a coded tile into levels and scales, for any code width and kind of scale.
+// L::layout() is the constant Layout.
+#pragma once
+
+#include <type_traits>
+
+#include "backends/cuda/kernels/simt.h"
+
+namespace tileq::cuda::TILEQ_TARGET {
+
+inline constexpr uint32_t kEachByte = 0x01010101;
+inline constexpr uint32_t kEachNibble = 0x11111111;
+
+// The scales of one unit in the lane's two rows, without any row scale.
+template <class L>
+struct UnitScales {
+  static constexpr int kGroups = L::layout().unit_groups();
+
+  float scale[2][kGroups];
+  float minimum[2][kGroups];
+  uint32_t shifted[2][kGroups];  // 0 or 1.
+
+  TILEQ_DEVICE UnitScales(const uint8_t* tile, int unit) {
+    constexpr Layout kLayout = L::layout();
+    constexpr int kScaleBytes = kLayout.group_scale_bytes();
+    const int g = lane_row();
+    const int slot = kLayout.group_slot(g, unit, 0);
+    const uint32_t own =
+        field<2 * kGroups * kScaleBytes>(tile + kLayout.group_scales_at() + slot * kScaleBytes);
+    uint32_t upper = 0x3C003C00;  // Ones.
+    uint32_t minimums = 0;
+    uint32_t minimum_scales = 0;
+    uint32_t shifts = 0;
+    if constexpr (kLayout.scale_kind == ScaleKind::kHalfPerSpan) {
+      upper = field<4>(tile + kLayout.scales_at() + 4 * g);
+    }
+    if constexpr (kLayout.has_minimums) {
+      minimums = field<2 * kGroups>(tile + kLayout.minimums_at() + slot);
+      minimum_scales = field<4>(tile + kLayout.minimum_scales_at() + 4 * g);
+    }
+    if constexpr (kLayout.shift != 0) {
+      shifts = field<2>(tile + kLayout.shifts_at() + 2 * g) >> (unit * kGroups);
+    }
+    TILEQ_UNROLLED
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      const int h = i / kGroups;
+      const uint32_t bits = own >> (8 * kScaleBytes * i);
+      float value = kLayout.has_integer_scales() ? static_cast<float>(static_cast<int8_t>(bits))
+                                                 : half_to_float(bits);
+      if (kLayout.scale_kind == ScaleKind::kHalfPerSpan) value *= half_to_float(upper >> (16 * h));
+      scale[h][i % kGroups] = value;
+      minimum[h][i % kGroups] = kLayout.has_minimums
+                                    ? half_to_float(minimum_scales >> (16 * h)) *
+                                          static_cast<float>((minimums >> (8 * i)) & 255)
+                                    : 0;
+      shifted[h][i % kGroups] = (shifts >> (8 * h + i % kGroups)) & 1;
+    }
+  }
+
+ private:
+  template <int kBytes>
+  static TILEQ_DEVICE uint32_t field(const uint8_t* from) {
+    static_assert(kBytes == 2 || kBytes == 4);
+    return load<std::conditional_t<kBytes == 2, uint16_t, uint32_t>>(from);
+  }
+};
+
+// A level is an unsigned byte here, with Layout::offset added. A quad is four of them.
+template <class L>
+class Unpacker {
+ public:
+  // Every thread of the block constructs one.
+  TILEQ_DEVICE explicit Unpacker(const MatrixView& matrix) : matrix_(matrix) {
+    if constexpr (L::layout().has_table && !L::layout().has_selectors()) {
+      if (thread_index() < kTableBytes / 4) {
+        store(shared_memory() + 4 * thread_index(), matrix.table[thread_index()]);
+      }
+      sync_block();
+    }
+  }
+
+  // The two quads of octet t of a unit.
+  TILEQ_DEVICE Words<2> octet(const uint8_t* tile, int row, int unit, int t) const {
+    constexpr Layout kLayout = L::layout();
+    const uint32_t low = load<uint32_t>(tile + kLayout.low_at(row, unit) + t % kLow * 4);
+    uint32_t high = 0;
+    if constexpr (kHigh > 0) {
+      high =
+          load<uint32_t>(tile + kLayout.high_at(row, unit) + t % kHigh * 4) >> (t / kHigh * kHigh);
+    }
+    return levels(low >> (t / kLow * kLow), high);
+  }
+
+  // All eight quads of a unit, in the order of their columns.
+  TILEQ_DEVICE void whole_unit(const uint8_t* tile, int row, int unit, uint32_t (&quads)[8]) const {
+    constexpr Layout kLayout = L::layout();
+    constexpr int kHighWords = kHigh > 0 ? kHigh : 1;
+    const auto low = load<Words<kLow>>(tile + kLayout.low_at(row, unit));
+    Words<kHighWords> high{};
+    if constexpr (kHigh > 0) high = load<Words<kHigh>>(tile + kLayout.high_at(row, unit));
+    TILEQ_UNROLLED
+    for (int t = 0; t < 4; ++t) {
+      const Words<2> pair = levels(low.at[t % kLow] >> (t / kLow * kLow),
+                                   high.at[t % kHighWords] >> (t / kHighWords * kHighWords));
+      quads[t] = pair.at[0];
+      quads[t + 4] = pair.at[1];
+    }
+  }
+
+  // Signed bytes of level + shift. Those fit a byte, so nothing carries.
+  static TILEQ_DEVICE uint32_t to_signed(uint32_t quad, uint32_t shifted) {
+    constexpr Layout kLayout = L::layout();
+    if (kLayout.offset == 0 && kLayout.shift == 0) return quad;
+    return (quad + (128 - kLayout.offset) * kEachByte + shifted * (kLayout.shift * kEachByte)) ^
+           (128 * kEachByte);
+  }
+
+ private:
+  static constexpr int kLow = L::layout().low_bits();
+  static constexpr int kHigh = L::layout().high_bits();
+  static constexpr int kBits = kLow + kHigh;
+  static_assert(!L::layout().has_table || 1 << kBits <= kTableBytes);
+
+  // Each nibble of `low` and `high` starts with one code's field.
+  TILEQ_DEVICE Words<2> levels(uint32_t low, uint32_t high) const {
+    if constexpr (kLow == 2) {
+      low = (low & 3 * kEachNibble) | (high & ((1 << kHigh) - 1) * kEachNibble) << 2;
+    }
+    if constexpr (L::layout().has_selectors()) {
+      const uint32_t within = low & 7 * kEachNibble;
+      const uint32_t by_bit_3 = (low >> 1 & 4 * kEachNibble) | 0x32103210;
+      const uint32_t by_bit_4 = (high << 2 & 4 * kEachNibble) | 0x32103210;
+      return {{select(within, by_bit_3, by_bit_4),
+               select(within >> 16, by_bit_3 >> 16, by_bit_4 >> 16)}};
+    } else {
+      constexpr uint32_t kUpper = kBits > 4 ? ((1 << kBits) - 16) * kEachByte : 0;
+      return {{look_up((low & 15 * kEachByte) | (high << 4 & kUpper)),
+               look_up((low >> 4 & 15 * kEachByte) | (high & kUpper))}};
+    }
+  }
+
+  // A permute searches eight entries. Each further bit chooses between two such results.
+  TILEQ_DEVICE uint32_t select(uint32_t within, uint32_t by_bit_3, uint32_t by_bit_4) const {
+    const uint32_t* table = matrix_.table;
+    const uint32_t first = permute(table[0], table[1], within);
+    if constexpr (kBits <= 3) return first;
+    const uint32_t lower = permute(first, permute(table[2], table[3], within), by_bit_3);
+    if constexpr (kBits == 4) return lower;
+    const uint32_t upper =
+        permute(permute(table[4], table[5], within), permute(table[6], table[7], within), by_bit_3);
+    return permute(lower, upper, by_bit_4);
+  }
+
+  // 64 entries would take 15 permutes. In shared memory they span 16 banks, and never conflict.
+  static TILEQ_DEVICE uint32_t look_up(uint32_t codes) {
+    if constexpr (!L::layout().has_table) return codes;
+    uint32_t quad = 0;
+    TILEQ_UNROLLED
+    for (int i = 0; i < 4; ++i) {
+      quad += uint32_t{load<uint8_t>(shared_memory() + permute(codes, 0, 0x4440 + i))} << (8 * i);
+    }
+    return quad;
+  }
+
+  const MatrixView& matrix_;
+};
+
+}  // namespace tileq::cuda::TILEQ_TARGET

@@ -1,0 +1,119 @@
+// How a matrix lies on the device. It is cut without loss into tiles of 16 rows by 128 columns, and
+// padded with zeros. Two tiles, one above the other, are a warp's work and lie together:
+//
+//   matrix:  strip of 32 rows, ...      strip:  upper tile, lower tile, upper, lower, ...
+//   tile:    low plane  [high plane]  group scales  [minimums]  [fp16 scales]  [shift bits]
+//
+// A unit is 32 columns of a row. Its octet t is columns 4t to 4t + 3 and the four 16 further on,
+// which is what lane t of a row gives to one mma. A plane of b bits has b words for each unit. The
+// eight fields of octet t lie in word t % b, one in each nibble, from bit t / b * b of it.
+//
+// A lane serves rows g and g + 8, so their scales lie side by side.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "backends/method.h"
+#include "quants/format.h"
+
+namespace tileq::cuda {
+
+inline constexpr int kWarpLanes = 32;
+inline constexpr int kTileRows = 16;
+inline constexpr int kTileColumns = 128;
+inline constexpr int kUnitColumns = 32;
+inline constexpr int kTileUnits = kTileColumns / kUnitColumns;
+inline constexpr int kStripTiles = 2;
+inline constexpr int kStripRows = kStripTiles * kTileRows;
+
+// What kernels are compiled for: the shape of a format, without its table. Offsets are in bytes
+// from the start of a tile.
+struct Layout {
+  Element element = Element::kCoded;
+  int code_bits = 0;
+  int group_weights = 0;
+  int offset = 0;         // Added to every level, to make it an unsigned byte.
+  int largest_level = 0;  // A bound on |level + shift|.
+  int shift = 0;
+  ScaleKind scale_kind = ScaleKind::kHalfPerGroup;
+  bool has_table = false;
+  bool has_minimums = false;
+  bool folds = false;
+
+  static constexpr Layout of(const Format& format) {
+    if (!format.is_coded()) return {format.element};
+    const Coding& coding = format.coding;
+    const bool tabled = !coding.table.empty();
+    return {format.element,
+            coding.code_bits,
+            coding.group_weights,
+            tabled ? 128 : coding.zero_code,
+            coding.largest_level(),
+            coding.shift,
+            coding.scale_kind,
+            tabled,
+            coding.largest_minimum > 0,
+            folds_by_default(coding) && coding.largest_minimum == 0};
+  }
+  constexpr bool operator==(const Layout&) const = default;
+
+  constexpr bool is_coded() const { return element == Element::kCoded; }
+  constexpr int tile_bytes() const {
+    if (is_coded()) return shifts_at() + (shift != 0 ? kTileRows : 0);
+    return normalizers_at() + (element == Element::kFloat16 ? 0 : 4 * kTileRows);
+  }
+  constexpr int strip_bytes() const { return kStripTiles * tile_bytes(); }
+  constexpr int64_t tile_at(int64_t row, int64_t tile_column, int64_t tile_columns) const {
+    return (row / kStripRows * tile_columns + tile_column) * strip_bytes() +
+           row / kTileRows % kStripTiles * tile_bytes();
+  }
+  static constexpr int paired(int row) { return row % 8 * 2 + row / 8; }
+
+  constexpr int low_bits() const { return code_bits < 4 ? 2 : 4; }
+  constexpr int high_bits() const { return code_bits - low_bits(); }
+  // Small tables are searched with byte permutes, whose selectors are consecutive nibbles.
+  // Otherwise the halves of an octet alternate, so that a mask leaves four bytes.
+  constexpr bool has_selectors() const { return has_table && code_bits <= 5; }
+  constexpr int nibble_of(int field) const {
+    return has_selectors() ? field : field % 4 * 2 + field / 4;
+  }
+  // Units are shuffled so that eight rows' copies of one unit fall in different banks.
+  static constexpr int unit_slot(int row, int unit) { return row * 4 + (unit ^ (row / 2 % 4)); }
+  constexpr int low_at(int row, int unit) const { return unit_slot(row, unit) * 4 * low_bits(); }
+  constexpr int high_at(int row, int unit) const {
+    return plane_bytes(low_bits()) + unit_slot(row, unit) * 4 * high_bits();
+  }
+
+  constexpr bool has_integer_scales() const { return scale_kind != ScaleKind::kHalfPerGroup; }
+  constexpr int unit_groups() const { return kUnitColumns / group_weights; }
+  constexpr int group_slot(int row, int unit, int group) const {
+    return ((row % 8 * kTileUnits + unit) * 2 + row / 8) * unit_groups() + group;
+  }
+  constexpr int groups() const { return kTileRows * kTileUnits * unit_groups(); }
+  constexpr int group_scale_bytes() const { return has_integer_scales() ? 1 : 2; }
+  constexpr int group_scales_at() const { return plane_bytes(code_bits); }
+  constexpr int minimums_at() const { return group_scales_at() + groups() * group_scale_bytes(); }
+  constexpr int scales_at() const { return minimums_at() + (has_minimums ? groups() : 0); }
+  constexpr int minimum_scales_at() const {
+    return scales_at() + (scale_kind == ScaleKind::kHalfPerSpan ? 2 * kTileRows : 0);
+  }
+  constexpr int shifts_at() const {
+    return minimum_scales_at() + (has_minimums ? 2 * kTileRows : 0);
+  }
+
+  // A float tile is in the order in which lanes read it, 16 bytes at a time. BF16 and F32 add, for
+  // each row, a power of two that brings it into the range of fp16.
+  constexpr int element_bytes() const { return element == Element::kFloat32 ? 4 : 2; }
+  constexpr int element_at(int row, int column) const {
+    const int byte = column % kUnitColumns * element_bytes();
+    const int lane = row % 8 * kTileUnits + column / kUnitColumns;
+    return ((byte / 16 * 2 + row / 8) * kWarpLanes + lane) * 16 + byte % 16;
+  }
+  constexpr int normalizers_at() const { return plane_bytes(8 * element_bytes()); }
+
+ private:
+  static constexpr int plane_bytes(int bits) { return kTileRows * kTileColumns * bits / 8; }
+};
+
+}  // namespace tileq::cuda

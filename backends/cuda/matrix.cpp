@@ -1,0 +1,174 @@
+#include "backends/cuda/matrix.h"
+
+#include <cmath>
+#include <mutex>
+
+#include "base/arithmetic.h"
+#include "base/half.h"
+#include "base/parallel.h"
+#include "quants/decode.h"
+
+namespace tileq::cuda {
+namespace {
+
+constexpr int64_t kMaxRows = 1 << 26;  // Kernels count rows in an int.
+
+// One octet's fields, of up to four bits, each at the bottom of its nibble.
+uint32_t octet_fields(const Layout& layout, const uint8_t* codes, int code_bit, int bits) {
+  const auto quad = [&](int first) {
+    const uint32_t bytes =
+        load_as<uint32_t>(codes + first) >> code_bit & ((1U << bits) - 1) * 0x01010101U;
+    if (!layout.has_selectors()) return bytes;
+    const uint32_t pairs = (bytes | bytes >> 4) & 0x00FF00FF;
+    return (pairs | pairs >> 8) & 0xFFFF;
+  };
+  return quad(0) | quad(16) << (4 * layout.nibble_of(4));
+}
+
+void pack_plane(const Layout& layout, const uint8_t* codes, int code_bit, int bits, uint8_t* to) {
+  uint32_t words[4] = {};
+  for (int t = 0; t < 4; ++t) {
+    words[t & (bits - 1)] |= octet_fields(layout, codes + 4 * t, code_bit, bits) << (t & -bits);
+  }
+  for (int i = 0; i < bits; ++i) store_as(to + 4 * i, words[i]);
+}
+
+// The `count` weights from `first` of a span, into one row of a zeroed tile.
+void pack_terms(const Layout& layout, const Coding& coding, const Terms& terms, int first,
+                int count, int row, uint8_t* tile) {
+  const int paired = Layout::paired(row);
+  if (layout.scale_kind == ScaleKind::kHalfPerSpan) {
+    store_as(tile + layout.scales_at() + 2 * paired, to_half(terms.scale));
+  }
+  if (layout.has_minimums) {
+    store_as(tile + layout.minimum_scales_at() + 2 * paired, to_half(terms.minimum_scale));
+  }
+  const int groups = layout.unit_groups();
+  for (int unit = 0, g = first / layout.group_weights; unit < count / kUnitColumns; ++unit) {
+    const uint8_t* codes = &terms.codes[first + unit * kUnitColumns];
+    pack_plane(layout, codes, 0, layout.low_bits(), tile + layout.low_at(row, unit));
+    if (layout.high_bits() > 0) {
+      pack_plane(layout, codes, layout.low_bits(), layout.high_bits(),
+                 tile + layout.high_at(row, unit));
+    }
+    for (int group = 0; group < groups; ++group, ++g) {
+      const int slot = layout.group_slot(row, unit, group);
+      uint8_t* scale = tile + layout.group_scales_at() + slot * layout.group_scale_bytes();
+      if (layout.has_integer_scales()) {
+        *scale = static_cast<uint8_t>(coding.scales.value(terms.scale_codes[g]));
+      } else {
+        store_as(scale, to_half(terms.float_scales[g]));
+      }
+      if (layout.has_minimums) tile[layout.minimums_at() + slot] = terms.minimums[g];
+      if (layout.shift != 0) {
+        tile[layout.shifts_at() + paired] |= terms.shifted[g] << (unit * groups + group);
+      }
+    }
+  }
+}
+
+template <class Element>
+float normalizer(const uint8_t* values, int count) {
+  float largest = 0x1p-100F;
+  for (int j = 0; j < count; ++j) {
+    largest =
+        std::max(largest, std::fabs(to_float(load_as<Element>(values + j * sizeof(Element)))));
+  }
+  return std::ldexp(1.0F, std::ilogb(largest) - 14);
+}
+
+void pack_floats(const Layout& layout, const uint8_t* values, int count, int row, uint8_t* tile) {
+  const int size = layout.element_bytes();
+  for (int j = 0; j < count; j += 16 / size) {
+    std::memcpy(tile + layout.element_at(row, j), values + j * size,
+                std::min(16, (count - j) * size));
+  }
+  if (layout.element == Element::kFloat16) return;
+  store_as(tile + layout.normalizers_at() + 4 * Layout::paired(row),
+           size == 4 ? normalizer<float>(values, count) : normalizer<Bfloat>(values, count));
+}
+
+// Whole strips, from `first_row`.
+struct Piece {
+  std::vector<uint8_t> tiles;
+  std::vector<float> row_scales;
+};
+
+Piece pack(const Tensor& tensor, const Layout& layout, int64_t first_row, int64_t rows) {
+  const Format& format = *tensor.format;
+  const int64_t columns = tensor.columns();
+  const int64_t tile_columns = ceil_div(columns, kTileColumns);
+  const std::vector<uint8_t> bytes = tensor.read(first_row, rows);
+  if (!format.is_coded()) tensor.check_finite(bytes, first_row);
+  Piece piece{std::vector<uint8_t>(layout.tile_at(round_up(rows, kStripRows), 0, tile_columns)),
+              std::vector<float>(rows)};
+  for (int64_t r = 0; r < rows; ++r) {
+    const uint8_t* source = &bytes[r * tensor.row_bytes()];
+    const auto row = static_cast<int>(r % kTileRows);
+    Terms terms;
+    for (int64_t first = 0; first < columns; first += kTileColumns) {
+      const auto count = static_cast<int>(std::min<int64_t>(kTileColumns, columns - first));
+      uint8_t* tile = &piece.tiles[layout.tile_at(r, first / kTileColumns, tile_columns)];
+      if (!format.is_coded()) {
+        pack_floats(layout, source + first * layout.element_bytes(), count, row, tile);
+        continue;
+      }
+      if (first % kSpanWeights == 0) {
+        terms = format.read_terms(source, first, span_weights(columns, first));
+        if (!is_finite(terms)) tensor.check_finite(bytes, first_row);
+      }
+      pack_terms(layout, format.coding, terms, static_cast<int>(first % kSpanWeights), count, row,
+                 tile);
+    }
+    piece.row_scales[r] = terms.scale;
+  }
+  return piece;
+}
+
+}  // namespace
+
+Matrix::Matrix(const Tensor& tensor) : layout_(Layout::of(*tensor.format)) {
+  if (tensor.rows() > kMaxRows) {
+    fail("tensor ", tensor.name, " has ", tensor.rows(), " rows, but CUDA's limit is ", kMaxRows);
+  }
+  view_.rows = static_cast<int>(tensor.rows());
+  view_.columns = static_cast<int>(tensor.columns());
+  view_.tile_columns = static_cast<int>(ceil_div(tensor.columns(), kTileColumns));
+  tiles_bytes_ = layout_.tile_at(round_up(view_.rows, kStripRows), 0, view_.tile_columns);
+  const std::span<const int8_t> levels = tensor.format->coding.table;
+  for (size_t code = 0; code < levels.size(); ++code) {
+    view_.table[code / 4] |= static_cast<uint32_t>(levels[code] + layout_.offset) << (code % 4 * 8);
+  }
+}
+
+void Matrix::allocate(Device& device) {
+  memory_ = device.allocate(bytes());
+  view_.tiles = memory_.get();
+  if (has_row_scales()) view_.row_scales = reinterpret_cast<float*>(memory_.get() + tiles_bytes_);
+}
+
+void Matrix::upload(const Tensor& tensor, Device& device, int threads) {
+  allocate(device);
+  std::mutex turn;
+  const int64_t step = round_up(tensor.rows_per_piece(), kStripRows);
+  parallel_for(threads, ceil_div(view_.rows, step), [&](int64_t i) {
+    const int64_t first = i * step;
+    const int64_t rows = std::min(step, view_.rows - first);
+    const Piece piece = pack(tensor, layout_, first, rows);
+    const std::lock_guard lock(turn);
+    device.upload(memory_.get() + layout_.tile_at(first, 0, view_.tile_columns), piece.tiles.data(),
+                  std::ssize(piece.tiles));
+    if (has_row_scales()) {
+      device.upload(memory_.get() + tiles_bytes_ + 4 * first, piece.row_scales.data(), 4 * rows);
+    }
+  });
+}
+
+Matrix Matrix::copy(Device& device) const {
+  Matrix other = *this;
+  other.allocate(device);
+  device.copy(other.memory_.get(), memory_.get(), bytes());
+  return other;
+}
+
+}  // namespace tileq::cuda

@@ -1,0 +1,128 @@
+// The thresholds here come from counting instructions and bytes. None has been timed on a GPU.
+#include "backends/cuda/plan.h"
+
+#include <bit>
+
+#include "base/arithmetic.h"
+
+namespace tileq::cuda {
+namespace {
+
+int ceil_share(int64_t value, int64_t step) { return static_cast<int>(ceil_div(value, step)); }
+int power_of_two_above(int value) {
+  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(value)));
+}
+
+int stage_bytes(const WorkSplit& split, const Layout& layout, Method method) {
+  return split.depth_warps * split.column_bytes(layout.strip_bytes(), method);
+}
+
+// Strips share the activations that a block fetches, so more tokens call for more strips. So does a
+// tall matrix, since a block that changes patches has to refill its pipeline.
+void shape_patch(const Layout& layout, const MatrixView& matrix, Method method,
+                 const DeviceInfo& device, WorkSplit& split) {
+  const int strips = ceil_share(matrix.rows, kStripRows);
+  const int for_tokens = split.patch_tokens <= kFewTokens ? split.patch_tokens / 8
+                         : split.patch_tokens <= 64 && split.token_patches == 1 ? 4
+                                                                                : kTileKernelWarps;
+  const int for_rows = ceil_share(strips, device.multiprocessors);
+  split.row_warps =
+      power_of_two_above(std::min({std::max(for_tokens, for_rows), strips, kTileKernelWarps}));
+  split.depth_warps = std::min(kTileKernelWarps / split.row_warps, matrix.tile_columns);
+  const int room = device.shared_bytes - kTableBytes;
+  while (2 * stage_bytes(split, layout, method) > room) {
+    (split.depth_warps > 1 ? split.depth_warps : split.row_warps) /= 2;
+  }
+  split.stages = std::min(4, room / stage_bytes(split, layout, method));
+}
+
+// Partial sums cost memory traffic and a launch, so an even share of the patches is taken if it
+// keeps nine multiprocessors in ten busy.
+int count_blocks(const WorkSplit& split, int multiprocessors) {
+  const int64_t patches = split.patches;
+  if (10 * patches >= 9 * round_up(patches, multiprocessors)) return split.patches;
+  const int64_t even = multiprocessors / patches * patches;
+  const int64_t wanted = 10 * even >= int64_t{9} * multiprocessors ? even : multiprocessors;
+  const int64_t worthwhile = std::max(patches, patches * split.patch_steps / 2);
+  return static_cast<int>(std::min(wanted, worthwhile));
+}
+
+}  // namespace
+
+Method choose_method(const Layout& layout, const Choices& choices, int64_t tokens, bool sensitive) {
+  const Method fast = tokens > kFewTokens && !sensitive ? Method::kFolded : Method::kDirect;
+  const Method wanted =
+      choices.method.value_or(choices.precision == Precision::kExact ? Method::kFloat : fast);
+  if (!layout.is_coded()) return Method::kFloat;
+  return wanted == Method::kFolded && !layout.folds ? Method::kDirect : wanted;
+}
+
+int64_t MatmulPlan::workspace_bytes() const {
+  if (!needs_second_pass()) return 0;
+  return int64_t{sizeof(float)} * 2 * split.blocks * split.patch_tokens * split.patch_rows();
+}
+
+MatmulPlan plan_matmul(const Layout& layout, const MatrixView& matrix, int64_t tokens,
+                       Method method, const DeviceInfo& device) {
+  if (method == Method::kDirect && tokens <= kGemvTokens) {
+    // Two tiles or more for each warp, and no more warps than fill the device twice over.
+    const int blocks = ceil_share(matrix.rows, kTileRows);
+    const int filling = ceil_share(int64_t{4} * kGemvWarps * device.multiprocessors, blocks);
+    const int warps =
+        std::min({kGemvWarps, power_of_two_above(filling), ceil_share(matrix.tile_columns, 2)});
+    return {method,
+            MatmulPlan::Kind::kGemv,
+            {{blocks}, warps * kWarpLanes, kTableBytes + warps * kGemvTokens * kTileRows * 4}};
+  }
+
+  const bool few = method != Method::kFolded && tokens <= kFewTokens;
+  const int most = few ? kFewTokens : most_tokens(method);
+  WorkSplit split{};
+  split.patch_tokens =
+      static_cast<int>(round_up(ceil_div(tokens, ceil_div(tokens, most)), token_stride(most)));
+  split.token_patches = ceil_share(tokens, split.patch_tokens);
+  shape_patch(layout, matrix, method, device, split);
+  split.patch_steps = ceil_share(matrix.tile_columns, split.depth_warps);
+  const int64_t patches = ceil_div(matrix.rows, split.patch_rows()) * split.token_patches;
+  if (patches * split.patch_steps > INT32_MAX) {
+    fail(tokens, " tokens at once are too many for a matrix of ", matrix.rows, " x ",
+         matrix.columns);
+  }
+  split.patches = static_cast<int>(patches);
+  split.blocks = count_blocks(split, device.multiprocessors);
+
+  const int handed_over = (split.depth_warps - 1) * split.patch_rows() * split.patch_tokens * 4;
+  return {method,
+          few ? MatmulPlan::Kind::kFew : MatmulPlan::Kind::kMany,
+          {{split.blocks},
+           split.row_warps * split.depth_warps * kWarpLanes,
+           kTableBytes + std::max(split.stages * stage_bytes(split, layout, method), handed_over)},
+          split};
+}
+
+Launch plan_each_value(int64_t rows, int64_t width) {
+  return {{rows, ceil_div(width, kPieceColumns)}, kPieceThreads};
+}
+
+Launch plan_dequantize(const MatrixView& matrix) {
+  return {{ceil_div(matrix.rows, kTileRows), ceil_div(matrix.tile_columns, kQuantizeWarps)},
+          kQuantizeWarps * kWarpLanes,
+          kTableBytes};
+}
+
+AttentionPlan plan_attention(const AttentionArguments& shape, const DeviceInfo& device) {
+  constexpr int64_t kMostSplits = 32;
+  const int64_t queries = int64_t{shape.tokens} * (shape.heads / shape.key_heads);
+  int warps = static_cast<int>(std::min<int64_t>(kAttentionWarps, ceil_div(queries, 16)));
+  while (attention_shared_bytes(shape.padded_size, warps) > device.shared_bytes) --warps;
+  const int64_t blocks = ceil_div(queries, int64_t{16} * warps);
+  const int64_t splits =
+      std::clamp<int64_t>(int64_t{2} * device.multiprocessors / (blocks * shape.key_heads), 1,
+                          std::min<int64_t>(kMostSplits, shape.positions / kAttentionPositions));
+  return {warps,
+          {{blocks, shape.key_heads, splits},
+           kAttentionWarps * kWarpLanes,
+           attention_shared_bytes(shape.padded_size, warps)}};
+}
+
+}  // namespace tileq::cuda

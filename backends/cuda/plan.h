@@ -1,0 +1,46 @@
+// Choosing kernels and the shapes of their launches, apart from launching them.
+#pragma once
+
+#include <optional>
+
+#include "backends/cuda/device.h"
+#include "ggml/backend.h"
+
+namespace tileq::cuda {
+
+struct Choices {
+  Precision precision = Precision::kFast;
+  std::optional<Method> method{};  // Followed wherever the format allows it.
+};
+
+Method choose_method(const Layout& layout, const Choices& choices, int64_t tokens, bool sensitive);
+
+struct MatmulPlan {
+  enum class Kind { kGemv, kFew, kMany };
+
+  Method method = Method::kFloat;
+  Kind kind = Kind::kGemv;
+  Launch launch{};
+  WorkSplit split{};  // Not for gemv.
+
+  bool needs_second_pass() const { return kind != Kind::kGemv && split.splits_patches(); }
+  int64_t workspace_bytes() const;
+};
+
+MatmulPlan plan_matmul(const Layout& layout, const MatrixView& matrix, int64_t tokens,
+                       Method method, const DeviceInfo& device);
+
+// For a kernel that makes each of `width` values of each row on its own.
+Launch plan_each_value(int64_t rows, int64_t width);
+
+Launch plan_dequantize(const MatrixView& matrix);
+
+struct AttentionPlan {
+  int query_warps = 0;
+  Launch launch{};  // Its z is the number of splits.
+};
+
+// Reads only the sizes in `shape`.
+AttentionPlan plan_attention(const AttentionArguments& shape, const DeviceInfo& device);
+
+}  // namespace tileq::cuda

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "backends/cuda/plan.h"
+#include "ggml/backend.h"
+
+namespace tileq::cuda {
+
+// Backend::compile, without first checking the device. `threads` pack the weights.
+std::unique_ptr<Program> compile(std::shared_ptr<Device> device, const Graph& graph,
+                                 const Limits& limits, const Choices& choices, int threads);
+
+}  // namespace tileq::cuda

@@ -1,0 +1,153 @@
+#include <bit>
+#include <cmath>
+#include <numbers>
+
+#include "backends/cuda/step.h"
+#include "base/arithmetic.h"
+
+namespace tileq::cuda {
+namespace {
+
+// `first_column` and `stride` pick the first input's values out of wider rows.
+Step map_step(Function function, const Node& node, int64_t first_column, int stride) {
+  return [=, width = static_cast<int>(node.width)](const Pass& pass) {
+    pass.device.launch(pass.device.kernels().map, plan_each_value(pass.rows, width),
+                       {pass.in[0] + first_column, pass.in[1], pass.out, width, stride, function});
+  };
+}
+
+Step map_step(Function function, const Node& node) {
+  return map_step(function, node, 0, static_cast<int>(node.width));
+}
+
+Step step_for(const op::Input& /*input*/, const Node& /*node*/, Builder& /*builder*/) { return {}; }
+
+Step step_for(const op::Add& /*add*/, const Node& node, Builder& /*builder*/) {
+  return map_step(Function::kAdd, node);
+}
+
+Step step_for(const op::Gelu& /*gelu*/, const Node& node, Builder& /*builder*/) {
+  return map_step(Function::kGelu, node);
+}
+
+Step step_for(const op::Swiglu& /*swiglu*/, const Node& node, Builder& /*builder*/) {
+  return map_step(Function::kSwiglu, node);
+}
+
+Step step_for(const op::Columns& columns, const Node& node, Builder& builder) {
+  return map_step(Function::kCopy, node, columns.first, builder.width(node.inputs[0]));
+}
+
+Step step_for(const op::OutputRows& /*output_rows*/, const Node& node, Builder& /*builder*/) {
+  return [copy = map_step(Function::kCopy, node), width = node.width](Pass pass) {
+    pass.in[0] += (pass.batch_rows - pass.rows) * width;
+    copy(pass);
+  };
+}
+
+Step step_for(const op::Embed& embed, const Node& node, Builder& builder) {
+  return [table = builder.matrix(*embed.table), by_position = embed.by_position,
+          width = node.width](const Pass& pass) {
+    pass.device.launch(pass.device.kernels().embed, plan_each_value(pass.rows, width),
+                       {table->view(), table->layout(), pass.state, by_position, pass.out});
+  };
+}
+
+Step step_for(const op::Norm& norm, const Node& node, Builder& builder) {
+  const auto length = static_cast<int>(norm.gain->columns());
+  const auto warps = static_cast<int>(std::min<int64_t>(kNormWarps, ceil_div(length, 128)));
+  return [=, gain = builder.vector(norm.gain), bias = builder.vector(norm.bias),
+          pieces = node.width / length, epsilon = norm.epsilon,
+          centered = norm.centered](const Pass& pass) {
+    pass.device.launch(
+        pass.device.kernels().norm, {{pass.rows * pieces}, warps * kWarpLanes, 2 * kNormWarps * 4},
+        {pass.in[0], gain->as<float>(), bias->as<float>(), pass.out, length, epsilon, centered});
+  };
+}
+
+Step step_for(const op::Matmul& matmul, const Node& node, Builder& builder) {
+  const auto matrix = builder.matrix(*matmul.matrix);
+  const Limits& limits = builder.limits();
+  builder.multiplier().reserve(*matrix, node.outputs_only ? limits.outputs : limits.batch,
+                               matmul.sensitive);
+  return [matrix, bias = builder.vector(matmul.bias), input = node.inputs[0],
+          sensitive = matmul.sensitive](const Pass& pass) {
+    const MatmulPlan plan = pass.multiplier.plan(*matrix, pass.rows, sensitive);
+    const Quantized needed{input, plan.method};
+    if (std::exchange(pass.quantized, needed) != needed) {
+      pass.multiplier.quantize(*matrix, plan.method, pass.in[0], pass.rows);
+    }
+    pass.multiplier.multiply(*matrix, plan, pass.rows, bias->as<float>(), pass.out);
+  };
+}
+
+Step step_for(const op::Angles& angles, const Node& /*node*/, Builder& builder) {
+  return [frequencies = builder.floats(angles.frequencies),
+          pairs = static_cast<int>(angles.frequencies.size())](const Pass& pass) {
+    pass.device.launch(pass.device.kernels().angles, plan_each_value(pass.rows, pairs),
+                       {frequencies->as<float>(), pass.state, pass.out, pairs});
+  };
+}
+
+Step step_for(const op::Rope& rope, const Node& node, Builder& builder) {
+  return [rope, width = builder.width(node.inputs[0]),
+          pairs = builder.width(node.inputs[1]) / 2](const Pass& pass) {
+    pass.device.launch(pass.device.kernels().rope, plan_each_value(pass.rows, width / 2),
+                       {pass.in[0], pass.in[1], pass.out, width, pairs, rope.adjacent_pairs});
+  };
+}
+
+Step step_for(const op::Attention& attention, const Node& node, Builder& builder) {
+  if (attention.head_size > kMaxHeadSize) {
+    fail("the head size is ", attention.head_size, ", but CUDA's limit is ", kMaxHeadSize);
+  }
+  AttentionArguments shape{};
+  shape.head_size = static_cast<int>(attention.head_size);
+  shape.heads = builder.width(node.inputs[0]) / shape.head_size;
+  shape.key_heads = builder.width(node.inputs[1]) / shape.head_size;
+  shape.padded_size =
+      std::max(64, static_cast<int>(std::bit_ceil(static_cast<unsigned>(shape.head_size))));
+  shape.positions = static_cast<int>(round_up(builder.limits().context, kAttentionPositions));
+  shape.score_scale = static_cast<float>(std::numbers::log2e / std::sqrt(shape.head_size));
+
+  int64_t slots = 0;
+  for (shape.tokens = 1; shape.tokens <= builder.limits().batch; ++shape.tokens) {
+    const int64_t splits = plan_attention(shape, builder.device()).launch.grid.z;
+    if (splits == 1) break;
+    slots = std::max(slots, splits * shape.tokens * shape.heads);
+  }
+  const int64_t cache_bytes = int64_t{2} * shape.key_heads * shape.positions * shape.padded_size;
+  return
+      [shape, keys = builder.zeroed_cache(cache_bytes), values = builder.zeroed_cache(cache_bytes),
+       workspace = builder.scratch(slots * (shape.head_size + 2) * 4)](const Pass& pass) {
+        AttentionArguments a = shape;
+        a.queries = pass.in[0];
+        a.keys = pass.in[1];
+        a.values = pass.in[2];
+        a.key_cache = keys->as<uint16_t>();
+        a.value_cache = values->as<uint16_t>();
+        a.state = pass.state;
+        a.out = pass.out;
+        a.workspace = workspace->as<float>();
+        a.tokens = static_cast<int>(pass.rows);
+        const AttentionPlan plan = plan_attention(a, pass.device.info());
+        a.query_warps = plan.query_warps;
+        a.splits = static_cast<int>(plan.launch.grid.z);
+        const KernelTable& kernels = pass.device.kernels();
+        pass.device.launch(kernels.store_in_cache,
+                           plan_each_value(pass.rows, a.key_heads * a.head_size), a);
+        pass.device.launch(kernels.attend(a.padded_size), plan.launch, a);
+        if (a.splits > 1) {
+          pass.device.launch(kernels.merge_attention,
+                             plan_each_value(pass.rows * a.heads, a.head_size), a);
+        }
+      };
+}
+
+}  // namespace
+
+Step make_step(const Node& node, Builder& builder) {
+  return std::visit([&](const auto& op) { return step_for(op, node, builder); }, node.op);
+}
+
+}  // namespace tileq::cuda

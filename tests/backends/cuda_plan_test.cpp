@@ -1,0 +1,79 @@
+#include <random>
+
+#include "backends/cuda/multiplier.h"
+#include "base/arithmetic.h"
+#include "tests/support.h"
+
+namespace tileq::test {
+namespace {
+
+TEST_SUITE_BEGIN("cuda-plan");
+
+using namespace cuda;
+
+MatrixView shape_of(int rows, int columns) {
+  return {nullptr, nullptr, rows, columns, static_cast<int>(ceil_div(columns, kTileColumns)), {}};
+}
+
+TEST_CASE("every plan fits its device, and deals each step to one block") {
+  std::mt19937 engine(1);
+  const auto up_to = [&](int bits) {
+    return static_cast<int>(1 + engine() % (1U << (1 + engine() % bits)));
+  };
+  for (int round = 0; round < 5000; ++round) {
+    const DeviceInfo device{"", up_to(8), std::array{99, 163, 227}[round % 3] << 10};
+    const Layout layout = Layout::of(all_formats()[engine() % all_formats().size()]);
+    const MatrixView matrix = shape_of(up_to(17), 32 * up_to(10));
+    const int tokens = up_to(12);
+    const Method method = choose_method(layout, {.method = kMethods[engine() % 3]}, tokens, false);
+    const MatmulPlan plan = plan_matmul(layout, matrix, tokens, method, device);
+    REQUIRE(plan.launch.shared_bytes <= device.shared_bytes);
+    if (plan.kind == MatmulPlan::Kind::kGemv) continue;
+
+    const WorkSplit& split = plan.split;
+    REQUIRE(plan.launch.threads <= kTileKernelWarps * kWarpLanes);
+    REQUIRE(split.stages >= 2);
+    REQUIRE(split.first_token(split.patches - 1) < tokens);
+    REQUIRE(split.first_token(split.patches - 1) + split.patch_tokens >= tokens);
+    REQUIRE(split.first_row(split.patches - 1) + split.patch_rows() >= matrix.rows);
+    REQUIRE(split.first_step(split.blocks) == split.patches * split.patch_steps);
+    const auto block = static_cast<int>(engine() % split.blocks);
+    REQUIRE(split.owner(split.first_step(block)) == block);
+    REQUIRE(split.owner(split.first_step(block + 1) - 1) == block);
+    // Whatever the matrix, there are at most two patches of partial sums for a multiprocessor.
+    REQUIRE(plan.workspace_bytes() <= int64_t{device.multiprocessors} * 2 * 256 * 128 * 4);
+  }
+}
+
+TEST_CASE("the kernel follows the number of tokens") {
+  const DeviceInfo device{"", 132, 227 << 10};
+  const auto plan = [&](const char* type, int64_t tokens, bool sensitive = false,
+                        Precision precision = Precision::kFast) {
+    const Layout layout = Layout::of(format_named(type));
+    const MatmulPlan chosen =
+        plan_matmul(layout, shape_of(4096, 4096), tokens,
+                    choose_method(layout, {precision}, tokens, sensitive), device);
+    return std::pair(chosen.method, chosen.kind);
+  };
+  using enum MatmulPlan::Kind;
+  CHECK(plan("IQ4_K", 2) == std::pair(Method::kDirect, kGemv));
+  CHECK(plan("IQ4_K", 3) == std::pair(Method::kDirect, kFew));
+  CHECK(plan("IQ4_K", 17) == std::pair(Method::kFolded, kMany));
+  CHECK(plan("IQ4_K", 512, true) == std::pair(Method::kDirect, kMany));
+  CHECK(plan("IQ4_K", 1, false, Precision::kExact) == std::pair(Method::kFloat, kFew));
+  CHECK(plan("Q8_0", 512) == std::pair(Method::kDirect, kMany));
+  CHECK(plan("BF16", 512) == std::pair(Method::kFloat, kMany));
+}
+
+TEST_CASE("tiles are at most 6% larger than the file's bytes") {
+  for (const Format& format : all_formats()) {
+    const Tensor tensor{"", &format, {4096, 4096}, {}};
+    CHECK(Matrix(tensor).bytes() >= tensor.bytes());
+    CHECK(Matrix(tensor).bytes() <= tensor.bytes() * 106 / 100);
+  }
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tileq::test

@@ -1,0 +1,59 @@
+#include "tests/backends/subject.h"
+
+#include <cstdlib>
+#include <map>
+
+#include "backends/cpu/backend.h"
+#include "backends/cuda/backend.h"
+#include "backends/cuda/emulator/emulator.h"
+
+namespace tileq::test {
+namespace {
+
+// The three emulators are also sized like three different GPUs.
+std::shared_ptr<cuda::Device> open_subject() {
+  using namespace cuda::emulator;
+  const char* variable = std::getenv("TILEQ_TEST_DEVICE");
+  const std::string name = variable == nullptr ? "" : variable;
+  if (name.empty()) return nullptr;
+  if (name == "gpu") return cuda::open_gpu();
+  if (name == "forward") return open();
+  if (name == "backward") {
+    return open({.order = Order::kBackward,
+                 .landing = Landing::kAtOnce,
+                 .multiprocessors = 132,
+                 .shared_bytes = 227 << 10});
+  }
+  if (name != "shuffled") throw std::invalid_argument("TILEQ_TEST_DEVICE cannot be " + name);
+  return open({.order = Order::kShuffled, .multiprocessors = 1, .shared_bytes = 163 << 10});
+}
+
+}  // namespace
+
+// Neither of these is destroyed, since the CUDA runtime may be gone by then.
+std::shared_ptr<cuda::Device> subject_device() {
+  static const auto* const kDevice = new std::shared_ptr(open_subject());
+  return *kDevice;
+}
+
+const Backend& subject(const Setup& setup) {
+  static auto* const kBackends = new std::map<Setup, std::unique_ptr<Backend>>;
+  std::unique_ptr<Backend>& backend = (*kBackends)[setup];
+  if (backend) return *backend;
+  const auto [threads, precision, method] = setup;
+  backend = subject_device()
+                ? cuda::make_backend(subject_device(), {precision, method}, threads)
+                : cpu::make_backend({.threads = threads, .precision = precision, .method = method});
+  return *backend;
+}
+
+Method method_used(const Format& format, Method wanted) {
+  if (subject_device()) {
+    return cuda::choose_method(cuda::Layout::of(format), {.method = wanted}, 1, false);
+  }
+  return cpu::choose_plan(format, default_isa(), Precision::kFast, 1, wanted).method;
+}
+
+double half_rounding() { return subject_device() ? 0x1p-11 : 0; }
+
+}  // namespace tileq::test

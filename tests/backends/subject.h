@@ -1,0 +1,32 @@
+// What the backend suites test. TILEQ_TEST_DEVICE names it: `gpu`, or the emulator as `forward`,
+// `backward` or `shuffled`. Otherwise it is the CPU, with the instruction set that TILEQ_ISA names.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "backends/cuda/device.h"
+#include "backends/method.h"
+#include "ggml/backend.h"
+
+namespace tileq::test {
+
+// Null for the CPU. Refuses one that this machine lacks.
+std::shared_ptr<cuda::Device> subject_device();
+
+struct Setup {
+  int threads = 2;
+  Precision precision = Precision::kFast;
+  std::optional<Method> method{};
+
+  auto operator<=>(const Setup&) const = default;
+};
+
+const Backend& subject(const Setup& setup = {});
+
+Method method_used(const Format& format, Method wanted);
+
+// The relative error of rounding to the subject's 16-bit operands. Zero on the CPU, which has none.
+double half_rounding();
+
+}  // namespace tileq::test

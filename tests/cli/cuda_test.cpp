@@ -1,0 +1,64 @@
+#include "tests/cli/command.h"
+#include "tools/checkpoint/json_file.h"
+
+namespace tileq::test {
+namespace {
+
+TEST_SUITE_BEGIN("cuda-commands");
+
+TEST_CASE(
+    "perplexity on the emulator is within 0.5% of the CPU's, for prompts and token by token") {
+  const Workspace work;
+  output_of({"quantize", work.model, work.out, "IQ4_K"});
+  for (const char* batch : {"512", "1"}) {
+    const auto perplexity = [&](const char* backend) {
+      return number_after(output_of({"perplexity", "-m", work.out, "-f", work.text, "-c", "64",
+                                     "--chunks", "2", "-ub", batch, "--backend", backend}),
+                          "PPL = ");
+    };
+    CHECK(std::fabs(perplexity("cuda-emulated") / perplexity("cpu") - 1) < 0.005);
+  }
+}
+
+TEST_CASE("-ngl puts the last layers on the device, and the log counts their launches") {
+  const Workspace work;
+  const std::vector<std::string> generate = {"generate", "-m", work.model, "-p", "Once", "-n", "4"};
+  for (const auto& [layers, attentions] : {std::pair("0", ""),
+                                           {"1", "attend 4"},
+                                           {"2", "attend 8"},
+                                           {"99", "attend 8"},
+                                           {"-1", "attend 8"}}) {
+    auto arguments = generate;
+    arguments.insert(arguments.end(), {"--backend", "cuda-emulated", "-ngl", layers});
+    const Outcome outcome = run_tileq(arguments);
+    CHECK(outcome.out == output_of(generate));
+    check_contains(outcome.log, attentions);
+    CHECK((outcome.log.find("of which 3 replayed") == std::string::npos) == (*attentions == 0));
+  }
+}
+
+TEST_CASE("the benchmarks name the device and its kernels") {
+  const Workspace work;
+  const Json run =
+      Json::parse(output_of({"bench", "-m", work.model, "-p", "3", "-n", "0", "-r", "1", "-o",
+                             "json", "--backend", "cuda-emulated", "-ngl", "1"}))[0];
+  CHECK(run["backends"] == "CUDA (emulated)");
+  CHECK(run["gpu_info"] == "emulated GPU");
+  CHECK(run["n_gpu_layers"] == 1);
+
+  const Json records = Json::parse(
+      output_of({"bench-matmul", "--type", "iq4_k", "--shape", "256x2048", "-n", "1,4,20",
+                 "--memory", "1", "-r", "1", "-o", "json", "--backend", "cuda-emulated"}));
+  REQUIRE(records.size() == 3);
+  for (const int i : {0, 1, 2}) {
+    CHECK(records[i]["method"] == std::array{"gemv", "direct", "folded"}[i]);
+    CHECK(records[i]["error"].get<double>() > 0.001);
+    CHECK(records[i]["error"].get<double>() < 0.012);
+  }
+  CHECK(run_tileq({"bench-matmul", "--method", "cublas"}).status == 2);
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tileq::test

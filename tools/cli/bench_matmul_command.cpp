@@ -1,0 +1,156 @@
+#include <algorithm>
+#include <charconv>
+
+#include <nlohmann/json.hpp>
+
+#include "backends/cuda/backend.h"
+#include "tools/cli/common.h"
+#include "tools/evaluate/cpu_bench.h"
+#include "tools/evaluate/cublas_baseline.h"
+#include "tools/evaluate/device_bench.h"
+
+namespace tileq::cli {
+namespace {
+
+using Record = nlohmann::ordered_json;
+using Benches = std::vector<std::unique_ptr<MatmulBench>>;
+
+struct MatmulCase {
+  const Format* format;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+MatmulCase parse_case(const std::string& type, const std::string& shape) {
+  MatmulCase result{&format_named(type)};
+  const char* end = shape.data() + shape.size();
+  const char* cross = std::from_chars(shape.data(), end, result.rows).ptr;
+  if (*cross != 'x' || std::from_chars(cross + 1, end, result.columns).ptr != end) {
+    fail("the shape '", shape, "' is not ROWSxCOLUMNS");
+  }
+  check_shape({shape, result.format, {result.columns, result.rows}, {}});
+  return result;
+}
+
+// The ceilings are measured beside every repetition, because a shared machine's change by the
+// minute.
+Record measure_case(const MatmulCase& test, int64_t tokens, int repetitions, MatmulBench& bench) {
+  const double error = bench.error(tokens);
+  std::vector<double> seconds;
+  std::vector<double> operation_ceilings;
+  std::vector<double> byte_ceilings;
+  for (int i = 0; i < repetitions; ++i) {
+    operation_ceilings.push_back(bench.ceiling_of_operations(tokens));
+    byte_ceilings.push_back(bench.ceiling_of_bytes());
+    seconds.push_back(bench.seconds(tokens));
+  }
+  const double time = median(seconds);
+  const double operations =
+      2.0 * static_cast<double>(test.rows * test.columns) * static_cast<double>(tokens) / time;
+  const double bytes = static_cast<double>(test.rows * test.format->row_bytes(test.columns)) / time;
+  return {{"type", test.format->name},
+          {"rows", test.rows},
+          {"columns", test.columns},
+          {"tokens", tokens},
+          {"method", bench.method(tokens)},
+          {"microseconds", 1e6 * time},
+          {"spread", (std::ranges::max(seconds) - std::ranges::min(seconds)) / time},
+          {"gops", operations / 1e9},
+          {"gbps", bytes / 1e9},
+          {"error", error},
+          {"ceiling_gops", median(operation_ceilings) / 1e9},
+          {"ceiling_gbps", median(byte_ceilings) / 1e9},
+          {"share_of_gops", operations / median(operation_ceilings)},
+          {"share_of_gbps", bytes / median(byte_ceilings)}};
+}
+
+Table matmul_table(const Record& records) {
+  Table table({"type", "shape", "tokens:", "method",
+               "µs:", "spread:", "GOP/s:", "of ceiling:", "GB/s:", "of a read:", "error:"});
+  for (const Record& record : records) {
+    const auto number = [&](const char* key, int digits) {
+      return fmt::format("{:.{}f}", record[key].get<double>(), digits);
+    };
+    const auto percent = [&](const char* key, int digits) {
+      return fmt::format("{:.{}f}%", 100 * record[key].get<double>(), digits);
+    };
+    table.add({record["type"], record["rows"].dump() + "x" + record["columns"].dump(),
+               record["tokens"].dump(), record["method"], number("microseconds", 0),
+               percent("spread", 0), number("gops", 0), percent("share_of_gops", 0),
+               number("gbps", 1), percent("share_of_gbps", 0), percent("error", 5)});
+  }
+  return table;
+}
+
+Benches make_benches(const BenchMatmulArguments& arguments,
+                     const std::shared_ptr<cuda::Device>& device, const Tensor& matrix,
+                     bool has_cublas) {
+  cpu::Options options = cpu_options(arguments);
+  for (const Method method : kMethods) {
+    if (method_name(method) == arguments.method) options.method = method;
+  }
+  const BenchSize size{std::ranges::max(arguments.tokens), arguments.mebibytes << 20};
+  Benches benches;
+  if (!device) {
+    benches.push_back(make_cpu_bench(options, matrix, size));
+  } else if (arguments.method != "cublas") {
+    benches.push_back(make_device_bench(device, {options.precision, options.method}, matrix, size,
+                                        options.threads));
+  }
+  if (has_cublas && (matrix.format->is_coded() || benches.empty()))
+    benches.push_back(make_cublas_bench(device, matrix, size, options.threads));
+  return benches;
+}
+
+// On a GPU, the baseline comes too unless a method is forced.
+bool wants_cublas(const BenchMatmulArguments& arguments) {
+  if (arguments.backend != "cuda") {
+    if (arguments.method == "cublas") throw UsageError("--method cublas needs --backend cuda");
+    return false;
+  }
+  if (arguments.method != "auto") return arguments.method == "cublas";
+  try {
+    load_cublas();
+  } catch (const Error& error) {
+    log("warning: there is no baseline: {}", error.what());
+    return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+void bench_matmul(const BenchMatmulArguments& arguments) {
+  std::vector<MatmulCase> cases;
+  for (const std::string& shape : arguments.shapes) {
+    for (const std::string& type : arguments.types) {
+      cases.push_back(as_usage([&] { return parse_case(type, shape); }));
+    }
+  }
+  const auto device = open_device(arguments);
+  const bool has_cublas = wants_cublas(arguments);
+  const cpu::Options options = cpu_options(arguments);
+  const auto backend =
+      device ? cuda::make_backend(device, {options.precision}) : cpu::make_backend(options);
+  log("backend: {}", backend->description());
+
+  Record records = Record::array();
+  {
+    ProgressBar bar(std::ssize(cases) * std::ssize(arguments.tokens));
+    int64_t done = 0;
+    for (const MatmulCase& test : cases) {
+      const Tensor matrix =
+          gaussian_matrix(*test.format, test.rows, test.columns, arguments.threads);
+      const Benches benches = make_benches(arguments, device, matrix, has_cublas);
+      for (const int64_t tokens : arguments.tokens) {
+        for (const auto& bench : benches) {
+          records.push_back(measure_case(test, tokens, arguments.repetitions, *bench));
+        }
+        bar.show(++done);
+      }
+    }
+  }
+  print_results(arguments.output, matmul_table(records), records);
+}
+
+}  // namespace tileq::cli
