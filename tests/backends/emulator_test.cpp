@@ -29,15 +29,15 @@ struct Job {
 
 const std::vector<Job>& jobs() {
   const auto matmul = [](const char* type, int64_t rows) {
-    return [matrix = std::make_shared<Tensor>(random_bits(format_named(type), 2560, rows, 1))](
-               Graph& graph) { graph.matmul({matrix.get()}, graph.input(2560)); };
+    return [matrix = std::make_shared<Tensor>(random_bits(format_named(type), 2304, rows, 1))](
+               Graph& graph) { graph.matmul({matrix.get()}, graph.input(2304)); };
   };
   const auto gain = std::make_shared<Tensor>(tensor_in_memory("gain", {300}, gaussian(300, 2)));
   static const std::vector<Job> kJobs = {
       {"gemv with a table in shared memory", 2, false, false, 2, matmul("IQ6_K", 20)},
       {"direct, with warps splitting the columns", 4, true, true, 13, matmul("Q4_0", 250)},
       {"folded", 2, true, true, 100, matmul("IQ4_K", 600)},
-      {"fp16", 4, true, true, 20, matmul("F16", 130)},
+      {"fp16", 2, true, true, 20, matmul("F16", 450)},
       {"norm", 1, false, false, 2,
        [gain](Graph& graph) {
          graph.norm({gain.get(), nullptr, 0.1F, true}, graph.input(300));
@@ -63,12 +63,17 @@ std::string outcome(const Job& job, const Options& options) {
   }
 }
 
-// Whether any order or time of landing gives another outcome than `expected`.
-bool any_differs(const Job& job, const Faults& faults, const std::string& expected) {
-  for (const Order order : {Order::kForward, Order::kBackward, Order::kShuffled}) {
-    for (const Landing landing : {Landing::kAtWait, Landing::kAtOnce}) {
-      if (outcome(job, {.order = order, .landing = landing, .faults = faults}) != expected)
-        return true;
+// Whether any order or time of landing changes the outcome. The number of multiprocessors decides
+// where in the pipeline a block changes patches, and so which barriers are needed.
+bool any_differs(const Job& job, const Faults& faults) {
+  for (const int multiprocessors : {2, 3, 7}) {
+    const std::string expected = outcome(job, {.multiprocessors = multiprocessors});
+    for (const Order order : {Order::kForward, Order::kBackward, Order::kShuffled}) {
+      for (const Landing landing : {Landing::kAtWait, Landing::kAtOnce}) {
+        const Options options{
+            .order = order, .landing = landing, .multiprocessors = multiprocessors, .faults = faults};
+        if (outcome(job, options) != expected) return true;
+      }
     }
   }
   return false;
@@ -79,10 +84,10 @@ TEST_CASE("the kernels give the same bits in every order, and each planted fault
     CAPTURE(job.name);
     const std::string expected = outcome(job, {});
     REQUIRE(expected.find("kernel '") == std::string::npos);
-    CHECK(!any_differs(job, {}, expected));
+    CHECK(!any_differs(job, {}));
     for (int barrier = 0; barrier < job.barriers; ++barrier) {
       CAPTURE(barrier);
-      CHECK(any_differs(job, {.dropped_barrier = barrier}, expected));
+      CHECK(any_differs(job, {.dropped_barrier = barrier}));
     }
     CHECK((outcome(job, {.faults = {.dropped_barrier = job.barriers}}) == expected));
     CHECK((outcome(job, {.faults = {.dropped_waits = true}}) != expected) == job.has_pipeline);

@@ -1,3 +1,5 @@
+#include <random>
+
 #include "tests/cli/command.h"
 #include "tools/checkpoint/json_file.h"
 
@@ -6,14 +8,19 @@ namespace {
 
 TEST_SUITE_BEGIN("cuda-commands");
 
-TEST_CASE(
-    "perplexity on the emulator is within 0.5% of the CPU's, for prompts and token by token") {
+// Rounding moves each token's loss by about 0.03, so it takes hundreds of different ones to average
+// that well below the limit. Folded kernels round more, and get more.
+TEST_CASE("perplexity is within 0.5% of the CPU's, for prompts and token by token") {
   const Workspace work;
+  std::mt19937 engine(1);
+  std::string letters(2100, 0);
+  for (char& letter : letters) letter = static_cast<char>('0' + engine() % 43);
+  write_file(work.text, letters);
   output_of({"quantize", work.model, work.out, "IQ4_K"});
-  for (const char* batch : {"512", "1"}) {
+  for (const auto& run : {std::pair("512", "32"), {"1", "8"}}) {
     const auto perplexity = [&](const char* backend) {
-      return number_after(output_of({"perplexity", "-m", work.out, "-f", work.text, "-c", "64",
-                                     "--chunks", "2", "-ub", batch, "--backend", backend}),
+      return number_after(output_of({"perplexity", "-m", work.out, "-f", work.text, "-c", "64", "-ub",
+                                     run.first, "--chunks", run.second, "--backend", backend}),
                           "PPL = ");
     };
     CHECK(std::fabs(perplexity("cuda-emulated") / perplexity("cpu") - 1) < 0.005);
