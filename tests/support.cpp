@@ -12,7 +12,10 @@
 
 namespace tileq::test {
 
-fs::path data_path(const std::string& name) { return fs::path(TILEQ_TEST_DATA) / name; }
+fs::path data_path(const std::string& name) {
+  const char* moved = std::getenv("TILEQ_TEST_DATA");
+  return fs::path(moved != nullptr ? moved : TILEQ_TEST_DATA) / name;
+}
 
 Folder::Folder()
     : path_(fs::temp_directory_path() / concat("tileq тест ", std::random_device{}())) {

@@ -55,18 +55,23 @@ struct WorkSplit {
   int patches;
   int patch_steps;
   int blocks;
-  int stages;  // Of the pipeline: 2 to 4.
+  int run;        // Steps for each block,
+  int long_runs;  // and one more for this many.
+  int stages;     // Of the pipeline: 2 to 4.
 
+  constexpr void deal(int among) {
+    blocks = among;
+    run = patches * patch_steps / blocks;
+    long_runs = patches * patch_steps % blocks;
+  }
   constexpr int patch_rows() const { return row_warps * kStripRows; }
   constexpr int first_row(int patch) const { return patch / token_patches * patch_rows(); }
   constexpr int first_token(int patch) const { return patch % token_patches * patch_tokens; }
-  constexpr int run() const { return patches * patch_steps / blocks; }
-  constexpr int long_runs() const { return patches * patch_steps % blocks; }
-  constexpr int first_step(int block) const { return block * run() + std::min(block, long_runs()); }
+  constexpr int first_step(int block) const { return block * run + std::min(block, long_runs); }
   constexpr int owner(int step) const {
-    return step < long_runs() * (run() + 1) ? step / (run() + 1) : (step - long_runs()) / run();
+    return step < long_runs * (run + 1) ? step / (run + 1) : (step - long_runs) / run;
   }
-  constexpr bool splits_patches() const { return long_runs() != 0 || run() % patch_steps != 0; }
+  constexpr bool splits_patches() const { return long_runs != 0 || run % patch_steps != 0; }
   // In floats.
   constexpr int64_t slot_at(int block, int patch) const {
     const int slot = 2 * block + (first_step(block) / patch_steps == patch ? 0 : 1);
@@ -99,7 +104,7 @@ inline constexpr int kFewTokens = 16;
 // The most tokens that share one unpacking of a tile. Their sums have to fit in registers.
 constexpr int most_tokens(Method method) { return method == Method::kFolded ? 128 : 64; }
 // Tokens are skipped or swept this many at a time.
-constexpr int token_stride(int kernel_tokens) { return kernel_tokens == kFewTokens ? 8 : 32; }
+constexpr int token_stride(int kernel_tokens) { return std::max(8, kernel_tokens / 4); }
 
 // The whole matrix as fp16 rows, padded like the tiles. Only benchmarks' baseline wants it.
 struct DequantizeArguments {

@@ -21,14 +21,14 @@ MatmulPlan Multiplier::plan(const Matrix& matrix, int64_t tokens, bool sensitive
 }
 
 void Multiplier::reserve(const Matrix& matrix, int64_t tokens, bool sensitive) {
-  // Remainders are read eight tokens at a time, so up to seven past the end.
-  const int64_t records = tokens * matrix.view().tile_columns + 7;
-  records_bytes_ =
-      std::max(records_bytes_, records * record_bytes(plan(matrix, tokens, sensitive).method));
   // Above gemv's range, a plan is the same up to the next multiple of 8 tokens.
-  for (int64_t count = 8; count < tokens + 8; count += 8) {
-    workspace_bytes_ = std::max(workspace_bytes_,
-                                plan(matrix, std::min(count, tokens), sensitive).workspace_bytes());
+  for (int64_t multiple = 8; multiple < tokens + 8; multiple += 8) {
+    const int64_t count = std::min(multiple, tokens);
+    const MatmulPlan chosen = plan(matrix, count, sensitive);
+    // Remainders are read eight tokens at a time, so up to seven past the end.
+    const int64_t records = count * matrix.view().tile_columns + 7;
+    records_bytes_ = std::max(records_bytes_, records * record_bytes(chosen.method));
+    workspace_bytes_ = std::max(workspace_bytes_, chosen.workspace_bytes());
   }
 }
 

@@ -50,7 +50,10 @@ int count_blocks(const WorkSplit& split, int multiprocessors) {
 }  // namespace
 
 Method choose_method(const Layout& layout, const Choices& choices, int64_t tokens, bool sensitive) {
-  const Method fast = tokens > kFewTokens && !sensitive ? Method::kFolded : Method::kDirect;
+  Method fast = tokens > kFewTokens && !sensitive ? Method::kFolded : Method::kDirect;
+  // For few tokens, rescaling every 16 weights takes a quarter more instructions than making fp16.
+  if (tokens > kGemvTokens && tokens <= kFewTokens && layout.group_weights == 16)
+    fast = Method::kFloat;
   const Method wanted =
       choices.method.value_or(choices.precision == Precision::kExact ? Method::kFloat : fast);
   if (!layout.is_coded()) return Method::kFloat;
@@ -89,7 +92,7 @@ MatmulPlan plan_matmul(const Layout& layout, const MatrixView& matrix, int64_t t
          matrix.columns);
   }
   split.patches = static_cast<int>(patches);
-  split.blocks = count_blocks(split, device.multiprocessors);
+  split.deal(count_blocks(split, device.multiprocessors));
 
   const int handed_over = (split.depth_warps - 1) * split.patch_rows() * split.patch_tokens * 4;
   return {method,

@@ -57,7 +57,8 @@ TEST_CASE("the kernel follows the number of tokens") {
   };
   using enum MatmulPlan::Kind;
   CHECK(plan("IQ4_K", 2) == std::pair(Method::kDirect, kGemv));
-  CHECK(plan("IQ4_K", 3) == std::pair(Method::kDirect, kFew));
+  CHECK(plan("IQ4_K", 3) == std::pair(Method::kFloat, kFew));
+  CHECK(plan("IQ4_KS", 3) == std::pair(Method::kDirect, kFew));
   CHECK(plan("IQ4_K", 17) == std::pair(Method::kFolded, kMany));
   CHECK(plan("IQ4_K", 512, true) == std::pair(Method::kDirect, kMany));
   CHECK(plan("IQ4_K", 1, false, Precision::kExact) == std::pair(Method::kFloat, kFew));

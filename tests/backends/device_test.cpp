@@ -13,6 +13,7 @@
 #include "tests/support.h"
 #include "tools/checkpoint/checkpoint.h"
 #include "tools/checkpoint/json_file.h"
+#include "tools/evaluate/matmul_bench.h"
 #include "tools/models/model.h"
 #include "tools/quantize/quantize.h"
 
@@ -97,6 +98,14 @@ TEST_CASE("however the work is split, every sum is whole, with its row scale and
     CHECK(relative_difference(product(subject({.method = method}), &bias), product(*exact, &bias)) <
           0.012);
   }
+}
+
+TEST_CASE("scratch memory suffices for every smaller batch, whichever kernel it takes") {
+  const Tensor matrix = gaussian_matrix(format_named("IQ4_K"), 64, 4096, 1);
+  Graph graph;
+  graph.matmul({&matrix}, graph.input(4096));
+  const auto program = subject().compile(graph, {17, 1, 17});
+  for (const int64_t tokens : {2, 16, 17}) CHECK(relative_error(*program, matrix, tokens) < 0.012);
 }
 
 TEST_CASE("the baseline's dequantized matrix is the decoded one") {

@@ -70,8 +70,10 @@ bool any_differs(const Job& job, const Faults& faults) {
     const std::string expected = outcome(job, {.multiprocessors = multiprocessors});
     for (const Order order : {Order::kForward, Order::kBackward, Order::kShuffled}) {
       for (const Landing landing : {Landing::kAtWait, Landing::kAtOnce}) {
-        const Options options{
-            .order = order, .landing = landing, .multiprocessors = multiprocessors, .faults = faults};
+        const Options options{.order = order,
+                              .landing = landing,
+                              .multiprocessors = multiprocessors,
+                              .faults = faults};
         if (outcome(job, options) != expected) return true;
       }
     }

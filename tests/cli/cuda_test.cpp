@@ -19,9 +19,10 @@ TEST_CASE("perplexity is within 0.5% of the CPU's, for prompts and token by toke
   output_of({"quantize", work.model, work.out, "IQ4_K"});
   for (const auto& run : {std::pair("512", "32"), {"1", "8"}}) {
     const auto perplexity = [&](const char* backend) {
-      return number_after(output_of({"perplexity", "-m", work.out, "-f", work.text, "-c", "64", "-ub",
-                                     run.first, "--chunks", run.second, "--backend", backend}),
-                          "PPL = ");
+      return number_after(
+          output_of({"perplexity", "-m", work.out, "-f", work.text, "-c", "64", "-ub", run.first,
+                     "--chunks", run.second, "--backend", backend}),
+          "PPL = ");
     };
     CHECK(std::fabs(perplexity("cuda-emulated") / perplexity("cpu") - 1) < 0.005);
   }
@@ -58,8 +59,8 @@ TEST_CASE("the benchmarks name the device and its kernels") {
                  "--memory", "1", "-r", "1", "-o", "json", "--backend", "cuda-emulated"}));
   REQUIRE(records.size() == 3);
   for (const int i : {0, 1, 2}) {
-    CHECK(records[i]["method"] == std::array{"gemv", "direct", "folded"}[i]);
-    CHECK(records[i]["error"].get<double>() > 0.001);
+    CHECK(records[i]["method"] == std::array{"gemv", "float", "folded"}[i]);
+    CHECK(records[i]["error"].get<double>() > 0.0001);
     CHECK(records[i]["error"].get<double>() < 0.012);
   }
   CHECK(run_tileq({"bench-matmul", "--method", "cublas"}).status == 2);

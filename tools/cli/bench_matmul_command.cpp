@@ -53,6 +53,7 @@ Record measure_case(const MatmulCase& test, int64_t tokens, int repetitions, Mat
           {"columns", test.columns},
           {"tokens", tokens},
           {"method", bench.method(tokens)},
+          {"shared_bytes", bench.shared_bytes(tokens)},
           {"microseconds", 1e6 * time},
           {"spread", (std::ranges::max(seconds) - std::ranges::min(seconds)) / time},
           {"gops", operations / 1e9},

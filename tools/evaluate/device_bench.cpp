@@ -24,6 +24,9 @@ class KernelBench final : public DeviceBench {
     const cuda::MatmulPlan plan = multiplier_.plan(first_copy(), tokens);
     return plan.kind == cuda::MatmulPlan::Kind::kGemv ? "gemv" : method_name(plan.method);
   }
+  int shared_bytes(int64_t tokens) const override {
+    return multiplier_.plan(first_copy(), tokens).launch.shared_bytes;
+  }
 
  private:
   bool multiplies_halves(int64_t tokens) const override {

@@ -26,8 +26,9 @@ Tensor gaussian_matrix(const Format& format, int64_t rows, int64_t columns, int 
 double relative_error(const Multiply& multiply, const Tensor& matrix, int64_t tokens) {
   constexpr int64_t kLeastOutputs = 4096;
   const int64_t columns = matrix.columns();
+  const int64_t enough = std::clamp<int64_t>(16 * kLeastOutputs / tokens, 8, 64);
   const int64_t rows =
-      std::min(matrix.rows(), std::max<int64_t>(64, ceil_div(kLeastOutputs, 16 * tokens)));
+      std::min(matrix.rows(), std::max(enough, ceil_div(kLeastOutputs, 16 * tokens)));
   const int64_t row_step = matrix.rows() / rows;
   std::vector<std::vector<float>> weights;
   for (int64_t r = 0; r < rows; ++r) weights.push_back(matrix.decode(r * row_step, 1));

@@ -32,6 +32,7 @@ class MatmulBench {
   virtual ~MatmulBench() = default;
 
   virtual std::string_view method(int64_t tokens) const = 0;
+  virtual int shared_bytes(int64_t /*tokens*/) const { return 0; }  // For each block of our kernel.
   virtual double error(int64_t tokens) = 0;
   // Of one product, with the rounding of its activations, averaged over the copies.
   virtual double seconds(int64_t tokens) = 0;

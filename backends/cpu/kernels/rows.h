@@ -50,17 +50,24 @@ struct Rows {
     return sum * S::from_bits((n + 127) << 23);
   }
 
+  // Four running sums wait less for each other than one, and round less.
+  template <int kPower>
+  static float moment(const float* x, int64_t count, float center) {
+    Floats sums[4] = {};
+    for (int64_t first = 0; first < count; first += 4 * S::kLanes) {
+      TILEQ_UNROLL
+      for (int part = 0; part < 4; ++part) {
+        const Floats term = get(x, first + part * S::kLanes, count, center) - center;
+        sums[part] = kPower == 1 ? sums[part] + term : S::fma(term, term, sums[part]);
+      }
+    }
+    return S::sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])) / static_cast<float>(count);
+  }
+
   static void normalize(const float* x, const float* gain, const float* bias, int64_t count,
                         float epsilon, bool centered, float* out) {
-    Floats sum{};
-    for (int64_t i = 0; centered && i < count; i += S::kLanes) sum += get(x, i, count);
-    const float mean = S::sum_lanes(sum) / static_cast<float>(count);
-    Floats squares{};
-    for (int64_t i = 0; i < count; i += S::kLanes) {
-      const Floats deviation = get(x, i, count, mean) - mean;
-      squares = S::fma(deviation, deviation, squares);
-    }
-    const float factor = 1 / std::sqrt(S::sum_lanes(squares) / static_cast<float>(count) + epsilon);
+    const float mean = centered ? moment<1>(x, count, 0) : 0;
+    const float factor = 1 / std::sqrt(moment<2>(x, count, mean) + epsilon);
     for (int64_t i = 0; i < count; i += S::kLanes) {
       const Floats scaled = (get(x, i, count) - mean) * factor * get(gain, i, count);
       put(out, i, count, bias == nullptr ? scaled : scaled + get(bias, i, count));

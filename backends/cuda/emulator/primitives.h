@@ -53,6 +53,7 @@ void wait_copies() {
 // Threads that meet must come from the same line.
 void sync_block(int line = __builtin_LINE());
 uint32_t shuffle_xor(uint32_t value, int mask, int line = __builtin_LINE());
+int uniform(int value, int line = __builtin_LINE());
 uint32_t ballot(bool vote, int line = __builtin_LINE());
 Words<4> load_matrices(const void* row, int line = __builtin_LINE());
 Words<4> load_matrices_transposed(const void* row, int line = __builtin_LINE());

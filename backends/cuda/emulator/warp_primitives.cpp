@@ -2,6 +2,7 @@
 // index arithmetic with the kernels.
 #include "backends/cuda/emulator/machine.h"
 #include "backends/cuda/emulator/primitives.h"
+#include "base/error.h"
 #include "base/half.h"
 
 namespace tileq::cuda::emulator {
@@ -105,6 +106,14 @@ uint32_t shuffle_xor(uint32_t value, int mask, int line) {
                      lane(l).out = lane((l ^ lane(l).mask) & 31).value;
                  })
       .out;
+}
+
+int uniform(int value, int line) {
+  return execute(value, line, [](auto lane) {
+    for (int l = 1; l < kWarpLanes; ++l) {
+      if (lane(l) != lane(0)) fail("a value said to be uniform differs between lanes");
+    }
+  });
 }
 
 uint32_t ballot(bool vote, int line) {

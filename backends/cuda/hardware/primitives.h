@@ -62,6 +62,7 @@ TILEQ_DEVICE void sync_block() { __syncthreads(); }
 TILEQ_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
   return __shfl_xor_sync(~0U, value, mask);
 }
+TILEQ_DEVICE int uniform(int value) { return __shfl_sync(~0U, value, 0); }
 TILEQ_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
 
 TILEQ_DEVICE Words<4> load_matrices(const void* row) {

@@ -93,7 +93,8 @@ struct Probe {
         return {{add_halves(a.at[0], a.at[1]), fma_halves(a.at[0], a.at[1], a.at[2]),
                  pack_halves(floats[0], floats[1]), as_bits(half_to_float(a.at[3]))}};
       case Primitive::kShuffleAndBallot:
-        return {{shuffle_xor(a.at[0], 1), shuffle_xor(a.at[0], 22), ballot(a.at[1] % 2 != 0)}};
+        return {{shuffle_xor(a.at[0], 1), shuffle_xor(a.at[0], 22), ballot(a.at[1] % 2 != 0),
+                 static_cast<uint32_t>(uniform(block_x()))}};
       case Primitive::kMmaInt8K16:
         mma_int8_k16({{a.at[0], a.at[1]}}, b.at[0], c.at);
         return c;

@@ -1,5 +1,7 @@
 // A product holds one tile column of a warp's strip in registers, unpacked as the A operands of
-// mma instructions, and adds its share to the sums of eight tokens at a time.
+// mma instructions, and adds its share to the sums of eight tokens at a time. The compiler starts
+// all mma between two branches early, so registers limit how many tokens, kSweep, may lie between
+// them.
 #pragma once
 
 #include "backends/cuda/kernels/fold.h"
@@ -30,6 +32,7 @@ class DirectProduct {
   using Source = L;
   static constexpr Method kMethod = Method::kDirect;
   static constexpr const char* kName = "direct";
+  static constexpr int kSweep = L::layout().unit_groups() > 1 || L::layout().has_minimums ? 8 : 16;
 
   TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* tile, int index) {
     TILEQ_UNROLLED
@@ -130,6 +133,7 @@ class FoldedProduct {
   using Source = L;
   static constexpr Method kMethod = Method::kFolded;
   static constexpr const char* kName = "folded";
+  static constexpr int kSweep = 32;
 
   TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* tile, int index) {
     // fp16 numbers around 1536 are integers, whose low byte is the difference as an int8.
@@ -178,6 +182,7 @@ class HalfProduct {
   using Source = L;
   static constexpr Method kMethod = Method::kFloat;
   static constexpr const char* kName = "fp16";
+  static constexpr int kSweep = 16;
 
   TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* tile, int index) {
     fold_to_halves(unpacker, tile, scales_[index],

@@ -1,6 +1,5 @@
 // The one layer between kernels and what runs them. Kernels are compiled twice, by nvcc and for the
-// emulator, into different namespaces. Each side supplies these, where g is lane / 4 and t lane %
-// 4:
+// emulator, into different namespaces. Each side supplies what follows. A lane is 4g + t.
 //
 //   thread_index, block_threads, block_x, block_y, block_z, shared_memory
 //   load<T>, store        Aligned to the size of T. Kernels dereference no pointer themselves.
@@ -8,10 +7,10 @@
 //   copy_async            16 bytes into shared memory, seen by the same thread after commit_copies
 //                         and a wait_copies<N> that leaves at most N later groups pending.
 //   sync_block            A barrier for the whole block.
-//   shuffle_xor, ballot   For a whole warp, like all that follow.
+//   shuffle_xor, ballot   For a whole warp, like the next three.
+//   uniform               Tells the compiler that all lanes agree, which frees registers.
 //   load_matrices         Lane 8j + i names row i of matrix j. Word j gets bytes 4t to 4t + 3 of
-//   row
-//                         g or, transposed, half g of rows 2t and 2t + 1.
+//                         row g or, transposed, half g of rows 2t and 2t + 1.
 //   mma_*                 Sums for rows g, g, g + 8, g + 8 and columns 2t, 2t + 1, 2t, 2t + 1. Word
 //                         r of A is word t + 4 (r / 2) of row g + 8 (r % 2), and of B word t + 4r
 //                         of column g.
@@ -30,7 +29,8 @@
 
 namespace tileq::cuda::TILEQ_TARGET {
 
-TILEQ_DEVICE int lane_index() { return thread_index() % kWarpLanes; }
+// A mask tells the compiler that it is not negative, which simplifies all arithmetic on it.
+TILEQ_DEVICE int lane_index() { return thread_index() & (kWarpLanes - 1); }
 TILEQ_DEVICE int warp_index() { return thread_index() / kWarpLanes; }
 TILEQ_DEVICE int block_warps() { return block_threads() / kWarpLanes; }
 // g and t.

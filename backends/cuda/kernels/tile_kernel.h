@@ -19,13 +19,14 @@ class Patch {
   static constexpr int kStripBytes = L::layout().strip_bytes();
   static constexpr int kRecordBytes = record_bytes(kMethod);
   static constexpr int kStride = token_stride(kTokens);
+  static constexpr int kSweep = std::min(kStride, Product::kSweep);
   static_assert(kTileBytes % 16 == 0 && kRecordBytes % 32 == 16 && kTokens % kStride == 0);
 
  public:
   TILEQ_DEVICE Patch(const MatmulArguments& a, int patch)
       : a_(a),
-        strip_(warp_index() % a.split.row_warps),
-        depth_(warp_index() / a.split.row_warps),
+        strip_(uniform(warp_index()) % a.split.row_warps),
+        depth_(uniform(warp_index()) / a.split.row_warps),
         first_row_(a.split.first_row(patch) + strip_ * kStripRows),
         first_token_(a.split.first_token(patch)),
         tokens_(std::min(a.split.patch_tokens, a.tokens - first_token_)) {}
@@ -115,34 +116,40 @@ class Patch {
 
   // Tokens past the last multiply whatever the stage holds. Their sums are never written.
   TILEQ_DEVICE void multiply(const Unpacker<L>& unpacker, int column, const uint8_t* from) {
+    const uint8_t* records = from + a_.split.row_warps * kStripBytes;
+    const uint32_t marked = kMethod == Method::kFloat ? 0 : eights_with_remainders(records);
     Product product;
     TILEQ_UNROLLED
     for (int index = 0; index < kStripTiles; ++index) {
       product.unpack(unpacker, from + strip_ * kStripBytes + index * kTileBytes, index);
     }
-    const uint8_t* records = from + a_.split.row_warps * kStripBytes;
+    if constexpr (kMethod != Method::kFloat) {
+      if (ballot(marked != 0) != 0) add_remainders(product, column, marked);
+    }
     TILEQ_UNROLLED
-    for (int first = 0; first < kTokens; first += kStride) {
+    for (int first = 0; first < kTokens; first += kSweep) {
       if (first > 0 && first >= tokens_) break;
-      TILEQ_UNROLLED
-      for (int token = first; token < first + kStride; token += 8) {
+      TILEQ_UNROLLED for (int token = first; token < first + kSweep; token += 8) {
         product.template add<true>(records + token * kRecordBytes, sums_[token / 8]);
       }
     }
-    if constexpr (kMethod != Method::kFloat) add_remainders(product, column, records);
   }
 
-  // They are rare, so they come straight from global memory, through one copy of the code.
-  TILEQ_DEVICE void add_remainders(const Product& product, int column, const uint8_t* records) {
+  // A bit for each eight tokens. Each lane knows only of its own tokens.
+  TILEQ_DEVICE uint32_t eights_with_remainders(const uint8_t* records) const {
     uint32_t marked = 0;
     TILEQ_UNROLLED
     for (int first = 0; first < kTokens; first += kWarpLanes) {
       const int token = first + lane_index();
-      const bool has_one = token < tokens_ && load<float>(records + token * kRecordBytes +
-                                                          record_values_bytes(kMethod)) < 0;
-      marked |= has_one ? 1U << (token / 8) : 0;
+      const uint32_t scale = load<uint32_t>(records + std::min(token, tokens_ - 1) * kRecordBytes +
+                                            record_values_bytes(kMethod));
+      marked |= scale >> 31 << (token / 8);
     }
-    if (ballot(marked != 0) == 0) return;
+    return marked;
+  }
+
+  // They are rare, so they come straight from global memory, through one copy of the code.
+  TILEQ_DEVICE void add_remainders(const Product& product, int column, uint32_t marked) {
     TILEQ_ROLLED
     for (int eight = 0; 8 * eight < tokens_; ++eight) {
       if (ballot((marked >> eight & 1) != 0) == 0) continue;

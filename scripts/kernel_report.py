@@ -1,0 +1,99 @@
+#!/usr/bin/env python3
+"""Prints what each CUDA matmul kernel needs, from the disassembly of a built tileq.
+
+Needs cuobjdump and nvdisasm on the PATH, and no GPU. A cell is registers / KiB of shared memory /
+instructions per mma (gemv: per dp4a).
+"""
+
+import argparse
+import json
+import re
+from collections.abc import Iterator
+
+from programs import TILEQ, print_headings, print_row, run
+
+# A kernel's heading, a pattern for its symbol, and the method and tokens that select it.
+KERNELS = (
+    ("gemv", r"Gemv", "direct", 2),
+    ("direct, 16", r"DirectProduct.*Li16E", "direct", 16),
+    ("direct, 64", r"DirectProduct.*Li64E", "direct", 64),
+    ("folded, 128", r"FoldedProduct", "folded", 128),
+    ("fp16, 16", r"HalfProduct.*Li16E", "float", 16),
+    ("fp16, 64", r"HalfProduct.*Li64E", "float", 64),
+)
+PRODUCT = re.compile(r"\b(IMMA|HMMA|IDP)\b")
+
+Code = dict[int, str]
+
+
+def disassemble(arch: str) -> dict[str, Code]:
+    parts = re.split(r"Function : (\S+)", run("cuobjdump", "-sass", "-arch", arch, TILEQ).stdout)
+    line = re.compile(r"/\*([0-9a-f]+)\*/\s+([^;]*);")
+    return {
+        symbol: {int(address, 16): text for address, text in line.findall(body)}
+        for symbol, body in zip(parts[1::2], parts[2::2], strict=True)
+    }
+
+
+def count_registers(arch: str) -> dict[str, int]:
+    usage = run("cuobjdump", "-res-usage", "-arch", arch, TILEQ).stdout
+    return {name: int(count) for name, count in re.findall(r"Function (\S+):\s+REG:(\d+)", usage)}
+
+
+def branches(code: Code) -> Iterator[tuple[int, int]]:
+    for address, text in code.items():
+        if found := re.match(r"@\S+ BRA .*0x([0-9a-f]+)", text):
+            yield address, int(found[1], 16)
+
+
+def instructions_per_product(code: Code) -> float:
+    """Over one step of the main loop, with its fetching and unpacking, but no remainders."""
+
+    def products(addresses: set[int]) -> int:
+        return sum(PRODUCT.search(code[address]) is not None for address in addresses)
+
+    def between(first: int, last: int) -> set[int]:
+        return {address for address in code if first <= address <= last}
+
+    loops = [between(target, source) for source, target in branches(code) if target < source]
+    step = min((loop for loop in loops if 2 * products(loop) > products(set(code))), key=len)
+    for loop in loops:
+        if loop < step and products(loop) > 0:
+            step = step - loop
+    return len(step) / products(step)
+
+
+def shared_kibibytes(name: str, method: str, tokens: int) -> float:
+    """For a tall matrix, on the emulator, which has the 99 KiB of sm_89."""
+    result = run(
+        *(TILEQ, "bench-matmul", "--backend", "cuda-emulated", "--type", name, "--method", method),
+        *("-n", tokens, "--shape", "768x512", "--memory", 1, "-r", 1, "-o", "json"),
+    )
+    return float(json.loads(result.stdout)[0]["shared_bytes"]) / 1024
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--arch", default="sm_90")
+    arch = parser.parse_args().arch
+    codes, registers = disassemble(arch), count_registers(arch)
+    formats = (TILEQ.parents[2] / "docs" / "formats.md").read_text()
+
+    print_headings("Type", *(kernel[0] for kernel in KERNELS))
+    for names, ids in re.findall(r"^\| ([A-Z][\w, ]*) \| (\d[\d, ]*) \|", formats, re.MULTILINE):
+        for name, gguf_id in zip(names.split(", "), ids.split(", "), strict=True):
+            cells = []
+            for _, pattern, method, tokens in KERNELS:
+                own = (s for s in codes if f"LayoutOfILj{gguf_id}E" in s and re.search(pattern, s))
+                symbol = next(own, None)
+                cells.append(
+                    f"{registers[symbol]} / {shared_kibibytes(name, method, tokens):.2g} / "
+                    f"{instructions_per_product(codes[symbol]):.1f}"
+                    if symbol
+                    else ""
+                )
+            print_row(name, *cells)
+
+
+if __name__ == "__main__":
+    main()
