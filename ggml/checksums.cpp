@@ -30,7 +30,7 @@ std::map<std::string, std::string> entries_by_name(const Metadata& metadata) {
 }
 
 uint64_t hash_finite_rows(const Tensor& tensor) {
-  Hasher hasher;
+  Hasher hasher(tensor);
   for (int64_t first = 0; first < tensor.rows(); first += tensor.rows_per_piece()) {
     const auto bytes = tensor.read(first, std::min(tensor.rows_per_piece(), tensor.rows() - first));
     tensor.check_finite(bytes, first);
@@ -41,8 +41,10 @@ uint64_t hash_finite_rows(const Tensor& tensor) {
 
 }  // namespace
 
-Hasher::Hasher() : state_(XXH3_createState(), XXH3_freeState) {
+Hasher::Hasher(const Tensor& tensor) : state_(XXH3_createState(), XXH3_freeState) {
   if (XXH3_64bits_reset(state_.get()) != XXH_OK) throw std::bad_alloc();
+  XXH3_64bits_update(state_.get(), tensor.column_order.data(),
+                     tensor.column_order.size() * sizeof(int32_t));
 }
 
 void Hasher::add(std::span<const uint8_t> bytes) {

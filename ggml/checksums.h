@@ -17,9 +17,10 @@ namespace tileq {
 
 inline constexpr const char* kChecksumsKey = "tileq.checksums.xxh3";
 
+// Starts with the tensor's column order, if it has one, and is then given its bytes.
 class Hasher {
  public:
-  Hasher();
+  explicit Hasher(const Tensor& tensor);
   void add(std::span<const uint8_t> bytes);
   uint64_t hash() const;
 

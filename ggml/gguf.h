@@ -12,6 +12,9 @@ inline constexpr int64_t kMaxKeys = 1 << 16;
 inline constexpr int64_t kMaxTensors = 1 << 18;
 inline constexpr int64_t kMaxNameBytes = 1 << 10;
 
+// Followed by a tensor's name, it is the key of that tensor's column order.
+inline constexpr std::string_view kColumnOrderPrefix = "tileq.columns.";
+
 // Maps a file of version 2 or 3 and checks all of its structure. Tensors are read on demand.
 ModelData read_gguf(const std::filesystem::path& path);
 

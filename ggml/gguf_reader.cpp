@@ -37,15 +37,25 @@ std::string read_name(ByteReader& reader) {
   return std::string(reader.take(read_bounded(reader, "the length of a name", kMaxNameBytes)));
 }
 
-Metadata read_keys(ByteReader& reader, int64_t count) {
-  Metadata metadata;
+// Column orders belong to their tensors, so they are kept apart from the model's keys.
+void read_keys(ByteReader& reader, int64_t count, Metadata& metadata, Metadata& orders) {
   for (int64_t i = 0; i < count; ++i) {
     const std::string key = read_name(reader);
     if (key.empty()) fail("key number ", i, " has an empty name");
-    if (metadata.find(key) != nullptr) fail("the key ", key, " occurs twice");
-    metadata.set(key, concerning("key " + key, [&] { return Value::read(reader); }));
+    Metadata& place = key.starts_with(kColumnOrderPrefix) ? orders : metadata;
+    if (place.find(key) != nullptr) fail("the key ", key, " occurs twice");
+    place.set(key, concerning("key " + key, [&] { return Value::read(reader); }));
   }
-  return metadata;
+}
+
+std::vector<int32_t> column_order(const Metadata& orders, const Tensor& tensor) {
+  const std::string key = concat(kColumnOrderPrefix, tensor.name);
+  std::vector<int32_t> order;
+  if (orders.find(key) == nullptr) return order;
+  for (const int64_t column : orders.integers(key, tensor.columns())) {
+    order.push_back(static_cast<int32_t>(std::clamp<int64_t>(column, -1, kMaxRowWeights)));
+  }
+  return order;
 }
 
 // The commonest of the types that other programs write and we lack.
@@ -86,7 +96,8 @@ ModelData parse(const std::shared_ptr<const MappedFile>& file) {
   check_signature(reader);
   const int64_t tensor_count = read_bounded(reader, "the number of tensors", kMaxTensors);
   ModelData model;
-  model.metadata = read_keys(reader, read_bounded(reader, "the number of keys", kMaxKeys));
+  Metadata orders;
+  read_keys(reader, read_bounded(reader, "the number of keys", kMaxKeys), model.metadata, orders);
   if (const int64_t shards = model.metadata.integer("split.count", 0, kMaxSize, 0); shards > 1) {
     fail("it is one of ", shards, " shards; merge them first, with llama-gguf-split --merge");
   }
@@ -111,7 +122,13 @@ ModelData parse(const std::shared_ptr<const MappedFile>& file) {
                                                                   uint8_t* out) {
       file->take(start + first * stride, count * stride, out);
     };
+    tensor.column_order = column_order(orders, tensor);
     model.add(std::move(tensor));
+  }
+  for (const auto& entry : orders.entries()) {
+    if (model.find(entry.first.substr(kColumnOrderPrefix.size())) == nullptr) {
+      fail("the key ", entry.first, " is for a tensor that the file lacks");
+    }
   }
   file->release(0, data_start);
   return model;

@@ -14,6 +14,10 @@ namespace {
 std::string header_bytes(const ModelData& model, std::span<const uint64_t> hashes,
                          int64_t alignment) {
   Metadata metadata = model.metadata;
+  for (const Tensor& tensor : model.tensors()) {
+    if (tensor.column_order.empty()) continue;
+    metadata.set(concat(kColumnOrderPrefix, tensor.name), Value::array(tensor.column_order));
+  }
   store_checksums(model, hashes, metadata);
 
   std::string bytes = "GGUF";
@@ -66,7 +70,7 @@ void write_gguf(const ModelData& model, const std::filesystem::path& path, int t
   for (size_t i = 0; i < hashes.size(); ++i) {
     const Tensor& tensor = model.tensors()[i];
     const int64_t round = std::max<int64_t>(1, kRoundWeights / tensor.columns());
-    Hasher hasher;
+    Hasher hasher(tensor);
     for (int64_t first = 0; first < tensor.rows(); first += round) {
       const int64_t count = std::min(round, tensor.rows() - first);
       bytes.resize(count * tensor.row_bytes());

@@ -1,6 +1,7 @@
 #include "ggml/graph.h"
 
 #include "base/error.h"
+#include "ggml/kernel_form.h"
 
 namespace tileq {
 namespace {
@@ -37,7 +38,13 @@ int64_t Graph::common_width(std::string_view name, NodeId a, NodeId b) const {
 
 NodeId Graph::input(int64_t width) { return append(op::Input{}, {}, width); }
 
-NodeId Graph::embed(const op::Embed& embed) { return append(embed, {}, embed.table->columns()); }
+NodeId Graph::embed(const op::Embed& embed) {
+  if (embed.table->format->is_grouped()) {
+    fail("tensor ", embed.table->name, ": embeddings cannot be ", embed.table->format->name,
+         "; use a checkpoint that leaves them unquantized");
+  }
+  return append(embed, {}, embed.table->columns());
+}
 
 NodeId Graph::norm(const op::Norm& norm, NodeId x) {
   const int64_t piece = norm.gain->columns();
@@ -53,7 +60,23 @@ NodeId Graph::matmul(const op::Matmul& matmul, NodeId x) {
          width(x));
   }
   check_vector(matmul.bias, matrix.rows());
-  return append(matmul, {x}, matrix.rows());
+  KernelForm form = kernel_form(matrix);
+  op::Matmul own = matmul;
+  if (form.matrix) {
+    own.matrix = stand_ins_.emplace_back(std::make_shared<Tensor>(std::move(*form.matrix))).get();
+  }
+  return append(own, {form.sources.empty() ? x : gather(std::move(form.sources), x)},
+                matrix.rows());
+}
+
+// Matrices that agree on it share one, and so also the rounding of its result.
+NodeId Graph::gather(std::vector<int32_t> sources, NodeId x) {
+  for (NodeId id = x + 1; id < std::ssize(nodes_); ++id) {
+    const auto* earlier = std::get_if<op::Gather>(&node(id).op);
+    if (earlier != nullptr && node(id).inputs[0] == x && earlier->sources == sources) return id;
+  }
+  const int64_t count = std::ssize(sources);
+  return append(op::Gather{std::move(sources)}, {x}, count);
 }
 
 NodeId Graph::add(NodeId a, NodeId b) {
@@ -102,6 +125,7 @@ std::pair<Graph, Graph> Graph::split_before(int64_t layer) const {
   const NodeId last = layer_inputs_.at(layer);
   std::pair<Graph, Graph> parts;
   auto& [first, rest] = parts;
+  first.stand_ins_ = rest.stand_ins_ = stand_ins_;
   first.nodes_.assign(nodes_.begin(), nodes_.begin() + last + 1);
   std::vector<NodeId> renamed(nodes_.size(), -1);
   renamed[last] = rest.input(width(last));

@@ -31,7 +31,7 @@ struct Norm {
   bool centered = false;  // Subtracts the mean first: a layer norm.
 };
 
-// out[r] = dot(row r of matrix, x) + bias[r].
+// out[r] = dot(row r of matrix, x) + bias[r]. In a node, x is in the order of the stored columns.
 struct Matmul {
   const Tensor* matrix;
   const Tensor* bias = nullptr;
@@ -68,10 +68,16 @@ struct Columns {
 // Drops the rows of tokens whose results are not wanted.
 struct OutputRows {};
 
+// out[j] = x[sources[j]], or zero for -1. Graph::matmul adds it where a matrix needs it.
+struct Gather {
+  std::vector<int32_t> sources;
+};
+
 }  // namespace op
 
-using Op = std::variant<op::Input, op::Embed, op::Norm, op::Matmul, op::Add, op::Gelu, op::Swiglu,
-                        op::Angles, op::Rope, op::Attention, op::Columns, op::OutputRows>;
+using Op =
+    std::variant<op::Input, op::Embed, op::Norm, op::Matmul, op::Add, op::Gelu, op::Swiglu,
+                 op::Angles, op::Rope, op::Attention, op::Columns, op::OutputRows, op::Gather>;
 
 struct Node {
   Op op;
@@ -109,10 +115,12 @@ class Graph {
 
  private:
   NodeId append(Op op, std::vector<NodeId> inputs, int64_t width);
+  NodeId gather(std::vector<int32_t> sources, NodeId x);
   int64_t common_width(std::string_view name, NodeId a, NodeId b) const;
 
   std::vector<Node> nodes_;
   std::vector<NodeId> layer_inputs_;
+  std::vector<std::shared_ptr<const Tensor>> stand_ins_;  // See KernelForm.
 };
 
 }  // namespace tileq

@@ -16,6 +16,7 @@ class ModelData {
  public:
   Metadata metadata;
   std::vector<std::filesystem::path> files;  // What it reads from, which must not be written over.
+  std::vector<std::string> warnings;         // Doubts about its source, for the user.
 
   // Refuses a bad shape or a repeated name. Tensors keep their addresses, through a move too.
   void add(Tensor tensor);

@@ -1,5 +1,6 @@
 #include "ggml/tensor.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/arithmetic.h"
@@ -7,6 +8,20 @@
 #include "quants/decode.h"
 
 namespace tileq {
+namespace {
+
+void check_column_order(const Tensor& tensor) {
+  if (tensor.column_order.empty()) return;
+  if (!tensor.format->is_grouped()) fail("a ", tensor.format->name, " tensor has no column order");
+  std::vector<int32_t> sorted = tensor.column_order;
+  std::ranges::sort(sorted);
+  if (std::ssize(sorted) != tensor.columns() || sorted.front() != 0 ||
+      sorted.back() != tensor.columns() - 1 || std::ranges::adjacent_find(sorted) != sorted.end()) {
+    fail("its column order does not name each of its ", tensor.columns(), " columns once");
+  }
+}
+
+}  // namespace
 
 int64_t Tensor::rows() const {
   int64_t count = 1;
@@ -23,9 +38,11 @@ std::vector<uint8_t> Tensor::read(int64_t first, int64_t count) const {
 std::vector<float> Tensor::decode(int64_t first, int64_t count) const {
   const std::vector<uint8_t> stored = read(first, count);
   std::vector<float> result(count * columns());
+  std::vector<float> sorted(column_order.size());
   for (int64_t r = 0; r < count; ++r) {
-    decode_row(*format, &stored[r * row_bytes()],
-               std::span(result).subspan(r * columns(), columns()));
+    const auto row = std::span(result).subspan(r * columns(), columns());
+    decode_row(*format, &stored[r * row_bytes()], sorted.empty() ? row : sorted);
+    for (size_t j = 0; j < sorted.size(); ++j) row[column_order[j]] = sorted[j];
   }
   return result;
 }
@@ -58,6 +75,7 @@ void check_shape(const Tensor& tensor) {
       fail("its rows are ", tensor.columns(), " long, but ", tensor.format->name,
            " needs a multiple of ", tensor.format->block_weights);
     }
+    check_column_order(tensor);
   });
 }
 

@@ -22,6 +22,9 @@ struct Tensor {
   const Format* format = nullptr;
   std::vector<int64_t> shape;  // Row length first, as in GGUF.
   ReadRows read_rows;
+  // For each stored column, the one that it stands for. Empty unless a grouped tensor had its
+  // columns sorted by group.
+  std::vector<int32_t> column_order{};
 
   int64_t columns() const { return shape.empty() ? 1 : shape[0]; }
   int64_t rows() const;
@@ -33,14 +36,15 @@ struct Tensor {
   int64_t rows_per_piece() const { return std::max<int64_t>(1, (1 << 20) / columns()); }
 
   std::vector<uint8_t> read(int64_t first, int64_t count) const;
+  // In the true order of the columns.
   std::vector<float> decode(int64_t first, int64_t count) const;
 
   // Refuses a row that would decode to NaN or infinity. `stored` is whole rows, from `first`.
   void check_finite(std::span<const uint8_t> stored, int64_t first) const;
 };
 
-// Refuses a shape that is empty, too large, or not whole blocks of the format. After that, none of
-// the sizes above can overflow.
+// Refuses a shape that is empty, too large, or not whole blocks of the format, and a column order
+// that is no permutation. After that, none of the sizes above can overflow.
 void check_shape(const Tensor& tensor);
 
 // The first row, refusing values that are not finite. Empty for null.

@@ -90,7 +90,7 @@ class CodedFormat {
     }
   }
 
-  static Terms read(const uint8_t* row, int64_t first, int count) {
+  static Terms read(const Format& /*format*/, const uint8_t* row, int64_t first, int count) {
     Terms terms;
     if (kRowScale) terms.scale = load_as<float>(row);
     for (int j = 0; j < count; j += kBlockWeights) {

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <limits>
 
-#include "base/half.h"
+#include "quants/grouped.h"
 
 namespace tileq {
 namespace {
@@ -25,11 +25,29 @@ bool no_exponent_is_full(const uint8_t* row, int64_t count, Bits exponent) {
   return full == 0;
 }
 
+// An fp32 scale has to leave room for an int8 group scale and an int8 level.
+constexpr float kLargestScale = std::numeric_limits<float>::max() / (128 * 128);
+
 }  // namespace
+
+void decode_group(const Coding& coding, float scale, int zero, const uint8_t* codes,
+                  std::span<float> out) {
+  if (coding.exact_table.empty()) {
+    for (size_t j = 0; j < out.size(); ++j) out[j] = scale * static_cast<float>(codes[j] - zero);
+  } else {
+    for (size_t j = 0; j < out.size(); ++j) out[j] = scale * coding.exact_table[codes[j]];
+  }
+}
 
 void decode_terms(const Coding& coding, const Terms& terms, std::span<float> out) {
   const int size = coding.group_weights;
   for (int g = 0; g < std::ssize(out) / size; ++g) {
+    if (coding.is_grouped()) {
+      const auto first = static_cast<size_t>(g) * size;
+      decode_group(coding, terms.float_scales[g], terms.zeros[g], &terms.codes[first],
+                   out.subspan(first, size));
+      continue;
+    }
     const float scale = terms.scale * coding.group_scale(terms, g);
     const float minimum = terms.minimum_scale * static_cast<float>(terms.minimums[g]);
     const int shift = coding.shift * terms.shifted[g];
@@ -48,6 +66,11 @@ void decode_row(const Format& format, const uint8_t* row, std::span<float> out) 
     case Element::kBfloat16:
       return decode_floats<Bfloat>(row, out);
     case Element::kCoded:
+      if (format.is_grouped()) {
+        GroupedRow terms(format, std::ssize(out));
+        terms.read(format, row);
+        return terms.decode(format, out);
+      }
       for (int64_t first = 0; first < std::ssize(out); first += kSpanWeights) {
         const int count = span_weights(std::ssize(out), first);
         decode_terms(format.coding, format.read_terms(row, first, count),
@@ -57,11 +80,9 @@ void decode_row(const Format& format, const uint8_t* row, std::span<float> out) 
 }
 
 bool is_finite(const Terms& terms) {
-  // An fp32 scale has to leave room for an int8 group scale and an int8 level.
-  constexpr float kLimit = std::numeric_limits<float>::max() / (128 * 128);
   float total = std::fabs(terms.scale) + std::fabs(terms.minimum_scale);
   for (const float scale : terms.float_scales) total += std::fabs(scale);
-  return total <= kLimit;
+  return total <= kLargestScale;
 }
 
 bool is_finite(const Format& format, const uint8_t* row, int64_t row_weights) {
@@ -74,6 +95,14 @@ bool is_finite(const Format& format, const uint8_t* row, int64_t row_weights) {
       return no_exponent_is_full<uint16_t>(row, row_weights, 0x7F80);
     case Element::kCoded:
       break;
+  }
+  if (format.is_grouped()) {
+    // As a span of equal scales would be judged.
+    for (int64_t at = 0; at < format.row_bytes(row_weights); at += format.block_bytes) {
+      const float scale = load_float(format.coding.scale_type, row + at);
+      if (!(std::fabs(scale) <= kLargestScale / kMaxSpanGroups)) return false;
+    }
+    return true;
   }
   for (int64_t first = 0; first < row_weights; first += kSpanWeights) {
     if (!is_finite(format.read_terms(row, first, span_weights(row_weights, first)))) return false;

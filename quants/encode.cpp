@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "base/error.h"
-#include "base/half.h"
+#include "quants/grouped.h"
 #include "quants/search/row_search.h"
 
 namespace tileq {
@@ -54,7 +54,7 @@ std::vector<float> normalized(std::span<const float> importance, int64_t row_wei
 float largest_weight(const Format& format) {
   if (format.element == Element::kFloat32) return std::numeric_limits<float>::max();
   if (format.element == Element::kBfloat16) return to_float(Bfloat{0x7F7F});
-  if (format.element == Element::kFloat16) return kMaxHalf;
+  if (format.element == Element::kFloat16 || format.is_grouped()) return kMaxHalf;
   const Coding& coding = format.coding;
   const int level = coding.largest_minimum > 0 ? 1 : coding.level(coding.last_code());
   return kMaxHalf * static_cast<float>(level * std::max(coding.scales.last(), 1));
@@ -71,7 +71,7 @@ Encoder::Encoder(const Format& format, int64_t row_weights, const EncodeOptions&
     : format_(format),
       importance_(normalized(options.importance, row_weights)),
       largest_weight_(largest_weight(format)),
-      settings_(search_settings(format.coding, options)) {
+      settings_(search_settings(format.is_grouped() ? Coding{} : format.coding, options)) {
   if (row_weights <= 0 || !format.fits(row_weights)) {
     fail(format.name, " needs rows that are a multiple of ", format.block_weights, " long, not ",
          row_weights);
@@ -90,7 +90,7 @@ void Encoder::check_row(std::span<const float> row, int64_t index) const {
 void Encoder::encode(std::span<const float> weights, uint8_t* out, int64_t first_row) const {
   const int64_t length = std::ssize(importance_);
   std::optional<search::RowSearch> search;
-  if (format_.is_coded()) search.emplace(settings_, importance_);
+  if (format_.is_coded() && !format_.is_grouped()) search.emplace(settings_, importance_);
   for (int64_t r = 0; r < std::ssize(weights) / length; ++r) {
     const auto row = weights.subspan(r * length, length);
     uint8_t* bytes = out + r * format_.row_bytes(length);
@@ -101,6 +101,10 @@ void Encoder::encode(std::span<const float> weights, uint8_t* out, int64_t first
         format_.write_terms(terms, first, span_weights(length, first), bytes);
         first += kSpanWeights;
       }
+    } else if (format_.is_grouped()) {
+      GroupedRow terms(format_, length);
+      terms.round(format_, row);
+      terms.write(format_, bytes);
     } else if (format_.element == Element::kFloat16) {
       store_floats(row, to_half, bytes);
     } else if (format_.element == Element::kBfloat16) {

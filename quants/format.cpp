@@ -14,7 +14,7 @@ const Format* find_format(uint32_t gguf_id) {
   for (const Format& format : kFormats) {
     if (format.gguf_id == gguf_id) return &format;
   }
-  return nullptr;
+  return find_grouped_format(gguf_id);
 }
 
 const Format* find_format(std::string_view name) {
@@ -24,7 +24,7 @@ const Format* find_format(std::string_view name) {
       return &format;
     }
   }
-  return nullptr;
+  return find_grouped_format(name);
 }
 
 const Format& format_named(std::string_view name) {

@@ -2,6 +2,8 @@
 //
 //   weight = scale * group scale * (level[code] + group shift) - minimum scale * group minimum
 //
+// where a level is an entry of a table, or the code less a zero point.
+//
 // A format states which of these terms it has (Coding) and moves them in and out of its bytes
 // (Terms). Decoding, encoding and every backend work from those two alone.
 #pragma once
@@ -17,12 +19,23 @@ namespace tileq {
 // Rows are handled a span at a time. Only the last span of a row may be shorter.
 inline constexpr int kSpanWeights = 256;
 inline constexpr int kMaxSpanGroups = 16;
+// Kernels take a row this many weights at a time.
+inline constexpr int kUnitWeights = 32;
+
+enum class Element { kCoded, kFloat32, kFloat16, kBfloat16 };
+
+constexpr int element_bytes(Element type) { return type == Element::kFloat32 ? 4 : 2; }
 
 enum class ScaleKind {
-  kHalfPerGroup,  // Each group has an fp16 scale, and there is none above it.
-  kHalfPerSpan,   // Groups have integer scales, under one fp16 for the span.
-  kFloatPerRow,   // Groups have integer scales, under one fp32 for the row.
+  kHalfPerGroup,   // Each group has an fp16 scale, and there is none above it.
+  kHalfPerSpan,    // Groups have integer scales, under one fp16 for the span.
+  kFloatPerRow,    // Groups have integer scales, under one fp32 for the row.
+  kFloatPerGroup,  // One float, and perhaps a zero point, serves a run of units: see grouped.h.
 };
+
+constexpr bool has_integer_scales(ScaleKind kind) {
+  return kind == ScaleKind::kHalfPerSpan || kind == ScaleKind::kFloatPerRow;
+}
 
 // One span's terms. Those that a format lacks keep these values.
 struct Terms {
@@ -32,6 +45,7 @@ struct Terms {
   std::array<uint8_t, kMaxSpanGroups> scale_codes{};  // See IntegerScales.
   std::array<uint8_t, kMaxSpanGroups> minimums{};
   std::array<uint8_t, kMaxSpanGroups> shifted{};  // 0 or 1.
+  std::array<uint8_t, kMaxSpanGroups> zeros{};    // In every grouped format.
   std::array<uint8_t, kSpanWeights> codes{};
 };
 
@@ -50,8 +64,8 @@ struct Coding {
   int code_bits = 0;
   int group_weights = 0;
 
-  // The levels in ascending order or, where there is no table, code - zero_code. They fit an int8,
-  // with the shift too.
+  // The levels or, where there is no table, code - zero_code. They fit an int8, with the shift too.
+  // The scale search needs them in ascending order.
   std::span<const int8_t> table{};
   int zero_code = 0;
   int shift = 0;
@@ -65,18 +79,27 @@ struct Coding {
   int first_encoded_code = 0;
   int first_encoded_scale_code = 0;
 
+  // For kFloatPerGroup, where a group is a unit.
+  Element scale_type = Element::kFloat16;
+  int scale_weights = 0;   // Each aligned run of this many, up to a span, has the same terms.
+  bool has_zeros = false;  // They may differ from zero_code.
+  std::span<const float> exact_table{};  // `table` is this times table_unit, rounded.
+  float table_unit = 1;
+
   constexpr int last_code() const { return (1 << code_bits) - 1; }
   constexpr int level(int code) const { return table.empty() ? code - zero_code : table[code]; }
-  constexpr int largest_level() const { return std::max(-level(0), level(last_code()) + shift); }
-  constexpr bool has_integer_scales() const { return scale_kind != ScaleKind::kHalfPerGroup; }
+  constexpr int largest_level() const {
+    if (table.empty()) return std::max(zero_code, last_code() - zero_code + shift);
+    return std::max(-std::ranges::min(table), std::ranges::max(table) + shift);
+  }
+  constexpr bool has_integer_scales() const { return tileq::has_integer_scales(scale_kind); }
+  constexpr bool is_grouped() const { return scale_kind == ScaleKind::kFloatPerGroup; }
 
   constexpr float group_scale(const Terms& terms, int group) const {
     return has_integer_scales() ? static_cast<float>(scales.value(terms.scale_codes[group]))
                                 : terms.float_scales[group];
   }
 };
-
-enum class Element { kCoded, kFloat32, kFloat16, kBfloat16 };
 
 struct Identity {
   std::string_view name;
@@ -91,18 +114,35 @@ struct Format : Identity {
   int block_bytes = 0;
 
   // The rest is for coded formats. `first` counts weights from the start of the row and is a
-  // multiple of kSpanWeights; `count` is whole blocks, at most one span.
+  // multiple of kSpanWeights; `count` is whole blocks, at most one span. A grouped format has no
+  // writer, and reads terms only from rows that are whole units.
   Coding coding{};
-  Terms (*read_terms)(const uint8_t* row, int64_t first, int count) = nullptr;
+  Terms (*reader)(const Format& format, const uint8_t* row, int64_t first, int count) = nullptr;
   void (*write_terms)(const Terms& terms, int64_t first, int count, uint8_t* row) = nullptr;
 
+  Terms read_terms(const uint8_t* row, int64_t first, int count) const {
+    return reader(*this, row, first, count);
+  }
+
   constexpr bool is_coded() const { return element == Element::kCoded; }
-  constexpr bool fits(int64_t row_weights) const { return row_weights % block_weights == 0; }
+  constexpr bool is_grouped() const { return coding.is_grouped(); }
+  constexpr bool fits(int64_t row_weights) const {
+    return is_grouped() || row_weights % block_weights == 0;
+  }
+  // Whether kernels can take such rows as they are.
+  constexpr bool has_whole_units(int64_t row_weights) const {
+    return !is_grouped() || (row_weights % kUnitWeights == 0 && block_weights % kUnitWeights == 0);
+  }
+  constexpr int group_header_bytes() const {
+    return element_bytes(coding.scale_type) + (coding.has_zeros ? 1 : 0);
+  }
   constexpr int row_header_bytes() const {
     return coding.scale_kind == ScaleKind::kFloatPerRow ? sizeof(float) : 0;
   }
   constexpr int64_t row_bytes(int64_t row_weights) const {
-    return row_header_bytes() + row_weights / block_weights * block_bytes;
+    const int64_t rest = is_grouped() ? row_weights % block_weights : 0;
+    return row_header_bytes() + row_weights / block_weights * block_bytes +
+           (rest == 0 ? 0 : group_header_bytes() + (rest * coding.code_bits + 7) / 8);
   }
 };
 
@@ -111,6 +151,7 @@ constexpr int span_weights(int64_t row_weights, int64_t first) {
   return static_cast<int>(std::min<int64_t>(kSpanWeights, row_weights - first));
 }
 
+// Without the grouped ones, which the functions below do find.
 std::span<const Format> all_formats();
 
 // Null if there is none. Names ignore case.

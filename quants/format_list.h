@@ -1,11 +1,12 @@
 // Every format. Backends include this to compile kernels for the codings that occur in it;
-// other code calls all_formats().
+// other code calls all_formats() or find_format().
 #pragma once
 
 #include <array>
 
 #include "quants/block_io.h"
 #include "quants/format.h"
+#include "quants/formats/grouped.h"
 #include "quants/formats/iq4_k.h"
 #include "quants/formats/iq4_ks.h"
 #include "quants/formats/iq4_nl.h"
@@ -38,5 +39,18 @@ inline constexpr std::array kFormats = {
     CodedFormat<formats::Iq5K>::describe(),
     CodedFormat<formats::Iq6K>::describe(),
 };
+
+// Those, and a grouped format for each width and run of scales that a backend may tell apart.
+inline constexpr auto kKernelFormats = [] {
+  constexpr std::array kCodebooks = {Codebook::kUniform2, Codebook::kUniform3, Codebook::kUniform4,
+                                     Codebook::kUniform8, Codebook::kNf4};
+  constexpr std::array kGroups = {32, 64, 128};
+  std::array<Format, kFormats.size() + kCodebooks.size() * kGroups.size()> all{};
+  auto* next = std::ranges::copy(kFormats, all.data()).out;
+  for (const Codebook codebook : kCodebooks) {
+    for (const int group : kGroups) *next++ = formats::describe({codebook, group});
+  }
+  return all;
+}();
 
 }  // namespace tileq

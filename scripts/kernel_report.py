@@ -21,6 +21,8 @@ KERNELS = (
     ("fp16, 16", r"HalfProduct.*Li16E", "float", 16),
     ("fp16, 64", r"HalfProduct.*Li64E", "float", 64),
 )
+# Each with the id of the type that its kernels are named by.
+IMPORTED = {"GPTQ4_G128": 0x4200007F, "GPTQ8_G128": 0x4300007F, "NF4_G64": 0x4400003F}
 PRODUCT = re.compile(r"\b(IMMA|HMMA|IDP)\b")
 
 Code = dict[int, str]
@@ -80,7 +82,8 @@ def main() -> None:
     formats = (TILEQ.parents[2] / "docs" / "formats.md").read_text()
 
     print_headings("Type", *(kernel[0] for kernel in KERNELS))
-    for names, ids in re.findall(r"^\| ([A-Z][\w, ]*) \| (\d[\d, ]*) \|", formats, re.MULTILINE):
+    listed = re.findall(r"^\| ([A-Z][\w, ]*) \| (\d[\d, ]*) \|", formats, re.MULTILINE)
+    for names, ids in listed + [(name, str(gguf_id)) for name, gguf_id in IMPORTED.items()]:
         for name, gguf_id in zip(names.split(", "), ids.split(", "), strict=True):
             cells = []
             for _, pattern, method, tokens in KERNELS:

@@ -7,6 +7,7 @@
 
 #include "base/mapped_file.h"
 #include "quants/encode.h"
+#include "quants/grouped.h"
 #include "tools/models/model.h"
 #include "tools/models/random_model.h"
 
@@ -79,6 +80,24 @@ std::vector<const Format*> coded_formats() {
   return formats;
 }
 
+std::vector<const Format*> unpacked_formats() {
+  std::vector<const Format*> formats = coded_formats();
+  for (const char* name :
+       {"GPTQ2_G32_Z", "GPTQ2_G128", "GPTQ3_G64_Z_BF16", "GPTQ3_ROW_Z", "GPTQ4_G96",
+        "GPTQ4_G64_Z_F32", "GPTQ4_G128_Z", "GPTQ8_G32_Z", "GPTQ8_G128", "NF4_G64", "FP4_G32"}) {
+    formats.push_back(&format_named(name));
+  }
+  return formats;
+}
+
+std::vector<const Format*> kernel_formats() {
+  std::vector<const Format*> formats = unpacked_formats();
+  for (const Format& format : all_formats()) {
+    if (!format.is_coded()) formats.push_back(&format);
+  }
+  return formats;
+}
+
 std::vector<float> gaussian(int64_t count, uint32_t seed, float deviation) {
   std::vector<float> values(count);
   fill_gaussian(values, seed, deviation);
@@ -100,6 +119,13 @@ Tensor random_bits(const Format& format, int64_t columns, int64_t rows, uint32_t
   for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(engine());
   for (int64_t r = 0; r < rows; ++r) {
     uint8_t* row = &bytes[r * format.row_bytes(columns)];
+    if (format.is_grouped()) {
+      GroupedRow terms(format, columns);
+      terms.read(format, row);
+      for (float& each : terms.scales) each = scale(engine);
+      terms.write(format, row);
+      continue;
+    }
     for (int64_t first = 0; first < columns; first += kSpanWeights) {
       Terms terms = format.read_terms(row, first, span_weights(columns, first));
       terms.scale = scale(engine);

@@ -48,7 +48,12 @@ std::string refusal(const std::function<void()>& work);
 void check_contains(const std::string& text, const std::string& part);
 void check_refused(const std::string& cause, const std::function<void()>& work);
 
+// Those in the list.
 std::vector<const Format*> coded_formats();
+// Those, and grouped ones with every layout of either backend.
+std::vector<const Format*> unpacked_formats();
+// Those, and the float formats.
+std::vector<const Format*> kernel_formats();
 std::vector<float> gaussian(int64_t count, uint32_t seed, float deviation = 1);
 Tensor encoded(const Format& format, int64_t columns, std::span<const float> weights);
 // Every field takes random values, with finite scales.

@@ -11,6 +11,8 @@ add_library(tileq_tools STATIC
   checkpoint/checkpoint.cpp checkpoint/config.cpp checkpoint/safetensors.cpp
   checkpoint/vocabulary.cpp
   quantize/quantize.cpp quantize/recipe.cpp
+  checkpoint/bitsandbytes.cpp checkpoint/gptq.cpp checkpoint/module_parts.cpp
+  checkpoint/quantization_config.cpp checkpoint/quantized.cpp
   evaluate/cpu_bench.cpp evaluate/cublas_baseline.cpp evaluate/device_bench.cpp
   evaluate/logits_file.cpp evaluate/matmul_bench.cpp evaluate/model_bench.cpp
   evaluate/perplexity.cpp evaluate/sampler.cpp)

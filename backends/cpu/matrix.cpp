@@ -10,8 +10,10 @@ Matrix::Matrix(const Tensor& tensor, int threads)
     : format_(*tensor.format),
       rows_(tensor.rows()),
       columns_(tensor.columns()),
-      panel_bytes_(format_.is_coded() ? PanelLayout::of(format_.coding).panel_bytes(columns_)
-                                      : kPanelRows * tensor.row_bytes()),
+      panel_bytes_(
+          format_.is_coded()
+              ? PanelLayout::of(format_.coding).panel_bytes(columns_, Runs(format_.coding).bytes)
+              : kPanelRows * tensor.row_bytes()),
       memory_(blocks() * kBlockPanels * panel_bytes_),
       levels_(format_.coding) {
   const int64_t piece = round_up(tensor.rows_per_piece(), kBlockRows);
@@ -34,7 +36,7 @@ void Matrix::pack_coded(const Tensor& tensor, std::span<const uint8_t> bytes, in
       const int count = span_weights(columns_, first);
       const Terms terms = format_.read_terms(&bytes[r * stride], first, count);
       if (!is_finite(terms)) tensor.check_finite(bytes, first_row);
-      pack_span(format_.coding, terms, static_cast<int>(row % kPanelRows), first, count, panel);
+      pack_span(levels_, terms, static_cast<int>(row % kPanelRows), first, count, panel);
     }
   }
 }

@@ -1,6 +1,7 @@
 #include "backends/cpu/panel.h"
 
-#include "base/half.h"
+#include "quants/decode.h"
+#include "quants/encode.h"
 
 namespace tileq::cpu {
 namespace {
@@ -35,17 +36,27 @@ uint32_t read_step(int bits, const uint8_t* plane, int64_t step) {
 
 }  // namespace
 
-Levels::Levels(const Coding& source) : offset(offset_of(source)), coding(source) {
+Runs::Runs(const Coding& coding) {
+  if (!coding.is_grouped()) return;
+  unit_bits = std::countr_zero(static_cast<unsigned>(coding.scale_weights / kUnitWeights));
+  zeros_at = kPanelRows * element_bytes(coding.scale_type);
+  stride = zeros_at + (coding.has_zeros ? kPanelRows : 0);
+  bytes = at(kSpanUnits);
+}
+
+Levels::Levels(const Coding& source) : offset(offset_of(source)), coding(source), runs(source) {
   for (int i = 0; i < std::ssize(table); ++i) {
     table[i] = static_cast<uint8_t>(coding.level(i & coding.last_code()) + offset);
   }
 }
 
-void pack_span(const Coding& coding, const Terms& terms, int row, int64_t first, int count,
+void pack_span(const Levels& levels, const Terms& terms, int row, int64_t first, int count,
                uint8_t* panel) {
+  const Coding& coding = levels.coding;
+  const Runs& runs = levels.runs;
   const PanelLayout layout = PanelLayout::of(coding);
   const int64_t lane = row;
-  uint8_t* span = panel + layout.span_at(first);
+  uint8_t* span = panel + layout.span_at(first, runs.bytes);
   if (layout.scale_kind == ScaleKind::kFloatPerRow) store_as(panel + 4 * lane, terms.scale);
   if (layout.scale_kind == ScaleKind::kHalfPerSpan) store_as(span + 2 * lane, to_half(terms.scale));
   if (layout.has_minimums) {
@@ -59,10 +70,16 @@ void pack_span(const Coding& coding, const Terms& terms, int row, int64_t first,
         static_cast<uint8_t>(coding.scales.value(terms.scale_codes[g]));
     if (layout.has_minimums) span[layout.minimums_at() + g * kPanelRows + row] = terms.minimums[g];
   }
+  for (int u = 0; layout.has_runs() && u < count / kUnitWeights; u += 1 << runs.unit_bits) {
+    store_float(coding.scale_type, terms.float_scales[u],
+                span + runs.at(u) + lane * element_bytes(coding.scale_type));
+    if (coding.has_zeros) span[runs.at(u) + runs.zeros_at + row] = terms.zeros[u];
+  }
   for (int64_t u = 0; u < count / kUnitWeights; ++u) {
-    uint8_t* unit = span + layout.units_at() + u * layout.unit_bytes();
+    uint8_t* unit = span + runs.bytes + layout.units_at() + u * layout.unit_bytes();
     const uint8_t* codes = &terms.codes[u * kUnitWeights];
-    if (!layout.has_integer_scales()) store_as(unit + 2 * lane, to_half(terms.float_scales[u]));
+    if (layout.scale_kind == ScaleKind::kHalfPerGroup)
+      store_as(unit + 2 * lane, to_half(terms.float_scales[u]));
     pack_plane(layout.low_bits(), codes, 0, unit + layout.low_plane_at() + 4 * lane);
     pack_plane(layout.high_bits(), codes, layout.low_bits(),
                unit + layout.high_plane_at() + 4 * lane);
@@ -73,7 +90,8 @@ Terms unpack_span(const Panel& panel, int row, int64_t first) {
   const Coding& coding = panel.levels->coding;
   const PanelLayout layout = PanelLayout::of(coding);
   const int64_t lane = row;
-  const uint8_t* span = panel.bytes + layout.span_at(first);
+  const Runs& runs = panel.levels->runs;
+  const uint8_t* span = panel.bytes + layout.span_at(first, runs.bytes);
   const auto half_of = [&](const uint8_t* halves) {
     return to_float(load_as<Half>(halves + 2 * lane));
   };
@@ -92,8 +110,15 @@ Terms unpack_span(const Panel& panel, int row, int64_t first) {
     if (layout.has_minimums) terms.minimums[g] = span[layout.minimums_at() + g * kPanelRows + row];
   }
   for (int64_t u = 0; u < span_weights(panel.columns, first) / kUnitWeights; ++u) {
-    const uint8_t* unit = span + layout.units_at() + u * layout.unit_bytes();
-    if (!layout.has_integer_scales()) terms.float_scales[u] = half_of(unit);
+    const uint8_t* unit = span + runs.bytes + layout.units_at() + u * layout.unit_bytes();
+    if (layout.scale_kind == ScaleKind::kHalfPerGroup) terms.float_scales[u] = half_of(unit);
+    if (layout.has_runs()) {
+      const uint8_t* run = span + runs.at(static_cast<int>(u));
+      terms.float_scales[u] =
+          load_float(coding.scale_type, run + lane * element_bytes(coding.scale_type));
+      terms.zeros[u] =
+          coding.has_zeros ? run[runs.zeros_at + row] : static_cast<uint8_t>(coding.zero_code);
+    }
     for (int64_t step = 0; step < kUnitSteps; ++step) {
       const uint32_t low =
           read_step(layout.low_bits(), unit + layout.low_plane_at() + 4 * lane, step);

@@ -3,7 +3,8 @@
 //
 //   panel:  [fp32 scale x 16]  span  span ...
 //   span:   [fp16 scale x 16] [fp16 minimum scale x 16] [16 shift bits x groups]
-//           [int8 scale x 16 x groups] [minimum x 16 x groups]  unit x 8
+//           [int8 scale x 16 x groups] [minimum x 16 x groups]  [run ...]  unit x 8
+//   run:    float scale x 16  [zero point x 16]
 //   unit:   [fp16 scale x 16]  low plane  [high plane]
 //
 // Bracketed parts exist where the coding has them. A unit is 32 weights of each row, in 8 steps of
@@ -23,12 +24,12 @@ namespace tileq::cpu {
 
 inline constexpr int kPanelRows = 16;
 inline constexpr int kStepWeights = 4;
-inline constexpr int kUnitSteps = 8;
-inline constexpr int kUnitWeights = kUnitSteps * kStepWeights;
+inline constexpr int kUnitSteps = kUnitWeights / kStepWeights;
 inline constexpr int kSpanUnits = kSpanWeights / kUnitWeights;
 inline constexpr int kVectorBytes = kPanelRows * kStepWeights;
 
-// What kernels are compiled for: the shape of a coding, without its table. Offsets are in bytes.
+// What kernels are compiled for: the shape of a coding, without its table or its runs of scales.
+// Offsets are in bytes.
 struct PanelLayout {
   int code_bits = 0;
   int group_weights = 0;
@@ -40,17 +41,16 @@ struct PanelLayout {
 
   static constexpr PanelLayout of(const Coding& coding) {
     const bool tabled = !coding.table.empty();
-    return {coding.code_bits,
-            coding.group_weights,
-            tabled ? std::max(127, coding.largest_level()) : coding.largest_level(),
-            coding.scale_kind,
-            tabled,
-            coding.shift != 0,
-            coding.largest_minimum > 0};
+    const int largest = tabled                ? std::max(127, coding.largest_level())
+                        : coding.is_grouped() ? std::min(coding.last_code(), 128)
+                                              : coding.largest_level();
+    return {coding.code_bits,  coding.group_weights,      largest, coding.scale_kind, tabled,
+            coding.shift != 0, coding.largest_minimum > 0};
   }
   constexpr bool operator==(const PanelLayout&) const = default;
 
-  constexpr bool has_integer_scales() const { return scale_kind != ScaleKind::kHalfPerGroup; }
+  constexpr bool has_integer_scales() const { return tileq::has_integer_scales(scale_kind); }
+  constexpr bool has_runs() const { return scale_kind == ScaleKind::kFloatPerGroup; }
   constexpr int groups() const { return kSpanWeights / group_weights; }
   constexpr int low_bits() const {
     return static_cast<int>(std::bit_floor(static_cast<unsigned>(code_bits)));
@@ -71,32 +71,52 @@ struct PanelLayout {
     return minimums_at() + (has_minimums ? kPanelRows * groups() : 0);
   }
 
-  constexpr int low_plane_at() const { return has_integer_scales() ? 0 : 2 * kPanelRows; }
+  constexpr int low_plane_at() const {
+    return scale_kind == ScaleKind::kHalfPerGroup ? 2 * kPanelRows : 0;
+  }
   constexpr int high_plane_at() const { return low_plane_at() + low_bits() * kVectorBytes; }
   constexpr int unit_bytes() const { return low_plane_at() + code_bits * kVectorBytes; }
 
+  // Without any runs.
   constexpr int span_bytes() const { return units_at() + kSpanUnits * unit_bytes(); }
-  constexpr int64_t span_at(int64_t first_column) const {
+  constexpr int64_t span_at(int64_t first_column, int runs_bytes) const {
     return (scale_kind == ScaleKind::kFloatPerRow ? 4 * kPanelRows : 0) +
-           first_column / kSpanWeights * span_bytes();
+           first_column / kSpanWeights * (runs_bytes + span_bytes());
   }
-  // Only spans without a header can be short.
-  constexpr int64_t panel_bytes(int64_t columns) const {
-    return span_at(columns) + columns % kSpanWeights / kUnitWeights * unit_bytes();
+  // Only spans without integer scales can be short.
+  constexpr int64_t panel_bytes(int64_t columns, int runs_bytes) const {
+    const int64_t units = columns % kSpanWeights / kUnitWeights;
+    return span_at(columns, runs_bytes) + (units == 0 ? 0 : runs_bytes + units * unit_bytes());
   }
 };
 
+// Where a grouped format's scales lie in a span. Other formats have no runs.
+struct Runs {
+  explicit Runs(const Coding& coding);
+
+  int at(int unit) const { return (unit >> unit_bits) * stride; }
+
+  int unit_bits = 0;  // A run is 2^this units.
+  int zeros_at = 0;
+  int stride = 0;
+  int bytes = 0;
+};
+
 // Unpackers yield level + shift + offset as an unsigned byte, which is what the multiply-add
-// instructions take. Without a table, that is the code itself.
+// instructions take. Without a table, that is the code itself, and zero points are left to the
+// kernels.
 struct Levels {
   explicit Levels(const Coding& source);
   static int offset_of(const Coding& source) {
-    return source.table.empty() ? source.zero_code : 128;
+    if (!source.table.empty()) return 128;
+    // So that a tile can add offset - zero point to a code, and stay positive.
+    return source.has_zeros ? std::min(source.last_code(), 128) : source.zero_code;
   }
 
   alignas(64) std::array<uint8_t, 64> table{};  // Repeated to fill it.
   int offset;
   Coding coding;
+  Runs runs;
 };
 
 struct Panel {
@@ -107,7 +127,7 @@ struct Panel {
 
 // Moves the span that starts at column `first` of one row into, or out of, a panel. A panel starts
 // zeroed, and rows that are never packed decode to zero.
-void pack_span(const Coding& coding, const Terms& terms, int row, int64_t first, int count,
+void pack_span(const Levels& levels, const Terms& terms, int row, int64_t first, int count,
                uint8_t* panel);
 Terms unpack_span(const Panel& panel, int row, int64_t first);
 

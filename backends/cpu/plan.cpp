@@ -25,7 +25,12 @@ Plan choose_plan(const Format& format, Isa isa, Precision precision, int64_t tok
     const int chain = direct_chain_weights(layout, split_sums);
     return {Method::kDirect,
             {kUnitWeights, chain, offset, split_sums && needs_guard(layout, chain),
-             layout.has_minimums}};
+             layout.has_minimums || format.coding.has_zeros}};
+  }
+  if (layout.has_runs()) {
+    const int piece = run_piece_weights(format.coding);
+    const int chain = split_sums ? kSplitTileChain : piece;
+    return {Method::kFolded, {piece, chain, offset, split_sums && needs_guard(layout, chain)}};
   }
   if (split_sums) {
     return {

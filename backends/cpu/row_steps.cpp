@@ -107,4 +107,15 @@ Step make_step(const op::OutputRows& /*output_rows*/, const Node& node, Builder&
   });
 }
 
+Step make_step(const op::Gather& gather, const Node& node, Builder& builder) {
+  builder.memory.weights += node.width * int64_t{sizeof(int32_t)};
+  return for_each_row(node,
+                      [sources = gather.sources, stride = builder.graph.width(node.inputs[0])](
+                          const Pass& pass, int64_t row, std::span<float> out) {
+                        const float* x = pass.in[0] + row * stride;
+                        for (size_t j = 0; j < out.size(); ++j)
+                          out[j] = sources[j] < 0 ? 0 : x[sources[j]];
+                      });
+}
+
 }  // namespace tileq::cpu

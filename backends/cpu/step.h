@@ -72,6 +72,7 @@ Step make_step(const op::Rope& rope, const Node& node, Builder& builder);
 Step make_step(const op::Attention& attention, const Node& node, Builder& builder);
 Step make_step(const op::Columns& columns, const Node& node, Builder& builder);
 Step make_step(const op::OutputRows& output_rows, const Node& node, Builder& builder);
+Step make_step(const op::Gather& gather, const Node& node, Builder& builder);
 
 // The batch's rows are read where they are.
 inline Step make_step(const op::Input& /*input*/, const Node& /*node*/, Builder& /*builder*/) {

@@ -17,6 +17,10 @@ struct MatrixView {
   uint32_t table[16];  // level + Layout::offset, a byte for each code.
 };
 
+// A grouped format's table goes on with its unrounded levels as fp16, from these words.
+inline constexpr int kLowBytesTable = 4;
+inline constexpr int kHighBytesTable = 8;
+
 // Activations are cut like tiles. A record is 128 of one token's, then a scale for each unit.
 // Records run by tile column and then by token. Their size is an odd multiple of 16 bytes, so that
 // neighbouring tokens fall in different banks.
@@ -149,6 +153,14 @@ struct MapArguments {
   int width;
   int a_stride;
   Function function;
+};
+
+struct GatherArguments {
+  const float* x;
+  const int32_t* sources;
+  float* out;
+  int width;
+  int x_stride;
 };
 
 struct AnglesArguments {

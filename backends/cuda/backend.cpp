@@ -17,6 +17,7 @@ constexpr int64_t kRows = 40;
 constexpr int64_t kColumns = 768;
 constexpr int64_t kTokenCounts[] = {1, 11, 70};
 constexpr int64_t kMostTokens = 70;
+constexpr float kOutlier = 50;  // Enough to get a second pass, and too little to hide the others.
 
 // Several times what rounding costs, and far less than any misplaced value does.
 constexpr double kMostError = 0.03;
@@ -28,20 +29,21 @@ std::vector<float> noise(int64_t count, std::mt19937& engine) {
   return values;
 }
 
-void check_against_cpu(const std::shared_ptr<Device>& device, const Format& format,
+void check_against_cpu(const std::shared_ptr<Device>& device, const Format& format, bool sensitive,
                        const Choices& choices) {
   std::mt19937 engine(1);
   std::vector<uint8_t> bytes(kRows * format.row_bytes(kColumns));
   Encoder(format, kColumns, {.effort = 0}).encode(noise(kRows * kColumns, engine), bytes.data());
   const Tensor matrix = tensor_in_memory("check", format, {kColumns, kRows}, std::move(bytes));
   Graph graph;
-  graph.matmul({&matrix}, graph.input(kColumns));
+  graph.matmul({.matrix = &matrix, .sensitive = sensitive}, graph.input(kColumns));
   const Limits limits{kMostTokens, 1, kMostTokens};
   const auto on_cpu =
       cpu::make_backend({.threads = 1, .precision = Precision::kExact})->compile(graph, limits);
   const auto on_device = compile(device, graph, limits, choices, 1);
   for (const int64_t tokens : kTokenCounts) {
-    const std::vector<float> x = noise(tokens * kColumns, engine);
+    std::vector<float> x = noise(tokens * kColumns, engine);
+    x[tokens / 2 * kColumns] = kOutlier;
     const auto expected = on_cpu->run({.count = tokens, .rows = x});
     const auto actual = on_device->run({.count = tokens, .rows = x});
     double difference = 0;
@@ -70,9 +72,11 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Program> compile(const Graph& graph, const Limits& limits) const override {
     for (const Node& node : graph.nodes()) {
       const auto* matmul = std::get_if<op::Matmul>(&node.op);
-      if (matmul == nullptr || checked_.contains(matmul->matrix->format)) continue;
-      check_against_cpu(device_, *matmul->matrix->format, choices_);
-      checked_.insert(matmul->matrix->format);
+      if (matmul == nullptr) continue;
+      const std::pair use(matmul->matrix->format, matmul->sensitive);
+      if (checked_.contains(use)) continue;
+      check_against_cpu(device_, *use.first, use.second, choices_);
+      checked_.insert(use);
     }
     return cuda::compile(device_, graph, limits, choices_, threads_);
   }
@@ -81,7 +85,7 @@ class CudaBackend final : public Backend {
   std::shared_ptr<Device> device_;
   Choices choices_;
   int threads_;
-  mutable std::set<const Format*> checked_;
+  mutable std::set<std::pair<const Format*, bool>> checked_;
 };
 
 }  // namespace

@@ -17,11 +17,14 @@ std::shared_ptr<Reservation> Builder::reserve(int64_t bytes, int64_t Program::Me
   return pending_.back().reservation;
 }
 
-std::shared_ptr<const Reservation> Builder::floats(std::vector<float> values) {
-  auto reservation =
-      reserve(std::ssize(values) * int64_t{sizeof(float)}, &Program::Memory::weights);
-  pending_.back().values = std::move(values);
+std::shared_ptr<const Reservation> Builder::constants(std::span<const std::byte> bytes) {
+  auto reservation = reserve(std::ssize(bytes), &Program::Memory::weights);
+  pending_.back().values.assign(bytes.begin(), bytes.end());
   return reservation;
+}
+
+std::shared_ptr<const Reservation> Builder::floats(const std::vector<float>& values) {
+  return constants(std::as_bytes(std::span(values)));
 }
 
 std::shared_ptr<const Reservation> Builder::vector(const Tensor* tensor) {
@@ -44,9 +47,13 @@ std::shared_ptr<const Reservation> Builder::scratch(int64_t bytes) {
 
 Program::Memory Builder::load(int threads) {
   Program::Memory memory{.buffers = multiplier_.bytes()};
-  for (const auto& [tensor, matrix] : matrices_) memory.weights += matrix->bytes();
-  for (const Pending& each : pending_) memory.*each.account += each.reservation->bytes;
-  const int64_t total = memory.weights + memory.cache + memory.buffers;
+  int64_t total = device().reserved_bytes + device().taken_by(memory.buffers);
+  const auto count = [&](int64_t& account, int64_t bytes) {
+    account += bytes;
+    total += device().taken_by(bytes);
+  };
+  for (const auto& [tensor, matrix] : matrices_) count(memory.weights, matrix->bytes());
+  for (const Pending& each : pending_) count(memory.*each.account, each.reservation->bytes);
   if (const int64_t free = device_.free_bytes(); total > free) {
     const auto mebibytes = [](int64_t bytes) { return concat(ceil_div(bytes, 1 << 20), " MiB"); };
     fail("this needs ", mebibytes(total), " on the GPU (weights ", mebibytes(memory.weights),

@@ -9,13 +9,20 @@
 #include <utility>
 
 #include "backends/cuda/kernel_table.h"
+#include "base/arithmetic.h"
 
 namespace tileq::cuda {
 
 struct DeviceInfo {
   std::string name;
   int multiprocessors = 0;
-  int shared_bytes = 0;  // The most for one block.
+  int shared_bytes = 0;    // The most for one block.
+  int64_t page_bytes = 1;  // Larger allocations are rounded up to it, and smaller ones share it.
+  int64_t reserved_bytes = 0;  // For kernels' code and recordings.
+
+  int64_t taken_by(int64_t bytes) const {
+    return 2 * bytes > page_bytes ? round_up(bytes, page_bytes) : bytes;
+  }
 };
 
 struct Grid {
@@ -88,6 +95,8 @@ class Device {
 };
 
 // The first GPU that CUDA_VISIBLE_DEVICES leaves. Refuses, with the reason, if it cannot be used.
-std::shared_ptr<Device> open_gpu();
+// With lower limits than its own, small tests fill and wrap the pipelines as real matrices do.
+std::shared_ptr<Device> open_gpu(int most_multiprocessors = INT32_MAX,
+                                 int most_shared_bytes = INT32_MAX);
 
 }  // namespace tileq::cuda

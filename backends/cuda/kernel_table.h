@@ -26,6 +26,7 @@ struct KernelTable {
   Kernel<EmbedArguments> embed;
   Kernel<NormArguments> norm;
   Kernel<MapArguments> map;
+  Kernel<GatherArguments> gather;
   Kernel<AnglesArguments> angles;
   Kernel<RopeArguments> rope;
   Kernel<AttentionArguments> store_in_cache;

@@ -2,7 +2,8 @@
 // padded with zeros. Two tiles, one above the other, are a warp's work and lie together:
 //
 //   matrix:  strip of 32 rows, ...      strip:  upper tile, lower tile, upper, lower, ...
-//   tile:    low plane  [high plane]  group scales  [minimums]  [fp16 scales]  [shift bits]
+//   tile:    low plane  [high plane]  group scales  [minimums or zero points]  [fp16 scales]
+//            [shift bits]
 //
 // A unit is 32 columns of a row. Its octet t is columns 4t to 4t + 3 and the four 16 further on,
 // which is what lane t of a row gives to one mma. A plane of b bits has b words for each unit. The
@@ -40,10 +41,13 @@ struct Layout {
   bool has_table = false;
   bool has_minimums = false;
   bool folds = false;
+  int scale_units = 1;  // How many units share a scale.
+  bool has_zeros = false;
 
   static constexpr Layout of(const Format& format) {
     if (!format.is_coded()) return {format.element};
     const Coding& coding = format.coding;
+    if (coding.is_grouped()) return of_grouped(coding);
     const bool tabled = !coding.table.empty();
     return {format.element,
             coding.code_bits,
@@ -56,11 +60,32 @@ struct Layout {
             coding.largest_minimum > 0,
             folds_by_default(coding) && coding.largest_minimum == 0};
   }
+  // To keep the kernels few, scales are always fp32, uniform codes always have zero points, and
+  // only the common runs of scales are told apart. A narrow code's zero point is a shift of offset
+  // - zero point, and an 8-bit one's is a minimum.
+  static constexpr Layout of_grouped(const Coding& coding) {
+    const bool tabled = !coding.table.empty();
+    const bool narrow = coding.code_bits < 8;
+    int units = std::min(coding.scale_weights / kUnitColumns, tabled ? 2 : kTileUnits);
+    if (units == 2 && coding.code_bits != 4) units = 1;
+    const int offset = tabled || !narrow ? 128 : coding.last_code();
+    return {.code_bits = coding.code_bits,
+            .group_weights = kUnitColumns,
+            .offset = offset,
+            .largest_level = tabled ? 127 : offset,
+            .shift = narrow && !tabled ? 1 : 0,
+            .scale_kind = coding.scale_kind,
+            .has_table = tabled,
+            .has_minimums = !narrow,
+            .folds = tabled ? units > 1 : narrow && units == kTileUnits,
+            .scale_units = units,
+            .has_zeros = !tabled};
+  }
   constexpr bool operator==(const Layout&) const = default;
 
   constexpr bool is_coded() const { return element == Element::kCoded; }
   constexpr int tile_bytes() const {
-    if (is_coded()) return shifts_at() + (shift != 0 ? kTileRows : 0);
+    if (is_coded()) return shifts_at() + (has_shift_bits() ? kTileRows : 0);
     return normalizers_at() + (element == Element::kFloat16 ? 0 : 4 * kTileRows);
   }
   constexpr int strip_bytes() const { return kStripTiles * tile_bytes(); }
@@ -85,21 +110,28 @@ struct Layout {
     return plane_bytes(low_bits()) + unit_slot(row, unit) * 4 * high_bits();
   }
 
-  constexpr bool has_integer_scales() const { return scale_kind != ScaleKind::kHalfPerGroup; }
+  constexpr bool has_integer_scales() const { return tileq::has_integer_scales(scale_kind); }
+  constexpr bool is_grouped() const { return scale_kind == ScaleKind::kFloatPerGroup; }
+  constexpr bool has_shift_bits() const { return shift != 0 && !has_zeros; }
+  constexpr bool has_minimum_scales() const { return has_minimums && !has_zeros; }
   constexpr int unit_groups() const { return kUnitColumns / group_weights; }
   constexpr int group_slot(int row, int unit, int group) const {
-    return ((row % 8 * kTileUnits + unit) * 2 + row / 8) * unit_groups() + group;
+    return ((row % 8 * kTileUnits + unit) / scale_units * 2 + row / 8) * unit_groups() + group;
   }
-  constexpr int groups() const { return kTileRows * kTileUnits * unit_groups(); }
-  constexpr int group_scale_bytes() const { return has_integer_scales() ? 1 : 2; }
+  constexpr int groups() const { return kTileRows * kTileUnits * unit_groups() / scale_units; }
+  constexpr int group_scale_bytes() const {
+    return has_integer_scales() ? 1 : is_grouped() ? 4 : 2;
+  }
   constexpr int group_scales_at() const { return plane_bytes(code_bits); }
   constexpr int minimums_at() const { return group_scales_at() + groups() * group_scale_bytes(); }
-  constexpr int scales_at() const { return minimums_at() + (has_minimums ? groups() : 0); }
+  constexpr int scales_at() const {
+    return minimums_at() + (has_minimums || has_zeros ? groups() : 0);
+  }
   constexpr int minimum_scales_at() const {
     return scales_at() + (scale_kind == ScaleKind::kHalfPerSpan ? 2 * kTileRows : 0);
   }
   constexpr int shifts_at() const {
-    return minimum_scales_at() + (has_minimums ? 2 * kTileRows : 0);
+    return minimum_scales_at() + (has_minimum_scales() ? 2 * kTileRows : 0);
   }
 
   // A float tile is in the order in which lanes read it, 16 bytes at a time. BF16 and F32 add, for

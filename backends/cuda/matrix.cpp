@@ -40,7 +40,7 @@ void pack_terms(const Layout& layout, const Coding& coding, const Terms& terms, 
   if (layout.scale_kind == ScaleKind::kHalfPerSpan) {
     store_as(tile + layout.scales_at() + 2 * paired, to_half(terms.scale));
   }
-  if (layout.has_minimums) {
+  if (layout.has_minimum_scales()) {
     store_as(tile + layout.minimum_scales_at() + 2 * paired, to_half(terms.minimum_scale));
   }
   const int groups = layout.unit_groups();
@@ -56,11 +56,14 @@ void pack_terms(const Layout& layout, const Coding& coding, const Terms& terms, 
       uint8_t* scale = tile + layout.group_scales_at() + slot * layout.group_scale_bytes();
       if (layout.has_integer_scales()) {
         *scale = static_cast<uint8_t>(coding.scales.value(terms.scale_codes[g]));
+      } else if (layout.is_grouped()) {
+        store_as(scale, terms.float_scales[g] / coding.table_unit);
       } else {
         store_as(scale, to_half(terms.float_scales[g]));
       }
-      if (layout.has_minimums) tile[layout.minimums_at() + slot] = terms.minimums[g];
-      if (layout.shift != 0) {
+      if (layout.has_minimum_scales()) tile[layout.minimums_at() + slot] = terms.minimums[g];
+      if (layout.has_zeros) tile[layout.minimums_at() + slot] = terms.zeros[g];
+      if (layout.has_shift_bits()) {
         tile[layout.shifts_at() + paired] |= terms.shifted[g] << (unit * groups + group);
       }
     }
@@ -135,9 +138,16 @@ Matrix::Matrix(const Tensor& tensor) : layout_(Layout::of(*tensor.format)) {
   view_.columns = static_cast<int>(tensor.columns());
   view_.tile_columns = static_cast<int>(ceil_div(tensor.columns(), kTileColumns));
   tiles_bytes_ = layout_.tile_at(round_up(view_.rows, kStripRows), 0, view_.tile_columns);
-  const std::span<const int8_t> levels = tensor.format->coding.table;
-  for (size_t code = 0; code < levels.size(); ++code) {
-    view_.table[code / 4] |= static_cast<uint32_t>(levels[code] + layout_.offset) << (code % 4 * 8);
+  const Coding& coding = tensor.format->coding;
+  for (size_t code = 0; code < coding.table.size(); ++code) {
+    const auto set = [&](size_t first_word, uint32_t byte) {
+      view_.table[first_word + code / 4] |= byte << (code % 4 * 8);
+    };
+    set(0, coding.table[code] + layout_.offset);
+    if (coding.exact_table.empty()) continue;
+    const Half level = to_half(coding.exact_table[code] * coding.table_unit);
+    set(kLowBytesTable, level.bits & 255);
+    set(kHighBytesTable, level.bits >> 8);
   }
 }
 

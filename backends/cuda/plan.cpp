@@ -54,6 +54,8 @@ Method choose_method(const Layout& layout, const Choices& choices, int64_t token
   // For few tokens, rescaling every 16 weights takes a quarter more instructions than making fp16.
   if (tokens > kGemvTokens && tokens <= kFewTokens && layout.group_weights == 16)
     fast = Method::kFloat;
+  // Making fp16 takes a zero point off 8-bit codes for nothing. In int8 it is another mma.
+  if (tokens > kGemvTokens && layout.has_zeros && layout.has_minimums) fast = Method::kFloat;
   const Method wanted =
       choices.method.value_or(choices.precision == Precision::kExact ? Method::kFloat : fast);
   if (!layout.is_coded()) return Method::kFloat;

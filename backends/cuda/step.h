@@ -58,7 +58,8 @@ class Builder {
 
   std::shared_ptr<const Matrix> matrix(const Tensor& tensor);
   // Null memory for no values, or for a null tensor.
-  std::shared_ptr<const Reservation> floats(std::vector<float> values);
+  std::shared_ptr<const Reservation> constants(std::span<const std::byte> bytes);
+  std::shared_ptr<const Reservation> floats(const std::vector<float>& values);
   std::shared_ptr<const Reservation> vector(const Tensor* tensor);
   std::shared_ptr<const Reservation> zeroed_cache(int64_t bytes);
   std::shared_ptr<const Reservation> buffer(int64_t bytes);
@@ -71,7 +72,7 @@ class Builder {
   struct Pending {
     std::shared_ptr<Reservation> reservation;
     int64_t Program::Memory::*account;
-    std::vector<float> values{};
+    std::vector<std::byte> values{};
   };
 
   std::shared_ptr<Reservation> reserve(int64_t bytes, int64_t Program::Memory::*account);

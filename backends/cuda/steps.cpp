@@ -45,6 +45,15 @@ Step step_for(const op::OutputRows& /*output_rows*/, const Node& node, Builder& 
   };
 }
 
+Step step_for(const op::Gather& gather, const Node& node, Builder& builder) {
+  return [sources = builder.constants(std::as_bytes(std::span(gather.sources))),
+          width = static_cast<int>(node.width),
+          stride = builder.width(node.inputs[0])](const Pass& pass) {
+    pass.device.launch(pass.device.kernels().gather, plan_each_value(pass.rows, width),
+                       {pass.in[0], sources->as<int32_t>(), pass.out, width, stride});
+  };
+}
+
 Step step_for(const op::Embed& embed, const Node& node, Builder& builder) {
   return [table = builder.matrix(*embed.table), by_position = embed.by_position,
           width = node.width](const Pass& pass) {

@@ -94,6 +94,12 @@ struct Avx2 {
   static Ints look_up(Ints table, Ints index) {
     return ints(_mm256_shuffle_epi8(raw(table), raw(index)));
   }
+  // The float, of 16, that the low four bits of each lane name.
+  static Floats look_up_floats(const float* table, Ints index) {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), raw(index)),
+                            _mm256_permutevar8x32_ps(load(table + 8), raw(index)),
+                            from_bits(shift_left(index, 28)));
+  }
   // For each byte, `set` where that byte of `flags` has the bit, else `clear`.
   static Ints select_bytes(Ints flags, int bit, Ints clear, Ints set) {
     return ints(_mm256_blendv_epi8(raw(clear), raw(set), raw(shift_left(flags, 7 - bit))));

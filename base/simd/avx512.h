@@ -73,6 +73,9 @@ struct Avx512 {
   static Ints look_up(Ints table, Ints index) {
     return ints(_mm512_shuffle_epi8(raw(table), raw(index)));
   }
+  static Floats look_up_floats(const float* table, Ints index) {
+    return _mm512_permutexvar_ps(raw(index), load(table));
+  }
   static Ints select_bytes(Ints flags, int bit, Ints clear, Ints set) {
     const __m512i mask = _mm512_set1_epi8(static_cast<char>(1 << bit));
     return ints(

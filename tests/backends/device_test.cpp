@@ -1,5 +1,6 @@
 // What only the CUDA backend has, on whichever device is the subject.
 #include <cmath>
+#include <cstring>
 #include <numeric>
 #include <random>
 
@@ -71,7 +72,7 @@ TEST_CASE("one token replays a recording, and matrices with the same input quant
 
 TEST_CASE("however the work is split, every sum is whole, with its row scale and bias once") {
   std::mt19937 engine(1);
-  const std::vector<const Format*> formats = coded_formats();
+  const std::vector<const Format*> formats = unpacked_formats();
   for (int round = 0; round < 60; ++round) {
     const Format& format =
         round % 4 == 0 ? format_named("IQ4_KS") : *formats[engine() % formats.size()];
@@ -108,9 +109,30 @@ TEST_CASE("scratch memory suffices for every smaller batch, whichever kernel it 
   for (const int64_t tokens : {2, 16, 17}) CHECK(relative_error(*program, matrix, tokens) < 0.012);
 }
 
+TEST_CASE("the last row of a matrix of over 4 GiB and 2^31 weights is right" *
+          doctest::test_suite("large")) {
+  constexpr int64_t kColumns = 4096;
+  constexpr int64_t kRows = (1 << 19) + 1;
+  const Tensor table{"table",
+                     &format_named("F16"),
+                     {kColumns, kRows},
+                     [](int64_t first, int64_t count, uint8_t* out) {
+                       std::memset(out, 0, 2 * count * kColumns);
+                       if (first + count == kRows)
+                         store_as(out + 2 * count * kColumns - 2, to_half(5));
+                     }};
+  Graph graph;
+  graph.matmul({&table}, graph.embed({&table}));
+  const auto program = subject().compile(graph, {});
+  const std::vector<int32_t> last = {kRows - 1};
+  const auto result = program->run({.count = 1, .tokens = last});
+  CHECK(result.back() == 25);
+  CHECK(result.front() == 0);
+}
+
 TEST_CASE("the baseline's dequantized matrix is the decoded one") {
   cuda::Device& device = *subject_device();
-  for (const Format* format : coded_formats()) {
+  for (const Format* format : unpacked_formats()) {
     CAPTURE(std::string(format->name));
     const int64_t columns = format->fits(608) ? 608 : 768;
     const int64_t pitch = round_up(columns, cuda::kTileColumns);

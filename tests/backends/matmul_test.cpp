@@ -3,6 +3,7 @@
 #include <random>
 
 #include "base/cpu.h"
+#include "quants/grouped.h"
 #include "tests/backends/subject.h"
 #include "tests/support.h"
 #include "tools/evaluate/matmul_bench.h"
@@ -44,16 +45,20 @@ double reach(const Tensor& matrix, int64_t row, int64_t first, int count) {
   const Coding& coding = format.coding;
   const Terms terms = format.read_terms(matrix.read(row, 1).data(), first, count);
   for (int g = 0; g < count / coding.group_weights; ++g) {
-    largest = std::max<double>(
-        largest, coding.largest_level() * std::fabs(terms.scale * coding.group_scale(terms, g)) +
-                     std::fabs(terms.minimum_scale * terms.minimums[g]));
+    const double level = coding.is_grouped() && coding.table.empty()
+                             ? coding.last_code() + 1
+                             : coding.largest_level() / coding.table_unit;
+    largest =
+        std::max<double>(largest, level * std::fabs(terms.scale * coding.group_scale(terms, g)) +
+                                      std::fabs(terms.minimum_scale * terms.minimums[g]));
   }
   return largest;
 }
 
 // What rounding can cost at worst. An activation is off by half a step, and a step is at most 1/127
 // of its span's largest, or 1/31 under AVX2's guard. A folded weight is off by half of 1/127 of its
-// span's reach. Making fp16 of a weight rounds twice, and of an activation once.
+// span's reach. Making fp16 of a weight rounds twice, and of an activation once. A level of NF4 or
+// FP4 is off by half of 1/120 as an int8, and is rounded once more as fp16.
 void check_within_bound(const Tensor& matrix, Method wanted, std::span<const float> x) {
   const Method method = method_used(*matrix.format, wanted);
   const int64_t columns = matrix.columns();
@@ -61,8 +66,11 @@ void check_within_bound(const Tensor& matrix, Method wanted, std::span<const flo
   const std::vector<float> result = multiply(matrix, method, x);
   const bool guarded = !subject_device() && default_isa() == Isa::kAvx2;
   const double x_error = method == Method::kFloat ? half_rounding() : 0.5 / (guarded ? 31 : 127);
-  const double w_error = method == Method::kFolded  ? 0.52 / 127
-                         : method == Method::kFloat ? 2 * half_rounding()
+  const bool real_levels = !matrix.format->coding.exact_table.empty();
+  const double w_error = method == Method::kFolded
+                             ? 0.52 / 127 + (real_levels ? 2 * half_rounding() : 0)
+                         : method == Method::kFloat ? (real_levels ? 3 : 2) * half_rounding()
+                         : real_levels              ? 0.5 / 120
                                                     : 0;
   for (int64_t i = 0; i < std::ssize(result); ++i) {
     const int64_t row = i % matrix.rows();
@@ -86,15 +94,18 @@ void check_within_bound(const Tensor& matrix, Method wanted, std::span<const flo
   }
 }
 
-double error_limit(Method method) {
+double error_limit(const Format& format, Method method) {
   if (method == Method::kFloat) return subject_device() ? 0.003 : 0.00001;
-  return method == Method::kDirect ? 0.008 : 0.012;
+  if (!format.coding.exact_table.empty()) return 0.014;
+  return method == Method::kDirect || format.is_grouped() ? 0.008 : 0.012;
 }
 
 TEST_CASE("every kernel meets its error bound against fp64, at every token count") {
   std::vector<int64_t> counts = {47, 64, 97, 200, 515};
   for (int64_t tokens = 1; tokens <= 33; ++tokens) counts.push_back(tokens);
-  for (const Format& format : all_formats()) {
+  if (subject_repeats_another()) counts = {1, 2, 3, 16, 17, 47, 200};
+  for (const Format* each : kernel_formats()) {
+    const Format& format = *each;
     const Tensor matrix = gaussian_matrix(format, 64, 1024, 1);
     for (const Method method : kMethods) {
       if (method_used(format, method) != method) continue;
@@ -102,7 +113,7 @@ TEST_CASE("every kernel meets its error bound against fp64, at every token count
       const auto program = compile(matrix, method, 515);
       for (const int64_t tokens : counts) {
         CAPTURE(tokens);
-        CHECK(relative_error(*program, matrix, tokens) <= error_limit(method));
+        CHECK(relative_error(*program, matrix, tokens) <= error_limit(format, method));
       }
     }
   }
@@ -110,10 +121,12 @@ TEST_CASE("every kernel meets its error bound against fp64, at every token count
 
 TEST_CASE("ragged shapes, with every bit of the format in use") {
   std::mt19937 engine(1);
-  for (const Format& format : all_formats()) {
+  for (const Format* each : kernel_formats()) {
+    const Format& format = *each;
     for (const int64_t rows : {1, 7, 15, 17, 63, 65, 130}) {
-      const auto blocks = static_cast<int64_t>(1 + engine() % (800 / format.block_weights));
-      const int64_t columns = rows == 7 && format.fits(576) ? 576 : blocks * format.block_weights;
+      const int step = format.is_grouped() ? kUnitWeights : format.block_weights;
+      const auto steps = static_cast<int64_t>(1 + engine() % (800 / step));
+      const int64_t columns = rows == 7 && format.fits(576) ? 576 : steps * step;
       const auto tokens = static_cast<int64_t>(1 + engine() % 20);
       const Tensor matrix = random_bits(format, columns, rows, engine());
       for (const Method method : kMethods) {
@@ -123,8 +136,27 @@ TEST_CASE("ragged shapes, with every bit of the format in use") {
   }
 }
 
+TEST_CASE("grouped matrices of any group size and row length, with columns in any order") {
+  std::mt19937 engine(15);
+  for (int round = 0; round < 90; ++round) {
+    const auto codebook = static_cast<Codebook>(round % 6);
+    const auto group = static_cast<int>(1 + engine() % (round % 5 == 0 ? 12 : 300));
+    const Format& format =
+        grouped_format({codebook, round % 7 == 0 ? kWholeRow : group, Element::kFloat16,
+                        codebook < Codebook::kNf4 && engine() % 2 == 0});
+    const auto columns = static_cast<int64_t>(1 + engine() % 700);
+    Tensor matrix = random_bits(format, round % 7 == 1 ? 384 : columns, 40, engine());
+    if (engine() % 2 == 0) matrix = with_act_order(matrix);
+    CAPTURE(concat(format.name, ", ", matrix.columns(), " columns"));
+    const Method method = kMethods[round / 6 % 3];
+    CHECK(relative_error(*compile(matrix, method, 19), matrix, 19) <=
+          (method == Method::kFloat ? error_limit(format, method) : 0.014));
+  }
+}
+
 TEST_CASE("activations that are huge, tiny or zero") {
-  for (const Format& format : all_formats()) {
+  for (const Format* each : kernel_formats()) {
+    const Format& format = *each;
     const Tensor ones = encoded(format, 256, std::vector<float>(256, 1));
     const Tensor noise = random_bits(format, 512, 20, 2);
     for (const Method method : kMethods) {
@@ -145,16 +177,27 @@ TEST_CASE("activations that are huge, tiny or zero") {
 
 // Both operands are exact in int8 here, so a sum that saturated or wrapped would stand out.
 TEST_CASE("integer sums are exact with the outermost codes and scales, at +127 and -127") {
-  for (const Format* format : coded_formats()) {
+  for (const Format* format : unpacked_formats()) {
     const Coding& coding = format->coding;
     std::vector<uint8_t> bytes(4 * format->row_bytes(256));
     for (int row = 0; row < 4; ++row) {
+      uint8_t* to = &bytes[row * format->row_bytes(256)];
+      const float scale = row / 2 == 0 ? 1 : -1;
+      const int code = row % 2 == 0 ? coding.last_code() : 0;
+      if (format->is_grouped()) {
+        GroupedRow terms(*format, 256);
+        std::ranges::fill(terms.scales, scale);
+        std::ranges::fill(terms.codes, code);
+        std::ranges::fill(terms.zeros, coding.last_code() - code);
+        terms.write(*format, to);
+        continue;
+      }
       Terms terms;
-      terms.float_scales.fill(row / 2 == 0 ? 1 : -1);
+      terms.float_scales.fill(scale);
       terms.scale_codes.fill(row / 2 == 0 ? coding.scales.count - 1 : 0);
-      terms.codes.fill(row % 2 == 0 ? coding.last_code() : 0);
+      terms.codes.fill(code);
       terms.shifted.fill(row % 2 == 0 ? 1 : 0);
-      format->write_terms(terms, 0, 256, &bytes[row * format->row_bytes(256)]);
+      format->write_terms(terms, 0, 256, to);
     }
     const Tensor matrix = tensor_in_memory("matrix", *format, {256, 4}, bytes);
     for (const float value : {127.0F, -127.0F}) {
@@ -171,7 +214,7 @@ TEST_CASE("integer sums are exact with the outermost codes and scales, at +127 a
 }
 
 TEST_CASE("an outlier does not round its neighbours away") {
-  for (const Format* format : coded_formats()) {
+  for (const Format* format : unpacked_formats()) {
     auto weights = gaussian(int64_t{64} * 256, 5);
     const Tensor matrix = encoded(*format, 256, weights);
     auto x = gaussian(256, 6);
@@ -206,7 +249,7 @@ TEST_CASE("a NaN among the activations spoils its own token's results, and no ot
 }
 
 TEST_CASE("results are the same bits for any number of threads") {
-  for (const char* type : {"IQ4_K", "Q4_0", "Q4_K", "F16"}) {
+  for (const char* type : {"IQ4_K", "Q4_0", "Q4_K", "NF4", "F16"}) {
     for (const int64_t rows : {6, 7, 600}) {
       const Tensor matrix = random_bits(format_named(type), 512, rows, 9);
       auto x = gaussian(int64_t{512} * 110, 10);
@@ -226,7 +269,7 @@ TEST_CASE("matrices of different formats can follow one another on one input") {
   for (const Method method : kMethods) {
     for (const char* first : {"IQ4_K", "Q4_0", "Q4_K"}) {
       const Tensor before = random_bits(format_named(first), 256, 5, 12);
-      for (const Format* format : coded_formats()) {
+      for (const Format* format : unpacked_formats()) {
         const Tensor matrix = random_bits(*format, 256, 5, 13);
         Graph graph;
         const NodeId input = graph.input(256);
@@ -241,7 +284,8 @@ TEST_CASE("matrices of different formats can follow one another on one input") {
 }
 
 TEST_CASE("weights that are not finite are refused when loaded") {
-  for (const Format& format : all_formats()) {
+  for (const Format* each : kernel_formats()) {
+    const Format& format = *each;
     auto bytes = random_bits(format, 256, 3, 14).read(0, 3);
     std::fill(bytes.begin() + 2 * format.row_bytes(256), bytes.end(), 0xFF);
     const Tensor matrix = tensor_in_memory("bad", format, {256, 3}, bytes);

@@ -14,14 +14,20 @@ TEST_SUITE_BEGIN("panel");
 
 using namespace cpu;
 
-int64_t ragged_columns(const Format& format) { return format.fits(32) ? 608 : 512; }
+int64_t ragged_columns(const Format& format) {
+  return format.is_grouped() ? 2144 : format.fits(32) ? 608 : 512;
+}
 
 TEST_CASE("repacking loses nothing, and adds at most 4%") {
-  for (const Format& format : all_formats()) {
+  for (const Format* each : kernel_formats()) {
+    const Format& format = *each;
     CAPTURE(std::string(format.name));
     const Tensor tensor = random_bits(format, ragged_columns(format), 128, 1);
     const Matrix matrix(tensor, 2);
-    CHECK(static_cast<double>(matrix.bytes()) <= 1.04 * static_cast<double>(tensor.bytes()));
+    // A scale is repeated for each span, or for each unit if its group is no power of two.
+    const bool repeats = format.is_grouped() && format.block_weights > format.coding.scale_weights;
+    CHECK(static_cast<double>(matrix.bytes()) <=
+          (repeats ? 1.09 : 1.04) * static_cast<double>(tensor.bytes()));
     std::vector<float> row(tensor.columns());
     for (int64_t r = 0; r < tensor.rows(); ++r) {
       matrix.decode_row(r, row);
@@ -31,7 +37,7 @@ TEST_CASE("repacking loses nothing, and adds at most 4%") {
 }
 
 TEST_CASE("unpackers give exactly the decoded weights") {
-  for (const Format* format : coded_formats()) {
+  for (const Format* format : unpacked_formats()) {
     CAPTURE(std::string(format->name));
     const Tensor tensor = random_bits(*format, ragged_columns(*format), kPanelRows, 2);
     const std::vector<float> expected = tensor.decode(0, kPanelRows);
@@ -83,6 +89,8 @@ TEST_CASE("the plan folds for many tokens, for the formats that bear it") {
   CHECK(method("Q8_0", Precision::kFast, 512) == Method::kDirect);
   CHECK(method("Q4_0", Precision::kFast, 512) == Method::kDirect);
   CHECK(method("Q3_K", Precision::kFast, 512) == Method::kFolded);
+  CHECK(method("GPTQ4_G128", Precision::kFast, 512) == Method::kFolded);
+  CHECK(method("GPTQ4_G32", Precision::kFast, 512) == Method::kDirect);
   CHECK(method("F16", Precision::kFast, 512) == Method::kFloat);
 }
 

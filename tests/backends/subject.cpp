@@ -10,13 +10,18 @@
 namespace tileq::test {
 namespace {
 
+std::string subject_name() {
+  const char* variable = std::getenv("TILEQ_TEST_DEVICE");
+  return variable == nullptr ? "" : variable;
+}
+
 // The three emulators are also sized like three different GPUs.
 std::shared_ptr<cuda::Device> open_subject() {
   using namespace cuda::emulator;
-  const char* variable = std::getenv("TILEQ_TEST_DEVICE");
-  const std::string name = variable == nullptr ? "" : variable;
+  const std::string name = subject_name();
   if (name.empty()) return nullptr;
   if (name == "gpu") return cuda::open_gpu();
+  if (name == "small-gpu") return cuda::open_gpu(2, 99 << 10);
   if (name == "forward") return open();
   if (name == "backward") {
     return open({.order = Order::kBackward,
@@ -34,6 +39,10 @@ std::shared_ptr<cuda::Device> open_subject() {
 std::shared_ptr<cuda::Device> subject_device() {
   static const auto* const kDevice = new std::shared_ptr(open_subject());
   return *kDevice;
+}
+
+bool subject_repeats_another() {
+  return subject_name() == "backward" || subject_name() == "shuffled";
 }
 
 const Backend& subject(const Setup& setup) {

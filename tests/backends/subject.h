@@ -13,6 +13,8 @@ namespace tileq::test {
 
 // Null for the CPU. Refuses one that this machine lacks.
 std::shared_ptr<cuda::Device> subject_device();
+// Whether it is another order of the emulator's threads, which needs fewer of the same cases.
+bool subject_repeats_another();
 
 struct Setup {
   int threads = 2;

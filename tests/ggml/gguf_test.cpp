@@ -184,7 +184,7 @@ TEST_CASE("checksums that another quantizer copied are not mistaken for damage")
   CHECK(verify_tensors(model).unchecked == 3);
 }
 
-TEST_CASE("the hash is XXH3") { CHECK(Hasher().hash() == 0x2D06800538D394C2); }
+TEST_CASE("the hash is XXH3") { CHECK(Hasher(Tensor{}).hash() == 0x2D06800538D394C2); }
 
 TEST_CASE("the last row of a tensor of over 4 GiB and 2^31 weights is right") {
   const Folder folder;

@@ -8,6 +8,7 @@
 #include "base/arithmetic.h"
 #include "ggml/gguf.h"
 #include "tools/checkpoint/config.h"
+#include "tools/checkpoint/quantized.h"
 #include "tools/checkpoint/safetensors.h"
 #include "tools/checkpoint/vocabulary.h"
 #include "tools/models/model_graph.h"
@@ -128,6 +129,24 @@ Tensor widened(const Tensor& tensor, std::vector<int64_t> shape) {
   return tensor_in_memory(tensor.name, std::move(shape), tensor.decode(0, tensor.rows()));
 }
 
+// Puts the rows of queries and keys in the order that the architecture's RoPE takes.
+Tensor with_paired_rows(Tensor tensor, const Place& place, const Hyperparameters& shape) {
+  if (shape.architecture->positions == Architecture::Positions::kRopeAdjacent &&
+      (place.module->gguf == "attn_q" || place.module->gguf == "attn_k")) {
+    tensor.read_rows = interleaving_reader(tensor, shape.head_size);
+  }
+  return tensor;
+}
+
+// AutoGPTQ gives every quantized module a bias, which other engines would refuse.
+bool is_spurious_bias(const Tensor& bias, const Place& place, const Architecture& architecture) {
+  const std::string_view module = place.module->gguf;
+  const bool is_qkv = module == "attn_q" || module == "attn_k" || module == "attn_v";
+  const bool is_needed = architecture.layer_norm || (architecture.needs_qkv_bias && is_qkv);
+  return !is_needed &&
+         std::ranges::all_of(bias.decode(0, 1), [](float value) { return value == 0; });
+}
+
 Tensor import_tensor(const Place& place, const StoredTensor& stored, const Hyperparameters& shape) {
   const Format* format = find_format(stored.dtype);
   if (format == nullptr || format->is_coded()) {
@@ -153,10 +172,7 @@ Tensor import_tensor(const Place& place, const StoredTensor& stored, const Hyper
     tensor.shape = stored.shape;
     tensor.read_rows = transposed_reader(stored, format->block_bytes);
   }
-  if (shape.architecture->positions == Architecture::Positions::kRopeAdjacent &&
-      (module == "attn_q" || module == "attn_k")) {
-    tensor.read_rows = interleaving_reader(tensor, shape.head_size);
-  }
+  tensor = with_paired_rows(std::move(tensor), place, shape);
   // Other engines add and multiply by these only as F32.
   if (is_vector) return widened(tensor, stored.shape);
   return module == "position_embd" ? widened(tensor, tensor.shape) : tensor;
@@ -171,18 +187,37 @@ bool same_bytes(const Tensor& a, const Tensor& b) {
   return true;
 }
 
-void import_tensors(const Safetensors& source, const Config& config, Need need, ModelData& model) {
+std::map<Place, Tensor> place_tensors(const Safetensors& source,
+                                      const std::map<std::string, Tensor>& quantized,
+                                      const Hyperparameters& shape) {
   std::map<Place, Tensor> tensors;
+  const auto add = [&](const Place& place, Tensor tensor) {
+    tensor.name = place.name();
+    if (!tensors.emplace(place, std::move(tensor)).second) fail("it occurs under two names");
+  };
+  for (const auto& entry : quantized) {
+    concerning("tensor " + entry.first, [&] {
+      const Place place = place_of(entry.first);
+      add(place, with_paired_rows(entry.second, place, shape));
+    });
+  }
   for (const auto& entry : source.tensors) {
     if (is_derived(entry.first)) continue;
     concerning("tensor " + entry.first, [&] {
       const Place place = place_of(entry.first);
-
-      if (!tensors.emplace(place, import_tensor(place, entry.second, config.shape)).second) {
-        fail("it occurs under two names");
+      Tensor tensor = import_tensor(place, entry.second, shape);
+      const std::string stem = entry.first.substr(0, entry.first.rfind('.'));
+      const bool may_be_spurious = place.is_bias && quantized.contains(stem + ".weight");
+      if (!may_be_spurious || !is_spurious_bias(tensor, place, *shape.architecture)) {
+        add(place, std::move(tensor));
       }
     });
   }
+  return tensors;
+}
+
+void import_tensors(std::map<Place, Tensor> tensors, const Config& config, Need need,
+                    ModelData& model) {
   if (!config.rope_divisors.empty()) {
     model.add(tensor_in_memory("rope_freqs.weight", {std::ssize(config.rope_divisors)},
                                config.rope_divisors));
@@ -218,17 +253,24 @@ ModelData import_checkpoint(const fs::path& folder, Need need) {
   const fs::path config_path = folder / "config.json";
   const Json json = read_json(config_path);
   const Config config = concerning_json(config_path, [&] { return parse_config(json); });
-  const Safetensors source = read_safetensors(folder);
+  const QuantizationConfig quantization = read_quantization_config(folder, json);
+  Safetensors source = read_safetensors(folder);
 
   ModelData model;
   model.files = source.files;
   model.files.push_back(config_path);
+  model.files.insert(model.files.end(), quantization.files.begin(), quantization.files.end());
   concerning(folder.string(), [&] {
     config.shape.write(model.metadata);
     model.metadata.set("general.name", Value::text(model_name(folder)));
-    import_tensors(source, config, need, model);
-    model.metadata.set("general.file_type",
-                       Value::u32(model.tensor("token_embd.weight").format->file_type));
+    const auto quantized = take_quantized(quantization, source.tensors, model.warnings);
+    // No other engine reads grouped types, or has a number for them.
+    import_tensors(place_tensors(source, quantized, config.shape), config,
+                   quantized.empty() ? need : Need::kWeights, model);
+    if (quantized.empty()) {
+      model.metadata.set("general.file_type",
+                         Value::u32(model.tensor("token_embd.weight").format->file_type));
+    }
     build_model_graph(model);  // Checks the tensors against the config.
   });
   if (need >= Need::kTokenizer) import_vocabulary(folder, json, model);

@@ -111,11 +111,6 @@ Config parse_llama_family(const Json& json, const std::string& model_type) {
 }  // namespace
 
 Config parse_config(const Json& json) {
-  if (const Json& quantization = member(json, "quantization_config"); !quantization.is_null()) {
-    fail("the checkpoint is already quantized (",
-         value_or<std::string>(quantization, "quant_method", "quantization_config"),
-         "); use its 16-bit original");
-  }
   const auto model_type = required<std::string>(json, "model_type");
   return model_type == "gpt2" ? parse_gpt2(json) : parse_llama_family(json, model_type);
 }

@@ -51,20 +51,38 @@ void read_file(const fs::path& path, Safetensors& result) {
   result.files.push_back(path);
 }
 
+// A safetensors file, or an index of them. AutoGPTQ names them after its settings.
+fs::path weights_file(const fs::path& folder) {
+  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
+    if (fs::exists(folder / name)) return folder / name;
+  }
+  for (const std::string_view ending : {".safetensors.index.json", ".safetensors"}) {
+    std::set<fs::path> found;
+    for (const auto& entry : fs::directory_iterator(folder)) {
+      const std::string name = entry.path().filename();
+      if (name.ends_with(ending) && !name.starts_with('.')) found.insert(entry.path());
+    }
+    if (found.empty()) continue;
+    if (found.begin()->filename().string().find("-of-") != std::string::npos) {
+      fail(folder.string(), " has shards, but no model.safetensors.index.json; fetch that too");
+    }
+    if (found.size() == 1) return *found.begin();
+    fail(folder.string(), " has several files that end in ", ending,
+         "; keep one, or rename it model", ending);
+  }
+  fail(folder.string(),
+       " has neither model.safetensors nor model.safetensors.index.json. Weights in PyTorch's "
+       "pickle format have to be saved as safetensors first");
+}
+
 }  // namespace
 
 Safetensors read_safetensors(const fs::path& folder) {
-  const fs::path single = folder / "model.safetensors";
-  const fs::path index_path = folder / "model.safetensors.index.json";
+  const fs::path index_path = weights_file(folder);
   Safetensors result;
-  if (fs::exists(single)) {
-    read_file(single, result);
+  if (index_path.extension() != ".json") {
+    read_file(index_path, result);
     return result;
-  }
-  if (!fs::exists(index_path)) {
-    fail(folder.string(),
-         " has neither model.safetensors nor model.safetensors.index.json. Weights in PyTorch's "
-         "pickle format have to be saved as safetensors first");
   }
   const Json index = read_json(index_path);
   const auto shard_of = concerning_json(index_path, [&] {
@@ -75,6 +93,10 @@ Safetensors read_safetensors(const fs::path& folder) {
   for (const auto& [name, shard] : shard_of) {
     if (fs::path(shard).has_parent_path()) {
       fail(index_path.string(), ": the shard ", shard, " is not in the same folder");
+    }
+    if (!fs::exists(folder / shard)) {
+      fail(index_path.string(), ": the shard ", shard, ", which holds ", name,
+           ", is missing; fetch the whole checkpoint again");
     }
     if (done.insert(shard).second) read_file(folder / shard, result);
     if (!result.tensors.contains(name)) {

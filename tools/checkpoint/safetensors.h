@@ -24,7 +24,8 @@ struct Safetensors {
   std::vector<std::filesystem::path> files;
 };
 
-// model.safetensors, or the shards that model.safetensors.index.json names.
+// model.safetensors, or the shards that model.safetensors.index.json names. Failing those, the
+// only such file of another name.
 Safetensors read_safetensors(const std::filesystem::path& folder);
 
 }  // namespace tileq

@@ -122,7 +122,7 @@ void bench(const BenchArguments& arguments) {
 
   Record records = Record::array();
   for (const std::string& path : arguments.models) {
-    const ModelData data = open_model(path, Need::kWeights);
+    const ModelData data = open_and_warn(path, Need::kWeights);
     for (const int64_t micro_batch : arguments.micro_batches) {
       for (const int threads : arguments.thread_counts) {
         BackendArguments backend = arguments;

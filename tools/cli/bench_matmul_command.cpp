@@ -35,7 +35,13 @@ MatmulCase parse_case(const std::string& type, const std::string& shape) {
 // The ceilings are measured beside every repetition, because a shared machine's change by the
 // minute.
 Record measure_case(const MatmulCase& test, int64_t tokens, int repetitions, MatmulBench& bench) {
+  // Several times what any kernel's rounding costs.
+  constexpr double kMostError = 0.05;
   const double error = bench.error(tokens);
+  if (!(error <= kMostError)) {
+    fail(test.format->name, " times ", tokens, " tokens, by the method ", bench.method(tokens),
+         ", is off by ", 100 * error, "%, so its speed means nothing");
+  }
   std::vector<double> seconds;
   std::vector<double> operation_ceilings;
   std::vector<double> byte_ceilings;
@@ -140,8 +146,9 @@ void bench_matmul(const BenchMatmulArguments& arguments) {
     ProgressBar bar(std::ssize(cases) * std::ssize(arguments.tokens));
     int64_t done = 0;
     for (const MatmulCase& test : cases) {
-      const Tensor matrix =
-          gaussian_matrix(*test.format, test.rows, test.columns, arguments.threads);
+      Tensor matrix = gaussian_matrix(*test.format, test.rows, test.columns, arguments.threads);
+      if (arguments.act_order && test.format->is_grouped())
+        matrix = with_act_order(std::move(matrix));
       const Benches benches = make_benches(arguments, device, matrix, has_cublas);
       for (const int64_t tokens : arguments.tokens) {
         for (const auto& bench : benches) {

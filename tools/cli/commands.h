@@ -73,6 +73,7 @@ struct BenchMatmulArguments : BackendArguments {
   std::vector<std::string> shapes = {"4096x4096"};
   std::vector<int64_t> tokens = {1, 4, 16, 64, 512};
   std::string method = "auto";
+  bool act_order = false;
   int64_t mebibytes = 256;
   int repetitions = 5;
   std::string output = "md";

@@ -77,8 +77,15 @@ cpu::Options cpu_options(const BackendArguments& arguments) {
 }
 
 std::shared_ptr<cuda::Device> open_device(const BackendArguments& arguments) {
-  if (arguments.backend == "cuda") return concerning("--backend cuda", cuda::open_gpu);
+  if (arguments.backend == "cuda")
+    return concerning("--backend cuda", [] { return cuda::open_gpu(); });
   return arguments.backend == "cuda-emulated" ? cuda::emulator::open() : nullptr;
+}
+
+ModelData open_and_warn(const std::string& path, Need need) {
+  ModelData data = open_model(path, need);
+  for (const std::string& warning : data.warnings) log("warning: {}", warning);
+  return data;
 }
 
 Model load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits) {

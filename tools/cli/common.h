@@ -7,6 +7,7 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/cuda/device.h"
+#include "tools/checkpoint/checkpoint.h"
 #include "tools/cli/commands.h"
 #include "tools/evaluate/statistics.h"
 #include "tools/models/model.h"
@@ -45,6 +46,7 @@ std::string read_text_argument(const TextFileArguments& arguments);
 cpu::Options cpu_options(const BackendArguments& arguments);
 // Null for the CPU.
 std::shared_ptr<cuda::Device> open_device(const BackendArguments& arguments);
+ModelData open_and_warn(const std::string& path, Need need);
 // Logs what was chosen.
 Model load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits);
 void log_activity(const Model& model);

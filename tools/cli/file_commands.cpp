@@ -61,6 +61,7 @@ Record model_json(const ModelData& model) {
   for (const Tensor& tensor : model.tensors()) {
     tensors.push_back({{"name", tensor.name},
                        {"type", tensor.format->name},
+                       {"act_order", !tensor.column_order.empty()},
                        {"shape", tensor.shape},
                        {"bytes", tensor.bytes()},
                        {"bits_per_weight", bits_per_weight(tensor.bytes(), tensor.weights())}});
@@ -75,7 +76,7 @@ Record model_json(const ModelData& model) {
 }  // namespace
 
 void inspect(const FileArguments& arguments) {
-  const ModelData model = open_model(arguments.model, Need::kWeights);
+  const ModelData model = open_and_warn(arguments.model, Need::kWeights);
   if (arguments.json) return print(to_json(model_json(model)));
   Table keys({"key", "type", "value"});
   for (const auto& [key, value] : model.metadata.entries()) {
@@ -83,8 +84,9 @@ void inspect(const FileArguments& arguments) {
   }
   Table tensors({"tensor", "type", "shape", "size:", "bits/weight:"});
   for (const Tensor& tensor : model.tensors()) {
-    tensors.add({tensor.name, std::string(tensor.format->name), shape_text(tensor.shape),
-                 size_text(tensor.bytes()),
+    tensors.add({tensor.name,
+                 concat(tensor.format->name, tensor.column_order.empty() ? "" : ", act-order"),
+                 shape_text(tensor.shape), size_text(tensor.bytes()),
                  fmt::format("{:.3f}", bits_per_weight(tensor.bytes(), tensor.weights()))});
   }
   print(fmt::format("{}\n{}\n{} tensors, {} weights, {}, {:.3f} bits per weight\n", keys.markdown(),
@@ -93,7 +95,7 @@ void inspect(const FileArguments& arguments) {
 }
 
 void verify(const FileArguments& arguments) {
-  const ModelData model = open_model(arguments.model, Need::kWeights);
+  const ModelData model = open_and_warn(arguments.model, Need::kWeights);
   const Verification result = concerning(arguments.model, [&] { return verify_tensors(model); });
   for (const std::string& problem : result.problems) log_line(problem);
   if (!result.problems.empty()) {
@@ -105,7 +107,7 @@ void verify(const FileArguments& arguments) {
 }
 
 void dump(const FileArguments& arguments) {
-  const ModelData model = open_model(arguments.model, Need::kWeights);
+  const ModelData model = open_and_warn(arguments.model, Need::kWeights);
   const Tensor& tensor = model.tensor(arguments.tensor);
   const int64_t row_bytes = tensor.columns() * int64_t{sizeof(float)};
   const InterruptGuard guard;

@@ -181,6 +181,7 @@ void add_bench_matmul(CLI::App& app) {
   add_list(command, "-n,--tokens", a.tokens, "Token counts")->check(count_from(1));
   command.add_option("--method", a.method, "Force a kernel, where the type has it")
       ->transform(one_of({"auto", "direct", "folded", "float", "cublas"}));
+  command.add_flag("--act-order", a.act_order, "Shuffle the columns of imported types");
   command
       .add_option("--memory", a.mebibytes,
                   "MiB of copies to rotate through; set it well above the cache")

@@ -52,7 +52,7 @@ Chunks read_chunks(const PerplexityArguments& arguments, const Tokenizer& tokeni
 
 void perplexity(const PerplexityArguments& arguments) {
   if (arguments.file.empty() && !arguments.divergence) throw UsageError("name a text with -f");
-  ModelData data = open_model(arguments.model, Need::kTokenizer);
+  ModelData data = open_and_warn(arguments.model, Need::kTokenizer);
   std::optional<LogitsReader> base;
   if (arguments.divergence) base.emplace(arguments.base_file);
   const auto [chunks, bos] = [&] {

@@ -18,7 +18,7 @@ namespace {
 
 Recipe parse_recipe(const QuantizeArguments& arguments) {
   const auto type = [](const std::string& name) {
-    return name.empty() ? nullptr : &format_named(name);
+    return name.empty() ? nullptr : &target_named(name);
   };
   const Recipe recipe = as_usage([&] {
     return Recipe{preset_named(arguments.type), arguments.pure, type(arguments.output_type),
@@ -138,7 +138,7 @@ void quantize(const QuantizeArguments& arguments) {
       throw UsageError("name the output file between the model and the type");
     }
   }
-  const ModelData source = open_model(arguments.input, Need::kWholeFile);
+  const ModelData source = open_and_warn(arguments.input, Need::kWholeFile);
   // Damage would otherwise come out with fresh checksums.
   if (source.metadata.find(kChecksumsKey) != nullptr) {
     const Verification verification = verify_tensors(source);

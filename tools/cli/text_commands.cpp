@@ -31,7 +31,7 @@ void tokenize(const TokenizeArguments& arguments) {
 }
 
 void generate(const GenerateArguments& arguments) {
-  const ModelData data = open_model(arguments.model, Need::kTokenizer);
+  const ModelData data = open_and_warn(arguments.model, Need::kTokenizer);
   const Hyperparameters shape = Hyperparameters::read(data.metadata);
   const Tokenizer tokenizer(data.metadata);
   std::string prompt = text_of(arguments);

@@ -8,7 +8,6 @@
 #include "base/arithmetic.h"
 #include "base/buffer.h"
 #include "tools/evaluate/statistics.h"
-#include "tools/models/random_model.h"
 
 namespace tileq {
 namespace {
@@ -35,7 +34,7 @@ class CpuBench final : public MatmulBench {
         copies_(size.copies(matrix)),
         input_(checked_product(size.tokens, matrix.columns())),
         memory_(round_up(size.bytes, int64_t{64} * options.threads)) {
-    fill_gaussian(input_, 0);
+    fill_activations(input_, 0);
     std::memset(memory_.data(), 1, memory_.size());
     const std::deque<Tensor> copies(copies_, matrix);
     Graph graph;

@@ -3,7 +3,6 @@
 #include "backends/cuda/multiplier.h"
 #include "base/arithmetic.h"
 #include "tools/evaluate/statistics.h"
-#include "tools/models/random_model.h"
 
 namespace tileq {
 namespace {
@@ -54,10 +53,13 @@ DeviceBench::DeviceBench(std::shared_ptr<cuda::Device> device, const Tensor& mat
       scratch_(device_->allocate(2 * scratch_bytes_)),
       input_(device_->allocate(checked_product(4 * size.tokens, matrix.columns()))),
       output_(device_->allocate(checked_product(4 * size.tokens, matrix.rows()))) {
+  if (!matrix.format->has_whole_units(matrix.columns()) || !matrix.column_order.empty()) {
+    fail("on a GPU, only matrices that need no gather of the activations can be measured");
+  }
   copies_.emplace_back(matrix).upload(matrix, *device_, threads);
   while (std::ssize(copies_) < size.copies(matrix)) copies_.push_back(first_copy().copy(*device_));
   std::vector<float> x(size.tokens * matrix.columns());
-  fill_gaussian(x, 0);
+  fill_activations(x, 0);
   device_->upload(input_.get(), x.data(), 4 * std::ssize(x));
   device_->clear(scratch_.get(), 2 * scratch_bytes_);
 }
@@ -100,23 +102,27 @@ double DeviceBench::seconds(int64_t tokens) {
 
 double DeviceBench::ceiling_of_operations(int64_t tokens) {
   const bool halves = multiplies_halves(tokens);
+  double& ceiling = operation_ceilings_.at(halves ? 1 : 0);
   const int blocks = device_->info().multiprocessors;
   const double per_round =
       2.0 * 16 * 8 * (halves ? 16 : 32) * cuda::kSpinProducts * cuda::kTileKernelWarps * blocks;
   // Longer and longer, until the launch is a small part of it.
-  for (int rounds = 16;; rounds *= 8) {
+  for (int rounds = 16; ceiling == 0; rounds *= 8) {
     const double seconds = time([&] {
       device_->launch(device_->kernels().spin, {{blocks}, kSpinThreads},
                       {reinterpret_cast<uint32_t*>(scratch_.get()), rounds, halves});
     });
-    if (seconds > kLeastSeconds / 16) return per_round * rounds / seconds;
+    if (seconds > kLeastSeconds / 16) ceiling = per_round * rounds / seconds;
   }
+  return ceiling;
 }
 
 double DeviceBench::ceiling_of_bytes() {
-  return 2 * static_cast<double>(scratch_bytes_) / time([&] {
-           device_->copy(scratch_.get() + scratch_bytes_, scratch_.get(), scratch_bytes_);
-         });
+  const auto copy = [&] {
+    device_->copy(scratch_.get() + scratch_bytes_, scratch_.get(), scratch_bytes_);
+  };
+  if (byte_ceiling_ == 0) byte_ceiling_ = 2 * static_cast<double>(scratch_bytes_) / time(copy);
+  return byte_ceiling_;
 }
 
 std::unique_ptr<MatmulBench> make_device_bench(std::shared_ptr<cuda::Device> device,

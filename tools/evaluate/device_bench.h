@@ -9,7 +9,8 @@
 namespace tileq {
 
 // Inputs and results stay on the device, so only kernels are timed. The ceilings are a loop of bare
-// mma instructions, and the bytes that a copy reads and writes.
+// mma instructions, and the bytes that a copy reads and writes. A GPU is not shared, so each is
+// measured once.
 class DeviceBench : public MatmulBench {
  public:
   DeviceBench(std::shared_ptr<cuda::Device> device, const Tensor& matrix, const BenchSize& size,
@@ -40,6 +41,8 @@ class DeviceBench : public MatmulBench {
   cuda::Allocation scratch_;
   cuda::Allocation input_;
   cuda::Allocation output_;
+  std::array<double, 2> operation_ceilings_{};  // For int8 and fp16.
+  double byte_ceiling_ = 0;
 };
 
 std::unique_ptr<MatmulBench> make_device_bench(std::shared_ptr<cuda::Device> device,

@@ -12,6 +12,12 @@ namespace tileq {
 Tensor gaussian_matrix(const Format& format, int64_t rows, int64_t columns, int threads,
                        uint32_t seed = 1);
 
+// A grouped matrix, with its columns shuffled.
+Tensor with_act_order(Tensor matrix);
+
+// Gaussian values. They repeat after a million, since drawing more would outlast a GPU's products.
+void fill_activations(std::span<float> x, uint32_t seed);
+
 // The RMS difference from an fp64 product of the decoded weights, over the RMS of that product, for
 // Gaussian activations and at least 4096 outputs. What is measured must yield `matrix` times its
 // input.
@@ -26,7 +32,7 @@ struct BenchSize {
   int64_t copies(const Tensor& matrix) const;
 };
 
-// One matrix, in many copies. The matrix has to outlive it. Each call measures afresh.
+// One matrix, in many copies. The matrix has to outlive it.
 class MatmulBench {
  public:
   virtual ~MatmulBench() = default;

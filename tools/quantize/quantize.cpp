@@ -16,10 +16,12 @@ Quantization::Quantization(const ModelData& source, const Recipe& recipe,
   for (const Tensor& tensor : source.tensors()) {
     Conversion& conversion =
         conversions_.emplace_back(Conversion{tensor, choose_type(recipe, source, tensor)});
-    result_.add({tensor.name, conversion.type.format, tensor.shape,
-                 [this, &conversion](int64_t first, int64_t count, uint8_t* out) {
-                   convert(conversion, first, count, out);
-                 }});
+    result_.add(
+        {tensor.name, conversion.type.format, tensor.shape,
+         [this, &conversion](int64_t first, int64_t count, uint8_t* out) {
+           convert(conversion, first, count, out);
+         },
+         conversion.type.format == tensor.format ? tensor.column_order : std::vector<int32_t>()});
   }
 }
 

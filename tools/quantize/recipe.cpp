@@ -47,6 +47,14 @@ const Format* wanted_type(const Recipe& recipe, const ModelData& model, const Te
 
 }  // namespace
 
+const Format& target_named(std::string_view name) {
+  const Format& format = format_named(name);
+  if (format.is_grouped()) {
+    fail("tileq imports ", format.name, " weights, but does not make them; choose another type");
+  }
+  return format;
+}
+
 Preset preset_named(std::string_view name) {
   const std::string text(name);
   if (strcasecmp(text.c_str(), "COPY") == 0) return {};
@@ -58,7 +66,7 @@ Preset preset_named(std::string_view name) {
   for (const Format& format : all_formats()) {
     if (text == std::to_string(format.file_type)) return {&format, format.file_type};
   }
-  const Format& format = format_named(name);
+  const Format& format = target_named(name);
   return {&format, format.file_type};
 }
 

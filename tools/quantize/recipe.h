@@ -14,6 +14,9 @@ struct Preset {
   bool is_mix = false;  // llama-quantize gives some of its tensors larger types.
 };
 
+// Refuses a type that is only imported.
+const Format& target_named(std::string_view name);
+
 // A type name, one of llama-quantize's presets such as Q3_K_M, the number of either, or COPY.
 Preset preset_named(std::string_view name);
 

@@ -11,6 +11,32 @@ TILEQ_INLINE typename S::Floats ratio_or_zero(float numerator, typename S::Float
   return denominator == 0.0F ? typename S::Floats{} : numerator / denominator;
 }
 
+// A piece lies within one run, so nothing is rounded.
+template <class S, PanelLayout kLayout>
+void copy_runs(const Panel& panel, int64_t first, int index, Tile& tile) {
+  constexpr int kUnitChains = kUnitWeights / kSplitTileChain;
+  const int piece_units = run_piece_weights(panel.levels->coding) / kUnitWeights;
+  for (int64_t row = 0; row < kPanelRows; row += S::kLanes) {
+    const Unpacker<S, kLayout> weights(panel, first, static_cast<int>(row));
+    for (int unit = 0, piece = 0; unit < weights.units(); ++piece) {
+      S::store(&tile.scales[piece][index][row], weights.scale() * weights.group_scale(unit));
+      const auto to_level = -weights.zero_less_offset(unit) * 0x01010101;
+      for (const int end = std::min(unit + piece_units, weights.units()); unit < end; ++unit) {
+        if (row == 0) weights.prefetch(unit, kLayout.span_bytes() + panel.levels->runs.bytes);
+        TILEQ_UNROLL
+        for (int step = 0; step < kUnitSteps; ++step) {
+          S::store_ints(&tile.values[index][unit * kUnitSteps + step][row * kStepWeights],
+                        S::add_bytes(weights.values(unit, step), to_level));
+        }
+        for (int chain = 0; S::kSplitSums && chain < kUnitChains; ++chain) {
+          S::store_ints(&tile.multipliers[index][unit * kUnitChains + chain][row],
+                        S::splat(0x00010001));
+        }
+      }
+    }
+  }
+}
+
 // The values stay as they are. fp16 scales become 12-bit multipliers, which is as much as the
 // int32 sums have room for.
 template <class S, PanelLayout kLayout>
@@ -25,7 +51,9 @@ void fold_into_multipliers(const Panel& panel, int64_t first, int index, Tile& t
                            ? weights.scale()
                            : weights.largest_group_scale() / kLargestMultiplier;
     const auto inverse = kLayout.has_integer_scales() ? S::splat(1.0F) : ratio_or_zero<S>(1, scale);
-    S::store(&tile.scales[index][row], scale);
+    for (int piece = 0; piece < kSpanWeights / kSplitTileScaleWeights; ++piece) {
+      S::store(&tile.scales[piece][index][row], scale);
+    }
     for (int unit = 0; unit < weights.units(); ++unit) {
       if (row == 0) weights.prefetch(unit, kLayout.span_bytes());
       TILEQ_UNROLL
@@ -58,7 +86,7 @@ void fold_into_values(const Panel& panel, int64_t first, int index, Tile& tile) 
   const Unpacker<S, kLayout> weights(panel, first, 0);
   const auto largest = weights.largest_group_scale();
   const auto to_fraction = ratio_or_zero<S>(kLargestFraction, largest);
-  S::store(tile.scales[index],
+  S::store(tile.scales[0][index],
            weights.scale() * largest * (32768 / kLargestFraction / (1 << kStretch)));
   for (int unit = 0; unit < weights.units(); ++unit) {
     weights.prefetch(unit, kLayout.span_bytes());

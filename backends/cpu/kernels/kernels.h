@@ -18,21 +18,27 @@ inline constexpr int kSpanSteps = kSpanWeights / kStepWeights;
 // How far ahead of a stream of weights to prefetch. Tuned on Zen 4, at one token.
 inline constexpr int kPrefetchBytes = 4096;
 
-// One span of a block, as unsigned bytes in the order of a panel's vectors.
+// One span of a block, as unsigned bytes in the order of a panel's vectors. It has a scale for each
+// piece, which is as long as the activations' are.
 //
-//   scalar, AVX-512:  weight ~ scale * (value - kTileOffset), the group scale rounded into the
-//   value AVX2:             weight = scale * multiplier * (value - Levels::offset)
+//   scalar, AVX-512:  weight ~ scale * (value - kTileOffset), with the group scale rounded in
+//   AVX2:             weight = scale * multiplier * (value - Levels::offset)
+//   runs of scales:   weight = scale * (value - Levels::offset), with the zero point in the value
 //
 // AVX2 has to widen its 16-bit sums after every chain, and multiplies while it does so for free.
 struct alignas(64) Tile {
   uint8_t values[kBlockPanels][kSpanSteps][kVectorBytes];
   int32_t multipliers[kBlockPanels][kMaxSpanGroups][kPanelRows];
-  float scales[kBlockPanels][kPanelRows];
+  float scales[kSpanUnits][kBlockPanels][kPanelRows];
 };
 
 inline constexpr int kTileOffset = 128;
 inline constexpr int kSplitTileChain = 16;
 inline constexpr int kSplitTileScaleWeights = 128;
+
+constexpr int run_piece_weights(const Coding& coding) {
+  return std::min(coding.scale_weights, kSplitTileScaleWeights);
+}
 
 // Folding has no place for minimums, and would cost 8-bit codes as much as their own rounding did.
 constexpr bool can_fold(const PanelLayout& layout) {

@@ -12,7 +12,9 @@ template <class S, PanelLayout kLayout>
 Unpackers unpackers_of() {
   Unpackers result{multiply_direct<S, kLayout, kDirectTokens<S>>, nullptr,
                    unpack_to_floats<S, kLayout>};
-  if constexpr (can_fold(kLayout) && S::kSplitSums) {
+  if constexpr (can_fold(kLayout) && kLayout.has_runs()) {
+    result.fold = copy_runs<S, kLayout>;
+  } else if constexpr (can_fold(kLayout) && S::kSplitSums) {
     result.fold = fold_into_multipliers<S, kLayout>;
   } else if constexpr (can_fold(kLayout)) {
     result.fold = fold_into_values<S, kLayout>;
@@ -22,11 +24,11 @@ Unpackers unpackers_of() {
 
 template <class S, bool kTablesOnly = false, size_t kIndex = 0>
 Unpackers find_unpackers(const PanelLayout& layout) {
-  if constexpr (kIndex == kFormats.size()) {
+  if constexpr (kIndex == kKernelFormats.size()) {
     return {};
   } else {
-    constexpr PanelLayout kLayout = PanelLayout::of(kFormats[kIndex].coding);
-    if constexpr (kFormats[kIndex].is_coded() && (kLayout.has_table || !kTablesOnly)) {
+    constexpr PanelLayout kLayout = PanelLayout::of(kKernelFormats[kIndex].coding);
+    if constexpr (kKernelFormats[kIndex].is_coded() && (kLayout.has_table || !kTablesOnly)) {
       if (layout == kLayout) return unpackers_of<S, kLayout>();
     }
     return find_unpackers<S, kTablesOnly, kIndex + 1>(layout);

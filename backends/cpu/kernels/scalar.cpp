@@ -30,21 +30,33 @@ int32_t dot(const uint8_t* values, const int8_t* x, int count) {
   return sum;
 }
 
+// Level + shift + offset, as an unpacker yields it.
+int value_of(const Levels& levels, const Terms& terms, int j) {
+  const Coding& coding = levels.coding;
+  if (coding.table.empty() && coding.is_grouped()) return terms.codes[j];
+  return coding.level(terms.codes[j]) + coding.shift * terms.shifted[j / coding.group_weights] +
+         levels.offset;
+}
+
+int zero_less_offset(const Levels& levels, const Terms& terms, int group) {
+  return levels.coding.has_zeros ? terms.zeros[group] - levels.offset : 0;
+}
+
 void multiply_direct(const Panel& panel, int64_t first, int64_t end, const ActivationSpan* x,
                      int64_t stride, int tokens, float* sums) {
-  const Coding& coding = panel.levels->coding;
+  const Levels& levels = *panel.levels;
+  const Coding& coding = levels.coding;
   const int size = coding.group_weights;
   for (; first < end; first += kSpanWeights, x += stride) {
     for (int row = 0; row < kPanelRows; ++row) {
       const Terms terms = unpack_span(panel, row, first);
       for (int g = 0, j = 0; j < span_weights(panel.columns, first); ++g, j += size) {
-        const int added = coding.shift * terms.shifted[g] + panel.levels->offset;
         std::array<uint8_t, kUnitWeights> values;
-        for (int i = 0; i < size; ++i) {
-          values[i] = static_cast<uint8_t>(coding.level(terms.codes[j + i]) + added);
-        }
-        const float scale = terms.scale * coding.group_scale(terms, g);
-        const float minimum = terms.minimum_scale * static_cast<float>(terms.minimums[g]);
+        for (int i = 0; i < size; ++i)
+          values[i] = static_cast<uint8_t>(value_of(levels, terms, j + i));
+        const float scale = terms.scale * coding.group_scale(terms, g) / coding.table_unit;
+        const float minimum = terms.minimum_scale * static_cast<float>(terms.minimums[g]) +
+                              scale * static_cast<float>(zero_less_offset(levels, terms, g));
         for (int t = 0; t < tokens; ++t) {
           const auto product =
               static_cast<float>(x[t].starts[g] + dot(values.data(), &x[t].values[j], size));
@@ -52,6 +64,20 @@ void multiply_direct(const Panel& panel, int64_t first, int64_t end, const Activ
                                         minimum * x[t].sums[j / kUnitWeights];
         }
       }
+    }
+  }
+}
+
+void copy_runs(const Panel& panel, int64_t first, int index, Tile& tile) {
+  const Levels& levels = *panel.levels;
+  for (int row = 0; row < kPanelRows; ++row) {
+    const Terms terms = unpack_span(panel, row, first);
+    for (int j = 0; j < span_weights(panel.columns, first); ++j) {
+      const int g = j / kUnitWeights;
+      tile.scales[j / run_piece_weights(levels.coding)][index][row] =
+          terms.float_scales[g] / levels.coding.table_unit;
+      tile.values[index][j / kStepWeights][row * kStepWeights + j % kStepWeights] =
+          static_cast<uint8_t>(value_of(levels, terms, j) - zero_less_offset(levels, terms, g));
     }
   }
 }
@@ -68,7 +94,7 @@ void fold(const Panel& panel, int64_t first, int index, Tile& tile) {
     const auto weights = decode_span(panel, row, first);
     float scale = 0;
     for (const float weight : weights) scale = std::max(scale, std::fabs(weight) / 127);
-    tile.scales[index][row] = scale;
+    tile.scales[0][index][row] = scale;
     for (int j = 0; j < kSpanWeights; ++j) {
       const int value = std::isnormal(scale) ? simd::Scalar::round(weights[j] / scale) : 0;
       tile.values[index][j / kStepWeights][row * kStepWeights + j % kStepWeights] =
@@ -100,7 +126,7 @@ void multiply_tile(const Tile& tile, int count, const ActivationSpec& spec, cons
         const int32_t total = x[t].starts[piece] + dot(&values[j], &x[t].values[j],
                                                        std::min(spec.scale_weights, count - j));
         sums[t * kBlockRows + row] +=
-            static_cast<float>(total) * tile.scales[panel][lane] * x[t].scales[piece];
+            static_cast<float>(total) * tile.scales[piece][panel][lane] * x[t].scales[piece];
       }
     }
   }
@@ -124,7 +150,9 @@ void read_memory(const uint8_t* bytes, int64_t count) {
   for (int64_t i = 0; i < count; i += 64) asm volatile("" : : "r"(bytes[i]));
 }
 
-Unpackers unpackers(const PanelLayout& /*layout*/) { return {multiply_direct, fold, to_floats}; }
+Unpackers unpackers(const PanelLayout& layout) {
+  return {multiply_direct, layout.has_runs() ? copy_runs : fold, to_floats};
+}
 
 }  // namespace
 

@@ -92,7 +92,7 @@ class RegisterTile {
                                float* sums) const {
     typename S::Floats scales[kVectors];
     TILEQ_UNROLL
-    for (int v = 0; v < kVectors; ++v) scales[v] = S::load(&tile_.scales[panel(v)][lane(v)]);
+    for (int v = 0; v < kVectors; ++v) scales[v] = S::load(&tile_.scales[piece][panel(v)][lane(v)]);
     TILEQ_UNROLL
     for (int64_t t = 0; t < kTokens; ++t) {
       const auto x_scale = S::splat(x_[t].scales[piece]);

@@ -20,8 +20,9 @@ class Unpacker {
 
   TILEQ_INLINE Unpacker(const Panel& panel, int64_t first, int row)
       : shift_(S::splat(panel.levels->coding.shift * 0x01010101)),
+        levels_(*panel.levels),
         panel_(panel.bytes),
-        span_(panel.bytes + kLayout.span_at(first)),
+        span_(panel.bytes + kLayout.span_at(first, runs_bytes())),
         row_(row),
         units_(kLayout.has_integer_scales() ? kSpanUnits
                                             : span_weights(panel.columns, first) / kUnitWeights) {
@@ -39,12 +40,14 @@ class Unpacker {
 
   // The scale above the groups' scales.
   TILEQ_INLINE Floats scale() const {
+    if (kLayout.has_runs() && kLayout.has_table) return S::splat(1 / levels_.coding.table_unit);
     if (kLayout.scale_kind == ScaleKind::kFloatPerRow) {
       return S::load(reinterpret_cast<const float*>(panel_) + row_);
     }
     return kLayout.scale_kind == ScaleKind::kHalfPerSpan ? halves(span_) : S::splat(1.0F);
   }
   TILEQ_INLINE Floats group_scale(int group) const {
+    if (kLayout.has_runs()) return run_scale(span_ + levels_.runs.at(group));
     if (!kLayout.has_integer_scales()) return halves(unit_bytes(group));
     return S::to_floats(S::load_signed_bytes(group_bytes(kLayout.scales_at(), group)));
   }
@@ -57,7 +60,16 @@ class Unpacker {
   TILEQ_INLINE Ints multiplier(int group) const {
     return S::load_multipliers(group_bytes(kLayout.scales_at(), group));
   }
+  // What a zero point takes off a value, beyond Levels::offset.
+  TILEQ_INLINE Ints zero_less_offset(int group) const {
+    if (!has_zeros()) return Ints{};
+    const uint8_t* zeros = span_ + levels_.runs.at(group) + levels_.runs.zeros_at + row_;
+    return (S::load_signed_bytes(zeros) & 255) - levels_.offset;
+  }
+  // Zero points count as minimums.
+  TILEQ_INLINE bool has_minimums() const { return kLayout.has_minimums || has_zeros(); }
   TILEQ_INLINE Floats minimum(int group) const {
+    if (kLayout.has_runs()) return group_scale(group) * S::to_floats(zero_less_offset(group));
     return halves(span_ + kLayout.minimum_scale_at()) *
            S::to_floats(S::load_signed_bytes(group_bytes(kLayout.minimums_at(), group)));
   }
@@ -71,12 +83,36 @@ class Unpacker {
     return S::add_bytes(levels, S::where_bits(bits, shift_));
   }
 
+  // The four weights of a step, as decode_row has them.
+  TILEQ_INLINE void decode(int unit, int step, Floats (&out)[kStepWeights]) const {
+    const int group = group_of(unit, step);
+    if constexpr (kLayout.has_runs() && kLayout.has_table) {
+      static_assert(kLow == 4 && kHigh == 0);
+      const Ints codes = low_fields(unit_bytes(unit) + row_ * kStepWeights, step);
+      const Floats factor = group_scale(group);
+      TILEQ_UNROLL
+      for (int j = 0; j < kStepWeights; ++j) {
+        out[j] = factor * S::look_up_floats(levels_.coding.exact_table.data(), codes >> (8 * j));
+      }
+    } else {
+      const Ints bytes = values(unit, step);
+      const Ints zero = zero_less_offset(group) + levels_.offset;
+      const Floats factor = scale() * group_scale(group);
+      TILEQ_UNROLL
+      for (int j = 0; j < kStepWeights; ++j) {
+        out[j] = factor * S::to_floats(((bytes >> (8 * j)) & 255) - zero);
+        if (kLayout.has_minimums) out[j] -= minimum(group);
+      }
+    }
+  }
+
   // Asks for the bytes that lie `distance` beyond this unit's share of the span.
   TILEQ_INLINE void prefetch(int64_t unit, int distance) const {
     constexpr int kShare = ceil_div(kLayout.span_bytes(), kSpanUnits);
+    const uint8_t* share = span_ + distance + unit * (kShare + runs_bytes() / kSpanUnits);
     TILEQ_UNROLL
-    for (int line = 0; line < kShare; line += 64) {
-      __builtin_prefetch(span_ + distance + unit * kShare + line);
+    for (int line = 0; line < kShare + (kLayout.has_runs() ? 64 : 0); line += 64) {
+      __builtin_prefetch(share + line);
     }
   }
 
@@ -92,8 +128,18 @@ class Unpacker {
   TILEQ_INLINE Floats halves(const uint8_t* bytes) const {
     return S::load(reinterpret_cast<const Half*>(bytes) + row_);
   }
+  TILEQ_INLINE int runs_bytes() const { return kLayout.has_runs() ? levels_.runs.bytes : 0; }
+  TILEQ_INLINE bool has_zeros() const {
+    return kLayout.has_runs() && !kLayout.has_table && levels_.coding.has_zeros;
+  }
+  TILEQ_INLINE Floats run_scale(const uint8_t* run) const {
+    const Element type = levels_.coding.scale_type;
+    if (type == Element::kFloat16) return halves(run);
+    return type == Element::kFloat32 ? S::load(reinterpret_cast<const float*>(run) + row_)
+                                     : S::load(reinterpret_cast<const Bfloat*>(run) + row_);
+  }
   TILEQ_INLINE const uint8_t* unit_bytes(int64_t unit) const {
-    return span_ + kLayout.units_at() + unit * kLayout.unit_bytes();
+    return span_ + runs_bytes() + kLayout.units_at() + unit * kLayout.unit_bytes();
   }
   TILEQ_INLINE const uint8_t* group_bytes(int at, int64_t group) const {
     return span_ + at + group * kPanelRows + row_;
@@ -104,11 +150,15 @@ class Unpacker {
     return from > to ? S::shift_right(bits, from - to) : S::shift_left(bits, to - from);
   }
 
+  // At the bottom of each byte, under whatever lies above them.
+  TILEQ_INLINE static Ints low_fields(const uint8_t* unit, int step) {
+    const int64_t vector = step * kLow / 8;
+    return move_bit(S::load_ints(unit + kLayout.low_plane_at() + vector * kVectorBytes),
+                    step * kLow % 8, 0);
+  }
+
   TILEQ_INLINE Ints unshifted(const uint8_t* unit, int step) const {
-    const int64_t low_vector = step * kLow / 8;
-    const Ints low =
-        move_bit(S::load_ints(unit + kLayout.low_plane_at() + low_vector * kVectorBytes),
-                 step * kLow % 8, 0);
+    const Ints low = low_fields(unit, step);
     if constexpr (kHigh == 0) {
       // A table of 64 repeats itself, so it ignores the bits above the code.
       if constexpr (kLayout.has_table) {
@@ -147,6 +197,7 @@ class Unpacker {
 
   Ints tables_[std::max(kTables, 1)];
   Ints shift_;
+  const Levels& levels_;
   const uint8_t* panel_;
   const uint8_t* span_;
   int64_t row_;
@@ -155,21 +206,16 @@ class Unpacker {
 
 template <class S, PanelLayout kLayout>
 void unpack_to_floats(const Panel& panel, int64_t first, float* out) {
-  const int offset = panel.levels->offset;
   for (int row = 0; row < kPanelRows; row += S::kLanes) {
     const Unpacker<S, kLayout> weights(panel, first, row);
     float* column = out + row;
     for (int unit = 0; unit < weights.units(); ++unit) {
       TILEQ_UNROLL
       for (int step = 0; step < kUnitSteps; ++step) {
-        const int group = weights.group_of(unit, step);
-        const auto scale = weights.scale() * weights.group_scale(group);
-        const auto values = weights.values(unit, step);
+        typename S::Floats four[kStepWeights];
+        weights.decode(unit, step, four);
         TILEQ_UNROLL
-        for (int j = 0; j < kStepWeights; ++j, column += kBlockRows) {
-          const auto weight = scale * S::to_floats(((values >> (8 * j)) & 255) - offset);
-          S::store(column, kLayout.has_minimums ? weight - weights.minimum(group) : weight);
-        }
+        for (int j = 0; j < kStepWeights; ++j, column += kBlockRows) S::store(column, four[j]);
       }
     }
   }

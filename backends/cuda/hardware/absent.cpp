@@ -4,7 +4,7 @@
 
 namespace tileq::cuda {
 
-std::shared_ptr<Device> open_gpu() {
+std::shared_ptr<Device> open_gpu(int /*most_multiprocessors*/, int /*most_shared_bytes*/) {
   fail("this tileq was built without CUDA; build it with the CUDA Toolkit, 12.0 or later");
 }
 

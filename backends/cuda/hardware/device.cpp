@@ -18,7 +18,7 @@ void check(cudaError_t status, const Parts&... action) {
 
 std::string version_text(int version) { return concat(version / 1000, '.', version % 1000 / 10); }
 
-DeviceInfo choose_device() {
+DeviceInfo choose_device(int most_multiprocessors, int most_shared_bytes) {
   int driver = 0;
   check(cudaDriverGetVersion(&driver), "find the driver's version");
   if (driver == 0) fail("there is no NVIDIA driver on this machine");
@@ -32,13 +32,17 @@ DeviceInfo choose_device() {
   const std::string name =
       concat(properties.name, " (sm_", properties.major, properties.minor, ')');
   if (properties.major < 8) fail(name, " is too old: the kernels need sm_80 or later");
-  return {name, properties.multiProcessorCount,
-          static_cast<int>(properties.sharedMemPerBlockOptin)};
+  return {.name = name,
+          .multiprocessors = std::min(properties.multiProcessorCount, most_multiprocessors),
+          .shared_bytes =
+              std::min(static_cast<int>(properties.sharedMemPerBlockOptin), most_shared_bytes),
+          .page_bytes = 2 << 20,
+          .reserved_bytes = 64 << 20};
 }
 
 class Gpu final : public Device {
  public:
-  Gpu() {
+  explicit Gpu(DeviceInfo info) : info_(std::move(info)) {
     cudaStream_t stream = nullptr;
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
     stream_.reset(stream, cudaStreamDestroy);
@@ -116,7 +120,7 @@ class Gpu final : public Device {
     };
   }
 
-  DeviceInfo info_ = choose_device();
+  DeviceInfo info_;
   KernelTable kernels_ = hardware::kernel_table();
   std::shared_ptr<CUstream_st> stream_;
   std::set<const void*> prepared_;
@@ -124,6 +128,8 @@ class Gpu final : public Device {
 
 }  // namespace
 
-std::shared_ptr<Device> open_gpu() { return std::make_shared<Gpu>(); }
+std::shared_ptr<Device> open_gpu(int most_multiprocessors, int most_shared_bytes) {
+  return std::make_shared<Gpu>(choose_device(most_multiprocessors, most_shared_bytes));
+}
 
 }  // namespace tileq::cuda

@@ -12,6 +12,7 @@ TILEQ_DEVICE void fold_codes(const Unpacker<L>& unpacker, const uint8_t* tile, f
                              float (&scale)[2], const Emit& emit) {
   constexpr Layout kLayout = L::layout();
   constexpr int kGroups = kLayout.unit_groups();
+  constexpr bool kRealLevels = kLayout.is_grouped() && kLayout.has_table;
   // A byte under this is the fp16 number 1024 + byte.
   constexpr uint32_t kExponent = 0x64;
   constexpr uint32_t kMinusOffsets = (0xE400 + kLayout.offset) * 0x10001U;
@@ -28,7 +29,12 @@ TILEQ_DEVICE void fold_codes(const Unpacker<L>& unpacker, const uint8_t* tile, f
     scale[h] = max_of_lanes(largest, kTileUnits);
     const float inverse = reciprocal(fmaxf(scale[h], 0x1p-60F));
     uint32_t quads[8];
-    unpacker.whole_unit(tile, lane_row() + 8 * h, lane_column(), quads);
+    uint32_t high_bytes[8];
+    const int row = lane_row() + 8 * h;
+    unpacker.template whole_unit<kRealLevels ? kLowBytesTable : 0>(tile, row, lane_column(), quads);
+    if constexpr (kRealLevels) {
+      unpacker.template whole_unit<kHighBytesTable>(tile, row, lane_column(), high_bytes);
+    }
     TILEQ_UNROLLED
     for (int group = 0; group < kGroups; ++group) {
       const float ratio = scales.scale[h][group] * inverse;
@@ -40,10 +46,14 @@ TILEQ_DEVICE void fold_codes(const Unpacker<L>& unpacker, const uint8_t* tile, f
           kMinusOffsets - scales.shifted[h][group] * (kLayout.shift * 0x10001U);
       TILEQ_UNROLLED
       for (int q = group * 8 / kGroups; q < (group + 1) * 8 / kGroups; ++q) {
-        emit(
-            h, q,
-            fma_halves(add_halves(permute(quads[q], kExponent, 0x4140), to_level), ratios, starts),
-            fma_halves(add_halves(permute(quads[q], kExponent, 0x4342), to_level), ratios, starts));
+        const auto pair = [&](uint32_t first) {
+          const uint32_t levels =
+              kRealLevels
+                  ? permute(quads[q], high_bytes[q], 0x5140 + first * 0x1111)
+                  : add_halves(permute(quads[q], kExponent, 0x4140 + first * 0x0101), to_level);
+          return fma_halves(levels, ratios, starts);
+        };
+        emit(h, q, pair(0), pair(2));
       }
     }
   }

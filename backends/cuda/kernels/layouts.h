@@ -13,7 +13,7 @@ namespace tileq::cuda::TILEQ_TARGET {
 template <uint32_t kGgufId>
 struct LayoutOf {
   static constexpr Layout kLayout = [] {
-    for (const Format& format : kFormats) {
+    for (const Format& format : kKernelFormats) {
       if (format.gguf_id == kGgufId) return Layout::of(format);
     }
     return Layout{};
@@ -27,18 +27,19 @@ struct LayoutOf {
 };
 
 constexpr bool is_first_of_its_layout(size_t index) {
-  return std::none_of(kFormats.begin(), kFormats.begin() + index, [&](const Format& earlier) {
-    return Layout::of(earlier) == Layout::of(kFormats[index]);
-  });
+  return std::none_of(kKernelFormats.begin(), kKernelFormats.begin() + index,
+                      [&](const Format& earlier) {
+                        return Layout::of(earlier) == Layout::of(kKernelFormats[index]);
+                      });
 }
 
 // Family::Code<L> is the kernel for layout L, if Family::serves it.
 template <class Family, class Arguments, size_t kIndex = 0>
 Kernel<Arguments> find_kernel(const Layout& layout) {
-  if constexpr (kIndex == kFormats.size()) {
+  if constexpr (kIndex == kKernelFormats.size()) {
     return {};
   } else {
-    using L = LayoutOf<kFormats[kIndex].gguf_id>;
+    using L = LayoutOf<kKernelFormats[kIndex].gguf_id>;
     if constexpr (Family::serves(L::layout()) && is_first_of_its_layout(kIndex)) {
       if (layout == L::layout()) return kernel_of<typename Family::template Code<L>>();
     }

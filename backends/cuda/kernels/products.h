@@ -136,11 +136,27 @@ class FoldedProduct {
   static constexpr int kSweep = 32;
 
   TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* tile, int index) {
-    // fp16 numbers around 1536 are integers, whose low byte is the difference as an int8.
-    fold_codes(unpacker, tile, 1536, scales_[index],
-               [&](int h, int q, uint32_t first, uint32_t second) {
-                 values_[index][q / 2].at[q % 2 * 2 + h] = permute(first, second, 0x6420);
-               });
+    // With one scale for the whole tile column, there is nothing to round.
+    if constexpr (L::layout().scale_units == kTileUnits) {
+      const UnitScales<L> scales(tile, 0);
+      TILEQ_UNROLLED
+      for (int h = 0; h < 2; ++h) {
+        uint32_t quads[8];
+        unpacker.whole_unit(tile, lane_row() + 8 * h, lane_column(), quads);
+        TILEQ_UNROLLED
+        for (int q = 0; q < 8; ++q) {
+          values_[index][q / 2].at[q % 2 * 2 + h] =
+              Unpacker<L>::to_signed(quads[q], scales.shifted[h][0]);
+        }
+        scales_[index][h] = scales.scale[h][0];
+      }
+    } else {
+      // fp16 numbers around 1536 are integers, whose low byte is the difference as an int8.
+      fold_codes(unpacker, tile, 1536, scales_[index],
+                 [&](int h, int q, uint32_t first, uint32_t second) {
+                   values_[index][q / 2].at[q % 2 * 2 + h] = permute(first, second, 0x6420);
+                 });
+    }
   }
 
   template <bool kInSharedMemory>

@@ -24,7 +24,7 @@ struct EachValue {
   }
 };
 
-// Reads any layout, slowly, to the same bits as decode_row.
+// Reads any layout but the grouped ones, slowly, to the same bits as decode_row.
 struct Embed {
   using Arguments = EmbedArguments;
   static constexpr const char* kName = "embed";
@@ -93,6 +93,18 @@ struct Embed {
                        a.matrix.row_scales == nullptr ? 1 : load<float>(a.matrix.row_scales + row));
     }
     store(a.out + token * a.matrix.columns + column, value);
+  }
+};
+
+struct Gather {
+  using Arguments = GatherArguments;
+  static constexpr const char* kName = "gather";
+  static TILEQ_DEVICE int width(const Arguments& a) { return a.width; }
+
+  static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int column) {
+    const auto source = load<int32_t>(a.sources + column);
+    store(a.out + row * a.width + column,
+          source < 0 ? 0 : load<float>(a.x + row * a.x_stride + source));
   }
 };
 

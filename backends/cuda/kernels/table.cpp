@@ -31,6 +31,7 @@ KernelTable kernel_table() {
           .embed = kernel_of<EachValue<Embed>>(),
           .norm = kernel_of<Norm>(),
           .map = kernel_of<EachValue<Map>>(),
+          .gather = kernel_of<EachValue<Gather>>(),
           .angles = kernel_of<EachValue<Angles>>(),
           .rope = kernel_of<EachValue<Rope>>(),
           .store_in_cache = kernel_of<EachValue<StoreInCache>>(),

@@ -18,9 +18,32 @@ struct UnitScales {
 
   float scale[2][kGroups];
   float minimum[2][kGroups];
-  uint32_t shifted[2][kGroups];  // 0 or 1.
+  uint32_t shifted[2][kGroups];  // How many times to add Layout::shift.
 
   TILEQ_DEVICE UnitScales(const uint8_t* tile, int unit) {
+    if constexpr (L::layout().is_grouped()) {
+      read_grouped(tile, unit);
+    } else {
+      read_fixed(tile, unit);
+    }
+  }
+
+ private:
+  TILEQ_DEVICE void read_grouped(const uint8_t* tile, int unit) {
+    constexpr Layout kLayout = L::layout();
+    const int slot = kLayout.group_slot(lane_row(), unit, 0);
+    const auto own = load<Words<2>>(tile + kLayout.group_scales_at() + 4 * slot);
+    const uint32_t zeros = kLayout.has_zeros ? field<2>(tile + kLayout.minimums_at() + slot) : 0;
+    TILEQ_UNROLLED
+    for (int h = 0; h < 2; ++h) {
+      const int below_offset = kLayout.offset - static_cast<int>(zeros >> (8 * h) & 255);
+      scale[h][0] = as_float(own.at[h]);
+      minimum[h][0] = kLayout.has_minimums ? scale[h][0] * static_cast<float>(-below_offset) : 0;
+      shifted[h][0] = kLayout.shift != 0 ? below_offset : 0;
+    }
+  }
+
+  TILEQ_DEVICE void read_fixed(const uint8_t* tile, int unit) {
     constexpr Layout kLayout = L::layout();
     constexpr int kScaleBytes = kLayout.group_scale_bytes();
     const int g = lane_row();
@@ -57,7 +80,6 @@ struct UnitScales {
     }
   }
 
- private:
   template <int kBytes>
   static TILEQ_DEVICE uint32_t field(const uint8_t* from) {
     static_assert(kBytes == 2 || kBytes == 4);
@@ -88,10 +110,11 @@ class Unpacker {
       high =
           load<uint32_t>(tile + kLayout.high_at(row, unit) + t % kHigh * 4) >> (t / kHigh * kHigh);
     }
-    return levels(low >> (t / kLow * kLow), high);
+    return levels<0>(low >> (t / kLow * kLow), high);
   }
 
-  // All eight quads of a unit, in the order of their columns.
+  // All eight quads of a unit, in the order of their columns. The table starts at word kTable.
+  template <int kTable = 0>
   TILEQ_DEVICE void whole_unit(const uint8_t* tile, int row, int unit, uint32_t (&quads)[8]) const {
     constexpr Layout kLayout = L::layout();
     constexpr int kHighWords = kHigh > 0 ? kHigh : 1;
@@ -100,8 +123,9 @@ class Unpacker {
     if constexpr (kHigh > 0) high = load<Words<kHigh>>(tile + kLayout.high_at(row, unit));
     TILEQ_UNROLLED
     for (int t = 0; t < 4; ++t) {
-      const Words<2> pair = levels(low.at[t % kLow] >> (t / kLow * kLow),
-                                   high.at[t % kHighWords] >> (t / kHighWords * kHighWords));
+      const Words<2> pair =
+          levels<kTable>(low.at[t % kLow] >> (t / kLow * kLow),
+                         high.at[t % kHighWords] >> (t / kHighWords * kHighWords));
       quads[t] = pair.at[0];
       quads[t + 4] = pair.at[1];
     }
@@ -122,6 +146,7 @@ class Unpacker {
   static_assert(!L::layout().has_table || 1 << kBits <= kTableBytes);
 
   // Each nibble of `low` and `high` starts with one code's field.
+  template <int kTable>
   TILEQ_DEVICE Words<2> levels(uint32_t low, uint32_t high) const {
     if constexpr (kLow == 2) {
       low = (low & 3 * kEachNibble) | (high & ((1 << kHigh) - 1) * kEachNibble) << 2;
@@ -130,8 +155,8 @@ class Unpacker {
       const uint32_t within = low & 7 * kEachNibble;
       const uint32_t by_bit_3 = (low >> 1 & 4 * kEachNibble) | 0x32103210;
       const uint32_t by_bit_4 = (high << 2 & 4 * kEachNibble) | 0x32103210;
-      return {{select(within, by_bit_3, by_bit_4),
-               select(within >> 16, by_bit_3 >> 16, by_bit_4 >> 16)}};
+      return {{select<kTable>(within, by_bit_3, by_bit_4),
+               select<kTable>(within >> 16, by_bit_3 >> 16, by_bit_4 >> 16)}};
     } else {
       constexpr uint32_t kUpper = kBits > 4 ? ((1 << kBits) - 16) * kEachByte : 0;
       return {{look_up((low & 15 * kEachByte) | (high << 4 & kUpper)),
@@ -140,8 +165,9 @@ class Unpacker {
   }
 
   // A permute searches eight entries. Each further bit chooses between two such results.
+  template <int kTable>
   TILEQ_DEVICE uint32_t select(uint32_t within, uint32_t by_bit_3, uint32_t by_bit_4) const {
-    const uint32_t* table = matrix_.table;
+    const uint32_t* table = matrix_.table + kTable;
     const uint32_t first = permute(table[0], table[1], within);
     if constexpr (kBits <= 3) return first;
     const uint32_t lower = permute(first, permute(table[2], table[3], within), by_bit_3);

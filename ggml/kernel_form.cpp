@@ -1,0 +1,59 @@
+#include "ggml/kernel_form.h"
+
+#include <cstring>
+
+#include "base/arithmetic.h"
+#include "quants/grouped.h"
+
+namespace tileq {
+namespace {
+
+// Padding smaller groups to a unit would take more memory than floats do.
+constexpr int kLeastPaddedGroup = 8;
+
+Tensor as_floats(const Tensor& matrix) {
+  return {matrix.name, &format_named("F32"), matrix.shape,
+          [matrix](int64_t first, int64_t count, uint8_t* out) {
+            const std::vector<float> weights = matrix.decode(first, count);
+            std::memcpy(out, weights.data(), weights.size() * sizeof(float));
+          }};
+}
+
+KernelForm padded(const Tensor& matrix) {
+  const int64_t group = matrix.format->block_weights;
+  Grouping grouping = grouping_of(*matrix.format);
+  grouping.group_weights = static_cast<int>(round_up(group, kUnitWeights));
+  const auto place = [=](int64_t j) { return j / group * grouping.group_weights + j % group; };
+
+  const Format& format = grouped_format(grouping);
+  const int64_t columns = round_up(place(matrix.columns() - 1) + 1, kUnitWeights);
+  std::vector<int32_t> sources(columns, -1);
+  for (int32_t j = 0; j < matrix.columns(); ++j) {
+    sources[place(j)] = matrix.column_order.empty() ? j : matrix.column_order[j];
+  }
+  const auto read_rows = [=, &format](int64_t first, int64_t count, uint8_t* out) {
+    const std::vector<uint8_t> bytes = matrix.read(first, count);
+    GroupedRow from(*matrix.format, matrix.columns());
+    GroupedRow to(format, columns);
+    for (int64_t r = 0; r < count; ++r) {
+      from.read(*matrix.format, &bytes[r * matrix.row_bytes()]);
+      for (int64_t j = 0; j < matrix.columns(); j += group) {
+        std::copy_n(&from.codes[j], std::min(group, matrix.columns() - j), &to.codes[place(j)]);
+      }
+      to.scales = from.scales;
+      to.zeros = from.zeros;
+      to.write(format, out + r * format.row_bytes(columns));
+    }
+  };
+  return {std::move(sources), Tensor{matrix.name, &format, {columns, matrix.rows()}, read_rows}};
+}
+
+}  // namespace
+
+KernelForm kernel_form(const Tensor& matrix) {
+  if (matrix.format->has_whole_units(matrix.columns())) return {matrix.column_order, {}};
+  if (matrix.format->block_weights < kLeastPaddedGroup) return {{}, as_floats(matrix)};
+  return padded(matrix);
+}
+
+}  // namespace tileq

@@ -1,0 +1,24 @@
+// Kernels take a matrix whose groups are whole units, in the order of its input. An imported one
+// may have its columns sorted by group, or groups of any size. A gather of the activations mends
+// both.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "ggml/tensor.h"
+
+namespace tileq {
+
+struct KernelForm {
+  // For each stored column, the one of the input that it multiplies, or -1 for padding. Empty if
+  // the input serves as it is.
+  std::vector<int32_t> sources;
+  // What stands in for the matrix, if it cannot serve as it is. Its weights are the same.
+  std::optional<Tensor> matrix;
+};
+
+KernelForm kernel_form(const Tensor& matrix);
+
+}  // namespace tileq

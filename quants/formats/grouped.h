@@ -1,0 +1,84 @@
+// The constants of GPTQ, NF4 and FP4. quants/grouped.h has their bytes.
+#pragma once
+
+#include <array>
+#include <numeric>
+
+#include "quants/grouped.h"
+
+namespace tileq::formats {
+
+// bitsandbytes' levels, which no int8 holds. Integer kernels take them times `unit`, rounded.
+struct RealLevels {
+  constexpr RealLevels(const std::array<float, 16>& levels, float to_integers)
+      : exact(levels), unit(to_integers) {
+    for (size_t i = 0; i < exact.size(); ++i) {
+      rounded[i] = static_cast<int8_t>(exact[i] * unit + (exact[i] < 0 ? -0.5F : 0.5F));
+    }
+  }
+
+  std::array<float, 16> exact;
+  float unit;
+  std::array<int8_t, 16> rounded{};
+};
+
+// On Gaussian weights, a unit of 124 costs 0.48% and one of 127 would cost 0.59%.
+inline constexpr RealLevels kNf4({-1.0F, -0.6961928009986877F, -0.5250730514526367F,
+                                  -0.39491748809814453F, -0.28444138169288635F,
+                                  -0.18477343022823334F, -0.09105003625154495F, 0.0F,
+                                  0.07958029955625534F, 0.16093020141124725F, 0.24611230194568634F,
+                                  0.33791524171829224F, 0.44070982933044434F, 0.5626170039176941F,
+                                  0.7229568362236023F, 1.0F},
+                                 124);
+// All but the smallest are twelfths.
+inline constexpr RealLevels kFp4({0.0F, 1.0F / 192, 2.0F / 3, 1.0F, 1.0F / 3, 0.5F, 1.0F / 6, 0.25F,
+                                  0.0F, -1.0F / 192, -2.0F / 3, -1.0F, -1.0F / 3, -0.5F, -1.0F / 6,
+                                  -0.25F},
+                                 120);
+
+inline constexpr std::array kCodebookBits = {2, 3, 4, 8, 4, 4};
+inline constexpr std::array kScaleTypes = {Element::kFloat16, Element::kBfloat16,
+                                           Element::kFloat32};
+
+// From the top: 01, the scale's type (2 bits), zero points (1), codebook (3), group size - 1 (24).
+constexpr uint32_t grouped_id(const Grouping& grouping) {
+  const auto type = std::ranges::find(kScaleTypes, grouping.scale_type) - kScaleTypes.begin();
+  return 1U << 30 | static_cast<uint32_t>(type) << 28 | (grouping.has_zeros ? 1U << 27 : 0) |
+         static_cast<uint32_t>(grouping.codebook) << 24 |
+         static_cast<uint32_t>(grouping.group_weights - 1);
+}
+
+constexpr Coding grouped_coding(const Grouping& grouping) {
+  Coding coding{
+      .code_bits = kCodebookBits[static_cast<size_t>(grouping.codebook)],
+      .group_weights = kUnitWeights,
+      .scale_kind = ScaleKind::kFloatPerGroup,
+      .scale_type = grouping.scale_type,
+      .scale_weights = std::max(std::gcd(grouping.group_weights, kSpanWeights), kUnitWeights),
+      .has_zeros = grouping.has_zeros};
+  if (grouping.codebook >= Codebook::kNf4) {
+    const RealLevels& levels = grouping.codebook == Codebook::kNf4 ? kNf4 : kFp4;
+    coding.table = levels.rounded;
+    coding.exact_table = levels.exact;
+    coding.table_unit = levels.unit;
+  } else {
+    coding.zero_code = 1 << (coding.code_bits - 1);
+  }
+  return coding;
+}
+
+Terms read_grouped_terms(const Format& format, const uint8_t* row, int64_t first, int count);
+
+// All but the name.
+constexpr Format describe(const Grouping& grouping) {
+  const Coding coding = grouped_coding(grouping);
+  const int header = element_bytes(grouping.scale_type) + (grouping.has_zeros ? 1 : 0);
+  return {{.name = {}, .gguf_id = grouped_id(grouping)},
+          Element::kCoded,
+          grouping.group_weights,
+          header + (grouping.group_weights * coding.code_bits + 7) / 8,
+          coding,
+          read_grouped_terms};
+}
+
+}  // namespace tileq::formats

@@ -1,0 +1,98 @@
+// Names, numbers and keeps the grouped formats.
+#include <cctype>
+#include <charconv>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "base/error.h"
+#include "quants/formats/grouped.h"
+
+namespace tileq {
+namespace {
+
+constexpr std::array<std::string_view, 6> kCodebookNames = {"GPTQ2", "GPTQ3", "GPTQ4",
+                                                            "GPTQ8", "NF4",   "FP4"};
+
+// What the producers choose unless told otherwise.
+Grouping usual(Codebook codebook) {
+  if (codebook >= Codebook::kNf4) return {codebook, 64, Element::kFloat32};
+  return {codebook, 128, Element::kFloat16};
+}
+
+std::string name_of(const Grouping& grouping) {
+  constexpr std::array<std::string_view, 4> kSuffixes = {"", "_F32", "_F16", "_BF16"};
+  const bool is_usual = grouping.scale_type == usual(grouping.codebook).scale_type;
+  return concat(kCodebookNames.at(static_cast<size_t>(grouping.codebook)),
+                grouping.group_weights == kWholeRow ? "_ROW" : concat("_G", grouping.group_weights),
+                grouping.has_zeros ? "_Z" : "",
+                kSuffixes.at(is_usual ? 0 : static_cast<size_t>(grouping.scale_type)));
+}
+
+Grouping grouping_of(uint32_t id) {
+  return {static_cast<Codebook>(id >> 24 & 7), static_cast<int>(id & 0xFFFFFF) + 1,
+          formats::kScaleTypes.at(id >> 28 & 3), (id >> 27 & 1) != 0};
+}
+
+bool is_valid(const Grouping& grouping) {
+  return grouping.group_weights >= 1 && grouping.group_weights <= kWholeRow &&
+         (grouping.codebook < Codebook::kNf4 || !grouping.has_zeros);
+}
+
+}  // namespace
+
+const Format& grouped_format(const Grouping& grouping) {
+  if (!is_valid(grouping)) fail("there is no type ", name_of(grouping));
+  static std::mutex mutex;
+  static std::map<uint32_t, std::pair<std::string, Format>> made;
+  const std::lock_guard lock(mutex);
+  auto& [name, format] = made[formats::grouped_id(grouping)];
+  if (name.empty()) {
+    name = name_of(grouping);
+    format = formats::describe(grouping);
+    format.name = name;
+  }
+  return format;
+}
+
+const Format* find_grouped_format(uint32_t gguf_id) {
+  if (gguf_id >> 30 != 1 || (gguf_id >> 28 & 3) >= formats::kScaleTypes.size() ||
+      (gguf_id >> 24 & 7) >= kCodebookNames.size() || !is_valid(grouping_of(gguf_id))) {
+    return nullptr;
+  }
+  return &grouped_format(grouping_of(gguf_id));
+}
+
+const Format* find_grouped_format(std::string_view name) {
+  std::string upper(name);
+  for (char& letter : upper) letter = static_cast<char>(std::toupper(static_cast<uint8_t>(letter)));
+  const std::string_view stem = std::string_view(upper).substr(0, upper.find('_'));
+  const auto* known = std::ranges::find(kCodebookNames, stem);
+  if (known == kCodebookNames.end()) return nullptr;
+  Grouping grouping = usual(static_cast<Codebook>(known - kCodebookNames.begin()));
+  if (stem == upper) return &grouped_format(grouping);
+
+  grouping.group_weights = kWholeRow;
+  if (upper.compare(stem.size(), 2, "_G") == 0) {
+    std::from_chars(upper.data() + stem.size() + 2, upper.data() + upper.size(),
+                    grouping.group_weights);
+  }
+  grouping.has_zeros = upper.find("_Z") != std::string::npos;
+  for (const Element type : formats::kScaleTypes) {
+    grouping.scale_type = type;
+    if (is_valid(grouping) && name_of(grouping) == upper) return &grouped_format(grouping);
+  }
+  return nullptr;
+}
+
+Grouping grouping_of(const Format& format) { return grouping_of(format.gguf_id); }
+
+Codebook uniform_codebook(int64_t bits) {
+  const auto* found = std::ranges::find(formats::kCodebookBits, bits);
+  if (found == formats::kCodebookBits.end()) {
+    fail("its codes have ", bits, " bits, but tileq reads 2, 3, 4 and 8");
+  }
+  return static_cast<Codebook>(found - formats::kCodebookBits.begin());
+}
+
+}  // namespace tileq

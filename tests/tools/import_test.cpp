@@ -1,0 +1,266 @@
+// The checkpoints in data/quantized were saved by the real producers.
+#include <map>
+
+#include <fmt/format.h>
+#include <xxhash.h>
+
+#include "backends/cpu/backend.h"
+#include "ggml/checksums.h"
+#include "ggml/gguf.h"
+#include "quants/encode.h"
+#include "tests/backends/subject.h"
+#include "tests/support.h"
+#include "tools/checkpoint/checkpoint.h"
+#include "tools/checkpoint/json_file.h"
+#include "tools/models/architecture.h"
+#include "tools/models/model_graph.h"
+
+namespace tileq::test {
+namespace {
+
+// With the type of each one's down projection.
+const std::map<std::string, std::string> kVariants = {
+    {"gptq-4", "GPTQ4_G32"},
+    {"gptq-4-act-order", "GPTQ4_G64_Z"},
+    {"gptq-4-v2", "GPTQ4_G16_Z"},
+    {"gptq-8", "GPTQ8_ROW_Z"},
+    {"gptq-3", "GPTQ3_G32_Z"},
+    {"gptq-2", "GPTQ2_G32_Z"},
+    {"gptq-overrides", "GPTQ8_G64_Z"},
+    {"auto-round", "GPTQ4_G32"},
+    {"awq", "GPTQ4_G32_Z"},
+    {"pack-quantized-4", "GPTQ4_G32_Z_BF16"},
+    {"pack-quantized-8", "GPTQ8_ROW_BF16"},
+    {"nf4", "NF4_G64"},
+    {"nf4-nested", "NF4_G64"},
+    {"nf4-crossing", "NF4_G1"},
+    {"fp4", "FP4_G16"},
+};
+
+fs::path variant_path(const std::string& name) { return data_path("quantized") / name; }
+
+// In the order of the producer's rows.
+std::vector<float> module_weights(const ModelData& model, const std::string& module) {
+  static const std::map<std::string, std::string> kNames = {
+      {"self_attn.q_proj", "attn_q"},      {"self_attn.k_proj", "attn_k"},
+      {"self_attn.v_proj", "attn_v"},      {"self_attn.qkv_proj", "attn_qkv"},
+      {"self_attn.o_proj", "attn_output"}, {"mlp.gate_proj", "ffn_gate"},
+      {"mlp.up_proj", "ffn_up"},           {"mlp.gate_up_proj", "ffn_up"},
+      {"mlp.down_proj", "ffn_down"},       {"attn.c_attn", "attn_qkv"},
+      {"attn.c_proj", "attn_output"},      {"mlp.c_fc", "ffn_up"},
+      {"mlp.c_proj", "ffn_down"}};
+  const std::string name = kNames.at(module.substr(module.find(".0.") + 3));
+  const Tensor& tensor = model.tensor("blk.0." + name + ".weight");
+  const Hyperparameters shape = Hyperparameters::read(model.metadata);
+  const bool paired = shape.architecture->name == "llama" && (name == "attn_q" || name == "attn_k");
+  const int64_t half = shape.head_size / 2;
+  std::vector<float> weights;
+  for (int64_t r = 0; r < tensor.rows(); ++r) {
+    const int64_t within = r % shape.head_size;
+    const auto row = tensor.decode(paired ? r - within + within % half * 2 + within / half : r, 1);
+    weights.insert(weights.end(), row.begin(), row.end());
+  }
+  return weights;
+}
+
+void check_weights(const ModelData& model, const std::string& variant) {
+  const Json matrices = read_json(variant_path(variant) / "expected.json")["matrices"];
+  REQUIRE(matrices.size() >= 4);
+  for (const auto& entry : matrices.items()) {
+    CAPTURE(entry.key());
+    std::vector<float> weights = module_weights(model, entry.key());
+    const Element type = format_named(entry.value()["type"].get<std::string>()).element;
+    for (float& weight : weights) weight = rounded_to(type, weight);
+    CHECK(fmt::format("{:016x}", XXH3_64bits(weights.data(), weights.size() * sizeof(float))) ==
+          entry.value()["xxh3"]);
+  }
+}
+
+// A copy of a variant, to be changed.
+class Copy {
+ public:
+  explicit Copy(const std::string& variant) {
+    fs::copy(variant_path(variant), path);
+    const std::string file = read_file(path / "model.safetensors");
+    const auto length = load_as<uint64_t>(file.data());
+    header = Json::parse(file.substr(8, length));
+    data = file.substr(8 + length);
+    config = read_json(path / "config.json");
+    fs::remove(path / "quantize_config.json");
+  }
+
+  Json& settings() { return config["quantization_config"]; }
+  char* bytes(const std::string& name) { return &data[header.at(name)["data_offsets"][0].get<size_t>()]; }
+  void add(const std::string& name, const std::string& dtype, int64_t count, const std::string& bytes) {
+    header[name] = {{"dtype", dtype}, {"shape", {count}}, {"data_offsets", {data.size(), data.size() + bytes.size()}}};
+    data += bytes;
+  }
+
+  ModelData open(const std::string& file_name = "model.safetensors") const {
+    std::string file;
+    append_text(file, header.dump());
+    fs::remove(path / "model.safetensors");
+    write_file(path / file_name, file + data);
+    write_file(path / "config.json", config.dump());
+    return open_model(path, Need::kWeights);
+  }
+
+  Folder folder;
+  fs::path path = folder / "copy";
+  Json header;
+  std::string data;
+  Json config;
+};
+
+const std::string kDown = "model.layers.0.mlp.down_proj.";
+
+TEST_SUITE_BEGIN("import");
+
+TEST_CASE("weights equal the producer's bit for bit, from the folder and from its GGUF file") {
+  for (const auto& variant : kVariants) {
+    CAPTURE(variant.first);
+    const ModelData model = open_model(variant_path(variant.first), Need::kWeights);
+    CHECK(model.tensor("blk.0.ffn_down.weight").format->name == variant.second);
+    CHECK(model.warnings.empty());
+    check_weights(model, variant.first);
+    const Folder folder;
+    write_gguf(model, folder / "file", 2);
+    const ModelData saved = read_gguf(folder / "file");
+    check_weights(saved, variant.first);
+    CHECK(verify_tensors(saved).matched == std::ssize(model.tensors()));
+  }
+}
+
+TEST_CASE("matrices with one input and one column order share a gather") {
+  const ModelData model = open_model(variant_path("gptq-4-act-order"), Need::kWeights);
+  const auto is_gather = [](const Node& node) { return std::holds_alternative<op::Gather>(node.op); };
+  // The other matrices have one group, which needs no order.
+  CHECK(std::ranges::count_if(build_model_graph(model).nodes(), is_gather) == 1);
+  const ModelData narrow = open_model(variant_path("gptq-3"), Need::kWeights);
+  CHECK(std::ranges::count_if(build_model_graph(narrow).nodes(), is_gather) == 4);
+}
+
+TEST_CASE("AutoGPTQ's habits change nothing: its file names, and biases of zero") {
+  Copy copy("gptq-4");
+  copy.add(kDown + "bias", "F16", 64, std::string(128, 0));
+  write_file(copy.path / "quantize_config.json", R"({"bits": 4, "group_size": 32, "is_marlin_format": false})");
+  copy.config.erase("quantization_config");
+  const ModelData model = copy.open("gptq_model-4bit-32g.safetensors");
+  check_weights(model, "gptq-4");
+  CHECK(model.find("blk.0.ffn_down.bias") == nullptr);
+  copy.bytes(kDown + "bias")[9] = 0x3C;
+  CHECK(copy.open().find("blk.0.ffn_down.bias") != nullptr);
+}
+
+TEST_CASE("without g_idx, the group size comes from the config or one of its overrides") {
+  Copy copy("gptq-overrides");
+  copy.header.erase(kDown + "g_idx");
+  check_weights(copy.open(), "gptq-overrides");
+  copy.settings().erase("dynamic");
+  check_refused("2 groups for 128 columns, which no group_size", [&] { copy.open(); });
+}
+
+TEST_CASE("zero points that may be wrong draw a warning") {
+  Copy unknown_maker("gptq-4-act-order");
+  unknown_maker.settings().erase("meta");
+  check_contains(unknown_maker.open().warnings.at(0), "down_proj: some zero points are 0");
+
+  Copy mislabelled("gptq-4");
+  std::fill_n(mislabelled.bytes(kDown + "qzeros"), 4 * 64 / 2, '\x88');
+  const ModelData model = mislabelled.open();
+  check_contains(model.warnings.at(0), "symmetric 'gptq_v2'");
+  check_weights(model, "gptq-4");
+}
+
+TEST_CASE("a layout that we do not read is refused, naming its key and what to do") {
+  struct Case {
+    const char* variant;
+    const char* key;
+    Json value;
+    const char* cause;
+  };
+  for (const Case& each : std::vector<Case>{
+           {"gptq-4", "format", "marlin", "'format' is 'marlin': the weights are serialized for Marlin"},
+           {"gptq-4", "is_marlin_format", true, "use the GPTQ checkpoint"},
+           {"gptq-4", "quant_method", "Marlin", "serialized for Marlin"},
+           {"gptq-4", "format", "bitblas", "'format' is 'bitblas', a layout"},
+           {"gptq-4", "format", "gptq_p", "use a 'gptq' checkpoint"},
+           {"gptq-4", "rotation", "hadamard", "'rotation' is set"},
+           {"awq", "version", "GEMV", "'version' is 'gemv'"},
+           {"awq", "quant_method", "gptq", "in another layout than it says"},
+           {"pack-quantized-4", "format", "float-quantized", "use a 'pack-quantized' checkpoint"},
+           {"nf4", "load_in_8bit", true, "'load_in_8bit' is true: the weights are bitsandbytes' LLM.int8"}}) {
+    Copy copy(each.variant);
+    copy.settings()[each.key] = each.value;
+    check_refused(each.cause, [&] { copy.open(); });
+  }
+}
+
+TEST_CASE("an inconsistent checkpoint is refused, naming the tensor") {
+  const auto check = [](const char* variant, const std::string& cause, const std::function<void(Copy&)>& change) {
+    Copy copy(variant);
+    change(copy);
+    check_refused(cause, [&] { cpu::make_backend({})->compile(build_model_graph(copy.open()), {}); });
+  };
+  for (const int32_t group : {-1, 4}) {
+    check("gptq-4", concat("g_idx: it puts column 0 in group ", group, ", but the groups are 0 to 3"),
+          [&](Copy& copy) { store_as(copy.bytes(kDown + "g_idx"), group); });
+  }
+  check("gptq-4", "g_idx: group 1 has 33 columns",
+        [](Copy& copy) { store_as(copy.bytes(kDown + "g_idx"), 1); });
+  check("gptq-4", "down_proj.qzeros is missing", [](Copy& copy) { copy.header.erase(kDown + "qzeros"); });
+  check("gptq-4", "down_proj.scales: it has 512 bytes", [](Copy& copy) { copy.header[kDown + "scales"]["shape"][0] = 400; });
+  check("gptq-4", "down_proj.qweight: its shape is [64, 16]", [](Copy& copy) { copy.header[kDown + "qweight"]["shape"] = {64, 16}; });
+  check("gptq-4", "down_proj.scales: its type is I16", [](Copy& copy) { copy.header[kDown + "scales"]["dtype"] = "I16"; });
+  check("gptq-4", "no quantization_config says how", [](Copy& copy) { copy.settings() = nullptr; });
+  check("gptq-4", "down_proj.SCB: the weights are", [](Copy& copy) { copy.add(kDown + "SCB", "U8", 1, "x"); });
+  check("gptq-4", "down_proj.B: the weights are", [](Copy& copy) { copy.add(kDown + "B", "U8", 1, "x"); });
+  check("fp4", "absmax: bitsandbytes rounded and transposed it",
+        [](Copy& copy) { copy.header[kDown + "weight.absmax"]["shape"] = {2, 80}; });
+  check("fp4", "quant_map: level 1 is 0.25", [](Copy& copy) { store_as(copy.bytes(kDown + "weight.quant_map") + 4, 0.25F); });
+  check("fp4", "bitsandbytes__fp4: parse error", [](Copy& copy) { *copy.bytes(kDown + "weight.quant_state.bitsandbytes__fp4") = '!'; });
+}
+
+TEST_CASE("changing any size in a checkpoint's header ends in a refusal, never a wild read") {
+  for (const char* variant : {"gptq-3", "awq", "pack-quantized-4", "nf4-nested"}) {
+    Copy copy(variant);
+    const Json header = copy.header;
+    for (const auto& entry : header.items()) {
+      if (!entry.key().starts_with(kDown)) continue;
+      CAPTURE(entry.key());
+      // Half as long, and honestly so.
+      Json& changed = copy.header[entry.key()];
+      const auto first = changed["data_offsets"][0].get<int64_t>();
+      const auto length = changed["shape"][0].get<int64_t>();
+      const int64_t stride = (changed["data_offsets"][1].get<int64_t>() - first) / length;
+      changed["shape"][0] = length / 2;
+      changed["data_offsets"][1] = first + length / 2 * stride;
+      check_refused("tensor ", [&] { copy.open(); });
+      copy.header = header;
+    }
+  }
+}
+
+TEST_SUITE_END();
+
+// Runs on every instruction set and device.
+TEST_CASE("imported checkpoints give transformers' logits" * doctest::test_suite("ops")) {
+  for (const auto& variant : kVariants) {
+    CAPTURE(variant.first);
+    const Json expected = read_json(variant_path(variant.first) / "expected.json");
+    const ModelData model = open_model(variant_path(variant.first), Need::kWeights);
+    const auto error = [&](Precision precision, int64_t batch) {
+      return relative_difference(logits_of(model, subject({.precision = precision}),
+                                           expected["tokens"].get<std::vector<int32_t>>(), 1, batch),
+                                 expected["logits"].get<std::vector<float>>());
+    };
+    // transformers was given weights rounded to 16 bits, and we keep them whole.
+    const bool coarse = expected["matrices"].front()["type"] == "BF16";
+    CHECK(error(Precision::kExact, 64) < (coarse ? 8 : 1) * 0.002);
+    // Each of the 7 matmuls adds an independent error of up to 1.4%.
+    for (const int64_t batch : {1, 64}) CHECK(error(Precision::kFast, batch) < 0.014 * std::sqrt(7));
+  }
+}
+
+}  // namespace
+}  // namespace tileq::test
