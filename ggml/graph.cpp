@@ -66,14 +66,18 @@ NodeId Graph::swiglu(NodeId gate, NodeId up) {
   return append(op::Swiglu{}, {gate, up}, common_width("swiglu", gate, up));
 }
 
-NodeId Graph::angles(std::vector<float> frequencies) {
-  const int64_t head_size = 2 * std::ssize(frequencies);
-  return append(op::Angles{std::move(frequencies)}, {}, head_size);
+NodeId Graph::angles(std::vector<float> frequencies, float magnitude) {
+  const int64_t rotated = 2 * std::ssize(frequencies);
+  return append(op::Angles{std::move(frequencies), magnitude}, {}, rotated);
 }
 
-NodeId Graph::rope(const op::Rope& rope, NodeId x, NodeId angles) {
-  if (width(angles) % 2 != 0 || width(x) % width(angles) != 0) {
-    fail("rope: a row of ", width(x), " is not whole heads of ", width(angles), " in pairs");
+NodeId Graph::rope(op::Rope rope, NodeId x, NodeId angles) {
+  if (rope.head_size == 0) rope.head_size = width(angles);
+  if (width(angles) % 2 != 0 || width(angles) > rope.head_size) {
+    fail("rope: ", width(angles), " values are not pairs within a head of ", rope.head_size);
+  }
+  if (rope.head_size % 2 != 0 || width(x) % rope.head_size != 0) {
+    fail("rope: a row of ", width(x), " is not whole heads of ", rope.head_size, " in pairs");
   }
   return append(rope, {x, angles}, width(x));
 }
@@ -86,6 +90,7 @@ NodeId Graph::attention(const op::Attention& attention, NodeId queries, NodeId k
     fail("attention: queries of ", width(queries), " cannot share keys of ", key_width,
          " in heads of ", attention.head_size);
   }
+  if (attention.window < 0) fail("attention: the window is ", attention.window);
   return append(attention, {queries, keys, values}, width(queries));
 }
 

@@ -43,21 +43,24 @@ struct Add {};
 struct Gelu {};    // The tanh form.
 struct Swiglu {};  // silu(first) * second.
 
-// The cosines of position * frequency, then the sines.
+// The cosines of position * frequency, then the sines, all times `magnitude`.
 struct Angles {
   std::vector<float> frequencies;
+  float magnitude = 1;
 };
 
-// Rotates each head of the first input by the Angles in the second. A head's pairs are (2i, 2i + 1)
-// or (i, i + half).
+// Rotates each head of the first input by the Angles in the second. With n angles, a head's pairs
+// are (2i, 2i + 1) or (i, i + n), and its values from 2n on stay as they are.
 struct Rope {
   bool adjacent_pairs = false;
+  int64_t head_size = 0;  // Graph::rope makes 0 into 2n.
 };
 
 // Stores the second and third inputs as fp16 keys and values at their positions, and attends from
 // the first to all positions up to its own. Query heads share key heads evenly.
 struct Attention {
   int64_t head_size;
+  int64_t window = 0;  // Unless 0, a token sees only this many positions, its own included.
 };
 
 struct Columns {
@@ -91,8 +94,8 @@ class Graph {
   NodeId add(NodeId a, NodeId b);
   NodeId gelu(NodeId x);
   NodeId swiglu(NodeId gate, NodeId up);
-  NodeId angles(std::vector<float> frequencies);
-  NodeId rope(const op::Rope& rope, NodeId x, NodeId angles);
+  NodeId angles(std::vector<float> frequencies, float magnitude = 1);
+  NodeId rope(op::Rope rope, NodeId x, NodeId angles);
   NodeId attention(const op::Attention& attention, NodeId queries, NodeId keys, NodeId values);
   NodeId columns(const op::Columns& columns, NodeId x);
   NodeId output_rows(NodeId x);

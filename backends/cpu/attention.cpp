@@ -22,8 +22,9 @@ struct Scratch {
 
 class AttentionStep {
  public:
-  AttentionStep(int64_t head_size, const Node& node, Builder& builder)
-      : size_(head_size),
+  AttentionStep(const op::Attention& attention, const Node& node, Builder& builder)
+      : size_(attention.head_size),
+        window_(attention.window > 0 ? attention.window : builder.limits.context),
         padded_size_(round_up(size_, 16)),
         width_(node.width),
         key_heads_(builder.graph.width(node.inputs[1]) / size_),
@@ -85,6 +86,9 @@ class AttentionStep {
     const auto visible_to = [&](int64_t q) {
       return pass.batch.position + (first + q) / sharing_ + 1;
     };
+    const auto visible_from = [&](int64_t q) {
+      return std::max<int64_t>(0, visible_to(q) - window_);
+    };
 
     const float scale = 1 / std::sqrt(static_cast<float>(size_));
     for (int64_t q = 0; q < count; ++q) {
@@ -94,11 +98,12 @@ class AttentionStep {
     }
     std::fill_n(scratch.results, count * padded_size_, 0.0F);
 
-    for (int64_t tile = 0; tile * kScoreTile < visible_to(count - 1); ++tile) {
-      const auto valid_for = [&](int64_t q) {
-        return std::clamp<int64_t>(visible_to(q) - tile * kScoreTile, 0, kScoreTile);
+    const int64_t end = visible_to(count - 1);
+    for (int64_t tile = visible_from(0) / kScoreTile; tile * kScoreTile < end; ++tile) {
+      const auto slots_before = [&](int64_t position) {
+        return static_cast<int>(std::clamp<int64_t>(position - tile * kScoreTile, 0, kScoreTile));
       };
-      const int64_t positions = valid_for(count - 1);
+      const int64_t positions = slots_before(end);
       std::fill_n(scratch.scores, count * kScoreTile, 0.0F);
       kernels_.multiply_f16({.w = keys(head, tile),
                              .w_stride = kScoreTile,
@@ -110,8 +115,10 @@ class AttentionStep {
                              .width = round_up(positions, 16),
                              .depth = size_});
       for (int64_t q = 0; q < count; ++q) {
-        kernels_.softmax_step(scratch.scores + q * kScoreTile, static_cast<int>(valid_for(q)),
-                              scratch.states[q], scratch.results + q * padded_size_, padded_size_);
+        float* scores = scratch.scores + q * kScoreTile;
+        std::fill_n(scores, slots_before(visible_from(q)), -std::numeric_limits<float>::infinity());
+        kernels_.softmax_step(scores, slots_before(visible_to(q)), scratch.states[q],
+                              scratch.results + q * padded_size_, padded_size_);
       }
       kernels_.multiply_f16({.w = values(head, tile),
                              .w_stride = padded_size_,
@@ -132,6 +139,7 @@ class AttentionStep {
   }
 
   int64_t size_;
+  int64_t window_;
   int64_t padded_size_;
   int64_t width_;
   int64_t key_heads_;
@@ -144,7 +152,7 @@ class AttentionStep {
 }  // namespace
 
 Step make_step(const op::Attention& attention, const Node& node, Builder& builder) {
-  return AttentionStep(attention.head_size, node, builder);
+  return AttentionStep(attention, node, builder);
 }
 
 }  // namespace tileq::cpu

@@ -72,23 +72,24 @@ Step make_step(const op::Swiglu& /*swiglu*/, const Node& node, Builder& builder)
 }
 
 Step make_step(const op::Angles& angles, const Node& node, Builder& /*builder*/) {
-  return for_each_row(node, [frequencies = angles.frequencies](const Pass& pass, int64_t row,
-                                                               std::span<float> out) {
-    for (size_t i = 0; i < frequencies.size(); ++i) {
-      const float angle = static_cast<float>(pass.batch.position + row) * frequencies[i];
-      out[i] = std::cos(angle);
-      out[frequencies.size() + i] = std::sin(angle);
+  return for_each_row(node, [angles](const Pass& pass, int64_t row, std::span<float> out) {
+    const size_t pairs = angles.frequencies.size();
+    for (size_t i = 0; i < pairs; ++i) {
+      const float angle = static_cast<float>(pass.batch.position + row) * angles.frequencies[i];
+      out[i] = angles.magnitude * std::cos(angle);
+      out[pairs + i] = angles.magnitude * std::sin(angle);
     }
   });
 }
 
 Step make_step(const op::Rope& rope, const Node& node, Builder& builder) {
   return for_each_row(
-      node, [rotate = builder.kernels.floats.rotate, size = builder.graph.width(node.inputs[1]),
+      node, [rotate = builder.kernels.floats.rotate, rotated = builder.graph.width(node.inputs[1]),
              rope](const Pass& pass, int64_t row, std::span<float> out) {
-        for (int64_t i = 0; i < std::ssize(out); i += size) {
-          rotate(pass.in[0] + row * std::ssize(out) + i, pass.in[1] + row * size, size / 2,
-                 rope.adjacent_pairs, &out[i]);
+        for (int64_t i = 0; i < std::ssize(out); i += rope.head_size) {
+          const float* head = pass.in[0] + row * std::ssize(out) + i;
+          rotate(head, pass.in[1] + row * rotated, rotated / 2, rope.adjacent_pairs, &out[i]);
+          std::copy(head + rotated, head + rope.head_size, &out[i] + rotated);
         }
       });
 }

@@ -156,6 +156,7 @@ struct AnglesArguments {
   RunState state;
   float* out;
   int pairs;
+  float magnitude;
 };
 
 struct RopeArguments {
@@ -163,7 +164,8 @@ struct RopeArguments {
   const float* angles;
   float* out;
   int width;
-  int pairs;
+  int head_pairs;
+  int pairs;  // Of those, how many turn.
   bool adjacent_pairs;
 };
 
@@ -188,6 +190,7 @@ struct AttentionArguments {
   int head_size;
   int padded_size;  // 64, 128 or 256.
   int positions;    // A multiple of kAttentionPositions.
+  int window;       // How many of them a query sees at most.
   int query_warps;  // Each takes 16 queries that share a key head.
   int splits;       // Of the positions, among blocks.
   float score_scale;

@@ -82,18 +82,20 @@ Step step_for(const op::Matmul& matmul, const Node& node, Builder& builder) {
 }
 
 Step step_for(const op::Angles& angles, const Node& /*node*/, Builder& builder) {
-  return [frequencies = builder.floats(angles.frequencies),
+  return [frequencies = builder.floats(angles.frequencies), magnitude = angles.magnitude,
           pairs = static_cast<int>(angles.frequencies.size())](const Pass& pass) {
     pass.device.launch(pass.device.kernels().angles, plan_each_value(pass.rows, pairs),
-                       {frequencies->as<float>(), pass.state, pass.out, pairs});
+                       {frequencies->as<float>(), pass.state, pass.out, pairs, magnitude});
   };
 }
 
 Step step_for(const op::Rope& rope, const Node& node, Builder& builder) {
   return [rope, width = builder.width(node.inputs[0]),
+          head_pairs = static_cast<int>(rope.head_size / 2),
           pairs = builder.width(node.inputs[1]) / 2](const Pass& pass) {
-    pass.device.launch(pass.device.kernels().rope, plan_each_value(pass.rows, width / 2),
-                       {pass.in[0], pass.in[1], pass.out, width, pairs, rope.adjacent_pairs});
+    pass.device.launch(
+        pass.device.kernels().rope, plan_each_value(pass.rows, width / 2),
+        {pass.in[0], pass.in[1], pass.out, width, head_pairs, pairs, rope.adjacent_pairs});
   };
 }
 
@@ -108,6 +110,9 @@ Step step_for(const op::Attention& attention, const Node& node, Builder& builder
   shape.padded_size =
       std::max(64, static_cast<int>(std::bit_ceil(static_cast<unsigned>(shape.head_size))));
   shape.positions = static_cast<int>(round_up(builder.limits().context, kAttentionPositions));
+  shape.window =
+      static_cast<int>(attention.window > 0 ? std::min<int64_t>(attention.window, shape.positions)
+                                            : shape.positions);
   shape.score_scale = static_cast<float>(std::numbers::log2e / std::sqrt(shape.head_size));
 
   int64_t slots = 0;

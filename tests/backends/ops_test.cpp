@@ -69,23 +69,30 @@ TEST_CASE("activation functions, far into their tails") {
   }
 }
 
-TEST_CASE("RoPE, with either pairing") {
-  for (const int64_t pairs : {1, 12, 32, 41}) {
+TEST_CASE("RoPE, with either pairing, on whole heads and magnified on part of each") {
+  for (const auto& [pairs, size, magnitude] : {std::tuple<int64_t, int64_t, float>{1, 2, 1},
+                                               {12, 24, 1},
+                                               {32, 64, 1},
+                                               {41, 82, 1},
+                                               {48, 96, 1.19F},
+                                               {48, 128, 1.19F},
+                                               {1, 10, 0.5F}}) {
     for (const bool adjacent : {false, true}) {
       const auto frequencies = gaussian(pairs, 5, 0.1F);
-      const int64_t width = pairs * 2 * 3;
       Graph graph;
-      const NodeId angles = graph.angles(frequencies);
-      graph.rope({adjacent}, graph.input(width), angles);
-      const auto x = gaussian(2 * width, 6);
-      std::vector<float> expected(x.size());
+      const NodeId angles = graph.angles(frequencies, magnitude);
+      graph.rope({adjacent, size}, graph.input(3 * size), angles);
+      const auto x = gaussian(6 * size, 6);
+      std::vector<float> expected = x;
       for (int64_t head = 0; head < 6; ++head) {
         for (int64_t i = 0; i < pairs; ++i) {
-          const int64_t a = head * 2 * pairs + (adjacent ? 2 * i : i);
+          const int64_t a = head * size + (adjacent ? 2 * i : i);
           const int64_t b = a + (adjacent ? 1 : pairs);
           const double angle = (head < 3 ? 10.0 : 11.0) * frequencies[i];
-          expected[a] = static_cast<float>(x[a] * std::cos(angle) - x[b] * std::sin(angle));
-          expected[b] = static_cast<float>(x[a] * std::sin(angle) + x[b] * std::cos(angle));
+          const double cosine = magnitude * std::cos(angle);
+          const double sine = magnitude * std::sin(angle);
+          expected[a] = static_cast<float>(x[a] * cosine - x[b] * sine);
+          expected[b] = static_cast<float>(x[a] * sine + x[b] * cosine);
         }
       }
       CHECK(relative_difference(run(graph, {.count = 2, .position = 10, .rows = x}), expected) <
@@ -99,6 +106,7 @@ struct AttentionCase {
   int64_t heads;
   int64_t key_heads;
   int64_t size;
+  int64_t window = 0;
 
   int64_t width() const { return (heads + 2 * key_heads) * size; }
 
@@ -107,7 +115,7 @@ struct AttentionCase {
     const NodeId x = graph.input(width());
     const NodeId queries = graph.columns({0, heads * size}, x);
     const NodeId keys = graph.columns({heads * size, key_heads * size}, x);
-    graph.attention({size}, queries, keys,
+    graph.attention({size, window}, queries, keys,
                     graph.columns({(heads + key_heads) * size, key_heads * size}, x));
     return subject().compile(graph, {tokens, 1, tokens});
   }
@@ -127,6 +135,8 @@ struct AttentionCase {
                 x[token * width() + head * size + i] * cached(past, key_head, i) / std::sqrt(size);
           }
         }
+        if (window > 0 && token >= window)
+          std::fill_n(scores.begin(), token + 1 - window, -INFINITY);
         const double largest = std::ranges::max(scores);
         double total = 0;
         for (double& score : scores) total += score = std::exp(score - largest);
@@ -145,8 +155,14 @@ struct AttentionCase {
 
 TEST_CASE("attention matches the definition however the tokens are batched, on a CPU to the bit") {
   constexpr int64_t kTokens = 131;
-  for (const AttentionCase& test :
-       {AttentionCase{2, 2, 64}, {6, 2, 24}, {50, 1, 2}, {2, 1, 128}, {1, 1, 208}}) {
+  std::vector<AttentionCase> tests = {{2, 2, 64}, {6, 2, 24}, {50, 1, 2}, {2, 1, 128}, {1, 1, 208}};
+  // Windows at the edges of both backends' tiles, and of the sequence.
+  for (const int64_t window : {1, 2, 31, 32, 33, 64, 65, 130, 131}) {
+    tests.push_back({1 + window % 3, 1, 24, window});
+  }
+  tests.insert(tests.end(), {{2, 2, 96, 47}, {1, 1, 208, 5}, {1, 1, 16, int64_t{1} << 40}});
+  for (const AttentionCase& test : tests) {
+    CAPTURE(test.window);
     for (const float deviation : {1.0F, 12.0F}) {
       const auto x = gaussian(kTokens * test.width(), 7, deviation);
       const auto program = test.compile(kTokens);

@@ -64,6 +64,10 @@ TEST_CASE("shapes that disagree are refused as the graph is built") {
   check_refused("must be a vector of 8", [&] { graph.norm({&vector}, eight); });
   check_refused("widths 8 and 4", [&] { graph.add(eight, four); });
   check_refused("whole heads", [&] { graph.rope({}, eight, graph.angles({1, 1, 1})); });
+  check_refused("within a head of 4", [&] {
+    graph.rope({false, 4}, eight, graph.angles({1, 1, 1}));
+  });
+  check_refused("the window is -1", [&] { graph.attention({4, -1}, four, four, four); });
   check_refused("cannot share", [&] { graph.attention({4}, four, eight, eight); });
   check_refused("do not lie", [&] { graph.columns({6, 3}, eight); });
   check_refused("cannot mix", [&] { graph.add(four, graph.output_rows(four)); });

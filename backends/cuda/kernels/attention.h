@@ -49,8 +49,9 @@ class QueryBlock {
 
   TILEQ_DEVICE void run() {
     const int steps = position_of(queries_ - 1) / kPositions + 1;
-    const int share = (steps + a_.splits - 1) / a_.splits;
-    const int first = block_z() * share;
+    const int skipped = std::max(0, position_of(0) + 1 - a_.window) / kPositions;
+    const int share = (steps - skipped + a_.splits - 1) / a_.splits;
+    const int first = skipped + block_z() * share;
     const int end = std::min(steps, first + share);
     if (first < end) {
       fetch(first);
@@ -143,7 +144,9 @@ class QueryBlock {
     TILEQ_UNROLLED
     for (int i = 0; i < kPositions / 4; ++i) {
       float& value = scores[i / 2][2 * h + i % 2];
-      if (i / 2 * 8 + i % 2 > last) value = -INFINITY;
+      // As unsigned, a position in the future is older than any window.
+      const auto age = static_cast<uint32_t>(last - (i / 2 * 8 + i % 2));
+      if (age >= static_cast<uint32_t>(a_.window)) value = -INFINITY;
       largest = fmaxf(largest, value);
     }
     largest = max_of_lanes(largest, 4);

@@ -138,8 +138,8 @@ struct Angles {
     float sine = 0;
     float cosine = 0;
     sin_cos_pi(static_cast<float>(2 * (turns - rint(turns))), sine, cosine);
-    store(a.out + 2 * row * a.pairs + pair, cosine);
-    store(a.out + (2 * row + 1) * a.pairs + pair, sine);
+    store(a.out + 2 * row * a.pairs + pair, a.magnitude * cosine);
+    store(a.out + (2 * row + 1) * a.pairs + pair, a.magnitude * sine);
   }
 };
 
@@ -149,8 +149,13 @@ struct Rope {
   static TILEQ_DEVICE int width(const Arguments& a) { return a.width / 2; }
 
   static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int index) {
-    const int pair = index % a.pairs;
-    const int64_t first = row * a.width + 2 * index - (a.adjacent_pairs ? 0 : pair);
+    const int pair = index % a.head_pairs;
+    const int64_t place = row * a.width + 2 * index;
+    if (pair >= a.pairs) {
+      store(a.out + place, load<float>(a.x + place));
+      return store(a.out + place + 1, load<float>(a.x + place + 1));
+    }
+    const int64_t first = place - (a.adjacent_pairs ? 0 : pair);
     const int64_t second = first + (a.adjacent_pairs ? 1 : a.pairs);
     const auto cosine = load<float>(a.angles + 2 * row * a.pairs + pair);
     const auto sine = load<float>(a.angles + (2 * row + 1) * a.pairs + pair);
