@@ -10,6 +10,7 @@ add_library(tileq_tools STATIC
   models/architecture.cpp models/model.cpp models/model_graph.cpp models/random_model.cpp
   checkpoint/checkpoint.cpp checkpoint/config.cpp checkpoint/safetensors.cpp
   checkpoint/vocabulary.cpp
+  checkpoint/fused_gates.cpp
   quantize/quantize.cpp quantize/recipe.cpp
   evaluate/cpu_bench.cpp evaluate/cublas_baseline.cpp evaluate/device_bench.cpp
   evaluate/logits_file.cpp evaluate/matmul_bench.cpp evaluate/model_bench.cpp

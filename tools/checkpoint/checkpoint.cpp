@@ -8,6 +8,7 @@
 #include "base/arithmetic.h"
 #include "ggml/gguf.h"
 #include "tools/checkpoint/config.h"
+#include "tools/checkpoint/fused_gates.h"
 #include "tools/checkpoint/safetensors.h"
 #include "tools/checkpoint/vocabulary.h"
 #include "tools/models/model_graph.h"
@@ -30,6 +31,7 @@ constexpr Module kModules[] = {
 };
 constexpr Module kLayerModules[] = {
     {"input_layernorm", "attn_norm"},
+    {"self_attn.qkv_proj", "attn_qkv"},
     {"self_attn.q_proj", "attn_q"},
     {"self_attn.k_proj", "attn_k"},
     {"self_attn.v_proj", "attn_v"},
@@ -39,6 +41,7 @@ constexpr Module kLayerModules[] = {
     {"post_attention_layernorm", "ffn_norm"},
     {"mlp.gate_proj", "ffn_gate"},
     {"mlp.up_proj", "ffn_up"},
+    {"mlp.gate_up_proj", "ffn_up"},
     {"mlp.down_proj", "ffn_down"},
     {"ln_1", "attn_norm"},
     {"attn.c_attn", "attn_qkv", true},
@@ -183,9 +186,8 @@ void import_tensors(const Safetensors& source, const Config& config, Need need, 
       }
     });
   }
-  if (!config.rope_divisors.empty()) {
-    model.add(tensor_in_memory("rope_freqs.weight", {std::ssize(config.rope_divisors)},
-                               config.rope_divisors));
+  for (const auto& [name, divisors] : config.rope_divisors) {
+    model.add(tensor_in_memory(name, {std::ssize(divisors)}, divisors));
   }
   for (auto& entry : tensors) {
     // Like transformers, keep an output matrix that differs, whatever the config says.
@@ -231,6 +233,7 @@ ModelData import_checkpoint(const fs::path& folder, Need need) {
                        Value::u32(model.tensor("token_embd.weight").format->file_type));
     build_model_graph(model);  // Checks the tensors against the config.
   });
+  if (need == Need::kWholeFile && config.shape.architecture->fused_gate) model = fuse_gates(model);
   if (need >= Need::kTokenizer) import_vocabulary(folder, json, model);
   return model;
 }

@@ -65,13 +65,44 @@ std::vector<float> llama_3_divisors(const Json& scaling, const Hyperparameters& 
   return divisors;
 }
 
+void parse_long_rope(const Json& json, const Json& scaling, Config& config) {
+  Hyperparameters& shape = config.shape;
+  for (const std::string length : {"long", "short"}) {
+    const auto factors = required<std::vector<float>>(scaling, length + "_factor");
+    if (std::ssize(factors) != shape.rope_pairs()) {
+      fail("'", length, "_factor' has ", factors.size(), " values, but RoPE turns ",
+           shape.rope_pairs(), " pairs");
+    }
+    config.rope_divisors["rope_factors_" + length + ".weight"] = factors;
+  }
+  const std::string key = "original_max_position_embeddings";
+  shape.original_context = read_size(json, key, value_or<int64_t>(scaling, key, 4096));
+  const auto original = static_cast<double>(shape.original_context);
+  const double stretch = value_or(scaling, "factor", static_cast<double>(shape.context) / original);
+  shape.rope_magnitude =
+      value_or(scaling, "attention_factor",
+               stretch > 1 ? std::sqrt(1 + std::log(stretch) / std::log(original)) : 1.0);
+}
+
+int64_t unrotated_values(const Json& json, const Json& parameters, int64_t head_size) {
+  const std::string key = "partial_rotary_factor";
+  const double part = value_or(parameters, key, value_or(json, key, 1.0));
+  if (part <= 0 || part > 1) fail("'", key, "' is ", part, ", but must be above 0 and at most 1");
+  return head_size - static_cast<int64_t>(static_cast<double>(head_size) * part);
+}
+
 // transformers 5 gathers under rope_parameters what was rope_theta and rope_scaling.
 void parse_rope(const Json& json, Config& config) {
   const Json& parameters = member(json, "rope_parameters");
   const Json& scaling =
       member(json, "rope_scaling").is_null() ? parameters : member(json, "rope_scaling");
-  expect(json, "partial_rotary_factor", 1.0);
-  expect(parameters, "partial_rotary_factor", 1.0);
+  const bool is_phi = config.shape.architecture->name == "phi3";
+  if (is_phi) {
+    config.shape.unrotated = unrotated_values(json, parameters, config.shape.head_size);
+  } else {
+    expect(json, "partial_rotary_factor", 1.0);
+    expect(parameters, "partial_rotary_factor", 1.0);
+  }
   config.shape.rope_base =
       value_or(parameters, "rope_theta", value_or(json, "rope_theta", 10000.0));
   const auto type =
@@ -79,10 +110,25 @@ void parse_rope(const Json& json, Config& config) {
   if (type == "linear") {
     config.shape.rope_linear_factor = required<double>(scaling, "factor");
   } else if (type == "llama3" && config.shape.architecture->name == "llama") {
-    config.rope_divisors = llama_3_divisors(scaling, config.shape);
+    config.rope_divisors["rope_freqs.weight"] = llama_3_divisors(scaling, config.shape);
+  } else if (is_phi && (type == "longrope" || type == "su" || type == "yarn")) {
+    parse_long_rope(json, scaling, config);  // Early Phi-3 configs gave it those other names.
   } else if (type != "default") {
     fail("RoPE scaling of the type '", type, "' is not supported");
   }
+}
+
+int64_t parse_window(const Json& json, const std::string& model_type) {
+  if (model_type != "mistral" && model_type != "phi3") return 0;
+  // Here alone, null and absence differ.
+  if (!json.contains("sliding_window")) return model_type == "mistral" ? 4096 : 0;
+  if (json.at("sliding_window").is_null()) return 0;
+  for (const Json& type : member(json, "layer_types")) {
+    if (type != "sliding_attention") {
+      fail("'layer_types' has ", type, ", but a sliding window must hold for every layer");
+    }
+  }
+  return read_size(json, "sliding_window");
 }
 
 Config parse_llama_family(const Json& json, const std::string& model_type) {
@@ -91,10 +137,8 @@ Config parse_llama_family(const Json& json, const std::string& model_type) {
   shape.architecture = &architecture_named(model_type == "mistral" ? "llama" : model_type);
   expect<std::string>(json, "hidden_act", "silu");
   expect(json, "use_sliding_window", false);
-  if (model_type == "mistral" && !member(json, "sliding_window").is_null()) {
-    fail("a 'sliding_window' is not supported");
-  }
-  shape.context = read_size(json, "max_position_embeddings", 2048);
+  shape.window = parse_window(json, model_type);
+  shape.context = read_size(json, "max_position_embeddings", model_type == "phi3" ? 4096 : 2048);
   shape.width = read_size(json, "hidden_size");
   shape.layers = read_size(json, "num_hidden_layers");
   shape.feed_forward = read_size(json, "intermediate_size");
@@ -102,7 +146,7 @@ Config parse_llama_family(const Json& json, const std::string& model_type) {
   shape.kv_heads = read_size(json, "num_key_value_heads", shape.heads);
   shape.head_size =
       read_size(json, "head_dim", model_type == "qwen3" ? 128 : shape.width / shape.heads);
-  shape.epsilon = value_or(json, "rms_norm_eps", 1e-6);
+  shape.epsilon = value_or(json, "rms_norm_eps", model_type == "phi3" ? 1e-5 : 1e-6);
   config.tied_embeddings = value_or(json, "tie_word_embeddings", false);
   parse_rope(json, config);
   return config;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <string>
 #include <vector>
 
 #include "tools/checkpoint/json_file.h"
@@ -10,7 +12,8 @@ namespace tileq {
 struct Config {
   Hyperparameters shape;
   bool tied_embeddings = false;
-  std::vector<float> rope_divisors;  // Llama 3's, for rope_freqs.weight. Otherwise empty.
+  // Llama 3's or LongRoPE's, by the name of their tensor.
+  std::map<std::string, std::vector<float>> rope_divisors;
 };
 
 // Reads config.json, refusing any setting that would make our graph differ from transformers'.

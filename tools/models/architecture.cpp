@@ -11,9 +11,14 @@ namespace {
 using Positions = Architecture::Positions;
 
 constexpr std::array kArchitectures = {
-    Architecture{.name = "llama", .positions = Positions::kRopeAdjacent},
+    Architecture{.name = "llama", .positions = Positions::kRopeAdjacent, .may_slide = true},
     Architecture{.name = "qwen2", .positions = Positions::kRopeHalves, .needs_qkv_bias = true},
     Architecture{.name = "qwen3", .positions = Positions::kRopeHalves, .needs_qk_norm = true},
+    Architecture{.name = "phi3",
+                 .positions = Positions::kRopeHalves,
+                 .fused_qkv = true,
+                 .fused_gate = true,
+                 .may_slide = true},
     Architecture{.name = "gpt2",
                  .positions = Positions::kLearned,
                  .layer_norm = true,
@@ -36,16 +41,20 @@ void read_rope(const Metadata& metadata, Hyperparameters& shape) {
   const auto key = [&](std::string_view name) { return key_of(*shape.architecture, name); };
   const int64_t rotated =
       metadata.integer(key("rope.dimension_count"), 1, kMaxRowWeights, shape.head_size);
-  if (rotated != shape.head_size || rotated % 2 != 0) {
+  if (rotated > shape.head_size || rotated % 2 != 0) {
     fail("RoPE turns ", rotated, " of a head's ", shape.head_size,
-         " values, but tileq turns whole heads, in pairs");
+         " values, but needs an even number that fits");
   }
+  shape.unrotated = shape.head_size - rotated;
+  shape.rope_magnitude = metadata.positive_real(key("rope.scaling.attn_factor"), 1);
+  shape.original_context =
+      metadata.integer(key("rope.scaling.original_context_length"), 0, kMaxSize, 0);
   shape.rope_base = metadata.positive_real(key("rope.freq_base"), shape.rope_base);
   const std::string scaling = metadata.text(key("rope.scaling.type"), "linear");
   if (scaling == "linear") {
     shape.rope_linear_factor = metadata.positive_real(
         key("rope.scaling.factor"), metadata.positive_real(key("rope.scale_linear"), 1));
-  } else if (scaling != "none") {
+  } else if (scaling != "none" && scaling != "longrope") {
     fail("RoPE scaling of the type '", scaling, "' is not supported");
   }
 }
@@ -84,6 +93,10 @@ Hyperparameters Hyperparameters::read(const Metadata& metadata) {
   }
   shape.epsilon = metadata.positive_real(epsilon_key(architecture));
   if (architecture.positions != Positions::kLearned) read_rope(metadata, shape);
+  if (architecture.may_slide) {
+    shape.window =
+        metadata.integer(key_of(architecture, "attention.sliding_window"), 0, kMaxSize, 0);
+  }
   return shape;
 }
 
@@ -103,12 +116,18 @@ void Hyperparameters::write(Metadata& metadata) const {
   set("attention.head_count_kv", Value::u32(kv_heads));
   set("attention.key_length", Value::u32(head_size));
   set("attention.value_length", Value::u32(head_size));
-  set("rope.dimension_count", Value::u32(head_size));
+  // ik_llama.cpp requires the key of phi3.
+  if (window > 0 || architecture->name == "phi3")
+    set("attention.sliding_window", Value::u32(window));
+  set("rope.dimension_count", Value::u32(head_size - unrotated));
   set("rope.freq_base", Value::f32(rope_base));
   if (rope_linear_factor != 1) {
     set("rope.scaling.type", Value::text("linear"));
     set("rope.scaling.factor", Value::f32(rope_linear_factor));
   }
+  if (original_context > 0)
+    set("rope.scaling.original_context_length", Value::u32(original_context));
+  if (rope_magnitude != 1) set("rope.scaling.attn_factor", Value::f32(rope_magnitude));
 }
 
 }  // namespace tileq

@@ -17,7 +17,9 @@ struct Architecture {
   Positions positions;
   bool layer_norm = false;  // Or else RMS norm.
   bool fused_qkv = false;
-  bool gated = true;  // SwiGLU, or else GELU.
+  bool gated = true;        // SwiGLU, or else GELU.
+  bool fused_gate = false;  // Where there is no ffn_gate, it is the first half of ffn_up.
+  bool may_slide = false;   // A sliding window, if the file gives one, holds for every layer.
   bool needs_qkv_bias = false;
   bool needs_qk_norm = false;
 };
@@ -37,6 +39,12 @@ struct Hyperparameters {
   double epsilon = 1e-5;
   double rope_base = 10000;
   double rope_linear_factor = 1;
+  double rope_magnitude = 1;     // LongRoPE's attention factor.
+  int64_t unrotated = 0;         // The last values of each head, which RoPE leaves alone.
+  int64_t original_context = 0;  // The most that LongRoPE's short factors serve. 0 if not given.
+  int64_t window = 0;            // 0 for none.
+
+  int64_t rope_pairs() const { return (head_size - unrotated) / 2; }
 
   // To and from the GGUF keys. Reading refuses what the graph would get wrong.
   static Hyperparameters read(const Metadata& metadata);

@@ -8,7 +8,7 @@ Model::Model(const ModelData& data, const Backend& backend, const Limits& limits
     : limits_(limits) {
   limits_.batch = std::min(limits_.batch, limits_.context);
   limits_.outputs = std::min(limits_.outputs, limits_.batch);
-  const Graph graph = build_model_graph(data);
+  const Graph graph = build_model_graph(data, limits_.context);
   vocabulary_ = graph.nodes().back().width;
   program_ = backend.compile(graph, limits_);
 }

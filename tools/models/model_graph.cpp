@@ -17,7 +17,7 @@ class ModelGraphBuilder {
         shape_(Hyperparameters::read(model.metadata)),
         architecture_(*shape_.architecture) {}
 
-  Graph build() && {
+  Graph build(int64_t context) && {
     const int64_t vocabulary = model_.tensor("token_embd.weight").rows();
     const Tensor* embeddings = tensor("token_embd.weight", shape_.width, vocabulary);
     NodeId x = graph_.embed({embeddings});
@@ -25,7 +25,7 @@ class ModelGraphBuilder {
       x = graph_.add(
           x, graph_.embed({tensor("position_embd.weight", shape_.width, shape_.context), true}));
     } else {
-      angles_ = graph_.angles(rope_frequencies());
+      angles_ = graph_.angles(rope_frequencies(context), static_cast<float>(shape_.rope_magnitude));
     }
     for (int64_t layer = 0; layer < shape_.layers; ++layer) {
       graph_.begin_layer(x);
@@ -81,16 +81,35 @@ class ModelGraphBuilder {
     return graph_.matmul({matrix, bias(stem, rows, needs_bias)}, x);
   }
 
-  std::vector<float> rope_frequencies() {
-    const int64_t pairs = shape_.head_size / 2;
-    const auto divisors = has("rope_freqs.weight")
-                              ? tensor("rope_freqs.weight", pairs)->decode(0, 1)
-                              : std::vector<float>(pairs, 1);
+  std::vector<float> rope_divisors(const std::string& name) {
+    std::vector<float> divisors = finite_vector(tensor(name, shape_.rope_pairs()));
+    for (const float divisor : divisors) {
+      if (divisor <= 0) fail("tensor ", name, " holds ", divisor, ", but must be positive");
+    }
+    return divisors;
+  }
+
+  // One set serves the whole run, since keys in the cache cannot be turned again.
+  std::vector<float> long_rope_divisors(int64_t context) {
+    const auto short_factors = rope_divisors("rope_factors_short.weight");
+    const auto long_factors = rope_divisors("rope_factors_long.weight");
+    if (shape_.original_context == 0) {
+      fail("LongRoPE needs the key ", architecture_.name, ".rope.scaling.original_context_length");
+    }
+    return context > shape_.original_context ? long_factors : short_factors;
+  }
+
+  std::vector<float> rope_frequencies(int64_t context) {
+    const int64_t pairs = shape_.rope_pairs();
+    std::vector<float> divisors(pairs, 1);
+    if (has("rope_factors_long.weight") || has("rope_factors_short.weight") ||
+        model_.metadata.text(concat(architecture_.name, ".rope.scaling.type"), "") == "longrope") {
+      divisors = long_rope_divisors(context);
+    } else if (has("rope_freqs.weight")) {
+      divisors = rope_divisors("rope_freqs.weight");
+    }
     std::vector<float> frequencies;
     for (int64_t i = 0; i < pairs; ++i) {
-      if (!(divisors[i] > 0)) {
-        fail("tensor rope_freqs.weight holds ", divisors[i], ", but must be positive");
-      }
       const double plain =
           std::pow(shape_.rope_base, -static_cast<double>(i) / static_cast<double>(pairs));
       frequencies.push_back(static_cast<float>(plain / divisors[i] / shape_.rope_linear_factor));
@@ -101,7 +120,8 @@ class ModelGraphBuilder {
   NodeId position_heads(const std::string& norm_stem, NodeId x) {
     if (architecture_.needs_qk_norm) x = norm(norm_stem, x, shape_.head_size);
     if (architecture_.positions == Positions::kLearned) return x;
-    return graph_.rope({architecture_.positions == Positions::kRopeAdjacent}, x, angles_);
+    return graph_.rope({architecture_.positions == Positions::kRopeAdjacent, shape_.head_size}, x,
+                       angles_);
   }
 
   NodeId attention(const std::string& prefix, NodeId x) {
@@ -122,15 +142,23 @@ class ModelGraphBuilder {
     }
     queries = position_heads(prefix + "attn_q_norm", queries);
     keys = position_heads(prefix + "attn_k_norm", keys);
-    return graph_.attention({shape_.head_size}, queries, keys, values);
+    return graph_.attention({shape_.head_size, shape_.window}, queries, keys, values);
+  }
+
+  NodeId hidden_units(const std::string& prefix, NodeId x) {
+    const int64_t units = shape_.feed_forward;
+    if (architecture_.fused_gate && !has(prefix + "ffn_gate.weight")) {
+      const NodeId both = linear(prefix + "ffn_up", x, 2 * units);
+      const NodeId gate = graph_.columns({0, units}, both);
+      return graph_.swiglu(gate, graph_.columns({units, units}, both));
+    }
+    const NodeId up = linear(prefix + "ffn_up", x, units);
+    return architecture_.gated ? graph_.swiglu(linear(prefix + "ffn_gate", x, units), up)
+                               : graph_.gelu(up);
   }
 
   NodeId feed_forward(const std::string& prefix, NodeId x) {
-    const NodeId up = linear(prefix + "ffn_up", x, shape_.feed_forward);
-    const NodeId hidden =
-        architecture_.gated ? graph_.swiglu(linear(prefix + "ffn_gate", x, shape_.feed_forward), up)
-                            : graph_.gelu(up);
-    return linear(prefix + "ffn_down", hidden, shape_.width);
+    return linear(prefix + "ffn_down", hidden_units(prefix, x), shape_.width);
   }
 
   const ModelData& model_;
@@ -143,6 +171,8 @@ class ModelGraphBuilder {
 
 }  // namespace
 
-Graph build_model_graph(const ModelData& model) { return ModelGraphBuilder(model).build(); }
+Graph build_model_graph(const ModelData& model, int64_t context) {
+  return ModelGraphBuilder(model).build(context);
+}
 
 }  // namespace tileq

@@ -6,7 +6,8 @@
 namespace tileq {
 
 // From token ids to logits. Refuses a model whose tensors are missing, left over, or not of the
-// shapes that its keys give. The graph points at the model's tensors.
-Graph build_model_graph(const ModelData& model);
+// shapes that its keys give. The graph points at the model's tensors. `context` is the number of
+// positions that it will run with, which chooses between LongRoPE's factors.
+Graph build_model_graph(const ModelData& model, int64_t context = 1);
 
 }  // namespace tileq
