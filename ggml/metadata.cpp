@@ -86,4 +86,8 @@ std::vector<int64_t> Metadata::integers(const std::string& key, int64_t max_coun
   return get_array<int64_t>(*this, key, max_count, &Value::as_integer);
 }
 
+std::vector<double> Metadata::reals(const std::string& key, int64_t max_count) const {
+  return get_array<double>(*this, key, max_count, &Value::as_real);
+}
+
 }  // namespace tileq

@@ -29,6 +29,7 @@ class Metadata {
   std::string text(const std::string& key, std::optional<std::string> fallback = {}) const;
   std::vector<std::string> texts(const std::string& key, int64_t max_count) const;
   std::vector<int64_t> integers(const std::string& key, int64_t max_count) const;
+  std::vector<double> reals(const std::string& key, int64_t max_count) const;
 
  private:
   std::vector<Entry> entries_;

@@ -96,6 +96,12 @@ Value Value::array(const std::vector<int32_t>& values) {
   return result;
 }
 
+Value Value::array(const std::vector<float>& values) {
+  Value result(ValueType::kArray, array_header(ValueType::kF32, values.size()));
+  for (const float value : values) append_number(result.bytes_, value);
+  return result;
+}
+
 Value Value::array(const std::vector<std::string>& values) {
   Value result(ValueType::kArray, array_header(ValueType::kString, values.size()));
   for (const std::string& value : values) append_text(result.bytes_, value);

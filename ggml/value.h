@@ -40,6 +40,7 @@ class Value {
   static Value flag(bool value);
   static Value text(std::string_view value);
   static Value array(const std::vector<int32_t>& values);
+  static Value array(const std::vector<float>& values);
   static Value array(const std::vector<std::string>& values);
 
   // Reads a type and a value, checking all of it.

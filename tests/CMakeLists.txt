@@ -9,7 +9,7 @@ add_executable(tileq_tests
   backends/matmul_test.cpp backends/ops_test.cpp backends/panel_test.cpp
   backends/primitives_test.cpp backends/subject.cpp
   tools/checkpoint_test.cpp tools/evaluate_test.cpp tools/model_test.cpp tools/quantize_test.cpp
-  tools/text_test.cpp tools/tokenizer_test.cpp
+  tools/phi3_test.cpp tools/sentence_piece_test.cpp tools/text_test.cpp tools/tokenizer_test.cpp
   cli/command.cpp cli/commands_test.cpp cli/cuda_test.cpp cli/refusals_test.cpp)
 target_link_libraries(tileq_tests PRIVATE tileq_tools doctest::doctest)
 target_compile_definitions(tileq_tests PRIVATE

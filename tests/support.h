@@ -19,8 +19,8 @@ namespace fs = std::filesystem;
 fs::path data_path(const std::string& name);
 
 // The folders in data/checkpoints.
-inline const std::vector<std::string> kCheckpoints = {"llama", "llama-3", "llama-linear",
-                                                      "qwen2", "qwen3",   "gpt2"};
+inline const std::vector<std::string> kCheckpoints = {
+    "llama", "llama-3", "llama-linear", "qwen2", "qwen3", "gpt2", "mistral", "phi3", "phi3-long"};
 
 // A fresh folder, with a space and another script in its name, that is removed afterwards.
 class Folder {

@@ -6,11 +6,13 @@ pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
 add_library(tileq_tools STATIC
   text/table.cpp text/text.cpp
-  tokenizer/bpe.cpp tokenizer/pre_tokenizer.cpp tokenizer/tokenizer.cpp
+  tokenizer/bpe.cpp tokenizer/merge_table.cpp tokenizer/pre_tokenizer.cpp
+  tokenizer/sentence_piece.cpp tokenizer/tokenizer.cpp
   models/architecture.cpp models/model.cpp models/model_graph.cpp models/random_model.cpp
   checkpoint/checkpoint.cpp checkpoint/config.cpp checkpoint/safetensors.cpp
   checkpoint/vocabulary.cpp
-  checkpoint/fused_gates.cpp
+  checkpoint/fused_gates.cpp checkpoint/piece_model.cpp checkpoint/piece_vocabulary.cpp
+  checkpoint/token_list.cpp
   quantize/quantize.cpp quantize/recipe.cpp
   evaluate/cpu_bench.cpp evaluate/cublas_baseline.cpp evaluate/device_bench.cpp
   evaluate/logits_file.cpp evaluate/matmul_bench.cpp evaluate/model_bench.cpp

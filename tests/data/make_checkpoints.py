@@ -1,16 +1,24 @@
 #!/usr/bin/env python3
-"""Makes the tiny checkpoints in checkpoints/, with what transformers and tokenizers say of them."""
+"""Makes the tiny checkpoints in checkpoints/, with what the reference packages say of them.
 
+Given names, it makes only those.
+"""
+
+import io
 import json
 import shutil
+import sys
 from pathlib import Path
 
+import sentencepiece
 import torch
 import transformers
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN_PATTERN
+from transformers.tokenization_utils_base import generate_merges
 
 HERE = Path(__file__).parent
 VOCABULARY = 384
@@ -29,6 +37,17 @@ TEXTS = [
     "one<|end|>two <|end|> <think>three<think><thinker>four<thin",
     " " * 70 + "a" * 70 + "\n" * 9,
 ]
+SPACE = "\u2581"
+PIECE_TEXTS = [
+    " the ferry",
+    "the\u2581river <0x41> \u00fe",
+    "a".join(" " * count for count in range(1, 20)),
+    "<think>",
+    "a <x>b<x>",
+]
+CHAT_TEXTS = ["<s>the<|end|> \n\u3000the</s>the<unk>", "<|end|>\n", "<think>\nthe"]
+
+Samples = dict[str, list[int]]
 
 
 def make_tokenizer(kind: str) -> Tokenizer:
@@ -69,11 +88,84 @@ def make_tokenizer(kind: str) -> Tokenizer:
     return tokenizer
 
 
+def write_settings(folder: Path, bos: str, eos: str) -> None:
+    settings = {"bos_token": bos, "eos_token": eos}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings) + "\n")
+
+
+def write_byte_level(folder: Path, kind: str) -> Samples:
+    tokenizer = make_tokenizer(kind)
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    write_settings(folder, "<|begin|>", "<|end|>")
+    return {text: tokenizer.encode(text).ids for text in TEXTS}
+
+
+def train_pieces(user_pieces: list[str]) -> ModelProto:
+    """With Llama 2's settings. Rare characters get no piece, and so fall back to bytes."""
+    trained = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([*TEXTS, *[TEXTS[1], TEXTS[9], PIECE_TEXTS[2]] * 4]),
+        model_writer=trained,
+        model_type="bpe",
+        vocab_size=VOCABULARY - 8,
+        byte_fallback=True,
+        character_coverage=0.99,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        user_defined_symbols=user_pieces,
+        minloglevel=2,
+    )
+    model = ModelProto.FromString(trained.getvalue())
+    for piece in model.pieces:
+        if not piece.piece.strip(SPACE):
+            piece.score = -1e9  # As in Llama's and Mistral's: runs of spaces tie for last place.
+    return model
+
+
+def pieces_as_json(model: ModelProto, kind: str) -> Tokenizer:
+    ids = {piece.piece: index for index, piece in enumerate(model.pieces)}
+    merges = generate_merges(ids, {piece.piece: piece.score for piece in model.pieces})
+    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token="<unk>", byte_fallback=True))
+    if kind == "legacy":
+        tokenizer.normalizer = normalizers.Sequence(
+            [normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)]
+        )
+    else:
+        tokenizer.pre_tokenizer = pre.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.add_special_tokens(
+        ["<unk>", "<s>", "</s>", AddedToken("<|end|>", rstrip=kind == "legacy", normalized=False)]
+    )
+    tokenizer.add_tokens([AddedToken("<think>", normalized=False)])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", ids["<s>"])]
+    )
+    return tokenizer
+
+
+def write_pieces(folder: Path, kind: str) -> Samples:
+    """Ids are sentencepiece's, but for texts with tokens that only tokenizer.json has."""
+    model = train_pieces(["<think>", SPACE + "<x>"] if kind == "model-only" else [])
+    processor = sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
+    samples = {text: processor.encode(text, add_bos=True) for text in TEXTS + PIECE_TEXTS}
+    write_settings(folder, "<s>", "</s>")
+    if kind != "metaspace":
+        (folder / "tokenizer.model").write_bytes(model.SerializeToString())
+    if kind != "model-only":
+        tokenizer = pieces_as_json(model, kind)
+        tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+        for text in [*CHAT_TEXTS, *(text for text in samples if "<think>" in text)]:
+            samples[text] = tokenizer.encode(text).ids
+    return samples
+
+
 def make(
     name: str, config: transformers.PretrainedConfig, kind: str, dtype: torch.dtype, shard: str
 ) -> None:
+    if sys.argv[1:] and name not in sys.argv[1:]:
+        return
     torch.manual_seed(len(name))
-    config.bos_token_id = config.eos_token_id = None
+    config.bos_token_id = config.eos_token_id = config.pad_token_id = None
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for key, parameter in model.named_parameters():
@@ -84,20 +176,25 @@ def make(
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     (folder / "generation_config.json").unlink()
 
-    tokenizer = make_tokenizer(kind)
-    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-    settings = {"bos_token": "<|begin|>", "eos_token": "<|end|>"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings) + "\n")
+    has_pieces = kind in ("legacy", "metaspace", "model-only")
+    samples = write_pieces(folder, kind) if has_pieces else write_byte_level(folder, kind)
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokens = torch.randint(VOCABULARY, (1, TOKENS))
-    logits = model(tokens).logits[0, -OUTPUTS:].flatten().tolist()
+
+    def last_logits(length: int, outputs: int) -> list[float]:
+        logits = model(tokens[:, :length]).logits[0, -outputs:]
+        return [round(logit, 5) for logit in logits.flatten().tolist()]
+
     expected = {
-        "pre": kind,
-        "texts": [{"text": text, "ids": tokenizer.encode(text).ids} for text in TEXTS],
+        "pre": "default" if has_pieces else kind,
+        "texts": [{"text": text, "ids": ids} for text, ids in samples.items()],
         "tokens": tokens[0].tolist(),
-        "logits": [round(logit, 5) for logit in logits],
+        "logits": last_logits(TOKENS, OUTPUTS),
     }
+    if name == "phi3-long":
+        edge = config.original_max_position_embeddings
+        expected["prefixes"] = [{"length": n, "logits": last_logits(n, 1)} for n in (edge, edge + 1)]
     (folder / "expected.json").write_text(json.dumps(expected, separators=(",", ":")) + "\n")
 
 
@@ -132,6 +229,23 @@ def main() -> None:
         vocab_size=VOCABULARY, n_embd=32, n_layer=2, n_head=2, n_positions=160, n_inner=48
     )
     make("gpt2", gpt2, "gpt-2", torch.float32, whole)
+    make("mistral", transformers.MistralConfig(**shape, sliding_window=40), "metaspace", bf16, whole)
+    make("phi3", transformers.Phi3Config(**shape, sliding_window=47), "legacy", bf16, whole)
+    long_rope = {
+        "rope_type": "longrope",
+        "rope_theta": 10000.0,
+        "partial_rotary_factor": 0.75,
+        "short_factor": [1.05, 1.3, 2.0],
+        "long_factor": [1.2, 3.0, 7.5],
+    }
+    phi3_long = transformers.Phi3Config(
+        **shape,
+        rope_parameters=long_rope,
+        original_max_position_embeddings=64,
+        sliding_window=100,
+        tie_word_embeddings=True,
+    )
+    make("phi3-long", phi3_long, "model-only", bf16, whole)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ Metadata keys_of(const std::string& name) {
   return open_model(data_path("checkpoints") / name, Need::kTokenizer).metadata;
 }
 
-TEST_CASE("ids are the tokenizers package's, for every pre-tokenizer") {
+TEST_CASE("ids are those of the tokenizers and sentencepiece packages, for every kind") {
   for (const std::string& name : kCheckpoints) {
     const Json expected = read_json(data_path("checkpoints") / name / "expected.json");
     const Metadata keys = keys_of(name);
@@ -80,7 +80,7 @@ TEST_CASE("a word of a million letters or spaces is encoded") {
 
 TEST_CASE("tokenizers that we could not reproduce are refused") {
   const std::vector<std::tuple<std::string, Value, std::string>> cases = {
-      {"tokenizer.ggml.model", Value::text("llama"), "of the kind 'llama'"},
+      {"tokenizer.ggml.model", Value::text("t5"), "of the kind 't5'"},
       {"tokenizer.ggml.pre", Value::text("tekken"), "'tekken'"},
       {"tokenizer.ggml.merges", Value::array(std::vector<std::string>{"no such"}),
        "the merge 'no such'"},

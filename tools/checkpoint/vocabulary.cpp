@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "tools/checkpoint/piece_vocabulary.h"
+#include "tools/checkpoint/tokenizer_json.h"
 #include "tools/text/text.h"
 #include "tools/tokenizer/tokenizer.h"
 
@@ -10,25 +12,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string type_of(const Json& step) { return value_or<std::string>(step, "type", ""); }
-
-// Normalizers, pre-tokenizers and post-processors are each nothing, one step or a Sequence.
-std::vector<const Json*> steps_of(const Json& stage, const std::string& list_key) {
-  if (stage.is_null()) return {};
-  if (type_of(stage) != "Sequence") return {&stage};
-  std::vector<const Json*> steps;
-  for (const Json& step : stage.at(list_key)) steps.push_back(&step);
-  return steps;
-}
-
 const PreTokenizerKind& identify_pre_tokenizer(const Json& tokenizer) {
   const auto steps = steps_of(member(tokenizer, "pre_tokenizer"), "pretokenizers");
-  const Json& model = tokenizer.at("model");
-  if (value_or<std::string>(model, "type", "BPE") != "BPE" || steps.empty() ||
-      type_of(*steps.back()) != "ByteLevel" ||
-      !value_or<std::string>(model, "continuing_subword_prefix", "").empty() ||
-      !value_or<std::string>(model, "end_of_word_suffix", "").empty()) {
-    fail("the tokenizer is not byte-level BPE, the only kind that tileq has");
+  if (!is_plain_bpe(tokenizer.at("model")) || steps.empty() ||
+      type_of(*steps.back()) != "ByteLevel") {
+    fail(
+        "the tokenizer is not byte-level BPE, nor BPE with byte fallback, which are all that tileq "
+        "has");
   }
   std::vector<std::string> patterns;
   for (const Json* step : steps) {
@@ -65,53 +55,43 @@ void import_splitting(const Json& tokenizer, Metadata& metadata) {
   }
 }
 
-// Embeddings are often padded beyond the vocabulary, and GGUF needs a token for each of their rows.
-std::vector<std::string> import_tokens(const Json& tokenizer, const Json& settings, int64_t rows,
-                                       Metadata& metadata) {
-  if (rows > kMaxVocabulary) {
-    fail("a vocabulary of ", rows, " is above the limit of ", kMaxVocabulary);
+bool is_sentence_piece(const Json& tokenizer) {
+  const Json& model = tokenizer.at("model");
+  const auto steps = steps_of(member(tokenizer, "pre_tokenizer"), "pretokenizers");
+  return is_plain_bpe(model) && value_or(model, "byte_fallback", false) &&
+         (steps.empty() || type_of(*steps.back()) != "ByteLevel");
+}
+
+void import_byte_level(const Json& tokenizer, const Json& settings, TokenList& list,
+                       Metadata& metadata) {
+  import_splitting(tokenizer, metadata);
+  if (value_or(settings, "add_prefix_space", false)) {
+    fail("add_prefix_space, in tokenizer_config.json, is not supported");
   }
-  std::vector<std::string> tokens;
-  for (int64_t id = 0; id < rows; ++id) tokens.push_back("[PAD" + std::to_string(id) + "]");
-  std::vector<int32_t> types(rows, kUnusedToken);
-  const auto define = [&](int64_t id, const std::string& text, TokenType type) {
-    if (id < 0 || id >= rows) {
-      fail("the token '", text, "' has the id ", id, ", but the model has only ", rows,
-           " embeddings");
-    }
-    tokens[id] = text;
-    types[id] = type;
-  };
-  const auto define_added = [&](int64_t id, const Json& token) {
-    const auto text = required<std::string>(token, "content");
-    for (const char* rule : {"lstrip", "rstrip", "single_word"}) {
-      if (value_or(token, rule, false)) {
-        fail("the added token '", text, "' has ", rule, " set, which is not supported");
-      }
-    }
-    define(id, text, value_or(token, "special", false) ? kControlToken : kUserToken);
-  };
   for (const auto& entry : tokenizer.at("model").at("vocab").items()) {
-    define(entry.value().get<int64_t>(), entry.key(), kNormalToken);
+    list.define(entry.value().get<int64_t>(), entry.key(), kNormalToken);
   }
+  metadata.set("tokenizer.ggml.merges", Value::array(merges_of(tokenizer.at("model"))));
+}
+
+// tokenizer.json has the last word, and added_tokens.json, the oldest of the three, only fills
+// gaps.
+void define_added_tokens(const Json& tokenizer, const Json& settings, const Json& old_list,
+                         TokenList& list) {
+  const auto is_free = [&](int64_t id) {
+    return id >= 0 && id < std::ssize(list.types) && list.types[id] == kUnusedToken;
+  };
   for (const Json& token : member(tokenizer, "added_tokens")) {
-    define_added(required<int64_t>(token, "id"), token);
+    list.define_added(required<int64_t>(token, "id"), token);
   }
   for (const auto& entry : member(settings, "added_tokens_decoder").items()) {
     const auto id = Json::parse(entry.key()).get<int64_t>();
-    if (id >= 0 && id < rows && types[id] == kUnusedToken) define_added(id, entry.value());
+    if (is_free(id) || tokenizer.is_null()) list.define_added(id, entry.value());
   }
-
-  std::vector<std::string> merges;
-  for (const Json& merge : tokenizer.at("model").at("merges")) {
-    merges.push_back(merge.is_string()
-                         ? merge.get<std::string>()
-                         : merge.at(0).get<std::string>() + " " + merge.at(1).get<std::string>());
+  for (const auto& entry : old_list.items()) {
+    const auto id = entry.value().get<int64_t>();
+    if (is_free(id)) list.define(id, entry.key(), kUserToken);
   }
-  metadata.set("tokenizer.ggml.tokens", Value::array(tokens));
-  metadata.set("tokenizer.ggml.token_type", Value::array(types));
-  metadata.set("tokenizer.ggml.merges", Value::array(merges));
-  return tokens;
 }
 
 // The token that the post-processor puts in front of a text, if any.
@@ -147,8 +127,9 @@ void import_special_tokens(const Json& tokenizer, const Json& settings, const Js
       metadata.set(concat("tokenizer.ggml.", gguf_role, "_token_id"), Value::u32(id));
     }
   }
-  metadata.set("tokenizer.ggml.add_bos_token",
-               Value::flag(!leading.empty() || value_or(settings, "add_bos_token", false)));
+  metadata.set(
+      "tokenizer.ggml.add_bos_token",
+      Value::flag(!leading.empty() || value_or(settings, "add_bos_token", tokenizer.is_null())));
 }
 
 // Not used here, but engines that chat need it. It is one text, or a list of named ones.
@@ -164,20 +145,36 @@ std::string chat_template(const Json& settings) {
 }  // namespace
 
 void import_vocabulary(const fs::path& folder, const Json& config, ModelData& model) {
-  const fs::path path = folder / "tokenizer.json";
+  const fs::path json_path = folder / "tokenizer.json";
+  const fs::path pieces_path = folder / "tokenizer.model";
+  const fs::path added_path = folder / "added_tokens.json";
   const fs::path settings_path = folder / "tokenizer_config.json";
   const fs::path template_path = folder / "chat_template.jinja";
-  model.files.insert(model.files.end(), {path, settings_path, template_path});
-  const Json tokenizer = read_json(path);
+  model.files.insert(model.files.end(),
+                     {json_path, pieces_path, added_path, settings_path, template_path});
+  const bool has_json = fs::exists(json_path);
+  if (!has_json && !fs::exists(pieces_path)) {
+    fail(folder.string(), ": it has neither tokenizer.json nor tokenizer.model");
+  }
+  const Json tokenizer = has_json ? read_json(json_path) : Json();
   const Json settings = fs::exists(settings_path) ? read_json(settings_path) : Json::object();
-  const int64_t rows = model.tensor("token_embd.weight").rows();
-  concerning_json(path, [&] {
-    import_splitting(tokenizer, model.metadata);
-    if (value_or(settings, "add_prefix_space", false)) {
-      fail("add_prefix_space, in tokenizer_config.json, is not supported");
+  const Json old_list = !has_json && fs::exists(added_path) ? read_json(added_path) : Json();
+  // Beside a byte-level tokenizer.json, a tokenizer.model is of another format.
+  const bool has_pieces =
+      !has_json || concerning_json(json_path, [&] { return is_sentence_piece(tokenizer); });
+  std::optional<PieceModel> pieces;
+  if (has_pieces && fs::exists(pieces_path)) pieces = read_piece_model(pieces_path);
+
+  concerning_json(has_json ? json_path : folder, [&] {
+    TokenList list(model.tensor("token_embd.weight").rows());
+    if (has_pieces) {
+      import_pieces(tokenizer, pieces, settings, list, model.metadata);
+    } else {
+      import_byte_level(tokenizer, settings, list, model.metadata);
     }
-    import_special_tokens(tokenizer, settings, config,
-                          import_tokens(tokenizer, settings, rows, model.metadata), model.metadata);
+    define_added_tokens(tokenizer, settings, old_list, list);
+    list.write(model.metadata);
+    import_special_tokens(tokenizer, settings, config, list.tokens, model.metadata);
   });
   const std::string chat =
       fs::exists(template_path)

@@ -63,7 +63,7 @@ void generate(const GenerateArguments& arguments) {
     if (tokenizer.ends_text(next)) break;
     position += std::ssize(tokens);
     tokens = {next};
-    pending += tokenizer.decode(next);
+    pending += tokenizer.decode(next, prompt.empty() && generated == 0);
     const size_t whole = whole_characters(pending);
     print_text(std::string_view(pending).substr(0, whole));
     pending.erase(0, whole);

@@ -17,19 +17,8 @@
 namespace tileq {
 namespace {
 
-struct Character {
-  int32_t code;  // Negative for a byte that starts no character.
-  size_t bytes;
-};
-
 const uint8_t* bytes_of(std::string_view text) {
   return reinterpret_cast<const uint8_t*>(text.data());
-}
-
-Character first_character(std::string_view text) {
-  int32_t code = -1;
-  const auto length = utf8proc_iterate(bytes_of(text), std::ssize(text), &code);
-  return length > 0 ? Character{code, static_cast<size_t>(length)} : Character{-1, 1};
 }
 
 bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }
@@ -66,6 +55,29 @@ void check_utf8(std::string_view text) {
     }
     i += character.bytes;
   }
+}
+
+Character first_character(std::string_view text) {
+  int32_t code = -1;
+  const auto length = utf8proc_iterate(bytes_of(text), std::ssize(text), &code);
+  return length > 0 ? Character{code, static_cast<size_t>(length)} : Character{-1, 1};
+}
+
+std::string to_utf8(int32_t code) {
+  uint8_t bytes[4];
+  return {bytes, bytes + utf8proc_encode_char(code, bytes)};
+}
+
+size_t leading_space(std::string_view text) {
+  size_t length = 0;
+  while (length < text.size()) {
+    const auto [code, bytes] = first_character(text.substr(length));
+    const utf8proc_category_t category = utf8proc_category(code);
+    const bool separates = category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP;
+    if (!separates && code != 0x85 && (code < '\t' || code > '\r')) break;
+    length += bytes;
+  }
+  return length;
 }
 
 std::string expand_escapes(std::string_view text) {

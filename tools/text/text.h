@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <string>
 #include <string_view>
@@ -11,6 +12,17 @@ std::string read_text(const std::filesystem::path& path);
 
 // Names the line and byte of the first fault.
 void check_utf8(std::string_view text);
+
+struct Character {
+  int32_t code;  // Negative for a byte that starts no character.
+  size_t bytes;
+};
+Character first_character(std::string_view text);
+
+std::string to_utf8(int32_t code);
+
+// How many bytes of Unicode's White_Space `text` starts with.
+size_t leading_space(std::string_view text);
 
 // Expands \n, \r, \t, \', \", \\ and \xHH, as llama-perplexity does.
 std::string expand_escapes(std::string_view text);

@@ -1,8 +1,5 @@
 #include "tools/tokenizer/bpe.h"
 
-#include <limits>
-#include <queue>
-
 #include "base/error.h"
 
 namespace tileq {
@@ -25,10 +22,6 @@ const std::array<std::string, 256>& byte_spellings() {
     return result;
   }();
   return spellings;
-}
-
-uint64_t pair_key(int32_t left, int32_t right) {
-  return uint64_t{static_cast<uint32_t>(left)} << 32 | static_cast<uint32_t>(right);
 }
 
 }  // namespace
@@ -60,24 +53,18 @@ Bpe::Bpe(const std::vector<std::string>& tokens, const std::vector<std::string>&
   };
   for (int byte = 0; byte < 256; ++byte) byte_ids_[byte] = id_of(byte_spellings()[byte]);
 
-  merges_.reserve(merges.size());
   for (size_t rank = 0; rank < merges.size(); ++rank) {
     const size_t space = merges[rank].find(' ', 1);
     if (space == std::string::npos) fail("the merge '", merges[rank], "' is not two tokens");
     const std::string left = merges[rank].substr(0, space);
     const std::string right = merges[rank].substr(space + 1);
-    const Merge merge{static_cast<int32_t>(rank), id_of(left + right)};
+    const MergeTable::Merge merge{static_cast<int32_t>(rank), id_of(left + right)};
     if (id_of(left) == kNone || id_of(right) == kNone || merge.result == kNone) {
       fail("the merge '", merges[rank], "' needs a token that is not in the vocabulary");
     }
-    merges_[pair_key(id_of(left), id_of(right))] = merge;
+    merges_.add(id_of(left), id_of(right), merge);
   }
   if (ignore_merges) whole_words_ = std::move(ids);
-}
-
-const Bpe::Merge* Bpe::find_merge(int32_t left, int32_t right) const {
-  const auto found = merges_.find(pair_key(left, right));
-  return found == merges_.end() ? nullptr : &found->second;
 }
 
 void Bpe::append_tokens(std::string_view word, std::vector<int32_t>& out) const {
@@ -85,50 +72,13 @@ void Bpe::append_tokens(std::string_view word, std::vector<int32_t>& out) const 
     const auto whole = whole_words_.find(spell_bytes(word));
     if (whole != whole_words_.end()) return out.push_back(whole->second);
   }
-  if (word.size() >= std::numeric_limits<int32_t>::max()) {
-    fail("a word of ", word.size(), " bytes is too long");
-  }
-
-  // A linked list, in which a merge keeps the left symbol and marks the right one as gone.
-  struct Symbol {
-    int32_t id;
-    int32_t previous;
-    int32_t next;
-  };
-  std::vector<Symbol> symbols;
+  std::vector<int32_t> symbols;
   for (const char byte : word) {
-    const auto place = static_cast<int32_t>(symbols.size());
     const int32_t id = byte_ids_[static_cast<uint8_t>(byte)];
-    if (id != kNone) symbols.push_back({id, place - 1, place + 1});
+    if (id != kNone) symbols.push_back(id);
   }
-  const auto count = static_cast<int32_t>(symbols.size());
-  const auto merge_at = [&](int32_t place) {
-    const bool has_pair = place >= 0 && symbols[place].next < count;
-    return has_pair ? find_merge(symbols[place].id, symbols[symbols[place].next].id) : nullptr;
-  };
-
-  using Candidate = std::pair<int32_t, int32_t>;  // Rank, then place.
-  std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> queue;
-  const auto consider = [&](int32_t place) {
-    if (const Merge* merge = merge_at(place)) queue.emplace(merge->rank, place);
-  };
-  for (int32_t place = 0; place < count; ++place) consider(place);
-  while (!queue.empty()) {
-    const auto [rank, place] = queue.top();
-    queue.pop();
-    const Merge* merge = merge_at(place);
-    if (merge == nullptr || merge->rank != rank) continue;  // One of the pair has changed since.
-    Symbol& left = symbols[place];
-    Symbol& right = symbols[left.next];
-    left = {merge->result, left.previous, right.next};
-    right.id = kNone;
-    if (left.next < count) symbols[left.next].previous = place;
-    consider(left.previous);
-    consider(place);
-  }
-  for (int32_t place = 0; place < count; place = symbols[place].next) {
-    out.push_back(symbols[place].id);
-  }
+  merges_.apply(symbols);
+  out.insert(out.end(), symbols.begin(), symbols.end());
 }
 
 }  // namespace tileq

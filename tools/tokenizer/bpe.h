@@ -8,6 +8,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "tools/tokenizer/merge_table.h"
+
 namespace tileq {
 
 // Vocabularies spell each byte as one visible character.
@@ -24,14 +26,8 @@ class Bpe {
   void append_tokens(std::string_view word, std::vector<int32_t>& out) const;
 
  private:
-  struct Merge {
-    int32_t rank;
-    int32_t result;
-  };
-  const Merge* find_merge(int32_t left, int32_t right) const;
-
   std::array<int32_t, 256> byte_ids_{};
-  std::unordered_map<uint64_t, Merge> merges_;
+  MergeTable merges_;
   std::unordered_map<std::string, int32_t> whole_words_;  // Empty unless merges are ignored.
 };
 

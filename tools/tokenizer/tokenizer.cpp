@@ -7,11 +7,7 @@
 namespace tileq {
 namespace {
 
-const PreTokenizerKind& kind_of(const Metadata& metadata) {
-  const std::string model = metadata.text("tokenizer.ggml.model");
-  if (model != "gpt2") {
-    fail("the tokenizer is of the kind '", model, "', but tileq has only byte-level BPE ('gpt2')");
-  }
+const PreTokenizerKind& pre_tokenizer_of(const Metadata& metadata) {
   if (metadata.find("tokenizer.ggml.pre") == nullptr) {
     fail(
         "the tokenizer does not say how to split text: tokenizer.ggml.pre is missing. Convert the "
@@ -25,25 +21,54 @@ const PreTokenizerKind& kind_of(const Metadata& metadata) {
        pre_tokenizer_names());
 }
 
+std::vector<int64_t> read_types(const Metadata& metadata, size_t count) {
+  std::vector<int64_t> types(count, kNormalToken);
+  if (metadata.find("tokenizer.ggml.token_type") != nullptr) {
+    types = metadata.integers("tokenizer.ggml.token_type", kMaxVocabulary);
+  }
+  if (types.size() != count) {
+    fail("the tokenizer has ", count, " tokens, but ", types.size(), " token types");
+  }
+  return types;
+}
+
 }  // namespace
 
-Tokenizer::Tokenizer(const Metadata& metadata) : Tokenizer(metadata, kind_of(metadata)) {}
+Tokenizer::Kind Tokenizer::read_kind(const Metadata& metadata) const {
+  const std::string model = metadata.text("tokenizer.ggml.model");
+  if (model == "gpt2") {
+    const PreTokenizerKind& kind = pre_tokenizer_of(metadata);
+    return ByteLevel{PreTokenizer(kind),
+                     Bpe(tokens_, metadata.texts("tokenizer.ggml.merges", kMaxVocabulary),
+                         metadata.flag(kIgnoreMergesKey, kind.ignore_merges)),
+                     metadata.flag(kNfcKey, kind.nfc), kind.add_bos};
+  }
+  if (model != "llama") {
+    fail("the tokenizer is of the kind '", model,
+         "', but tileq has only byte-level BPE ('gpt2') and SentencePiece BPE ('llama')");
+  }
+  if (metadata.flag("tokenizer.ggml.remove_extra_whitespaces", false)) {
+    fail("tokenizer.ggml.remove_extra_whitespaces is not supported");
+  }
+  const std::map<std::string, PrefixAfter> rules = {{"added", PrefixAfter::kAdded},
+                                                    {"control", PrefixAfter::kControl},
+                                                    {"none", PrefixAfter::kNone}};
+  const std::string rule = metadata.text(kPrefixAfterKey, "added");
+  if (!rules.contains(rule)) {
+    fail("key ", kPrefixAfterKey, ": it is '", rule, "', but must be added, control or none");
+  }
+  return Pieces{
+      SentencePiece(tokens_, types_, metadata.reals("tokenizer.ggml.scores", kMaxVocabulary)),
+      metadata.flag("tokenizer.ggml.add_space_prefix", true), rules.at(rule)};
+}
 
-Tokenizer::Tokenizer(const Metadata& metadata, const PreTokenizerKind& kind)
+Tokenizer::Tokenizer(const Metadata& metadata)
     : tokens_(metadata.texts("tokenizer.ggml.tokens", kMaxVocabulary)),
-      types_(tokens_.size(), kNormalToken),
-      pre_tokenizer_(kind),
-      bpe_(tokens_, metadata.texts("tokenizer.ggml.merges", kMaxVocabulary),
-           metadata.flag(kIgnoreMergesKey, kind.ignore_merges)),
-      nfc_(metadata.flag(kNfcKey, kind.nfc)),
-      add_bos_(metadata.flag("tokenizer.ggml.add_bos_token", kind.add_bos)) {
-  if (metadata.find("tokenizer.ggml.token_type") != nullptr) {
-    types_ = metadata.integers("tokenizer.ggml.token_type", kMaxVocabulary);
-  }
-  if (types_.size() != tokens_.size()) {
-    fail("the tokenizer has ", tokens_.size(), " tokens, but ", types_.size(), " token types");
-  }
-
+      types_(read_types(metadata, tokens_.size())),
+      kind_(read_kind(metadata)),
+      add_bos_(metadata.flag(
+          "tokenizer.ggml.add_bos_token",
+          std::holds_alternative<Pieces>(kind_) || std::get<ByteLevel>(kind_).add_bos)) {
   const auto special = [&](std::string_view role) -> std::optional<int32_t> {
     const std::string key = concat("tokenizer.ggml.", role, "_token_id");
     if (metadata.find(key) == nullptr) return {};
@@ -57,60 +82,112 @@ Tokenizer::Tokenizer(const Metadata& metadata, const PreTokenizerKind& kind)
   }
 
   for (int32_t id = 0; id < size(); ++id) {
-    if ((types_[id] != kControlToken && types_[id] != kUserToken) || tokens_[id].empty()) continue;
+    if ((!is_control(id) && types_[id] != kUserToken) || tokens_[id].empty()) continue;
     concerning(concat("token ", id), [&] { check_utf8(tokens_[id]); });
     added_.emplace(tokens_[id], id);
   }
+  read_rstrip(metadata);
+}
+
+void Tokenizer::read_rstrip(const Metadata& metadata) {
+  if (metadata.find(kRstripKey) != nullptr) {
+    const auto ids = metadata.integers(kRstripKey, kMaxVocabulary);
+    rstrip_.insert(ids.begin(), ids.end());
+  } else if (std::holds_alternative<Pieces>(kind_) &&
+             metadata.text("general.architecture", "") == "phi3") {
+    // Other converters drop the setting, so these are Phi-3's own.
+    for (const auto& [text, id] : added_) {
+      if (text != "<unk>" && text != "<s>" && text != "<|endoftext|>") rstrip_.insert(id);
+    }
+  }
+}
+
+bool Tokenizer::is_control(int32_t id) const {
+  return types_[id] == kControlToken || types_[id] == kUnknownToken;
+}
+
+// SentencePiece itself looks for its user-defined pieces only after it has marked the spaces.
+bool Tokenizer::lies_within_text(int32_t id) const {
+  const auto* pieces = std::get_if<Pieces>(&kind_);
+  return pieces != nullptr && pieces->prefix_after == PrefixAfter::kControl &&
+         types_[id] == kUserToken && !rstrip_.contains(id);
 }
 
 // The longest one that `text` starts with.
-std::optional<int32_t> Tokenizer::added_token_at(std::string_view text, bool parse_special) const {
+std::optional<int32_t> Tokenizer::added_token_at(std::string_view text,
+                                                 const Filter& wanted) const {
   std::optional<int32_t> longest;
   for (size_t length = 1; length <= text.size(); ++length) {
     const auto found = added_.lower_bound(text.substr(0, length));
     if (found == added_.end() || !found->first.starts_with(text.substr(0, length))) break;
-    if (found->first.size() == length && (parse_special || types_[found->second] == kUserToken)) {
-      longest = found->second;
-    }
+    if (found->first.size() == length && wanted(found->second)) longest = found->second;
   }
   return longest;
 }
 
-void Tokenizer::encode_plain(std::string_view text, std::vector<int32_t>& out) const {
-  if (text.empty()) return;
-  const std::string normalized = nfc_ ? to_nfc(text) : std::string();
-  pre_tokenizer_.split(nfc_ ? normalized : text,
-                       [&](std::string_view word) { bpe_.append_tokens(word, out); });
+// Appends the wanted added tokens, and hands on the text between them, where there is any.
+void Tokenizer::split_at_added(std::string_view text, const Filter& wanted, const OnPlain& on_plain,
+                               std::vector<int32_t>& out) const {
+  size_t done = 0;
+  for (size_t i = 0; i < text.size(); i = std::max(i + 1, done)) {
+    if (const auto added = added_token_at(text.substr(i), wanted)) {
+      if (i > done) on_plain(text.substr(done, i - done), done == 0);
+      out.push_back(*added);
+      done = i + tokens_[*added].size();
+      if (rstrip_.contains(*added)) done += leading_space(text.substr(done));
+    }
+  }
+  if (done < text.size()) on_plain(text.substr(done), done == 0);
+}
+
+void Tokenizer::encode_plain(std::string_view text, bool is_first,
+                             std::vector<int32_t>& out) const {
+  if (const auto* bytes = std::get_if<ByteLevel>(&kind_)) {
+    const std::string normalized = bytes->nfc ? to_nfc(text) : std::string();
+    return bytes->pre_tokenizer.split(bytes->nfc ? normalized : text, [&](std::string_view word) {
+      bytes->bpe.append_tokens(word, out);
+    });
+  }
+  const auto& pieces = std::get<Pieces>(kind_);
+  std::string marked = replace_all(text, " ", kSpaceMark);
+  if (pieces.space_prefix && (is_first || pieces.prefix_after != PrefixAfter::kNone)) {
+    marked.insert(0, kSpaceMark);
+  }
+  split_at_added(
+      marked, [&](int32_t id) { return lies_within_text(id); },
+      [&](std::string_view part, bool /*is_first*/) { pieces.model.append_tokens(part, out); },
+      out);
 }
 
 std::vector<int32_t> Tokenizer::encode(std::string_view text, const Options& options) const {
   check_utf8(text);
   std::vector<int32_t> ids;
   if (const auto first = added_bos(); first && options.add_bos) ids.push_back(*first);
-  size_t done = 0;
-  for (size_t i = 0; i < text.size(); i = std::max(i + 1, done)) {
-    if (const auto added = added_token_at(text.substr(i), options.parse_special)) {
-      encode_plain(text.substr(done, i - done), ids);
-      ids.push_back(*added);
-      done = i + tokens_[*added].size();
-    }
-  }
-  encode_plain(text.substr(done), ids);
+  split_at_added(
+      text,
+      [&](int32_t id) { return is_control(id) ? options.parse_special : !lies_within_text(id); },
+      [&](std::string_view plain, bool is_first) { encode_plain(plain, is_first, ids); }, ids);
   return ids;
 }
 
-// A file names one EOS, but a chat model may still write its base model's.
+// A file names one EOS, but a chat model may still write its base model's, or Phi-3's end of turn.
 bool Tokenizer::ends_text(int32_t id) const {
   if (id == eos_ || id == eot_) return true;
   return id >= 0 && id < size() &&
-         (tokens_[id] == "<|endoftext|>" || tokens_[id] == "<|end_of_text|>");
+         (tokens_[id] == "<|endoftext|>" || tokens_[id] == "<|end_of_text|>" ||
+          tokens_[id] == "<|end|>");
 }
 
-std::string Tokenizer::decode(int32_t id) const {
-  if (id < 0 || id >= size() || types_[id] == kControlToken || types_[id] == kUnusedToken) {
-    return {};
+std::string Tokenizer::decode(int32_t id, bool starts_text) const {
+  if (id < 0 || id >= size() || is_control(id) || types_[id] == kUnusedToken) return {};
+  std::string_view token = tokens_[id];
+  const auto* pieces = std::get_if<Pieces>(&kind_);
+  if (pieces == nullptr) return types_[id] == kUserToken ? tokens_[id] : unspell_bytes(token);
+  if (const auto byte = byte_of_piece(token)) return {static_cast<char>(*byte)};
+  if (starts_text && pieces->space_prefix && token.starts_with(kSpaceMark)) {
+    token.remove_prefix(std::string_view(kSpaceMark).size());
   }
-  return types_[id] == kUserToken ? tokens_[id] : unspell_bytes(tokens_[id]);
+  return replace_all(token, kSpaceMark, " ");
 }
 
 }  // namespace tileq

@@ -1,25 +1,30 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "ggml/metadata.h"
 #include "tools/tokenizer/bpe.h"
 #include "tools/tokenizer/pre_tokenizer.h"
+#include "tools/tokenizer/sentence_piece.h"
+#include "tools/tokenizer/token_type.h"
 
 namespace tileq {
-
-inline constexpr int64_t kMaxVocabulary = 1 << 22;
-
-// The values of tokenizer.ggml.token_type.
-enum TokenType : int32_t { kNormalToken = 1, kControlToken = 3, kUserToken = 4, kUnusedToken = 5 };
 
 // Written only where a checkpoint differs from what its pre-tokenizer's name implies.
 inline constexpr const char* kNfcKey = "tileq.tokenizer.nfc";
 inline constexpr const char* kIgnoreMergesKey = "tileq.tokenizer.ignore_merges";
+// The ids of the added tokens that swallow the white space after them.
+inline constexpr const char* kRstripKey = "tileq.tokenizer.rstrip_ids";
+// After which tokens SentencePiece's space prefix comes again: "added" (the default), "control" or
+// "none".
+inline constexpr const char* kPrefixAfterKey = "tileq.tokenizer.space_prefix_after";
 
 class Tokenizer {
  public:
@@ -33,8 +38,9 @@ class Tokenizer {
   // Refuses text that is not UTF-8.
   std::vector<int32_t> encode(std::string_view text, const Options& options) const;
 
-  // A token's bytes. They may be part of a character, and are none for control tokens.
-  std::string decode(int32_t id) const;
+  // A token's bytes. They may be part of a character, and are none for control tokens. The token
+  // that starts a text loses the space that encoding puts in front.
+  std::string decode(int32_t id, bool starts_text = false) const;
 
   int64_t size() const { return std::ssize(tokens_); }
   std::optional<int32_t> added_bos() const { return add_bos_ ? bos_ : std::nullopt; }
@@ -42,20 +48,40 @@ class Tokenizer {
   bool ends_text(int32_t id) const;
 
  private:
-  Tokenizer(const Metadata& metadata, const PreTokenizerKind& kind);
-  void encode_plain(std::string_view text, std::vector<int32_t>& out) const;
-  std::optional<int32_t> added_token_at(std::string_view text, bool parse_special) const;
+  struct ByteLevel {
+    PreTokenizer pre_tokenizer;
+    Bpe bpe;
+    bool nfc;
+    bool add_bos;  // Where the file does not say.
+  };
+  enum class PrefixAfter { kAdded, kControl, kNone };
+  struct Pieces {
+    SentencePiece model;
+    bool space_prefix;
+    PrefixAfter prefix_after;
+  };
+  using Kind = std::variant<ByteLevel, Pieces>;
+  using Filter = std::function<bool(int32_t id)>;
+  using OnPlain = std::function<void(std::string_view text, bool is_first)>;
+
+  Kind read_kind(const Metadata& metadata) const;
+  void read_rstrip(const Metadata& metadata);
+  bool is_control(int32_t id) const;
+  bool lies_within_text(int32_t id) const;
+  std::optional<int32_t> added_token_at(std::string_view text, const Filter& wanted) const;
+  void split_at_added(std::string_view text, const Filter& wanted, const OnPlain& on_plain,
+                      std::vector<int32_t>& out) const;
+  void encode_plain(std::string_view text, bool is_first, std::vector<int32_t>& out) const;
 
   std::vector<std::string> tokens_;
   std::vector<int64_t> types_;
-  PreTokenizer pre_tokenizer_;
-  Bpe bpe_;
-  bool nfc_;
+  Kind kind_;
   bool add_bos_;
   std::optional<int32_t> bos_;
   std::optional<int32_t> eos_;
   std::optional<int32_t> eot_;
   std::map<std::string, int32_t, std::less<>> added_;  // Tokens that are matched as plain text.
+  std::set<int64_t> rstrip_;
 };
 
 }  // namespace tileq

@@ -1,0 +1,154 @@
+#include "tools/checkpoint/piece_vocabulary.h"
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "tools/checkpoint/tokenizer_json.h"
+#include "tools/text/text.h"
+#include "tools/tokenizer/tokenizer.h"
+
+namespace tileq {
+namespace {
+
+struct Spacing {
+  bool prefix = false;
+  std::string prefix_after = "added";
+};
+
+// Spaces are marked by normalizers in the legacy spelling, and by Metaspace in the later one.
+Spacing parse_spacing(const Json& tokenizer) {
+  Spacing spacing;
+  bool marked = false;
+  for (const Json* step : steps_of(member(tokenizer, "normalizer"), "normalizers")) {
+    const std::string type = type_of(*step);
+    if (type == "Prepend" && member(*step, "prepend") == kSpaceMark && !spacing.prefix) {
+      spacing.prefix = true;
+    } else if (type == "Replace" && member(member(*step, "pattern"), "String") == " " &&
+               member(*step, "content") == kSpaceMark) {
+      marked = true;
+    } else {
+      fail("the tokenizer's ", type, " normalizer is not supported with these settings");
+    }
+  }
+  for (const Json* step : steps_of(member(tokenizer, "pre_tokenizer"), "pretokenizers")) {
+    const auto scheme = value_or<std::string>(*step, "prepend_scheme", "always");
+    if (type_of(*step) != "Metaspace" || member(*step, "replacement") != kSpaceMark ||
+        (scheme != "always" && scheme != "first" && scheme != "never")) {
+      fail("the pre-tokenizer's ", type_of(*step), " step is not supported with these settings");
+    }
+    if (value_or(*step, "split", true)) fail("Metaspace with 'split' is not supported");
+    marked = true;
+    if (!spacing.prefix && scheme != "never" && value_or(*step, "add_prefix_space", true)) {
+      spacing = {true, scheme == "first" ? "none" : "added"};
+    }
+  }
+  if (!marked) fail("the tokenizer falls back to bytes, but does not mark spaces as ", kSpaceMark);
+  return spacing;
+}
+
+std::unordered_set<int64_t> added_ids(const Json& tokenizer) {
+  std::unordered_set<int64_t> ids;
+  for (const Json& token : member(tokenizer, "added_tokens")) {
+    ids.insert(required<int64_t>(token, "id"));
+  }
+  return ids;
+}
+
+// When a vocabulary is extended, the old tokenizer.model is often left beside it.
+bool same_pieces(const Json& tokenizer, const PieceModel& model) {
+  const auto added = added_ids(tokenizer);
+  const Json& vocabulary = tokenizer.at("model").at("vocab");
+  for (const auto& entry : vocabulary.items()) {
+    const auto id = entry.value().get<int64_t>();
+    if (added.contains(id)) continue;
+    if (id < 0 || id >= std::ssize(model.pieces) || model.pieces[id].text != entry.key()) {
+      return false;
+    }
+  }
+  return vocabulary.size() >= model.pieces.size();
+}
+
+std::vector<float> define_from_model(const PieceModel& model, TokenList& list) {
+  std::vector<float> scores(list.tokens.size());
+  for (int64_t id = 0; id < std::ssize(model.pieces); ++id) {
+    list.define(id, model.pieces[id].text, model.pieces[id].type);
+    scores[id] = model.pieces[id].score;
+  }
+  return scores;
+}
+
+using PieceIds = std::unordered_map<std::string_view, int64_t>;
+
+// A score belongs to a piece, and so cannot allow one way of making it while it forbids another.
+void check_all_cuts_merge(const PieceIds& ids, const std::vector<std::string>& merges) {
+  const std::unordered_set<std::string_view> known(merges.begin(), merges.end());
+  for (const auto& entry : ids) {
+    for (const auto& [left, right] : cuts_of_piece(entry.first)) {
+      if (!ids.contains(left) || !ids.contains(right)) continue;
+      if (const std::string merge = std::string(left).append(" ").append(right);
+          !known.contains(merge)) {
+        fail("the merges are not SentencePiece's: '", merge, "' is missing");
+      }
+    }
+  }
+}
+
+// Each piece scores by the first merge that makes it.
+std::vector<float> scores_of_merges(const PieceIds& ids, std::vector<std::string> merges,
+                                    size_t count) {
+  if (std::ssize(merges) > kMaxVocabulary) fail("there are over ", kMaxVocabulary, " merges");
+  check_all_cuts_merge(ids, merges);
+  for (std::string& merge : merges) std::erase(merge, ' ');
+  // In Llama's and Mistral's models, runs of spaces tie for last place, which a list cannot show.
+  size_t last = merges.size();
+  while (last > 0 && replace_all(merges[last - 1], kSpaceMark, "").empty()) --last;
+  std::vector<float> scores(count);
+  for (size_t rank = merges.size(); rank-- > 0;) {
+    const auto found = ids.find(merges[rank]);
+    if (found != ids.end()) scores[found->second] = -1 - static_cast<float>(std::min(rank, last));
+  }
+  return scores;
+}
+
+std::vector<float> define_from_json(const Json& tokenizer, TokenList& list) {
+  const Json& model = tokenizer.at("model");
+  for (const auto& entry : model.at("vocab").items()) {
+    const bool is_unknown = member(model, "unk_token") == entry.key();
+    const TokenType plain = byte_of_piece(entry.key()) ? kByteToken : kNormalToken;
+    list.define(entry.value().get<int64_t>(), entry.key(), is_unknown ? kUnknownToken : plain);
+  }
+  const auto added = added_ids(tokenizer);
+  PieceIds ids;
+  for (int64_t id = 0; id < std::ssize(list.tokens); ++id) {
+    if (list.types[id] == kNormalToken && !added.contains(id)) ids.emplace(list.tokens[id], id);
+  }
+  return scores_of_merges(ids, merges_of(model), list.tokens.size());
+}
+
+}  // namespace
+
+void import_pieces(const Json& tokenizer, const std::optional<PieceModel>& model,
+                   const Json& settings, TokenList& list, Metadata& metadata) {
+  Spacing spacing;
+  if (!tokenizer.is_null()) {
+    if (value_or(tokenizer.at("model"), "ignore_merges", false)) {
+      fail("ignore_merges is not supported together with byte_fallback");
+    }
+    spacing = parse_spacing(tokenizer);
+  } else if (model) {
+    spacing = {model->space_prefix, value_or(settings, "legacy", true) ? "control" : "none"};
+  }
+  const std::vector<float> scores = model && (tokenizer.is_null() || same_pieces(tokenizer, *model))
+                                        ? define_from_model(*model, list)
+                                        : define_from_json(tokenizer, list);
+  metadata.set("tokenizer.ggml.model", Value::text("llama"));
+  metadata.set("tokenizer.ggml.pre", Value::text("default"));
+  metadata.set("tokenizer.ggml.scores", Value::array(scores));
+  metadata.set("tokenizer.ggml.add_space_prefix",
+               Value::flag(spacing.prefix && value_or(settings, "add_prefix_space", true)));
+  if (spacing.prefix_after != "added") {
+    metadata.set(kPrefixAfterKey, Value::text(spacing.prefix_after));
+  }
+}
+
+}  // namespace tileq
