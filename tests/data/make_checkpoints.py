@@ -194,7 +194,9 @@ def make(
     }
     if name == "phi3-long":
         edge = config.original_max_position_embeddings
-        expected["prefixes"] = [{"length": n, "logits": last_logits(n, 1)} for n in (edge, edge + 1)]
+        expected["prefixes"] = [
+            {"length": n, "logits": last_logits(n, 1)} for n in (edge, edge + 1)
+        ]
     (folder / "expected.json").write_text(json.dumps(expected, separators=(",", ":")) + "\n")
 
 
@@ -229,7 +231,9 @@ def main() -> None:
         vocab_size=VOCABULARY, n_embd=32, n_layer=2, n_head=2, n_positions=160, n_inner=48
     )
     make("gpt2", gpt2, "gpt-2", torch.float32, whole)
-    make("mistral", transformers.MistralConfig(**shape, sliding_window=40), "metaspace", bf16, whole)
+    make(
+        "mistral", transformers.MistralConfig(**shape, sliding_window=40), "metaspace", bf16, whole
+    )
     make("phi3", transformers.Phi3Config(**shape, sliding_window=47), "legacy", bf16, whole)
     long_rope = {
         "rope_type": "longrope",
