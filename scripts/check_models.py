@@ -6,8 +6,6 @@ Needs the packages in scripts/requirements.txt and a built tileq. Exits with 1 i
 
 import argparse
 import math
-import os
-import re
 import sys
 import tempfile
 from pathlib import Path
@@ -16,37 +14,24 @@ import gguf
 import numpy as np
 import torch
 import transformers
-from programs import TILEQ, number_in, print_headings, print_row, run
+from checking import THREADS, Report, perplexity, reference_perplexity
+from programs import TILEQ, run
 from tokenizers import Tokenizer
 
-CONTEXT = 512
 FLOAT_CHUNKS = 4  # Float arithmetic agrees token by token, so a few are enough.
-THREADS = len(os.sched_getaffinity(0))
-ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 
 
-class Checks:
+class Checks(Report):
     def __init__(self, folder: Path, text: Path, chunks: int, work: Path) -> None:
+        super().__init__(folder.name)
         self.folder, self.text, self.chunks = folder, text, chunks
         self.base, self.quant, self.dump = work / "base.gguf", work / "quant.gguf", work / "dump"
-        self.failed = False
         run(TILEQ, "convert", folder, self.base)
         if any(t.tensor_type.name == "F32" for t in gguf.GGUFReader(self.base).tensors[:1]):
             run(TILEQ, "convert", folder, self.base, "--outtype", "f16")
 
-    def report(self, check: str, ours: object, theirs: object, passed: bool) -> None:
-        print_row(self.folder.name, check, ours, theirs, "ok" if passed else "FAILED")
-        self.failed |= not passed
-
-    def report_close(self, check: str, ours: float, theirs: float, limit: float) -> None:
-        difference = ours / theirs - 1
-        self.report(
-            check, f"{ours:.4f} ({difference:+.3%})", f"{theirs:.4f}", abs(difference) <= limit
-        )
-
     def perplexity(self, model: Path, chunks: int, *program: object) -> float:
-        flags = ("-m", model, "-f", self.text, "-c", CONTEXT, "--chunks", chunks, "-t", THREADS)
-        return number_in(r"Final estimate: PPL(?: over .*?)? =", *program, *flags)
+        return perplexity(model, self.text, chunks, *program)
 
     def token_ids(self) -> None:
         tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
@@ -56,21 +41,8 @@ class Checks:
         self.report("token ids, tokenizers", len(ours), len(theirs), ours == theirs)
 
     def against_transformers(self) -> None:
-        tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
-        tokenizer.encode_special_tokens = True
-        text = self.text.read_bytes().decode("utf-8-sig").removesuffix("\n")
-        ids = tokenizer.encode(re.sub(r"\\([nrt'\"\\])", lambda m: ESCAPES[m[1]], text)).ids
-        bos = tokenizer.encode("").ids
         model = transformers.AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
-        losses = []
-        for first in range(0, FLOAT_CHUNKS * CONTEXT, CONTEXT):
-            chunk = torch.tensor(bos + ids[first + len(bos) : first + CONTEXT])
-            with torch.no_grad():
-                logits = model(chunk[None]).logits[0, CONTEXT // 2 : -1]
-            losses.append(
-                float(torch.nn.functional.cross_entropy(logits, chunk[CONTEXT // 2 + 1 :]))
-            )
-        theirs = math.exp(sum(losses) / len(losses))
+        theirs = reference_perplexity(model, self.folder, self.text, FLOAT_CHUNKS)
         ours = self.perplexity(self.base, FLOAT_CHUNKS, TILEQ, "perplexity")
         self.report_close("16-bit perplexity, transformers", ours, theirs, 0.001)
 
@@ -127,7 +99,7 @@ def main() -> int:
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
 
-    print_headings("model", "check, reference", "tileq", "reference", "result")
+    Report.print_headings()
     failed = False
     for folder in arguments.folders:
         with tempfile.TemporaryDirectory() as work:

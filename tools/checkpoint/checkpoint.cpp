@@ -8,6 +8,7 @@
 #include "base/arithmetic.h"
 #include "ggml/gguf.h"
 #include "tools/checkpoint/config.h"
+#include "tools/checkpoint/fused_gates.h"
 #include "tools/checkpoint/quantized.h"
 #include "tools/checkpoint/safetensors.h"
 #include "tools/checkpoint/vocabulary.h"
@@ -31,6 +32,7 @@ constexpr Module kModules[] = {
 };
 constexpr Module kLayerModules[] = {
     {"input_layernorm", "attn_norm"},
+    {"self_attn.qkv_proj", "attn_qkv"},
     {"self_attn.q_proj", "attn_q"},
     {"self_attn.k_proj", "attn_k"},
     {"self_attn.v_proj", "attn_v"},
@@ -40,6 +42,7 @@ constexpr Module kLayerModules[] = {
     {"post_attention_layernorm", "ffn_norm"},
     {"mlp.gate_proj", "ffn_gate"},
     {"mlp.up_proj", "ffn_up"},
+    {"mlp.gate_up_proj", "ffn_up"},
     {"mlp.down_proj", "ffn_down"},
     {"ln_1", "attn_norm"},
     {"attn.c_attn", "attn_qkv", true},
@@ -218,9 +221,8 @@ std::map<Place, Tensor> place_tensors(const Safetensors& source,
 
 void import_tensors(std::map<Place, Tensor> tensors, const Config& config, Need need,
                     ModelData& model) {
-  if (!config.rope_divisors.empty()) {
-    model.add(tensor_in_memory("rope_freqs.weight", {std::ssize(config.rope_divisors)},
-                               config.rope_divisors));
+  for (const auto& [name, divisors] : config.rope_divisors) {
+    model.add(tensor_in_memory(name, {std::ssize(divisors)}, divisors));
   }
   for (auto& entry : tensors) {
     // Like transformers, keep an output matrix that differs, whatever the config says.
@@ -273,6 +275,7 @@ ModelData import_checkpoint(const fs::path& folder, Need need) {
     }
     build_model_graph(model);  // Checks the tensors against the config.
   });
+  if (need == Need::kWholeFile && config.shape.architecture->fused_gate) model = fuse_gates(model);
   if (need >= Need::kTokenizer) import_vocabulary(folder, json, model);
   return model;
 }
