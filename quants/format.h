@@ -85,6 +85,7 @@ struct Coding {
   bool has_zeros = false;  // They may differ from zero_code.
   std::span<const float> exact_table{};  // `table` is this times table_unit, rounded.
   float table_unit = 1;
+  float narrow_table_unit = 1;  // For kernels that want levels within +-63.
 
   constexpr int last_code() const { return (1 << code_bits) - 1; }
   constexpr int level(int code) const { return table.empty() ? code - zero_code : table[code]; }

@@ -47,12 +47,11 @@ def produce(kind: str, source: Path, out: Path) -> producers.Weights:
 
 
 def load_in_transformers(kind: str, folder: Path) -> Any:
+    if kind != "NF4":
+        return producers.load_gptq(folder)
     load = transformers.AutoModelForCausalLM.from_pretrained
-    if kind == "NF4":
-        # Out of training mode, bitsandbytes rounds scales and activations to BF16 on some CPUs.
-        return load(folder, device_map="cpu", dtype=torch.float32).train()
-    plain_kernel = transformers.GPTQConfig(bits=int(kind[-1]), backend="gptq_torch")
-    return load(folder, device_map="cpu", dtype=torch.float16, quantization_config=plain_kernel)
+    # Out of training mode, bitsandbytes rounds scales and activations to BF16 on some CPUs.
+    return load(folder, device_map="cpu", dtype=torch.float32).train()
 
 
 def count_equal(weights: producers.Weights, config: Any, model: Path, dump: Path) -> int:

@@ -26,13 +26,18 @@ def copy_tokenizer(source: Path, out: Path) -> None:
             shutil.copyfile(source / name, out / name)
 
 
-def decoded_by_gptqmodel(folder: Path) -> Weights:
-    from gptqmodel import GPTQModel
+def load_gptq(folder: Path) -> Any:
+    """Through transformers, with GPTQModel's plain PyTorch layers."""
+    plain = transformers.GPTQConfig(bits=4, backend="gptq_torch")  # The folder's bits prevail.
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, device_map="cpu", dtype=torch.float16, quantization_config=plain
+    )
 
-    model = GPTQModel.load(str(folder), backend="gptq_torch", device="cpu", dtype=torch.float16)
+
+def decoded_gptq(model: Any) -> Weights:
     return {
         name: module.dequantize_weight().T.contiguous()
-        for name, module in model.model.named_modules()
+        for name, module in model.named_modules()
         if hasattr(module, "qweight")
     }
 
@@ -47,7 +52,8 @@ def gptqmodel(
     model.quantize([{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in calibration])
     model.save(str(out))
     copy_tokenizer(source, out)
-    return decoded_by_gptqmodel(out)
+    saved = GPTQModel.load(str(out), backend="gptq_torch", device="cpu", dtype=torch.float16)
+    return decoded_gptq(saved.model)
 
 
 def auto_round(source: Path, out: Path, layout: str, settings: Mapping[str, Any]) -> Weights:
@@ -66,7 +72,7 @@ def auto_round(source: Path, out: Path, layout: str, settings: Mapping[str, Any]
     shutil.move(next(work.rglob("config.json")).parent, out)
     shutil.rmtree(work, ignore_errors=True)
     copy_tokenizer(source, out)
-    return decoded_awq(out) if layout.endswith("awq") else decoded_by_gptqmodel(out)
+    return decoded_awq(out) if layout.endswith("awq") else decoded_gptq(load_gptq(out))
 
 
 def decoded_awq(folder: Path) -> Weights:

@@ -14,7 +14,7 @@ struct ActivationSpec {
   int chain_weights = 0;  // 8 to scale_weights.
   int offset = 0;         // Levels::offset of the weights.
   bool guarded = false;   // See needs_guard.
-  bool with_sums = false;
+  int sum_weights = 0;    // How many share a minimum, if there are any.
 
   bool operator==(const ActivationSpec&) const = default;
 };
@@ -26,7 +26,8 @@ struct alignas(64) ActivationSpan {
   // What each chain's sum starts from, to cancel the weights' offset: -offset * (sum of its
   // values). Where sums are split, it is two 16-bit halves, like them.
   std::array<int32_t, kSpanWeights / 8> starts;
-  std::array<float, kSpanUnits> sums;  // Of each unit, scaled. Minimums multiply these.
+  std::array<float, kSpanUnits>
+      sums;  // Scaled, at the first unit of each minimum, and otherwise 0.
 };
 
 // AVX2 sums a chain in two 16-bit halves, each of which takes half of its products. Narrow levels
@@ -36,8 +37,10 @@ constexpr bool needs_guard(const PanelLayout& layout, int chain_weights) {
   return chain_weights / 2 * layout.largest_level * 127 > 32767;
 }
 
-// The direct kernel's chain: a whole group where that is safe.
+// The direct kernel's chain: a whole group where that is safe. Real levels have to be rounded
+// anyway, and with split sums they are rounded to 7 bits, so that a guard can make it safe.
 constexpr int direct_chain_weights(const PanelLayout& layout, bool split_sums) {
+  if (layout.has_real_levels()) return kUnitWeights;
   if (!split_sums || !needs_guard(layout, layout.group_weights)) return layout.group_weights;
   return needs_guard(layout, 16) ? 8 : 16;
 }

@@ -95,7 +95,7 @@ class CpuBackend final : public Backend {
 std::shared_ptr<const Matrix> Builder::matrix(const Tensor& tensor) {
   std::shared_ptr<const Matrix>& held = matrices[&tensor];
   if (!held) {
-    held = std::make_shared<const Matrix>(tensor, options.threads);
+    held = std::make_shared<const Matrix>(tensor, options.isa, options.threads);
     memory.weights += held->bytes();
   }
   return held;

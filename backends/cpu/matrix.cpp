@@ -6,7 +6,7 @@
 
 namespace tileq::cpu {
 
-Matrix::Matrix(const Tensor& tensor, int threads)
+Matrix::Matrix(const Tensor& tensor, Isa isa, int threads)
     : format_(*tensor.format),
       rows_(tensor.rows()),
       columns_(tensor.columns()),
@@ -15,7 +15,7 @@ Matrix::Matrix(const Tensor& tensor, int threads)
               ? PanelLayout::of(format_.coding).panel_bytes(columns_, Runs(format_.coding).bytes)
               : kPanelRows * tensor.row_bytes()),
       memory_(blocks() * kBlockPanels * panel_bytes_),
-      levels_(format_.coding) {
+      levels_(format_.coding, isa) {
   const int64_t piece = round_up(tensor.rows_per_piece(), kBlockRows);
   parallel_for(threads, ceil_div(rows_, piece), [&](int64_t i) {
     const int64_t first = i * piece;

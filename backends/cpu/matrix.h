@@ -18,7 +18,7 @@ inline constexpr int kBlockRows = kBlockPanels * kPanelRows;
 class Matrix {
  public:
   // Refuses weights that are not finite.
-  Matrix(const Tensor& tensor, int threads);
+  Matrix(const Tensor& tensor, Isa isa, int threads);
 
   const Format& format() const { return format_; }
   const Levels& levels() const { return levels_; }

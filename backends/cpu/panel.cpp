@@ -1,5 +1,7 @@
 #include "backends/cpu/panel.h"
 
+#include <cmath>
+
 #include "quants/decode.h"
 #include "quants/encode.h"
 
@@ -44,9 +46,16 @@ Runs::Runs(const Coding& coding) {
   bytes = at(kSpanUnits);
 }
 
-Levels::Levels(const Coding& source) : offset(offset_of(source)), coding(source), runs(source) {
+Levels::Levels(const Coding& source, Isa isa)
+    : offset(offset_of(source)),
+      unit(isa == Isa::kAvx2 ? source.narrow_table_unit : source.table_unit),
+      coding(source),
+      runs(source) {
   for (int i = 0; i < std::ssize(table); ++i) {
-    table[i] = static_cast<uint8_t>(coding.level(i & coding.last_code()) + offset);
+    const int code = i & coding.last_code();
+    const int64_t level = coding.exact_table.empty() ? coding.level(code)
+                                                     : std::lround(coding.exact_table[code] * unit);
+    table[i] = static_cast<uint8_t>(level + offset);
   }
 }
 

@@ -18,6 +18,7 @@
 #include <bit>
 #include <cstdint>
 
+#include "base/cpu.h"
 #include "quants/format.h"
 
 namespace tileq::cpu {
@@ -51,6 +52,7 @@ struct PanelLayout {
 
   constexpr bool has_integer_scales() const { return tileq::has_integer_scales(scale_kind); }
   constexpr bool has_runs() const { return scale_kind == ScaleKind::kFloatPerGroup; }
+  constexpr bool has_real_levels() const { return has_runs() && has_table; }
   constexpr int groups() const { return kSpanWeights / group_weights; }
   constexpr int low_bits() const {
     return static_cast<int>(std::bit_floor(static_cast<unsigned>(code_bits)));
@@ -106,7 +108,7 @@ struct Runs {
 // instructions take. Without a table, that is the code itself, and zero points are left to the
 // kernels.
 struct Levels {
-  explicit Levels(const Coding& source);
+  Levels(const Coding& source, Isa isa);
   static int offset_of(const Coding& source) {
     if (!source.table.empty()) return 128;
     // So that a tile can add offset - zero point to a code, and stay positive.
@@ -115,6 +117,7 @@ struct Levels {
 
   alignas(64) std::array<uint8_t, 64> table{};  // Repeated to fill it.
   int offset;
+  float unit;  // What real levels were multiplied by, or 1. See direct_chain_weights.
   Coding coding;
   Runs runs;
 };

@@ -21,16 +21,17 @@ Plan choose_plan(const Format& format, Isa isa, Precision precision, int64_t tok
 
   const bool split_sums = isa == Isa::kAvx2;
   const int offset = Levels::offset_of(format.coding);
-  if (wanted == Method::kDirect || !can_fold(layout)) {
+  if (wanted == Method::kDirect || !can_fold(layout, split_sums)) {
     const int chain = direct_chain_weights(layout, split_sums);
+    const int sum_weights = format.coding.has_zeros ? format.coding.scale_weights
+                            : layout.has_minimums   ? kUnitWeights
+                                                    : 0;
     return {Method::kDirect,
-            {kUnitWeights, chain, offset, split_sums && needs_guard(layout, chain),
-             layout.has_minimums || format.coding.has_zeros}};
+            {kUnitWeights, chain, offset, split_sums && needs_guard(layout, chain), sum_weights}};
   }
-  if (layout.has_runs()) {
+  if (copies_runs(layout)) {
     const int piece = run_piece_weights(format.coding);
-    const int chain = split_sums ? kSplitTileChain : piece;
-    return {Method::kFolded, {piece, chain, offset, split_sums && needs_guard(layout, chain)}};
+    return {Method::kFolded, {piece, piece, offset}};
   }
   if (split_sums) {
     return {

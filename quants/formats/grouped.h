@@ -10,8 +10,8 @@ namespace tileq::formats {
 
 // bitsandbytes' levels, which no int8 holds. Integer kernels take them times `unit`, rounded.
 struct RealLevels {
-  constexpr RealLevels(const std::array<float, 16>& levels, float to_integers)
-      : exact(levels), unit(to_integers) {
+  constexpr RealLevels(const std::array<float, 16>& levels, float to_8_bits, float to_7_bits)
+      : exact(levels), unit(to_8_bits), narrow_unit(to_7_bits) {
     for (size_t i = 0; i < exact.size(); ++i) {
       rounded[i] = static_cast<int8_t>(exact[i] * unit + (exact[i] < 0 ? -0.5F : 0.5F));
     }
@@ -19,22 +19,23 @@ struct RealLevels {
 
   std::array<float, 16> exact;
   float unit;
+  float narrow_unit;
   std::array<int8_t, 16> rounded{};
 };
 
-// On Gaussian weights, a unit of 124 costs 0.48% and one of 127 would cost 0.59%.
+// The units that fit best: on Gaussian weights they cost 0.48% and 0.96%.
 inline constexpr RealLevels kNf4({-1.0F, -0.6961928009986877F, -0.5250730514526367F,
                                   -0.39491748809814453F, -0.28444138169288635F,
                                   -0.18477343022823334F, -0.09105003625154495F, 0.0F,
                                   0.07958029955625534F, 0.16093020141124725F, 0.24611230194568634F,
                                   0.33791524171829224F, 0.44070982933044434F, 0.5626170039176941F,
                                   0.7229568362236023F, 1.0F},
-                                 124);
+                                 124, 63.25F);
 // All but the smallest are twelfths.
 inline constexpr RealLevels kFp4({0.0F, 1.0F / 192, 2.0F / 3, 1.0F, 1.0F / 3, 0.5F, 1.0F / 6, 0.25F,
                                   0.0F, -1.0F / 192, -2.0F / 3, -1.0F, -1.0F / 3, -0.5F, -1.0F / 6,
                                   -0.25F},
-                                 120);
+                                 120, 60);
 
 inline constexpr std::array kCodebookBits = {2, 3, 4, 8, 4, 4};
 inline constexpr std::array kScaleTypes = {Element::kFloat16, Element::kBfloat16,
@@ -61,6 +62,7 @@ constexpr Coding grouped_coding(const Grouping& grouping) {
     coding.table = levels.rounded;
     coding.exact_table = levels.exact;
     coding.table_unit = levels.unit;
+    coding.narrow_table_unit = levels.narrow_unit;
   } else {
     coding.zero_code = 1 << (coding.code_bits - 1);
   }

@@ -58,7 +58,7 @@ double reach(const Tensor& matrix, int64_t row, int64_t first, int count) {
 // What rounding can cost at worst. An activation is off by half a step, and a step is at most 1/127
 // of its span's largest, or 1/31 under AVX2's guard. A folded weight is off by half of 1/127 of its
 // span's reach. Making fp16 of a weight rounds twice, and of an activation once. A level of NF4 or
-// FP4 is off by half of 1/120 as an int8, and is rounded once more as fp16.
+// FP4 is off by half of 1/120 as an int8, or of 1/60 on AVX2, and is rounded once more as fp16.
 void check_within_bound(const Tensor& matrix, Method wanted, std::span<const float> x) {
   const Method method = method_used(*matrix.format, wanted);
   const int64_t columns = matrix.columns();
@@ -67,11 +67,10 @@ void check_within_bound(const Tensor& matrix, Method wanted, std::span<const flo
   const bool guarded = !subject_device() && default_isa() == Isa::kAvx2;
   const double x_error = method == Method::kFloat ? half_rounding() : 0.5 / (guarded ? 31 : 127);
   const bool real_levels = !matrix.format->coding.exact_table.empty();
-  const double w_error = method == Method::kFolded
-                             ? 0.52 / 127 + (real_levels ? 2 * half_rounding() : 0)
-                         : method == Method::kFloat ? (real_levels ? 3 : 2) * half_rounding()
-                         : real_levels              ? 0.5 / 120
-                                                    : 0;
+  const double w_error = method == Method::kFloat
+                             ? (real_levels ? 3 : 2) * half_rounding()
+                             : (method == Method::kFolded ? 0.52 / 127 : 0) +
+                                   (real_levels ? 0.5 / (guarded ? 60 : 120) : 0);
   for (int64_t i = 0; i < std::ssize(result); ++i) {
     const int64_t row = i % matrix.rows();
     double product = 0;
@@ -206,6 +205,10 @@ TEST_CASE("integer sums are exact with the outermost codes and scales, at +127 a
         CAPTURE(std::string(format->name));
         std::vector<float> expected(4 * tokens);
         for (int i = 0; i < 4 * tokens; ++i) expected[i] = matrix.decode(i % 4, 1)[0] * 256 * value;
+        // NF4's outermost levels are 63 / 63.25 on AVX2.
+        const bool narrow =
+            !subject_device() && default_isa() == Isa::kAvx2 && format->name.starts_with("NF4");
+        for (float& each : expected) each *= narrow ? 63 / 63.25F : 1;
         CHECK(relative_difference(multiply(matrix, Method::kDirect, x), expected) < 1e-6);
         check_within_bound(matrix, Method::kFolded, x);
       }

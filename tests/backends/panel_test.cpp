@@ -23,7 +23,7 @@ TEST_CASE("repacking loses nothing, and adds at most 4%") {
     const Format& format = *each;
     CAPTURE(std::string(format.name));
     const Tensor tensor = random_bits(format, ragged_columns(format), 128, 1);
-    const Matrix matrix(tensor, 2);
+    const Matrix matrix(tensor, default_isa(), 2);
     // A scale is repeated for each span, or for each unit if its group is no power of two.
     const bool repeats = format.is_grouped() && format.block_weights > format.coding.scale_weights;
     CHECK(static_cast<double>(matrix.bytes()) <=
@@ -41,7 +41,7 @@ TEST_CASE("unpackers give exactly the decoded weights") {
     CAPTURE(std::string(format->name));
     const Tensor tensor = random_bits(*format, ragged_columns(*format), kPanelRows, 2);
     const std::vector<float> expected = tensor.decode(0, kPanelRows);
-    const Matrix matrix(tensor, 1);
+    const Matrix matrix(tensor, default_isa(), 1);
     const Unpackers unpackers =
         kernels_for(default_isa()).unpackers(PanelLayout::of(format->coding));
     std::vector<float> floats(tensor.columns() * kBlockRows);
@@ -89,7 +89,8 @@ TEST_CASE("the plan folds for many tokens, for the formats that bear it") {
   CHECK(method("Q8_0", Precision::kFast, 512) == Method::kDirect);
   CHECK(method("Q4_0", Precision::kFast, 512) == Method::kDirect);
   CHECK(method("Q3_K", Precision::kFast, 512) == Method::kFolded);
-  CHECK(method("GPTQ4_G128", Precision::kFast, 512) == Method::kFolded);
+  CHECK((method("GPTQ4_G128", Precision::kFast, 512) == Method::kFolded) ==
+        (default_isa() != Isa::kAvx2));
   CHECK(method("GPTQ4_G32", Precision::kFast, 512) == Method::kDirect);
   CHECK(method("F16", Precision::kFast, 512) == Method::kFloat);
 }

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 import transformers
 import xxhash
+from safetensors.torch import load_file
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parents[1] / "scripts"))
@@ -112,6 +113,11 @@ def make(name):
         model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
         producers.copy_tokenizer(HERE / "checkpoints" / "llama", source)
         weights = produce(source, out)
+        # auto-round rounds the other tensors to BF16.
+        saved = load_file(out / "model.safetensors")
+        others = {key: saved[key] for key in model.state_dict().keys() & saved.keys()}
+        quantized = {f"{module}.weight" for module in weights}
+        model.load_state_dict({k: v for k, v in others.items() if k not in quantized}, strict=False)
         for file in KEPT:
             if (out / file).exists():
                 shutil.copyfile(out / file, folder / file)

@@ -72,7 +72,7 @@ void multiply_direct(const Panel& panel, int64_t first, int64_t end, const Activ
       }
       TILEQ_UNROLL
       for (int t = 0; t < kTokens; ++t) span_sums[t] *= weights.scale();
-      for (int unit = 0; weights.has_minimums() && unit < units; ++unit) {
+      for (int unit = 0; weights.has_minimums() && unit < units; unit += weights.minimum_units()) {
         const auto negated = -weights.minimum(unit);
         TILEQ_UNROLL
         for (int t = 0; t < kTokens; ++t) {

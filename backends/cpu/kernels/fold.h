@@ -14,24 +14,17 @@ TILEQ_INLINE typename S::Floats ratio_or_zero(float numerator, typename S::Float
 // A piece lies within one run, so nothing is rounded.
 template <class S, PanelLayout kLayout>
 void copy_runs(const Panel& panel, int64_t first, int index, Tile& tile) {
-  constexpr int kUnitChains = kUnitWeights / kSplitTileChain;
   const int piece_units = run_piece_weights(panel.levels->coding) / kUnitWeights;
-  for (int64_t row = 0; row < kPanelRows; row += S::kLanes) {
-    const Unpacker<S, kLayout> weights(panel, first, static_cast<int>(row));
-    for (int unit = 0, piece = 0; unit < weights.units(); ++piece) {
-      S::store(&tile.scales[piece][index][row], weights.scale() * weights.group_scale(unit));
-      const auto to_level = -weights.zero_less_offset(unit) * 0x01010101;
-      for (const int end = std::min(unit + piece_units, weights.units()); unit < end; ++unit) {
-        if (row == 0) weights.prefetch(unit, kLayout.span_bytes() + panel.levels->runs.bytes);
-        TILEQ_UNROLL
-        for (int step = 0; step < kUnitSteps; ++step) {
-          S::store_ints(&tile.values[index][unit * kUnitSteps + step][row * kStepWeights],
-                        S::add_bytes(weights.values(unit, step), to_level));
-        }
-        for (int chain = 0; S::kSplitSums && chain < kUnitChains; ++chain) {
-          S::store_ints(&tile.multipliers[index][unit * kUnitChains + chain][row],
-                        S::splat(0x00010001));
-        }
+  const Unpacker<S, kLayout> weights(panel, first, 0);
+  for (int unit = 0, piece = 0; unit < weights.units(); ++piece) {
+    S::store(tile.scales[piece][index], weights.group_scale(unit));
+    const auto to_level = -weights.zero_less_offset(unit) * 0x01010101;
+    for (const int end = std::min(unit + piece_units, weights.units()); unit < end; ++unit) {
+      weights.prefetch_next_span(unit);
+      TILEQ_UNROLL
+      for (int step = 0; step < kUnitSteps; ++step) {
+        S::store_ints(tile.values[index][unit * kUnitSteps + step],
+                      S::add_bytes(weights.values(unit, step), to_level));
       }
     }
   }
@@ -55,7 +48,7 @@ void fold_into_multipliers(const Panel& panel, int64_t first, int index, Tile& t
       S::store(&tile.scales[piece][index][row], scale);
     }
     for (int unit = 0; unit < weights.units(); ++unit) {
-      if (row == 0) weights.prefetch(unit, kLayout.span_bytes());
+      if (row == 0) weights.prefetch_next_span(unit);
       TILEQ_UNROLL
       for (int step = 0; step < kUnitSteps; ++step) {
         const int place = unit * kUnitSteps + step;
@@ -89,7 +82,7 @@ void fold_into_values(const Panel& panel, int64_t first, int index, Tile& tile) 
   S::store(tile.scales[0][index],
            weights.scale() * largest * (32768 / kLargestFraction / (1 << kStretch)));
   for (int unit = 0; unit < weights.units(); ++unit) {
-    weights.prefetch(unit, kLayout.span_bytes());
+    weights.prefetch_next_span(unit);
     Ints fraction{};
     TILEQ_UNROLL
     for (int step = 0; step < kUnitSteps; ++step) {

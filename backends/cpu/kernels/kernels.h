@@ -23,7 +23,7 @@ inline constexpr int kPrefetchBytes = 4096;
 //
 //   scalar, AVX-512:  weight ~ scale * (value - kTileOffset), with the group scale rounded in
 //   AVX2:             weight = scale * multiplier * (value - Levels::offset)
-//   runs of scales:   weight = scale * (value - Levels::offset), with the zero point in the value
+//   copied runs:      weight = scale * (value - Levels::offset), with the zero point in the value
 //
 // AVX2 has to widen its 16-bit sums after every chain, and multiplies while it does so for free.
 struct alignas(64) Tile {
@@ -36,13 +36,18 @@ inline constexpr int kTileOffset = 128;
 inline constexpr int kSplitTileChain = 16;
 inline constexpr int kSplitTileScaleWeights = 128;
 
-constexpr int run_piece_weights(const Coding& coding) {
-  return std::min(coding.scale_weights, kSplitTileScaleWeights);
+// Folding has no place for minimums, and would cost 8-bit codes as much as their own rounding did.
+// With split sums, runs of scales are as fast without a tile.
+constexpr bool can_fold(const PanelLayout& layout, bool split_sums) {
+  return !layout.has_minimums && layout.code_bits < 8 && !(split_sums && layout.has_runs());
 }
 
-// Folding has no place for minimums, and would cost 8-bit codes as much as their own rounding did.
-constexpr bool can_fold(const PanelLayout& layout) {
-  return !layout.has_minimums && layout.code_bits < 8;
+// Whether the tile takes the weights unrounded, a piece to a run.
+constexpr bool copies_runs(const PanelLayout& layout) {
+  return layout.has_runs() && !layout.has_table;
+}
+constexpr int run_piece_weights(const Coding& coding) {
+  return std::min(coding.scale_weights, 128);
 }
 
 // The kernels that know a layout. `sums` has kBlockRows floats for each token.

@@ -12,12 +12,14 @@ template <class S, PanelLayout kLayout>
 Unpackers unpackers_of() {
   Unpackers result{multiply_direct<S, kLayout, kDirectTokens<S>>, nullptr,
                    unpack_to_floats<S, kLayout>};
-  if constexpr (can_fold(kLayout) && kLayout.has_runs()) {
-    result.fold = copy_runs<S, kLayout>;
-  } else if constexpr (can_fold(kLayout) && S::kSplitSums) {
-    result.fold = fold_into_multipliers<S, kLayout>;
-  } else if constexpr (can_fold(kLayout)) {
-    result.fold = fold_into_values<S, kLayout>;
+  if constexpr (can_fold(kLayout, S::kSplitSums)) {
+    if constexpr (S::kSplitSums) {
+      result.fold = fold_into_multipliers<S, kLayout>;
+    } else if constexpr (copies_runs(kLayout)) {
+      result.fold = copy_runs<S, kLayout>;
+    } else {
+      result.fold = fold_into_values<S, kLayout>;
+    }
   }
   return result;
 }

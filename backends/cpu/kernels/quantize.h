@@ -5,9 +5,9 @@
 namespace tileq::cpu {
 
 // The smallest scale at which AVX2's 16-bit sums are safe for any weights. Two neighbouring
-// products of bytes up to 255 must not saturate, and each half of a chain, with levels up to 128,
-// must end within range. The limits leave room for rounding, and are multiples of the number of
-// terms, so equal activations stay exact.
+// products of bytes up to 255 must not saturate, and each half of a chain, with levels up to 128
+// (63 in a chain of 32), must end within range. The limits leave room for rounding, and are
+// multiples of the number of terms, so equal activations stay exact.
 template <class S>
 float guarded_scale(const float* x, int count, int chain_weights) {
   typename S::Floats pairs{};
@@ -22,8 +22,10 @@ float guarded_scale(const float* x, int count, int chain_weights) {
     sizes += S::swap_1(sizes);
     halves = S::max(halves, sizes + S::swap_4(sizes));
   }
-  return S::max_lane(
-      S::max(pairs * (1.0F / 126), halves * (chain_weights == 8 ? 1.0F / 252 : 1.0F / 248)));
+  const float per_limit = chain_weights == 8    ? 1.0F / 252
+                          : chain_weights == 16 ? 1.0F / 248
+                                                : 1.0F / 512;
+  return S::max_lane(S::max(pairs * (1.0F / 126), halves * per_limit));
 }
 
 template <class S>
@@ -71,8 +73,8 @@ void quantize(const ActivationSpec& spec, const float* x, int count, ActivationS
     out.starts[chain] = S::kSplitSums
                             ? ((-spec.offset * low) & 0xFFFF) | ((-spec.offset * high) << 16)
                             : -spec.offset * low;
-    if (spec.with_sums) {
-      out.sums[first / kUnitSteps] +=
+    if (spec.sum_weights != 0) {
+      out.sums[(first * kStepWeights & -spec.sum_weights) / kUnitWeights] +=
           out.scales[first / kUnitSteps] * static_cast<float>(low + high);
     }
   }

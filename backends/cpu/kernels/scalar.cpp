@@ -20,7 +20,8 @@ void quantize(const ActivationSpec& spec, const float* x, int count, ActivationS
     const int value = std::isnormal(scale) ? simd::Scalar::round(x[j] * (1 / scale)) : 0;
     out.values[j] = static_cast<int8_t>(value);
     out.starts[j / spec.chain_weights] -= spec.offset * value;
-    if (spec.with_sums) out.sums[j / kUnitWeights] += scale * static_cast<float>(value);
+    if (spec.sum_weights == 0) continue;
+    out.sums[(j & -spec.sum_weights) / kUnitWeights] += scale * static_cast<float>(value);
   }
 }
 
@@ -74,8 +75,7 @@ void copy_runs(const Panel& panel, int64_t first, int index, Tile& tile) {
     const Terms terms = unpack_span(panel, row, first);
     for (int j = 0; j < span_weights(panel.columns, first); ++j) {
       const int g = j / kUnitWeights;
-      tile.scales[j / run_piece_weights(levels.coding)][index][row] =
-          terms.float_scales[g] / levels.coding.table_unit;
+      tile.scales[j / run_piece_weights(levels.coding)][index][row] = terms.float_scales[g];
       tile.values[index][j / kStepWeights][row * kStepWeights + j % kStepWeights] =
           static_cast<uint8_t>(value_of(levels, terms, j) - zero_less_offset(levels, terms, g));
     }
@@ -151,7 +151,7 @@ void read_memory(const uint8_t* bytes, int64_t count) {
 }
 
 Unpackers unpackers(const PanelLayout& layout) {
-  return {multiply_direct, layout.has_runs() ? copy_runs : fold, to_floats};
+  return {multiply_direct, copies_runs(layout) ? copy_runs : fold, to_floats};
 }
 
 }  // namespace

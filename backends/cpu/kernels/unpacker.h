@@ -40,7 +40,7 @@ class Unpacker {
 
   // The scale above the groups' scales.
   TILEQ_INLINE Floats scale() const {
-    if (kLayout.has_runs() && kLayout.has_table) return S::splat(1 / levels_.coding.table_unit);
+    if (kLayout.has_real_levels()) return S::splat(1 / levels_.unit);
     if (kLayout.scale_kind == ScaleKind::kFloatPerRow) {
       return S::load(reinterpret_cast<const float*>(panel_) + row_);
     }
@@ -68,6 +68,9 @@ class Unpacker {
   }
   // Zero points count as minimums.
   TILEQ_INLINE bool has_minimums() const { return kLayout.has_minimums || has_zeros(); }
+  TILEQ_INLINE int minimum_units() const {
+    return kLayout.has_runs() ? 1 << levels_.runs.unit_bits : 1;
+  }
   TILEQ_INLINE Floats minimum(int group) const {
     if (kLayout.has_runs()) return group_scale(group) * S::to_floats(zero_less_offset(group));
     return halves(span_ + kLayout.minimum_scale_at()) *
@@ -86,7 +89,7 @@ class Unpacker {
   // The four weights of a step, as decode_row has them.
   TILEQ_INLINE void decode(int unit, int step, Floats (&out)[kStepWeights]) const {
     const int group = group_of(unit, step);
-    if constexpr (kLayout.has_runs() && kLayout.has_table) {
+    if constexpr (kLayout.has_real_levels()) {
       static_assert(kLow == 4 && kHigh == 0);
       const Ints codes = low_fields(unit_bytes(unit) + row_ * kStepWeights, step);
       const Floats factor = group_scale(group);
@@ -114,6 +117,10 @@ class Unpacker {
     for (int line = 0; line < kShare + (kLayout.has_runs() ? 64 : 0); line += 64) {
       __builtin_prefetch(share + line);
     }
+  }
+
+  TILEQ_INLINE void prefetch_next_span(int64_t unit) const {
+    prefetch(unit, kLayout.span_bytes() + runs_bytes());
   }
 
  private:
