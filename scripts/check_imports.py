@@ -48,7 +48,8 @@ def produce(kind: str, source: Path, out: Path) -> producers.Weights:
 
 def load_in_transformers(kind: str, folder: Path) -> Any:
     if kind != "NF4":
-        return producers.load_gptq(folder)
+        # Its layers load only as fp16, which a CPU multiplies very slowly.
+        return torch.nn.Module.float(producers.load_gptq(folder))
     load = transformers.AutoModelForCausalLM.from_pretrained
     # Out of training mode, bitsandbytes rounds scales and activations to BF16 on some CPUs.
     return load(folder, device_map="cpu", dtype=torch.float32).train()
@@ -82,9 +83,13 @@ def check(kind: str, folder: Path, decoded: Path, text: Path, chunks: int, work:
 
     theirs = reference_perplexity(load_in_transformers(kind, folder), folder, text, chunks)
     exact = (TILEQ, "perplexity", "--precision", "exact", "--kl-divergence-base", base)
-    report.report_close("exact, transformers", perplexity(model, text, chunks, *exact), theirs, 0.002)
+    report.report_close(
+        "exact, transformers", perplexity(model, text, chunks, *exact), theirs, 0.002
+    )
     fast = perplexity(model, text, chunks, TILEQ, "perplexity")
-    print_row(kind, "fast, transformers", f"{fast:.4f} ({fast / theirs - 1:+.3%})", f"{theirs:.4f}", "")
+    print_row(
+        kind, "fast, transformers", f"{fast:.4f} ({fast / theirs - 1:+.3%})", f"{theirs:.4f}", ""
+    )
     for label, batch in (("prompts", CONTEXT), ("8 tokens", 8)):
         against_exact = ("--kl-divergence-base", base, "--kl-divergence", "-ub", batch)
         divergence = number_in("Mean +KLD:", TILEQ, "perplexity", "-m", model, *against_exact)
@@ -115,7 +120,9 @@ def main() -> int:
         if not decoded.exists():
             run(sys.executable, *sys.argv, "--make", kind)
         with tempfile.TemporaryDirectory() as work:
-            passed &= check(kind, store / kind, decoded, arguments.text, arguments.chunks, Path(work))
+            passed &= check(
+                kind, store / kind, decoded, arguments.text, arguments.chunks, Path(work)
+            )
     return int(not passed)
 
 

@@ -109,7 +109,9 @@ def main() -> None:
                 speeds[name][record["tokens"]].append(record["gops"])
         for name, python in pythons.items():
             if python:
-                printed = run(python, __file__, "--only", name, "--threads", arguments.threads).stdout
+                printed = run(
+                    python, __file__, "--only", name, "--threads", arguments.threads
+                ).stdout
                 for tokens, gops in json.loads(printed.splitlines()[-1]).items():
                     speeds[name][int(tokens)].append(gops)
 

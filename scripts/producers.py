@@ -118,7 +118,9 @@ def bitsandbytes(source: Path, out: Path, block: int, settings: Mapping[str, Any
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, **settings)
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = load(source, device_map="cpu", quantization_config=config)
-    modules = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear4bit)}
+    modules = {
+        name: each for name, each in model.named_modules() if isinstance(each, nn.Linear4bit)
+    }
     # transformers has no setting for the block size.
     if block != 64:
         original = load(source)

@@ -23,14 +23,15 @@ struct RealLevels {
   std::array<int8_t, 16> rounded{};
 };
 
-// The units that fit best: on Gaussian weights they cost 0.48% and 0.96%.
+// On Gaussian weights these units cost 0.49% and 0.98%. Their errors also average to nearly zero,
+// or they would add up along a row whose activations are mostly of one sign.
 inline constexpr RealLevels kNf4({-1.0F, -0.6961928009986877F, -0.5250730514526367F,
                                   -0.39491748809814453F, -0.28444138169288635F,
                                   -0.18477343022823334F, -0.09105003625154495F, 0.0F,
                                   0.07958029955625534F, 0.16093020141124725F, 0.24611230194568634F,
                                   0.33791524171829224F, 0.44070982933044434F, 0.5626170039176941F,
                                   0.7229568362236023F, 1.0F},
-                                 124, 63.25F);
+                                 112.07F, 63.325F);
 // All but the smallest are twelfths.
 inline constexpr RealLevels kFp4({0.0F, 1.0F / 192, 2.0F / 3, 1.0F, 1.0F / 3, 0.5F, 1.0F / 6, 0.25F,
                                   0.0F, -1.0F / 192, -2.0F / 3, -1.0F, -1.0F / 3, -0.5F, -1.0F / 6,

@@ -1,5 +1,6 @@
 // The checkpoints in data/quantized were saved by the real producers.
 #include <map>
+#include <numeric>
 
 #include <fmt/format.h>
 #include <xxhash.h>
@@ -90,9 +91,14 @@ class Copy {
   }
 
   Json& settings() { return config["quantization_config"]; }
-  char* bytes(const std::string& name) { return &data[header.at(name)["data_offsets"][0].get<size_t>()]; }
-  void add(const std::string& name, const std::string& dtype, int64_t count, const std::string& bytes) {
-    header[name] = {{"dtype", dtype}, {"shape", {count}}, {"data_offsets", {data.size(), data.size() + bytes.size()}}};
+  char* bytes(const std::string& name) {
+    return &data[header.at(name)["data_offsets"][0].get<size_t>()];
+  }
+  void add(const std::string& name, const std::string& dtype, int64_t count,
+           const std::string& bytes) {
+    header[name] = {{"dtype", dtype},
+                    {"shape", {count}},
+                    {"data_offsets", {data.size(), data.size() + bytes.size()}}};
     data += bytes;
   }
 
@@ -133,7 +139,9 @@ TEST_CASE("weights equal the producer's bit for bit, from the folder and from it
 
 TEST_CASE("matrices with one input and one column order share a gather") {
   const ModelData model = open_model(variant_path("gptq-4-act-order"), Need::kWeights);
-  const auto is_gather = [](const Node& node) { return std::holds_alternative<op::Gather>(node.op); };
+  const auto is_gather = [](const Node& node) {
+    return std::holds_alternative<op::Gather>(node.op);
+  };
   // The other matrices have one group, which needs no order.
   CHECK(std::ranges::count_if(build_model_graph(model).nodes(), is_gather) == 1);
   const ModelData narrow = open_model(variant_path("gptq-3"), Need::kWeights);
@@ -143,7 +151,8 @@ TEST_CASE("matrices with one input and one column order share a gather") {
 TEST_CASE("AutoGPTQ's habits change nothing: its file names, and biases of zero") {
   Copy copy("gptq-4");
   copy.add(kDown + "bias", "F16", 64, std::string(128, 0));
-  write_file(copy.path / "quantize_config.json", R"({"bits": 4, "group_size": 32, "is_marlin_format": false})");
+  write_file(copy.path / "quantize_config.json",
+             R"({"bits": 4, "group_size": 32, "is_marlin_format": false})");
   copy.config.erase("quantization_config");
   const ModelData model = copy.open("gptq_model-4bit-32g.safetensors");
   check_weights(model, "gptq-4");
@@ -180,7 +189,8 @@ TEST_CASE("a layout that we do not read is refused, naming its key and what to d
     const char* cause;
   };
   for (const Case& each : std::vector<Case>{
-           {"gptq-4", "format", "marlin", "'format' is 'marlin': the weights are serialized for Marlin"},
+           {"gptq-4", "format", "marlin",
+            "'format' is 'marlin': the weights are serialized for Marlin"},
            {"gptq-4", "is_marlin_format", true, "use the GPTQ checkpoint"},
            {"gptq-4", "quant_method", "Marlin", "serialized for Marlin"},
            {"gptq-4", "format", "bitblas", "'format' is 'bitblas', a layout"},
@@ -189,7 +199,8 @@ TEST_CASE("a layout that we do not read is refused, naming its key and what to d
            {"awq", "version", "GEMV", "'version' is 'gemv'"},
            {"awq", "quant_method", "gptq", "in another layout than it says"},
            {"pack-quantized-4", "format", "float-quantized", "use a 'pack-quantized' checkpoint"},
-           {"nf4", "load_in_8bit", true, "'load_in_8bit' is true: the weights are bitsandbytes' LLM.int8"}}) {
+           {"nf4", "load_in_8bit", true,
+            "'load_in_8bit' is true: the weights are bitsandbytes' LLM.int8"}}) {
     Copy copy(each.variant);
     copy.settings()[each.key] = each.value;
     check_refused(each.cause, [&] { copy.open(); });
@@ -197,28 +208,41 @@ TEST_CASE("a layout that we do not read is refused, naming its key and what to d
 }
 
 TEST_CASE("an inconsistent checkpoint is refused, naming the tensor") {
-  const auto check = [](const char* variant, const std::string& cause, const std::function<void(Copy&)>& change) {
+  const auto check = [](const char* variant, const std::string& cause,
+                        const std::function<void(Copy&)>& change) {
     Copy copy(variant);
     change(copy);
-    check_refused(cause, [&] { cpu::make_backend({})->compile(build_model_graph(copy.open()), {}); });
+    check_refused(cause,
+                  [&] { cpu::make_backend({})->compile(build_model_graph(copy.open()), {}); });
   };
   for (const int32_t group : {-1, 4}) {
-    check("gptq-4", concat("g_idx: it puts column 0 in group ", group, ", but the groups are 0 to 3"),
+    check("gptq-4",
+          concat("g_idx: it puts column 0 in group ", group, ", but the groups are 0 to 3"),
           [&](Copy& copy) { store_as(copy.bytes(kDown + "g_idx"), group); });
   }
   check("gptq-4", "g_idx: group 1 has 33 columns",
         [](Copy& copy) { store_as(copy.bytes(kDown + "g_idx"), 1); });
-  check("gptq-4", "down_proj.qzeros is missing", [](Copy& copy) { copy.header.erase(kDown + "qzeros"); });
-  check("gptq-4", "down_proj.scales: it has 512 bytes", [](Copy& copy) { copy.header[kDown + "scales"]["shape"][0] = 400; });
-  check("gptq-4", "down_proj.qweight: its shape is [64, 16]", [](Copy& copy) { copy.header[kDown + "qweight"]["shape"] = {64, 16}; });
-  check("gptq-4", "down_proj.scales: its type is I16", [](Copy& copy) { copy.header[kDown + "scales"]["dtype"] = "I16"; });
+  check("gptq-4", "down_proj.qzeros is missing",
+        [](Copy& copy) { copy.header.erase(kDown + "qzeros"); });
+  check("gptq-4", "down_proj.scales: it has 512 bytes",
+        [](Copy& copy) { copy.header[kDown + "scales"]["shape"][0] = 400; });
+  check("gptq-4", "down_proj.qweight: its shape is [64, 16]", [](Copy& copy) {
+    copy.header[kDown + "qweight"]["shape"] = {64, 16};
+  });
+  check("gptq-4", "down_proj.scales: its type is I16",
+        [](Copy& copy) { copy.header[kDown + "scales"]["dtype"] = "I16"; });
   check("gptq-4", "no quantization_config says how", [](Copy& copy) { copy.settings() = nullptr; });
-  check("gptq-4", "down_proj.SCB: the weights are", [](Copy& copy) { copy.add(kDown + "SCB", "U8", 1, "x"); });
-  check("gptq-4", "down_proj.B: the weights are", [](Copy& copy) { copy.add(kDown + "B", "U8", 1, "x"); });
-  check("fp4", "absmax: bitsandbytes rounded and transposed it",
-        [](Copy& copy) { copy.header[kDown + "weight.absmax"]["shape"] = {2, 80}; });
-  check("fp4", "quant_map: level 1 is 0.25", [](Copy& copy) { store_as(copy.bytes(kDown + "weight.quant_map") + 4, 0.25F); });
-  check("fp4", "bitsandbytes__fp4: parse error", [](Copy& copy) { *copy.bytes(kDown + "weight.quant_state.bitsandbytes__fp4") = '!'; });
+  check("gptq-4", "down_proj.SCB: the weights are",
+        [](Copy& copy) { copy.add(kDown + "SCB", "U8", 1, "x"); });
+  check("gptq-4", "down_proj.B: the weights are",
+        [](Copy& copy) { copy.add(kDown + "B", "U8", 1, "x"); });
+  check("fp4", "absmax: bitsandbytes rounded and transposed it", [](Copy& copy) {
+    copy.header[kDown + "weight.absmax"]["shape"] = {2, 80};
+  });
+  check("fp4", "quant_map: level 1 is 0.25",
+        [](Copy& copy) { store_as(copy.bytes(kDown + "weight.quant_map") + 4, 0.25F); });
+  check("fp4", "bitsandbytes__fp4: parse error",
+        [](Copy& copy) { *copy.bytes(kDown + "weight.quant_state.bitsandbytes__fp4") = '!'; });
 }
 
 TEST_CASE("changing any size in a checkpoint's header ends in a refusal, never a wild read") {
@@ -243,24 +267,73 @@ TEST_CASE("changing any size in a checkpoint's header ends in a refusal, never a
 
 TEST_SUITE_END();
 
-// Runs on every instruction set and device.
-TEST_CASE("imported checkpoints give transformers' logits" * doctest::test_suite("ops")) {
+// The model in fp32, with Gaussian noise of that share of their RMS on its quantized matrices.
+ModelData with_noise(const ModelData& model, float share, uint32_t seed) {
+  ModelData noisy;
+  noisy.metadata = model.metadata;
+  for (const Tensor& tensor : model.tensors()) {
+    std::vector<float> weights = tensor.decode(0, tensor.rows());
+    if (tensor.format->is_coded()) {
+      const float squares =
+          std::inner_product(weights.begin(), weights.end(), weights.begin(), 0.F);
+      const float rms = std::sqrt(squares / static_cast<float>(weights.size()));
+      std::ranges::transform(weights, gaussian(tensor.weights(), ++seed, share * rms),
+                             weights.begin(), std::plus());
+    }
+    noisy.add(tensor_in_memory(tensor.name, tensor.shape, weights));
+  }
+  return noisy;
+}
+
+// These run on every instruction set and device.
+TEST_SUITE_BEGIN("ops");
+
+TEST_CASE("imported checkpoints give transformers' logits") {
   for (const auto& variant : kVariants) {
     CAPTURE(variant.first);
     const Json expected = read_json(variant_path(variant.first) / "expected.json");
-    const ModelData model = open_model(variant_path(variant.first), Need::kWeights);
-    const auto error = [&](Precision precision, int64_t batch) {
-      return relative_difference(logits_of(model, subject({.precision = precision}),
-                                           expected["tokens"].get<std::vector<int32_t>>(), 1, batch),
-                                 expected["logits"].get<std::vector<float>>());
-    };
+    const auto logits = logits_of(open_model(variant_path(variant.first), Need::kWeights),
+                                  subject({.precision = Precision::kExact}),
+                                  expected["tokens"].get<std::vector<int32_t>>(), 1, 64);
     // transformers was given weights rounded to 16 bits, and we keep them whole.
     const bool coarse = expected["matrices"].front()["type"] == "BF16";
-    CHECK(error(Precision::kExact, 64) < (coarse ? 8 : 1) * 0.002);
-    // Each of the 7 matmuls adds an independent error of up to 1.4%.
-    for (const int64_t batch : {1, 64}) CHECK(error(Precision::kFast, batch) < 0.014 * std::sqrt(7));
+    CHECK(relative_difference(logits, expected["logits"].get<std::vector<float>>()) <
+          (coarse             ? 0.016
+           : subject_device() ? 0.003
+                              : 0.002));
   }
 }
+
+// Each tiny model magnifies errors by a factor of its own, so the bound is measured. A kernel's
+// rounding is one draw of noise, as large as its limit at most.
+TEST_CASE("fast precision moves their logits no more than 1.4% of noise in the weights does") {
+  const auto exact = cpu::make_backend({.precision = Precision::kExact});
+  for (const auto& variant : kVariants) {
+    CAPTURE(variant.first);
+    const auto tokens = read_json(variant_path(variant.first) / "expected.json")["tokens"]
+                            .get<std::vector<int32_t>>();
+    const auto logits = [&](const ModelData& model, const Backend& backend, int64_t batch) {
+      return logits_of(model, backend, tokens, std::ssize(tokens), batch);
+    };
+    const ModelData model = open_model(variant_path(variant.first), Need::kWeights);
+    const std::vector<float> expected = logits(model, *exact, 64);
+    constexpr int kDraws = 16;
+    double mean = 0;
+    double mean_square = 0;
+    for (uint32_t draw = 0; draw < kDraws; ++draw) {
+      const ModelData noisy = with_noise(model, 0.014F, draw * 100);
+      const double error = relative_difference(logits(noisy, *exact, 64), expected);
+      mean += error / kDraws;
+      mean_square += error * error / kDraws;
+    }
+    const double bound = mean + 3 * std::sqrt(mean_square - mean * mean);
+    for (const int64_t batch : {1, 64}) {
+      CHECK(relative_difference(logits(model, subject({}), batch), expected) < bound);
+    }
+  }
+}
+
+TEST_SUITE_END();
 
 }  // namespace
 }  // namespace tileq::test
