@@ -205,10 +205,10 @@ TEST_CASE("integer sums are exact with the outermost codes and scales, at +127 a
         CAPTURE(std::string(format->name));
         std::vector<float> expected(4 * tokens);
         for (int i = 0; i < 4 * tokens; ++i) expected[i] = matrix.decode(i % 4, 1)[0] * 256 * value;
-        // NF4's outermost levels are 63 / 63.25 on AVX2.
-        const bool narrow =
-            !subject_device() && default_isa() == Isa::kAvx2 && format->name.starts_with("NF4");
-        for (float& each : expected) each *= narrow ? 63 / 63.25F : 1;
+        // NF4's outermost levels are rounded too.
+        const bool narrow = !subject_device() && default_isa() == Isa::kAvx2;
+        const float unit = narrow ? coding.narrow_table_unit : coding.table_unit;
+        for (float& each : expected) each *= std::round(unit) / unit;
         CHECK(relative_difference(multiply(matrix, Method::kDirect, x), expected) < 1e-6);
         check_within_bound(matrix, Method::kFolded, x);
       }

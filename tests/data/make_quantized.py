@@ -28,6 +28,7 @@ KEPT = ("config.json", "quantize_config.json", "model.safetensors")
 F16, BF16 = torch.float16, torch.bfloat16
 
 OVERRIDES = {r"-:.*o_proj": {}, r"+:.*down_proj": {"bits": 8, "group_size": 64, "sym": False}}
+WIDE_GATE = {r"+:.*gate_proj": {"bits": 8}}
 NF4 = {"bnb_4bit_quant_type": "nf4"}
 NESTED = {"bnb_4bit_use_double_quant": True}
 ACT_ORDER = {"desc_act": True, "act_group_aware": False}
@@ -59,6 +60,7 @@ VARIANTS = {
     "gptq-3": ("llama", F16, 96, gptq(bits=3, group_size=32, sym=False, **ACT_ORDER)),
     "gptq-2": ("llama", F16, 96, gptq(bits=2, group_size=32, sym=False)),
     "gptq-overrides": ("llama", F16, 128, gptq(bits=4, group_size=32, dynamic=OVERRIDES)),
+    "gptq-uneven-halves": ("phi3", F16, 64, gptq(bits=4, group_size=32, dynamic=WIDE_GATE)),
     "auto-round": ("phi3", F16, 96, auto_round("auto_gptq", bits=4, group_size=32, sym=True)),
     "awq": ("llama", F16, 96, auto_round("auto_awq", bits=4, group_size=32, sym=False)),
     "pack-quantized-4": ("llama", BF16, 96, packed(num_bits=4, group_size=32, symmetric=False)),

@@ -14,11 +14,13 @@ TEST_SUITE_BEGIN("formats");
 
 TEST_CASE("grouped bytes and ids are as the manual gives them") {
   // Groups of 4 and 2, with scales of 0.5 and -2, and zero points of 3 and 7.
-  const Tensor gptq = tensor_in_memory("gptq", format_named("GPTQ3_G4_Z"), {6, 1},
-                                       {0x00, 0x38, 3, 0b01'111'000, 0b0000'100'1, 0x00, 0xC0, 7, 0b00'110'001});
+  const Tensor gptq =
+      tensor_in_memory("gptq", format_named("GPTQ3_G4_Z"), {6, 1},
+                       {0x00, 0x38, 3, 0b01'111'000, 0b0000'100'1, 0x00, 0xC0, 7, 0b00'110'001});
   CHECK(gptq.decode(0, 1) == std::vector<float>{-1.5, 2, 1, 0.5, 12, 2});
   CHECK(gptq.format->gguf_id == 0x49000003);
-  const Tensor nf4 = tensor_in_memory("nf4", format_named("NF4_G64"), {3, 1}, {0, 0, 0x40, 0x40, 0x70, 0x0F});
+  const Tensor nf4 =
+      tensor_in_memory("nf4", format_named("NF4_G64"), {3, 1}, {0, 0, 0x40, 0x40, 0x70, 0x0F});
   CHECK(nf4.decode(0, 1) == std::vector<float>{-3, 0, 3});
   CHECK(nf4.format->gguf_id == 0x6400003F);
   CHECK(format_named("GPTQ8_ROW_BF16").gguf_id == 0x53FFFFFF);
@@ -37,7 +39,8 @@ TEST_CASE("every grouped id has one name, which finds it again") {
   }
   CHECK(found > 100);
   CHECK(find_format("gptq4") == find_format("GPTQ4_G128"));
-  for (const char* name : {"GPTQ5", "GPTQ4_", "GPTQ4_G0", "GPTQ4_G-1", "GPTQ4_G32_F16", "NF4_G64_Z"}) {
+  for (const char* name :
+       {"GPTQ5", "GPTQ4_", "GPTQ4_G0", "GPTQ4_G-1", "GPTQ4_G32_F16", "NF4_G64_Z"}) {
     CHECK(find_format(name) == nullptr);
   }
 }
@@ -69,7 +72,8 @@ TEST_CASE("a column order is saved with its tensor, and damage to it is found") 
   model.add(with_act_order(random_bits(format_named("GPTQ4_G32_Z"), 70, 3, 1)));
   const Folder folder;
   write_gguf(model, folder / "file");
-  CHECK(read_gguf(folder / "file").tensor("matrix").decode(0, 3) == model.tensor("matrix").decode(0, 3));
+  CHECK(read_gguf(folder / "file").tensor("matrix").decode(0, 3) ==
+        model.tensor("matrix").decode(0, 3));
 
   const std::string whole = read_file(folder / "file");
   const size_t first = whole.find("columns.matrix") + std::string("columns.matrix").size() + 16;
@@ -79,7 +83,8 @@ TEST_CASE("a column order is saved with its tensor, and damage to it is found") 
   check_contains(verify_tensors(read_gguf(folder / "swapped")).problems.at(0), "checksum");
   bytes[first] = bytes[first + 4];
   write_file(folder / "repeated", bytes);
-  check_refused("does not name each of its 70 columns once", [&] { read_gguf(folder / "repeated"); });
+  check_refused("does not name each of its 70 columns once",
+                [&] { read_gguf(folder / "repeated"); });
   edit_file(folder / "file", "columns.matrix", "columns.matrox");
   check_refused("for a tensor that the file lacks", [&] { read_gguf(folder / "file"); });
 }

@@ -28,6 +28,7 @@ const std::map<std::string, std::string> kVariants = {
     {"gptq-3", "GPTQ3_G32_Z"},
     {"gptq-2", "GPTQ2_G32_Z"},
     {"gptq-overrides", "GPTQ8_G64_Z"},
+    {"gptq-uneven-halves", "GPTQ4_G32"},
     {"auto-round", "GPTQ4_G32"},
     {"awq", "GPTQ4_G32_Z"},
     {"pack-quantized-4", "GPTQ4_G32_Z_BF16"},
@@ -127,7 +128,8 @@ TEST_CASE("weights equal the producer's bit for bit, from the folder and from it
     CAPTURE(variant.first);
     const ModelData model = open_model(variant_path(variant.first), Need::kWeights);
     CHECK(model.tensor("blk.0.ffn_down.weight").format->name == variant.second);
-    CHECK(model.warnings.empty());
+    const bool crosses_rows = variant.first == "nf4-crossing" || variant.first == "fp4";
+    CHECK(model.warnings.empty() != crosses_rows);
     check_weights(model, variant.first);
     const Folder folder;
     write_gguf(model, folder / "file", 2);
@@ -171,7 +173,7 @@ TEST_CASE("without g_idx, the group size comes from the config or one of its ove
 
 TEST_CASE("zero points that may be wrong draw a warning") {
   Copy unknown_maker("gptq-4-act-order");
-  unknown_maker.settings().erase("meta");
+  unknown_maker.settings()["meta"]["quantizer"] = {"optimum:1.23.3", "auto_gptq:0.7.1"};
   check_contains(unknown_maker.open().warnings.at(0), "down_proj: some zero points are 0");
 
   Copy mislabelled("gptq-4");
@@ -179,6 +181,39 @@ TEST_CASE("zero points that may be wrong draw a warning") {
   const ModelData model = mislabelled.open();
   check_contains(model.warnings.at(0), "symmetric 'gptq_v2'");
   check_weights(model, "gptq-4");
+}
+
+TEST_CASE("a wrong label is noticed in either direction, and despite overrides") {
+  Copy copy("gptq-4");
+  copy.settings()["format"] = "gptq_v2";
+  copy.settings()["dynamic"] = {{"-:lm_head", Json::object()}};
+  const ModelData model = copy.open();
+  check_contains(model.warnings.at(0), "symmetric 'gptq' checkpoint");
+  check_weights(model, "gptq-4");
+}
+
+TEST_CASE("other spellings of the settings give the same weights") {
+  for (const auto& label : {std::pair{"packing_format", "auto_round:auto_gptq"},
+                            {"backend", "auto_round:gptq:exllamav2"}}) {
+    Copy rounded("auto-round");
+    rounded.header.erase(kDown + "g_idx");
+    rounded.settings() = {{"quant_method", "auto-round"}, {"group_size", 32}, label};
+    CHECK(rounded.open().warnings.empty());
+    check_weights(rounded.open(), "auto-round");
+  }
+
+  Copy awq("awq");
+  awq.config.erase("quantization_config");
+  write_file(awq.path / "quant_config.json",
+             R"({"zero_point": true, "q_group_size": 32, "w_bit": 4, "version": "GEMM"})");
+  check_weights(awq.open(), "awq");
+
+  Copy packed("pack-quantized-8");
+  packed.config["compression_config"] = packed.settings();
+  packed.config.erase("quantization_config");
+  packed.add(kDown + "weight_zero_point", "I8", 64, std::string(64, 0));
+  packed.header[kDown + "weight_zero_point"]["shape"] = {64, 1};
+  check_weights(packed.open(), "pack-quantized-8");
 }
 
 TEST_CASE("a layout that we do not read is refused, naming its key and what to do") {
@@ -196,6 +231,9 @@ TEST_CASE("a layout that we do not read is refused, naming its key and what to d
            {"gptq-4", "format", "bitblas", "'format' is 'bitblas', a layout"},
            {"gptq-4", "format", "gptq_p", "use a 'gptq' checkpoint"},
            {"gptq-4", "rotation", "hadamard", "'rotation' is set"},
+           {"auto-round", "rotation_config", {{"type", "hadamard"}}, "'rotation_config' is set"},
+           {"auto-round", "act_bits", 4, "'act_bits' is set"},
+           {"pack-quantized-4", "kv_cache_scheme", {{"num_bits", 8}}, "'kv_cache_scheme' is set"},
            {"awq", "version", "GEMV", "'version' is 'gemv'"},
            {"awq", "quant_method", "gptq", "in another layout than it says"},
            {"pack-quantized-4", "format", "float-quantized", "use a 'pack-quantized' checkpoint"},
@@ -222,8 +260,16 @@ TEST_CASE("an inconsistent checkpoint is refused, naming the tensor") {
   }
   check("gptq-4", "g_idx: group 1 has 33 columns",
         [](Copy& copy) { store_as(copy.bytes(kDown + "g_idx"), 1); });
-  check("gptq-4", "down_proj.qzeros is missing",
-        [](Copy& copy) { copy.header.erase(kDown + "qzeros"); });
+  for (const auto& missing : {std::pair{"gptq-4", "qzeros"},
+                              {"gptq-4", "qweight"},
+                              {"gptq-3", "g_idx"},
+                              {"pack-quantized-4", "weight_zero_point"},
+                              {"pack-quantized-4", "weight_packed"}}) {
+    check(missing.first, concat(kDown, missing.second, " is missing"),
+          [&](Copy& copy) { copy.header.erase(kDown + missing.second); });
+  }
+  check("fp4", "down_proj.weight.quant_state is missing",
+        [](Copy& copy) { copy.header.erase(kDown + "weight.quant_state.bitsandbytes__fp4"); });
   check("gptq-4", "down_proj.scales: it has 512 bytes",
         [](Copy& copy) { copy.header[kDown + "scales"]["shape"][0] = 400; });
   check("gptq-4", "down_proj.qweight: its shape is [64, 16]", [](Copy& copy) {

@@ -67,6 +67,17 @@ TEST_CASE("beside a lone tokenizer.model, added tokens come from the settings") 
   CHECK(tokenizer.ends_text(376));
 }
 
+TEST_CASE("an added token that has no embedding is left out, with a warning") {
+  const Folder folder;
+  const fs::path path = folder.copy_checkpoint("mistral");
+  Json tokenizer = read_json(path / "tokenizer.json");
+  tokenizer["added_tokens"].push_back({{"id", 384}, {"content", "<pad>"}, {"special", true}});
+  write_file(path / "tokenizer.json", tokenizer.dump());
+  const ModelData model = open_model(path, Need::kTokenizer);
+  check_contains(model.warnings.at(0), "such as '<pad>'");
+  check_samples(model.metadata, "mistral");
+}
+
 TEST_CASE("a phi3 file from another converter swallows space after Phi-3's chat tokens") {
   Metadata keys = keys_of("phi3");
   keys.erase(kRstripKey);

@@ -109,6 +109,12 @@ Tensor import_bitsandbytes(ModuleParts& parts, const QuantizationConfig& /*confi
   const Grouping grouping{state.codebook, group, Element::kFloat32};
   check_levels(parts.take("weight.quant_map"), grouped_format(grouping).coding);
 
+  if (group < state.block) {
+    parts.doubt =
+        concat("its blocks of ", state.block, " cross rows, so a scale is stored for every ", group,
+               ", which makes it larger than in the checkpoint");
+  }
+
   // Whatever its type, only its bytes count.
   const Part codes = parts.take("weight");
   std::vector<Part> sources = {codes};

@@ -37,8 +37,8 @@ ModelData fuse_gates(const ModelData& model) {
     const Tensor* gate = model.find(layer + ".ffn_gate.weight");
     const Tensor* up = model.find(layer + ".ffn_up.weight");
     const bool fuses = gate != nullptr && up != nullptr && gate->format == up->format &&
-                       gate->shape == up->shape && gate->column_order == up->column_order && tensors_by_stem[stem_of(*gate)] == 1 &&
-                       tensors_by_stem[stem_of(*up)] == 1;
+                       gate->shape == up->shape && gate->column_order == up->column_order &&
+                       tensors_by_stem[stem_of(*gate)] == 1 && tensors_by_stem[stem_of(*up)] == 1;
     if (fuses && &tensor == gate) continue;
     fused.add(fuses && &tensor == up ? stacked(*gate, *up) : tensor);
   }

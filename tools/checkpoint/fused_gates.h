@@ -5,7 +5,8 @@
 namespace tileq {
 
 // The model with each ffn_gate put in front of its ffn_up, as other engines want phi3's. A pair
-// stays apart if its types differ, or if either has another tensor, such as a bias.
+// stays apart if its types or column orders differ, or if either has another tensor, such as a
+// bias.
 ModelData fuse_gates(const ModelData& model);
 
 }  // namespace tileq

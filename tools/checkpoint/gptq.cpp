@@ -85,6 +85,12 @@ Groups groups_from_indices(const Part& part, int64_t groups) {
   return result;
 }
 
+// Without it, act-order's weights would be silently wrong.
+std::optional<Part> take_indices(ModuleParts& parts, const QuantizationConfig& config,
+                                 const std::string& name, int64_t groups) {
+  return config.act_order && groups > 1 ? parts.take(name) : parts.take_if_there(name);
+}
+
 struct Module {
   int64_t columns;
   int64_t rows;
@@ -182,7 +188,7 @@ Tensor import_gptq(ModuleParts& parts, const QuantizationConfig& config) {
   const int64_t rows = scales.shape[1];
   const Part zeros = parts.take("qzeros").expect_shape({groups, -1});
   const Part codes = parts.take("qweight").expect_integers().expect_shape({-1, rows});
-  const std::optional<Part> indices = parts.take_if_there("g_idx");
+  const std::optional<Part> indices = take_indices(parts, config, "g_idx", groups);
   const int bits = bits_of(zeros, zeros.shape[1], rows);
   const int64_t columns = indices ? indices->count() : codes.shape[0] * codes.word_bits() / bits;
   codes.expect_shape({words_for(columns, bits, codes), rows});
@@ -200,16 +206,15 @@ Tensor import_gptq(ModuleParts& parts, const QuantizationConfig& config) {
     return gptq_zero(zeros, rule, bits, group, row);
   };
   const auto counts = count_zeros(module);
-  if (config.zeros != Zeros::kAsTheyAre && config.symmetric &&
-      counts[(1 << (bits - 1)) + 1] == scales.count()) {
-    parts.doubt =
-        "the config says 'gptq', but the zero points are those of a symmetric 'gptq_v2' "
-        "checkpoint, and are read as such";
+  const bool is_v2 = config.zeros == Zeros::kAsTheyAre;
+  if (config.symmetric && counts[(1 << (bits - 1)) + (is_v2 ? -1 : 1)] == scales.count()) {
+    parts.doubt = concat("the zero points are those of a symmetric '", is_v2 ? "gptq" : "gptq_v2",
+                         "' checkpoint, and are read as such, though the config says otherwise");
     module.zero = {};
-  } else if (config.zeros == Zeros::kLessOne && counts[0] > 0) {
+  } else if (!is_v2 && !config.keeps_low_zeros && counts[0] > 0) {
     parts.doubt =
-        "some zero points are 0. AutoGPTQ spoiled the neighbours of those as it saved "
-        "them, so a few groups may be wrong";
+        "some zero points are 0. AutoGPTQ and older auto-round spoiled the neighbours of those as "
+        "they saved them, so a few groups may be wrong";
   }
   return tensor_of(parts, module, counts);
 }
@@ -249,7 +254,7 @@ Tensor import_pack_quantized(ModuleParts& parts, const QuantizationConfig& confi
   const Part scales = parts.take("weight_scale").expect_shape({rows, -1});
   const int64_t groups = scales.shape[1];
   const int bits = bits_of(codes, codes.shape[1], columns);
-  const std::optional<Part> indices = parts.take_if_there("weight_g_idx");
+  const std::optional<Part> indices = take_indices(parts, config, "weight_g_idx", groups);
 
   Module module{columns,
                 rows,
@@ -258,9 +263,19 @@ Tensor import_pack_quantized(ModuleParts& parts, const QuantizationConfig& confi
                         : groups_from_config(config, scales, groups, columns),
                 codes,
                 scales,
-                parts.take_if_there("weight_zero_point"),
+                config.asymmetric ? parts.take("weight_zero_point")
+                                  : parts.take_if_there("weight_zero_point"),
                 true};
-  if (module.zeros) {
+  if (module.zeros && module.zeros->dtype == "I8") {
+    // Before version 0.9.4 they were signed, and not packed.
+    const Part& zeros = module.zeros->expect_shape({rows, groups});
+    module.zero = [zeros, bits](int64_t group, int64_t row) {
+      const int zero = load_as<int8_t>(zeros.row(row) + group) + (1 << (bits - 1));
+      if (zero >> bits != 0)
+        zeros.refuse("row ", row, " has a zero point wider than ", bits, " bits");
+      return zero;
+    };
+  } else if (module.zeros) {
     const Part& zeros = module.zeros->expect_integers();
     zeros.expect_shape({words_for(rows, bits, zeros), groups});
     module.zero = [zeros, bits](int64_t group, int64_t row) {

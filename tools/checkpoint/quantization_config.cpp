@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cctype>
+#include <map>
+#include <tuple>
 
 namespace tileq {
 namespace {
@@ -62,35 +64,56 @@ void parse_gptq(const Json& settings, QuantizationConfig& config) {
   const Label format = label(settings, {"format", "checkpoint_format"}, "gptq");
   expect_label(format, {"gptq", "gptq_v2"});
   config.scheme = Scheme::kGptq;
+  config.act_order =
+      value_or(settings, "desc_act", false) && !value_or(settings, "static_groups", false);
   if (format.value == "gptq_v2") return;
-  const bool borrows = was_made_by(settings, "gptqmodel") || was_made_by(settings, "auto") ||
-                       settings.contains("autoround_version");
+  config.keeps_low_zeros = was_made_by(settings, "gptqmodel");
+  const bool borrows = config.keeps_low_zeros || settings.contains("autoround_version");
   config.zeros = borrows ? Zeros::kLessOneWords : Zeros::kLessOne;
 }
 
 void parse_auto_round(const Json& settings, QuantizationConfig& config) {
   const Label format = label(settings, {"packing_format", "backend"}, "auto_round:auto_gptq");
-  expect_label(format, {"auto_round:auto_gptq", "auto_round:auto_awq", "auto_round:gptqmodel",
-                        "auto_round", "auto_round:exllamav2"});
+  static const std::map<std::string_view, std::pair<Scheme, Zeros>> kLayouts = {
+      {"auto", {Scheme::kGptq, Zeros::kLessOneWords}},
+      {"auto_round:auto_gptq", {Scheme::kGptq, Zeros::kLessOneWords}},
+      {"auto_round:gptq", {Scheme::kGptq, Zeros::kLessOneWords}},
+      {"auto_round:gptq:exllamav2", {Scheme::kGptq, Zeros::kLessOneWords}},
+      {"auto_round", {Scheme::kGptq, Zeros::kAsTheyAre}},
+      {"auto_round:exllamav2", {Scheme::kGptq, Zeros::kAsTheyAre}},
+      {"auto_round:gptqmodel", {Scheme::kGptq, Zeros::kAsTheyAre}},
+      {"auto_round:auto_awq", {Scheme::kAwq, Zeros::kAsTheyAre}},
+      {"auto_round:awq", {Scheme::kAwq, Zeros::kAsTheyAre}}};
+  if (!kLayouts.contains(format.value)) expect_label(format, {"auto_round:auto_gptq"});
   expect_label(label(settings, {"data_type"}, "int"), {"int"});
-  config.scheme = format.value.ends_with("awq") ? Scheme::kAwq : Scheme::kGptq;
-  if (format.value.ends_with("auto_gptq")) config.zeros = Zeros::kLessOneWords;
+  std::tie(config.scheme, config.zeros) = kLayouts.at(format.value);
 }
 
 void parse_compressed_tensors(const Json& settings, QuantizationConfig& config) {
   expect_label(label(settings, {"format"}, ""), {"pack-quantized"});
   refuse_if_set(settings, "transform_config", "rotate activations");
+  refuse_if_set(settings, "kv_cache_scheme", "round the KV cache as it says");
   config.scheme = Scheme::kPackQuantized;
+  config.asymmetric = config.act_order = !member(settings, "config_groups").empty();
   for (const Json& group : member(settings, "config_groups")) {
-    expect_label(label(member(group, "weights"), {"type"}, "int"), {"int"});
+    const Json& weights = member(group, "weights");
+    expect_label(label(weights, {"type"}, "int"), {"int"});
+    config.asymmetric &= !value_or(weights, "symmetric", true);
+    config.act_order &=
+        member(weights, "actorder") == "group" || member(weights, "actorder") == true;
     refuse_if_set(group, "input_activations", "round activations as it says");
-    note_group_size(member(group, "weights"), config);
+    note_group_size(weights, config);
   }
 }
 
 void parse(const Json& settings, QuantizationConfig& config) {
   if (value_or(settings, "load_in_8bit", false)) refuse_llm_int8("'load_in_8bit' is true");
-  refuse_if_set(settings, "rotation", "rotate activations");
+  for (const char* key : {"rotation", "rotation_config", "spinquant_config"}) {
+    refuse_if_set(settings, key, "rotate activations");
+  }
+  if (value_or<int64_t>(settings, "act_bits", 16) < 16) {
+    refuse_if_set(settings, "act_bits", "round activations as it says");
+  }
   const Label method = label(settings, {"quant_method", "method"},
                              settings.contains("load_in_4bit") ? "bitsandbytes" : "gptq");
   if (method.value == "gptq") {
@@ -105,10 +128,14 @@ void parse(const Json& settings, QuantizationConfig& config) {
   } else {
     expect_label(method, {"gptq", "bitsandbytes"});
   }
-  config.symmetric = value_or(settings, "sym", true) && member(settings, "dynamic").empty();
+  config.symmetric = value_or(settings, "sym", true);
   note_group_size(settings, config);
   for (const char* key : {"dynamic", "extra_config"}) {
-    for (const Json& overrides : member(settings, key)) note_group_size(overrides, config);
+    for (const Json& overrides : member(settings, key)) {
+      note_group_size(overrides, config);
+      config.symmetric &= value_or(overrides, "sym", true);
+      config.act_order &= value_or(overrides, "desc_act", true);
+    }
   }
 }
 
@@ -117,6 +144,8 @@ void parse(const Json& settings, QuantizationConfig& config) {
 QuantizationConfig read_quantization_config(const fs::path& folder, const Json& config) {
   QuantizationConfig result;
   Json settings = member(config, "quantization_config");
+  // The key of compressed-tensors before 0.7.
+  if (settings.is_null()) settings = member(config, "compression_config");
   fs::path source = folder / "config.json";
   if (!settings.is_null() && !settings.is_object()) {
     fail(source.string(), ": 'quantization_config' is not an object");

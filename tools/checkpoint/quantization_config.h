@@ -23,7 +23,11 @@ struct QuantizationConfig {
 
   Scheme scheme = Scheme::kAny;
   Zeros zeros = Zeros::kAsTheyAre;
-  bool symmetric = false;         // As it claims.
+  bool keeps_low_zeros = false;  // Its producer is known to save a zero point of 0 soundly.
+  // What it claims for every module.
+  bool symmetric = false;
+  bool asymmetric = false;
+  bool act_order = false;
   std::set<int64_t> group_sizes;  // All that it mentions.
   std::vector<std::filesystem::path> files;
 };

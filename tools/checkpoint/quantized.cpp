@@ -25,6 +25,19 @@ constexpr Marker kMarkers[] = {
     {".weight.quant_state.bitsandbytes__fp4", Scheme::kAny, import_bitsandbytes},
 };
 
+// One of these that no module took shows that its module's marker is missing.
+void refuse_if_orphan(const std::string& name) {
+  constexpr std::pair<std::string_view, std::string_view> kCompanions[] = {
+      {".qzeros", ".qweight"},
+      {".weight_shape", ".weight_packed"},
+      {".weight.absmax", ".weight.quant_state"}};
+  for (const auto& [companion, marker] : kCompanions) {
+    if (!name.ends_with(companion)) continue;
+    fail("tensor ", name.substr(0, name.size() - companion.size()), marker,
+         " is missing; fetch the whole checkpoint again");
+  }
+}
+
 const Marker* marker_of(const std::string& name, Scheme scheme) {
   if (name.ends_with(".SCB")) refuse_llm_int8(concat("tensor ", name));
   if (name.ends_with("_proj.B")) refuse_marlin(concat("tensor ", name));
@@ -58,6 +71,7 @@ std::map<std::string, Tensor> take_quantized(const QuantizationConfig& config,
     tensors[module + ".weight"] = marker->import(parts, config);
     if (!parts.doubt.empty()) doubted[parts.doubt].push_back(module);
   }
+  for (const auto& entry : stored) refuse_if_orphan(entry.first);
   for (const auto& [doubt, names] : doubted) {
     warnings.push_back(concat(
         names[0], names.size() > 1 ? concat(" and ", names.size() - 1, " more") : "", ": ", doubt));

@@ -25,6 +25,10 @@ void TokenList::define(int64_t id, const std::string& text, TokenType type) {
 
 void TokenList::define_added(int64_t id, const Json& token) {
   const auto text = required<std::string>(token, "content");
+  if (id >= std::ssize(tokens)) {
+    left_out.insert(text);
+    return;
+  }
   for (const char* rule : {"lstrip", "single_word"}) {
     if (value_or(token, rule, false)) {
       fail("the added token '", text, "' has ", rule, " set, which is not supported");

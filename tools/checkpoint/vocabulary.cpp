@@ -173,6 +173,11 @@ void import_vocabulary(const fs::path& folder, const Json& config, ModelData& mo
       import_byte_level(tokenizer, settings, list, model.metadata);
     }
     define_added_tokens(tokenizer, settings, old_list, list);
+    if (!list.left_out.empty()) {
+      model.warnings.push_back(
+          concat("added tokens without an embedding are left out: ", list.left_out.size(),
+                 ", such as '", *list.left_out.begin(), "'"));
+    }
     list.write(model.metadata);
     import_special_tokens(tokenizer, settings, config, list.tokens, model.metadata);
   });

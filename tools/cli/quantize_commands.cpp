@@ -8,6 +8,7 @@
 #include "ggml/checksums.h"
 #include "ggml/gguf.h"
 #include "tools/checkpoint/checkpoint.h"
+#include "tools/checkpoint/fused_gates.h"
 #include "tools/cli/common.h"
 #include "tools/models/random_model.h"
 #include "tools/quantize/quantize.h"
@@ -113,16 +114,21 @@ void write_model(const ModelData& source, const Recipe& recipe,
   const auto is_redone = [](const Conversion& each) {
     return each.source.format->is_coded() && each.type.format != each.source.format;
   };
+  std::optional<ModelData> fused;
   if (std::ranges::any_of(quantization.conversions(), is_redone)) {
     log("warning: the source is already quantized, and its error carries over");
+    // Halves that were imported with different types or column orders may now agree.
+    if (source.metadata.text("general.architecture", "") == "phi3")
+      fused = fuse_gates(quantization.result());
   }
   {
     const InterruptGuard guard;
     ProgressBar bar(source.weights());
-    write_gguf(quantization.result(), arguments.output, arguments.threads, [&](int64_t done) {
-      InterruptGuard::check();
-      bar.show(done);
-    });
+    write_gguf(fused ? *fused : quantization.result(), arguments.output, arguments.threads,
+               [&](int64_t done) {
+                 InterruptGuard::check();
+                 bar.show(done);
+               });
   }
   print(closing_table(quantization));
   log("wrote {} in {:.1f} s", arguments.output, watch.seconds());
