@@ -18,6 +18,9 @@ TILEQ_INLINE void multiply_unit(const Unpacker<S, kLayout>& weights, int unit,
   constexpr int kChainSteps = direct_chain_weights(kLayout, S::kSplitSums) / kStepWeights;
   constexpr int kChains = kUnitSteps / kChainSteps;
   const int64_t u = unit;
+  // A run's scale is loaded through a branch on its type, which is cheapest before any sums are
+  // live.
+  const auto run_scale = kLayout.has_runs() ? weights.group_scale(unit) : typename S::Floats{};
   Ints totals[kTokens] = {};
   TILEQ_UNROLL
   for (int chain = 0; chain < kChains; ++chain) {
@@ -47,7 +50,9 @@ TILEQ_INLINE void multiply_unit(const Unpacker<S, kLayout>& weights, int unit,
   TILEQ_UNROLL
   for (int t = 0; t < kTokens; ++t) {
     auto scale = S::splat(x[t].scales[unit]);
-    if constexpr (!kLayout.has_integer_scales()) scale *= weights.group_scale(unit);
+    if constexpr (!kLayout.has_integer_scales()) {
+      scale *= kLayout.has_runs() ? run_scale : weights.group_scale(unit);
+    }
     sums[t] = S::fma(S::to_floats(totals[t]), scale, sums[t]);
   }
 }
