@@ -10,7 +10,7 @@ namespace tileq::cpu {
 template <class S>
 inline constexpr int kDirectTokens = S::kRegisters / 4;
 
-// Adds one unit's products to `sums`, which still lack the span's scale.
+// Adds one unit's products to `sums`, which still lack the scale of its span or uniform run.
 template <class S, PanelLayout kLayout, int kTokens>
 TILEQ_INLINE void multiply_unit(const Unpacker<S, kLayout>& weights, int unit,
                                 const ActivationSpan* x, typename S::Floats (&sums)[kTokens]) {
@@ -18,9 +18,9 @@ TILEQ_INLINE void multiply_unit(const Unpacker<S, kLayout>& weights, int unit,
   constexpr int kChainSteps = direct_chain_weights(kLayout, S::kSplitSums) / kStepWeights;
   constexpr int kChains = kUnitSteps / kChainSteps;
   const int64_t u = unit;
-  // A run's scale is loaded through a branch on its type, which is cheapest before any sums are
-  // live.
-  const auto run_scale = kLayout.has_runs() ? weights.group_scale(unit) : typename S::Floats{};
+  // It is loaded through a branch on its type, which is cheapest before any sums are live.
+  const auto real_scale =
+      kLayout.has_real_levels() ? weights.group_scale(unit) : typename S::Floats{};
   Ints totals[kTokens] = {};
   TILEQ_UNROLL
   for (int chain = 0; chain < kChains; ++chain) {
@@ -50,10 +50,21 @@ TILEQ_INLINE void multiply_unit(const Unpacker<S, kLayout>& weights, int unit,
   TILEQ_UNROLL
   for (int t = 0; t < kTokens; ++t) {
     auto scale = S::splat(x[t].scales[unit]);
-    if constexpr (!kLayout.has_integer_scales()) {
-      scale *= kLayout.has_runs() ? run_scale : weights.group_scale(unit);
-    }
+    if constexpr (kLayout.scale_kind == ScaleKind::kHalfPerGroup)
+      scale *= weights.group_scale(unit);
+    if constexpr (kLayout.has_real_levels()) scale *= real_scale;
     sums[t] = S::fma(S::to_floats(totals[t]), scale, sums[t]);
+  }
+}
+
+template <class S, PanelLayout kLayout, int kTokens>
+TILEQ_INLINE void multiply_units(const Unpacker<S, kLayout>& weights, int unit, int end,
+                                 bool prefetches, const ActivationSpan* x,
+                                 typename S::Floats (&sums)[kTokens]) {
+#pragma GCC unroll 1
+  for (; unit < end; ++unit) {
+    if (prefetches) weights.prefetch(unit, kPrefetchBytes);
+    multiply_unit<S, kLayout, kTokens>(weights, unit, x, sums);
   }
 }
 
@@ -70,14 +81,22 @@ void multiply_direct(const Panel& panel, int64_t first, int64_t end, const Activ
       const Unpacker<S, kLayout> weights(panel, first, row);
       typename S::Floats span_sums[kTokens] = {};
       const int units = weights.units();
-#pragma GCC unroll 1
-      for (int unit = 0; unit < units; ++unit) {
-        if (row == 0) weights.prefetch(unit, kPrefetchBytes);
-        multiply_unit<S, kLayout, kTokens>(weights, unit, x, span_sums);
+      // Beside a table, AVX2 has no registers for a run's own sums.
+      if constexpr (kLayout.has_runs() && !kLayout.has_table) {
+        for (int unit = 0; unit < units; unit += weights.run_units()) {
+          typename S::Floats run_sums[kTokens] = {};
+          const int run_end = std::min(units, unit + weights.run_units());
+          multiply_units<S, kLayout, kTokens>(weights, unit, run_end, row == 0, x, run_sums);
+          const auto scale = weights.group_scale(unit);
+          TILEQ_UNROLL
+          for (int t = 0; t < kTokens; ++t) span_sums[t] = S::fma(run_sums[t], scale, span_sums[t]);
+        }
+      } else {
+        multiply_units<S, kLayout, kTokens>(weights, 0, units, row == 0, x, span_sums);
       }
       TILEQ_UNROLL
       for (int t = 0; t < kTokens; ++t) span_sums[t] *= weights.scale();
-      for (int unit = 0; weights.has_minimums() && unit < units; unit += weights.minimum_units()) {
+      for (int unit = 0; weights.has_minimums() && unit < units; unit += weights.run_units()) {
         const auto negated = -weights.minimum(unit);
         TILEQ_UNROLL
         for (int t = 0; t < kTokens; ++t) {

@@ -68,7 +68,7 @@ class Unpacker {
   }
   // Zero points count as minimums.
   TILEQ_INLINE bool has_minimums() const { return kLayout.has_minimums || has_zeros(); }
-  TILEQ_INLINE int minimum_units() const {
+  TILEQ_INLINE int run_units() const {
     return kLayout.has_runs() ? 1 << levels_.runs.unit_bits : 1;
   }
   TILEQ_INLINE Floats minimum(int group) const {
