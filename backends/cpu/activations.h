@@ -26,8 +26,8 @@ struct alignas(64) ActivationSpan {
   // What each chain's sum starts from, to cancel the weights' offset: -offset * (sum of its
   // values). Where sums are split, it is two 16-bit halves, like them.
   std::array<int32_t, kSpanWeights / 8> starts;
-  std::array<float, kSpanUnits>
-      sums;  // Scaled, at the first unit of each minimum, and otherwise 0.
+  // Scaled, at the first unit of each minimum, and otherwise 0.
+  std::array<float, kSpanUnits> sums;
 };
 
 // AVX2 sums a chain in two 16-bit halves, each of which takes half of its products. Narrow levels

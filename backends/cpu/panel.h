@@ -53,6 +53,8 @@ struct PanelLayout {
   constexpr bool has_integer_scales() const { return tileq::has_integer_scales(scale_kind); }
   constexpr bool has_runs() const { return scale_kind == ScaleKind::kFloatPerGroup; }
   constexpr bool has_real_levels() const { return has_runs() && has_table; }
+  // A tile takes these unrounded, a piece to a run.
+  constexpr bool has_uniform_runs() const { return has_runs() && !has_table; }
   constexpr int groups() const { return kSpanWeights / group_weights; }
   constexpr int low_bits() const {
     return static_cast<int>(std::bit_floor(static_cast<unsigned>(code_bits)));

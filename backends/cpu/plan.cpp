@@ -29,7 +29,7 @@ Plan choose_plan(const Format& format, Isa isa, Precision precision, int64_t tok
     return {Method::kDirect,
             {kUnitWeights, chain, offset, split_sums && needs_guard(layout, chain), sum_weights}};
   }
-  if (copies_runs(layout)) {
+  if (layout.has_uniform_runs()) {
     const int piece = run_piece_weights(format.coding);
     return {Method::kFolded, {piece, piece, offset}};
   }

@@ -82,7 +82,7 @@ void multiply_direct(const Panel& panel, int64_t first, int64_t end, const Activ
       typename S::Floats span_sums[kTokens] = {};
       const int units = weights.units();
       // Beside a table, AVX2 has no registers for a run's own sums.
-      if constexpr (kLayout.has_runs() && !kLayout.has_table) {
+      if constexpr (kLayout.has_uniform_runs()) {
         for (int unit = 0; unit < units; unit += weights.run_units()) {
           typename S::Floats run_sums[kTokens] = {};
           const int run_end = std::min(units, unit + weights.run_units());

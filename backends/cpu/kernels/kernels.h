@@ -42,10 +42,6 @@ constexpr bool can_fold(const PanelLayout& layout, bool split_sums) {
   return !layout.has_minimums && layout.code_bits < 8 && !(split_sums && layout.has_runs());
 }
 
-// Whether the tile takes the weights unrounded, a piece to a run.
-constexpr bool copies_runs(const PanelLayout& layout) {
-  return layout.has_runs() && !layout.has_table;
-}
 constexpr int run_piece_weights(const Coding& coding) {
   return std::min(coding.scale_weights, 128);
 }

@@ -15,7 +15,7 @@ Unpackers unpackers_of() {
   if constexpr (can_fold(kLayout, S::kSplitSums)) {
     if constexpr (S::kSplitSums) {
       result.fold = fold_into_multipliers<S, kLayout>;
-    } else if constexpr (copies_runs(kLayout)) {
+    } else if constexpr (kLayout.has_uniform_runs()) {
       result.fold = copy_runs<S, kLayout>;
     } else {
       result.fold = fold_into_values<S, kLayout>;

@@ -151,7 +151,7 @@ void read_memory(const uint8_t* bytes, int64_t count) {
 }
 
 Unpackers unpackers(const PanelLayout& layout) {
-  return {multiply_direct, copies_runs(layout) ? copy_runs : fold, to_floats};
+  return {multiply_direct, layout.has_uniform_runs() ? copy_runs : fold, to_floats};
 }
 
 }  // namespace

@@ -137,7 +137,7 @@ class Unpacker {
   }
   TILEQ_INLINE int runs_bytes() const { return kLayout.has_runs() ? levels_.runs.bytes : 0; }
   TILEQ_INLINE bool has_zeros() const {
-    return kLayout.has_runs() && !kLayout.has_table && levels_.coding.has_zeros;
+    return kLayout.has_uniform_runs() && levels_.coding.has_zeros;
   }
   TILEQ_INLINE Floats run_scale(const uint8_t* run) const {
     const Element type = levels_.coding.scale_type;
