@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.21)
 project(tileq VERSION 0.1.0 LANGUAGES CXX)
 
 option(TILEQ_BUILD_TOOLS "Build the tileq command" ${PROJECT_IS_TOP_LEVEL})
-option(TILEQ_BUILD_TESTS "Build the tests, which need the tools" ${TILEQ_BUILD_TOOLS})
+option(TILEQ_BUILD_TESTS "Build the tests; without the tools, only those of the kernels" ${TILEQ_BUILD_TOOLS})
 option(TILEQ_CUDA "Build the CUDA backend, if the toolkit is there" ON)
 option(TILEQ_FAIL_ON_SPILLS "Refuse a CUDA kernel that needs local memory" OFF)
 option(TILEQ_WERROR "Treat warnings as errors" OFF)

@@ -1,5 +1,11 @@
 #include "base/cpu.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
@@ -9,8 +15,8 @@
 namespace tileq {
 
 std::string_view isa_name(Isa isa) {
-  constexpr std::array<std::string_view, kIsas.size()> kNames = {"scalar", "avx2", "avx512",
-                                                                 "avx512-vbmi"};
+  constexpr std::array<std::string_view, kIsas.size()> kNames = {
+      "scalar", "neon", "avx2", "avx-vnni-evex", "avx-vnni", "avx512", "avx512-vbmi"};
   return kNames.at(static_cast<size_t>(isa));
 }
 
@@ -22,8 +28,16 @@ bool can_run(Isa isa) {
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
   if (isa == Isa::kAvx2) return avx2;
-  if (isa == Isa::kAvx512) return avx512;
+  if (isa == Isa::kAvxVnni) {
+    // Older compilers have no name for it.
+    std::array<unsigned, 4> r{};
+    return avx2 && __get_cpuid_count(7, 1, &r[0], &r[1], &r[2], &r[3]) != 0 &&
+           (r[0] & bit_AVXVNNI) != 0;
+  }
+  if (isa == Isa::kAvx512 || isa == Isa::kAvxVnniEvex) return avx512;
   if (isa == Isa::kAvx512Vbmi) return avx512 && __builtin_cpu_supports("avx512vbmi");
+#elif defined(__aarch64__)
+  if (isa == Isa::kNeon) return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
 #endif
   return isa == Isa::kScalar;
 }

@@ -1,6 +1,7 @@
 #include "base/mapped_file.h"
 
 #include <fcntl.h>
+#include <linux/mman.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -31,6 +32,11 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   close(descriptor);
   if (address == MAP_FAILED) refuse(std::strerror(cause));
   memory_ = {address, Buffer::Unmap{size}};
+}
+
+void MappedFile::populate(int64_t offset, int64_t bytes) const {
+  const int64_t first = offset / getpagesize() * getpagesize();
+  madvise(static_cast<uint8_t*>(memory_.get()) + first, offset + bytes - first, MADV_POPULATE_READ);
 }
 
 void MappedFile::release(int64_t offset, int64_t bytes) const {

@@ -21,6 +21,8 @@ class MappedFile {
     return {static_cast<const char*>(memory_.get()), memory_.get_deleter().bytes};
   }
 
+  // Maps the pages of a range at once, so that prefetches reach them.
+  void populate(int64_t offset, int64_t bytes) const;
   // Hands the pages of a range back to the system. They are read again if touched.
   void release(int64_t offset, int64_t bytes) const;
 

@@ -58,8 +58,8 @@ class Backend {
   // For the log: the device and the kernels in use.
   virtual std::string description() const = 0;
 
-  // Copies the weights, refusing any that are not finite. The program needs neither the graph,
-  // its tensors nor the backend afterwards.
+  // Copies the weights, or keeps their file mapped, refusing any that are not finite. The program
+  // needs neither the graph, its tensors nor the backend afterwards.
   virtual std::unique_ptr<Program> compile(const Graph& graph, const Limits& limits) const = 0;
 };
 

@@ -1,5 +1,6 @@
 #include "ggml/checksums.h"
 
+#define XXH_INLINE_ALL  // There is then no library to link, for any target.
 #include <xxhash.h>
 
 #include <algorithm>
@@ -41,8 +42,10 @@ uint64_t hash_finite_rows(const Tensor& tensor) {
 
 }  // namespace
 
-Hasher::Hasher(const Tensor& tensor) : state_(XXH3_createState(), XXH3_freeState) {
-  if (XXH3_64bits_reset(state_.get()) != XXH_OK) throw std::bad_alloc();
+struct Hasher::State : XXH3_state_t {};
+
+Hasher::Hasher(const Tensor& tensor) : state_(std::make_shared<State>()) {
+  XXH3_64bits_reset(state_.get());
   XXH3_64bits_update(state_.get(), tensor.column_order.data(),
                      tensor.column_order.size() * sizeof(int32_t));
 }

@@ -11,8 +11,6 @@
 
 #include "ggml/model_data.h"
 
-struct XXH3_state_s;
-
 namespace tileq {
 
 inline constexpr const char* kChecksumsKey = "tileq.checksums.xxh3";
@@ -25,7 +23,8 @@ class Hasher {
   uint64_t hash() const;
 
  private:
-  std::shared_ptr<XXH3_state_s> state_;
+  struct State;
+  std::shared_ptr<State> state_;
 };
 
 // `hashes` follows the order of the model's tensors.

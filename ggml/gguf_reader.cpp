@@ -118,10 +118,7 @@ ModelData parse(const std::shared_ptr<const MappedFile>& file) {
            ", but the file has ", file->size());
     }
     expected_offset += round_up(tensor.bytes(), alignment);
-    tensor.read_rows = [file, start, stride = tensor.row_bytes()](int64_t first, int64_t count,
-                                                                  uint8_t* out) {
-      file->take(start + first * stride, count * stride, out);
-    };
+    tensor.read_rows = MappedRows{file, start, tensor.row_bytes()};
     tensor.column_order = column_order(orders, tensor);
     model.add(std::move(tensor));
   }

@@ -13,8 +13,7 @@ int64_t node_bytes(const Node& node, const Limits& limits) {
   return round_up(checked_product(values, sizeof(float)), MemoryPlan::kAlignment);
 }
 
-MemoryPlan plan_memory(const Graph& graph, const Limits& limits) {
-  const std::vector<Node>& nodes = graph.nodes();
+MemoryPlan plan_memory(std::span<const Node> nodes, const Limits& limits) {
   std::vector<size_t> last_reader(nodes.size());
   for (size_t id = 0; id < nodes.size(); ++id) {
     last_reader[id] = id;
@@ -30,7 +29,7 @@ MemoryPlan plan_memory(const Graph& graph, const Limits& limits) {
       if (start - offset >= bytes) break;
       offset = start + node_bytes(nodes[holder], limits);
     }
-    live[offset] = id;
+    if (bytes > 0) live[offset] = id;
     plan.offsets.push_back(offset);
     plan.bytes = std::max(plan.bytes, offset + bytes);
     std::erase_if(live, [&](const auto& entry) { return last_reader[entry.second] == id; });

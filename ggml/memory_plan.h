@@ -19,6 +19,10 @@ struct MemoryPlan {
 
 int64_t node_bytes(const Node& node, const Limits& limits);
 
-MemoryPlan plan_memory(const Graph& graph, const Limits& limits);
+// A node of width 0 takes no place.
+MemoryPlan plan_memory(std::span<const Node> nodes, const Limits& limits);
+inline MemoryPlan plan_memory(const Graph& graph, const Limits& limits) {
+  return plan_memory(graph.nodes(), limits);
+}
 
 }  // namespace tileq

@@ -6,12 +6,32 @@
 #include <string>
 #include <vector>
 
+#include "base/mapped_file.h"
 #include "quants/format.h"
 
 namespace tileq {
 
 inline constexpr int kMaxRank = 4;
 inline constexpr int64_t kMaxRowWeights = 1 << 24;
+
+// Rows that lie one after another in a file. Reading them releases their pages.
+struct MappedRows {
+  std::shared_ptr<const MappedFile> file;
+  int64_t start;
+  int64_t stride;
+
+  const uint8_t* row(int64_t index) const { return file->data() + start + index * stride; }
+  const uint8_t* populate(int64_t first, int64_t count) const {
+    file->populate(start + first * stride, count * stride);
+    return row(first);
+  }
+  void release(int64_t first, int64_t count) const {
+    file->release(start + first * stride, count * stride);
+  }
+  void operator()(int64_t first, int64_t count, uint8_t* out) const {
+    file->take(start + first * stride, count * stride, out);
+  }
+};
 
 // A named array of weights, and a way to get its bytes, wherever they are.
 struct Tensor {
@@ -34,6 +54,9 @@ struct Tensor {
 
   // How many rows to handle at a time when streaming: a few megabytes as floats.
   int64_t rows_per_piece() const { return std::max<int64_t>(1, (1 << 20) / columns()); }
+
+  // Null unless the bytes lie in a file just as they are read.
+  const MappedRows* mapped() const { return read_rows.target<MappedRows>(); }
 
   std::vector<uint8_t> read(int64_t first, int64_t count) const;
   // In the true order of the columns.

@@ -2,8 +2,10 @@
 // hold which term. Run with a BlockReader it decodes, and with a BlockWriter it encodes.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "base/half.h"
 #include "quants/format.h"
@@ -20,26 +22,50 @@ namespace tileq {
 template <int kBits, int kRun, int kValueBit = 0>
 struct Plane {};
 
-// Both directions OR bits into a zeroed destination.
-template <class Direction>
-struct BlockIo {
-  template <int kBits, int kRun, int kValueBit, class Byte, size_t kBytes, class Value>
-  static void plane(Plane<kBits, kRun, kValueBit> /*layout*/, Byte (&bytes)[kBytes],
-                    Value* values) {
+// The fields of each possible byte, one to a byte.
+template <int kBits>
+inline constexpr auto kSpreadFields = [] {
+  std::array<uint64_t, 256> table{};
+  for (uint64_t byte = 0; byte < table.size(); ++byte) {
+    for (int slot = 0; slot < 8 / kBits; ++slot) {
+      table[byte] |= ((byte >> (slot * kBits)) & ((1 << kBits) - 1)) << (8 * slot);
+    }
+  }
+  return table;
+}();
+
+// Both directions OR bits into a zeroed destination. Reading is most of a model's load time, so it
+// takes whole words of values at once.
+struct BlockReader {
+  template <int kBits, int kRun, int kValueBit, size_t kBytes>
+  static void plane(Plane<kBits, kRun, kValueBit> /*layout*/, const uint8_t (&bytes)[kBytes],
+                    uint8_t* values) {
     constexpr int kPerByte = 8 / kBits;
-    for (size_t first = 0; first < kBytes; first += kRun) {
+    if constexpr (kRun == 1) {
+      static_assert(kBytes % kBits == 0);
+      for (size_t first = 0; first < kBytes; first += kBits, values += 8) {
+        uint64_t eight = 0;
+        for (int i = 0; i < kBits; ++i) {
+          eight |= kSpreadFields<kBits>[bytes[first + i]] << (8 * kPerByte * i);
+        }
+        store_as(values, load_as<uint64_t>(values) | eight << kValueBit);
+      }
+    } else {
+      using Pair = uint64_t __attribute__((vector_size(16)));
+      using Word = std::conditional_t<kRun % 16 == 0, Pair,
+                                      std::conditional_t<kRun % 8 == 0, uint64_t, uint32_t>>;
+      static_assert(kRun % sizeof(Word) == 0);
+      constexpr uint64_t kMask = ((1U << kBits) - 1) * 0x0101010101010101U;
+      for (size_t first = 0; first < kBytes; first += sizeof(Word)) {
+        const auto word = load_as<Word>(bytes + first);
 #pragma GCC unroll 8
-      for (int slot = 0; slot < kPerByte; ++slot) {
-        for (int i = 0; i < kRun; ++i) {
-          Direction::field(kBits, bytes[first + i], slot * kBits,
-                           values[first * kPerByte + slot * kRun + i], kValueBit);
+        for (size_t slot = 0; slot < kPerByte; ++slot) {
+          uint8_t* to = values + first / kRun * kRun * kPerByte + slot * kRun + first % kRun;
+          store_as<Word>(to, load_as<Word>(to) | (word >> (slot * kBits) & kMask) << kValueBit);
         }
       }
     }
   }
-};
-
-struct BlockReader : BlockIo<BlockReader> {
   static void field(int bits, uint8_t byte, int byte_bit, uint8_t& value, int value_bit) {
     value |= ((byte >> byte_bit) & ((1 << bits) - 1)) << value_bit;
   }
@@ -51,7 +77,21 @@ struct BlockReader : BlockIo<BlockReader> {
   }
 };
 
-struct BlockWriter : BlockIo<BlockWriter> {
+struct BlockWriter {
+  template <int kBits, int kRun, int kValueBit, size_t kBytes>
+  static void plane(Plane<kBits, kRun, kValueBit> /*layout*/, uint8_t (&bytes)[kBytes],
+                    const uint8_t* values) {
+    constexpr int kPerByte = 8 / kBits;
+    for (size_t first = 0; first < kBytes; first += kRun) {
+#pragma GCC unroll 8
+      for (int slot = 0; slot < kPerByte; ++slot) {
+        for (int i = 0; i < kRun; ++i) {
+          field(kBits, bytes[first + i], slot * kBits, values[first * kPerByte + slot * kRun + i],
+                kValueBit);
+        }
+      }
+    }
+  }
   static void field(int bits, uint8_t& byte, int byte_bit, uint8_t value, int value_bit) {
     byte |= ((value >> value_bit) & ((1 << bits) - 1)) << byte_bit;
   }

@@ -81,7 +81,8 @@ void decode_row(const Format& format, const uint8_t* row, std::span<float> out) 
 
 bool is_finite(const Terms& terms) {
   float total = std::fabs(terms.scale) + std::fabs(terms.minimum_scale);
-  for (const float scale : terms.float_scales) total += std::fabs(scale);
+#pragma omp simd reduction(+ : total)
+  for (int g = 0; g < kMaxSpanGroups; ++g) total += std::fabs(terms.float_scales[g]);
   return total <= kLargestScale;
 }
 

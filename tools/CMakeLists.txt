@@ -9,6 +9,7 @@ add_library(tileq_tools STATIC
   tokenizer/bpe.cpp tokenizer/merge_table.cpp tokenizer/pre_tokenizer.cpp
   tokenizer/sentence_piece.cpp tokenizer/tokenizer.cpp
   models/architecture.cpp models/model.cpp models/model_graph.cpp models/random_model.cpp
+  models/random_weights.cpp
   checkpoint/bitsandbytes.cpp checkpoint/checkpoint.cpp checkpoint/config.cpp
   checkpoint/fused_gates.cpp checkpoint/gptq.cpp checkpoint/module_parts.cpp
   checkpoint/piece_model.cpp checkpoint/piece_vocabulary.cpp checkpoint/quantization_config.cpp

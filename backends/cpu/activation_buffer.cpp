@@ -1,5 +1,7 @@
 #include "backends/cpu/activation_buffer.h"
 
+#include "base/arithmetic.h"
+
 namespace tileq::cpu {
 namespace {
 

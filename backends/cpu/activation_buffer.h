@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "backends/cpu/activations.h"
 #include "backends/cpu/kernels/kernels.h"
@@ -27,9 +28,9 @@ class ActivationBuffer {
   // Calls body(i, remainder) for those of the `count` spans from `index` that have one.
   template <class Body>
   void for_each_remainder(int64_t index, int64_t count, const Body& body) const {
-    const uint8_t* flags = has_remainder_.data() + index;
-    for (int64_t i = 0; i < count; ++i) {
-      if (flags[i] != 0) body(i, remainders_.data<ActivationSpan>() + index + i);
+    const std::string_view flags(has_remainder_.data<char>() + index, count);
+    for (size_t i = flags.find(1); i != std::string_view::npos; i = flags.find(1, i + 1)) {
+      body(static_cast<int64_t>(i), remainders_.data<ActivationSpan>() + index + i);
     }
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstdint>
 
 #include "backends/cpu/panel.h"
@@ -12,12 +13,19 @@ namespace tileq::cpu {
 struct ActivationSpec {
   int scale_weights = 0;  // How many activations share a scale: 32 to 256.
   int chain_weights = 0;  // 8 to scale_weights.
-  int offset = 0;         // Levels::offset of the weights.
+  int offset = 0;         // What the weights' bytes exceed their levels by.
   bool guarded = false;   // See needs_guard.
   int sum_weights = 0;    // How many share a minimum, if there are any.
+  bool biased = false;    // Sums start from kSumBias.
 
   bool operator==(const ActivationSpec&) const = default;
 };
+
+// An int32 sum that starts from these bits, and moves by less than 2^22, reads as the float
+// kBias + sum. A multiply-add that takes the bias off again then converts and scales it at once.
+inline constexpr float kBias = 0x1.8p23F;
+inline constexpr int32_t kSumBias = std::bit_cast<int32_t>(kBias);
+static_assert(kSpanWeights * 128 * 127 < 1 << 22);
 
 // One span of one token. A short span's tail is never read.
 struct alignas(64) ActivationSpan {

@@ -113,7 +113,8 @@ class AttentionStep {
                              .out_stride = kScoreTile,
                              .tokens = count,
                              .width = round_up(positions, 16),
-                             .depth = size_});
+                             .depth = size_,
+                             .ahead = size_ * kScoreTile});
       for (int64_t q = 0; q < count; ++q) {
         float* scores = scratch.scores + q * kScoreTile;
         std::fill_n(scores, slots_before(visible_from(q)), -std::numeric_limits<float>::infinity());
@@ -128,7 +129,8 @@ class AttentionStep {
                              .out_stride = padded_size_,
                              .tokens = count,
                              .width = padded_size_,
-                             .depth = positions});
+                             .depth = positions,
+                             .ahead = padded_size_ * kScoreTile});
     }
 
     for (int64_t q = 0; q < count; ++q) {

@@ -12,25 +12,30 @@ constexpr int kMaxThreads = 1024;
 class CpuProgram final : public Program {
  public:
   CpuProgram(const Graph& graph, const Limits& limits, const Options& options)
-      : check_(graph, limits),
-        plan_(plan_memory(graph, limits)),
-        team_(options.threads),
-        arena_(plan_.bytes),
-        scratch_(options.threads * kScratchBytes) {
+      : check_(graph, limits), team_(options.threads), scratch_(options.threads * kScratchBytes) {
+    const FusedGraph fused = fuse(graph);
+    plan_ = plan_memory(fused.nodes, limits);
+    arena_ = Buffer(plan_.bytes);
     Builder builder{graph, limits, options, kernels_for(options.isa)};
-    for (const Node& node : graph.nodes()) {
+    for (NodeId id = 0; id < std::ssize(fused.nodes); ++id) {
+      const Node& node = fused.nodes[id];
       const auto make = [&](const auto& op) { return make_step(op, node, builder); };
-      stages_.push_back({std::visit(make, node.op), node.inputs, node.width, node.outputs_only});
+      Step step =
+          fused.matmuls.contains(id) ? make(fused.matmuls.at(id)) : std::visit(make, node.op);
+      stages_.push_back({std::move(step), node.inputs, node.width, node.outputs_only});
     }
     activations_ = ActivationBuffer(builder.activation_spans);
+    room_bytes_ = builder.room_bytes;
+    rooms_ = Buffer(checked_product(options.threads, room_bytes_));
     memory_ = builder.memory;
-    memory_.buffers = arena_.size() + scratch_.size() + activations_.bytes();
+    memory_.buffers = arena_.size() + scratch_.size() + rooms_.size() + activations_.bytes();
   }
 
   std::span<const float> run(const Batch& batch) override {
     check_(batch);
     team_.run([&](Team::Worker& worker) {
-      Thread thread{worker, scratch_.data() + worker.index() * kScratchBytes, activations_};
+      Thread thread{worker, scratch_.data() + worker.index() * kScratchBytes,
+                    rooms_.data() + worker.index() * room_bytes_, activations_};
       for (size_t id = 0; id < stages_.size(); ++id) {
         const Stage& stage = stages_[id];
         Pass pass{thread, batch, stage.rows(batch), {}, place(id)};
@@ -67,6 +72,8 @@ class CpuProgram final : public Program {
   Team team_;
   Buffer arena_;
   Buffer scratch_;
+  Buffer rooms_;
+  int64_t room_bytes_ = 0;
   ActivationBuffer activations_;
   std::vector<Stage> stages_;
   Memory memory_;
@@ -79,7 +86,8 @@ class CpuBackend final : public Backend {
   std::string description() const override {
     return concat(cpu_name(), ", ", isa_name(options_.isa), " kernels, ", options_.threads,
                   options_.threads == 1 ? " thread, " : " threads, ",
-                  options_.precision == Precision::kExact ? "exact" : "fast", " precision");
+                  options_.precision == Precision::kExact ? "exact" : "fast", " precision",
+                  options_.repack ? "" : ", no repacking");
   }
 
   std::unique_ptr<Program> compile(const Graph& graph, const Limits& limits) const override {
@@ -95,7 +103,7 @@ class CpuBackend final : public Backend {
 std::shared_ptr<const Matrix> Builder::matrix(const Tensor& tensor) {
   std::shared_ptr<const Matrix>& held = matrices[&tensor];
   if (!held) {
-    held = std::make_shared<const Matrix>(tensor, options.isa, options.threads);
+    held = std::make_shared<const Matrix>(tensor, options.isa, options.threads, options.repack);
     memory.weights += held->bytes();
   }
   return held;

@@ -15,6 +15,8 @@ struct Options {
   Isa isa = default_isa();
   Precision precision = Precision::kFast;
   std::optional<Method> method{};  // Overrides the plan, for tests and benchmarks.
+  // If false, weights stay in their mapped file, and each block is repacked whenever it is used.
+  bool repack = true;
 };
 
 // Its results do not depend on the number of threads.

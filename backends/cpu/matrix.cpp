@@ -1,59 +1,96 @@
 #include "backends/cpu/matrix.h"
 
+#include <cstring>
+#include <new>
+
 #include "base/half.h"
 #include "base/parallel.h"
 #include "quants/decode.h"
 
 namespace tileq::cpu {
 
-Matrix::Matrix(const Tensor& tensor, Isa isa, int threads)
+Matrix::Matrix(const Tensor& tensor, Isa isa, int threads, bool repack)
     : format_(*tensor.format),
       rows_(tensor.rows()),
       columns_(tensor.columns()),
-      panel_bytes_(
-          format_.is_coded()
-              ? PanelLayout::of(format_.coding).panel_bytes(columns_, Runs(format_.coding).bytes)
-              : kPanelRows * tensor.row_bytes()),
-      memory_(blocks() * kBlockPanels * panel_bytes_),
-      levels_(format_.coding, isa) {
-  const int64_t piece = round_up(tensor.rows_per_piece(), kBlockRows);
+      levels_(format_.coding, isa),
+      strip_bytes_(format_.is_coded() ? levels_.layout.strip_bytes(columns_, levels_.runs.bytes)
+                                      : kPanelRows * tensor.row_bytes()),
+      block_bytes_(levels_.layout.strips_at() + kBlockStrips * strip_bytes_),
+      mapped_(repack || tensor.mapped() == nullptr ? std::nullopt
+                                                   : std::optional(*tensor.mapped())),
+      memory_(mapped_ ? 0 : blocks() * block_bytes_) {
+  constexpr int64_t kPieceBytes = 2 << 20;  // Threads then seldom wait for the same huge page.
+  const int64_t piece = round_up(ceil_div(kPieceBytes, tensor.row_bytes()), kBlockRows);
   parallel_for(threads, ceil_div(rows_, piece), [&](int64_t i) {
     const int64_t first = i * piece;
-    const std::vector<uint8_t> bytes = tensor.read(first, std::min(piece, rows_ - first));
-    if (format_.is_coded()) return pack_coded(tensor, bytes, first);
-    tensor.check_finite(bytes, first);
-    if (format_.element == Element::kFloat32) return pack_floats<uint32_t>(bytes, first);
-    pack_floats<uint16_t>(bytes, first);
+    const int64_t count = std::min(piece, rows_ - first);
+    const MappedRows* file = tensor.mapped();
+    const auto copy = file == nullptr ? tensor.read(first, count) : std::vector<uint8_t>();
+    const std::span bytes(file == nullptr ? copy.data() : file->populate(first, count),
+                          count * tensor.row_bytes());
+    bool known_finite = format_.is_coded() && !mapped_;
+    for (int64_t r = 0; r < count && !mapped_; r += kBlockRows) {
+      const int64_t index = (first + r) / kBlockRows;
+      known_finite &=
+          pack(&bytes[r * tensor.row_bytes()], index, memory_.data() + index * block_bytes_);
+    }
+    if (!known_finite) tensor.check_finite(bytes, first);
+    if (file != nullptr && !mapped_) file->release(first, count);
   });
 }
 
-void Matrix::pack_coded(const Tensor& tensor, std::span<const uint8_t> bytes, int64_t first_row) {
-  const int64_t stride = tensor.row_bytes();
-  for (int64_t r = 0; r < std::ssize(bytes) / stride; ++r) {
-    const int64_t row = first_row + r;
-    uint8_t* panel = memory_.data() + row / kPanelRows * panel_bytes_;
-    for (int64_t first = 0; first < columns_; first += kSpanWeights) {
-      const int count = span_weights(columns_, first);
-      const Terms terms = format_.read_terms(&bytes[r * stride], first, count);
-      if (!is_finite(terms)) tensor.check_finite(bytes, first_row);
-      pack_span(levels_, terms, static_cast<int>(row % kPanelRows), first, count, panel);
-    }
+Block Matrix::block(int64_t index, uint8_t* room) const {
+  if (!mapped_) return block(index);
+  if ((index + 1) * kBlockRows > rows_) std::memset(room, 0, block_bytes_);
+  pack(mapped_->row(index * kBlockRows), index, room);
+  return {room, columns_, strip_bytes_, &levels_};
+}
+
+bool Matrix::pack(const uint8_t* rows, int64_t index, uint8_t* block) const {
+  const int64_t count = std::min<int64_t>(kBlockRows, rows_ - index * kBlockRows);
+  if (format_.element == Element::kFloat32) {
+    pack_floats(rows, count, reinterpret_cast<uint32_t*>(block));
+  } else if (!format_.is_coded()) {
+    pack_floats(rows, count, reinterpret_cast<uint16_t*>(block));
   }
+  bool finite = true;
+  for (int row = 0; format_.is_coded() && row < count; row += kPanelRows) {
+    finite &= pack_strip(rows + row * format_.row_bytes(columns_), row,
+                         std::min(kPanelRows, static_cast<int>(count) - row), block);
+  }
+  return finite;
+}
+
+bool Matrix::pack_strip(const uint8_t* rows, int row, int count, uint8_t* block) const {
+  const int64_t stride = format_.row_bytes(columns_);
+  const int64_t span_bytes = format_.row_bytes(kSpanWeights);
+  const uint8_t* next_strip = rows + kPanelRows * stride;
+  std::array<Terms, kPanelRows> terms;
+  bool finite = true;
+  for (int64_t first = 0; first < columns_; first += kSpanWeights) {
+    for (int r = 0; r < count; ++r, next_strip += span_bytes) {
+      for (int64_t line = 0; line < span_bytes; line += 64)
+        __builtin_prefetch(next_strip + line, 0, 2);
+      // In place, to save a copy.
+      new (&terms[r])
+          Terms(format_.read_terms(rows + r * stride, first, span_weights(columns_, first)));
+      finite &= is_finite(terms[r]);
+    }
+    pack_panel(levels_, std::span(terms).first(count), row, first, columns_, block);
+  }
+  return finite;
 }
 
 template <class Bits>
-void Matrix::pack_floats(std::span<const uint8_t> bytes, int64_t first_row) {
+void Matrix::pack_floats(const uint8_t* rows, int64_t count, Bits* block) const {
   constexpr int64_t kStrip = 32;  // Columns at a time, so that both sides stay in the cache.
-  const int64_t count = std::ssize(bytes) / format_.row_bytes(columns_);
-  for (int64_t top = 0; top < count; top += kBlockRows) {
-    Bits* block = memory_.data<Bits>() + (first_row + top) * columns_;
-    for (int64_t left = 0; left < columns_; left += kStrip) {
-      const int64_t right = std::min(left + kStrip, columns_);
-      for (int64_t r = 0; r < std::min<int64_t>(kBlockRows, count - top); ++r) {
-        const uint8_t* row = &bytes[(top + r) * columns_ * sizeof(Bits)];
-        for (int64_t j = left; j < right; ++j) {
-          block[j * kBlockRows + r] = load_as<Bits>(row + j * sizeof(Bits));
-        }
+  for (int64_t left = 0; left < columns_; left += kStrip) {
+    const int64_t right = std::min(left + kStrip, columns_);
+    for (int64_t r = 0; r < count; ++r) {
+      const uint8_t* row = rows + r * columns_ * sizeof(Bits);
+      for (int64_t j = left; j < right; ++j) {
+        block[j * kBlockRows + r] = load_as<Bits>(row + j * sizeof(Bits));
       }
     }
   }
@@ -61,11 +98,13 @@ void Matrix::pack_floats(std::span<const uint8_t> bytes, int64_t first_row) {
 
 template <class Element>
 void Matrix::decode_floats(int64_t row, std::span<float> out) const {
-  const Element* lane = float_block<Element>(row / kBlockRows) + row % kBlockRows;
+  const auto* lane =
+      reinterpret_cast<const Element*>(block(row / kBlockRows).bytes) + row % kBlockRows;
   for (int64_t j = 0; j < columns_; ++j) out[j] = to_float(lane[j * kBlockRows]);
 }
 
 void Matrix::decode_row(int64_t row, std::span<float> out) const {
+  if (mapped_) return tileq::decode_row(format_, mapped_->row(row), out);
   switch (format_.element) {
     case Element::kFloat32:
       return decode_floats<float>(row, out);
@@ -76,7 +115,7 @@ void Matrix::decode_row(int64_t row, std::span<float> out) const {
     case Element::kCoded:
       for (int64_t first = 0; first < columns_; first += kSpanWeights) {
         const Terms terms =
-            unpack_span(panel(row / kPanelRows), static_cast<int>(row % kPanelRows), first);
+            unpack_span(block(row / kBlockRows), static_cast<int>(row % kBlockRows), first);
         decode_terms(format_.coding, terms, out.subspan(first, span_weights(columns_, first)));
       }
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "backends/cpu/panel.h"
@@ -10,46 +11,49 @@
 
 namespace tileq::cpu {
 
-inline constexpr int kBlockPanels = 4;
-inline constexpr int kBlockRows = kBlockPanels * kPanelRows;
-
 // A tensor rearranged for the kernels, in blocks of 64 rows; the last is padded with zeros.
-// A quantized block is four panels. A float block is transposed: 64 values for each column.
+// A quantized block is strips of panels. A float block is transposed: 64 values for each column.
 class Matrix {
  public:
-  // Refuses weights that are not finite.
-  Matrix(const Tensor& tensor, Isa isa, int threads);
+  // Refuses weights that are not finite. Without `repack`, a tensor that lies in a mapped file
+  // stays there.
+  Matrix(const Tensor& tensor, Isa isa, int threads, bool repack = true);
 
   const Format& format() const { return format_; }
   const Levels& levels() const { return levels_; }
   int64_t rows() const { return rows_; }
   int64_t columns() const { return columns_; }
   int64_t blocks() const { return ceil_div(rows_, kBlockRows); }
+  int64_t block_bytes() const { return block_bytes_; }
   int64_t bytes() const { return memory_.size(); }
+  bool is_mapped() const { return mapped_.has_value(); }
 
-  Panel panel(int64_t index) const {
-    return {memory_.data() + index * panel_bytes_, columns_, &levels_};
+  // Of a matrix that is not mapped.
+  Block block(int64_t index) const {
+    return {memory_.data() + index * block_bytes_, columns_, strip_bytes_, &levels_};
   }
-  template <class Element>
-  const Element* float_block(int64_t index) const {
-    return memory_.data<Element>() + index * kBlockRows * columns_;
-  }
+  // Of any. A mapped one builds it in `room`, which then needs block_bytes().
+  Block block(int64_t index, uint8_t* room) const;
 
   void decode_row(int64_t row, std::span<float> out) const;
 
  private:
-  void pack_coded(const Tensor& tensor, std::span<const uint8_t> bytes, int64_t first_row);
+  // Packs the first rows of block `index` into zeroed memory, and says if their scales are finite.
+  bool pack(const uint8_t* rows, int64_t index, uint8_t* block) const;
+  bool pack_strip(const uint8_t* rows, int row, int count, uint8_t* block) const;
   template <class Bits>
-  void pack_floats(std::span<const uint8_t> bytes, int64_t first_row);
+  void pack_floats(const uint8_t* rows, int64_t count, Bits* block) const;
   template <class Element>
   void decode_floats(int64_t row, std::span<float> out) const;
 
   const Format& format_;
   int64_t rows_;
   int64_t columns_;
-  int64_t panel_bytes_;
-  Buffer memory_;
   Levels levels_;
+  int64_t strip_bytes_;
+  int64_t block_bytes_;
+  std::optional<MappedRows> mapped_;
+  Buffer memory_;
 };
 
 }  // namespace tileq::cpu

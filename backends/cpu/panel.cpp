@@ -1,6 +1,7 @@
 #include "backends/cpu/panel.h"
 
 #include <cmath>
+#include <cstring>
 
 #include "quants/decode.h"
 #include "quants/encode.h"
@@ -8,26 +9,87 @@
 namespace tileq::cpu {
 namespace {
 
-// `plane` points at one row's lane. Works on the four codes of a step at once.
+// `plane` is the first unit's. A row's lanes are made side by side, which vectorizes, and only then
+// spread out.
 template <int kBits>
-void pack_plane(const uint8_t* codes, int code_bit, uint8_t* plane) {
+void pack_plane(std::span<const Terms> rows, int code_bit, int64_t units, int unit_bytes,
+                uint8_t* plane) {
   constexpr uint32_t kMask = ((1U << kBits) - 1) * 0x01010101U;
   constexpr int kSlots = 8 / kBits;
-  for (int64_t vector = 0; vector < kBits; ++vector) {
-    uint32_t lane = 0;
-    for (int slot = 0; slot < kSlots; ++slot) {
-      const auto step = load_as<uint32_t>(codes + (vector * kSlots + slot) * kStepWeights);
-      lane |= ((step >> code_bit) & kMask) << (slot * kBits);
+  std::array<std::array<uint32_t, size_t{kSpanUnits} * kBits>, kPanelRows> lanes;
+  std::fill(lanes.begin() + std::ssize(rows), lanes.end(), typename decltype(lanes)::value_type{});
+  for (size_t row = 0; row < rows.size(); ++row) {
+    const uint8_t* codes = rows[row].codes.data();
+#pragma omp simd
+    for (size_t i = 0; i < lanes[row].size(); ++i) {
+      uint32_t lane = 0;
+      for (int slot = 0; slot < kSlots; ++slot) {
+        const auto step = load_as<uint32_t>(codes + (i * kSlots + slot) * kStepWeights);
+        lane |= ((step >> code_bit) & kMask) << (slot * kBits);
+      }
+      lanes[row][i] = lane;
     }
-    store_as(plane + vector * kVectorBytes, lane);
+  }
+  for (int64_t i = 0; i < units * kBits; ++i) {
+    uint8_t* vector = plane + i / kBits * unit_bytes + i % kBits * kVectorBytes;
+    for (int64_t row = 0; row < kPanelRows; ++row) store_as(vector + 4 * row, lanes[row][i]);
   }
 }
 
-void pack_plane(int bits, const uint8_t* codes, int code_bit, uint8_t* plane) {
-  if (bits == 1) pack_plane<1>(codes, code_bit, plane);
-  if (bits == 2) pack_plane<2>(codes, code_bit, plane);
-  if (bits == 4) pack_plane<4>(codes, code_bit, plane);
-  if (bits == 8) pack_plane<8>(codes, code_bit, plane);
+template <class... Arguments>
+void pack_plane(int bits, const Arguments&... arguments) {
+  if (bits == 1) pack_plane<1>(arguments...);
+  if (bits == 2) pack_plane<2>(arguments...);
+  if (bits == 4) pack_plane<4>(arguments...);
+  if (bits == 8) pack_plane<8>(arguments...);
+}
+
+using GroupBytes = std::array<uint8_t, kMaxSpanGroups>;
+
+// `to` is one row's place in the first group.
+void spread(GroupBytes bytes, int groups, uint8_t* to) {
+  for (int64_t half = 0; half < groups; half += kSpanUnits) {
+    for (int64_t g = half; g < half + kSpanUnits; ++g) to[g * kPanelRows] = bytes[g];
+  }
+}
+
+void pack_integer_scales(const Levels& levels, std::span<const Terms> rows, uint8_t* panel) {
+  const PanelLayout layout = levels.layout;
+  const IntegerScales scales = levels.coding.scales;
+  const int groups = layout.groups();
+  std::array<uint16_t, kMaxSpanGroups> shifts{};
+  for (int64_t row = 0; row < std::ssize(rows); ++row) {
+    const Terms& terms = rows[row];
+    GroupBytes values;
+    for (int g = 0; g < kMaxSpanGroups; ++g) {
+      values[g] = static_cast<uint8_t>(scales.value(terms.scale_codes[g]));
+      shifts[g] |= terms.shifted[g] << row;
+    }
+    spread(values, groups, panel + layout.scales_at() + row);
+    if (layout.scale_kind == ScaleKind::kHalfPerSpan)
+      store_as(panel + 2 * row, to_half(terms.scale));
+    if (!layout.has_minimums) continue;
+    store_as(panel + layout.minimum_scale_at() + 2 * row, to_half(terms.minimum_scale));
+    spread(terms.minimums, groups, panel + layout.minimums_at() + row);
+  }
+  if (layout.has_shifts) std::memcpy(panel + layout.shifts_at(), shifts.data(), size_t{2} * groups);
+}
+
+void pack_float_scales(const Levels& levels, const Terms& terms, int64_t row, int units,
+                       uint8_t* panel) {
+  const Coding& coding = levels.coding;
+  const Runs& runs = levels.runs;
+  if (!coding.is_grouped()) {
+    const int64_t stride = levels.layout.unit_bytes();
+    for (int u = 0; u < units; ++u)
+      store_as(panel + u * stride + 2 * row, to_half(terms.float_scales[u]));
+    return;
+  }
+  for (int u = 0; u < units; u += 1 << runs.unit_bits) {
+    store_float(coding.scale_type, terms.float_scales[u],
+                panel + runs.at(u) + row * element_bytes(coding.scale_type));
+    if (coding.has_zeros) panel[runs.at(u) + runs.zeros_at + row] = terms.zeros[u];
+  }
 }
 
 uint32_t read_step(int bits, const uint8_t* plane, int64_t step) {
@@ -50,6 +112,7 @@ Levels::Levels(const Coding& source, Isa isa)
     : offset(offset_of(source)),
       unit(isa == Isa::kAvx2 ? source.narrow_table_unit : source.table_unit),
       coding(source),
+      layout(PanelLayout::of(source)),
       runs(source) {
   for (int i = 0; i < std::ssize(table); ++i) {
     const int code = i & coding.last_code();
@@ -59,74 +122,59 @@ Levels::Levels(const Coding& source, Isa isa)
   }
 }
 
-void pack_span(const Levels& levels, const Terms& terms, int row, int64_t first, int count,
-               uint8_t* panel) {
-  const Coding& coding = levels.coding;
-  const Runs& runs = levels.runs;
-  const PanelLayout layout = PanelLayout::of(coding);
-  const int64_t lane = row;
-  uint8_t* span = panel + layout.span_at(first, runs.bytes);
-  if (layout.scale_kind == ScaleKind::kFloatPerRow) store_as(panel + 4 * lane, terms.scale);
-  if (layout.scale_kind == ScaleKind::kHalfPerSpan) store_as(span + 2 * lane, to_half(terms.scale));
-  if (layout.has_minimums) {
-    store_as(span + layout.minimum_scale_at() + 2 * lane, to_half(terms.minimum_scale));
+void pack_panel(const Levels& levels, std::span<const Terms> rows, int row, int64_t first,
+                int64_t columns, uint8_t* block) {
+  const PanelLayout& layout = levels.layout;
+  const int runs_bytes = levels.runs.bytes;
+  const int units = span_weights(columns, first) / kUnitWeights;
+  uint8_t* panel =
+      block + layout.panel_at(row, first, layout.strip_bytes(columns, runs_bytes), runs_bytes);
+  if (layout.has_integer_scales()) pack_integer_scales(levels, rows, panel);
+  for (int64_t r = 0; r < std::ssize(rows); ++r) {
+    if (layout.scale_kind == ScaleKind::kFloatPerRow)
+      store_as(block + 4 * (row + r), rows[r].scale);
+    if (!layout.has_integer_scales()) pack_float_scales(levels, rows[r], r, units, panel);
   }
-  for (int64_t g = 0; layout.has_integer_scales() && g < layout.groups(); ++g) {
-    if (layout.has_shifts) {
-      span[layout.shifts_at() + 2 * g + row / 8] |= terms.shifted[g] << (row % 8);
-    }
-    span[layout.scales_at() + g * kPanelRows + row] =
-        static_cast<uint8_t>(coding.scales.value(terms.scale_codes[g]));
-    if (layout.has_minimums) span[layout.minimums_at() + g * kPanelRows + row] = terms.minimums[g];
-  }
-  for (int u = 0; layout.has_runs() && u < count / kUnitWeights; u += 1 << runs.unit_bits) {
-    store_float(coding.scale_type, terms.float_scales[u],
-                span + runs.at(u) + lane * element_bytes(coding.scale_type));
-    if (coding.has_zeros) span[runs.at(u) + runs.zeros_at + row] = terms.zeros[u];
-  }
-  for (int64_t u = 0; u < count / kUnitWeights; ++u) {
-    uint8_t* unit = span + runs.bytes + layout.units_at() + u * layout.unit_bytes();
-    const uint8_t* codes = &terms.codes[u * kUnitWeights];
-    if (layout.scale_kind == ScaleKind::kHalfPerGroup)
-      store_as(unit + 2 * lane, to_half(terms.float_scales[u]));
-    pack_plane(layout.low_bits(), codes, 0, unit + layout.low_plane_at() + 4 * lane);
-    pack_plane(layout.high_bits(), codes, layout.low_bits(),
-               unit + layout.high_plane_at() + 4 * lane);
-  }
+  uint8_t* unit = panel + runs_bytes + layout.units_at();
+  pack_plane(layout.low_bits(), rows, 0, units, layout.unit_bytes(), unit + layout.low_plane_at());
+  pack_plane(layout.high_bits(), rows, layout.low_bits(), units, layout.unit_bytes(),
+             unit + layout.high_plane_at());
 }
 
-Terms unpack_span(const Panel& panel, int row, int64_t first) {
-  const Coding& coding = panel.levels->coding;
-  const PanelLayout layout = PanelLayout::of(coding);
-  const int64_t lane = row;
-  const Runs& runs = panel.levels->runs;
-  const uint8_t* span = panel.bytes + layout.span_at(first, runs.bytes);
+Terms unpack_span(const Block& block, int row, int64_t first) {
+  const Coding& coding = block.levels->coding;
+  const PanelLayout layout = block.levels->layout;
+  const int64_t lane = row % kPanelRows;
+  const Runs& runs = block.levels->runs;
+  const int units = span_weights(block.columns, first) / kUnitWeights;
+  const uint8_t* panel = block.bytes + layout.panel_at(row, first, block.strip_bytes, runs.bytes);
   const auto half_of = [&](const uint8_t* halves) {
     return to_float(load_as<Half>(halves + 2 * lane));
   };
   Terms terms;
   if (layout.scale_kind == ScaleKind::kFloatPerRow) {
-    terms.scale = load_as<float>(panel.bytes + 4 * lane);
+    terms.scale = load_as<float>(block.bytes + int64_t{4} * row);
   }
-  if (layout.scale_kind == ScaleKind::kHalfPerSpan) terms.scale = half_of(span);
-  if (layout.has_minimums) terms.minimum_scale = half_of(span + layout.minimum_scale_at());
+  if (layout.scale_kind == ScaleKind::kHalfPerSpan) terms.scale = half_of(panel);
+  if (layout.has_minimums) terms.minimum_scale = half_of(panel + layout.minimum_scale_at());
   for (int64_t g = 0; layout.has_integer_scales() && g < layout.groups(); ++g) {
     if (layout.has_shifts) {
-      terms.shifted[g] = (span[layout.shifts_at() + 2 * g + row / 8] >> (row % 8)) & 1;
+      terms.shifted[g] = (panel[layout.shifts_at() + 2 * g + lane / 8] >> (lane % 8)) & 1;
     }
-    const auto scale = load_as<int8_t>(span + layout.scales_at() + g * kPanelRows + row);
+    const auto scale = load_as<int8_t>(panel + layout.scales_at() + g * kPanelRows + lane);
     terms.scale_codes[g] = static_cast<uint8_t>(coding.scales.code(scale));
-    if (layout.has_minimums) terms.minimums[g] = span[layout.minimums_at() + g * kPanelRows + row];
+    if (layout.has_minimums)
+      terms.minimums[g] = panel[layout.minimums_at() + g * kPanelRows + lane];
   }
-  for (int64_t u = 0; u < span_weights(panel.columns, first) / kUnitWeights; ++u) {
-    const uint8_t* unit = span + runs.bytes + layout.units_at() + u * layout.unit_bytes();
+  for (int64_t u = 0; u < units; ++u) {
+    const uint8_t* unit = panel + runs.bytes + layout.units_at() + u * layout.unit_bytes();
     if (layout.scale_kind == ScaleKind::kHalfPerGroup) terms.float_scales[u] = half_of(unit);
     if (layout.has_runs()) {
-      const uint8_t* run = span + runs.at(static_cast<int>(u));
+      const uint8_t* run = panel + runs.at(static_cast<int>(u));
       terms.float_scales[u] =
           load_float(coding.scale_type, run + lane * element_bytes(coding.scale_type));
       terms.zeros[u] =
-          coding.has_zeros ? run[runs.zeros_at + row] : static_cast<uint8_t>(coding.zero_code);
+          coding.has_zeros ? run[runs.zeros_at + lane] : static_cast<uint8_t>(coding.zero_code);
     }
     for (int64_t step = 0; step < kUnitSteps; ++step) {
       const uint32_t low =

@@ -1,8 +1,10 @@
-// A panel is 16 rows of a quantized matrix, interleaved without loss so that a 32-bit lane is a
-// row.
+// A panel is a span of 16 rows of a quantized matrix, interleaved without loss so that a 32-bit
+// lane is a row. A strip is those rows from end to end, and a block is four strips. Kernels read
+// the four side by side, since a core fetches several streams faster than one: by 22% on Ice Lake.
 //
-//   panel:  [fp32 scale x 16]  span  span ...
-//   span:   [fp16 scale x 16] [fp16 minimum scale x 16] [16 shift bits x groups]
+//   block:  [fp32 scale x 64]  strip x 4
+//   strip:  panel  panel ...
+//   panel:  [fp16 scale x 16] [fp16 minimum scale x 16] [16 shift bits x groups]
 //           [int8 scale x 16 x groups] [minimum x 16 x groups]  [run ...]  unit x 8
 //   run:    float scale x 16  [zero point x 16]
 //   unit:   [fp16 scale x 16]  low plane  [high plane]
@@ -19,11 +21,14 @@
 #include <cstdint>
 
 #include "base/cpu.h"
+#include "base/simd/target.h"
 #include "quants/format.h"
 
 namespace tileq::cpu {
 
 inline constexpr int kPanelRows = 16;
+inline constexpr int kBlockStrips = 4;
+inline constexpr int kBlockRows = kBlockStrips * kPanelRows;
 inline constexpr int kStepWeights = 4;
 inline constexpr int kUnitSteps = kUnitWeights / kStepWeights;
 inline constexpr int kSpanUnits = kSpanWeights / kUnitWeights;
@@ -39,14 +44,26 @@ struct PanelLayout {
   bool has_table = false;
   bool has_shifts = false;
   bool has_minimums = false;
+  bool folds_exactly = false;  // Every level times every group scale is within -127 to 128.
 
   static constexpr PanelLayout of(const Coding& coding) {
     const bool tabled = !coding.table.empty();
     const int largest = tabled                ? std::max(127, coding.largest_level())
                         : coding.is_grouped() ? std::min(coding.last_code(), 128)
                                               : coding.largest_level();
-    return {coding.code_bits,  coding.group_weights,      largest, coding.scale_kind, tabled,
-            coding.shift != 0, coding.largest_minimum > 0};
+    const auto [least, most] =
+        std::minmax({coding.level(0) * coding.scales.first, coding.level(0) * coding.scales.last(),
+                     coding.level(coding.last_code()) * coding.scales.first,
+                     coding.level(coding.last_code()) * coding.scales.last()});
+    return {.code_bits = coding.code_bits,
+            .group_weights = coding.group_weights,
+            .largest_level = largest,
+            .scale_kind = coding.scale_kind,
+            .has_table = tabled,
+            .has_shifts = coding.shift != 0,
+            .has_minimums = coding.largest_minimum > 0,
+            .folds_exactly = coding.has_integer_scales() && !tabled && coding.shift == 0 &&
+                             least >= -127 && most <= 128};
   }
   constexpr bool operator==(const PanelLayout&) const = default;
 
@@ -81,20 +98,27 @@ struct PanelLayout {
   constexpr int high_plane_at() const { return low_plane_at() + low_bits() * kVectorBytes; }
   constexpr int unit_bytes() const { return low_plane_at() + code_bits * kVectorBytes; }
 
-  // Without any runs.
-  constexpr int span_bytes() const { return units_at() + kSpanUnits * unit_bytes(); }
-  constexpr int64_t span_at(int64_t first_column, int runs_bytes) const {
-    return (scale_kind == ScaleKind::kFloatPerRow ? 4 * kPanelRows : 0) +
-           first_column / kSpanWeights * (runs_bytes + span_bytes());
-  }
   // Only spans without integer scales can be short.
-  constexpr int64_t panel_bytes(int64_t columns, int runs_bytes) const {
-    const int64_t units = columns % kSpanWeights / kUnitWeights;
-    return span_at(columns, runs_bytes) + (units == 0 ? 0 : runs_bytes + units * unit_bytes());
+  constexpr int panel_bytes(int units, int runs_bytes) const {
+    return units == 0 ? 0 : runs_bytes + units_at() + units * unit_bytes();
   }
+  constexpr int strips_at() const {
+    return scale_kind == ScaleKind::kFloatPerRow ? 4 * kBlockRows : 0;
+  }
+  constexpr int64_t strip_bytes(int64_t columns, int runs_bytes) const {
+    return columns / kSpanWeights * panel_bytes(kSpanUnits, runs_bytes) +
+           panel_bytes(static_cast<int>(columns % kSpanWeights / kUnitWeights), runs_bytes);
+  }
+  // The panel of a row, for the span that starts at column `first`.
+  constexpr int64_t panel_at(int row, int64_t first, int64_t strip_bytes, int runs_bytes) const {
+    return strips_at() + row / kPanelRows * strip_bytes +
+           first / kSpanWeights * panel_bytes(kSpanUnits, runs_bytes);
+  }
+  // Whether level + offset can be 128 or more.
+  constexpr bool has_wide_values() const { return has_table || code_bits == 8; }
 };
 
-// Where a grouped format's scales lie in a span. Other formats have no runs.
+// Where a grouped format's scales lie in a panel. Other formats have no runs.
 struct Runs {
   explicit Runs(const Coding& coding);
 
@@ -121,19 +145,47 @@ struct Levels {
   int offset;
   float unit;  // What real levels were multiplied by, or 1. See direct_chain_weights.
   Coding coding;
+  PanelLayout layout;
   Runs runs;
 };
 
-struct Panel {
-  const uint8_t* bytes;
-  int64_t columns;
-  const Levels* levels;
+// The panels that a kernel will need next, to be asked for bit by bit while it works. All at once,
+// they would stall the core. It need not point at valid memory.
+struct Lookahead {
+  const uint8_t* next = nullptr;  // In the first strip, like `end`.
+  const uint8_t* end = nullptr;
+  int64_t strip_bytes = 0;
+
+  // At least the next `bytes` of each strip.
+  TILEQ_INLINE void fetch(int bytes) {
+    for (int line = 0; line < bytes; line += 64) {
+      for (int s = 0; s < kBlockStrips; ++s) __builtin_prefetch(next + s * strip_bytes + line);
+    }
+    next += bytes;
+  }
 };
 
-// Moves the span that starts at column `first` of one row into, or out of, a panel. A panel starts
-// zeroed, and rows that are never packed decode to zero.
-void pack_span(const Levels& levels, const Terms& terms, int row, int64_t first, int count,
-               uint8_t* panel);
-Terms unpack_span(const Panel& panel, int row, int64_t first);
+struct Block {
+  const uint8_t* bytes;
+  int64_t columns;
+  int64_t strip_bytes;
+  const Levels* levels;
+
+  // The span after the one that starts at column `first`, or else the next block's first.
+  TILEQ_INLINE Lookahead after(int64_t first) const {
+    const PanelLayout& layout = levels->layout;
+    const int panel_bytes = layout.panel_bytes(kSpanUnits, levels->runs.bytes);
+    const uint8_t* next = bytes + layout.strips_at() +
+                          (first + kSpanWeights < columns ? (first / kSpanWeights + 1) * panel_bytes
+                                                          : kBlockStrips * strip_bytes);
+    return {next, next + panel_bytes, strip_bytes};
+  }
+};
+
+// Fills the panel of the span at column `first`, from `row` on. Rows whose terms are missing must
+// be zeroed already, and then decode to zero.
+void pack_panel(const Levels& levels, std::span<const Terms> rows, int row, int64_t first,
+                int64_t columns, uint8_t* block);
+Terms unpack_span(const Block& block, int row, int64_t first);
 
 }  // namespace tileq::cpu

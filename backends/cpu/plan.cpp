@@ -5,8 +5,8 @@
 namespace tileq::cpu {
 namespace {
 
-// Where folding starts to repay its unpacking, on Zen 4 with IQ4_K at 4096 x 4096.
-int64_t least_tokens_to_fold(Isa isa) { return isa == Isa::kAvx2 ? 12 : 16; }
+// Beyond one pass of the direct kernel, a tile is faster. Measured on Ice Lake at 4096 x 4096.
+bool repays_a_tile(Isa isa, int64_t tokens) { return tokens > (isa < Isa::kAvx512 ? 4 : 8); }
 
 }  // namespace
 
@@ -14,31 +14,35 @@ Plan choose_plan(const Format& format, Isa isa, Precision precision, int64_t tok
                  std::optional<Method> forced) {
   if (!format.is_coded()) return {};
   const PanelLayout layout = PanelLayout::of(format.coding);
-  const bool folds = folds_by_default(format.coding) && tokens >= least_tokens_to_fold(isa);
+  const bool folds = folds_by_default(format.coding) && repays_a_tile(isa, tokens);
   const Method fast = folds ? Method::kFolded : Method::kDirect;
   const Method wanted = forced.value_or(precision == Precision::kExact ? Method::kFloat : fast);
   if (wanted == Method::kFloat) return {};
 
   const bool split_sums = isa == Isa::kAvx2;
-  const int offset = Levels::offset_of(format.coding);
+  const bool biased = !split_sums && isa != Isa::kScalar;
+  const int flip = isa == Isa::kNeon ? 128 : 0;  // See Unpacker::kFlip.
+  const int offset = Levels::offset_of(format.coding) - (layout.has_wide_values() ? flip : 0);
   if (wanted == Method::kDirect || !can_fold(layout, split_sums)) {
     const int chain = direct_chain_weights(layout, split_sums);
+    const bool guarded = split_sums && needs_guard(layout, chain);
     const int sum_weights = format.coding.has_zeros ? format.coding.scale_weights
                             : layout.has_minimums   ? kUnitWeights
                                                     : 0;
+    const bool tiled =
+        isa != Isa::kScalar && can_copy(layout, split_sums) && repays_a_tile(isa, tokens);
     return {Method::kDirect,
-            {kUnitWeights, chain, offset, split_sums && needs_guard(layout, chain), sum_weights}};
+            {kUnitWeights, chain, offset, guarded, sum_weights, tiled && biased},
+            tiled};
   }
+  ActivationSpec spec{kSpanWeights, kSpanWeights, kTileOffset - flip};
   if (layout.has_uniform_runs()) {
-    const int piece = run_piece_weights(format.coding);
-    return {Method::kFolded, {piece, piece, offset}};
+    spec = {run_piece_weights(format.coding), run_piece_weights(format.coding), offset};
+  } else if (split_sums) {
+    spec = {kSplitTileScaleWeights, kSplitTileChain, offset, needs_guard(layout, kSplitTileChain)};
   }
-  if (split_sums) {
-    return {
-        Method::kFolded,
-        {kSplitTileScaleWeights, kSplitTileChain, offset, needs_guard(layout, kSplitTileChain)}};
-  }
-  return {Method::kFolded, {kSpanWeights, kSpanWeights, kTileOffset}};
+  spec.biased = biased;
+  return {Method::kFolded, spec, true};
 }
 
 }  // namespace tileq::cpu

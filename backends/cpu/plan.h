@@ -14,6 +14,7 @@ namespace tileq::cpu {
 struct Plan {
   Method method = Method::kFloat;
   ActivationSpec activations{};
+  bool tiled = false;  // Always if folded. Direct weights are then copied to a tile.
 };
 
 // `forced` is followed wherever the format allows it.

@@ -9,6 +9,7 @@
 
 #include "backends/cpu/activation_buffer.h"
 #include "backends/cpu/backend.h"
+#include "backends/cpu/fusion.h"
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/matrix.h"
 #include "backends/cpu/team.h"
@@ -16,12 +17,13 @@
 
 namespace tileq::cpu {
 
-inline constexpr int64_t kScratchBytes = 256 << 10;
+inline constexpr int64_t kScratchBytes = 320 << 10;
 
 // What one thread keeps through one run.
 struct Thread {
   Team::Worker& worker;
   void* scratch;                  // kScratchBytes of its own.
+  uint8_t* room;                  // Builder::room_bytes of its own.
   ActivationBuffer& activations;  // Shared by all.
   // What it holds, so that matrices with the same input quantize it once.
   NodeId quantized_node = -1;
@@ -55,6 +57,7 @@ struct Builder {
   std::map<const Tensor*, std::shared_ptr<const Matrix>> matrices{};
   Program::Memory memory{};
   int64_t activation_spans = 0;
+  int64_t room_bytes = 0;  // For the blocks of mapped matrices.
 
   std::shared_ptr<const Matrix> matrix(const Tensor& tensor);
   // Empty for null.
@@ -63,7 +66,7 @@ struct Builder {
 
 Step make_step(const op::Embed& embed, const Node& node, Builder& builder);
 Step make_step(const op::Norm& norm, const Node& node, Builder& builder);
-Step make_step(const op::Matmul& matmul, const Node& node, Builder& builder);
+Step make_step(const FusedMatmul& fused, const Node& node, Builder& builder);
 Step make_step(const op::Add& add, const Node& node, Builder& builder);
 Step make_step(const op::Gelu& gelu, const Node& node, Builder& builder);
 Step make_step(const op::Swiglu& swiglu, const Node& node, Builder& builder);
@@ -73,6 +76,10 @@ Step make_step(const op::Attention& attention, const Node& node, Builder& builde
 Step make_step(const op::Columns& columns, const Node& node, Builder& builder);
 Step make_step(const op::OutputRows& output_rows, const Node& node, Builder& builder);
 Step make_step(const op::Gather& gather, const Node& node, Builder& builder);
+
+inline Step make_step(const op::Matmul& matmul, const Node& node, Builder& builder) {
+  return make_step(FusedMatmul{{matmul}}, node, builder);
+}
 
 // The batch's rows are read where they are.
 inline Step make_step(const op::Input& /*input*/, const Node& /*node*/, Builder& /*builder*/) {

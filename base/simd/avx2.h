@@ -104,16 +104,17 @@ struct Avx2 {
   static Ints select_bytes(Ints flags, int bit, Ints clear, Ints set) {
     return ints(_mm256_blendv_epi8(raw(clear), raw(set), raw(shift_left(flags, 7 - bit))));
   }
-  // `value` in the lanes whose bit is set at `bits`, else zero. Reads four bytes.
-  static Ints where_bits(const void* bits, Ints value) {
+  // `value` in the lanes whose bit, of 16 and from `first` on, is set; else zero. Reads four bytes.
+  static Ints where_bits(const uint8_t* bits, int64_t first, Ints value) {
     const Ints lane_bits = {1, 2, 4, 8, 16, 32, 64, 128};
-    return ((splat(load_as<int32_t>(bits)) & lane_bits) == lane_bits) & value;
+    return ((splat(load_as<int32_t>(bits + first / 8)) & lane_bits) == lane_bits) & value;
   }
 
   // Dot products of unsigned and signed bytes. A lane's partial sum is two 16-bit halves here, one
   // for its first two bytes and one for its last two. Each pair of products must fit 16 bits; the
   // additions wrap, so only the final halves have to.
   static constexpr bool kSplitSums = true;
+  static constexpr bool kSignedDots = false;  // If true, the first operand is signed too.
   static Ints dot_step(Ints partial, Ints unsigned_bytes, Ints signed_bytes) {
     const __m256i pairs = _mm256_maddubs_epi16(raw(unsigned_bytes), raw(signed_bytes));
     Ints sum = ints(_mm256_add_epi16(raw(partial), pairs));
@@ -126,7 +127,8 @@ struct Avx2 {
   static Ints widen(Ints partial, Ints multiplier) {
     return ints(_mm256_madd_epi16(raw(partial), raw(multiplier)));
   }
-  static Ints to_multipliers(Ints a) { return (a & 0xFFFF) | shift_left(a, 16); }
+  // The low half of each lane, in both.
+  static Ints in_both_halves(Ints a) { return (a & 0xFFFF) | shift_left(a, 16); }
   static Ints load_multipliers(const void* signed_bytes) {
     const Ints bytes = ints(_mm256_set1_epi64x(load_as<int64_t>(signed_bytes)));
     const Ints spread = Ints{0, 1, 2, 3, 4, 5, 6, 7} * 0x01010101;

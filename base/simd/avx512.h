@@ -85,25 +85,38 @@ struct Avx512 {
   static Ints select_bits(Ints mask, Ints clear, Ints set) {
     return ints(_mm512_ternarylogic_epi32(raw(set), raw(clear), raw(mask), 0xE4));
   }
-  static Ints where_bits(const void* bits, Ints value) {
+  static Ints where_bits(const uint8_t* bits, int64_t /*first*/, Ints value) {
     return ints(_mm512_maskz_mov_epi32(load_as<uint16_t>(bits), raw(value)));
   }
 
   // A lane's partial sum is one int32.
   static constexpr bool kSplitSums = false;
+  static constexpr bool kSignedDots = false;
   static Ints dot_step(Ints partial, Ints unsigned_bytes, Ints signed_bytes) {
     // Given the intrinsic, GCC 12 copies and spills the accumulators of a register tile.
     asm("vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(unsigned_bytes), "v"(signed_bytes));
     return partial;
   }
   static Ints widen(Ints partial) { return partial; }
-  static Ints widen(Ints partial, Ints multiplier) { return partial * multiplier; }
-  static Ints load_multipliers(const void* signed_bytes) { return load_signed_bytes(signed_bytes); }
 
-  // On the 16-bit halves of each lane: a value in both; a * b / 32768, rounded; a wrapping sum.
-  static Ints in_both_halves(Ints a) { return (a & 0xFFFF) | shift_left(a, 16); }
-  static Ints multiply_halves(Ints a, Ints b) { return ints(_mm512_mulhrs_epi16(raw(a), raw(b))); }
-  static Ints add_halves(Ints a, Ints b) { return ints(_mm512_add_epi16(raw(a), raw(b))); }
+  // AvxVnni documents these.
+  static Ints in_both_halves(Ints a) {
+    return ints(_mm512_shuffle_epi8(
+        raw(a), _mm512_set4_epi32(0x0D0C0D0C, 0x09080908, 0x05040504, 0x01000100)));
+  }
+  static Ints multiply_add_halves(Ints a, Ints b, Ints c) {
+    return ints(_mm512_add_epi16(_mm512_mullo_epi16(raw(a), raw(b)), raw(c)));
+  }
+  static Ints scale_bytes(Ints bytes, int stretch, Ints fractions) {
+    const Ints pick_even = splat(0x00010001 << stretch);
+    const __m512i even =
+        _mm512_mulhrs_epi16(_mm512_maddubs_epi16(raw(pick_even), raw(bytes)), raw(fractions));
+    const __m512i odd =
+        _mm512_mulhrs_epi16(_mm512_maddubs_epi16(raw(pick_even << 8), raw(bytes)), raw(fractions));
+    return ints(_mm512_mask_shuffle_epi8(
+        even, 0xAAAAAAAAAAAAAAAA, odd,
+        _mm512_set4_epi32(0x0E000C00, 0x0A000800, 0x06000400, 0x02000000)));
+  }
 };
 
 struct Avx512Vbmi : Avx512 {

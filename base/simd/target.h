@@ -21,6 +21,18 @@
 #define TILEQ_BEGIN_AVX2 TILEQ_BEGIN_TARGET("avx2,fma,f16c")
 #define TILEQ_BEGIN_AVX512 \
   TILEQ_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+#ifdef __clang__
+#define TILEQ_BEGIN_NEON TILEQ_BEGIN_TARGET("dotprod")
+#else
+#define TILEQ_BEGIN_NEON TILEQ_BEGIN_TARGET("arch=armv8.2-a+dotprod")
+#endif
+
+// The constraint of an operand in inline assembly.
+#ifdef __aarch64__
+#define TILEQ_VECTOR_REGISTER "w"
+#else
+#define TILEQ_VECTOR_REGISTER "v"
+#endif
 
 #define TILEQ_INLINE __attribute__((always_inline)) inline
 

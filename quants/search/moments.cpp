@@ -26,7 +26,7 @@ Rounding::Rounding(const Coding& coding)
 MeasureMoments moments_kernel([[maybe_unused]] Isa isa) {
 #ifdef __x86_64__
   if (isa >= Isa::kAvx512) return kAvx512Moments;
-  if (isa == Isa::kAvx2) return kAvx2Moments;
+  if (isa >= Isa::kAvx2) return kAvx2Moments;
 #endif
   return measure_moments<simd::Scalar>;
 }

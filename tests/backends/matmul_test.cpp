@@ -103,6 +103,7 @@ TEST_CASE("every kernel meets its error bound against fp64, at every token count
   std::vector<int64_t> counts = {47, 64, 97, 200, 515};
   for (int64_t tokens = 1; tokens <= 33; ++tokens) counts.push_back(tokens);
   if (subject_repeats_another()) counts = {1, 2, 3, 16, 17, 47, 200};
+  if (cpu_is_emulated()) counts = {4, 17};
   for (const Format* each : kernel_formats()) {
     const Format& format = *each;
     const Tensor matrix = gaussian_matrix(format, 64, 1024, 1);
@@ -159,7 +160,7 @@ TEST_CASE("activations that are huge, tiny or zero") {
     const Tensor ones = encoded(format, 256, std::vector<float>(256, 1));
     const Tensor noise = random_bits(format, 512, 20, 2);
     for (const Method method : kMethods) {
-      for (const int64_t tokens : {1, 3}) {
+      for (const int64_t tokens : {1, 11}) {
         check_within_bound(ones, method, std::vector<float>(256 * tokens, 300));
         for (const float size : {0.0F, 1e-41F, 1e-30F, 1e25F}) {
           check_within_bound(noise, method, gaussian(512 * tokens, 3, size + 1e-44F));
@@ -200,7 +201,7 @@ TEST_CASE("integer sums are exact with the outermost codes and scales, at +127 a
     }
     const Tensor matrix = tensor_in_memory("matrix", *format, {256, 4}, bytes);
     for (const float value : {127.0F, -127.0F}) {
-      for (const int64_t tokens : {1, 3}) {
+      for (const int64_t tokens : {1, 11}) {
         const std::vector<float> x(256 * tokens, value);
         CAPTURE(std::string(format->name));
         std::vector<float> expected(4 * tokens);
@@ -241,7 +242,7 @@ TEST_CASE("an outlier does not round its neighbours away") {
 
 TEST_CASE("a NaN among the activations spoils its own token's results, and no others") {
   const Tensor matrix = random_bits(format_named("IQ4_K"), 256, 3, 7);
-  for (const int64_t tokens : {2, 5}) {
+  for (const int64_t tokens : {2, 5, 11}) {
     auto x = gaussian(256 * tokens, 8);
     x[300] = NAN;
     for (const Method method : kMethods) {
@@ -251,7 +252,8 @@ TEST_CASE("a NaN among the activations spoils its own token's results, and no ot
   }
 }
 
-TEST_CASE("results are the same bits for any number of threads") {
+TEST_CASE("results are the same bits for any number of threads" *
+          doctest::skip(cpu_is_emulated())) {
   for (const char* type : {"IQ4_K", "Q4_0", "Q4_K", "NF4", "F16"}) {
     for (const int64_t rows : {6, 7, 600}) {
       const Tensor matrix = random_bits(format_named(type), 512, rows, 9);

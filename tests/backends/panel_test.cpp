@@ -2,9 +2,11 @@
 #include <cmath>
 #include <random>
 
+#include "backends/cpu/backend.h"
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/matrix.h"
 #include "backends/cpu/plan.h"
+#include "ggml/gguf.h"
 #include "tests/support.h"
 
 namespace tileq::test {
@@ -39,14 +41,14 @@ TEST_CASE("repacking loses nothing, and adds at most 4%") {
 TEST_CASE("unpackers give exactly the decoded weights") {
   for (const Format* format : unpacked_formats()) {
     CAPTURE(std::string(format->name));
-    const Tensor tensor = random_bits(*format, ragged_columns(*format), kPanelRows, 2);
-    const std::vector<float> expected = tensor.decode(0, kPanelRows);
+    const Tensor tensor = random_bits(*format, ragged_columns(*format), kBlockRows, 2);
+    const std::vector<float> expected = tensor.decode(0, kBlockRows);
     const Matrix matrix(tensor, default_isa(), 1);
     const Unpackers unpackers =
         kernels_for(default_isa()).unpackers(PanelLayout::of(format->coding));
     std::vector<float> floats(tensor.columns() * kBlockRows);
     for (int64_t first = 0; first < tensor.columns(); first += kSpanWeights) {
-      unpackers.to_floats(matrix.panel(0), first, &floats[first * kBlockRows]);
+      unpackers.to_floats(matrix.block(0), first, &floats[first * kBlockRows]);
     }
     for (int64_t i = 0; i < std::ssize(expected); ++i) {
       REQUIRE(floats[i % tensor.columns() * kBlockRows + i / tensor.columns()] == expected[i]);
@@ -77,6 +79,70 @@ TEST_CASE("quantized activations stay within what 16-bit sums can hold") {
       if (spec.guarded) REQUIRE(128 * std::ranges::max(halves) <= 32767);
     }
   }
+}
+
+TEST_CASE("a copied tile holds the decoded weights, and so does Q3_K's folded one") {
+  for (const Format* format : unpacked_formats()) {
+    CAPTURE(std::string(format->name));
+    const bool folds = format->name == "Q3_K" && default_isa() != Isa::kScalar;
+    const Method method = folds ? Method::kFolded : Method::kDirect;
+    // Every activation is 0 or 1, so none is rounded. Real levels are.
+    if (!format->coding.exact_table.empty()) continue;
+    const Tensor tensor = random_bits(*format, kSpanWeights, kBlockRows, 4);
+    Graph graph;
+    graph.matmul({&tensor}, graph.input(kSpanWeights));
+    std::vector<float> identity(size_t{kSpanWeights} * kSpanWeights);
+    for (size_t j = 0; j < kSpanWeights; ++j) identity[j * kSpanWeights + j] = 1;
+    const auto program =
+        make_backend({.method = method})->compile(graph, {kSpanWeights, 1, kSpanWeights});
+    const auto columns = program->run({.count = kSpanWeights, .rows = identity});
+    std::vector<float> weights(columns.size());
+    for (size_t i = 0; i < weights.size(); ++i) {
+      weights[i] = columns[i % kSpanWeights * kBlockRows + i / kSpanWeights];
+    }
+    CHECK(relative_difference(weights, tensor.decode(0, kBlockRows)) < 1e-6);
+  }
+}
+
+TEST_CASE("a matrix left in its file gives the same bits, and takes no memory") {
+  const Folder folder;
+  for (const Format* format : kernel_formats()) {
+    CAPTURE(std::string(format->name));
+    ModelData source;
+    source.add(random_bits(*format, ragged_columns(*format), 135, 5));
+    write_gguf(source, folder / "matrix.gguf");
+    const auto compile = [&](bool repack) {
+      const ModelData data = read_gguf(folder / "matrix.gguf");
+      const Tensor& matrix = data.tensors().front();
+      Graph graph;
+      const NodeId x =
+          format->is_grouped() ? graph.input(matrix.columns()) : graph.embed({&matrix});
+      graph.matmul({&matrix}, x);
+      return make_backend({.repack = repack})->compile(graph, {13, 1, 13});
+    };
+    const auto repacked = compile(true);
+    const auto mapped = compile(false);
+    CHECK(mapped->memory().weights == 0);
+    for (const int64_t count : {1, 13}) {
+      const auto rows = gaussian(format->is_grouped() ? count * ragged_columns(*format) : 0, 6);
+      const std::vector<int32_t> tokens(count, 134);
+      const Batch batch{.count = count, .tokens = tokens, .rows = rows};
+      CHECK(std::ranges::equal(mapped->run(batch), repacked->run(batch)));
+    }
+  }
+}
+
+TEST_CASE("a matrix left in its file is still checked") {
+  const Folder folder;
+  const Format& format = format_named("IQ4_K");
+  ModelData source;
+  source.add(random_bits(format, 256, 2, 7));
+  write_gguf(source, folder / "matrix.gguf");
+  const auto second_row = source.tensors().front().read(1, 1);
+  const std::string row(second_row.begin(), second_row.end());
+  edit_file(folder / "matrix.gguf", row, std::string(row.size(), '\xFF'));
+  const ModelData data = read_gguf(folder / "matrix.gguf");
+  check_refused("row 1", [&] { Matrix(data.tensors().front(), default_isa(), 1, false); });
 }
 
 TEST_CASE("the plan folds for many tokens, for the formats that bear it") {

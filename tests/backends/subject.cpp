@@ -15,13 +15,14 @@ std::string subject_name() {
   return variable == nullptr ? "" : variable;
 }
 
-// The three emulators are also sized like three different GPUs.
 std::shared_ptr<cuda::Device> open_subject() {
-  using namespace cuda::emulator;
   const std::string name = subject_name();
   if (name.empty()) return nullptr;
   if (name == "gpu") return cuda::open_gpu();
   if (name == "small-gpu") return cuda::open_gpu(2, 99 << 10);
+#ifdef TILEQ_HAS_EMULATOR
+  // The three are also sized like three different GPUs.
+  using namespace cuda::emulator;
   if (name == "forward") return open();
   if (name == "backward") {
     return open({.order = Order::kBackward,
@@ -29,8 +30,11 @@ std::shared_ptr<cuda::Device> open_subject() {
                  .multiprocessors = 132,
                  .shared_bytes = 227 << 10});
   }
-  if (name != "shuffled") throw std::invalid_argument("TILEQ_TEST_DEVICE cannot be " + name);
-  return open({.order = Order::kShuffled, .multiprocessors = 1, .shared_bytes = 163 << 10});
+  if (name == "shuffled") {
+    return open({.order = Order::kShuffled, .multiprocessors = 1, .shared_bytes = 163 << 10});
+  }
+#endif
+  throw std::invalid_argument("TILEQ_TEST_DEVICE cannot be " + name);
 }
 
 }  // namespace
@@ -40,6 +44,8 @@ std::shared_ptr<cuda::Device> subject_device() {
   static const auto* const kDevice = new std::shared_ptr(open_subject());
   return *kDevice;
 }
+
+bool cpu_is_emulated() { return std::getenv("TILEQ_TEST_EMULATED_CPU") != nullptr; }
 
 bool subject_repeats_another() {
   return subject_name() == "backward" || subject_name() == "shuffled";

@@ -15,6 +15,8 @@ namespace tileq::test {
 std::shared_ptr<cuda::Device> subject_device();
 // Whether it is another order of the emulator's threads, which needs fewer of the same cases.
 bool subject_repeats_another();
+// TILEQ_TEST_EMULATED_CPU says so. It is some 30 times slower, and gets fewer still.
+bool cpu_is_emulated();
 
 struct Setup {
   int threads = 2;

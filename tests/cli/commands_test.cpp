@@ -92,6 +92,21 @@ TEST_CASE("tokenize and generate") {
                  "5 tokens");
 }
 
+TEST_CASE("--no-repack holds no weights and changes no result, and says if it cannot work") {
+  const Workspace work;
+  output_of({"quantize", work.model, work.out, "IQ4_K", "--effort", "0"});
+  std::vector<std::string> command = {"perplexity", "-m", work.out, "-f", work.text, "-c", "64"};
+  const std::string expected = output_of(command);
+  command.emplace_back("-nr");
+  const Outcome mapped = run_tileq(command);
+  CHECK(mapped.out == expected);
+  check_contains(mapped.log, "weights 5.00 KiB");  // The five norms.
+  check_contains(run_tileq({"generate", "-m", data_path("checkpoints/llama"), "-p", "a", "-n", "1",
+                            "--no-repack"})
+                     .log,
+                 "no effect on a folder");
+}
+
 TEST_CASE("bench has llama-bench's fields") {
   const Workspace work;
   const Json records =

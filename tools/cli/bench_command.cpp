@@ -40,7 +40,7 @@ std::string model_type(const ModelData& data) {
   return fmt::format("{} {}", data.metadata.text("general.architecture"), commonest->first);
 }
 
-// llama-bench's fields, and two of ours.
+// llama-bench's fields, and three of ours.
 Record describe_run(const BenchArguments& arguments, const std::string& path, const ModelData& data,
                     int threads, int64_t micro_batch) {
   const auto device = open_device(arguments);
@@ -65,7 +65,8 @@ Record describe_run(const BenchArguments& arguments, const std::string& path, co
           {"type_k", "f16"},
           {"type_v", "f16"},
           {"n_gpu_layers", gpu_layers},
-          {"flash_attn", true}};
+          {"flash_attn", true},
+          {"repack", !arguments.no_repack}};
 }
 
 void add_timings(const SpeedTest& test, const std::vector<double>& seconds, Record& record) {

@@ -20,6 +20,7 @@ struct BackendArguments {
   std::string precision = "fast";
   int threads = default_threads();
   int gpu_layers = -1;  // All.
+  bool no_repack = false;
 };
 
 struct QuantizeArguments {

@@ -3,6 +3,7 @@
 #include <malloc.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <csignal>
@@ -73,7 +74,8 @@ std::string read_text_argument(const TextFileArguments& arguments) {
 
 cpu::Options cpu_options(const BackendArguments& arguments) {
   return {.threads = arguments.threads,
-          .precision = arguments.precision == "exact" ? Precision::kExact : Precision::kFast};
+          .precision = arguments.precision == "exact" ? Precision::kExact : Precision::kFast,
+          .repack = !arguments.no_repack};
 }
 
 std::shared_ptr<cuda::Device> open_device(const BackendArguments& arguments) {
@@ -92,6 +94,9 @@ Model load_model(const ModelData& data, const BackendArguments& arguments, const
   const Hyperparameters shape = Hyperparameters::read(data.metadata);
   const auto backend = open_backend(arguments, shape.layers);
   log("backend: {}", backend->description());
+  if (arguments.no_repack && std::ranges::none_of(data.tensors(), &Tensor::mapped)) {
+    log("warning: --no-repack has no effect on a folder; convert it to GGUF first");
+  }
   malloc_trim(0);  // Building a tokenizer leaves more behind than a small model can hide.
   const Stopwatch watch;
   Model model(data, *backend, limits);

@@ -61,6 +61,12 @@ void add_backend(CLI::App& command, BackendArguments& a) {
   command.add_option("--flash-attn", "Ignored: attention is always tiled (-fa)")->expected(0, 1);
 }
 
+void add_model_backend(CLI::App& command, BackendArguments& a) {
+  add_backend(command, a);
+  command.add_flag("--no-repack", a.no_repack,
+                   "Run from the mapped file: slow, but the model may be larger than memory (-nr)");
+}
+
 void add_strip_cr(CLI::App& command, TextFileArguments& a) {
   command.add_flag("--strip-cr", a.strip_cr, "Read CRLF in the file as LF");
 }
@@ -149,7 +155,7 @@ void add_perplexity(CLI::App& app) {
                    "Expand \\n and the like in the text (the default)");
   command.add_option("-s,--seed", "Ignored: nothing is sampled");
   add_threads(command, a.threads);
-  add_backend(command, a);
+  add_model_backend(command, a);
 }
 
 void add_bench(CLI::App& app) {
@@ -170,7 +176,7 @@ void add_bench(CLI::App& app) {
   command.add_option("-b,--batch-size", a.batch, "A second bound on those")->check(count_from(1));
   add_list(command, "-t,--threads", a.thread_counts, "CPU threads")->transform(thread_count());
   add_results(command, a.repetitions, a.output);
-  add_backend(command, a);
+  add_model_backend(command, a);
 }
 
 void add_bench_matmul(CLI::App& app) {
@@ -207,7 +213,7 @@ void add_generate(CLI::App& app) {
   command.add_option("-s,--seed", a.sampler.seed, "The seed for sampling; -1 for a random one")
       ->transform(minus_one_as(std::random_device{}()));
   add_threads(command, a.threads);
-  add_backend(command, a);
+  add_model_backend(command, a);
 }
 
 void add_tokenize(CLI::App& app) {
@@ -239,6 +245,7 @@ std::vector<std::string> words_for_parser(int count, char** given) {
   const std::map<std::string, std::string> long_forms = {{"-ub", "--ubatch-size"},
                                                          {"-ngl", "--n-gpu-layers"},
                                                          {"-fa", "--flash-attn"},
+                                                         {"-nr", "--no-repack"},
                                                          {"-pg", "--prompt-gen"}};
   std::vector<std::string> words;
   for (int i = count - 1; i > 0; --i) {

@@ -33,7 +33,7 @@ class CpuBench final : public MatmulBench {
         matrix_(matrix),
         copies_(size.copies(matrix)),
         input_(checked_product(size.tokens, matrix.columns())),
-        memory_(round_up(size.bytes, int64_t{64} * options.threads)) {
+        memory_(round_up(size.bytes, int64_t{256} * options.threads)) {
     fill_activations(input_, 0);
     std::memset(memory_.data(), 1, memory_.size());
     const std::deque<Tensor> copies(copies_, matrix);

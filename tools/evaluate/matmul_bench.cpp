@@ -7,7 +7,7 @@
 #include "base/arithmetic.h"
 #include "base/parallel.h"
 #include "quants/encode.h"
-#include "tools/models/random_model.h"
+#include "tools/models/random_weights.h"
 
 namespace tileq {
 

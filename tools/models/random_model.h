@@ -2,19 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 
 #include "ggml/model_data.h"
 #include "tools/models/architecture.h"
+#include "tools/models/random_weights.h"
 
 namespace tileq {
-
-// The same for the same seed.
-void fill_gaussian(std::span<float> values, uint32_t seed, float deviation = 1);
-
-// F32, with each row seeded on its own.
-Tensor gaussian_tensor(const std::string& name, int64_t columns, int64_t rows, uint32_t seed,
-                       float deviation = 1);
 
 // A llama, with a vocabulary of bytes and fillers that other engines accept too.
 ModelData random_llama(const Hyperparameters& shape, int64_t vocabulary);

@@ -5,20 +5,12 @@
 #include "backends/cpu/kernels/prelude.h"
 
 TILEQ_BEGIN_AVX512
-#include "backends/cpu/kernels/ceilings.h"
-#include "backends/cpu/kernels/layouts.h"
-#include "backends/cpu/kernels/quantize.h"
-#include "backends/cpu/kernels/rows.h"
-#include "backends/cpu/kernels/tile_product.h"
+#include "backends/cpu/kernels/vector_kernels.h"
 TILEQ_END_TARGET
 
 namespace tileq::cpu {
 
-Kernels avx512_kernels() {
-  using S = simd::Avx512;
-  return {Rows<S>::kKernels,      quantize<S>,         find_unpackers<S>, kDirectTokens<S>,
-          multiply_tile<S, 4, 6>, spin_multipliers<S>, read_memory<S>};
-}
+Kernels avx512_kernels() { return kVectorKernels<simd::Avx512>; }
 
 }  // namespace tileq::cpu
 

@@ -13,20 +13,30 @@ int64_t spin_multipliers(int64_t rounds) {
   for (int64_t round = 0; round < rounds; ++round) {
     TILEQ_UNROLL
     for (auto& sum : sums) {
-      asm volatile("" : "+v"(bytes));  // Every product looks new to the compiler.
+      asm volatile(""
+                   : "+" TILEQ_VECTOR_REGISTER(bytes));  // Every product looks new to the compiler.
       sum = S::dot_step(sum, bytes, bytes);
     }
   }
   TILEQ_UNROLL
-  for (const auto& sum : sums) asm volatile("" : : "v"(sum));
+  for (const auto& sum : sums) asm volatile("" : : TILEQ_VECTOR_REGISTER(sum));
   return rounds * kChains * S::kLanes * kStepWeights;
 }
 
+// In as many streams as the kernels read.
 template <class S>
 void read_memory(const uint8_t* bytes, int64_t count) {
-  for (int64_t i = 0; i < count; i += sizeof(typename S::Ints)) {
-    if (i % 64 == 0) __builtin_prefetch(bytes + i + kPrefetchBytes);
-    asm volatile("" : : "v"(S::load_ints(bytes + i)));
+  constexpr int64_t kDistance = 2048;
+  const int64_t stride = count / kBlockStrips;
+  Lookahead lookahead{bytes + kDistance, nullptr, stride};
+  for (int64_t line = 0; line < stride; line += 64) {
+    lookahead.fetch(64);
+    TILEQ_UNROLL
+    for (int s = 0; s < kBlockStrips; ++s) {
+      for (size_t i = 0; i < 64; i += sizeof(typename S::Ints)) {
+        asm volatile("" : : TILEQ_VECTOR_REGISTER(S::load_ints(bytes + s * stride + line + i)));
+      }
+    }
   }
 }
 

@@ -14,14 +14,16 @@ inline constexpr int kDirectTokens = S::kRegisters / 4;
 template <class S, PanelLayout kLayout, int kTokens>
 TILEQ_INLINE void multiply_unit(const Unpacker<S, kLayout>& weights, int unit,
                                 const ActivationSpan* x, typename S::Floats (&sums)[kTokens]) {
+  using Floats = typename S::Floats;
   using Ints = typename S::Ints;
   constexpr int kChainSteps = direct_chain_weights(kLayout, S::kSplitSums) / kStepWeights;
   constexpr int kChains = kUnitSteps / kChainSteps;
   const int64_t u = unit;
+  // Widening split sums multiplies them for free. Otherwise floats multiply faster than int32s do.
+  constexpr bool kFloatTotals = kLayout.has_integer_scales() && !S::kSplitSums;
   // It is loaded through a branch on its type, which is cheapest before any sums are live.
-  const auto real_scale =
-      kLayout.has_real_levels() ? weights.group_scale(unit) : typename S::Floats{};
-  Ints totals[kTokens] = {};
+  const auto real_scale = kLayout.has_real_levels() ? weights.group_scale(unit) : Floats{};
+  std::conditional_t<kFloatTotals, Floats, Ints> totals[kTokens] = {};
   TILEQ_UNROLL
   for (int chain = 0; chain < kChains; ++chain) {
     Ints partials[kTokens];
@@ -37,11 +39,15 @@ TILEQ_INLINE void multiply_unit(const Unpacker<S, kLayout>& weights, int unit,
         partials[t] = S::dot_step(partials[t], values, S::splat(four));
       }
     }
+    const int group = weights.group_of(unit, chain * kChainSteps);
     TILEQ_UNROLL
     for (int t = 0; t < kTokens; ++t) {
-      if constexpr (kLayout.has_integer_scales()) {
-        totals[t] +=
-            S::widen(partials[t], weights.multiplier(weights.group_of(unit, chain * kChainSteps)));
+      if constexpr (kFloatTotals) {
+        const Floats sum = S::to_floats(partials[t]);
+        const Floats scale = weights.group_scale(group);
+        totals[t] = chain == 0 ? sum * scale : S::fma(sum, scale, totals[t]);
+      } else if constexpr (kLayout.has_integer_scales()) {
+        totals[t] += S::widen(partials[t], weights.multiplier(group));
       } else {
         totals[t] += S::widen(partials[t]);
       }
@@ -53,32 +59,36 @@ TILEQ_INLINE void multiply_unit(const Unpacker<S, kLayout>& weights, int unit,
     if constexpr (kLayout.scale_kind == ScaleKind::kHalfPerGroup)
       scale *= weights.group_scale(unit);
     if constexpr (kLayout.has_real_levels()) scale *= real_scale;
-    sums[t] = S::fma(S::to_floats(totals[t]), scale, sums[t]);
+    sums[t] = S::fma(__builtin_convertvector(totals[t], Floats), scale, sums[t]);
   }
 }
 
 template <class S, PanelLayout kLayout, int kTokens>
 TILEQ_INLINE void multiply_units(const Unpacker<S, kLayout>& weights, int unit, int end,
-                                 bool prefetches, const ActivationSpan* x,
+                                 Lookahead& lookahead, const ActivationSpan* x,
                                  typename S::Floats (&sums)[kTokens]) {
+  // Each unit of each vector asks for its share of the next span, runs of scales included.
+  constexpr int kShare = ceil_div(kLayout.panel_bytes(kSpanUnits, kLayout.has_runs() ? 256 : 0),
+                                  kSpanUnits * kBlockRows / S::kLanes);
 #pragma GCC unroll 1
   for (; unit < end; ++unit) {
-    if (prefetches) weights.prefetch(unit, kPrefetchBytes);
+    lookahead.fetch(kShare);
     multiply_unit<S, kLayout, kTokens>(weights, unit, x, sums);
   }
 }
 
 template <class S, PanelLayout kLayout, int kTokens>
-void multiply_direct(const Panel& panel, int64_t first, int64_t end, const ActivationSpan* x,
+void multiply_direct(const Block& block, int64_t first, int64_t end, const ActivationSpan* x,
                      int64_t stride, int tokens, float* sums) {
   if constexpr (kTokens > 1) {
     if (tokens < kTokens) {
-      return multiply_direct<S, kLayout, kTokens - 1>(panel, first, end, x, stride, tokens, sums);
+      return multiply_direct<S, kLayout, kTokens - 1>(block, first, end, x, stride, tokens, sums);
     }
   }
   for (; first < end; first += kSpanWeights, x += stride) {
-    for (int row = 0; row < kPanelRows; row += S::kLanes) {
-      const Unpacker<S, kLayout> weights(panel, first, row);
+    Lookahead lookahead = block.after(first);
+    for (int row = 0; row < kBlockRows; row += S::kLanes) {
+      const Unpacker<S, kLayout> weights(block, first, row);
       typename S::Floats span_sums[kTokens] = {};
       const int units = weights.units();
       // Beside a table, AVX2 has no registers for a run's own sums.
@@ -86,13 +96,13 @@ void multiply_direct(const Panel& panel, int64_t first, int64_t end, const Activ
         for (int unit = 0; unit < units; unit += weights.run_units()) {
           typename S::Floats run_sums[kTokens] = {};
           const int run_end = std::min(units, unit + weights.run_units());
-          multiply_units<S, kLayout, kTokens>(weights, unit, run_end, row == 0, x, run_sums);
+          multiply_units<S, kLayout, kTokens>(weights, unit, run_end, lookahead, x, run_sums);
           const auto scale = weights.group_scale(unit);
           TILEQ_UNROLL
           for (int t = 0; t < kTokens; ++t) span_sums[t] = S::fma(run_sums[t], scale, span_sums[t]);
         }
       } else {
-        multiply_units<S, kLayout, kTokens>(weights, 0, units, row == 0, x, span_sums);
+        multiply_units<S, kLayout, kTokens>(weights, 0, units, lookahead, x, span_sums);
       }
       TILEQ_UNROLL
       for (int t = 0; t < kTokens; ++t) span_sums[t] *= weights.scale();

@@ -11,8 +11,12 @@ void multiply_float_tile(const FloatProduct<Element>& product, int64_t token, in
   using Floats = typename S::Floats;
   const Element* w = product.w + column;
   const float* x = product.x + token * product.x_stride;
+  const int64_t ahead = token == 0 ? product.ahead : 0;
   Floats sums[kTokens][kVectors] = {};
   for (int64_t k = 0; k < product.depth; ++k, w += product.w_stride) {
+    constexpr int kLine = 64 / sizeof(Element);
+    for (int i = 0; ahead != 0 && i < kVectors * S::kLanes; i += kLine)
+      __builtin_prefetch(w + ahead + i);
     Floats weights[kVectors];
     TILEQ_UNROLL
     for (int64_t v = 0; v < kVectors; ++v) weights[v] = S::load(w + v * S::kLanes);

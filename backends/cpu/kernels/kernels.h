@@ -6,7 +6,6 @@
 #include <cstdint>
 
 #include "backends/cpu/activations.h"
-#include "backends/cpu/matrix.h"
 #include "backends/cpu/panel.h"
 #include "base/cpu.h"
 #include "base/half.h"
@@ -15,21 +14,20 @@ namespace tileq::cpu {
 
 inline constexpr int kSpanSteps = kSpanWeights / kStepWeights;
 
-// How far ahead of a stream of weights to prefetch. Tuned on Zen 4, at one token.
-inline constexpr int kPrefetchBytes = 4096;
-
-// One span of a block, as unsigned bytes in the order of a panel's vectors. It has a scale for each
-// piece, which is as long as the activations' are.
+// One span of a block, a byte for each weight, four to a lane. It has a scale for each piece.
 //
-//   scalar, AVX-512:  weight ~ scale * (value - kTileOffset), with the group scale rounded in
-//   AVX2:             weight = scale * multiplier * (value - Levels::offset)
-//   copied runs:      weight = scale * (value - Levels::offset), with the zero point in the value
+//   copied:          weight = scale * (value - Levels::offset) - minimum, a piece to a chain
+//   folded:          weight ~ scale * (value - kTileOffset), with the group scale rounded in
+//   folded on AVX2:  weight = scale * multiplier * (value - Levels::offset)
+//   uniform runs:    weight = scale * (value - Levels::offset), with the zero point in the value
 //
 // AVX2 has to widen its 16-bit sums after every chain, and multiplies while it does so for free.
 struct alignas(64) Tile {
-  uint8_t values[kBlockPanels][kSpanSteps][kVectorBytes];
-  int32_t multipliers[kBlockPanels][kMaxSpanGroups][kPanelRows];
-  float scales[kSpanUnits][kBlockPanels][kPanelRows];
+  uint8_t values[kSpanSteps][kBlockRows * kStepWeights];
+  float scales[kMaxSpanGroups][kBlockRows];
+  float biases[kMaxSpanGroups][kBlockRows];  // -kBias * scale, exactly.
+  float negated_minimums[kSpanUnits][kBlockRows];
+  int32_t multipliers[kMaxSpanGroups][kBlockRows];
 };
 
 inline constexpr int kTileOffset = 128;
@@ -42,21 +40,39 @@ constexpr bool can_fold(const PanelLayout& layout, bool split_sums) {
   return !layout.has_minimums && layout.code_bits < 8 && !(split_sums && layout.has_runs());
 }
 
+// With split sums, the chains of wide levels are too short to end in floats.
+constexpr bool can_copy(const PanelLayout& layout, bool split_sums) {
+  return !split_sums || direct_chain_weights(layout, true) == kUnitWeights;
+}
+
 constexpr int run_piece_weights(const Coding& coding) {
   return std::min(coding.scale_weights, 128);
 }
 
 // The kernels that know a layout. `sums` has kBlockRows floats for each token.
 struct Unpackers {
-  // Adds the products of columns `first` to `end`, which are whole spans, to 16 of each token's
-  // sums. x[s * stride + t] is the s-th of those spans of token t, and there are at most
+  // Adds the products of columns `first` to `end`, which are whole spans, to the sums.
+  // x[s * stride + t] is the s-th of those spans of token t, and there are at most
   // Kernels::direct_tokens tokens.
-  void (*multiply_direct)(const Panel& panel, int64_t first, int64_t end, const ActivationSpan* x,
+  void (*multiply_direct)(const Block& block, int64_t first, int64_t end, const ActivationSpan* x,
                           int64_t stride, int tokens, float* sums);
-  // Fills part `index` of a tile with the span that starts at column `first`.
-  void (*fold)(const Panel& panel, int64_t first, int index, Tile& tile);
-  // Writes that span as 16 floats for each column, kBlockRows apart. They equal decode_row's.
-  void (*to_floats)(const Panel& panel, int64_t first, float* out);
+  // Both fill a tile with the span that starts at column `first`. Null where they cannot.
+  void (*copy)(const Block& block, int64_t first, Tile& tile);
+  void (*fold)(const Block& block, int64_t first, Tile& tile);
+  // Writes that span as kBlockRows floats for each column. They equal decode_row's.
+  void (*to_floats)(const Block& block, int64_t first, float* out);
+};
+
+// Adds the products of a tile's first `count` columns with x[0] to x[tokens - 1] to their sums,
+// but for the minimums.
+struct TileProduct {
+  const Tile& tile;
+  int count;
+  const ActivationSpec& spec;
+  const ActivationSpan* x;
+  int64_t tokens;
+  float* sums;
+  Lookahead lookahead{};
 };
 
 // out[t][i] += sum over k < depth of x[t][k] * w[k][i], for i < width, a multiple of 16. The order
@@ -72,6 +88,7 @@ struct FloatProduct {
   int64_t tokens;
   int64_t width;
   int64_t depth;
+  int64_t ahead = 0;  // Unless 0, reading w[k][i] prefetches what lies this far beyond it.
 };
 
 inline constexpr int kScoreTile = 64;
@@ -116,11 +133,10 @@ struct Kernels {
   void (*quantize)(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out);
   Unpackers (*unpackers)(const PanelLayout& layout);
   int direct_tokens;
-  // Adds the products of a tile's first `count` columns with x[0] to x[tokens - 1] to their sums.
-  void (*multiply_tile)(const Tile& tile, int count, const ActivationSpec& spec,
-                        const ActivationSpan* x, int64_t tokens, float* sums);
+  void (*multiply_tile)(const TileProduct& product);
 
-  // The ceilings: independent int8 multiply-adds, which it counts, and a read of whole cache lines.
+  // The ceilings: independent int8 multiply-adds, which it counts, and a read of a multiple of 256
+  // bytes.
   int64_t (*spin_multipliers)(int64_t rounds);
   void (*read_memory)(const uint8_t* bytes, int64_t count);
 };
@@ -128,7 +144,10 @@ struct Kernels {
 // The CPU must be able to run `isa`.
 Kernels kernels_for(Isa isa);
 
+Kernels neon_kernels();
 Kernels avx2_kernels();
+Kernels avx_vnni_kernels();
+Kernels avx_vnni_evex_kernels();
 Kernels avx512_kernels();
 // For layouts with a table. The others gain nothing from VBMI.
 Unpackers avx512_vbmi_unpackers(const PanelLayout& layout);

@@ -2,21 +2,24 @@
 #pragma once
 
 #include "backends/cpu/kernels/direct.h"
-#include "backends/cpu/kernels/fold.h"
 #include "backends/cpu/kernels/prelude.h"
+#include "backends/cpu/kernels/tile_fill.h"
 #include "backends/cpu/kernels/unpacker.h"
 
 namespace tileq::cpu {
 
 template <class S, PanelLayout kLayout>
 Unpackers unpackers_of() {
-  Unpackers result{multiply_direct<S, kLayout, kDirectTokens<S>>, nullptr,
+  Unpackers result{multiply_direct<S, kLayout, kDirectTokens<S>>, nullptr, nullptr,
                    unpack_to_floats<S, kLayout>};
+  if constexpr (can_copy(kLayout, S::kSplitSums)) result.copy = copy_values<S, kLayout>;
   if constexpr (can_fold(kLayout, S::kSplitSums)) {
     if constexpr (S::kSplitSums) {
       result.fold = fold_into_multipliers<S, kLayout>;
     } else if constexpr (kLayout.has_uniform_runs()) {
       result.fold = copy_runs<S, kLayout>;
+    } else if constexpr (kLayout.folds_exactly) {
+      result.fold = fold_exactly<S, kLayout>;
     } else {
       result.fold = fold_into_values<S, kLayout>;
     }

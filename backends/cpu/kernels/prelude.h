@@ -9,5 +9,6 @@
 #include <type_traits>
 
 #include "backends/cpu/kernels/kernels.h"
+#include "base/arithmetic.h"
 #include "base/simd/target.h"
 #include "quants/format_list.h"

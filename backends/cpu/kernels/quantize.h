@@ -51,32 +51,48 @@ void round_activations(const ActivationSpec& spec, const float* x, int count, Ac
   }
 }
 
+// Sums neighbours in pairs, in place, until each of the first entries is the sum of `count`.
+template <class S, int kEntries = kSpanSteps>
+TILEQ_INLINE void sum_in_runs(int32_t (&sums)[kSpanSteps], int count) {
+  if constexpr (kEntries > 1) {
+    if (count == 1) return;
+    int32_t pairs[kEntries / 2];
+    for (int64_t i = 0; i < kEntries / 2; ++i) pairs[i] = sums[2 * i] + sums[2 * i + 1];
+    std::memcpy(sums, pairs, sizeof(pairs));
+    sum_in_runs<S, kEntries / 2>(sums, count / 2);
+  }
+}
+
 template <class S>
 void quantize(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out) {
   round_activations<S>(spec, x, count, out);
-  std::memset(out.values.data() + count, 0, kSpanWeights - count);
+  if (count < kSpanWeights) std::memset(out.values.data() + count, 0, kSpanWeights - count);
 
-  int32_t steps[kSpanSteps];
+  // Split sums are held as low + 65536 * high, so that they add like any other.
+  int32_t sums[kSpanSteps];
   for (int64_t s = 0; s < kSpanSteps; s += S::kLanes) {
     const auto values = S::load_ints(&out.values[s * kStepWeights]);
-    S::store_ints(steps + s, S::dot_step(typename S::Ints{}, S::splat(0x01010101), values));
+    const auto sum = S::dot_step(typename S::Ints{}, S::splat(0x01010101), values);
+    S::store_ints(sums + s, S::kSplitSums ? sum - ((sum & 0x8000) << 1) : sum);
   }
-  const int chain_steps = spec.chain_weights / kStepWeights;
+  sum_in_runs<S>(sums, spec.chain_weights / kStepWeights);
+  const int offset = spec.offset;
+  const int32_t bias = spec.biased ? kSumBias : 0;
+  for (size_t chain = 0; chain < out.starts.size(); ++chain) {
+    if constexpr (S::kSplitSums) {
+      const int low = static_cast<int16_t>(sums[chain]);
+      const int high = (sums[chain] - low) >> 16;
+      out.starts[chain] = ((-offset * low) & 0xFFFF) | ((-offset * high) << 16);
+      sums[chain] = low + high;
+    } else {
+      out.starts[chain] = bias - offset * sums[chain];
+    }
+  }
+  if (spec.sum_weights == 0) return;
   out.sums = {};
-  for (int first = 0, chain = 0; first * kStepWeights < count; first += chain_steps, ++chain) {
-    int low = 0;
-    int high = 0;
-    for (int s = first; s < first + chain_steps; ++s) {
-      low += S::kSplitSums ? static_cast<int16_t>(steps[s]) : steps[s];
-      high += S::kSplitSums ? steps[s] >> 16 : 0;
-    }
-    out.starts[chain] = S::kSplitSums
-                            ? ((-spec.offset * low) & 0xFFFF) | ((-spec.offset * high) << 16)
-                            : -spec.offset * low;
-    if (spec.sum_weights != 0) {
-      out.sums[(first * kStepWeights & -spec.sum_weights) / kUnitWeights] +=
-          out.scales[first / kUnitSteps] * static_cast<float>(low + high);
-    }
+  for (int first = 0, chain = 0; first < count; first += spec.chain_weights, ++chain) {
+    out.sums[(first & -spec.sum_weights) / kUnitWeights] +=
+        out.scales[first / kUnitWeights] * static_cast<float>(sums[chain]);
   }
 }
 

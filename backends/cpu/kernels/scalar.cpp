@@ -43,15 +43,15 @@ int zero_less_offset(const Levels& levels, const Terms& terms, int group) {
   return levels.coding.has_zeros ? terms.zeros[group] - levels.offset : 0;
 }
 
-void multiply_direct(const Panel& panel, int64_t first, int64_t end, const ActivationSpan* x,
+void multiply_direct(const Block& block, int64_t first, int64_t end, const ActivationSpan* x,
                      int64_t stride, int tokens, float* sums) {
-  const Levels& levels = *panel.levels;
+  const Levels& levels = *block.levels;
   const Coding& coding = levels.coding;
   const int size = coding.group_weights;
   for (; first < end; first += kSpanWeights, x += stride) {
-    for (int row = 0; row < kPanelRows; ++row) {
-      const Terms terms = unpack_span(panel, row, first);
-      for (int g = 0, j = 0; j < span_weights(panel.columns, first); ++g, j += size) {
+    for (int row = 0; row < kBlockRows; ++row) {
+      const Terms terms = unpack_span(block, row, first);
+      for (int g = 0, j = 0; j < span_weights(block.columns, first); ++g, j += size) {
         std::array<uint8_t, kUnitWeights> values;
         for (int i = 0; i < size; ++i)
           values[i] = static_cast<uint8_t>(value_of(levels, terms, j + i));
@@ -69,64 +69,64 @@ void multiply_direct(const Panel& panel, int64_t first, int64_t end, const Activ
   }
 }
 
-void copy_runs(const Panel& panel, int64_t first, int index, Tile& tile) {
-  const Levels& levels = *panel.levels;
-  for (int row = 0; row < kPanelRows; ++row) {
-    const Terms terms = unpack_span(panel, row, first);
-    for (int j = 0; j < span_weights(panel.columns, first); ++j) {
+void copy_runs(const Block& block, int64_t first, Tile& tile) {
+  const Levels& levels = *block.levels;
+  for (int row = 0; row < kBlockRows; ++row) {
+    const Terms terms = unpack_span(block, row, first);
+    for (int j = 0; j < span_weights(block.columns, first); ++j) {
       const int g = j / kUnitWeights;
-      tile.scales[j / run_piece_weights(levels.coding)][index][row] = terms.float_scales[g];
-      tile.values[index][j / kStepWeights][row * kStepWeights + j % kStepWeights] =
+      tile.scales[j / run_piece_weights(levels.coding)][row] = terms.float_scales[g];
+      tile.values[j / kStepWeights][row * kStepWeights + j % kStepWeights] =
           static_cast<uint8_t>(value_of(levels, terms, j) - zero_less_offset(levels, terms, g));
     }
   }
 }
 
-std::array<float, kSpanWeights> decode_span(const Panel& panel, int row, int64_t first) {
+std::array<float, kSpanWeights> decode_span(const Block& block, int row, int64_t first) {
   std::array<float, kSpanWeights> weights{};
-  decode_terms(panel.levels->coding, unpack_span(panel, row, first),
-               std::span(weights).first(span_weights(panel.columns, first)));
+  decode_terms(block.levels->coding, unpack_span(block, row, first),
+               std::span(weights).first(span_weights(block.columns, first)));
   return weights;
 }
 
-void fold(const Panel& panel, int64_t first, int index, Tile& tile) {
-  for (int row = 0; row < kPanelRows; ++row) {
-    const auto weights = decode_span(panel, row, first);
+void fold(const Block& block, int64_t first, Tile& tile) {
+  for (int row = 0; row < kBlockRows; ++row) {
+    const auto weights = decode_span(block, row, first);
     float scale = 0;
     for (const float weight : weights) scale = std::max(scale, std::fabs(weight) / 127);
-    tile.scales[0][index][row] = scale;
+    tile.scales[0][row] = scale;
     for (int j = 0; j < kSpanWeights; ++j) {
       const int value = std::isnormal(scale) ? simd::Scalar::round(weights[j] / scale) : 0;
-      tile.values[index][j / kStepWeights][row * kStepWeights + j % kStepWeights] =
+      tile.values[j / kStepWeights][row * kStepWeights + j % kStepWeights] =
           static_cast<uint8_t>(value + kTileOffset);
     }
   }
 }
 
-void to_floats(const Panel& panel, int64_t first, float* out) {
-  for (int row = 0; row < kPanelRows; ++row) {
-    const auto weights = decode_span(panel, row, first);
-    for (int j = 0; j < span_weights(panel.columns, first); ++j) {
+void to_floats(const Block& block, int64_t first, float* out) {
+  for (int row = 0; row < kBlockRows; ++row) {
+    const auto weights = decode_span(block, row, first);
+    for (int j = 0; j < span_weights(block.columns, first); ++j) {
       out[j * kBlockRows + row] = weights[j];
     }
   }
 }
 
-void multiply_tile(const Tile& tile, int count, const ActivationSpec& spec, const ActivationSpan* x,
-                   int64_t tokens, float* sums) {
+void multiply_tile(const TileProduct& product) {
+  const Tile& tile = product.tile;
+  const int size = product.spec.scale_weights;
   for (int row = 0; row < kBlockRows; ++row) {
-    const int panel = row / kPanelRows;
-    const int lane = row % kPanelRows;
     std::array<uint8_t, kSpanWeights> values;
-    for (int j = 0; j < count; ++j) {
-      values[j] = tile.values[panel][j / kStepWeights][lane * kStepWeights + j % kStepWeights];
+    for (int j = 0; j < product.count; ++j) {
+      values[j] = tile.values[j / kStepWeights][row * kStepWeights + j % kStepWeights];
     }
-    for (int64_t t = 0; t < tokens; ++t) {
-      for (int j = 0, piece = 0; j < count; j += spec.scale_weights, ++piece) {
-        const int32_t total = x[t].starts[piece] + dot(&values[j], &x[t].values[j],
-                                                       std::min(spec.scale_weights, count - j));
-        sums[t * kBlockRows + row] +=
-            static_cast<float>(total) * tile.scales[piece][panel][lane] * x[t].scales[piece];
+    for (int64_t t = 0; t < product.tokens; ++t) {
+      const ActivationSpan& x = product.x[t];
+      for (int j = 0, piece = 0; j < product.count; j += size, ++piece) {
+        const int32_t total =
+            x.starts[piece] + dot(&values[j], &x.values[j], std::min(size, product.count - j));
+        product.sums[t * kBlockRows + row] +=
+            static_cast<float>(total) * tile.scales[piece][row] * x.scales[piece];
       }
     }
   }
@@ -151,7 +151,7 @@ void read_memory(const uint8_t* bytes, int64_t count) {
 }
 
 Unpackers unpackers(const PanelLayout& layout) {
-  return {multiply_direct, layout.has_uniform_runs() ? copy_runs : fold, to_floats};
+  return {multiply_direct, nullptr, layout.has_uniform_runs() ? copy_runs : fold, to_floats};
 }
 
 }  // namespace
@@ -159,11 +159,15 @@ Unpackers unpackers(const PanelLayout& layout) {
 Kernels kernels_for([[maybe_unused]] Isa isa) {
 #ifdef __x86_64__
   if (isa == Isa::kAvx2) return avx2_kernels();
+  if (isa == Isa::kAvxVnniEvex) return avx_vnni_evex_kernels();
+  if (isa == Isa::kAvxVnni) return avx_vnni_kernels();
   if (isa >= Isa::kAvx512) {
     Kernels kernels = avx512_kernels();
     if (isa == Isa::kAvx512Vbmi) kernels.unpackers = avx512_vbmi_unpackers;
     return kernels;
   }
+#elif defined(__aarch64__)
+  if (isa == Isa::kNeon) return neon_kernels();
 #endif
   return {Rows<simd::Scalar>::kKernels,
           quantize,

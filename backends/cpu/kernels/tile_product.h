@@ -6,53 +6,65 @@
 
 namespace tileq::cpu {
 
-// kVectors x kTokens sums in registers, for the rows from the start of panel `first_panel` on.
-template <class S, int kVectors, int kTokens>
+// The loops over a tile take this many steps at a time.
+inline constexpr int kTurnSteps = 4;
+
+// kVectors x kTokens sums in registers, for the rows from `row` on. With kMultipliers, a piece is
+// several chains, and otherwise one.
+template <class S, int kVectors, int kTokens, bool kMultipliers>
 class RegisterTile {
  public:
-  // Adds the products of the steps that share activation scale `piece` to the float sums. Inlined
-  // into the loop over pieces, GCC would keep a second copy of those on the stack.
-  __attribute__((noinline)) static void multiply(const Tile& tile, int first_panel,
-                                                 const ActivationSpan* x, int piece, int first_step,
-                                                 int end_step, float* sums) {
-    RegisterTile self(tile, first_panel, x);
-    if constexpr (S::kSplitSums) {
-      constexpr int kChainSteps = kSplitTileChain / kStepWeights;
-      Ints totals[kTokens][kVectors] = {};
-      for (int64_t chain = first_step / kChainSteps; chain < end_step / kChainSteps; ++chain) {
-        self.prefetch(chain, kMaxSpanGroups);
-        self.start_chain(chain);
-        TILEQ_UNROLL
-        for (int i = 0; i < kChainSteps; ++i) self.multiply_step(chain * kChainSteps + i);
-        self.widen_chain(chain, totals);
+  __attribute__((noinline)) static void multiply(const TileProduct& product, int64_t token, int row,
+                                                 Lookahead& lookahead) {
+    RegisterTile self(product, token, row, lookahead);
+    const int piece_weights =
+        kMultipliers ? product.spec.scale_weights : product.spec.chain_weights;
+    const int shared_scales = product.spec.scale_weights > piece_weights ? 1 : 0;
+    for (int64_t left = product.count, piece = 0, chain = 0; left > 0;
+         left -= piece_weights, ++piece) {
+      const int8_t* end = self.activations_ + std::min<int64_t>(left, piece_weights);
+      if constexpr (kMultipliers) {
+        static_assert(kSplitTileChain == kTurnSteps * kStepWeights);
+        Ints totals[kTokens][kVectors] = {};
+        do {
+          self.start_chain(chain);
+          self.multiply_turn();
+          self.widen_chain(chain++, totals);
+        } while (self.activations_ != end);
+        self.add_scaled(totals, piece, piece);
+      } else {
+        self.start_chain(piece);
+        do self.multiply_turn();
+        while (self.activations_ != end);
+        self.add_scaled(self.partials_, piece, piece >> shared_scales);
       }
-      self.add_scaled(totals, piece, sums);
-    } else {
-      self.start_chain(piece);
-      for (int64_t step = first_step; step < end_step; ++step) {
-        self.prefetch(step, kSpanSteps);
-        self.multiply_step(step);
-      }
-      self.add_scaled(self.partials_, piece, sums);
     }
+    lookahead.next = self.lookahead_.next;
   }
 
  private:
+  using Floats = typename S::Floats;
   using Ints = typename S::Ints;
 
-  TILEQ_INLINE RegisterTile(const Tile& tile, int first_panel, const ActivationSpan* x)
-      : tile_(tile), first_panel_(first_panel), x_(x) {}
+  TILEQ_INLINE RegisterTile(const TileProduct& product, int64_t token, int row, Lookahead lookahead)
+      : tile_(product.tile),
+        row_(row),
+        x_(product.x + token),
+        sums_(product.sums + token * kBlockRows + row),
+        weights_(&tile_.values[0][row_ * kStepWeights]),
+        activations_(reinterpret_cast<const int8_t*>(x_)),
+        next_tokens_(reinterpret_cast<const int8_t*>(x_ + kTokens)),
+        lookahead_(lookahead) {}
 
-  TILEQ_INLINE int64_t panel(int v) const { return first_panel_ + v * S::kLanes / kPanelRows; }
-  TILEQ_INLINE static int64_t lane(int v) { return v * S::kLanes % kPanelRows; }
-
-  // A whole batch's activations outgrow the second-level cache, so the next tokens' are fetched, a
-  // part at a time, while these are multiplied.
-  TILEQ_INLINE void prefetch(int64_t part, int parts) const {
-    const int64_t part_bytes = kTokens * sizeof(ActivationSpan) / parts;
-    const auto* next = reinterpret_cast<const uint8_t*>(x_ + kTokens) + part * part_bytes;
+  TILEQ_INLINE void prefetch() {
+    // A batch's activations outgrow the first-level cache, so the next tokens' are fetched, a part
+    // at a time, while these are multiplied.
+    constexpr int64_t kTurnBytes = kTokens * sizeof(ActivationSpan) * kTurnSteps / kSpanSteps;
     TILEQ_UNROLL
-    for (int line = 0; line < part_bytes; line += 64) __builtin_prefetch(next + line);
+    for (int line = 0; line < kTurnBytes; line += 64) __builtin_prefetch(next_tokens_ + line);
+    next_tokens_ += kTurnBytes;
+
+    if (lookahead_.next < lookahead_.end) lookahead_.fetch(kVectors * S::kLanes * 64 / kBlockRows);
   }
 
   TILEQ_INLINE void start_chain(int64_t chain) {
@@ -63,70 +75,93 @@ class RegisterTile {
     }
   }
 
-  TILEQ_INLINE void multiply_step(int64_t step) {
-    Ints values[kVectors];
+  TILEQ_INLINE void multiply_turn() {
+    prefetch();
     TILEQ_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      values[v] = S::load_ints(&tile_.values[panel(v)][step][lane(v) * kStepWeights]);
-    }
-    TILEQ_UNROLL
-    for (int t = 0; t < kTokens; ++t) {
-      const Ints four = S::splat(load_as<int32_t>(&x_[t].values[step * kStepWeights]));
+    for (int i = 0; i < kTurnSteps; ++i) {
+      Ints values[kVectors];
       TILEQ_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        partials_[t][v] = S::dot_step(partials_[t][v], values[v], four);
+      for (int v = 0; v < kVectors; ++v) values[v] = S::load_ints(weights_ + v * sizeof(Ints));
+      TILEQ_UNROLL
+      for (int t = 0; t < kTokens; ++t) {
+        const Ints four = S::splat(load_as<int32_t>(activations_ + t * sizeof(ActivationSpan)));
+        TILEQ_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          partials_[t][v] = S::dot_step(partials_[t][v], values[v], four);
+        }
       }
+      weights_ += sizeof(tile_.values[0]);
+      activations_ += kStepWeights;
     }
   }
 
   TILEQ_INLINE void widen_chain(int64_t chain, Ints (&totals)[kTokens][kVectors]) const {
     TILEQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Ints multiplier = S::load_ints(&tile_.multipliers[panel(v)][chain][lane(v)]);
+      const Ints multiplier = S::load_ints(&tile_.multipliers[chain][row_ + v * S::kLanes]);
       TILEQ_UNROLL
       for (int t = 0; t < kTokens; ++t) totals[t][v] += S::widen(partials_[t][v], multiplier);
     }
   }
 
-  TILEQ_INLINE void add_scaled(const Ints (&totals)[kTokens][kVectors], int piece,
-                               float* sums) const {
-    typename S::Floats scales[kVectors];
+  TILEQ_INLINE void add_scaled(const Ints (&totals)[kTokens][kVectors], int64_t piece,
+                               int64_t x_piece) const {
+    // Otherwise GCC carries the float sums from piece to piece, in a second copy on the stack.
+    float* sums = sums_;
+    asm volatile("" : "+r"(sums));
     TILEQ_UNROLL
-    for (int v = 0; v < kVectors; ++v) scales[v] = S::load(&tile_.scales[piece][panel(v)][lane(v)]);
-    TILEQ_UNROLL
-    for (int64_t t = 0; t < kTokens; ++t) {
-      const auto x_scale = S::splat(x_[t].scales[piece]);
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats scale = S::load(&tile_.scales[piece][row_ + v * S::kLanes]);
+      const Floats bias = S::load(&tile_.biases[piece][row_ + v * S::kLanes]);
       TILEQ_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        float* place = sums + t * kBlockRows + panel(v) * kPanelRows + lane(v);
-        S::store(place, S::fma(S::to_floats(totals[t][v]) * scales[v], x_scale, S::load(place)));
+      for (int64_t t = 0; t < kTokens; ++t) {
+        Floats total;
+        if constexpr (S::kSplitSums) {
+          total = S::to_floats(kMultipliers ? totals[t][v] : S::widen(totals[t][v])) * scale;
+        } else {
+          total = S::fma(S::from_bits(totals[t][v]), scale, bias);
+        }
+        float* place = sums + t * kBlockRows + v * S::kLanes;
+        S::store(place, S::fma(total, S::splat(x_[t].scales[x_piece]), S::load(place)));
       }
     }
   }
 
   const Tile& tile_;
-  int first_panel_;
+  int64_t row_;
   const ActivationSpan* x_;
+  float* sums_;
+  const uint8_t* weights_;
+  const int8_t* activations_;  // The first token's values, which lead its span.
+  const int8_t* next_tokens_;
+  Lookahead lookahead_;
   Ints partials_[kTokens][kVectors];
 };
 
-template <class S, int kVectors, int kTokens>
-void multiply_tile(const Tile& tile, int count, const ActivationSpec& spec, const ActivationSpan* x,
-                   int64_t tokens, float* sums) {
-  const int steps = count / kStepWeights;
-  const int piece_steps = spec.scale_weights / kStepWeights;
-  for (; tokens >= kTokens;
-       tokens -= kTokens, x += kTokens, sums += int64_t{kTokens} * kBlockRows) {
-    for (int panel = 0; panel < kBlockPanels; panel += kVectors * S::kLanes / kPanelRows) {
-      for (int first = 0, piece = 0; first < steps; first += piece_steps, ++piece) {
-        RegisterTile<S, kVectors, kTokens>::multiply(tile, panel, x, piece, first,
-                                                     std::min(steps, first + piece_steps), sums);
-      }
+template <class S, int kVectors, int kTokens, bool kMultipliers>
+void sweep_tile(const TileProduct& product, int64_t token, Lookahead& lookahead) {
+  // The last tokens are split evenly, since few sums leave the multipliers waiting.
+  for (int64_t left = product.tokens - token; left == kTokens || left >= 2 * kTokens - 1;
+       left -= kTokens, token += kTokens) {
+    for (int row = 0; row < kBlockRows; row += kVectors * S::kLanes) {
+      RegisterTile<S, kVectors, kTokens, kMultipliers>::multiply(product, token, row, lookahead);
     }
   }
   if constexpr (kTokens > 1) {
-    multiply_tile<S, kVectors, kTokens - 1>(tile, count, spec, x, tokens, sums);
+    sweep_tile<S, kVectors, kTokens - 1, kMultipliers>(product, token, lookahead);
   }
+}
+
+template <class S>
+void multiply_tile(const TileProduct& product) {
+  Lookahead lookahead = product.lookahead;
+  if constexpr (S::kSplitSums) {
+    if (product.spec.scale_weights > product.spec.chain_weights) {
+      return sweep_tile<S, 2, 3, true>(product, 0, lookahead);
+    }
+  }
+  // Six tokens' sums fill three quarters of the registers.
+  sweep_tile<S, S::kRegisters / 8, 6, false>(product, 0, lookahead);
 }
 
 }  // namespace tileq::cpu

@@ -4,7 +4,10 @@
 
 namespace tileq::cpu {
 
-// Reads one vector's worth of a panel's rows, from `row` on, in the span that starts at column
+inline constexpr int32_t kEachByte = 0x01010101;
+inline constexpr auto kTopBits = static_cast<int32_t>(0x80808080);
+
+// Reads one vector's worth of a block's rows, from `row` on, in the span that starts at column
 // `first`. It is the only vector code that knows where things lie in a panel.
 template <class S, PanelLayout kLayout>
 class Unpacker {
@@ -18,17 +21,20 @@ class Unpacker {
                                           kLayout.scale_kind == ScaleKind::kHalfPerSpan));
   static_assert(kLayout.high_bits() <= 2 && (!kLayout.has_table || kLayout.code_bits <= 6));
 
-  TILEQ_INLINE Unpacker(const Panel& panel, int64_t first, int row)
-      : shift_(S::splat(panel.levels->coding.shift * 0x01010101)),
-        levels_(*panel.levels),
-        panel_(panel.bytes),
-        span_(panel.bytes + kLayout.span_at(first, runs_bytes())),
-        row_(row),
+  // Where both operands of a dot product are signed, wide values lose 128 by this.
+  static constexpr int32_t kFlip = S::kSignedDots && kLayout.has_wide_values() ? kTopBits : 0;
+
+  TILEQ_INLINE Unpacker(const Block& block, int64_t first, int row)
+      : shift_(S::splat(block.levels->coding.shift * kEachByte)),
+        levels_(*block.levels),
         units_(kLayout.has_integer_scales() ? kSpanUnits
-                                            : span_weights(panel.columns, first) / kUnitWeights) {
+                                            : span_weights(block.columns, first) / kUnitWeights),
+        row_scales_(reinterpret_cast<const float*>(block.bytes) + row),
+        panel_(block.bytes + kLayout.panel_at(row, first, block.strip_bytes, runs_bytes())),
+        row_(S::kLanes == kPanelRows ? 0 : row % kPanelRows) {
     TILEQ_UNROLL
     for (int64_t i = 0; i < kTables; ++i) {
-      tables_[i] = S::load_table(&panel.levels->table[i * S::kTableBytes]);
+      tables_[i] = S::load_table(&levels_.table[i * S::kTableBytes]) ^ kFlip;
     }
   }
 
@@ -41,15 +47,16 @@ class Unpacker {
   // The scale above the groups' scales.
   TILEQ_INLINE Floats scale() const {
     if (kLayout.has_real_levels()) return S::splat(1 / levels_.unit);
-    if (kLayout.scale_kind == ScaleKind::kFloatPerRow) {
-      return S::load(reinterpret_cast<const float*>(panel_) + row_);
-    }
-    return kLayout.scale_kind == ScaleKind::kHalfPerSpan ? halves(span_) : S::splat(1.0F);
+    if (kLayout.scale_kind == ScaleKind::kFloatPerRow) return S::load(row_scales_);
+    return kLayout.scale_kind == ScaleKind::kHalfPerSpan ? halves(panel_) : S::splat(1.0F);
   }
   TILEQ_INLINE Floats group_scale(int group) const {
-    if (kLayout.has_runs()) return run_scale(span_ + levels_.runs.at(group));
+    if (kLayout.has_runs()) return run_scale(panel_ + levels_.runs.at(group));
     if (!kLayout.has_integer_scales()) return halves(unit_bytes(group));
-    return S::to_floats(S::load_signed_bytes(group_bytes(kLayout.scales_at(), group)));
+    return S::to_floats(integer_scale(group));
+  }
+  TILEQ_INLINE Ints integer_scale(int group) const {
+    return S::load_signed_bytes(group_bytes(kLayout.scales_at(), group));
   }
   TILEQ_INLINE Floats largest_group_scale() const {
     Floats largest{};
@@ -63,7 +70,7 @@ class Unpacker {
   // What a zero point takes off a value, beyond Levels::offset.
   TILEQ_INLINE Ints zero_less_offset(int group) const {
     if (!has_zeros()) return Ints{};
-    const uint8_t* zeros = span_ + levels_.runs.at(group) + levels_.runs.zeros_at + row_;
+    const uint8_t* zeros = panel_ + levels_.runs.at(group) + levels_.runs.zeros_at + row_;
     return (S::load_signed_bytes(zeros) & 255) - levels_.offset;
   }
   // Zero points count as minimums.
@@ -73,17 +80,22 @@ class Unpacker {
   }
   TILEQ_INLINE Floats minimum(int group) const {
     if (kLayout.has_runs()) return group_scale(group) * S::to_floats(zero_less_offset(group));
-    return halves(span_ + kLayout.minimum_scale_at()) *
+    return halves(panel_ + kLayout.minimum_scale_at()) *
            S::to_floats(S::load_signed_bytes(group_bytes(kLayout.minimums_at(), group)));
   }
 
-  // Four weights of each row, as level + shift + offset. `step` should be a constant.
+  // Four weights of each row, as (level + shift + offset) ^ kFlip. `step` should be a constant.
   TILEQ_INLINE Ints values(int unit, int step) const {
-    const Ints levels = unshifted(unit_bytes(unit) + row_ * kStepWeights, step);
-    if (!kLayout.has_shifts) return levels;
-    const uint8_t* bits =
-        span_ + kLayout.shifts_at() + int64_t{2} * group_of(unit, step) + row_ / 8;
-    return S::add_bytes(levels, S::where_bits(bits, shift_));
+    if (!kLayout.has_shifts) return unshifted(unit, step);
+    return S::add_bytes(unshifted(unit, step), shifts(group_of(unit, step)));
+  }
+  // The two terms of that.
+  TILEQ_INLINE Ints unshifted(int unit, int step) const {
+    return look_up(unit_bytes(unit) + row_ * kStepWeights, step) ^ (kLayout.has_table ? 0 : kFlip);
+  }
+  TILEQ_INLINE Ints shifts(int group) const {
+    if (!kLayout.has_shifts) return Ints{};
+    return S::where_bits(panel_ + kLayout.shifts_at() + int64_t{2} * group, row_, shift_);
   }
 
   // The four weights of a step, as decode_row has them.
@@ -98,7 +110,7 @@ class Unpacker {
         out[j] = factor * S::look_up_floats(levels_.coding.exact_table.data(), codes >> (8 * j));
       }
     } else {
-      const Ints bytes = values(unit, step);
+      const Ints bytes = values(unit, step) ^ kFlip;
       const Ints zero = zero_less_offset(group) + levels_.offset;
       const Floats factor = scale() * group_scale(group);
       TILEQ_UNROLL
@@ -107,20 +119,6 @@ class Unpacker {
         if (kLayout.has_minimums) out[j] -= minimum(group);
       }
     }
-  }
-
-  // Asks for the bytes that lie `distance` beyond this unit's share of the span.
-  TILEQ_INLINE void prefetch(int64_t unit, int distance) const {
-    constexpr int kShare = ceil_div(kLayout.span_bytes(), kSpanUnits);
-    const uint8_t* share = span_ + distance + unit * (kShare + runs_bytes() / kSpanUnits);
-    TILEQ_UNROLL
-    for (int line = 0; line < kShare + (kLayout.has_runs() ? 64 : 0); line += 64) {
-      __builtin_prefetch(share + line);
-    }
-  }
-
-  TILEQ_INLINE void prefetch_next_span(int64_t unit) const {
-    prefetch(unit, kLayout.span_bytes() + runs_bytes());
   }
 
  private:
@@ -146,10 +144,10 @@ class Unpacker {
                                      : S::load(reinterpret_cast<const Bfloat*>(run) + row_);
   }
   TILEQ_INLINE const uint8_t* unit_bytes(int64_t unit) const {
-    return span_ + runs_bytes() + kLayout.units_at() + unit * kLayout.unit_bytes();
+    return panel_ + runs_bytes() + kLayout.units_at() + unit * kLayout.unit_bytes();
   }
   TILEQ_INLINE const uint8_t* group_bytes(int at, int64_t group) const {
-    return span_ + at + group * kPanelRows + row_;
+    return panel_ + at + group * kPanelRows + row_;
   }
 
   TILEQ_INLINE static Ints move_bit(Ints bits, int from, int to) {
@@ -164,7 +162,7 @@ class Unpacker {
                     step * kLow % 8, 0);
   }
 
-  TILEQ_INLINE Ints unshifted(const uint8_t* unit, int step) const {
+  TILEQ_INLINE Ints look_up(const uint8_t* unit, int step) const {
     const Ints low = low_fields(unit, step);
     if constexpr (kHigh == 0) {
       // A table of 64 repeats itself, so it ignores the bits above the code.
@@ -205,16 +203,16 @@ class Unpacker {
   Ints tables_[std::max(kTables, 1)];
   Ints shift_;
   const Levels& levels_;
-  const uint8_t* panel_;
-  const uint8_t* span_;
-  int64_t row_;
   int units_;
+  const float* row_scales_;
+  const uint8_t* panel_;
+  int64_t row_;  // Within the panel.
 };
 
 template <class S, PanelLayout kLayout>
-void unpack_to_floats(const Panel& panel, int64_t first, float* out) {
-  for (int row = 0; row < kPanelRows; row += S::kLanes) {
-    const Unpacker<S, kLayout> weights(panel, first, row);
+void unpack_to_floats(const Block& block, int64_t first, float* out) {
+  for (int row = 0; row < kBlockRows; row += S::kLanes) {
+    const Unpacker<S, kLayout> weights(block, first, row);
     float* column = out + row;
     for (int unit = 0; unit < weights.units(); ++unit) {
       TILEQ_UNROLL

@@ -1,0 +1,111 @@
+#include "backends/cpu/block_product.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+
+namespace tileq::cpu {
+namespace {
+
+void multiply_direct(const BlockProduct& p, const Block& block, float* sums) {
+  const auto multiply = [&](int64_t first, int64_t end, const ActivationSpan* spans, int64_t token,
+                            int64_t tokens) {
+    p.unpackers.multiply_direct(block, first, end, spans, p.batch_tokens, static_cast<int>(tokens),
+                                sums + token * kBlockRows);
+  };
+  // Equal runs, since the kernel is slowest for the fewest tokens.
+  const int64_t run = ceil_div(p.tokens, ceil_div(p.tokens, p.kernels.direct_tokens));
+  for (int64_t t = 0; t < p.tokens; t += run) {
+    multiply(0, block.columns, p.quantized.spans(p.first_token + t), t,
+             std::min(run, p.tokens - t));
+  }
+  for (int64_t first = 0, index = p.first_token; first < block.columns;
+       first += kSpanWeights, index += p.batch_tokens) {
+    p.quantized.for_each_remainder(index, p.tokens, [&](int64_t t, const ActivationSpan* rest) {
+      multiply(first, first + kSpanWeights, rest, t, 1);
+    });
+  }
+}
+
+void multiply_tile(const Kernels& kernels, const TileProduct& product) {
+  kernels.multiply_tile(product);
+  if (product.spec.sum_weights == 0) return;
+  kernels.floats.multiply_f32({.w = product.tile.negated_minimums[0],
+                               .w_stride = kBlockRows,
+                               .x = product.x->sums.data(),
+                               .x_stride = sizeof(ActivationSpan) / sizeof(float),
+                               .out = product.sums,
+                               .out_stride = kBlockRows,
+                               .tokens = product.tokens,
+                               .width = kBlockRows,
+                               .depth = product.count / kUnitWeights});
+}
+
+// All the blocks take a span of activations while it is in the second-level cache.
+void multiply_tiled(const BlockProduct& p) {
+  const int64_t columns = p.blocks[0].columns;
+  const auto fill = p.plan.method == Method::kFolded ? p.unpackers.fold : p.unpackers.copy;
+  const ActivationSpec& spec = p.plan.activations;
+  Tile& tile = p.scratch.tile;
+  for (int64_t first = 0, index = p.first_token; first < columns;
+       first += kSpanWeights, index += p.batch_tokens) {
+    const int count = span_weights(columns, first);
+    for (int64_t b = 0; b < std::ssize(p.blocks); ++b) {
+      fill(p.blocks[b], first, tile);
+      multiply_tile(p.kernels, {tile, count, spec, p.quantized.spans(index), p.tokens, p.sums(b),
+                                p.blocks[b].after(first)});
+      p.quantized.for_each_remainder(index, p.tokens, [&](int64_t t, const ActivationSpan* rest) {
+        multiply_tile(p.kernels, {tile, count, spec, rest, 1, p.sums(b) + t * kBlockRows});
+      });
+    }
+  }
+}
+
+// `w` holds `count` columns, from `first`. They are taken in slices that fit the first-level cache.
+template <class Element>
+void add_floats(const BlockProduct& p, const void* w, int64_t first, int64_t count, float* sums) {
+  constexpr int64_t kSlice = 128;
+  const int64_t columns = p.blocks[0].columns;
+  for (int64_t k = 0; k < count; k += kSlice) {
+    p.kernels.floats.multiply(
+        FloatProduct<Element>{.w = static_cast<const Element*>(w) + k * kBlockRows,
+                              .w_stride = kBlockRows,
+                              .x = p.x + p.first_token * columns + first + k,
+                              .x_stride = columns,
+                              .out = sums,
+                              .out_stride = kBlockRows,
+                              .tokens = p.tokens,
+                              .width = kBlockRows,
+                              .depth = std::min(kSlice, count - k),
+                              .ahead = p.format.is_coded() ? 0 : kSlice / 4 * kBlockRows});
+  }
+}
+
+void multiply_floats(const BlockProduct& p, const Block& block, float* sums) {
+  switch (p.format.element) {
+    case Element::kFloat32:
+      return add_floats<float>(p, block.bytes, 0, block.columns, sums);
+    case Element::kFloat16:
+      return add_floats<Half>(p, block.bytes, 0, block.columns, sums);
+    case Element::kBfloat16:
+      return add_floats<Bfloat>(p, block.bytes, 0, block.columns, sums);
+    case Element::kCoded:
+      for (int64_t first = 0; first < block.columns; first += kSpanWeights) {
+        p.unpackers.to_floats(block, first, p.scratch.floats);
+        add_floats<float>(p, p.scratch.floats, first, span_weights(block.columns, first), sums);
+      }
+  }
+}
+
+}  // namespace
+
+void multiply(const BlockProduct& product) {
+  std::fill(product.sums(0), product.sums(std::ssize(product.blocks)), 0.0F);
+  if (product.plan.tiled) return multiply_tiled(product);
+  const auto kernel = product.plan.method == Method::kFloat ? multiply_floats : multiply_direct;
+  for (int64_t b = 0; b < std::ssize(product.blocks); ++b) {
+    kernel(product, product.blocks[b], product.sums(b));
+  }
+}
+
+}  // namespace tileq::cpu

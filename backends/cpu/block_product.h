@@ -1,0 +1,48 @@
+// One thread's piece of a matmul: a few blocks of rows times a run of tokens, summed over all
+// columns in order.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "backends/cpu/activation_buffer.h"
+#include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/plan.h"
+
+namespace tileq::cpu {
+
+inline constexpr int64_t kMaxPieceTokens = 512;
+inline constexpr int64_t kMaxPieceBlocks = 2;
+
+struct BlockScratch {
+  float sums[kMaxPieceBlocks * kMaxPieceTokens * kBlockRows];
+  union {
+    Tile tile;
+    float floats[kSpanWeights * kBlockRows];
+  };
+};
+
+struct BlockProduct {
+  const Kernels& kernels;
+  const Unpackers& unpackers;
+  const Format& format;
+  const Plan& plan;
+  std::span<const Block> blocks;
+
+  // The whole batch: as floats, and quantized if the plan calls for it.
+  const float* x;
+  const ActivationBuffer& quantized;
+  int64_t batch_tokens;
+
+  int64_t first_token;
+  int64_t tokens;
+  BlockScratch& scratch;
+
+  // kBlockRows for each token.
+  float* sums(int64_t block) const { return scratch.sums + block * tokens * kBlockRows; }
+};
+
+// Overwrites the sums.
+void multiply(const BlockProduct& product);
+
+}  // namespace tileq::cpu

@@ -1,0 +1,167 @@
+// The ways to unpack one span of a block into a tile. Tile says what they leave there.
+#pragma once
+
+#include "backends/cpu/kernels/prelude.h"
+#include "backends/cpu/kernels/unpacker.h"
+
+namespace tileq::cpu {
+
+template <class S>
+TILEQ_INLINE typename S::Floats ratio_or_zero(float numerator, typename S::Floats denominator) {
+  return denominator == 0.0F ? typename S::Floats{} : numerator / denominator;
+}
+
+// The scale gives up its last two bits, so that its product with kBias is exact.
+template <class S>
+TILEQ_INLINE void store_scale(Tile& tile, int piece, int row, typename S::Floats scale) {
+  if constexpr (!S::kSplitSums) {
+    scale = S::from_bits((reinterpret_cast<typename S::Ints>(scale) + 2) & ~3);
+    S::store(&tile.biases[piece][row], scale * -kBias);
+  }
+  S::store(&tile.scales[piece][row], scale);
+}
+
+template <class S>
+TILEQ_INLINE void store_values(Tile& tile, int64_t unit, int step, int64_t row,
+                               typename S::Ints values) {
+  S::store_ints(&tile.values[unit * kUnitSteps + step][row * kStepWeights], values);
+}
+
+// Nothing is rounded: a piece is a group.
+template <class S, PanelLayout kLayout>
+void copy_values(const Block& block, int64_t first, Tile& tile) {
+  for (int row = 0; row < kBlockRows; row += S::kLanes) {
+    const Unpacker<S, kLayout> weights(block, first, row);
+    const auto scale = weights.scale();
+    for (int unit = 0; unit < weights.units(); ++unit) {
+      if (weights.has_minimums())
+        S::store(&tile.negated_minimums[unit][row], -weights.minimum(unit));
+      TILEQ_UNROLL
+      for (int step = 0; step < kUnitSteps; step += kLayout.group_weights / kStepWeights) {
+        const int group = weights.group_of(unit, step);
+        store_scale<S>(tile, group, row, scale * weights.group_scale(group));
+      }
+      TILEQ_UNROLL
+      for (int step = 0; step < kUnitSteps; ++step) {
+        store_values<S>(tile, unit, step, row, weights.values(unit, step));
+      }
+    }
+  }
+}
+
+// A piece lies within one run, so nothing is rounded.
+template <class S, PanelLayout kLayout>
+void copy_runs(const Block& block, int64_t first, Tile& tile) {
+  const int piece_units = run_piece_weights(block.levels->coding) / kUnitWeights;
+  for (int row = 0; row < kBlockRows; row += S::kLanes) {
+    const Unpacker<S, kLayout> weights(block, first, row);
+    for (int unit = 0, piece = 0; unit < weights.units(); ++piece) {
+      store_scale<S>(tile, piece, row, weights.group_scale(unit));
+      const auto to_level = -weights.zero_less_offset(unit) * kEachByte;
+      for (const int end = std::min(unit + piece_units, weights.units()); unit < end; ++unit) {
+        TILEQ_UNROLL
+        for (int step = 0; step < kUnitSteps; ++step) {
+          store_values<S>(tile, unit, step, row,
+                          S::add_bytes(weights.values(unit, step), to_level));
+        }
+      }
+    }
+  }
+}
+
+// The values stay as they are. fp16 scales become 12-bit multipliers, which is as much as the
+// int32 sums have room for.
+template <class S, PanelLayout kLayout>
+void fold_into_multipliers(const Block& block, int64_t first, Tile& tile) {
+  constexpr float kLargestMultiplier = 4095;
+  static_assert(2.0 * 32767 * kLargestMultiplier * kSplitTileScaleWeights / kSplitTileChain <
+                0x1p31);
+  constexpr int kChainSteps = kSplitTileChain / kStepWeights;
+  for (int row = 0; row < kBlockRows; row += S::kLanes) {
+    const Unpacker<S, kLayout> weights(block, first, row);
+    const auto scale = kLayout.has_integer_scales()
+                           ? weights.scale()
+                           : weights.largest_group_scale() / kLargestMultiplier;
+    const auto inverse = kLayout.has_integer_scales() ? S::splat(1.0F) : ratio_or_zero<S>(1, scale);
+    for (int piece = 0; piece < kSpanWeights / kSplitTileScaleWeights; ++piece) {
+      store_scale<S>(tile, piece, row, scale);
+    }
+    for (int unit = 0; unit < weights.units(); ++unit) {
+      TILEQ_UNROLL
+      for (int step = 0; step < kUnitSteps; ++step) {
+        store_values<S>(tile, unit, step, row, weights.values(unit, step));
+        if (step % kChainSteps != 0) continue;
+        const int group = weights.group_of(unit, step);
+        S::store_ints(&tile.multipliers[(unit * kUnitSteps + step) / kChainSteps][row],
+                      kLayout.has_integer_scales()
+                          ? weights.multiplier(group)
+                          : S::in_both_halves(S::round(weights.group_scale(group) * inverse)));
+      }
+    }
+  }
+}
+
+// The value is kTileOffset - level * group scale, which always fits its byte. So two codes can be
+// multiplied as one 16-bit number: whatever the lower carries into the higher, the addend takes
+// back.
+template <class S, PanelLayout kLayout>
+void fold_exactly(const Block& block, int64_t first, Tile& tile) {
+  using Ints = typename S::Ints;
+  const int offset = block.levels->offset;
+  for (int row = 0; row < kBlockRows; row += S::kLanes) {
+    const Unpacker<S, kLayout> weights(block, first, row);
+    store_scale<S>(tile, 0, row, -weights.scale());
+    for (int unit = 0; unit < weights.units(); ++unit) {
+      Ints factor{};
+      Ints addend{};
+      TILEQ_UNROLL
+      for (int step = 0; step < kUnitSteps; ++step) {
+        if (step * kStepWeights % kLayout.group_weights == 0) {
+          factor = S::in_both_halves(-weights.integer_scale(weights.group_of(unit, step)));
+          addend = S::multiply_add_halves(factor, S::in_both_halves(S::splat(-offset * 0x0101)),
+                                          S::splat(kTopBits));
+        }
+        const Ints values = S::multiply_add_halves(weights.values(unit, step), factor, addend);
+        store_values<S>(tile, unit, step, row, values ^ (S::kSignedDots ? kTopBits : 0));
+      }
+    }
+  }
+}
+
+// Levels, stretched to fill a signed byte, are multiplied by their group's share of the largest
+// scale, and rounded.
+template <class S, PanelLayout kLayout>
+void fold_into_values(const Block& block, int64_t first, Tile& tile) {
+  using Ints = typename S::Ints;
+  constexpr int kStretch = std::bit_width(128U / kLayout.largest_level) - 1;
+  constexpr float kLargestFraction =
+      std::min(32767.0F, 32768.0F * 127 / (kLayout.largest_level << kStretch));
+  const Ints to_signed =
+      S::splat(static_cast<int32_t>((-block.levels->offset & 255) * 0x01010101U)) ^
+      Unpacker<S, kLayout>::kFlip;
+  for (int row = 0; row < kBlockRows; row += S::kLanes) {
+    const Unpacker<S, kLayout> weights(block, first, row);
+    const auto largest = weights.largest_group_scale();
+    const auto to_fraction = ratio_or_zero<S>(kLargestFraction, largest);
+    store_scale<S>(tile, 0, row,
+                   weights.scale() * largest * (32768 / kLargestFraction / (1 << kStretch)));
+    for (int unit = 0; unit < weights.units(); ++unit) {
+      Ints fraction{};
+      Ints addend{};
+      TILEQ_UNROLL
+      for (int step = 0; step < kUnitSteps; ++step) {
+        if (step * kStepWeights % kLayout.group_weights == 0) {
+          const int group = weights.group_of(unit, step);
+          fraction = S::in_both_halves(S::round(weights.group_scale(group) * to_fraction));
+          addend = S::add_bytes(to_signed, weights.shifts(group));
+        }
+        const Ints levels = S::add_bytes(weights.unshifted(unit, step), addend);
+        store_values<S>(
+            tile, unit, step, row,
+            S::scale_bytes(levels, kStretch, fraction) ^ (S::kSignedDots ? 0 : kTopBits));
+      }
+    }
+  }
+}
+
+}  // namespace tileq::cpu

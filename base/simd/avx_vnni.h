@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/simd/avx2.h"
+
+TILEQ_BEGIN_AVX2
+namespace tileq::simd {
+
+// AVX2 with a dot product that sums in int32. That one instruction is in assembly, in AVX-VNNI's
+// encoding or, with kEvex, in AVX-512VL's. Nothing else differs between the two.
+template <bool kEvex>
+struct AvxVnni : Avx2 {
+  static constexpr bool kSplitSums = false;
+  static Ints dot_step(Ints partial, Ints unsigned_bytes, Ints signed_bytes) {
+    if constexpr (kEvex) {
+      asm("%{evex%} vpdpbusd %2, %1, %0" : "+x"(partial) : "x"(unsigned_bytes), "x"(signed_bytes));
+    } else {
+      asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(partial) : "x"(unsigned_bytes), "x"(signed_bytes));
+    }
+    return partial;
+  }
+  static Ints widen(Ints partial) { return partial; }
+
+  // a * b + c in each 16-bit half, wrapping.
+  static Ints multiply_add_halves(Ints a, Ints b, Ints c) {
+    return ints(_mm256_add_epi16(_mm256_mullo_epi16(raw(a), raw(b)), raw(c)));
+  }
+  // Each signed byte times 2^stretch, times its half's fraction / 32768, rounded. It must fit.
+  static Ints scale_bytes(Ints bytes, int stretch, Ints fractions) {
+    const Ints pick_even = splat(0x00010001 << stretch);
+    const __m256i even =
+        _mm256_mulhrs_epi16(_mm256_maddubs_epi16(raw(pick_even), raw(bytes)), raw(fractions));
+    const __m256i odd =
+        _mm256_mulhrs_epi16(_mm256_maddubs_epi16(raw(pick_even << 8), raw(bytes)), raw(fractions));
+    return (ints(even) & 0x00FF00FF) | ints(_mm256_slli_epi16(odd, 8));
+  }
+};
+
+}  // namespace tileq::simd
+TILEQ_END_TARGET

@@ -1,0 +1,82 @@
+#include "backends/cpu/fusion.h"
+
+#include <algorithm>
+
+#include "backends/cpu/backend.h"
+#include "tests/support.h"
+
+namespace tileq::test {
+namespace {
+
+TEST_SUITE_BEGIN("panel");
+
+using Finish = cpu::FusedMatmul::Finish;
+
+struct Layer {
+  static constexpr int64_t kColumns = 256;
+
+  Layer(const char* type, int64_t rows)
+      : first(random_bits(format_named(type), kColumns, rows, 1)),
+        second(random_bits(format_named(type), kColumns, rows, 2)),
+        bias(tensor_in_memory("bias", {rows}, gaussian(rows, 3))) {}
+
+  // A second reader keeps a matmul from being fused.
+  Graph graph(Finish finish, bool fusable) const {
+    Graph graph;
+    const NodeId x = graph.input(kColumns);
+    const NodeId a = graph.matmul({&first, &bias}, x);
+    const NodeId b = graph.matmul({&second, finish == Finish::kAdd ? &bias : nullptr}, x);
+    for (const NodeId id : {a, b}) {
+      if (!fusable) graph.add(id, id);
+    }
+    if (finish == Finish::kAdd) graph.add(a, b);
+    if (finish == Finish::kGelu) graph.gelu(a);
+    if (finish == Finish::kSwiglu) graph.swiglu(b, a);
+    return graph;
+  }
+
+  Tensor first;
+  Tensor second;
+  Tensor bias;
+};
+
+TEST_CASE("fusing a matmul with its reader changes no bit") {
+  for (const auto& [type, rows, tokens] : {std::tuple{"IQ4_K", 70, 1},
+                                           {"IQ4_K", 1091, 70},
+                                           {"Q4_0", 259, 515},
+                                           {"Q4_K", 5, 100},
+                                           {"F16", 130, 7}}) {
+    const Layer layer(type, rows);
+    const auto x = gaussian(Layer::kColumns * tokens, 4);
+    const auto backend = cpu::make_backend({.threads = 1});
+    for (const Finish finish : {Finish::kAdd, Finish::kGelu, Finish::kSwiglu}) {
+      const Graph together = layer.graph(finish, true);
+      const Graph apart = layer.graph(finish, false);
+      REQUIRE(cpu::fuse(together).matmuls.size() == 1);
+      REQUIRE(cpu::fuse(apart).matmuls.empty());
+      const auto fused = backend->compile(together, {tokens, 1, tokens});
+      const auto plain = backend->compile(apart, {tokens, 1, tokens});
+      const Batch batch{.count = tokens, .rows = x};
+      CHECK(std::ranges::equal(fused->run(batch), plain->run(batch)));
+    }
+  }
+}
+
+TEST_CASE("a gate is fused only with a matrix of its format, on its input") {
+  const Layer layer("IQ4_K", 64);
+  const Layer other("Q4_0", 64);
+  Graph graph;
+  const NodeId x = graph.input(Layer::kColumns);
+  const auto gate = [&](const Tensor& up, NodeId input) {
+    const NodeId first = graph.matmul({&layer.first}, x);
+    graph.swiglu(first, graph.matmul({&up}, input));
+  };
+  gate(other.second, x);
+  gate(layer.second, graph.gelu(x));
+  CHECK(cpu::fuse(graph).matmuls.empty());
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tileq::test
