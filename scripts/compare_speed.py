@@ -1,69 +1,144 @@
 #!/usr/bin/env python3
-"""Measures pp512 and tg128 beside ik_llama.cpp, in alternating runs. Run nothing else meanwhile."""
+"""Measures tileq beside ik_llama.cpp, in alternating runs. Run nothing else meanwhile.
+
+The peer's folder needs llama-bench and, for the tests at depth, llama-sweep-bench.
+"""
 
 import argparse
 import json
-import statistics
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 
+import kernel_speed
 from programs import TILEQ, print_headings, print_row, run
+
+TYPES = ["IQ4_K", "IQ5_K", "IQ6_K", "IQ4_KS", "Q4_0", "Q3_K"]
+PARTS = ["shallow", "deep", "kernels"]
+DEPTH = 8192
+ENGINES = ("tileq", "default", "repacked")
+
+Speeds = Iterator[tuple[str, float]]
 
 
 def summary(samples: list[float]) -> str:
-    return f"{statistics.median(samples):.1f} ({min(samples):.1f}-{max(samples):.1f})"
+    digits = 0 if median(samples) >= 100 else 1
+    middle, least, most = (f"{pick(samples):.{digits}f}" for pick in (median, min, max))
+    return middle if len(samples) == 1 else f"{middle} ({least}-{most})"
 
 
-def compare(label: str, model: Path, peer: Path, threads: int, rounds: int) -> None:
-    engines = {
-        "tileq": (TILEQ, "bench"),
-        "default": (peer / "llama-bench", "-fa", 1, "-rtr", 0),
-        "repacked": (peer / "llama-bench", "-fa", 1, "-rtr", 1),
-    }
-    flags = ("-m", model, "-t", threads, "-p", 512, "-n", 128, "-r", 1, "-o", "json")
-    speeds: dict[tuple[str, str], list[float]] = defaultdict(list)
-    reads = []
-    for _ in range(rounds):
-        for engine, command in engines.items():
-            printed = run(*command, *flags).stdout
-            for record in json.loads(printed[printed.index("[\n") :]):
-                speeds[engine, "pp512" if record["n_prompt"] else "tg128"].append(record["avg_ts"])
-        probe = ("bench-matmul", "--type", "F16", "--shape", "1024x1024", "-n", 1, "-t", threads)
-        reads.append(json.loads(run(TILEQ, *probe, "-o", "json").stdout)[0]["ceiling_gbps"])
+class Comparison:
+    def __init__(self, label: str, model: Path, peer: Path, threads: int) -> None:
+        self.label, self.peer, self.threads = label, peer, threads
+        self.flags = ("-m", model, "-t", threads)
 
-    for test in ("pp512", "tg128"):
-        ours, default, repacked = (statistics.median(speeds[engine, test]) for engine in engines)
-        print_row(
-            label,
-            test,
-            *(summary(speeds[engine, test]) for engine in engines),
-            f"{ours / default:.2f}",
-            f"{ours / max(default, repacked):.2f}",
-            summary(reads) if test == "tg128" else "",
-        )
+    def bench(self, engine: str, *tests: object) -> Speeds:
+        rival = (self.peer / "llama-bench", "-fa", 1, "-rtr", int(engine == "repacked"))
+        command = (TILEQ, "bench") if engine == "tileq" else rival
+        printed = run(*command, *self.flags, *tests, "-r", 1, "-o", "json").stdout
+        speeds = defaultdict(list)
+        for record in json.loads(printed[printed.index("[\n") :]):
+            test = f"pp{record['n_prompt']}" if record["n_prompt"] else f"tg{record['n_gen']}"
+            speeds[test].append(record["avg_ts"])
+        return ((test, median(samples)) for test, samples in speeds.items())
+
+    def shallow(self, engine: str) -> Speeds:
+        # 16 tokens take only milliseconds, so each round has five of them.
+        return self.bench(engine, "-p", "512" + 5 * ",16", "-n", 128)
+
+    def deep(self, engine: str) -> Speeds:
+        if engine == "tileq":
+            speeds = dict(self.bench(engine, "-p", 512, "-n", 128, "-d", DEPTH))
+        else:
+            sweep = ("-c", DEPTH + 512, "-ub", 512, "-n", 128, "--sweep-stride", DEPTH // 512)
+            mode = ("-fa", "on", *(["-rtr"] if engine == "repacked" else []))
+            program = self.peer / "llama-sweep-bench"
+            result = run(program, *self.flags, *sweep, *mode, "--output-format", "jsonl")
+            lines = (result.stdout + result.stderr).splitlines()
+            record = next(json.loads(line) for line in lines if f'"n_kv": {DEPTH},' in line)
+            speeds = {"pp512": record["speed_pp"], "tg128": record["speed_tg"]}
+        return ((f"{test} at {DEPTH}", speed) for test, speed in speeds.items())
+
+    def read_speed(self) -> float:
+        probe = ("--type", "Q8_0", "--shape", "64x256", "-n", 1, "-r", 3, "-t", self.threads)
+        printed = run(TILEQ, "bench-matmul", *probe, "-o", "json").stdout
+        return float(json.loads(printed)[0]["ceiling_gbps"])
+
+    def print_rows(self, deep: bool, rounds: int) -> None:
+        speeds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        reads = []
+        for _ in range(rounds):
+            for engine in ENGINES:
+                for test, speed in self.deep(engine) if deep else self.shallow(engine):
+                    speeds[test][engine].append(speed)
+            reads.append(self.read_speed())
+        for test, samples in speeds.items():
+            ours, default, repacked = (median(samples[engine]) for engine in ENGINES)
+            print_row(
+                self.label,
+                test,
+                *(summary(samples[engine]) for engine in ENGINES),
+                f"{ours / default:.2f}",
+                f"{ours / max(default, repacked):.2f}",
+                summary(reads) if test.startswith("tg") else "",
+            )
+
+
+def models_to_compare(arguments: argparse.Namespace) -> Iterator[tuple[str, Path]]:
+    yield from ((model.stem, model) for model in arguments.models or [])
+    for name in [] if arguments.models else arguments.types:
+        with tempfile.TemporaryDirectory() as work:
+            model = (arguments.store or Path(work)) / f"{name}.gguf"
+            if not model.exists():
+                model.parent.mkdir(parents=True, exist_ok=True)
+                run(TILEQ, "speed-model", model, name)
+            yield name, model
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", type=Path, help="the folder of ik_llama.cpp's programs")
-    parser.add_argument("--types", nargs="+", default=["IQ4_K", "IQ5_K", "IQ6_K"])
+    parser.add_argument("--types", nargs="+", default=TYPES)
     parser.add_argument("--models", type=Path, nargs="+", help="GGUF files, not the speed model")
+    parser.add_argument("--store", type=Path, help="a folder that keeps the speed models")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default, all that can run")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--deep-rounds", type=int, default=1, help="each takes minutes")
+    parser.add_argument("--plot", type=Path, help="an SVG of the kernels' speed; needs matplotlib")
     arguments = parser.parse_args()
-    settings = (arguments.peer, arguments.threads, arguments.rounds)
 
-    print_headings(
-        "model", "test", "tileq t/s", "ik t/s", "ik -rtr t/s", "/ ik", "/ ik's best", "read GB/s"
-    )
-    for model in arguments.models or []:
-        compare(model.stem, model, *settings)
-    for name in [] if arguments.models else arguments.types:
-        with tempfile.TemporaryDirectory() as work:
-            model = Path(work) / "speed.gguf"
-            run(TILEQ, "speed-model", model, name)
-            compare(name, model, *settings)
+    can_sweep = (arguments.peer / "llama-sweep-bench").exists()
+    usual = {"shallow": True, "deep": can_sweep, "kernels": not arguments.models}
+    parts = arguments.parts or [part for part in PARTS if usual[part]]
+    if "deep" in parts and not can_sweep:
+        parser.error(f"{arguments.peer} has no llama-sweep-bench")
+
+    if "shallow" in parts or "deep" in parts:
+        print_headings(
+            "model",
+            "test",
+            "tileq t/s",
+            "ik t/s",
+            "ik -rtr t/s",
+            "/ ik",
+            "/ ik's best",
+            "read GB/s",
+        )
+        for label, model in models_to_compare(arguments):
+            comparison = Comparison(label, model, arguments.peer, arguments.threads)
+            if "shallow" in parts:
+                comparison.print_rows(False, arguments.rounds)
+            if "deep" in parts:
+                comparison.print_rows(True, arguments.deep_rounds)
+        print()
+    if "kernels" in parts or arguments.plot:
+        sweep = kernel_speed.Sweep(arguments.types, arguments.threads, arguments.rounds)
+        sweep.print_table()
+        if arguments.plot:
+            sweep.plot(arguments.plot)
 
 
 if __name__ == "__main__":
