@@ -19,6 +19,10 @@ ActivationBuffer::ActivationBuffer(int64_t spans)
 void ActivationBuffer::fill(const Kernels& kernels, const ActivationSpec& spec, const float* x,
                             int count, int64_t index) {
   ActivationSpan& span = spans_.data<ActivationSpan>()[index];
+  // The hardware follows neither rows of a few pages, nor writes that leap from span to span.
+  for (int j = 0; j < kSpanWeights; j += 16) __builtin_prefetch(x + 1024 + j);
+  for (size_t i = 0; i < sizeof(span); i += 64)
+    __builtin_prefetch(reinterpret_cast<char*>(&span + 1) + i, 0, 2);
   kernels.quantize(spec, x, count, span);
   const bool lopsided = kernels.floats.crest(x, count) > kMaxCrest;
 

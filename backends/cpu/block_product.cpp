@@ -52,8 +52,9 @@ void multiply_tiled(const BlockProduct& p) {
     const int count = span_weights(columns, first);
     for (int64_t b = 0; b < std::ssize(p.blocks); ++b) {
       fill(p.blocks[b], first, tile);
+      const bool ends = first + count == columns && b < std::ssize(p.at_end);
       multiply_tile(p.kernels, {tile, count, spec, p.quantized.spans(index), p.tokens, p.sums(b),
-                                p.blocks[b].after(first)});
+                                ends ? p.at_end[b] : p.blocks[b].after(first)});
       p.quantized.for_each_remainder(index, p.tokens, [&](int64_t t, const ActivationSpan* rest) {
         multiply_tile(p.kernels, {tile, count, spec, rest, 1, p.sums(b) + t * kBlockRows});
       });

@@ -38,6 +38,9 @@ struct BlockProduct {
   int64_t tokens;
   BlockScratch& scratch;
 
+  // For each block, what to prefetch during its last tile, if not the block that follows it.
+  std::span<const Lookahead> at_end{};
+
   // kBlockRows for each token.
   float* sums(int64_t block) const { return scratch.sums + block * tokens * kBlockRows; }
 };

@@ -10,6 +10,42 @@ namespace {
 
 using Finish = FusedMatmul::Finish;
 
+constexpr int64_t kShortRun = 132;  // Tokens: whole register tiles, and a quarter of 512.
+
+struct Piece {
+  int64_t first_block;
+  int64_t blocks;  // Of each factor.
+  int64_t first_token;
+  int64_t tokens;
+};
+
+// A range of blocks and all the tokens, cut into pieces of at most the given size.
+class Grid {
+ public:
+  Grid(int64_t first_block, int64_t end_block, int64_t group, int64_t tokens, int64_t run)
+      : first_block_(first_block),
+        end_block_(end_block),
+        group_(group),
+        tokens_(tokens),
+        run_(run) {}
+
+  int64_t size() const { return groups() * ceil_div(tokens_, run_); }
+  Piece operator[](int64_t index) const {
+    const int64_t block = first_block_ + index % groups() * group_;
+    const int64_t token = index / groups() * run_;
+    return {block, std::min(group_, end_block_ - block), token, std::min(run_, tokens_ - token)};
+  }
+
+ private:
+  int64_t groups() const { return ceil_div(end_block_ - first_block_, group_); }
+
+  int64_t first_block_;
+  int64_t end_block_;
+  int64_t group_;
+  int64_t tokens_;
+  int64_t run_;
+};
+
 class MatmulStep {
  public:
   MatmulStep(const FusedMatmul& fused, const Node& node, Builder& builder)
@@ -41,33 +77,22 @@ class MatmulStep {
         choose_plan(format_, options_.isa, options_.precision, pass.rows, options_.method);
     if (plan.method != Method::kFloat) quantize(plan.activations, pass);
 
+    Team::Worker& worker = pass.thread.worker;
     const int64_t blocks = ceil_div(rows_, kBlockRows);
-    const PieceSize size = piece_size(plan, pass.rows, pass.thread.worker.count());
-    const int64_t stripes = ceil_div(blocks, size.blocks);
-    pass.thread.worker.share(stripes * ceil_div(pass.rows, size.tokens), [&](int64_t item) {
-      const int64_t first_block = item % stripes * size.blocks;
-      const int64_t first_token = item / stripes * size.tokens;
-      std::array<Block, kMaxPieceBlocks> taken;
-      size_t count = 0;
-      for (int64_t b = first_block; b < std::min(blocks, first_block + size.blocks); ++b) {
-        for (const Factor& factor : factors_) {
-          taken[count] = factor.matrix->block(b, pass.thread.room + count * room_bytes_);
-          ++count;
-        }
-      }
-      const BlockProduct product{.kernels = kernels_,
-                                 .unpackers = unpackers_,
-                                 .format = format_,
-                                 .plan = plan,
-                                 .blocks = std::span(taken).first(count),
-                                 .x = pass.in[0],
-                                 .quantized = pass.thread.activations,
-                                 .batch_tokens = pass.rows,
-                                 .first_token = first_token,
-                                 .tokens = std::min(size.tokens, pass.rows - first_token),
-                                 .scratch = pass.thread.scratch_as<BlockScratch>()};
-      multiply(product);
-      write_results(pass, product, first_block * kBlockRows);
+    // Few tokens are bound by memory, so each thread streams through consecutive blocks.
+    if (pass.rows <= kShortRun) {
+      return worker.share(blocks, [&](int64_t block) {
+        run(pass, plan, {block, 1, 0, pass.rows});
+      });
+    }
+    // Large pieces repay unpacking and the fetching of activations, but the threads end together
+    // only if the last are small. A mapped block would be packed again for each.
+    const int64_t group = plan.tiled ? kMaxPieceBlocks / std::ssize(factors_) : 1;
+    const int64_t last = room_bytes_ > 0 ? 0 : std::min(blocks, group * worker.count());
+    const Grid large(0, blocks - last, group, pass.rows, kMaxPieceTokens);
+    const Grid small(blocks - last, blocks, 1, pass.rows, kShortRun);
+    worker.share_in_order(large.size() + small.size(), [&](int64_t item) {
+      run(pass, plan, item < large.size() ? large[item] : small[item - large.size()]);
     });
   }
 
@@ -77,19 +102,38 @@ class MatmulStep {
     std::vector<float> bias;
   };
 
-  struct PieceSize {
-    int64_t blocks;  // Of each factor.
-    int64_t tokens;
-  };
-
-  // Longer runs of tokens repay unpacking better, and more blocks the fetching of activations. But
-  // threads end together only if each has several pieces.
-  PieceSize piece_size(const Plan& plan, int64_t tokens, int64_t threads) const {
-    const int64_t blocks = ceil_div(rows_, kBlockRows);
-    if (blocks < 4 * threads) return {1, 96};
-    const int64_t most = plan.tiled && tokens > 64 ? kMaxPieceBlocks / std::ssize(factors_) : 1;
-    return {std::max<int64_t>(1, std::min(most, blocks / (8 * threads))),
-            ceil_div(tokens, ceil_div(tokens, kMaxPieceTokens))};
+  void run(const Pass& pass, const Plan& plan, const Piece& piece) const {
+    std::array<Block, kMaxPieceBlocks> taken;
+    size_t count = 0;
+    for (int64_t b = piece.first_block; b < piece.first_block + piece.blocks; ++b) {
+      for (const Factor& factor : factors_) {
+        taken[count] = factor.matrix->block(b, pass.thread.room + count * room_bytes_);
+        ++count;
+      }
+    }
+    // Fetching the places of many tokens' results takes long enough to be worth hiding.
+    std::array<Lookahead, kMaxPieceBlocks> places;
+    const int64_t stride = rows_ * int64_t{sizeof(float)};
+    for (int64_t b = 0; b < piece.blocks; ++b) {
+      const auto* first = reinterpret_cast<const uint8_t*>(pass.out + piece.first_token * rows_ +
+                                                           (piece.first_block + b) * kBlockRows);
+      places[b] = {first, first + piece.tokens * stride, 64, stride};
+    }
+    const BlockProduct product{
+        .kernels = kernels_,
+        .unpackers = unpackers_,
+        .format = format_,
+        .plan = plan,
+        .blocks = std::span(taken).first(count),
+        .x = pass.in[0],
+        .quantized = pass.thread.activations,
+        .batch_tokens = pass.rows,
+        .first_token = piece.first_token,
+        .tokens = piece.tokens,
+        .scratch = pass.thread.scratch_as<BlockScratch>(),
+        .at_end = std::span(places).first(pass.rows > kShortRun ? piece.blocks : 0)};
+    multiply(product);
+    write_results(pass, product, piece.first_block * kBlockRows);
   }
 
   void quantize(const ActivationSpec& spec, const Pass& pass) const {
@@ -124,16 +168,14 @@ class MatmulStep {
         };
         const int64_t place = (product.first_token + t) * rows_ + row;
         float* out = pass.out + place;
-        // Each token's results lie in another page, where the hardware would not look ahead.
-        for (int64_t i = 0; t + 4 < product.tokens && i < count; i += 16) {
-          __builtin_prefetch(out + 4 * rows_ + i);
-          if (finish_ == Finish::kAdd) __builtin_prefetch(pass.in[1] + place + 4 * rows_ + i);
-        }
         switch (finish_) {
           case Finish::kNone:
             std::copy_n(biased(0), count, out);
             break;
           case Finish::kAdd:
+            // Each token's lie in another page, where the hardware would not look ahead.
+            for (int i = 0; i < kBlockRows; i += 16)
+              __builtin_prefetch(pass.in[1] + place + 4 * rows_ + i);
             floats.add(pass.in[1] + place, biased(0), count, out);
             break;
           case Finish::kGelu:

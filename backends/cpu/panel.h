@@ -149,17 +149,22 @@ struct Levels {
   Runs runs;
 };
 
-// The panels that a kernel will need next, to be asked for bit by bit while it works. All at once,
-// they would stall the core. It need not point at valid memory.
+// Four streams of memory that will be needed soon, to be asked for bit by bit while a kernel works.
+// All at once, they would stall the core. It need not point at valid memory.
 struct Lookahead {
-  const uint8_t* next = nullptr;  // In the first strip, like `end`.
+  const uint8_t* next = nullptr;  // In the first stream, like `end`.
   const uint8_t* end = nullptr;
-  int64_t strip_bytes = 0;
+  int64_t stride = 0;  // From one stream to the next.
+  int64_t step = 64;   // From one line of a stream to its next.
 
-  // At least the next `bytes` of each strip.
+  TILEQ_INLINE void fetch_line() {
+    for (int s = 0; s < kBlockStrips; ++s) __builtin_prefetch(next + s * stride);
+    next += step;
+  }
+  // At least the next `bytes` of streams whose lines are adjacent.
   TILEQ_INLINE void fetch(int bytes) {
     for (int line = 0; line < bytes; line += 64) {
-      for (int s = 0; s < kBlockStrips; ++s) __builtin_prefetch(next + s * strip_bytes + line);
+      for (int s = 0; s < kBlockStrips; ++s) __builtin_prefetch(next + s * stride + line);
     }
     next += bytes;
   }

@@ -5,8 +5,11 @@
 namespace tileq::cpu {
 namespace {
 
-// Beyond one pass of the direct kernel, a tile is faster. Measured on Ice Lake at 4096 x 4096.
-bool repays_a_tile(Isa isa, int64_t tokens) { return tokens > (isa < Isa::kAvx512 ? 4 : 8); }
+// Where a tile starts to repay its filling, on Ice Lake at 4096 x 4096. AVX2's direct kernel is
+// slow with wide levels, and its folding is cheap.
+bool repays_a_tile(Isa isa, Method method, int64_t tokens) {
+  return tokens > (isa == Isa::kAvx2 && method == Method::kFolded ? 4 : 8);
+}
 
 }  // namespace
 
@@ -14,7 +17,7 @@ Plan choose_plan(const Format& format, Isa isa, Precision precision, int64_t tok
                  std::optional<Method> forced) {
   if (!format.is_coded()) return {};
   const PanelLayout layout = PanelLayout::of(format.coding);
-  const bool folds = folds_by_default(format.coding) && repays_a_tile(isa, tokens);
+  const bool folds = folds_by_default(format.coding) && repays_a_tile(isa, Method::kFolded, tokens);
   const Method fast = folds ? Method::kFolded : Method::kDirect;
   const Method wanted = forced.value_or(precision == Precision::kExact ? Method::kFloat : fast);
   if (wanted == Method::kFloat) return {};
@@ -29,8 +32,8 @@ Plan choose_plan(const Format& format, Isa isa, Precision precision, int64_t tok
     const int sum_weights = format.coding.has_zeros ? format.coding.scale_weights
                             : layout.has_minimums   ? kUnitWeights
                                                     : 0;
-    const bool tiled =
-        isa != Isa::kScalar && can_copy(layout, split_sums) && repays_a_tile(isa, tokens);
+    const bool tiled = isa != Isa::kScalar && can_copy(layout, split_sums) &&
+                       repays_a_tile(isa, Method::kDirect, tokens);
     return {Method::kDirect,
             {kUnitWeights, chain, offset, guarded, sum_weights, tiled && biased},
             tiled};

@@ -58,6 +58,14 @@ class Team::Worker {
     finish_phase();
   }
 
+  // Like share, but the items are started in order, so that the last can be made small.
+  template <class Body>
+  void share_in_order(int64_t items, const Body& body) {
+    std::atomic<int64_t>& taken = cursor(0, phase_);
+    for (int64_t item; (item = taken.fetch_add(1, std::memory_order_relaxed)) < items;) body(item);
+    finish_phase();
+  }
+
  private:
   std::atomic<int64_t>& cursor(int owner, int64_t phase) {
     return team_.cursors_[int64_t{2} * owner + phase % 2].value;

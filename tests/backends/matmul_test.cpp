@@ -257,7 +257,7 @@ TEST_CASE("results are the same bits for any number of threads" *
   for (const char* type : {"IQ4_K", "Q4_0", "Q4_K", "NF4", "F16"}) {
     for (const int64_t rows : {6, 7, 600}) {
       const Tensor matrix = random_bits(format_named(type), 512, rows, 9);
-      auto x = gaussian(int64_t{512} * 110, 10);
+      auto x = gaussian(int64_t{512} * 140, 10);
       x[512 * 100 + 3] = 5000;
       for (const Method method : kMethods) {
         const auto expected = multiply(matrix, method, x);

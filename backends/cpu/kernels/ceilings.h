@@ -30,7 +30,7 @@ void read_memory(const uint8_t* bytes, int64_t count) {
   const int64_t stride = count / kBlockStrips;
   Lookahead lookahead{bytes + kDistance, nullptr, stride};
   for (int64_t line = 0; line < stride; line += 64) {
-    lookahead.fetch(64);
+    lookahead.fetch_line();
     TILEQ_UNROLL
     for (int s = 0; s < kBlockStrips; ++s) {
       for (size_t i = 0; i < 64; i += sizeof(typename S::Ints)) {

@@ -64,7 +64,7 @@ class RegisterTile {
     for (int line = 0; line < kTurnBytes; line += 64) __builtin_prefetch(next_tokens_ + line);
     next_tokens_ += kTurnBytes;
 
-    if (lookahead_.next < lookahead_.end) lookahead_.fetch(kVectors * S::kLanes * 64 / kBlockRows);
+    if (lookahead_.next < lookahead_.end) lookahead_.fetch_line();
   }
 
   TILEQ_INLINE void start_chain(int64_t chain) {
