@@ -1,7 +1,6 @@
 #include "base/mapped_file.h"
 
 #include <fcntl.h>
-#include <linux/mman.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -35,8 +34,9 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
 }
 
 void MappedFile::populate(int64_t offset, int64_t bytes) const {
+  constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which headers before Linux 5.14 lack.
   const int64_t first = offset / getpagesize() * getpagesize();
-  madvise(static_cast<uint8_t*>(memory_.get()) + first, offset + bytes - first, MADV_POPULATE_READ);
+  madvise(static_cast<uint8_t*>(memory_.get()) + first, offset + bytes - first, kPopulateRead);
 }
 
 void MappedFile::release(int64_t offset, int64_t bytes) const {

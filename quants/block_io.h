@@ -13,12 +13,12 @@
 namespace tileq {
 
 // A plane of kBits-wide fields. The first kRun values take the lowest bits of kRun consecutive
-// bytes, the next kRun the bits above them, and so on until those bytes are full. Plane<4, 2> is
+// bytes, the next kRun the bits above them, and so on until those bytes are full. Plane<4, 4> is
 //
-//   byte:  0        1        2        3
-//          v2 | v0  v3 | v1  v6 | v4  v7 | v5
+//   byte:  0        1        2        3        4
+//          v4 | v0  v5 | v1  v6 | v2  v7 | v3  v12 | v8
 //
-// The fields are bits kValueBit and up of their values.
+// kRun is 1 or a multiple of 4. The fields are bits kValueBit and up of their values.
 template <int kBits, int kRun, int kValueBit = 0>
 struct Plane {};
 

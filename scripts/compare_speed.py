@@ -6,6 +6,8 @@ The peer's folder needs llama-bench and, for the tests at depth, llama-sweep-ben
 
 import argparse
 import json
+import re
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,20 +26,26 @@ Speeds = Iterator[tuple[str, float]]
 
 
 def summary(samples: list[float]) -> str:
-    digits = 0 if median(samples) >= 100 else 1
+    digits = 0 if median(samples) >= 100 else 1 if median(samples) >= 3 else 2
     middle, least, most = (f"{pick(samples):.{digits}f}" for pick in (median, min, max))
     return middle if len(samples) == 1 else f"{middle} ({least}-{most})"
 
 
 class Comparison:
     def __init__(self, label: str, model: Path, peer: Path, threads: int) -> None:
-        self.label, self.peer, self.threads = label, peer, threads
-        self.flags = ("-m", model, "-t", threads)
+        self.label, self.peer, self.threads = label, peer.resolve(), threads
+        self.flags = ("-m", model.resolve(), "-t", threads)
+        self.gigabytes = model.stat().st_size / 1e9
+        self.loads: list[float] = []
 
     def bench(self, engine: str, *tests: object) -> Speeds:
         rival = (self.peer / "llama-bench", "-fa", 1, "-rtr", int(engine == "repacked"))
         command = (TILEQ, "bench") if engine == "tileq" else rival
-        printed = run(*command, *self.flags, *tests, "-r", 1, "-o", "json").stdout
+        result = run(*command, *self.flags, *tests, "-r", 1, "-o", "json")
+        printed = result.stdout
+        if engine == "tileq":
+            seconds = float(re.findall(r"loaded in ([0-9.]+) s", result.stderr)[0])
+            self.loads.append(seconds / self.gigabytes)
         speeds = defaultdict(list)
         for record in json.loads(printed[printed.index("[\n") :]):
             test = f"pp{record['n_prompt']}" if record["n_prompt"] else f"tg{record['n_gen']}"
@@ -55,7 +63,9 @@ class Comparison:
             sweep = ("-c", DEPTH + 512, "-ub", 512, "-n", 128, "--sweep-stride", DEPTH // 512)
             mode = ("-fa", "on", *(["-rtr"] if engine == "repacked" else []))
             program = self.peer / "llama-sweep-bench"
-            result = run(program, *self.flags, *sweep, *mode, "--output-format", "jsonl")
+            with tempfile.TemporaryDirectory() as folder:  # For the log that it leaves.
+                output = ("--output-format", "jsonl")
+                result = run(program, *self.flags, *sweep, *mode, *output, folder=folder)
             lines = (result.stdout + result.stderr).splitlines()
             record = next(json.loads(line) for line in lines if f'"n_kv": {DEPTH},' in line)
             speeds = {"pp512": record["speed_pp"], "tg128": record["speed_tg"]}
@@ -115,6 +125,8 @@ def main() -> None:
     parts = arguments.parts or [part for part in PARTS if usual[part]]
     if "deep" in parts and not can_sweep:
         parser.error(f"{arguments.peer} has no llama-sweep-bench")
+    if not can_sweep:
+        print("Without llama-sweep-bench, there are no tests at depth.", file=sys.stderr)
 
     if "shallow" in parts or "deep" in parts:
         print_headings(
@@ -127,12 +139,18 @@ def main() -> None:
             "/ ik's best",
             "read GB/s",
         )
+        loads = {}
         for label, model in models_to_compare(arguments):
             comparison = Comparison(label, model, arguments.peer, arguments.threads)
             if "shallow" in parts:
                 comparison.print_rows(False, arguments.rounds)
             if "deep" in parts:
                 comparison.print_rows(True, arguments.deep_rounds)
+            loads[label] = summary(comparison.loads)
+        print()
+        print_headings("model", "load, s/GB")
+        for row in loads.items():
+            print_row(*row)
         print()
     if "kernels" in parts or arguments.plot:
         sweep = kernel_speed.Sweep(arguments.types, arguments.threads, arguments.rounds)

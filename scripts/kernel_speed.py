@@ -8,7 +8,7 @@ from typing import Any
 from programs import TILEQ, print_headings, print_row, run
 
 # Both sides of every count at which a kernel or a register tile changes.
-TOKENS = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 13, 16, 18, 19, 24, 32, 48, 64, 65, 128, 256, 512]
+TOKENS = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 13, 16, 18, 19, 24, 32, 48, 64, 128, 129, 256, 512]
 
 
 class Sweep:
@@ -29,8 +29,10 @@ class Sweep:
             "16 tokens",
             "512 tokens",
             "of the int8 ceiling",
+            "against Q4_0",
             "largest fall in time",
         )
+        plain = self.by_type.get("Q4_0")
         for name, at in self.by_type.items():
             times = [record["microseconds"] for record in at.values()]
             fall, tokens = max(
@@ -43,6 +45,7 @@ class Sweep:
                 f"{at[16]['gops']:.0f}",
                 f"{at[512]['gops']:.0f}",
                 f"{at[512]['share_of_gops']:.0%}",
+                f"{at[512]['gops'] / plain[512]['gops']:.2f}" if plain else "",
                 f"{fall:.0%} at {tokens}" if fall > 0 else "none",
             )
 

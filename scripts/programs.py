@@ -8,9 +8,11 @@ from pathlib import Path
 TILEQ = Path(__file__).resolve().parent.parent / "build" / "bin" / "tileq"
 
 
-def run(*words: object) -> subprocess.CompletedProcess[str]:
+def run(*words: object, folder: str | None = None) -> subprocess.CompletedProcess[str]:
     command = [str(word) for word in words]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    result = subprocess.run(
+        command, capture_output=True, text=True, errors="replace", check=False, cwd=folder
+    )
     if result.returncode != 0:
         sys.exit(f"{' '.join(command)} failed:\n{result.stderr[-2000:]}")
     return result

@@ -87,7 +87,7 @@ class CpuBackend final : public Backend {
     return concat(cpu_name(), ", ", isa_name(options_.isa), " kernels, ", options_.threads,
                   options_.threads == 1 ? " thread, " : " threads, ",
                   options_.precision == Precision::kExact ? "exact" : "fast", " precision",
-                  options_.repack ? "" : ", no repacking");
+                  options_.repack ? "" : ", mapped files used in place");
   }
 
   std::unique_ptr<Program> compile(const Graph& graph, const Limits& limits) const override {

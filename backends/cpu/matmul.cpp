@@ -10,7 +10,7 @@ namespace {
 
 using Finish = FusedMatmul::Finish;
 
-constexpr int64_t kShortRun = 132;  // Tokens: whole register tiles, and a quarter of 512.
+constexpr int64_t kShortRun = 128;  // Tokens.
 
 struct Piece {
   int64_t first_block;
@@ -19,7 +19,7 @@ struct Piece {
   int64_t tokens;
 };
 
-// A range of blocks and all the tokens, cut into pieces of at most the given size.
+// A range of blocks and all the tokens, cut into equal pieces of at most the given size.
 class Grid {
  public:
   Grid(int64_t first_block, int64_t end_block, int64_t group, int64_t tokens, int64_t run)
@@ -27,7 +27,7 @@ class Grid {
         end_block_(end_block),
         group_(group),
         tokens_(tokens),
-        run_(run) {}
+        run_(ceil_div(tokens, ceil_div(tokens, run))) {}
 
   int64_t size() const { return groups() * ceil_div(tokens_, run_); }
   Piece operator[](int64_t index) const {

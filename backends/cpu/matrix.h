@@ -19,8 +19,6 @@ class Matrix {
   // stays there.
   Matrix(const Tensor& tensor, Isa isa, int threads, bool repack = true);
 
-  const Format& format() const { return format_; }
-  const Levels& levels() const { return levels_; }
   int64_t rows() const { return rows_; }
   int64_t columns() const { return columns_; }
   int64_t blocks() const { return ceil_div(rows_, kBlockRows); }
@@ -38,7 +36,8 @@ class Matrix {
   void decode_row(int64_t row, std::span<float> out) const;
 
  private:
-  // Packs the first rows of block `index` into zeroed memory, and says if their scales are finite.
+  // Packs block `index`, and says if its scales are finite. It writes every byte that kernels read,
+  // but for the padding of a last block, which must be zeroed already.
   bool pack(const uint8_t* rows, int64_t index, uint8_t* block) const;
   bool pack_strip(const uint8_t* rows, int row, int count, uint8_t* block) const;
   template <class Bits>

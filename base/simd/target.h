@@ -23,6 +23,8 @@
   TILEQ_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 #ifdef __clang__
 #define TILEQ_BEGIN_NEON TILEQ_BEGIN_TARGET("dotprod")
+#elif defined(__ARM_FEATURE_DOTPROD)  // GCC would not inline code for a later -mcpu into the next.
+#define TILEQ_BEGIN_NEON TILEQ_PRAGMA(GCC push_options)
 #else
 #define TILEQ_BEGIN_NEON TILEQ_BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #endif

@@ -42,20 +42,19 @@ struct Layer {
 
 TEST_CASE("fusing a matmul with its reader changes no bit") {
   for (const auto& [type, rows, tokens] : {std::tuple{"IQ4_K", 70, 1},
-                                           {"IQ4_K", 1091, 70},
-                                           {"Q4_0", 259, 515},
+                                           {"IQ4_K", 1091, 140},
+                                           {"Q4_0", 451, 515},
                                            {"Q4_K", 5, 100},
                                            {"F16", 130, 7}}) {
     const Layer layer(type, rows);
     const auto x = gaussian(Layer::kColumns * tokens, 4);
-    const auto backend = cpu::make_backend({.threads = 1});
     for (const Finish finish : {Finish::kAdd, Finish::kGelu, Finish::kSwiglu}) {
       const Graph together = layer.graph(finish, true);
       const Graph apart = layer.graph(finish, false);
       REQUIRE(cpu::fuse(together).matmuls.size() == 1);
       REQUIRE(cpu::fuse(apart).matmuls.empty());
-      const auto fused = backend->compile(together, {tokens, 1, tokens});
-      const auto plain = backend->compile(apart, {tokens, 1, tokens});
+      const auto fused = cpu::make_backend({.threads = 3})->compile(together, {tokens, 1, tokens});
+      const auto plain = cpu::make_backend({.threads = 1})->compile(apart, {tokens, 1, tokens});
       const Batch batch{.count = tokens, .rows = x};
       CHECK(std::ranges::equal(fused->run(batch), plain->run(batch)));
     }

@@ -7,6 +7,7 @@
 #include "backends/cpu/matrix.h"
 #include "backends/cpu/plan.h"
 #include "ggml/gguf.h"
+#include "tests/backends/subject.h"
 #include "tests/support.h"
 
 namespace tileq::test {
@@ -118,14 +119,15 @@ TEST_CASE("a matrix left in its file gives the same bits, and takes no memory") 
       const NodeId x =
           format->is_grouped() ? graph.input(matrix.columns()) : graph.embed({&matrix});
       graph.matmul({&matrix}, x);
-      return make_backend({.repack = repack})->compile(graph, {13, 1, 13});
+      return make_backend({.repack = repack})->compile(graph, {140, 1, 140});
     };
     const auto repacked = compile(true);
     const auto mapped = compile(false);
     CHECK(mapped->memory().weights == 0);
-    for (const int64_t count : {1, 13}) {
+    for (const int64_t count : {1, cpu_is_emulated() ? 13 : 140}) {
       const auto rows = gaussian(format->is_grouped() ? count * ragged_columns(*format) : 0, 6);
-      const std::vector<int32_t> tokens(count, 134);
+      std::vector<int32_t> tokens(count);
+      for (int t = 0; t < count; ++t) tokens[t] = 134 - t % 135;
       const Batch batch{.count = count, .tokens = tokens, .rows = rows};
       CHECK(std::ranges::equal(mapped->run(batch), repacked->run(batch)));
     }
@@ -158,6 +160,11 @@ TEST_CASE("the plan folds for many tokens, for the formats that bear it") {
   CHECK((method("GPTQ4_G128", Precision::kFast, 512) == Method::kFolded) ==
         (default_isa() != Isa::kAvx2));
   CHECK(method("GPTQ4_G32", Precision::kFast, 512) == Method::kDirect);
+  const auto tiled = [](int64_t tokens) {
+    return choose_plan(format_named("Q4_0"), default_isa(), Precision::kFast, tokens).tiled;
+  };
+  CHECK(!tiled(8));
+  CHECK(tiled(9) == (default_isa() != Isa::kScalar));
   CHECK(method("F16", Precision::kFast, 512) == Method::kFloat);
 }
 

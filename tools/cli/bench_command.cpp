@@ -66,7 +66,8 @@ Record describe_run(const BenchArguments& arguments, const std::string& path, co
           {"type_v", "f16"},
           {"n_gpu_layers", gpu_layers},
           {"flash_attn", true},
-          {"repack", !arguments.no_repack}};
+          {"repack", !arguments.no_repack || gpu_layers == layers ||
+                         std::ranges::none_of(data.tensors(), &Tensor::mapped)}};
 }
 
 void add_timings(const SpeedTest& test, const std::vector<double>& seconds, Record& record) {

@@ -35,6 +35,9 @@ std::unique_ptr<Backend> open_backend(const BackendArguments& arguments, int64_t
   const auto device = open_device(arguments);
   const int wanted = arguments.gpu_layers;
   if (!device && wanted > 0) log("warning: -ngl has no effect without --backend cuda");
+  if (device && wanted != 0 && arguments.no_repack) {
+    log("warning: --no-repack has no effect on the layers on the GPU");
+  }
   if (!device || wanted == 0) return cpu::make_backend(options);
   auto on_device = cuda::make_backend(device, {options.precision}, options.threads);
   if (wanted < 0 || wanted >= layers) return on_device;

@@ -1,5 +1,6 @@
 // Everything that is compiled once for each instruction set. Kernels hold no state, allocate
-// nothing and start no threads. Outputs overlap no input, and need no alignment.
+// nothing and start no threads. Outputs need no alignment, and overlap no input, though `add` may
+// work in place.
 #pragma once
 
 #include <array>
@@ -35,7 +36,7 @@ inline constexpr int kSplitTileChain = 16;
 inline constexpr int kSplitTileScaleWeights = 128;
 
 // Folding has no place for minimums, and would cost 8-bit codes as much as their own rounding did.
-// With split sums, runs of scales are as fast without a tile.
+// With split sums, runs of scales are copied instead.
 constexpr bool can_fold(const PanelLayout& layout, bool split_sums) {
   return !layout.has_minimums && layout.code_bits < 8 && !(split_sums && layout.has_runs());
 }

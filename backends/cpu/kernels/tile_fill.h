@@ -11,7 +11,8 @@ TILEQ_INLINE typename S::Floats ratio_or_zero(float numerator, typename S::Float
   return denominator == 0.0F ? typename S::Floats{} : numerator / denominator;
 }
 
-// The scale gives up its last two bits, so that its product with kBias is exact.
+// The scale gives up its last two bits, so that its product with kBias is exact. That
+// product is finite for scales up to 1e31.
 template <class S>
 TILEQ_INLINE void store_scale(Tile& tile, int piece, int row, typename S::Floats scale) {
   if constexpr (!S::kSplitSums) {
