@@ -31,8 +31,9 @@ class Grid {
 
   int64_t size() const { return groups() * ceil_div(tokens_, run_); }
   Piece operator[](int64_t index) const {
-    const int64_t block = first_block_ + index % groups() * group_;
-    const int64_t token = index / groups() * run_;
+    const int64_t runs = ceil_div(tokens_, run_);
+    const int64_t block = first_block_ + index / runs * group_;
+    const int64_t token = index % runs * run_;
     return {block, std::min(group_, end_block_ - block), token, std::min(run_, tokens_ - token)};
   }
 

@@ -10,10 +10,10 @@
 namespace tileq::cpu {
 
 Matrix::Matrix(const Tensor& tensor, Isa isa, int threads, bool repack)
-    : format_(*tensor.format),
+    : levels_(tensor.format->coding, isa),
+      format_(*tensor.format),
       rows_(tensor.rows()),
       columns_(tensor.columns()),
-      levels_(format_.coding, isa),
       strip_bytes_(format_.is_coded() ? levels_.layout.strip_bytes(columns_, levels_.runs.bytes)
                                       : kPanelRows * tensor.row_bytes()),
       block_bytes_(levels_.layout.strips_at() + kBlockStrips * strip_bytes_),

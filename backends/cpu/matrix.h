@@ -45,10 +45,10 @@ class Matrix {
   template <class Element>
   void decode_floats(int64_t row, std::span<float> out) const;
 
+  Levels levels_;
   const Format& format_;
   int64_t rows_;
   int64_t columns_;
-  Levels levels_;
   int64_t strip_bytes_;
   int64_t block_bytes_;
   std::optional<MappedRows> mapped_;

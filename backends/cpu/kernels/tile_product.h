@@ -141,7 +141,7 @@ class RegisterTile {
 template <class S, int kVectors, int kTokens, bool kMultipliers>
 void sweep_tile(const TileProduct& product, int64_t token, Lookahead& lookahead) {
   // The last tokens are split evenly, since few sums leave the multipliers waiting.
-  for (int64_t left = product.tokens - token; left == kTokens || left >= 2 * kTokens - 1;
+  for (int64_t left = product.tokens - token; left == kTokens || (left + 1) / 2 >= kTokens;
        left -= kTokens, token += kTokens) {
     for (int row = 0; row < kBlockRows; row += kVectors * S::kLanes) {
       RegisterTile<S, kVectors, kTokens, kMultipliers>::multiply(product, token, row, lookahead);
