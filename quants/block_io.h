@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #include "base/half.h"
@@ -133,10 +134,11 @@ class CodedFormat {
   static Terms read(const Format& /*format*/, const uint8_t* row, int64_t first, int count) {
     Terms terms;
     if (kRowScale) terms.scale = load_as<float>(row);
-    for (int j = 0; j < count; j += kBlockWeights) {
-      const auto block = load_as<Block>(row + offset(first + j));
-      map(BlockReader{}, block, terms, j);
-    }
+    // All are copied first, since a load waits for a store that it only partly overlaps.
+    std::array<Block, kSpanWeights / kBlockWeights> blocks;
+    const int used = blocks.size() == 1 ? 1 : count / kBlockWeights;
+    std::memcpy(blocks.data(), row + offset(first), used * sizeof(Block));
+    for (int b = 0; b < used; ++b) map(BlockReader{}, blocks[b], terms, b * kBlockWeights);
     return terms;
   }
 

@@ -5,10 +5,12 @@
 namespace tileq::cpu {
 namespace {
 
-// Where a tile starts to repay its filling, on Ice Lake at 4096 x 4096. AVX2's direct kernel is
-// slow with wide levels, and its folding is cheap.
-bool repays_a_tile(Isa isa, Method method, int64_t tokens) {
-  return tokens > (isa == Isa::kAvx2 && method == Method::kFolded ? 4 : 8);
+// The most tokens that do not repay filling a tile, on Ice Lake at 4096 x 4096. Folding that rounds
+// nothing is cheap.
+constexpr int64_t kFewTokens = 8;
+int64_t too_few_to_fold(const PanelLayout& layout, Isa isa) {
+  return (isa == Isa::kAvx2 && layout.has_integer_scales()) || layout.folds_exactly ? 4
+                                                                                    : kFewTokens;
 }
 
 }  // namespace
@@ -17,7 +19,7 @@ Plan choose_plan(const Format& format, Isa isa, Precision precision, int64_t tok
                  std::optional<Method> forced) {
   if (!format.is_coded()) return {};
   const PanelLayout layout = PanelLayout::of(format.coding);
-  const bool folds = folds_by_default(format.coding) && repays_a_tile(isa, Method::kFolded, tokens);
+  const bool folds = folds_by_default(format.coding) && tokens > too_few_to_fold(layout, isa);
   const Method fast = folds ? Method::kFolded : Method::kDirect;
   const Method wanted = forced.value_or(precision == Precision::kExact ? Method::kFloat : fast);
   if (wanted == Method::kFloat) return {};
@@ -32,8 +34,7 @@ Plan choose_plan(const Format& format, Isa isa, Precision precision, int64_t tok
     const int sum_weights = format.coding.has_zeros ? format.coding.scale_weights
                             : layout.has_minimums   ? kUnitWeights
                                                     : 0;
-    const bool tiled = isa != Isa::kScalar && can_copy(layout, split_sums) &&
-                       repays_a_tile(isa, Method::kDirect, tokens);
+    const bool tiled = isa != Isa::kScalar && can_copy(layout, split_sums) && tokens > kFewTokens;
     return {Method::kDirect,
             {kUnitWeights, chain, offset, guarded, sum_weights, tiled && biased},
             tiled};

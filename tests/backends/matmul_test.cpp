@@ -28,6 +28,9 @@ std::vector<float> multiply(const Tensor& matrix, Method method, std::span<const
   return {result.begin(), result.end()};
 }
 
+// Only the vector CPU kernels need many.
+int tokens_for_a_tile() { return subject_device() || default_isa() == Isa::kScalar ? 3 : 9; }
+
 std::string label(const Format& format, Method method) {
   return concat(format.name, ' ', method_name(method));
 }
@@ -160,7 +163,7 @@ TEST_CASE("activations that are huge, tiny or zero") {
     const Tensor ones = encoded(format, 256, std::vector<float>(256, 1));
     const Tensor noise = random_bits(format, 512, 20, 2);
     for (const Method method : kMethods) {
-      for (const int64_t tokens : {1, 11}) {
+      for (const int64_t tokens : {1, tokens_for_a_tile()}) {
         check_within_bound(ones, method, std::vector<float>(256 * tokens, 300));
         for (const float size : {0.0F, 1e-41F, 1e-30F, 1e25F}) {
           check_within_bound(noise, method, gaussian(512 * tokens, 3, size + 1e-44F));
@@ -201,7 +204,7 @@ TEST_CASE("integer sums are exact with the outermost codes and scales, at +127 a
     }
     const Tensor matrix = tensor_in_memory("matrix", *format, {256, 4}, bytes);
     for (const float value : {127.0F, -127.0F}) {
-      for (const int64_t tokens : {1, 11}) {
+      for (const int64_t tokens : {1, tokens_for_a_tile()}) {
         const std::vector<float> x(256 * tokens, value);
         CAPTURE(std::string(format->name));
         std::vector<float> expected(4 * tokens);

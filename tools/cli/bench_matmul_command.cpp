@@ -32,24 +32,35 @@ MatmulCase parse_case(const std::string& type, const std::string& shape) {
   return result;
 }
 
-// The ceilings are measured beside every repetition, because a shared machine's change by the
-// minute.
-Record measure_case(const MatmulCase& test, int64_t tokens, int repetitions, MatmulBench& bench) {
-  // Several times what any kernel's rounding costs.
-  constexpr double kMostError = 0.05;
-  const double error = bench.error(tokens);
-  if (!(error <= kMostError)) {
-    fail(test.format->name, " times ", tokens, " tokens, by the method ", bench.method(tokens),
-         ", is off by ", 100 * error, "%, so its speed means nothing");
+struct Timings {
+  Timings(const MatmulCase& test, int64_t count, MatmulBench& kernel)
+      : tokens(count), bench(kernel), error(bench.error(tokens)) {
+    // Several times what any kernel's rounding costs.
+    constexpr double kMostError = 0.05;
+    if (!(error <= kMostError)) {
+      fail(test.format->name, " times ", tokens, " tokens, by the method ", bench.method(tokens),
+           ", is off by ", 100 * error, "%, so its speed means nothing");
+    }
   }
-  std::vector<double> seconds;
-  std::vector<double> operation_ceilings;
-  std::vector<double> byte_ceilings;
-  for (int i = 0; i < repetitions; ++i) {
+
+  // The ceilings are measured beside every repetition, because a shared machine's change by the
+  // second.
+  void repeat() {
     operation_ceilings.push_back(bench.ceiling_of_operations(tokens));
     byte_ceilings.push_back(bench.ceiling_of_bytes());
     seconds.push_back(bench.seconds(tokens));
   }
+
+  int64_t tokens;
+  MatmulBench& bench;
+  double error;
+  std::vector<double> seconds;
+  std::vector<double> operation_ceilings;
+  std::vector<double> byte_ceilings;
+};
+
+Record describe(const MatmulCase& test, const Timings& timings) {
+  const auto& [tokens, bench, error, seconds, operation_ceilings, byte_ceilings] = timings;
   const double time = median(seconds);
   const double operations =
       2.0 * static_cast<double>(test.rows * test.columns) * static_cast<double>(tokens) / time;
@@ -143,19 +154,23 @@ void bench_matmul(const BenchMatmulArguments& arguments) {
 
   Record records = Record::array();
   {
-    ProgressBar bar(std::ssize(cases) * std::ssize(arguments.tokens));
+    ProgressBar bar(std::ssize(cases) * arguments.repetitions);
     int64_t done = 0;
     for (const MatmulCase& test : cases) {
       Tensor matrix = gaussian_matrix(*test.format, test.rows, test.columns, arguments.threads);
       if (arguments.act_order && test.format->is_grouped())
         matrix = with_act_order(std::move(matrix));
       const Benches benches = make_benches(arguments, device, matrix, has_cublas);
+      std::vector<Timings> all;
       for (const int64_t tokens : arguments.tokens) {
-        for (const auto& bench : benches) {
-          records.push_back(measure_case(test, tokens, arguments.repetitions, *bench));
-        }
+        for (const auto& bench : benches) all.emplace_back(test, tokens, *bench);
+      }
+      // In turns, so that a slow spell does not look like a slow token count.
+      for (int round = 0; round < arguments.repetitions; ++round) {
+        for (Timings& timings : all) timings.repeat();
         bar.show(++done);
       }
+      for (const Timings& timings : all) records.push_back(describe(test, timings));
     }
   }
   print_results(arguments.output, matmul_table(records), records);
