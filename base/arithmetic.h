@@ -8,6 +8,10 @@ namespace tileq {
 
 constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+// The size of the parts, when `total` is cut evenly into as few of at most `most` as will do.
+constexpr int64_t even_share(int64_t total, int64_t most) {
+  return ceil_div(total, ceil_div(total, most));
+}
 
 // Sizes stay so far below 2^63 that adding or padding a few of them cannot overflow.
 inline constexpr int64_t kMaxSize = int64_t{1} << 56;

@@ -1,6 +1,7 @@
 #include "base/output_file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -36,7 +37,10 @@ OutputFile::OutputFile(const fs::path& path, int64_t bytes, std::span<const fs::
   if (bytes > 0) check(posix_fallocate(descriptor_, 0, bytes));
 }
 
-OutputFile::~OutputFile() { discard(); }
+OutputFile::~OutputFile() {
+  if (!kept_) discard();
+  if (descriptor_ >= 0) close(descriptor_);
+}
 
 void OutputFile::write(int64_t offset, const void* data, int64_t bytes) {
   for (int64_t done = 0; done < bytes;) {
@@ -47,6 +51,22 @@ void OutputFile::write(int64_t offset, const void* data, int64_t bytes) {
   }
 }
 
+void OutputFile::cut(int64_t bytes) {
+  if (ftruncate(descriptor_, bytes) != 0) check(errno);
+}
+
+void OutputFile::keep_as(const fs::path& path) {
+  if (const int other = open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC); other >= 0) {
+    const bool in_use = flock(other, LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+    close(other);
+    if (in_use) fail("cannot write ", path_.string(), ": another process is writing it");
+  }
+  flock(descriptor_, LOCK_EX);
+  if (std::rename(temporary_.c_str(), path.c_str()) != 0) check(errno);
+  temporary_ = path;
+  kept_ = true;
+}
+
 void OutputFile::commit() {
   if (fsync(descriptor_) != 0 || std::rename(temporary_.c_str(), path_.c_str()) != 0) check(errno);
   close(descriptor_);
@@ -55,7 +75,7 @@ void OutputFile::commit() {
 
 void OutputFile::check(int error_number) {
   if (error_number == 0) return;
-  discard();
+  if (!kept_) discard();
   fail("cannot write ", path_.string(), ": ", std::strerror(error_number));
 }
 
@@ -64,6 +84,17 @@ void OutputFile::discard() {
   close(descriptor_);
   unlink(temporary_.c_str());
   descriptor_ = -1;
+}
+
+void check_writable(const fs::path& path, std::span<const fs::path> inputs) {
+  const OutputFile trial(path, 0, inputs);
+}
+
+void write_whole_file(const fs::path& path, std::string_view bytes,
+                      std::span<const fs::path> inputs) {
+  OutputFile file(path, std::ssize(bytes), inputs);
+  file.write(0, bytes.data(), std::ssize(bytes));
+  file.commit();
 }
 
 }  // namespace tileq

@@ -20,15 +20,29 @@ class OutputFile {
 
   // Bytes that are never written read as zero.
   void write(int64_t offset, const void* data, int64_t bytes);
+  // Drops what lies beyond `bytes`.
+  void cut(int64_t bytes);
   void commit();
+
+  // Moves the unfinished file to `path`, where it stays unless it is committed or discarded.
+  // Refuses to replace one that another process is writing.
+  void keep_as(const std::filesystem::path& path);
+  void discard();
 
  private:
   void check(int error_number);
-  void discard();
 
   std::filesystem::path path_;
   std::filesystem::path temporary_;
   int descriptor_ = -1;
+  bool kept_ = false;
 };
+
+// Refuses now what OutputFile would refuse later.
+void check_writable(const std::filesystem::path& path,
+                    std::span<const std::filesystem::path> inputs);
+
+void write_whole_file(const std::filesystem::path& path, std::string_view bytes,
+                      std::span<const std::filesystem::path> inputs);
 
 }  // namespace tileq

@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <iomanip>
 #include <map>
+#include <mutex>
 
+#include "base/parallel.h"
 #include "ggml/gguf.h"
 
 namespace tileq {
@@ -44,14 +46,12 @@ uint64_t hash_finite_rows(const Tensor& tensor) {
 
 struct Hasher::State : XXH3_state_t {};
 
-Hasher::Hasher(const Tensor& tensor) : state_(std::make_shared<State>()) {
-  XXH3_64bits_reset(state_.get());
-  XXH3_64bits_update(state_.get(), tensor.column_order.data(),
-                     tensor.column_order.size() * sizeof(int32_t));
-}
+Hasher::Hasher() : state_(std::make_shared<State>()) { XXH3_64bits_reset(state_.get()); }
 
-void Hasher::add(std::span<const uint8_t> bytes) {
-  XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());
+Hasher::Hasher(const Tensor& tensor) : Hasher() { add(tensor.column_order); }
+
+void Hasher::add(const void* bytes, size_t count) {
+  XXH3_64bits_update(state_.get(), bytes, count);
 }
 
 uint64_t Hasher::hash() const { return XXH3_64bits_digest(state_.get()); }
@@ -65,13 +65,16 @@ void store_checksums(const ModelData& model, std::span<const uint64_t> hashes, M
   metadata.set(kChecksumsKey, Value::array(entries));
 }
 
-Verification verify_tensors(const ModelData& model) {
+Verification verify_tensors(const ModelData& model, int threads) {
   const auto entries = entries_by_name(model.metadata);
-  Verification result;
-  for (const Tensor& tensor : model.tensors()) {
+  Verification result{.problems = std::vector<std::string>(model.tensors().size())};
+  std::mutex mutex;
+  parallel_for(threads, std::ssize(model.tensors()), [&](int64_t i) {
+    const Tensor& tensor = model.tensors()[i];
     try {
       const std::string actual = checksum_entry(tensor, hash_finite_rows(tensor));
       const auto stored = entries.find(tensor.name);
+      const std::lock_guard lock(mutex);
       if (stored == entries.end() ||
           !stored->second.starts_with(concat(tensor.format->name, ':'))) {
         ++result.unchecked;
@@ -81,9 +84,10 @@ Verification verify_tensors(const ModelData& model) {
         fail("tensor ", tensor.name, ": its bytes do not match its checksum");
       }
     } catch (const Error& error) {
-      result.problems.emplace_back(error.what());
+      result.problems[i] = error.what();
     }
-  }
+  });
+  std::erase(result.problems, "");
   // Another program may drop tensors, but one that is gone while a stranger has come is damage.
   const auto is_stranger = [&](const Tensor& tensor) { return !entries.contains(tensor.name); };
   if (std::ranges::none_of(model.tensors(), is_stranger)) return result;

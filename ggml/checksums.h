@@ -15,11 +15,17 @@ namespace tileq {
 
 inline constexpr const char* kChecksumsKey = "tileq.checksums.xxh3";
 
-// Starts with the tensor's column order, if it has one, and is then given its bytes.
 class Hasher {
  public:
+  Hasher();
+  // A checksum starts with the tensor's column order, if it has one, and is then given its bytes.
   explicit Hasher(const Tensor& tensor);
-  void add(std::span<const uint8_t> bytes);
+
+  void add(const void* bytes, size_t count);
+  template <class Values>
+  void add(const Values& values) {
+    add(std::data(values), std::size(values) * sizeof(*std::data(values)));
+  }
   uint64_t hash() const;
 
  private:
@@ -37,6 +43,6 @@ struct Verification {
 };
 
 // Reads every tensor, checking that it is finite and matches its checksum.
-Verification verify_tensors(const ModelData& model);
+Verification verify_tensors(const ModelData& model, int threads = 1);
 
 }  // namespace tileq

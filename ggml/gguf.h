@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 
+#include "base/output_file.h"
 #include "ggml/model_data.h"
 
 namespace tileq {
@@ -18,9 +19,34 @@ inline constexpr std::string_view kColumnOrderPrefix = "tileq.columns.";
 // Maps a file of version 2 or 3 and checks all of its structure. Tensors are read on demand.
 ModelData read_gguf(const std::filesystem::path& path);
 
-// Writes version 3, with checksums. Tensors are pulled through read_rows a piece at a time, on up
-// to `threads` threads, so memory does not grow with the model. `progress` is told how many weights
-// are done, and may throw to stop. The file appears only if all goes well.
+// It is told how many more weights are done, and may throw to stop.
+using OnWeights = std::function<void(int64_t weights)>;
+
+// Lays out a file of version 3, with checksums, and writes its tensors in any order.
+class GgufWriter {
+ public:
+  // The model must outlive the writer.
+  explicit GgufWriter(const ModelData& model);
+
+  int64_t file_bytes() const { return offsets_.back(); }
+  int64_t offset(size_t index) const { return offsets_[index]; }
+
+  // Writes `tensor` in the place of the model's own, and returns its checksum. It is pulled through
+  // read_rows a piece at a time, on up to `threads` threads, so memory does not grow with it.
+  uint64_t write_tensor(OutputFile& file, size_t index, const Tensor& tensor, int threads,
+                        const OnWeights& progress = {});
+  // After all the tensors.
+  void write_header(OutputFile& file) const;
+
+ private:
+  const ModelData& model_;
+  int64_t alignment_;
+  std::vector<uint64_t> hashes_;
+  std::vector<int64_t> offsets_;
+};
+
+// All of it, in order. `progress` is told how many weights are done so far. The file appears only
+// if all goes well.
 void write_gguf(const ModelData& model, const std::filesystem::path& path, int threads = 1,
                 const std::function<void(int64_t weights)>& progress = {});
 

@@ -1,8 +1,6 @@
 #include <algorithm>
 
 #include "base/arithmetic.h"
-#include "base/output_file.h"
-#include "base/parallel.h"
 #include "ggml/bytes.h"
 #include "ggml/checksums.h"
 #include "ggml/gguf.h"
@@ -41,50 +39,50 @@ std::string header_bytes(const ModelData& model, std::span<const uint64_t> hashe
   return bytes;
 }
 
-// Fills `out` with rows from `first`, in small enough parts to keep every thread busy.
-void pull_rows(const Tensor& tensor, int64_t first, int64_t count, int threads, uint8_t* out) {
-  constexpr int64_t kPartsPerThread = 4;
-  const int64_t part =
-      std::min(tensor.rows_per_piece(), ceil_div(count, threads * kPartsPerThread));
-  parallel_for(threads, ceil_div(count, part), [&](int64_t i) {
-    tensor.read_rows(first + i * part, std::min(part, count - i * part),
-                     out + i * part * tensor.row_bytes());
-  });
+}  // namespace
+
+GgufWriter::GgufWriter(const ModelData& model)
+    : model_(model),
+      alignment_(gguf_alignment(model.metadata)),
+      hashes_(model.tensors().size()),
+      offsets_{std::ssize(header_bytes(model, hashes_, alignment_))} {
+  for (const Tensor& tensor : model.tensors()) {
+    offsets_.push_back(offsets_.back() + round_up(tensor.bytes(), alignment_));
+  }
 }
 
-}  // namespace
+uint64_t GgufWriter::write_tensor(OutputFile& file, size_t index, const Tensor& tensor, int threads,
+                                  const OnWeights& progress) {
+  // Weights between writes. It also bounds the memory of all threads together.
+  constexpr int64_t kRoundWeights = 16 << 20;
+  const int64_t round = std::max<int64_t>(1, kRoundWeights / tensor.columns());
+  Hasher hasher(tensor);
+  for (int64_t first = 0; first < tensor.rows(); first += round) {
+    const int64_t count = std::min(round, tensor.rows() - first);
+    const std::vector<uint8_t> bytes = tensor.read(first, count, threads);
+    hasher.add(bytes);
+    file.write(offsets_[index] + first * tensor.row_bytes(), bytes.data(), std::ssize(bytes));
+    if (progress) progress(count * tensor.columns());
+  }
+  return hashes_[index] = hasher.hash();
+}
+
+void GgufWriter::write_header(OutputFile& file) const {
+  const std::string header = header_bytes(model_, hashes_, alignment_);
+  file.write(0, header.data(), std::ssize(header));
+}
 
 void write_gguf(const ModelData& model, const std::filesystem::path& path, int threads,
                 const std::function<void(int64_t)>& progress) {
-  // Weights between writes. It also bounds the memory of all threads together.
-  constexpr int64_t kRoundWeights = 16 << 20;
-  const int64_t alignment = gguf_alignment(model.metadata);
-  std::vector<uint64_t> hashes(model.tensors().size());
-  int64_t offset = std::ssize(header_bytes(model, hashes, alignment));
-  int64_t size = offset;
-  for (const Tensor& tensor : model.tensors()) size += round_up(tensor.bytes(), alignment);
-
-  OutputFile file(path, size, model.files);
-  std::vector<uint8_t> bytes;
-  int64_t weights_done = 0;
-  for (size_t i = 0; i < hashes.size(); ++i) {
-    const Tensor& tensor = model.tensors()[i];
-    const int64_t round = std::max<int64_t>(1, kRoundWeights / tensor.columns());
-    Hasher hasher(tensor);
-    for (int64_t first = 0; first < tensor.rows(); first += round) {
-      const int64_t count = std::min(round, tensor.rows() - first);
-      bytes.resize(count * tensor.row_bytes());
-      pull_rows(tensor, first, count, threads, bytes.data());
-      hasher.add(bytes);
-      file.write(offset + first * tensor.row_bytes(), bytes.data(), std::ssize(bytes));
-      weights_done += count * tensor.columns();
-      if (progress) progress(weights_done);
-    }
-    hashes[i] = hasher.hash();
-    offset += round_up(tensor.bytes(), alignment);
+  GgufWriter writer(model);
+  OutputFile file(path, writer.file_bytes(), model.files);
+  int64_t done = 0;
+  for (size_t i = 0; i < model.tensors().size(); ++i) {
+    writer.write_tensor(file, i, model.tensors()[i], threads, [&](int64_t weights) {
+      if (progress) progress(done += weights);
+    });
   }
-  const std::string header = header_bytes(model, hashes, alignment);
-  file.write(0, header.data(), std::ssize(header));
+  writer.write_header(file);
   file.commit();
 }
 

@@ -16,7 +16,8 @@ void check_vector(const Tensor* tensor, int64_t length) {
 }  // namespace
 
 NodeId Graph::append(Op op, std::vector<NodeId> inputs, int64_t width) {
-  if (width <= 0) fail("a node must have a positive width, not ", width);
+  if (width <= 0 && !std::holds_alternative<op::Watch>(op))
+    fail("a node must have a positive width, not ", width);
   const bool after_selection = !inputs.empty() && node(inputs[0]).outputs_only;
   for (const NodeId id : inputs) {
     if (node(id).outputs_only != after_selection) {
@@ -126,25 +127,50 @@ NodeId Graph::columns(const op::Columns& columns, NodeId x) {
 
 NodeId Graph::output_rows(NodeId x) { return append(op::OutputRows{}, {x}, width(x)); }
 
+void Graph::watch(op::Watch watch, NodeId x) { append(std::move(watch), {x}, 0); }
+
 std::pair<Graph, Graph> Graph::split_before(int64_t layer) const {
-  const NodeId last = layer_inputs_.at(layer);
-  std::pair<Graph, Graph> parts;
-  auto& [first, rest] = parts;
-  first.stand_ins_ = rest.stand_ins_ = stand_ins_;
-  first.nodes_.assign(nodes_.begin(), nodes_.begin() + last + 1);
+  return split_after(layer_inputs_.at(layer));
+}
+
+std::pair<Graph, Graph> Graph::split_after(NodeId last) const {
+  Graph first = *this;
+  first.nodes_.resize(last + 1);
+  std::erase_if(first.layer_inputs_, [&](NodeId input) { return input >= last; });
+  return {std::move(first), between(last, static_cast<NodeId>(nodes_.size()) - 1)};
+}
+
+Graph Graph::stage(int64_t index) const {
+  std::vector<NodeId> ends = layer_inputs_;
+  ends.insert(ends.end(), {head_input_, static_cast<NodeId>(nodes_.size()) - 1});
+  return index == 0 ? split_after(ends[0]).first : between(ends.at(index - 1), ends.at(index));
+}
+
+Graph Graph::between(NodeId input, NodeId last) const {
+  Graph part;
+  part.stand_ins_ = stand_ins_;
   std::vector<NodeId> renamed(nodes_.size(), -1);
-  renamed[last] = rest.input(width(last));
-  for (NodeId id = 0; id < std::ssize(nodes_); ++id) {
-    Node copy = node(id);
+  renamed.at(input) = part.input(width(input));
+  for (NodeId id = 0; id <= last; ++id) {
     // Angles depend on the position alone, so each part computes its own.
-    if (id <= last && !std::holds_alternative<op::Angles>(copy.op)) continue;
-    for (NodeId& input : copy.inputs) {
-      if (renamed[input] < 0) fail("layer ", layer, " reads more than its input from earlier ones");
-      input = renamed[input];
+    if (id <= input && !std::holds_alternative<op::Angles>(node(id).op)) continue;
+    Node copy = node(id);
+    for (NodeId& source : copy.inputs) {
+      if (renamed[source] < 0) fail("a layer reads more than its input from earlier ones");
+      source = renamed[source];
     }
-    renamed[id] = rest.append(std::move(copy.op), std::move(copy.inputs), copy.width);
+    renamed[id] = part.append(std::move(copy.op), std::move(copy.inputs), copy.width);
   }
-  return parts;
+  return part;
+}
+
+void Graph::replace(const Tensor& old, const Tensor& replacement) {
+  for (Node& each : nodes_) {
+    auto* matmul = std::get_if<op::Matmul>(&each.op);
+    if (matmul != nullptr && matmul->matrix == &old) matmul->matrix = &replacement;
+    auto* embed = std::get_if<op::Embed>(&each.op);
+    if (embed != nullptr && embed->table == &old) embed->table = &replacement;
+  }
 }
 
 }  // namespace tileq

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <span>
 #include <variant>
 #include <vector>
 
@@ -76,11 +78,16 @@ struct Gather {
   std::vector<int32_t> sources;
 };
 
+// Shows its input's rows to the host, and yields nothing. `see` must not throw.
+struct Watch {
+  std::function<void(std::span<const float> rows)> see;
+};
+
 }  // namespace op
 
-using Op =
-    std::variant<op::Input, op::Embed, op::Norm, op::Matmul, op::Add, op::Gelu, op::Swiglu,
-                 op::Angles, op::Rope, op::Attention, op::Columns, op::OutputRows, op::Gather>;
+using Op = std::variant<op::Input, op::Embed, op::Norm, op::Matmul, op::Add, op::Gelu, op::Swiglu,
+                        op::Angles, op::Rope, op::Attention, op::Columns, op::OutputRows,
+                        op::Gather, op::Watch>;
 
 struct Node {
   Op op;
@@ -105,12 +112,23 @@ class Graph {
   NodeId attention(const op::Attention& attention, NodeId queries, NodeId keys, NodeId values);
   NodeId columns(const op::Columns& columns, NodeId x);
   NodeId output_rows(NodeId x);
+  void watch(op::Watch watch, NodeId x);
 
   // Notes that a layer starts here, and takes nothing from earlier ones but `x`.
   void begin_layer(NodeId x) { layer_inputs_.push_back(x); }
+  void end_layers(NodeId x) { head_input_ = x; }
   int64_t layers() const { return std::ssize(layer_inputs_); }
-  // What comes before that layer, and the rest, which takes the first part's result as its input.
+
+  // Parts of the graph. One that does not start it takes the rows of the part before as its input.
   std::pair<Graph, Graph> split_before(int64_t layer) const;
+  // These need end_layers. The stages are the embeddings, each layer, and the head, which is the
+  // output matrix.
+  std::pair<Graph, Graph> split_before_head() const { return split_after(head_input_); }
+  int64_t stages() const { return layers() + 2; }
+  Graph stage(int64_t index) const;
+
+  // Every use of one matrix or table becomes a use of another of its shape. Neither may be grouped.
+  void replace(const Tensor& old, const Tensor& replacement);
 
   const std::vector<Node>& nodes() const { return nodes_; }
   const Node& node(NodeId id) const { return nodes_.at(id); }
@@ -118,11 +136,14 @@ class Graph {
 
  private:
   NodeId append(Op op, std::vector<NodeId> inputs, int64_t width);
+  std::pair<Graph, Graph> split_after(NodeId last) const;
+  Graph between(NodeId input, NodeId last) const;
   NodeId gather(std::vector<int32_t> sources, NodeId x);
   int64_t common_width(std::string_view name, NodeId a, NodeId b) const;
 
   std::vector<Node> nodes_;
   std::vector<NodeId> layer_inputs_;
+  NodeId head_input_ = -1;
   std::vector<std::shared_ptr<const Tensor>> stand_ins_;  // See KernelForm.
 };
 

@@ -11,14 +11,6 @@ namespace {
 // Padding smaller groups to a unit would take more memory than floats do.
 constexpr int kLeastPaddedGroup = 8;
 
-Tensor as_floats(const Tensor& matrix) {
-  return {matrix.name, &format_named("F32"), matrix.shape,
-          [matrix](int64_t first, int64_t count, uint8_t* out) {
-            const std::vector<float> weights = matrix.decode(first, count);
-            std::memcpy(out, weights.data(), weights.size() * sizeof(float));
-          }};
-}
-
 KernelForm padded(const Tensor& matrix) {
   const int64_t group = matrix.format->block_weights;
   Grouping grouping = grouping_of(*matrix.format);

@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/parallel.h"
 #include "quants/decode.h"
 
 namespace tileq {
@@ -33,6 +34,18 @@ std::vector<uint8_t> Tensor::read(int64_t first, int64_t count) const {
   std::vector<uint8_t> result(count * row_bytes());
   read_rows(first, count, result.data());
   return result;
+}
+
+std::vector<uint8_t> Tensor::read(int64_t first, int64_t count, int threads) const {
+  // Small enough parts to keep every thread busy, and whole vectors of rows for an encoder.
+  constexpr int64_t kPartsPerThread = 4;
+  const int64_t part =
+      std::min(rows_per_piece(), round_up(ceil_div(count, threads * kPartsPerThread), 16));
+  std::vector<uint8_t> stored(count * row_bytes());
+  parallel_for(threads, ceil_div(count, part), [&](int64_t i) {
+    read_rows(first + i * part, std::min(part, count - i * part), &stored[i * part * row_bytes()]);
+  });
+  return stored;
 }
 
 std::vector<float> Tensor::decode(int64_t first, int64_t count) const {
@@ -89,6 +102,14 @@ std::string shape_text(std::span<const int64_t> shape) {
   std::string text;
   for (const int64_t size : shape) text += concat(text.empty() ? "" : " x ", size);
   return text.empty() ? "1" : text;
+}
+
+Tensor as_floats(const Tensor& tensor) {
+  return {tensor.name, &format_named("F32"), tensor.shape,
+          [tensor](int64_t first, int64_t count, uint8_t* out) {
+            const std::vector<float> weights = tensor.decode(first, count);
+            std::memcpy(out, weights.data(), weights.size() * sizeof(float));
+          }};
 }
 
 Tensor tensor_in_memory(std::string name, const Format& format, std::vector<int64_t> shape,

@@ -48,6 +48,8 @@ struct Tensor {
 
   int64_t columns() const { return shape.empty() ? 1 : shape[0]; }
   int64_t rows() const;
+  // How many matrices it is a stack of, such as experts.
+  int64_t matrices() const { return shape.size() > 2 ? rows() / shape[1] : 1; }
   int64_t weights() const { return rows() * columns(); }
   int64_t row_bytes() const { return format->row_bytes(columns()); }
   int64_t bytes() const { return rows() * row_bytes(); }
@@ -59,6 +61,7 @@ struct Tensor {
   const MappedRows* mapped() const { return read_rows.target<MappedRows>(); }
 
   std::vector<uint8_t> read(int64_t first, int64_t count) const;
+  std::vector<uint8_t> read(int64_t first, int64_t count, int threads) const;
   // In the true order of the columns.
   std::vector<float> decode(int64_t first, int64_t count) const;
 
@@ -75,6 +78,9 @@ std::vector<float> finite_vector(const Tensor* tensor);
 
 // Such as "4096 x 32000".
 std::string shape_text(std::span<const int64_t> shape);
+
+// The same weights as F32, decoded as they are read.
+Tensor as_floats(const Tensor& tensor);
 
 // A tensor that owns its bytes.
 Tensor tensor_in_memory(std::string name, const Format& format, std::vector<int64_t> shape,

@@ -73,11 +73,22 @@ std::string array_header(ValueType element, uint64_t count) {
 
 std::string_view value_type_name(ValueType type) { return facts(type).name; }
 
+bool is_integer(ValueType type) { return facts(type).name[0] == 'u' || facts(type).name[0] == 'i'; }
+
 Value Value::u32(int64_t value) {
   if (value < 0 || value > std::numeric_limits<uint32_t>::max()) {
     fail(value, " does not fit in 32 unsigned bits");
   }
   return {ValueType::kU32, bytes_of(static_cast<uint32_t>(value))};
+}
+
+Value Value::integer(ValueType type, int64_t value) {
+  Value result(type, bytes_of(value).substr(0, facts(type).least_bytes));
+  if (!is_integer(type) || (value < 0 && facts(type).name[0] == 'u') ||
+      result.as_integer() != value) {
+    fail(value, " does not fit the type ", facts(type).name);
+  }
+  return result;
 }
 
 Value Value::f32(double value) { return {ValueType::kF32, bytes_of(static_cast<float>(value))}; }

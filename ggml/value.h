@@ -28,6 +28,7 @@ enum class ValueType : uint32_t {
 };
 
 std::string_view value_type_name(ValueType type);
+bool is_integer(ValueType type);
 
 // A metadata value, held as the bytes that GGUF stores. So it takes no more memory than its file
 // did, and one that we do not understand is written back as it came.
@@ -36,6 +37,8 @@ class Value {
   using Scalar = std::variant<uint64_t, int64_t, double, bool, std::string_view>;
 
   static Value u32(int64_t value);
+  // Refuses a type that is no integer, or too small.
+  static Value integer(ValueType type, int64_t value);
   static Value f32(double value);
   static Value flag(bool value);
   static Value text(std::string_view value);

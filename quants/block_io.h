@@ -71,6 +71,14 @@ struct BlockReader {
     value |= ((byte >> byte_bit) & ((1 << bits) - 1)) << value_bit;
   }
   static void half(Half stored, float& value) { value = to_float(stored); }
+  static void negated_half(Half stored, float& value) { value = -to_float(stored); }
+  // A sign bit and a 4-bit size each, whose codes count from the most negative.
+  static void signed_nibbles(const uint8_t (&signs)[2], const uint8_t (&sizes)[8], uint8_t* codes) {
+    uint8_t negative[16] = {};
+    plane(Plane<1, 1>{}, signs, negative);
+    plane(Plane<4, 1>{}, sizes, codes);
+    for (int i = 0; i < 16; ++i) codes[i] ^= 16 - negative[i];
+  }
   // Two's complement bytes, whose codes count from -128.
   template <size_t kBytes>
   static void signed_bytes(const uint8_t (&bytes)[kBytes], uint8_t* codes) {
@@ -97,6 +105,14 @@ struct BlockWriter {
     byte |= ((value >> value_bit) & ((1 << bits) - 1)) << byte_bit;
   }
   static void half(Half& stored, float value) { stored = to_half(value); }
+  static void negated_half(Half& stored, float value) { stored = to_half(-value); }
+  static void signed_nibbles(uint8_t (&signs)[2], uint8_t (&sizes)[8], const uint8_t* codes) {
+    for (int i = 0; i < 16; ++i) {
+      const int negative = codes[i] < 16 ? 1 : 0;
+      field(1, signs[i / 8], i % 8, negative, 0);
+      field(4, sizes[i / 2], i % 2 * 4, codes[i] ^ (16 - negative), 0);
+    }
+  }
   template <size_t kBytes>
   static void signed_bytes(uint8_t (&bytes)[kBytes], const uint8_t* codes) {
     for (size_t i = 0; i < kBytes; ++i) bytes[i] = codes[i] ^ 0x80;
@@ -104,7 +120,8 @@ struct BlockWriter {
 };
 
 // Turns a format's file into its entry in the list. A block is a whole span where scales are
-// integers. Otherwise it is one group, and `map` is given that group's scale and codes.
+// integers. Otherwise it is one group, and `map` is given that group's scale, codes and any
+// minimum.
 template <class Spec>
 class CodedFormat {
  public:
@@ -126,6 +143,9 @@ class CodedFormat {
   static void map(auto io, auto& block, auto& terms, int first) {
     if constexpr (kCoding.has_integer_scales()) {
       Spec::map(io, block, terms);
+    } else if constexpr (kCoding.has_half_minimums) {
+      Spec::map(io, block, terms.float_scales[first / kBlockWeights], &terms.codes[first],
+                terms.float_minimums[first / kBlockWeights]);
     } else {
       Spec::map(io, block, terms.float_scales[first / kBlockWeights], &terms.codes[first]);
     }

@@ -49,7 +49,7 @@ void decode_terms(const Coding& coding, const Terms& terms, std::span<float> out
       continue;
     }
     const float scale = terms.scale * coding.group_scale(terms, g);
-    const float minimum = terms.minimum_scale * static_cast<float>(terms.minimums[g]);
+    const float minimum = coding.minimum(terms, g);
     const int shift = coding.shift * terms.shifted[g];
     for (int j = g * size; j < (g + 1) * size; ++j) {
       out[j] = scale * static_cast<float>(coding.level(terms.codes[j]) + shift) - minimum;
@@ -82,7 +82,9 @@ void decode_row(const Format& format, const uint8_t* row, std::span<float> out) 
 bool is_finite(const Terms& terms) {
   float total = std::fabs(terms.scale) + std::fabs(terms.minimum_scale);
 #pragma omp simd reduction(+ : total)
-  for (int g = 0; g < kMaxSpanGroups; ++g) total += std::fabs(terms.float_scales[g]);
+  for (int g = 0; g < kSpanUnits; ++g) {
+    total += std::fabs(terms.float_scales[g]) + std::fabs(terms.float_minimums[g]);
+  }
   return total <= kLargestScale;
 }
 

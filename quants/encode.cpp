@@ -2,11 +2,10 @@
 
 #include <cmath>
 #include <limits>
-#include <optional>
 
 #include "base/error.h"
 #include "quants/grouped.h"
-#include "quants/search/row_search.h"
+#include "quants/search/feedback_search.h"
 
 namespace tileq {
 namespace {
@@ -16,9 +15,10 @@ search::Settings search_settings(const Coding& coding, const EncodeOptions& opti
     int free_reach;
     int integer_reach;
     int unit_trials;
+    int feedback_reach;
   };
   constexpr std::array<Effort, kMaxEffort + 1> kEfforts = {
-      {{1, 1, 1}, {2, 2, 1}, {3, 3, 3}, {4, 4, 9}}};
+      {{1, 1, 1, 2}, {2, 2, 1, 4}, {3, 3, 3, 6}, {4, 4, 9, 10}}};
   if (options.effort < 0 || options.effort > kMaxEffort) {
     fail("the effort is ", options.effort, ", but must be from 0 to ", kMaxEffort);
   }
@@ -26,8 +26,13 @@ search::Settings search_settings(const Coding& coding, const EncodeOptions& opti
   // Where the free scale is the one stored, it gets the whole budget.
   const int free_reach =
       effort.free_reach + (coding.has_integer_scales() ? 0 : effort.integer_reach);
-  return {coding,     search::Rounding(coding), search::moments_kernel(options.isa),
-          free_reach, effort.integer_reach,     effort.unit_trials};
+  return {coding,
+          search::Rounding(coding),
+          search::kernels_for(options.isa),
+          free_reach,
+          effort.integer_reach,
+          effort.unit_trials,
+          effort.feedback_reach};
 }
 
 // Scaled to at most 1, with a floor that keeps every weight in the fit.
@@ -56,7 +61,7 @@ float largest_weight(const Format& format) {
   if (format.element == Element::kBfloat16) return to_float(Bfloat{0x7F7F});
   if (format.element == Element::kFloat16 || format.is_grouped()) return kMaxHalf;
   const Coding& coding = format.coding;
-  const int level = coding.largest_minimum > 0 ? 1 : coding.level(coding.last_code());
+  const int level = coding.has_minimums() ? 1 : coding.level(coding.last_code());
   return kMaxHalf * static_cast<float>(level * std::max(coding.scales.last(), 1));
 }
 
@@ -69,9 +74,12 @@ void store_floats(std::span<const float> row, Stored (*convert)(float), uint8_t*
 
 Encoder::Encoder(const Format& format, int64_t row_weights, const EncodeOptions& options)
     : format_(format),
-      importance_(normalized(options.importance, row_weights)),
+      importance_(normalized(
+          options.feedback != nullptr ? options.feedback->importance() : options.importance,
+          row_weights)),
       largest_weight_(largest_weight(format)),
-      settings_(search_settings(format.is_grouped() ? Coding{} : format.coding, options)) {
+      settings_(search_settings(format.is_grouped() ? Coding{} : format.coding, options)),
+      feedback_(options.feedback) {
   if (row_weights <= 0 || !format.fits(row_weights)) {
     fail(format.name, " needs rows that are a multiple of ", format.block_weights, " long, not ",
          row_weights);
@@ -87,21 +95,37 @@ void Encoder::check_row(std::span<const float> row, int64_t index) const {
   fail("row ", index, " holds ", weight, ", but ", format_.name, " reaches only ", largest_weight_);
 }
 
+template <class Search>
+void Encoder::search_rows(Search search, int64_t at_once, std::span<const float> weights,
+                          uint8_t* out) const {
+  const int64_t length = std::ssize(importance_);
+  for (int64_t done = 0; done < std::ssize(weights); done += at_once * length) {
+    int64_t first = 0;
+    for (const Terms& terms : search.fit(
+             weights.subspan(done, std::min(at_once * length, std::ssize(weights) - done)))) {
+      format_.write_terms(terms, first, span_weights(length, first), out);
+      first += kSpanWeights;
+      if (first < length) continue;
+      first = 0;
+      out += format_.row_bytes(length);
+    }
+  }
+}
+
 void Encoder::encode(std::span<const float> weights, uint8_t* out, int64_t first_row) const {
   const int64_t length = std::ssize(importance_);
-  std::optional<search::RowSearch> search;
-  if (format_.is_coded() && !format_.is_grouped()) search.emplace(settings_, importance_);
-  for (int64_t r = 0; r < std::ssize(weights) / length; ++r) {
+  const int64_t rows = std::ssize(weights) / length;
+  for (int64_t r = 0; r < rows; ++r) check_row(weights.subspan(r * length, length), first_row + r);
+  if (format_.is_coded() && !format_.is_grouped()) {
+    if (feedback_ == nullptr)
+      return search_rows(search::RowSearch(settings_, importance_), 1, weights, out);
+    return search_rows(search::FeedbackSearch(settings_, *feedback_, importance_),
+                       search::kGroupLanes, weights, out);
+  }
+  for (int64_t r = 0; r < rows; ++r) {
     const auto row = weights.subspan(r * length, length);
     uint8_t* bytes = out + r * format_.row_bytes(length);
-    check_row(row, first_row + r);
-    if (search) {
-      int64_t first = 0;
-      for (const Terms& terms : search->fit(row)) {
-        format_.write_terms(terms, first, span_weights(length, first), bytes);
-        first += kSpanWeights;
-      }
-    } else if (format_.is_grouped()) {
+    if (format_.is_grouped()) {
       GroupedRow terms(format_, length);
       terms.round(format_, row);
       terms.write(format_, bytes);

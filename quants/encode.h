@@ -19,6 +19,8 @@ struct EncodeOptions {
   // still fitted, as if unweighted.
   std::span<const float> importance{};
   Isa isa = default_isa();  // Changes the speed, never the bytes.
+  // Takes the place of `importance`, and must outlive the encoder.
+  const Feedback* feedback = nullptr;
 };
 
 // One value, rounded to a float type.
@@ -44,11 +46,15 @@ class Encoder {
 
  private:
   void check_row(std::span<const float> row, int64_t index) const;
+  template <class Search>
+  void search_rows(Search search, int64_t at_once, std::span<const float> weights,
+                   uint8_t* out) const;
 
   const Format& format_;
   std::vector<float> importance_;
   float largest_weight_;
   search::Settings settings_;
+  const Feedback* feedback_;
 };
 
 }  // namespace tileq

@@ -21,6 +21,7 @@ inline constexpr int kSpanWeights = 256;
 inline constexpr int kMaxSpanGroups = 16;
 // Kernels take a row this many weights at a time.
 inline constexpr int kUnitWeights = 32;
+inline constexpr int kSpanUnits = kSpanWeights / kUnitWeights;
 
 enum class Element { kCoded, kFloat32, kFloat16, kBfloat16 };
 
@@ -41,7 +42,8 @@ constexpr bool has_integer_scales(ScaleKind kind) {
 struct Terms {
   float scale = 1;
   float minimum_scale = 0;
-  std::array<float, kMaxSpanGroups> float_scales{};
+  std::array<float, kSpanUnits> float_scales{};
+  std::array<float, kSpanUnits> float_minimums{};
   std::array<uint8_t, kMaxSpanGroups> scale_codes{};  // See IntegerScales.
   std::array<uint8_t, kMaxSpanGroups> minimums{};
   std::array<uint8_t, kMaxSpanGroups> shifted{};  // 0 or 1.
@@ -72,7 +74,8 @@ struct Coding {
 
   ScaleKind scale_kind = ScaleKind::kHalfPerGroup;
   IntegerScales scales{};
-  int largest_minimum = 0;
+  int largest_minimum = 0;  // Of integer ones, which go with integer scales.
+  bool has_half_minimums = false;
 
   // The encoder avoids lower codes than these, because the format's first encoder never wrote them
   // and other engines' kernels may count on that.
@@ -95,10 +98,20 @@ struct Coding {
   }
   constexpr bool has_integer_scales() const { return tileq::has_integer_scales(scale_kind); }
   constexpr bool is_grouped() const { return scale_kind == ScaleKind::kFloatPerGroup; }
+  constexpr bool has_minimums() const { return largest_minimum > 0 || has_half_minimums; }
+  // Backends then keep the codes of scales and minimums two to a byte.
+  constexpr bool has_nibble_scales() const {
+    return has_integer_scales() && group_weights == 16 && scales.count <= 16 && scales.step == 1 &&
+           largest_minimum < 16;
+  }
 
   constexpr float group_scale(const Terms& terms, int group) const {
     return has_integer_scales() ? static_cast<float>(scales.value(terms.scale_codes[group]))
                                 : terms.float_scales[group];
+  }
+  constexpr float minimum(const Terms& terms, int group) const {
+    return has_half_minimums ? terms.float_minimums[group]
+                             : terms.minimum_scale * static_cast<float>(terms.minimums[group]);
   }
 };
 
@@ -127,6 +140,8 @@ struct Format : Identity {
 
   constexpr bool is_coded() const { return element == Element::kCoded; }
   constexpr bool is_grouped() const { return coding.is_grouped(); }
+  // ik_llama.cpp numbers its own from 128.
+  constexpr bool is_in_llama_cpp() const { return gguf_id < 128; }
   constexpr bool fits(int64_t row_weights) const {
     return is_grouped() || row_weights % block_weights == 0;
   }

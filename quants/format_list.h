@@ -7,15 +7,23 @@
 #include "quants/block_io.h"
 #include "quants/format.h"
 #include "quants/formats/grouped.h"
+#include "quants/formats/iq2_k.h"
+#include "quants/formats/iq3_k.h"
 #include "quants/formats/iq4_k.h"
 #include "quants/formats/iq4_ks.h"
 #include "quants/formats/iq4_nl.h"
+#include "quants/formats/iq4_xs.h"
 #include "quants/formats/iq5_k.h"
+#include "quants/formats/iq5_ks.h"
 #include "quants/formats/iq6_k.h"
+#include "quants/formats/q2_k.h"
 #include "quants/formats/q3_k.h"
 #include "quants/formats/q4_0.h"
+#include "quants/formats/q4_1.h"
 #include "quants/formats/q4_k.h"
 #include "quants/formats/q5_0.h"
+#include "quants/formats/q5_1.h"
+#include "quants/formats/q5_k.h"
 #include "quants/formats/q6_0.h"
 #include "quants/formats/q6_k.h"
 #include "quants/formats/q8_0.h"
@@ -27,15 +35,23 @@ inline constexpr std::array kFormats = {
     Format{{.name = "F16", .gguf_id = 1, .file_type = 1}, Element::kFloat16, 1, 2},
     Format{{.name = "BF16", .gguf_id = 30, .file_type = 32}, Element::kBfloat16, 1, 2},
     CodedFormat<formats::Q4_0>::describe(),
+    CodedFormat<formats::Q4_1>::describe(),
     CodedFormat<formats::Q5_0>::describe(),
+    CodedFormat<formats::Q5_1>::describe(),
     CodedFormat<formats::Q6_0>::describe(),
     CodedFormat<formats::Q8_0>::describe(),
     CodedFormat<formats::Iq4Nl>::describe(),
+    CodedFormat<formats::Q2K>::describe(),
     CodedFormat<formats::Q3K>::describe(),
     CodedFormat<formats::Q4K>::describe(),
+    CodedFormat<formats::Q5K>::describe(),
     CodedFormat<formats::Q6K>::describe(),
+    CodedFormat<formats::Iq4Xs>::describe(),
+    CodedFormat<formats::Iq2K>::describe(),
+    CodedFormat<formats::Iq3K>::describe(),
     CodedFormat<formats::Iq4Ks>::describe(),
     CodedFormat<formats::Iq4K>::describe(),
+    CodedFormat<formats::Iq5Ks>::describe(),
     CodedFormat<formats::Iq5K>::describe(),
     CodedFormat<formats::Iq6K>::describe(),
 };

@@ -130,6 +130,7 @@ Tensor random_bits(const Format& format, int64_t columns, int64_t rows, uint32_t
       terms.scale = scale(engine);
       terms.minimum_scale = scale(engine);
       for (float& each : terms.float_scales) each = scale(engine);
+      for (float& each : terms.float_minimums) each = scale(engine);
       format.write_terms(terms, first, span_weights(columns, first), row);
     }
   }

@@ -1,11 +1,12 @@
 find_package(CLI11 REQUIRED)
+find_package(Eigen3 REQUIRED NO_MODULE)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
 add_library(tileq_tools STATIC
-  text/table.cpp text/text.cpp
+  text/plot.cpp text/table.cpp text/text.cpp
   tokenizer/bpe.cpp tokenizer/merge_table.cpp tokenizer/pre_tokenizer.cpp
   tokenizer/sentence_piece.cpp tokenizer/tokenizer.cpp
   models/architecture.cpp models/model.cpp models/model_graph.cpp models/random_model.cpp
@@ -15,13 +16,18 @@ add_library(tileq_tools STATIC
   checkpoint/piece_model.cpp checkpoint/piece_vocabulary.cpp checkpoint/quantization_config.cpp
   checkpoint/quantized.cpp checkpoint/safetensors.cpp checkpoint/token_list.cpp
   checkpoint/vocabulary.cpp
-  quantize/quantize.cpp quantize/recipe.cpp
+  calibrate/cholesky.cpp calibrate/covariance.cpp calibrate/imatrix.cpp calibrate/imatrix_file.cpp
+  calibrate/walk.cpp
+  quantize/budget.cpp quantize/cook.cpp quantize/mix.cpp quantize/overrides.cpp
+  quantize/partial_file.cpp quantize/quantize.cpp quantize/recipe.cpp quantize/rules.cpp
+  quantize/sensitivity.cpp quantize/target.cpp
+  evaluate/baseline.cpp evaluate/divergence_report.cpp
   evaluate/cpu_bench.cpp evaluate/cublas_baseline.cpp evaluate/device_bench.cpp
   evaluate/logits_file.cpp evaluate/matmul_bench.cpp evaluate/model_bench.cpp
   evaluate/perplexity.cpp evaluate/sampler.cpp)
 target_link_libraries(tileq_tools
   PUBLIC tileq_backends tileq_cuda_emulator fmt::fmt nlohmann_json::nlohmann_json
-  PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC ${CMAKE_DL_LIBS})
+  PRIVATE Eigen3::Eigen PkgConfig::PCRE2 PkgConfig::UTF8PROC ${CMAKE_DL_LIBS})
 # cuBLAS is loaded only when a benchmark wants it, so that nothing else needs it installed.
 if(TILEQ_HAS_CUDA AND TARGET CUDA::cublas)
   target_include_directories(tileq_tools SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
@@ -30,8 +36,9 @@ if(TILEQ_HAS_CUDA AND TARGET CUDA::cublas)
 endif()
 
 add_executable(tileq_command
-  cli/bench_command.cpp cli/bench_matmul_command.cpp cli/common.cpp cli/file_commands.cpp cli/main.cpp
-  cli/perplexity_command.cpp cli/quantize_commands.cpp cli/text_commands.cpp)
+  cli/bench_command.cpp cli/bench_matmul_command.cpp cli/common.cpp cli/compare_command.cpp
+  cli/file_commands.cpp cli/imatrix_command.cpp cli/main.cpp cli/perplexity_command.cpp
+  cli/quantize_commands.cpp cli/quantize_inputs.cpp cli/quantize_report.cpp cli/text_commands.cpp)
 target_link_libraries(tileq_command PRIVATE tileq_tools CLI11::CLI11)
 target_compile_definitions(tileq_command PRIVATE TILEQ_VERSION="${PROJECT_VERSION}")
 set_target_properties(tileq_command PROPERTIES OUTPUT_NAME tileq)

@@ -18,6 +18,10 @@ struct ActivationSpec {
   int sum_weights = 0;    // How many share a minimum, if there are any.
   bool biased = false;    // Sums start from kSumBias.
 
+  // The place in ActivationSpan::sums of the minimum that activation j meets.
+  int sum_index(int j) const {
+    return sum_weights < kUnitWeights ? j / 16 : (j & -sum_weights) / kUnitWeights;
+  }
   bool operator==(const ActivationSpec&) const = default;
 };
 
@@ -34,8 +38,8 @@ struct alignas(64) ActivationSpan {
   // What each chain's sum starts from, to cancel the weights' offset: -offset * (sum of its
   // values). Where sums are split, it is two 16-bit halves, like them.
   std::array<int32_t, kSpanWeights / 8> starts;
-  // Scaled, at the first unit of each minimum, and otherwise 0.
-  std::array<float, kSpanUnits> sums;
+  // Scaled, at the first group of each minimum, and otherwise 0.
+  std::array<float, kMaxSpanGroups> sums;
 };
 
 // AVX2 sums a chain in two 16-bit halves, each of which takes half of its products. Narrow levels

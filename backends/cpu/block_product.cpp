@@ -14,7 +14,7 @@ void multiply_direct(const BlockProduct& p, const Block& block, float* sums) {
                                 sums + token * kBlockRows);
   };
   // Equal runs, since the kernel is slowest for the fewest tokens.
-  const int64_t run = ceil_div(p.tokens, ceil_div(p.tokens, p.kernels.direct_tokens));
+  const int64_t run = even_share(p.tokens, p.kernels.direct_tokens);
   for (int64_t t = 0; t < p.tokens; t += run) {
     multiply(0, block.columns, p.quantized.spans(p.first_token + t), t,
              std::min(run, p.tokens - t));
@@ -30,15 +30,16 @@ void multiply_direct(const BlockProduct& p, const Block& block, float* sums) {
 void multiply_tile(const Kernels& kernels, const TileProduct& product) {
   kernels.multiply_tile(product);
   if (product.spec.sum_weights == 0) return;
-  kernels.floats.multiply_f32({.w = product.tile.negated_minimums[0],
-                               .w_stride = kBlockRows,
-                               .x = product.x->sums.data(),
-                               .x_stride = sizeof(ActivationSpan) / sizeof(float),
-                               .out = product.sums,
-                               .out_stride = kBlockRows,
-                               .tokens = product.tokens,
-                               .width = kBlockRows,
-                               .depth = product.count / kUnitWeights});
+  kernels.floats.multiply_f32(
+      {.w = product.tile.negated_minimums[0],
+       .w_stride = kBlockRows,
+       .x = product.x->sums.data(),
+       .x_stride = sizeof(ActivationSpan) / sizeof(float),
+       .out = product.sums,
+       .out_stride = kBlockRows,
+       .tokens = product.tokens,
+       .width = kBlockRows,
+       .depth = product.count / std::min(product.spec.sum_weights, kUnitWeights)});
 }
 
 // All the blocks take a span of activations while it is in the second-level cache.

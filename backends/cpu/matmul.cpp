@@ -27,7 +27,7 @@ class Grid {
         end_block_(end_block),
         group_(group),
         tokens_(tokens),
-        run_(ceil_div(tokens, ceil_div(tokens, run))) {}
+        run_(even_share(tokens, run)) {}
 
   int64_t size() const { return groups() * ceil_div(tokens_, run_); }
   Piece operator[](int64_t index) const {

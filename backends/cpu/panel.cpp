@@ -47,10 +47,18 @@ void pack_plane(int bits, const Arguments&... arguments) {
 using GroupBytes = std::array<uint8_t, kMaxSpanGroups>;
 
 // `to` is one row's place in the first group.
-void spread(GroupBytes bytes, int groups, uint8_t* to) {
-  for (int64_t half = 0; half < groups; half += kSpanUnits) {
+void spread(GroupBytes bytes, const PanelLayout& layout, uint8_t* to) {
+  for (size_t u = 0; layout.has_nibble_scales && u < kSpanUnits; ++u) {
+    bytes[u] = static_cast<uint8_t>(bytes[2 * u] | bytes[2 * u + 1] << 4);
+  }
+  for (int64_t half = 0; half < layout.scale_bytes(); half += kSpanUnits) {
     for (int64_t g = half; g < half + kSpanUnits; ++g) to[g * kPanelRows] = bytes[g];
   }
+}
+
+uint8_t group_field(const PanelLayout& layout, const uint8_t* from, int64_t group) {
+  if (!layout.has_nibble_scales) return from[group * kPanelRows];
+  return from[group / 2 * kPanelRows] >> (group % 2 * 4) & 15;
 }
 
 void pack_integer_scales(const Levels& levels, std::span<const Terms> rows, uint8_t* panel) {
@@ -65,12 +73,13 @@ void pack_integer_scales(const Levels& levels, std::span<const Terms> rows, uint
       values[g] = static_cast<uint8_t>(scales.value(terms.scale_codes[g]));
       shifts[g] |= terms.shifted[g] << row;
     }
-    spread(values, groups, panel + layout.scales_at() + row);
+    spread(layout.has_nibble_scales ? terms.scale_codes : values, layout,
+           panel + layout.scales_at() + row);
     if (layout.scale_kind == ScaleKind::kHalfPerSpan)
       store_as(panel + 2 * row, to_half(terms.scale));
     if (!layout.has_minimums) continue;
     store_as(panel + layout.minimum_scale_at() + 2 * row, to_half(terms.minimum_scale));
-    spread(terms.minimums, groups, panel + layout.minimums_at() + row);
+    spread(terms.minimums, layout, panel + layout.minimums_at() + row);
   }
   if (layout.has_shifts) std::memcpy(panel + layout.shifts_at(), shifts.data(), size_t{2} * groups);
 }
@@ -81,8 +90,12 @@ void pack_float_scales(const Levels& levels, const Terms& terms, int64_t row, in
   const Runs& runs = levels.runs;
   if (!coding.is_grouped()) {
     const int64_t stride = levels.layout.unit_bytes();
-    for (int u = 0; u < units; ++u)
-      store_as(panel + u * stride + 2 * row, to_half(terms.float_scales[u]));
+    for (int u = 0; u < units; ++u) {
+      uint8_t* scale = panel + u * stride + 2 * row;
+      store_as(scale, to_half(terms.float_scales[u]));
+      if (coding.has_half_minimums)
+        store_as(scale + kHalvesBytes, to_half(terms.float_minimums[u]));
+    }
     return;
   }
   for (int u = 0; u < units; u += 1 << runs.unit_bits) {
@@ -156,19 +169,22 @@ Terms unpack_span(const Block& block, int row, int64_t first) {
     terms.scale = load_as<float>(block.bytes + int64_t{4} * row);
   }
   if (layout.scale_kind == ScaleKind::kHalfPerSpan) terms.scale = half_of(panel);
-  if (layout.has_minimums) terms.minimum_scale = half_of(panel + layout.minimum_scale_at());
+  if (layout.has_integer_minimums())
+    terms.minimum_scale = half_of(panel + layout.minimum_scale_at());
   for (int64_t g = 0; layout.has_integer_scales() && g < layout.groups(); ++g) {
     if (layout.has_shifts) {
       terms.shifted[g] = (panel[layout.shifts_at() + 2 * g + lane / 8] >> (lane % 8)) & 1;
     }
-    const auto scale = load_as<int8_t>(panel + layout.scales_at() + g * kPanelRows + lane);
-    terms.scale_codes[g] = static_cast<uint8_t>(coding.scales.code(scale));
+    const uint8_t scale = group_field(layout, panel + layout.scales_at() + lane, g);
+    terms.scale_codes[g] =
+        layout.has_nibble_scales ? scale : coding.scales.code(static_cast<int8_t>(scale));
     if (layout.has_minimums)
-      terms.minimums[g] = panel[layout.minimums_at() + g * kPanelRows + lane];
+      terms.minimums[g] = group_field(layout, panel + layout.minimums_at() + lane, g);
   }
   for (int64_t u = 0; u < units; ++u) {
     const uint8_t* unit = panel + runs.bytes + layout.units_at() + u * layout.unit_bytes();
     if (layout.scale_kind == ScaleKind::kHalfPerGroup) terms.float_scales[u] = half_of(unit);
+    if (coding.has_half_minimums) terms.float_minimums[u] = half_of(unit + kHalvesBytes);
     if (layout.has_runs()) {
       const uint8_t* run = panel + runs.at(static_cast<int>(u));
       terms.float_scales[u] =

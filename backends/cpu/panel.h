@@ -7,9 +7,10 @@
 //   panel:  [fp16 scale x 16] [fp16 minimum scale x 16] [16 shift bits x groups]
 //           [int8 scale x 16 x groups] [minimum x 16 x groups]  [run ...]  unit x 8
 //   run:    float scale x 16  [zero point x 16]
-//   unit:   [fp16 scale x 16]  low plane  [high plane]
+//   unit:   [fp16 scale x 16] [fp16 minimum x 16]  low plane  [high plane]
 //
-// Bracketed parts exist where the coding has them. A unit is 32 weights of each row, in 8 steps of
+// Bracketed parts exist where the coding has them. Integer scales and minimums of four bits are
+// kept as codes, a unit's two in one byte. A unit is 32 weights of each row, in 8 steps of
 // 4. A plane is vectors of 64 bytes, in which byte 4 r + j serves weight j of a step of row r. One
 // byte holds the fields of consecutive steps, from the lowest bits up. With a 4-bit plane:
 //
@@ -31,7 +32,7 @@ inline constexpr int kBlockStrips = 4;
 inline constexpr int kBlockRows = kBlockStrips * kPanelRows;
 inline constexpr int kStepWeights = 4;
 inline constexpr int kUnitSteps = kUnitWeights / kStepWeights;
-inline constexpr int kSpanUnits = kSpanWeights / kUnitWeights;
+inline constexpr int kHalvesBytes = 2 * kPanelRows;
 inline constexpr int kVectorBytes = kPanelRows * kStepWeights;
 
 // What kernels are compiled for: the shape of a coding, without its table or its runs of scales.
@@ -44,11 +45,16 @@ struct PanelLayout {
   bool has_table = false;
   bool has_shifts = false;
   bool has_minimums = false;
+  bool has_nibble_scales = false;
   bool folds_exactly = false;  // Every level times every group scale is within -127 to 128.
 
+  // Rounded up, so that similar tables share their kernels.
+  static constexpr int table_bound(const Coding& coding) {
+    return (1 << std::bit_width(static_cast<unsigned>(coding.largest_level()))) - 1;
+  }
   static constexpr PanelLayout of(const Coding& coding) {
     const bool tabled = !coding.table.empty();
-    const int largest = tabled                ? std::max(127, coding.largest_level())
+    const int largest = tabled                ? table_bound(coding)
                         : coding.is_grouped() ? std::min(coding.last_code(), 128)
                                               : coding.largest_level();
     const auto [least, most] =
@@ -61,7 +67,8 @@ struct PanelLayout {
             .scale_kind = coding.scale_kind,
             .has_table = tabled,
             .has_shifts = coding.shift != 0,
-            .has_minimums = coding.largest_minimum > 0,
+            .has_minimums = coding.has_minimums(),
+            .has_nibble_scales = coding.has_nibble_scales(),
             .folds_exactly = coding.has_integer_scales() && !tabled && coding.shift == 0 &&
                              least >= -127 && most <= 128};
   }
@@ -73,27 +80,29 @@ struct PanelLayout {
   // A tile takes these unrounded, a piece to a run.
   constexpr bool has_uniform_runs() const { return has_runs() && !has_table; }
   constexpr int groups() const { return kSpanWeights / group_weights; }
+  constexpr bool has_integer_minimums() const { return has_minimums && has_integer_scales(); }
+  constexpr int scale_bytes() const { return has_nibble_scales ? groups() / 2 : groups(); }
   constexpr int low_bits() const {
     return static_cast<int>(std::bit_floor(static_cast<unsigned>(code_bits)));
   }
   constexpr int high_bits() const { return code_bits - low_bits(); }
 
   constexpr int minimum_scale_at() const {
-    return scale_kind == ScaleKind::kHalfPerSpan ? 2 * kPanelRows : 0;
+    return scale_kind == ScaleKind::kHalfPerSpan ? kHalvesBytes : 0;
   }
   constexpr int shifts_at() const {
-    return minimum_scale_at() + (has_minimums ? 2 * kPanelRows : 0);
+    return minimum_scale_at() + (has_integer_minimums() ? kHalvesBytes : 0);
   }
   constexpr int scales_at() const { return shifts_at() + (has_shifts ? 2 * groups() : 0); }
   constexpr int minimums_at() const {
-    return scales_at() + (has_integer_scales() ? kPanelRows * groups() : 0);
+    return scales_at() + (has_integer_scales() ? kPanelRows * scale_bytes() : 0);
   }
   constexpr int units_at() const {
-    return minimums_at() + (has_minimums ? kPanelRows * groups() : 0);
+    return minimums_at() + (has_integer_minimums() ? kPanelRows * scale_bytes() : 0);
   }
 
   constexpr int low_plane_at() const {
-    return scale_kind == ScaleKind::kHalfPerGroup ? 2 * kPanelRows : 0;
+    return scale_kind == ScaleKind::kHalfPerGroup ? (has_minimums ? 2 : 1) * kHalvesBytes : 0;
   }
   constexpr int high_plane_at() const { return low_plane_at() + low_bits() * kVectorBytes; }
   constexpr int unit_bytes() const { return low_plane_at() + code_bits * kVectorBytes; }
@@ -115,7 +124,9 @@ struct PanelLayout {
            first / kSpanWeights * panel_bytes(kSpanUnits, runs_bytes);
   }
   // Whether level + offset can be 128 or more.
-  constexpr bool has_wide_values() const { return has_table || code_bits == 8; }
+  constexpr bool has_wide_values() const {
+    return (has_table && largest_level > 63) || code_bits == 8;
+  }
 };
 
 // Where a grouped format's scales lie in a panel. Other formats have no runs.
@@ -136,7 +147,7 @@ struct Runs {
 struct Levels {
   Levels(const Coding& source, Isa isa);
   static int offset_of(const Coding& source) {
-    if (!source.table.empty()) return 128;
+    if (!source.table.empty()) return PanelLayout::table_bound(source) + 1;
     // So that a tile can add offset - zero point to a code, and stay positive.
     return source.has_zeros ? std::min(source.last_code(), 128) : source.zero_code;
   }

@@ -28,12 +28,11 @@ Plan choose_plan(const Format& format, Isa isa, Precision precision, int64_t tok
   const bool biased = !split_sums && isa != Isa::kScalar;
   const int flip = isa == Isa::kNeon ? 128 : 0;  // See Unpacker::kFlip.
   const int offset = Levels::offset_of(format.coding) - (layout.has_wide_values() ? flip : 0);
+  const int minimum_weights = layout.has_minimums ? layout.group_weights : 0;
   if (wanted == Method::kDirect || !can_fold(layout, split_sums)) {
     const int chain = direct_chain_weights(layout, split_sums);
     const bool guarded = split_sums && needs_guard(layout, chain);
-    const int sum_weights = format.coding.has_zeros ? format.coding.scale_weights
-                            : layout.has_minimums   ? kUnitWeights
-                                                    : 0;
+    const int sum_weights = format.coding.has_zeros ? format.coding.scale_weights : minimum_weights;
     const bool tiled = isa != Isa::kScalar && can_copy(layout, split_sums) && tokens > kFewTokens;
     return {Method::kDirect,
             {kUnitWeights, chain, offset, guarded, sum_weights, tiled && biased},
@@ -45,6 +44,7 @@ Plan choose_plan(const Format& format, Isa isa, Precision precision, int64_t tok
   } else if (split_sums) {
     spec = {kSplitTileScaleWeights, kSplitTileChain, offset, needs_guard(layout, kSplitTileChain)};
   }
+  spec.sum_weights = minimum_weights;
   spec.biased = biased;
   return {Method::kFolded, spec, true};
 }

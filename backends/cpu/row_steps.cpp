@@ -119,4 +119,12 @@ Step make_step(const op::Gather& gather, const Node& node, Builder& builder) {
                       });
 }
 
+Step make_step(const op::Watch& watch, const Node& node, Builder& builder) {
+  return [watch, width = builder.graph.width(node.inputs[0])](const Pass& pass) {
+    pass.thread.worker.share(1, [&](int64_t /*item*/) {
+      watch.see({pass.in[0], static_cast<size_t>(pass.rows * width)});
+    });
+  };
+}
+
 }  // namespace tileq::cpu

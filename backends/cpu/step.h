@@ -76,6 +76,7 @@ Step make_step(const op::Attention& attention, const Node& node, Builder& builde
 Step make_step(const op::Columns& columns, const Node& node, Builder& builder);
 Step make_step(const op::OutputRows& output_rows, const Node& node, Builder& builder);
 Step make_step(const op::Gather& gather, const Node& node, Builder& builder);
+Step make_step(const op::Watch& watch, const Node& node, Builder& builder);
 
 inline Step make_step(const op::Matmul& matmul, const Node& node, Builder& builder) {
   return make_step(FusedMatmul{{matmul}}, node, builder);

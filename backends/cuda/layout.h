@@ -43,22 +43,25 @@ struct Layout {
   bool folds = false;
   int scale_units = 1;  // How many units share a scale.
   bool has_zeros = false;
+  bool has_nibble_scales = false;  // They and their minimums are then kept as codes...
+  int first_scale = 0;             // ...which count from this.
 
   static constexpr Layout of(const Format& format) {
     if (!format.is_coded()) return {format.element};
     const Coding& coding = format.coding;
     if (coding.is_grouped()) return of_grouped(coding);
     const bool tabled = !coding.table.empty();
-    return {format.element,
-            coding.code_bits,
-            coding.group_weights,
-            tabled ? 128 : coding.zero_code,
-            coding.largest_level(),
-            coding.shift,
-            coding.scale_kind,
-            tabled,
-            coding.largest_minimum > 0,
-            folds_by_default(coding) && coding.largest_minimum == 0};
+    return {.code_bits = coding.code_bits,
+            .group_weights = coding.group_weights,
+            .offset = tabled ? 128 : coding.zero_code,
+            .largest_level = coding.largest_level(),
+            .shift = coding.shift,
+            .scale_kind = coding.scale_kind,
+            .has_table = tabled,
+            .has_minimums = coding.has_minimums(),
+            .folds = folds_by_default(coding) && !coding.has_minimums(),
+            .has_nibble_scales = coding.has_nibble_scales(),
+            .first_scale = coding.has_nibble_scales() ? coding.scales.first : 0};
   }
   // To keep the kernels few, scales are always fp32, uniform codes always have zero points, and
   // only the common runs of scales are told apart. A narrow code's zero point is a shift of offset
@@ -113,20 +116,20 @@ struct Layout {
   constexpr bool has_integer_scales() const { return tileq::has_integer_scales(scale_kind); }
   constexpr bool is_grouped() const { return scale_kind == ScaleKind::kFloatPerGroup; }
   constexpr bool has_shift_bits() const { return shift != 0 && !has_zeros; }
-  constexpr bool has_minimum_scales() const { return has_minimums && !has_zeros; }
+  constexpr bool has_minimum_scales() const { return has_minimums && has_integer_scales(); }
   constexpr int unit_groups() const { return kUnitColumns / group_weights; }
   constexpr int group_slot(int row, int unit, int group) const {
     return ((row % 8 * kTileUnits + unit) / scale_units * 2 + row / 8) * unit_groups() + group;
   }
   constexpr int groups() const { return kTileRows * kTileUnits * unit_groups() / scale_units; }
-  constexpr int group_scale_bytes() const {
-    return has_integer_scales() ? 1 : is_grouped() ? 4 : 2;
+  constexpr int scale_bits() const {
+    if (has_integer_scales()) return has_nibble_scales ? 4 : 8;
+    return is_grouped() ? 32 : 16;
   }
+  constexpr int minimum_bits() const { return has_zeros ? 8 : has_minimums ? scale_bits() : 0; }
   constexpr int group_scales_at() const { return plane_bytes(code_bits); }
-  constexpr int minimums_at() const { return group_scales_at() + groups() * group_scale_bytes(); }
-  constexpr int scales_at() const {
-    return minimums_at() + (has_minimums || has_zeros ? groups() : 0);
-  }
+  constexpr int minimums_at() const { return group_scales_at() + groups() * scale_bits() / 8; }
+  constexpr int scales_at() const { return minimums_at() + groups() * minimum_bits() / 8; }
   constexpr int minimum_scales_at() const {
     return scales_at() + (scale_kind == ScaleKind::kHalfPerSpan ? 2 * kTileRows : 0);
   }

@@ -1,5 +1,6 @@
 #include "backends/cuda/matrix.h"
 
+#include <bit>
 #include <cmath>
 #include <mutex>
 
@@ -33,6 +34,25 @@ void pack_plane(const Layout& layout, const uint8_t* codes, int code_bit, int bi
   for (int i = 0; i < bits; ++i) store_as(to + 4 * i, words[i]);
 }
 
+// A group's scale, and its minimum or zero point, as a tile holds them.
+std::pair<uint32_t, uint32_t> group_fields(const Layout& layout, const Coding& coding,
+                                           const Terms& terms, int g) {
+  if (layout.has_nibble_scales) return {terms.scale_codes[g], terms.minimums[g]};
+  if (layout.has_integer_scales()) {
+    return {static_cast<uint8_t>(coding.scales.value(terms.scale_codes[g])), terms.minimums[g]};
+  }
+  if (layout.is_grouped()) {
+    return {std::bit_cast<uint32_t>(terms.float_scales[g] / coding.table_unit), terms.zeros[g]};
+  }
+  return {to_half(terms.float_scales[g]).bits, to_half(terms.float_minimums[g]).bits};
+}
+
+void set_field(uint8_t* fields, int slot, int bits, uint32_t value) {
+  for (int bit = 0; bit < bits; bit += 8) {
+    fields[(slot * bits + bit) / 8] |= static_cast<uint8_t>(value >> bit << (slot * bits % 8));
+  }
+}
+
 // The `count` weights from `first` of a span, into one row of a zeroed tile.
 void pack_terms(const Layout& layout, const Coding& coding, const Terms& terms, int first,
                 int count, int row, uint8_t* tile) {
@@ -53,16 +73,9 @@ void pack_terms(const Layout& layout, const Coding& coding, const Terms& terms, 
     }
     for (int group = 0; group < groups; ++group, ++g) {
       const int slot = layout.group_slot(row, unit, group);
-      uint8_t* scale = tile + layout.group_scales_at() + slot * layout.group_scale_bytes();
-      if (layout.has_integer_scales()) {
-        *scale = static_cast<uint8_t>(coding.scales.value(terms.scale_codes[g]));
-      } else if (layout.is_grouped()) {
-        store_as(scale, terms.float_scales[g] / coding.table_unit);
-      } else {
-        store_as(scale, to_half(terms.float_scales[g]));
-      }
-      if (layout.has_minimum_scales()) tile[layout.minimums_at() + slot] = terms.minimums[g];
-      if (layout.has_zeros) tile[layout.minimums_at() + slot] = terms.zeros[g];
+      const auto [scale, minimum] = group_fields(layout, coding, terms, g);
+      set_field(tile + layout.group_scales_at(), slot, layout.scale_bits(), scale);
+      set_field(tile + layout.minimums_at(), slot, layout.minimum_bits(), minimum);
       if (layout.has_shift_bits()) {
         tile[layout.shifts_at() + paired] |= terms.shifted[g] << (unit * groups + group);
       }

@@ -31,7 +31,13 @@ class CudaProgram final : public Program {
     memory_ = builder.load(threads);
     host_state_.resize(1 + limits.batch);
     results_ = device_->allocate_on_host(node_bytes(graph.nodes().back(), limits));
-    replay_token_ = device_->record([&] { launch_all(1, 1); });
+    // A recording cannot stop for the host.
+    const auto watches = [](const Node& node) {
+      return std::holds_alternative<op::Watch>(node.op);
+    };
+    if (std::ranges::none_of(graph.nodes(), watches)) {
+      replay_token_ = device_->record([&] { launch_all(1, 1); });
+    }
   }
 
   std::span<const float> run(const Batch& batch) override {
@@ -46,7 +52,7 @@ class CudaProgram final : public Program {
 
     const Stage& last = stages_.back();
     const int64_t rows = last.outputs_only ? batch.outputs : batch.count;
-    const bool replays = batch.count == 1 && rows == 1;
+    const bool replays = replay_token_ && batch.count == 1 && rows == 1;
     std::swap(launch_counts_, device_->launch_counts());
     if (replays) {
       replay_token_();

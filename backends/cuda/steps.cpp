@@ -159,6 +159,15 @@ Step step_for(const op::Attention& attention, const Node& node, Builder& builder
       };
 }
 
+Step step_for(const op::Watch& watch, const Node& node, Builder& builder) {
+  return [watch, width = builder.width(node.inputs[0])](const Pass& pass) {
+    std::vector<float> rows(pass.rows * width);
+    pass.device.download(rows.data(), pass.in[0], 4 * std::ssize(rows));
+    pass.device.finish();
+    watch.see(rows);
+  };
+}
+
 }  // namespace
 
 Step make_step(const Node& node, Builder& builder) {

@@ -33,8 +33,9 @@ struct Avx2 {
   static void store(Half* to, Floats value) {
     store_as(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
   }
-  static Floats gather(const float* table, Ints index) {
-    return _mm256_i32gather_ps(table, raw(index), 4);
+  static Ints gather_bytes(const int8_t* table, Ints index) {
+    return ints(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), raw(index), 1)) << 24 >>
+           24;
   }
 
   static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }

@@ -36,8 +36,19 @@ struct Avx512 {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
                         _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
   }
-  static Floats gather(const float* table, Ints index) {
-    return _mm512_i32gather_ps(raw(index), table, 4);
+  // Permutes find each lane's word, in a fraction of a gather's time.
+  static Ints gather_bytes(const int8_t* table, Ints index) {
+    const __m512i word = raw(index >> 2);
+    const auto quarter = [&](int first) {
+      return _mm512_permutex2var_epi32(raw(load_ints(table + first)), word,
+                                       raw(load_ints(table + first + 64)));
+    };
+    const __mmask16 odd = _mm512_test_epi32_mask(raw(index), raw(splat(128)));
+    const __m512i found =
+        _mm512_mask_blend_epi32(_mm512_test_epi32_mask(raw(index), raw(splat(256))),
+                                _mm512_mask_blend_epi32(odd, quarter(0), quarter(128)),
+                                _mm512_mask_blend_epi32(odd, quarter(256), quarter(384)));
+    return ints(_mm512_rolv_epi32(found, raw(~index << 3))) >> 24;
   }
 
   static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

@@ -23,7 +23,8 @@ struct Scalar {
   }
   static void store(float* to, Floats value) { *to = value; }
   static void store(Half* to, Floats value) { *to = to_half(value); }
-  static Floats gather(const float* table, Ints index) { return table[index]; }
+  // From 512 signed bytes, with three more after them that may be read.
+  static Ints gather_bytes(const int8_t* table, Ints index) { return table[index]; }
 
   // Fused on the wider sets, but not here: baseline x86 has no such instruction.
   static Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <limits>
 
+#include "base/half.h"
+
 namespace tileq::search {
 namespace {
 
@@ -48,6 +50,17 @@ void keep_better(const IntegerFit& trial, IntegerFit& best) {
 
 }  // namespace
 
+// Subnormal halves are coarse. Rounding one down would clip the weights, so it is rounded up. But a
+// table has no level at zero, so weights far below its finest spacing are closer to a zero scale.
+float Settings::storable(float scale) const {
+  if (coding.scale_kind == ScaleKind::kFloatPerRow) return scale;
+  const float size = std::min(std::fabs(scale), kMaxHalf);
+  if (size < 0x1p-27F && !coding.table.empty() && !coding.has_integer_scales()) return 0;
+  const float stored =
+      size < 0x1p-14F ? std::ceil(size * 0x1p24F) * 0x1p-24F : to_float(to_half(size));
+  return std::copysign(stored, scale);
+}
+
 void Groups::load(const Settings& settings, std::span<const float> x, std::span<const float> w) {
   settings_ = &settings;
   const int size = settings.coding.group_weights;
@@ -83,7 +96,7 @@ Moments Groups::measure(const Lanes& scale, const Lanes& minimum, float shift) c
     bias[i] = minimum[i] * inverse[i] - shift;
   }
   const auto columns = std::span(columns_).first(settings_->coding.group_weights);
-  Moments moments = settings_->measure(columns, settings_->rounding, inverse, bias);
+  Moments moments = settings_->kernels.measure(columns, settings_->rounding, inverse, bias);
   if (shift == 0) return moments;
 #pragma omp simd
   for (int i = 0; i < kGroupLanes; ++i) {
@@ -95,7 +108,7 @@ Moments Groups::measure(const Lanes& scale, const Lanes& minimum, float shift) c
 }
 
 void Groups::fit_freely() {
-  if (settings_->coding.largest_minimum > 0) {
+  if (settings_->coding.has_minimums()) {
     free_ = {fit_scale_and_minimum(), FreeFit{}};
   } else {
     free_ = {fit_scale(settings_->rounding.lowest), fit_scale(settings_->rounding.highest)};
@@ -159,8 +172,8 @@ FreeFit Groups::fit_scale_and_minimum() const {
   return best;
 }
 
-void Groups::try_integers(const Lanes& unit, const Lanes& minimum_unit, IntegerFit trial,
-                          IntegerFit& best) const {
+void Groups::try_integers(const Lanes& unit, const Lanes& minimum_unit, const GroupPulls* pulls,
+                          IntegerFit trial, IntegerFit& best) const {
   const Coding& coding = settings_->coding;
   Lanes integer;
   Lanes scale;
@@ -176,8 +189,13 @@ void Groups::try_integers(const Lanes& unit, const Lanes& minimum_unit, IntegerF
     minimum[i] = minimum_unit[i] * trial.minimum[i];
   }
   for (int shifted = 0; shifted <= (coding.shift == 0 ? 0 : 1); ++shifted) {
-    const Moments moments = measure(scale, minimum, static_cast<float>(shifted * coding.shift));
     trial.shifted.fill(static_cast<float>(shifted));
+    if (pulls != nullptr) {
+      trial.error = round_in_turn(*pulls, scale, minimum, trial.shifted).cost;
+      keep_better(trial, best);
+      continue;
+    }
+    const Moments moments = measure(scale, minimum, static_cast<float>(shifted * coding.shift));
 #pragma omp simd
     for (int i = 0; i < kGroupLanes; ++i) {
       trial.square[i] = integer[i] * integer[i] * moments.qq[i];
@@ -189,14 +207,14 @@ void Groups::try_integers(const Lanes& unit, const Lanes& minimum_unit, IntegerF
   }
 }
 
-IntegerFit Groups::fit_integers(const Lanes& unit, const Lanes& minimum_unit) const {
+IntegerFit Groups::fit_integers(const Lanes& unit, const Lanes& minimum_unit,
+                                const GroupPulls* pulls) const {
   const Coding& coding = settings_->coding;
-  const bool has_minimums = coding.largest_minimum > 0;
-  const int reach = settings_->integer_reach;
-  const int minimum_reach = has_minimums ? 1 : 0;
+  const int reach = pulls == nullptr ? settings_->integer_reach : settings_->feedback_reach;
+  const int minimum_reach = coding.has_minimums() ? 1 : 0;
   IntegerFit best;
   best.error.fill(std::numeric_limits<float>::infinity());
-  for (const FreeFit& free : std::span(free_).first(has_minimums ? 1 : 2)) {
+  for (const FreeFit& free : free_fits()) {
     IntegerFit centre;
     for (int i = 0; i < kGroupLanes; ++i) {
       const float code = (ratio(free.scale[i], unit[i]) - static_cast<float>(coding.scales.first)) /
@@ -212,11 +230,46 @@ IntegerFit Groups::fit_integers(const Lanes& unit, const Lanes& minimum_unit) co
           trial.scale_code[i] += static_cast<float>(k);
           trial.minimum[i] += static_cast<float>(m);
         }
-        try_integers(unit, minimum_unit, trial, best);
+        try_integers(unit, minimum_unit, pulls, trial, best);
       }
     }
   }
   return best;
+}
+
+FreeFit Groups::fit_halves(const GroupPulls& pulls) const {
+  const Coding& coding = settings_->coding;
+  // Each step moves the outermost levels by a sixth of the usual gap.
+  const float step = 1 / (kCandidatesPerLevel * static_cast<float>(coding.last_code()));
+  const int reach = 2 * settings_->feedback_reach;
+  FreeFit best;
+  best.error.fill(std::numeric_limits<float>::infinity());
+  for (const FreeFit& free : free_fits()) {
+    for (int k = -reach; k <= reach; ++k) {
+      const float factor = 1 + static_cast<float>(k) * step;
+      FreeFit trial;
+      for (int i = 0; i < kGroupLanes; ++i) {
+        trial.scale[i] = settings_->storable(free.scale[i] * factor);
+        if (coding.has_minimums()) trial.minimum[i] = settings_->storable(free.minimum[i] * factor);
+      }
+      trial.error = round_in_turn(pulls, trial.scale, trial.minimum, {}).cost;
+      keep_better(trial, best);
+    }
+  }
+  return best;
+}
+
+Rounded Groups::round_in_turn(const GroupPulls& pulls, const Lanes& scale, const Lanes& minimum,
+                              const Lanes& shifted) const {
+  const Coding& coding = settings_->coding;
+  Lanes offset;
+  for (int i = 0; i < kGroupLanes; ++i) {
+    offset[i] = scale[i] * shifted[i] * static_cast<float>(coding.shift) - minimum[i];
+  }
+  Rounded rounded;
+  settings_->kernels.round_in_turn(std::span(columns_).first(coding.group_weights),
+                                   settings_->rounding, pulls, scale, offset, rounded);
+  return rounded;
 }
 
 }  // namespace tileq::search

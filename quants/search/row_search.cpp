@@ -4,7 +4,6 @@
 #include <limits>
 
 #include "base/arithmetic.h"
-#include "base/half.h"
 
 namespace tileq::search {
 
@@ -63,24 +62,13 @@ void RowSearch::load(std::span<const float> row) {
   }
 }
 
-// Subnormal halves are coarse. Rounding one down would clip the weights, so it is rounded up.
-float RowSearch::storable(float scale) const {
-  if (coding_.scale_kind == ScaleKind::kFloatPerRow) return scale;
-  const float size = std::min(std::fabs(scale), kMaxHalf);
-  const float stored =
-      size < 0x1p-14F ? std::ceil(size * 0x1p24F) * 0x1p-24F : to_float(to_half(size));
-  return std::copysign(stored, scale);
-}
-
 void RowSearch::choose_float_scales() {
-  // A table has no level at zero, so weights far below its finest spacing are closer to a zero
-  // scale.
-  const float least_scale = coding_.table.empty() ? 0 : 0x1p-27F;
   for (int64_t g = 0; g < row_groups_; ++g) {
     const auto lane = static_cast<int>(g % kGroupLanes);
-    const float scale = groups_[g / kGroupLanes].best_free_fit(lane).scale[lane];
-    terms_[g / span_groups_].float_scales[g % span_groups_] =
-        std::fabs(scale) < least_scale ? 0 : storable(scale);
+    const FreeFit& free = groups_[g / kGroupLanes].best_free_fit(lane);
+    Terms& terms = terms_[g / span_groups_];
+    terms.float_scales[g % span_groups_] = settings_.storable(free.scale[lane]);
+    terms.float_minimums[g % span_groups_] = settings_.storable(free.minimum[lane]);
   }
 }
 
@@ -97,9 +85,9 @@ void RowSearch::try_units(float factor) {
       if (std::fabs(free.scale[lane]) > std::fabs(scale)) scale = free.scale[lane];
       minimum = std::max(minimum, free.minimum[lane]);
     }
-    const float unit = storable(factor * scale / static_cast<float>(end_integer));
+    const float unit = settings_.storable(factor * scale / static_cast<float>(end_integer));
     const float minimum_unit =
-        storable(minimum / static_cast<float>(std::max(coding_.largest_minimum, 1)));
+        settings_.storable(minimum / static_cast<float>(std::max(coding_.largest_minimum, 1)));
     for (int64_t g = first; g < first + unit_groups_; ++g) {
       units_[g / kGroupLanes][g % kGroupLanes] = unit;
       minimum_units_[g / kGroupLanes][g % kGroupLanes] = minimum_unit;
@@ -125,7 +113,7 @@ void RowSearch::keep_if_better(int64_t first_group, int64_t end_group) {
     error += fit.error[g % kGroupLanes];
   }
   float unit = units_[first_group / kGroupLanes][first_group % kGroupLanes];
-  const float refitted = square > 0 ? storable(static_cast<float>(cross / square)) : unit;
+  const float refitted = square > 0 ? settings_.storable(static_cast<float>(cross / square)) : unit;
   const double change =
       (double{refitted} - unit) * ((double{refitted} + unit) * square - 2 * cross);
   if (change < 0) {
@@ -137,14 +125,11 @@ void RowSearch::keep_if_better(int64_t first_group, int64_t end_group) {
   best_error = error;
 
   for (int64_t g = first_group; g < end_group; ++g) {
-    const IntegerFit& fit = fits_[g / kGroupLanes];
-    const int64_t lane = g % kGroupLanes;
+    const auto lane = static_cast<int>(g % kGroupLanes);
     Terms& terms = terms_[g / span_groups_];
     terms.scale = unit;
     terms.minimum_scale = minimum_units_[g / kGroupLanes][lane];
-    terms.scale_codes[g % span_groups_] = static_cast<uint8_t>(fit.scale_code[lane]);
-    terms.minimums[g % span_groups_] = static_cast<uint8_t>(fit.minimum[lane]);
-    terms.shifted[g % span_groups_] = static_cast<uint8_t>(fit.shifted[lane]);
+    fits_[g / kGroupLanes].store(lane, static_cast<int>(g % span_groups_), terms);
   }
 }
 
@@ -155,7 +140,7 @@ void RowSearch::choose_codes(std::span<const float> row) {
     const auto group = static_cast<int>(g % span_groups_);
     const float scale = terms.scale * coding_.group_scale(terms, group);
     const float inverse = scale == 0 ? 0 : 1 / scale;
-    const float bias = terms.minimum_scale * static_cast<float>(terms.minimums[group]) * inverse -
+    const float bias = coding_.minimum(terms, group) * inverse -
                        static_cast<float>(coding_.shift * terms.shifted[group]);
     for (int j = 0; j < size; ++j) {
       terms.codes[group * size + j] = settings_.rounding.code(row[g * size + j] * inverse + bias);

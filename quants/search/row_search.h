@@ -23,7 +23,6 @@ class RowSearch {
   void try_units(float factor);
   void keep_if_better(int64_t first_group, int64_t end_group);
   void choose_codes(std::span<const float> row);
-  float storable(float scale) const;
 
   const Settings& settings_;
   const Coding& coding_;

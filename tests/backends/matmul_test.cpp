@@ -53,7 +53,7 @@ double reach(const Tensor& matrix, int64_t row, int64_t first, int count) {
                              : coding.largest_level() / coding.table_unit;
     largest =
         std::max<double>(largest, level * std::fabs(terms.scale * coding.group_scale(terms, g)) +
-                                      std::fabs(terms.minimum_scale * terms.minimums[g]));
+                                      std::fabs(coding.minimum(terms, g)));
   }
   return largest;
 }

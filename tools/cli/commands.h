@@ -1,12 +1,14 @@
 // The commands, each with its arguments. They print results to stdout and throw to refuse.
 #pragma once
 
+#include <array>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "base/parallel.h"
 #include "tools/evaluate/sampler.h"
+#include "tools/quantize/mix.h"
 
 namespace tileq::cli {
 
@@ -23,37 +25,79 @@ struct BackendArguments {
   bool no_repack = false;
 };
 
-struct QuantizeArguments {
-  std::string input;
-  std::string output;
-  std::string type = "COPY";
-  std::string output_type;
-  std::string embedding_type;
-  bool pure = false;
-  bool allow_requantize = false;
-  int effort = 1;
-  int threads = default_threads();
-};
-void quantize(const QuantizeArguments& arguments);
-void convert(const QuantizeArguments& arguments);
-void write_speed_model(const QuantizeArguments& arguments);
-
 struct TextFileArguments {
   std::string file;
   bool strip_cr = false;
 };
 
-struct PerplexityArguments : TextFileArguments, BackendArguments {
-  std::string model;
-  std::string base_file;
-  bool divergence = false;
+// A text that is cut into chunks.
+struct ChunkArguments : TextFileArguments {
   bool escapes = true;
   int64_t context = 512;
   int64_t chunks = -1;
+};
+
+// Its text is the one to calibrate on, where a context or a number of chunks of 0 means the
+// default.
+struct QuantizeArguments : ChunkArguments, BackendArguments {
+  std::string input;
+  std::string output;
+  std::string type = "COPY";
+  std::string output_type;
+  std::string embedding_type;
+  std::array<std::string, kRoles> role_types;
+  std::vector<std::string> rules;
+  std::vector<std::string> tensor_types;
+  std::vector<std::string> rule_files;
+  std::vector<std::string> overrides;
+  bool pure = false;
+  bool allow_requantize = false;
+  bool leave_output = false;
+  std::string imatrix;
+  std::vector<std::string> included;
+  std::vector<std::string> excluded;
+  bool hide_imatrix = false;
+  double target_bits = 0;
+  double target_bytes = 0;
+  int effort = 1;
+  bool dry_run = false;
+  bool resume = false;
+};
+void quantize(const QuantizeArguments& arguments);
+void convert(const QuantizeArguments& arguments);
+void write_speed_model(const QuantizeArguments& arguments);
+
+struct ScoringArguments : ChunkArguments, BackendArguments {
+  std::string model;
   int64_t batch = 2048;
   int64_t micro_batch = 512;
 };
+
+struct PerplexityArguments : ScoringArguments {
+  std::string base_file;
+  bool divergence = false;
+};
 void perplexity(const PerplexityArguments& arguments);
+
+struct CompareArguments : ScoringArguments {
+  std::vector<std::string> quants;
+  std::string output = "md";
+  std::string json_file;
+  std::string svg_file;
+};
+void compare(const CompareArguments& arguments);
+
+struct ImatrixArguments : ScoringArguments {
+  std::string output = "imatrix.dat";
+  std::string form;  // Empty to go by the name.
+  std::vector<std::string> earlier;
+  int64_t first_chunk = 0;
+  int64_t save_every = 10;
+  int64_t copy_every = 0;
+  bool process_output = false;
+  bool no_perplexity = false;
+};
+void imatrix(const ImatrixArguments& arguments);
 
 struct BenchArguments : BackendArguments {
   std::vector<std::string> models;

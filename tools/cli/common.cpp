@@ -30,7 +30,7 @@ void handle_stop_signals(void (*handler)(int)) {
   }
 }
 
-std::unique_ptr<Backend> open_backend(const BackendArguments& arguments, int64_t layers) {
+std::unique_ptr<Backend> choose_backend(const BackendArguments& arguments, int64_t layers) {
   const cpu::Options options = cpu_options(arguments);
   const auto device = open_device(arguments);
   const int wanted = arguments.gpu_layers;
@@ -64,6 +64,16 @@ void print_results(const std::string& output, const Table& table,
   }
 }
 
+std::string first_and_more(const std::vector<std::string>& names) {
+  return names.size() > 1 ? fmt::format("{} and {} more", names[0], names.size() - 1) : names[0];
+}
+
+std::string final_estimate(const Mean& loss) {
+  const double value = std::exp(loss.value());
+  return fmt::format("Final estimate: PPL = {:.4f} +/- {:.5f}\n", value,
+                     value * loss.standard_error());
+}
+
 std::string read_text_argument(const TextFileArguments& arguments) {
   std::string text = read_text(arguments.file);
   if (arguments.strip_cr) return replace_all(text, "\r\n", "\n");
@@ -72,6 +82,16 @@ std::string read_text_argument(const TextFileArguments& arguments) {
         "tokens than LF does; --strip-cr removes them",
         arguments.file);
   }
+  return text;
+}
+
+std::string read_chunk_text(const ChunkArguments& arguments) {
+  std::string text = read_text_argument(arguments);
+  if (text.ends_with('\n')) text.pop_back();
+  if (!arguments.escapes) return text;
+  text = expand_escapes(text);
+  concerning(arguments.file + ", with its \\x escapes expanded (see --no-escape)",
+             [&] { check_utf8(text); });
   return text;
 }
 
@@ -93,16 +113,22 @@ ModelData open_and_warn(const std::string& path, Need need) {
   return data;
 }
 
-Model load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits) {
-  const Hyperparameters shape = Hyperparameters::read(data.metadata);
-  const auto backend = open_backend(arguments, shape.layers);
+std::unique_ptr<Backend> open_backend(const BackendArguments& arguments, const ModelData& data) {
+  auto backend = choose_backend(arguments, Hyperparameters::read(data.metadata).layers);
   log("backend: {}", backend->description());
+  return backend;
+}
+
+Model load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits,
+                 const Watcher& watcher) {
+  const Hyperparameters shape = Hyperparameters::read(data.metadata);
+  const auto backend = open_backend(arguments, data);
   if (arguments.no_repack && std::ranges::none_of(data.tensors(), &Tensor::mapped)) {
     log("warning: --no-repack has no effect on a folder; convert it to GGUF first");
   }
   malloc_trim(0);  // Building a tokenizer leaves more behind than a small model can hide.
   const Stopwatch watch;
-  Model model(data, *backend, limits);
+  Model model(build_model_graph(data, limits.context, watcher), *backend, limits);
   const Program::Memory memory = model.memory();
   log("model: {}, loaded in {:.2f} s: weights {}, KV cache {}, buffers {}",
       shape.architecture->name, watch.seconds(), size_text(memory.weights), size_text(memory.cache),

@@ -11,6 +11,7 @@
 #include "tools/cli/commands.h"
 #include "tools/evaluate/statistics.h"
 #include "tools/models/model.h"
+#include "tools/models/model_graph.h"
 #include "tools/text/table.h"
 
 namespace tileq::cli {
@@ -30,6 +31,12 @@ void print(std::string_view text);
 void print_results(const std::string& output, const Table& table,
                    const nlohmann::ordered_json& records);
 
+// Such as "a and 2 more". There must be one.
+std::string first_and_more(const std::vector<std::string>& names);
+
+// The last line of llama-perplexity.
+std::string final_estimate(const Mean& loss);
+
 // Calls `parse`, and counts a refusal as bad usage.
 template <class Parse>
 decltype(auto) as_usage(const Parse& parse) {
@@ -43,16 +50,22 @@ decltype(auto) as_usage(const Parse& parse) {
 // Carriage returns are tokens, here as in other engines, so it warns if there are any.
 std::string read_text_argument(const TextFileArguments& arguments);
 
+// As llama-perplexity reads it: without a last newline, and with escapes expanded.
+std::string read_chunk_text(const ChunkArguments& arguments);
+
 cpu::Options cpu_options(const BackendArguments& arguments);
 // Null for the CPU.
 std::shared_ptr<cuda::Device> open_device(const BackendArguments& arguments);
 ModelData open_and_warn(const std::string& path, Need need);
-// Logs what was chosen.
-Model load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits);
+// These log what was chosen.
+std::unique_ptr<Backend> open_backend(const BackendArguments& arguments, const ModelData& data);
+Model load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits,
+                 const Watcher& watcher = {});
 void log_activity(const Model& model);
 
 struct Interrupted {
   int signal;
+  std::string outcome = "nothing was written";
 };
 
 // While one lives, a signal to stop is held until check(), so that unfinished files are removed.

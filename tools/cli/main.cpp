@@ -5,6 +5,7 @@
 
 #include "quants/encode.h"
 #include "tools/cli/common.h"
+#include "tools/quantize/recipe.h"
 
 namespace tileq::cli {
 namespace {
@@ -23,6 +24,15 @@ CLI::Validator minus_one_as(int64_t value) {
 }
 CLI::Validator thread_count() {
   return minus_one_as(default_threads()) & CLI::Range(1, 1024).description("");
+}
+CLI::Validator size_in_bytes() {
+  std::map<std::string, long double> units = {{"b", 1}};
+  for (int power = 1; power <= 4; ++power) {
+    const std::string prefix(1, " kmgt"[power]);
+    units[prefix] = units[prefix + "b"] = std::pow(1000, power);
+    units[prefix + "ib"] = std::pow(1024, power);
+  }
+  return CLI::AsNumberWithUnit(units).description("");
 }
 CLI::Validator not_empty() {
   return {[](const std::string& word) { return word.empty() ? "the name is empty" : ""; }, ""};
@@ -49,11 +59,15 @@ void add_threads(CLI::App& command, int& threads) {
   command.add_option("-t,--threads", threads, "CPU threads")->transform(thread_count());
 }
 
-void add_backend(CLI::App& command, BackendArguments& a) {
+void add_device(CLI::App& command, BackendArguments& a) {
   command.add_option("--backend", a.backend, "Where to compute")
       ->transform(one_of({"cpu", "cuda", "cuda-emulated"}));
   command.add_option("--precision", a.precision, "int8 activations, or floats")
       ->transform(one_of({"fast", "exact"}));
+}
+
+void add_backend(CLI::App& command, BackendArguments& a) {
+  add_device(command, a);
   command
       .add_option("--n-gpu-layers", a.gpu_layers,
                   "How many of the last layers go to the GPU; -1 for all (-ngl)")
@@ -94,23 +108,151 @@ void add_results(CLI::App& command, int& repetitions, std::string& output) {
       ->transform(one_of({"md", "csv", "json", "jsonl"}));
 }
 
+// An option that may be given many times, with one value each.
+CLI::Option* add_repeated(CLI::App& command, const char* flags, std::vector<std::string>& values,
+                          const char* help) {
+  return command.add_option(flags, values, help)
+      ->allow_extra_args(false)
+      ->take_all()
+      ->default_str("");
+}
+
+void add_escapes(CLI::App& command, ChunkArguments& a) {
+  add_strip_cr(command, a);
+  command.add_flag("--escape,!--no-escape", a.escapes,
+                   "Expand \\n and the like in the text (the default)");
+}
+
+CLI::Option* add_scoring(CLI::App& command, ScoringArguments& a) {
+  CLI::Option* file = command.add_option("-f,--file", a.file, "The UTF-8 text");
+  add_escapes(command, a);
+  command.add_option("-c,--ctx-size", a.context, "Tokens in a chunk")->check(count_from(3));
+  command.add_option("--chunks", a.chunks, "How many chunks to take; -1 for all")
+      ->check(count_from(-1));
+  command.add_option("--ubatch-size", a.micro_batch, "Tokens computed at once (-ub)")
+      ->check(count_from(1));
+  command.add_option("-b,--batch-size", a.batch, "A second bound on those")->check(count_from(1));
+  command.add_option("-s,--seed", "Ignored: nothing is sampled");
+  add_threads(command, a.threads);
+  return file;
+}
+
+void add_type_options(CLI::App& command, QuantizeArguments& a) {
+  command.option_defaults()->group("Types");
+  command.add_flag("--pure", a.pure, "Give TYPE to every matrix, in place of its mix");
+  add_repeated(command, "--custom-q", a.rules,
+               "REGEX=TYPE,...: the first that is found in a name holds");
+  add_repeated(command, "--tensor-type", a.tensor_types, "REGEX=TYPE: the same, after those");
+  add_repeated(command, "--tensor-type-file", a.rule_files, "A file of such rules, after those");
+  command.add_option("--output-tensor-type", a.output_type, "The type of the output matrix");
+  command.add_option("--token-embedding-type", a.embedding_type, "The type of the embeddings");
+  for (size_t role = 0; role < kRoles; ++role) {
+    const std::string flag(role_flag(static_cast<Role>(role)));
+    if (!flag.empty()) command.add_option(flag, a.role_types[role], "The type of those matrices");
+  }
+  command.add_flag("--leave-output-tensor", a.leave_output, "Keep the output matrix as it is")
+      ->excludes("--output-tensor-type");
+  command.add_flag("--allow-requantize", a.allow_requantize,
+                   "Accept tensors that are already quantized");
+  command.add_option("--target-bpw", a.target_bits, "Choose the types for this many bits a weight")
+      ->check(CLI::Range(0.001, 1e3).description(""))
+      ->default_str("");
+  command
+      .add_option("--target-size", a.target_bytes,
+                  "Or for a file of this many bytes, such as 4.5GB or 7.8GiB")
+      ->transform(size_in_bytes())
+      ->check(CLI::Range(1.0, 1e16).description(""))
+      ->default_str("")
+      ->excludes("--target-bpw");
+}
+
+void add_fitting_options(CLI::App& command, QuantizeArguments& a) {
+  command.option_defaults()->group("Fitting");
+  command.add_option("--effort", a.effort, "More takes longer and leaves less error")
+      ->check(CLI::Range(0, kMaxEffort));
+  command.add_option("--imatrix", a.imatrix, "An importance matrix, of either form")
+      ->check(not_empty());
+  add_repeated(command, "--include-weights", a.included,
+               "Use only its entries with this in their names")
+      ->needs("--imatrix");
+  add_repeated(command, "--exclude-weights", a.excluded, "Or all but those")
+      ->needs("--imatrix")
+      ->excludes("--include-weights");
+  command.add_flag("--hide-imatrix", a.hide_imatrix, "Say nothing of it in the file");
+  command.add_flag("--ignore-imatrix-rules")->description("Ignored: no type requires one");
+  command.add_option("--calibration", a.file, "Run this UTF-8 text, and round with error feedback")
+      ->check(not_empty());
+  a.context = a.chunks = 0;
+  command.add_option("-c,--ctx-size", a.context, "Its tokens in a chunk")
+      ->check(count_from(3))
+      ->default_str("512")
+      ->needs("--calibration");
+  command.add_option("--chunks", a.chunks, "How many to take; 0 for 64,000 tokens, -1 for all")
+      ->check(count_from(-1))
+      ->needs("--calibration");
+  add_escapes(command, a);
+  a.precision = "exact";
+  add_device(command, a);
+}
+
 void add_quantize(CLI::App& app) {
   auto [command, a] = add_command(app, "quantize", "Quantize a model", quantize);
   command.add_option("IN", a.input, "A GGUF file or a Hugging Face folder")->required();
-  command.add_option("OUT", a.output, "The GGUF file to write")->required();
+  command
+      .add_option("OUT", a.output,
+                  "The GGUF file to write; if left out, ggml-model-TYPE.gguf beside IN")
+      ->required();
   std::string types;
   for (const Format& format : all_formats()) types += concat(format.name, ", ");
-  command.add_option("TYPE", a.type, types + "a preset such as Q3_K_S, or COPY")
-      ->required()
-      ->default_str("");
+  a.type = "";
+  command.add_option("TYPE", a.type, types + "a preset such as Q3_K_S, or COPY");
   command.add_option("THREADS,-t,--threads", a.threads, "CPU threads")->transform(thread_count());
-  command.add_flag("--pure", a.pure, "Give TYPE to the output matrix too, instead of Q6_K");
-  command.add_option("--output-tensor-type", a.output_type, "The type of the output matrix");
-  command.add_option("--token-embedding-type", a.embedding_type, "The type of the embeddings");
-  command.add_flag("--allow-requantize", a.allow_requantize,
-                   "Accept tensors that are already quantized");
-  command.add_option("--effort", a.effort, "More takes longer and leaves less error")
-      ->check(CLI::Range(0, kMaxEffort));
+  add_repeated(command, "--override-kv", a.overrides, "KEY=int|float|bool|str:VALUE: set a key");
+  command.add_flag("--dry-run", a.dry_run,
+                   "Print each tensor's type and the size, and write nothing");
+  command.add_flag("--resume", a.resume, "Reuse the tensors that an interrupted run finished");
+  add_type_options(command, a);
+  add_fitting_options(command, a);
+}
+
+void add_imatrix(CLI::App& app) {
+  auto [command, a] = add_command(app, "imatrix", "Collect or merge importance matrices", imatrix);
+  command.add_option("-m,--model", a.model, "A GGUF file or a Hugging Face folder");
+  command.add_option("-o,--output,--output-file", a.output, "The file to write");
+  command.add_option("--output-format", a.form, "If left out, gguf for a name that ends in .gguf")
+      ->transform(one_of({"dat", "gguf"}));
+  add_repeated(command, "--in-file", a.earlier, "An imatrix to merge in");
+  add_scoring(command, a);
+  command.add_option("--chunk,--from-chunk", a.first_chunk, "How many chunks to skip")
+      ->check(count_from(0));
+  command.add_flag("--process-output", a.process_output, "Cover the output matrix too");
+  command.add_flag("--no-ppl", a.no_perplexity, "Print no perplexity");
+  command.add_option("--output-frequency", a.save_every, "Chunks between saves (-ofreq)")
+      ->check(count_from(0));
+  command.add_option("--save-frequency", a.copy_every, "Chunks between copies, named OUT.at_N")
+      ->check(count_from(0));
+  command.add_option("--verbosity", "Ignored");
+  command.add_flag("--layer-similarity")->description("Ignored");
+  add_model_backend(command, a);
+}
+
+void add_compare(CLI::App& app) {
+  auto [command, a] =
+      add_command(app, "compare", "Measure quants against their base model", compare);
+  command.add_option("BASE", a.model, "The unquantized model")->required();
+  command.add_option("QUANT", a.quants, "The models to measure")
+      ->required()
+      ->take_all()
+      ->default_str("");
+  add_scoring(command, a)->required();
+  command.add_option("-o,--output", a.output, "How to print the results")
+      ->transform(one_of({"md", "csv", "json", "jsonl"}));
+  command.add_option("--json", a.json_file, "Also write them to this file, as JSON")
+      ->check(not_empty());
+  command.add_option("--svg", a.svg_file, "Plot divergence against size in this file")
+      ->check(not_empty());
+  a.precision = "exact";
+  add_device(command, a);
 }
 
 void add_convert(CLI::App& app) {
@@ -138,23 +280,12 @@ void add_perplexity(CLI::App& app) {
   auto [command, a] =
       add_command(app, "perplexity", "Measure perplexity and KL divergence", perplexity);
   add_model(command, a.model);
-  command.add_option("-f,--file", a.file, "The UTF-8 text to score");
-  add_strip_cr(command, a);
-  command.add_option("-c,--ctx-size", a.context, "Tokens in a chunk")->check(count_from(3));
-  command.add_option("--chunks", a.chunks, "How many chunks to score; -1 for all")
-      ->check(count_from(-1));
-  command.add_option("--ubatch-size", a.micro_batch, "Tokens computed at once (-ub)")
-      ->check(count_from(1));
-  command.add_option("-b,--batch-size", a.batch, "A second bound on those")->check(count_from(1));
+  add_scoring(command, a);
   CLI::Option* base =
       command.add_option("--kl-divergence-base,--save-all-logits", a.base_file,
                          "Write the logits to this file, or with --kl-divergence read them");
   command.add_flag("--kl-divergence", a.divergence, "Compare with the base file, on its text")
       ->needs(base);
-  command.add_flag("--escape,!--no-escape", a.escapes,
-                   "Expand \\n and the like in the text (the default)");
-  command.add_option("-s,--seed", "Ignored: nothing is sampled");
-  add_threads(command, a.threads);
   add_model_backend(command, a);
 }
 
@@ -242,11 +373,9 @@ void add_file_commands(CLI::App& app) {
 
 // CLI11 takes the words backwards, and has no flags of several letters after one dash.
 std::vector<std::string> words_for_parser(int count, char** given) {
-  const std::map<std::string, std::string> long_forms = {{"-ub", "--ubatch-size"},
-                                                         {"-ngl", "--n-gpu-layers"},
-                                                         {"-fa", "--flash-attn"},
-                                                         {"-nr", "--no-repack"},
-                                                         {"-pg", "--prompt-gen"}};
+  const std::map<std::string, std::string> long_forms = {
+      {"-ub", "--ubatch-size"}, {"-ngl", "--n-gpu-layers"},       {"-fa", "--flash-attn"},
+      {"-nr", "--no-repack"},   {"-ofreq", "--output-frequency"}, {"-pg", "--prompt-gen"}};
   std::vector<std::string> words;
   for (int i = count - 1; i > 0; --i) {
     const std::string word = given[i];
@@ -270,8 +399,9 @@ int run(int count, char** words) {
   app.option_defaults()->always_capture_default()->take_last();
   app.set_version_flag("--version", "tileq " TILEQ_VERSION);
   app.require_subcommand(0, 1);
-  for (const auto add : {add_quantize, add_convert, add_perplexity, add_bench, add_bench_matmul,
-                         add_speed_model, add_generate, add_tokenize, add_file_commands}) {
+  for (const auto add :
+       {add_quantize, add_convert, add_imatrix, add_perplexity, add_compare, add_bench,
+        add_bench_matmul, add_speed_model, add_generate, add_tokenize, add_file_commands}) {
     add(app);
   }
   try {
@@ -295,7 +425,7 @@ int main(int count, char** words) {
   try {
     return run(count, words);
   } catch (const Interrupted& interrupted) {
-    log_line("tileq: stopped; nothing was written");
+    log_line("tileq: stopped; " + interrupted.outcome);
     std::raise(interrupted.signal);
   } catch (const UsageError& error) {
     log_line(std::string("tileq: ") + error.what());

@@ -2,53 +2,9 @@
 
 #include "tools/checkpoint/checkpoint.h"
 #include "tools/cli/common.h"
-#include "tools/evaluate/perplexity.h"
-#include "tools/text/text.h"
+#include "tools/evaluate/divergence_report.h"
 
 namespace tileq::cli {
-namespace {
-
-// Scripts read these lines, so their labels and spacing are llama-perplexity's.
-std::string divergence_report(Scores scores) {
-  const auto line = [](std::string_view label, double value, double error) {
-    return fmt::format("{}: {:10.6f} ± {:10.6f}\n", label, value, error);
-  };
-  const auto exponential = [&](std::string_view label, const Mean& mean) {
-    return line(fmt::format("{:<30}", label), std::exp(mean.value()),
-                std::exp(mean.value()) * mean.standard_error());
-  };
-  std::string text =
-      exponential("Mean PPL(Q)", scores.loss) + exponential("Mean PPL(base)", scores.base_loss) +
-      line(fmt::format("{:<30}", "Mean ln(PPL(Q)/PPL(base))"), scores.extra_loss.value(),
-           scores.extra_loss.standard_error()) +
-      exponential("Mean PPL(Q)/PPL(base)", scores.extra_loss) + "\n" +
-      line("Mean    KLD", scores.divergence.value(), scores.divergence.standard_error());
-  std::ranges::sort(scores.divergences);
-  for (const auto& [label, fraction] : {std::pair{"Maximum", 1.0},
-                                        {"99.9%", 0.999},
-                                        {"99.0%", 0.99},
-                                        {"95.0%", 0.95},
-                                        {"90.0%", 0.9},
-                                        {"Median", 0.5},
-                                        {"Minimum", 0.0}}) {
-    text += fmt::format("{:<7} KLD: {:10.6f}\n", label, quantile(scores.divergences, fraction));
-  }
-  return text + fmt::format("\nSame top p: {:6.3f} ± {:5.3f} %\n\n", 100 * scores.same_top.value(),
-                            100 * scores.same_top.standard_error());
-}
-
-Chunks read_chunks(const PerplexityArguments& arguments, const Tokenizer& tokenizer) {
-  std::string text = read_text_argument(arguments);
-  if (text.ends_with('\n')) text.pop_back();
-  if (arguments.escapes) {
-    text = expand_escapes(text);
-    concerning(arguments.file + ", with its \\x escapes expanded (see --no-escape)",
-               [&] { check_utf8(text); });
-  }
-  return cut_chunks(tokenizer, text, arguments.context, arguments.chunks);
-}
-
-}  // namespace
 
 void perplexity(const PerplexityArguments& arguments) {
   if (arguments.file.empty() && !arguments.divergence) throw UsageError("name a text with -f");
@@ -57,7 +13,9 @@ void perplexity(const PerplexityArguments& arguments) {
   if (arguments.divergence) base.emplace(arguments.base_file);
   const auto [chunks, bos] = [&] {
     const Tokenizer tokenizer(data.metadata);
-    return std::pair(base ? base->chunks() : read_chunks(arguments, tokenizer),
+    return std::pair(base ? base->chunks()
+                          : cut_chunks(tokenizer, read_chunk_text(arguments), arguments.context,
+                                       arguments.chunks),
                      tokenizer.added_bos());
   }();
   const int64_t count =
@@ -96,9 +54,7 @@ void perplexity(const PerplexityArguments& arguments) {
         scores.clipped);
   }
   if (base) print(divergence_report(scores));
-  const double value = std::exp(scores.loss.value());
-  print(fmt::format("Final estimate: PPL = {:.4f} +/- {:.5f}\n", value,
-                    value * scores.loss.standard_error()));
+  print(final_estimate(scores.loss));
 }
 
 }  // namespace tileq::cli

@@ -1,172 +1,211 @@
 // The commands that write a GGUF file.
-#include <fmt/ranges.h>
-
-#include <algorithm>
-#include <map>
-#include <set>
-
 #include "ggml/checksums.h"
-#include "ggml/gguf.h"
-#include "tools/checkpoint/checkpoint.h"
 #include "tools/checkpoint/fused_gates.h"
 #include "tools/cli/common.h"
+#include "tools/cli/quantize_inputs.h"
+#include "tools/cli/quantize_report.h"
 #include "tools/models/random_model.h"
-#include "tools/quantize/quantize.h"
-#include "tools/text/table.h"
+#include "tools/quantize/cook.h"
+#include "tools/quantize/overrides.h"
+#include "tools/quantize/partial_file.h"
+#include "tools/quantize/target.h"
 
 namespace tileq::cli {
 namespace {
 
-Recipe parse_recipe(const QuantizeArguments& arguments) {
-  const auto type = [](const std::string& name) {
-    return name.empty() ? nullptr : &target_named(name);
-  };
-  const Recipe recipe = as_usage([&] {
-    return Recipe{preset_named(arguments.type), arguments.pure, type(arguments.output_type),
-                  type(arguments.embedding_type), arguments.allow_requantize};
-  });
-  if (recipe.preset.format == nullptr &&
-      (recipe.output_type != nullptr || recipe.embedding_type != nullptr)) {
-    throw UsageError("COPY changes no types, so it takes no type options");
+namespace fs = std::filesystem;
+
+// Halves that were imported with different types or column orders can agree once they are
+// converted.
+ModelData with_gates_fused(ModelData source, const Recipe& recipe) {
+  if (source.metadata.text("general.architecture", "") != "phi3") return source;
+  ModelData decoded;
+  decoded.metadata = source.metadata;
+  decoded.files = source.files;
+  for (const Tensor& tensor : source.tensors()) {
+    const std::string layer = tensor.name.substr(0, tensor.name.find(".ffn_"));
+    const Tensor* gate = source.find(layer + ".ffn_gate.weight");
+    const Tensor* up = source.find(layer + ".ffn_up.weight");
+    const auto type_of = [&](const Tensor* half) {
+      return choose_type(recipe, source, *half).format;
+    };
+    const bool will_agree = gate != nullptr && up != nullptr &&
+                            (&tensor == gate || &tensor == up) && type_of(gate) == type_of(up) &&
+                            !type_of(up)->is_grouped();
+    decoded.add(will_agree && (gate->format->is_coded() || up->format->is_coded())
+                    ? as_floats(tensor)
+                    : tensor);
   }
-  if (recipe.preset.is_mix && !recipe.pure) {
-    log("warning: {} gives {} to every layer here; llama-quantize's mix gives some tensors more",
-        arguments.type, recipe.preset.format->name);
-  }
-  return recipe;
+  return recipe.preset.format == nullptr ? std::move(source) : fuse_gates(decoded);
 }
 
-void log_fallbacks(const Quantization& quantization) {
-  std::map<std::string, std::vector<std::string>> names_by_cause;
-  for (const Conversion& each : quantization.conversions()) {
-    if (each.type.format == each.type.wanted) continue;
-    const std::string cause = fmt::format("rows of {} are not whole {} blocks of {}, so {} is used",
-                                          each.source.columns(), each.type.wanted->name,
-                                          each.type.wanted->block_weights, each.type.format->name);
-    names_by_cause[cause].push_back(each.source.name);
-  }
-  for (const auto& [cause, names] : names_by_cause) {
-    log("fallback: {} for {}{}", cause, names[0],
-        names.size() > 1 ? fmt::format(" and {} more", names.size() - 1) : "");
-  }
-}
-
-struct RoleTotals {
-  std::string role;
-  std::set<std::string_view> types{};
-  int64_t tensors = 0;
-  int64_t weights = 0;
-  int64_t bytes_before = 0;
-  int64_t bytes = 0;
-  double squared_error = 0;
-  double squared_weights = 0;
-
-  void add(const Conversion& conversion) {
-    const Tensor& source = conversion.source;
-    types.insert(conversion.type.format->name);
-    ++tensors;
-    weights += source.weights();
-    bytes_before += source.bytes();
-    bytes += source.rows() * conversion.type.format->row_bytes(source.columns());
-    squared_error += conversion.squared_error;
-    squared_weights += conversion.squared_weights;
+class QuantizeJob {
+ public:
+  explicit QuantizeJob(const QuantizeArguments& arguments)
+      : arguments_(arguments), recipe_(parse_recipe(arguments)) {
+    for (const std::string& text : arguments.overrides)
+      overrides_.push_back(as_usage([&] { return Override::parse(text); }));
   }
 
-  std::vector<std::string> cells() const {
-    return {role,
-            fmt::format("{}", fmt::join(types, ", ")),
-            std::to_string(tensors),
-            size_text(bytes_before),
-            size_text(bytes),
-            fmt::format("{:.3f}", 8.0 * static_cast<double>(bytes) /
-                                      static_cast<double>(std::max<int64_t>(weights, 1))),
-            fmt::format("{:.3f}%",
-                        squared_error == 0 ? 0 : 100 * std::sqrt(squared_error / squared_weights))};
+  void run(ModelData source) {
+    const Stopwatch watch;
+    prepare(std::move(source));
+    plan();
+    const Target target{arguments_.target_bits, static_cast<int64_t>(arguments_.target_bytes)};
+    if (target.bits_per_weight > 0 || target.file_bytes > 0) meet(target);
+    log_plan(*quantization_, recipe_, source_);
+    if (imatrix_ && !calibration_) log_coverage(*quantization_);
+    if (arguments_.dry_run) return print(plan_table(*quantization_));
+    write();
+    print(closing_table(*quantization_));
+    log("wrote {} in {:.1f} s", arguments_.output, watch.seconds());
   }
+
+ private:
+  void prepare(ModelData source) {
+    for (const Override& each : overrides_) each.apply(source.metadata);
+    source_ = with_gates_fused(std::move(source), recipe_);
+    for (const std::string& path : arguments_.rule_files) source_.files.emplace_back(path);
+    if (!arguments_.imatrix.empty()) {
+      imatrix_ = load_imatrix(arguments_, source_);
+      source_.files.emplace_back(arguments_.imatrix);
+    }
+    if (!arguments_.file.empty()) {
+      calibration_.emplace(Calibration{load_calibration_text(arguments_, source_), backend(),
+                                       arguments_.threads, InterruptGuard::check});
+      source_.files.emplace_back(arguments_.file);
+    }
+    if (!arguments_.dry_run) check_writable(arguments_.output, source_.files);
+  }
+
+  const Backend& backend() {
+    if (!backend_) backend_ = open_backend(arguments_, source_);
+    return *backend_;
+  }
+
+  void plan() {
+    quantization_ = std::make_unique<Quantization>(source_, recipe_,
+                                                   EncodeOptions{.effort = arguments_.effort});
+    if (imatrix_) apply_imatrix(*imatrix_, arguments_, *quantization_);
+    for (const Override& each : overrides_) each.apply(quantization_->metadata());
+  }
+
+  void meet(const Target& target) {
+    TargetSearch search(*quantization_, *recipe_.preset.format, target);
+    const Backend& device = backend();
+    log("measuring each tensor's sensitivity, on {}",
+        calibration_ ? arguments_.file : "a text that the model writes");
+    {
+      std::optional<ProgressBar> bar;
+      recipe_.budgeted = search.choose(source_, device, calibration_ ? &*calibration_ : nullptr,
+                                       arguments_.threads, [&](int64_t done, int64_t stages) {
+                                         if (!bar) bar.emplace(stages);
+                                         bar->show(done);
+                                       });
+    }
+    if (!search.landed())
+      log("warning: no choice of types for these few tensors comes within 1% of the target");
+    print(fmt::format("--custom-q '{}'\n\n", rules_text(recipe_.budgeted)));
+    plan();
+  }
+
+  void write() {
+    const fs::path partial = partial_path(arguments_.output);
+    if (!arguments_.resume && fs::exists(partial))
+      log("warning: starting afresh; --resume would have reused {}", partial.string());
+    const std::string_view isa = isa_name(quantization_->options().isa);
+    log("writing {} tensors with {} threads and {} kernels", source_.tensors().size(),
+        arguments_.threads, isa);
+    if (calibration_)
+      log("calibrating on {} chunks of {} tokens", calibration_->text.count(),
+          calibration_->text.context);
+    const InterruptGuard guard;
+    ProgressBar bar(source_.weights());
+    int64_t done = 0;
+    try {
+      // Only running the model depends on how it is computed.
+      cook(source_, *quantization_, arguments_.output,
+           {.threads = arguments_.threads,
+            .calibration = calibration_ ? &*calibration_ : nullptr,
+            .resume = arguments_.resume,
+            .circumstances = calibration_ ? concat(TILEQ_VERSION, ' ', arguments_.backend, ' ',
+                                                   arguments_.precision, ' ', isa)
+                                          : TILEQ_VERSION,
+            .progress =
+                [&](int64_t weights) {
+                  InterruptGuard::check();
+                  bar.show(done += weights);
+                },
+            .on_reused =
+                [&](int64_t tensors) {
+                  log("reused {} of {} tensors", tensors, source_.tensors().size());
+                }});
+    } catch (Interrupted& interrupted) {
+      if (fs::exists(partial)) interrupted.outcome = "--resume goes on from " + partial.string();
+      throw;
+    }
+  }
+
+  const QuantizeArguments& arguments_;
+  Recipe recipe_;
+  std::vector<Override> overrides_;
+  ModelData source_;
+  std::optional<Imatrix> imatrix_;
+  std::unique_ptr<Backend> backend_;
+  std::optional<Calibration> calibration_;
+  std::unique_ptr<Quantization> quantization_;
 };
 
-std::string closing_table(const Quantization& quantization) {
-  std::vector<RoleTotals> roles;
-  std::map<std::string, size_t> places;
-  RoleTotals total{"total"};
-  for (const Conversion& each : quantization.conversions()) {
-    const std::string role =
-        each.source.rows() == 1 ? "norms, biases" : tensor_role(each.source.name);
-    if (places.emplace(role, roles.size()).second) roles.push_back({role});
-    roles[places[role]].add(each);
-    total.add(each);
+// llama-quantize lets OUT be left out, and then TYPE and THREADS come a place early.
+QuantizeArguments with_output_named(QuantizeArguments arguments) {
+  const auto is_number = [](const std::string& word) {
+    return word.find_first_not_of("0123456789") == std::string::npos;
+  };
+  const bool starts_with_type = find_preset(arguments.output).has_value();
+  if (arguments.type.empty() && !starts_with_type) throw UsageError("TYPE is required");
+  if (!starts_with_type || !is_number(arguments.type)) return arguments;
+  if (!arguments.type.empty()) {
+    arguments.threads = arguments.type.size() > 4 ? 0 : std::stoi(arguments.type);
+    if (arguments.threads < 1 || arguments.threads > 1024)
+      throw UsageError("THREADS must be from 1 to 1024");
   }
-  total.types.clear();
-  Table table({"role", "type", "tensors:", "before:", "after:", "bits/weight:", "RMS error:"});
-  for (const RoleTotals& role : roles) table.add(role.cells());
-  table.add(total.cells());
-  return table.markdown();
+  arguments.type = arguments.output;
+  const std::string_view name = preset_named(arguments.type).name;
+  const fs::path folder = fs::is_directory(arguments.input)
+                              ? fs::path(arguments.input)
+                              : fs::path(arguments.input).parent_path();
+  arguments.output = folder / concat("ggml-model-", name.empty() ? "COPY" : name, ".gguf");
+  return arguments;
 }
 
-void write_model(const ModelData& source, const Recipe& recipe,
-                 const QuantizeArguments& arguments) {
-  const Stopwatch watch;
-  const EncodeOptions options{.effort = arguments.effort};
-  Quantization quantization(source, recipe, options);
-  log("writing {} tensors with {} threads and {} kernels", source.tensors().size(),
-      arguments.threads, isa_name(options.isa));
-  log_fallbacks(quantization);
-  const auto is_redone = [](const Conversion& each) {
-    return each.source.format->is_coded() && each.type.format != each.source.format;
-  };
-  std::optional<ModelData> fused;
-  if (std::ranges::any_of(quantization.conversions(), is_redone)) {
-    log("warning: the source is already quantized, and its error carries over");
-    // Halves that were imported with different types or column orders may now agree.
-    if (source.metadata.text("general.architecture", "") == "phi3")
-      fused = fuse_gates(quantization.result());
+void quantize_file(const QuantizeArguments& arguments) {
+  QuantizeJob job(arguments);
+  ModelData source = open_and_warn(arguments.input, Need::kWholeFile);
+  // Damage would otherwise come out with fresh checksums.
+  if (source.metadata.find(kChecksumsKey) != nullptr && !arguments.dry_run) {
+    const Verification verification = verify_tensors(source, arguments.threads);
+    if (!verification.problems.empty()) fail(arguments.input, ": ", verification.problems[0]);
   }
-  {
-    const InterruptGuard guard;
-    ProgressBar bar(source.weights());
-    write_gguf(fused ? *fused : quantization.result(), arguments.output, arguments.threads,
-               [&](int64_t done) {
-                 InterruptGuard::check();
-                 bar.show(done);
-               });
-  }
-  print(closing_table(quantization));
-  log("wrote {} in {:.1f} s", arguments.output, watch.seconds());
+  job.run(std::move(source));
 }
 
 }  // namespace
 
-void quantize(const QuantizeArguments& arguments) {
-  const Recipe recipe = parse_recipe(arguments);
-  // llama-quantize lets OUT be left out. Here that would read its THREADS as the number of a type.
-  if (find_format(arguments.output) != nullptr || arguments.output.find("_K_") == 2) {
-    if (arguments.type.find_first_not_of("0123456789") == std::string::npos) {
-      throw UsageError("name the output file between the model and the type");
-    }
-  }
-  const ModelData source = open_and_warn(arguments.input, Need::kWholeFile);
-  // Damage would otherwise come out with fresh checksums.
-  if (source.metadata.find(kChecksumsKey) != nullptr) {
-    const Verification verification = verify_tensors(source);
-    if (!verification.problems.empty()) fail(arguments.input, ": ", verification.problems[0]);
-  }
-  write_model(source, recipe, arguments);
-}
+void quantize(const QuantizeArguments& arguments) { quantize_file(with_output_named(arguments)); }
 
 void convert(const QuantizeArguments& arguments) {
   QuantizeArguments settings = arguments;
   settings.pure = true;
   if (settings.type == "auto") settings.type = "COPY";
-  quantize(settings);
+  quantize_file(settings);
 }
 
 void write_speed_model(const QuantizeArguments& arguments) {
-  Recipe recipe = parse_recipe(arguments);
-  recipe.pure = true;
-  if (recipe.preset.format != nullptr && recipe.preset.format->is_coded()) {
-    recipe.output_type = &format_named("Q6_K");
-  }
-  write_model(standard_speed_model(), recipe, arguments);
+  QuantizeArguments settings = arguments;
+  settings.pure = true;
+  const Format* format = parse_recipe(arguments).preset.format;
+  if (format != nullptr && format->is_coded()) settings.output_type = "Q6_K";
+  QuantizeJob(settings).run(standard_speed_model());
 }
 
 }  // namespace tileq::cli

@@ -85,7 +85,7 @@ void LogitsReader::parse_header() {
   }
 }
 
-LogitsReader::Record LogitsReader::read(int64_t record) const {
+Baseline::Record LogitsReader::read(int64_t record) const {
   std::vector<uint8_t> bytes(record_bytes(vocabulary_));
   file_.take(header_bytes(std::ssize(chunks_.tokens)) + record * std::ssize(bytes),
              std::ssize(bytes), bytes.data());

@@ -12,7 +12,7 @@
 
 #include "base/mapped_file.h"
 #include "base/output_file.h"
-#include "tools/evaluate/chunks.h"
+#include "tools/evaluate/baseline.h"
 
 namespace tileq {
 
@@ -32,18 +32,13 @@ class LogitsWriter {
   OutputFile file_;
 };
 
-class LogitsReader {
+class LogitsReader final : public Baseline {
  public:
   explicit LogitsReader(const std::filesystem::path& path);
 
   const Chunks& chunks() const { return chunks_; }
-  int64_t vocabulary() const { return vocabulary_; }
-
-  struct Record {
-    std::vector<float> log_probabilities;
-    float floor;  // Values equal to it may have been lower.
-  };
-  Record read(int64_t record) const;
+  int64_t vocabulary() const override { return vocabulary_; }
+  Record read(int64_t record) const override;
 
  private:
   void parse_header();

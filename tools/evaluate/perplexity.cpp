@@ -15,14 +15,8 @@ struct TokenScore {
   bool clipped = false;
 };
 
-double log_sum_exp(std::span<const float> logits, float largest) {
-  double sum = 0;
-  for (const float logit : logits) sum += std::exp(logit - largest);
-  return largest + std::log(sum);
-}
-
 void compare(std::span<const float> logits, double log_total, int64_t top,
-             const LogitsReader::Record& base, int32_t truth, TokenScore& score) {
+             const Baseline::Record& base, int32_t truth, TokenScore& score) {
   constexpr float kNegligible = -16;  // llama-perplexity leaves out the same terms.
   const std::vector<float>& expected = base.log_probabilities;
   for (size_t i = 0; i < logits.size(); ++i) {
@@ -59,10 +53,8 @@ void Scorer::add_chunk(const Chunks& chunks, int64_t index, Scores& scores) cons
     fail("the base file has a vocabulary of ", base->vocabulary(), ", but this model's is ",
          vocabulary);
   }
-  const auto chunk = chunks.chunk(index);
-  std::vector<int32_t> inputs(chunk.begin(), chunk.end() - 1);
-  if (bos) inputs[0] = *bos;
-  const auto truths = chunk.last(chunks.scored());
+  const std::vector<int32_t> inputs = chunks.inputs(index, bos);
+  const auto truths = chunks.chunk(index).last(chunks.scored());
 
   std::vector<TokenScore> results(truths.size());
   const auto score_token = [&](int64_t i, std::span<const float> logits) {
@@ -70,7 +62,7 @@ void Scorer::add_chunk(const Chunks& chunks, int64_t index, Scores& scores) cons
       fail("token ", truths[i], " is outside the vocabulary of ", vocabulary);
     }
     const int64_t top = std::ranges::max_element(logits) - logits.begin();
-    const double log_total = log_sum_exp(logits, logits[top]);
+    const double log_total = log_sum_exp(logits);
     results[i].loss = log_total - logits[truths[i]];
     if (!std::isfinite(results[i].loss)) {
       fail("the model's logits are not finite in chunk ", index + 1);
@@ -80,6 +72,8 @@ void Scorer::add_chunk(const Chunks& chunks, int64_t index, Scores& scores) cons
     if (base != nullptr) compare(logits, log_total, top, base->read(record), truths[i], results[i]);
   };
   model.evaluate(inputs, 0, chunks.scored(), [&](int64_t first, std::span<const float> rows) {
+    if (base != nullptr)
+      base->prepare(index * chunks.scored() + first, std::ssize(rows) / vocabulary);
     parallel_for(threads, std::ssize(rows) / vocabulary, [&](int64_t i) {
       score_token(first + i, rows.subspan(i * vocabulary, vocabulary));
     });
@@ -93,6 +87,7 @@ void Scorer::add_chunk(const Chunks& chunks, int64_t index, Scores& scores) cons
     scores.divergence.add(result.divergence);
     scores.same_top.add(result.same_top ? 1 : 0);
     scores.divergences.push_back(result.divergence);
+    scores.probability_changes.push_back(std::exp(-result.loss) - std::exp(-result.base_loss));
     scores.clipped += result.clipped ? 1 : 0;
   }
 }

@@ -26,6 +26,7 @@ struct Scores {
   Mean divergence;
   Mean same_top;
   std::vector<double> divergences;
+  std::vector<double> probability_changes;  // Of the true token.
   int64_t clipped = 0;  // True tokens whose base probability was below what the file holds.
 };
 
@@ -34,7 +35,7 @@ struct Scorer {
   std::optional<int32_t> bos;  // Replaces the first token of every chunk.
   int threads = 1;
   LogitsWriter* save = nullptr;
-  const LogitsReader* base = nullptr;
+  Baseline* base = nullptr;
 
   // Refuses logits that are not finite.
   void add_chunk(const Chunks& chunks, int64_t index, Scores& scores) const;

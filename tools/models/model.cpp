@@ -5,11 +5,12 @@
 namespace tileq {
 
 Model::Model(const ModelData& data, const Backend& backend, const Limits& limits)
-    : limits_(limits) {
+    : Model(build_model_graph(data, limits.context), backend, limits) {}
+
+Model::Model(const Graph& graph, const Backend& backend, const Limits& limits)
+    : limits_(limits), vocabulary_(graph.nodes().back().width) {
   limits_.batch = std::min(limits_.batch, limits_.context);
   limits_.outputs = std::min(limits_.outputs, limits_.batch);
-  const Graph graph = build_model_graph(data, limits_.context);
-  vocabulary_ = graph.nodes().back().width;
   program_ = backend.compile(graph, limits_);
 }
 

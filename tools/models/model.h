@@ -14,6 +14,8 @@ class Model {
  public:
   // The batch and outputs of `limits` are lowered to what its context can use.
   Model(const ModelData& data, const Backend& backend, const Limits& limits);
+  // From a graph that starts at token ids. Its result stands for the logits.
+  Model(const Graph& graph, const Backend& backend, const Limits& limits);
 
   // Rows of logits, and the index of the first among all the outputs of this call.
   using OnLogits = std::function<void(int64_t first, std::span<const float> logits)>;

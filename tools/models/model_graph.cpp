@@ -12,8 +12,9 @@ using Positions = Architecture::Positions;
 
 class ModelGraphBuilder {
  public:
-  explicit ModelGraphBuilder(const ModelData& model)
+  ModelGraphBuilder(const ModelData& model, const Watcher& watcher)
       : model_(model),
+        watcher_(watcher),
         shape_(Hyperparameters::read(model.metadata)),
         architecture_(*shape_.architecture) {}
 
@@ -40,10 +41,10 @@ class ModelGraphBuilder {
       x = graph_.add(x, feed_forward(prefix, norm(prefix + "ffn_norm", x, shape_.width)));
     }
     x = norm("output_norm", x, shape_.width);
+    graph_.end_layers(x);
     const Tensor* output =
         has("output.weight") ? tensor("output.weight", shape_.width, vocabulary) : embeddings;
-    graph_.matmul({.matrix = output, .bias = bias("output", vocabulary, false), .sensitive = true},
-                  x);
+    matmul({.matrix = output, .bias = bias("output", vocabulary, false), .sensitive = true}, x);
     for (const Tensor& each : model_.tensors()) {
       if (!used_.contains(&each)) {
         fail("tensor ", each.name, " has no place in this ", architecture_.name, " model");
@@ -76,9 +77,15 @@ class ModelGraphBuilder {
                        x);
   }
 
+  NodeId matmul(const op::Matmul& product, NodeId x) {
+    if (const auto watch = watcher_ ? watcher_(*product.matrix, x) : std::nullopt)
+      graph_.watch(*watch, x);
+    return graph_.matmul(product, x);
+  }
+
   NodeId linear(const std::string& stem, NodeId x, int64_t rows, bool needs_bias = false) {
     const Tensor* matrix = tensor(stem + ".weight", graph_.width(x), rows);
-    return graph_.matmul({matrix, bias(stem, rows, needs_bias)}, x);
+    return matmul({matrix, bias(stem, rows, needs_bias)}, x);
   }
 
   std::vector<float> rope_divisors(const std::string& name) {
@@ -162,6 +169,7 @@ class ModelGraphBuilder {
   }
 
   const ModelData& model_;
+  const Watcher& watcher_;
   Hyperparameters shape_;
   const Architecture& architecture_;
   Graph graph_;
@@ -171,8 +179,8 @@ class ModelGraphBuilder {
 
 }  // namespace
 
-Graph build_model_graph(const ModelData& model, int64_t context) {
-  return ModelGraphBuilder(model).build(context);
+Graph build_model_graph(const ModelData& model, int64_t context, const Watcher& watcher) {
+  return ModelGraphBuilder(model, watcher).build(context);
 }
 
 }  // namespace tileq

@@ -4,6 +4,27 @@
 
 namespace tileq {
 
+void encode_rows(const Tensor& source, int64_t first, std::span<const float> weights,
+                 const Format& format, const Guidance& guidance, EncodeOptions options,
+                 uint8_t* out) {
+  const int64_t columns = source.columns();
+  const int64_t matrix_rows = source.rows() / source.matrices();
+  options.feedback = guidance.feedback.get();
+  for (int64_t row = first, end = first + std::ssize(weights) / columns; row < end;) {
+    const int64_t matrix = row / matrix_rows;
+    const int64_t count =
+        guidance.importance.empty() ? end - row : std::min(end, (matrix + 1) * matrix_rows) - row;
+    if (!guidance.importance.empty())
+      options.importance = std::span(guidance.importance).subspan(matrix * columns, columns);
+    concerning("tensor " + source.name, [&] {
+      Encoder(format, columns, options)
+          .encode(weights.subspan((row - first) * columns, count * columns),
+                  out + (row - first) * format.row_bytes(columns), row);
+    });
+    row += count;
+  }
+}
+
 Quantization::Quantization(const ModelData& source, const Recipe& recipe,
                            const EncodeOptions& options)
     : options_(options) {
@@ -15,7 +36,7 @@ Quantization::Quantization(const ModelData& source, const Recipe& recipe,
   }
   for (const Tensor& tensor : source.tensors()) {
     Conversion& conversion =
-        conversions_.emplace_back(Conversion{tensor, choose_type(recipe, source, tensor)});
+        conversions_.emplace_back(Conversion{{}, tensor, choose_type(recipe, source, tensor)});
     result_.add(
         {tensor.name, conversion.type.format, tensor.shape,
          [this, &conversion](int64_t first, int64_t count, uint8_t* out) {
@@ -35,8 +56,7 @@ void Quantization::convert(Conversion& conversion, int64_t first, int64_t count,
     return;
   }
   const std::vector<float> weights = source.decode(first, count);
-  concerning("tensor " + source.name,
-             [&] { Encoder(format, columns, options_).encode(weights, out, first); });
+  encode_rows(source, first, weights, format, conversion.guidance, options_, out);
 
   double squared_error = 0;
   double squared_weights = 0;

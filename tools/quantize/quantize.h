@@ -9,12 +9,30 @@
 
 namespace tileq {
 
-// One tensor's conversion. The sums cover the rows that have been read.
-struct Conversion {
-  Tensor source;
-  TypeChoice type;
+// What is known about a tensor's inputs.
+struct Guidance {
+  std::vector<float> importance{};  // For each column of each matrix in the tensor, or empty.
+  std::shared_ptr<const Feedback> feedback{};
+};
+
+// Encodes `weights`, which are rows of `source` from `first`.
+void encode_rows(const Tensor& source, int64_t first, std::span<const float> weights,
+                 const Format& format, const Guidance& guidance, EncodeOptions options,
+                 uint8_t* out);
+
+// Over the rows that have been read.
+struct ErrorSums {
   double squared_error = 0;
   double squared_weights = 0;
+};
+
+// One tensor's conversion.
+struct Conversion : ErrorSums {
+  Tensor source;
+  TypeChoice type;
+  Guidance guidance{};
+
+  bool is_fitted() const { return type.format->is_coded() && type.format != source.format; }
 };
 
 // A model as a recipe would leave it. Types are settled at once, but rows are encoded only as they
@@ -23,9 +41,12 @@ class Quantization {
  public:
   Quantization(const ModelData& source, const Recipe& recipe, const EncodeOptions& options);
 
-  // Its tensors point into this object.
+  // Its tensors point into this object, and are in the order of the conversions.
   const ModelData& result() const { return result_; }
+  Metadata& metadata() { return result_.metadata; }
   const std::deque<Conversion>& conversions() const { return conversions_; }
+  std::deque<Conversion>& conversions() { return conversions_; }
+  const EncodeOptions& options() const { return options_; }
 
  private:
   void convert(Conversion& conversion, int64_t first, int64_t count, uint8_t* out);

@@ -1,23 +1,10 @@
 #include "tools/quantize/recipe.h"
 
-#include <strings.h>
-
 #include <algorithm>
+#include <set>
 
 namespace tileq {
 namespace {
-
-struct NamedPreset {
-  const char* name;
-  std::string_view base;
-  uint32_t file_type;
-  bool is_mix;
-};
-
-constexpr NamedPreset kPresets[] = {
-    {"Q3_K_S", "Q3_K", 11, false}, {"Q3_K_M", "Q3_K", 12, true}, {"Q3_K_L", "Q3_K", 13, true},
-    {"Q4_K_S", "Q4_K", 14, true},  {"Q4_K_M", "Q4_K", 15, true},
-};
 
 // Small, sensitive, or read by other engines only as floats.
 constexpr std::string_view kNeverQuantized[] = {
@@ -32,54 +19,101 @@ bool is_quantizable(const Tensor& tensor) {
          std::ranges::none_of(kNeverQuantized, is_in_name);
 }
 
-const Format* wanted_type(const Recipe& recipe, const ModelData& model, const Tensor& tensor) {
+// Its `format` is still the one wanted.
+TypeChoice wanted_type(const Recipe& recipe, const ModelData& model, const Tensor& tensor) {
+  const auto chosen = [](const Format* format, std::string_view reason, bool is_open = false) {
+    return TypeChoice{format, format, std::string(reason), is_open};
+  };
+  const auto role_type = [&](Role role) { return recipe.role_types[static_cast<size_t>(role)]; };
   const Format* base = recipe.preset.format;
-  if (base == nullptr || !is_quantizable(tensor)) return tensor.format;
+  Role role = role_of(model, tensor);
+  if (role == Role::kQkv && role_type(role) == nullptr) role = Role::kQuery;
+  if (base == nullptr) return chosen(tensor.format, "COPY");
+  if (!is_quantizable(tensor) && (role != Role::kRouter || role_type(role) == nullptr)) {
+    return chosen(tensor.format, "never quantized");
+  }
+
   const bool is_embedding = tensor.name == "token_embd.weight";
-  if (is_embedding && recipe.embedding_type != nullptr) return recipe.embedding_type;
-  const bool is_output =
-      tensor.name == "output.weight" || (is_embedding && model.find("output.weight") == nullptr);
-  if (!is_output) return base;
-  if (recipe.output_type != nullptr) return recipe.output_type;
-  return recipe.pure || !base->is_coded() || base->coding.code_bits > 6 ? base
-                                                                        : &format_named("Q6_K");
+  if (is_embedding && recipe.embedding_type != nullptr)
+    return chosen(recipe.embedding_type, "--token-embedding-type");
+  if (role == Role::kOutput && recipe.leave_output)
+    return chosen(tensor.format, "--leave-output-tensor");
+  const auto rule = std::ranges::find_if(
+      recipe.rules, [&](const Rule& each) { return each.matches(tensor.name); });
+  const bool has_rule = rule != recipe.rules.end() && role != Role::kRouter;
+  // A rule that names tied embeddings is the more particular of the two.
+  if (role == Role::kOutput && recipe.output_type != nullptr && !(is_embedding && has_rule)) {
+    return chosen(recipe.output_type, "--output-tensor-type");
+  }
+  if (has_rule)
+    return {&rule->format(), &rule->format(), "the rule " + rule->text(), false, &*rule};
+  if (role_type(role) != nullptr) return chosen(role_type(role), role_flag(role));
+  if (const auto found = recipe.budgeted.find(tensor.name); found != recipe.budgeted.end()) {
+    return chosen(found->second, "the budget");
+  }
+  const Format* mixed = recipe.pure || !base->is_coded()
+                            ? base
+                            : &mixed_type(recipe.preset, model, tensor, recipe.guided);
+  return chosen(mixed, mixed == base ? "TYPE" : concat("the ", recipe.preset.name, " mix"), true);
 }
 
 }  // namespace
 
-const Format& target_named(std::string_view name) {
-  const Format& format = format_named(name);
-  if (format.is_grouped()) {
-    fail("tileq imports ", format.name, " weights, but does not make them; choose another type");
-  }
-  return format;
-}
-
-Preset preset_named(std::string_view name) {
-  const std::string text(name);
-  if (strcasecmp(text.c_str(), "COPY") == 0) return {};
-  for (const NamedPreset& preset : kPresets) {
-    if (strcasecmp(text.c_str(), preset.name) == 0 || text == std::to_string(preset.file_type)) {
-      return {&format_named(preset.base), preset.file_type, preset.is_mix};
-    }
-  }
-  for (const Format& format : all_formats()) {
-    if (text == std::to_string(format.file_type)) return {&format, format.file_type};
-  }
-  const Format& format = target_named(name);
-  return {&format, format.file_type};
-}
-
 TypeChoice choose_type(const Recipe& recipe, const ModelData& model, const Tensor& tensor) {
-  const Format* wanted = wanted_type(recipe, model, tensor);
-  const Format* format = wanted;
-  while (!format->fits(tensor.columns())) format = &format_named(format->fallback);
-  if (tensor.format->is_coded() && format->is_coded() && format != tensor.format &&
+  TypeChoice choice = wanted_type(recipe, model, tensor);
+  while (!choice.format->fits(tensor.columns()))
+    choice.format = &format_named(choice.format->fallback);
+  if (tensor.format->is_coded() && choice.format->is_coded() && choice.format != tensor.format &&
       !recipe.allow_requantize) {
     fail("tensor ", tensor.name, " is already quantized, as ", tensor.format->name,
          ". Start from a 16-bit model, or accept the loss with --allow-requantize");
   }
-  return {wanted, format};
+  return choice;
+}
+
+std::vector<std::string> idle_settings(const Recipe& recipe, const ModelData& model) {
+  std::set<const Rule*> deciding;
+  std::set<std::string, std::less<>> reasons;
+  for (const Tensor& tensor : model.tensors()) {
+    const TypeChoice choice = wanted_type(recipe, model, tensor);
+    deciding.insert(choice.rule);
+    reasons.insert(choice.reason);
+  }
+  std::vector<std::string> sentences;
+  for (const Rule& rule : recipe.rules) {
+    if (deciding.contains(&rule)) continue;
+    const auto match = std::ranges::find_if(model.tensors(), [&](const Tensor& tensor) {
+      return is_quantizable(tensor) && rule.matches(tensor.name);
+    });
+    sentences.push_back(
+        match == model.tensors().end()
+            ? concat("the rule ", rule.text(), " matches no tensor that can be quantized")
+            : concat("the rule ", rule.text(), " is shadowed: ", match->name, " follows ",
+                     wanted_type(recipe, model, *match).reason));
+  }
+  for (size_t role = 0; role < kRoles; ++role) {
+    const std::string_view flag = role_flag(static_cast<Role>(role));
+    if (recipe.role_types[role] != nullptr && !reasons.contains(flag)) {
+      sentences.push_back(concat(flag, " decides no tensor"));
+    }
+  }
+  return sentences;
+}
+
+std::string_view role_flag(Role role) {
+  constexpr std::array<std::string_view, kRoles> kFlags = {"",
+                                                           "",
+                                                           "",
+                                                           "--attn-q-type",
+                                                           "--attn-k-type",
+                                                           "--attn-v-type",
+                                                           "--attn-qkv-type",
+                                                           "--attn-output-type",
+                                                           "--ffn-gate-type",
+                                                           "--ffn-up-type",
+                                                           "--ffn-down-type",
+                                                           "--ffn-gate-inp-type"};
+  return kFlags[static_cast<size_t>(role)];
 }
 
 }  // namespace tileq

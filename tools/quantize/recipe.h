@@ -1,39 +1,44 @@
 // Which type each tensor gets.
 #pragma once
 
+#include <array>
 #include <string>
-#include <string_view>
 
-#include "ggml/model_data.h"
+#include "tools/quantize/mix.h"
+#include "tools/quantize/rules.h"
 
 namespace tileq {
 
-struct Preset {
-  const Format* format = nullptr;  // Null for COPY.
-  uint32_t file_type = 0;
-  bool is_mix = false;  // llama-quantize gives some of its tensors larger types.
-};
-
-// Refuses a type that is only imported.
-const Format& target_named(std::string_view name);
-
-// A type name, one of llama-quantize's presets such as Q3_K_M, the number of either, or COPY.
-Preset preset_named(std::string_view name);
-
+// From the weakest say to the strongest: the preset and its mix, `budgeted`, `role_types`, `rules`,
+// and the settings for the output matrix and the embeddings.
 struct Recipe {
   Preset preset;
-  bool pure = false;  // The output matrix gets the base type too.
+  bool pure = false;  // No mix.
   const Format* output_type = nullptr;
   const Format* embedding_type = nullptr;
   bool allow_requantize = false;
+  bool leave_output = false;
+  bool guided = false;  // See mixed_type.
+  std::array<const Format*, kRoles> role_types{};
+  std::vector<Rule> rules{};  // The first that matches holds.
+  std::map<std::string, const Format*> budgeted{};
 };
 
 struct TypeChoice {
   const Format* wanted;
   const Format* format;  // A fallback, if the rows are not whole blocks of the one wanted.
+  std::string reason;
+  bool is_open = false;  // Nothing but the preset had a say.
+  const Rule* rule = nullptr;
 };
 
 // Refuses to quantize what is already quantized, unless the recipe allows it.
 TypeChoice choose_type(const Recipe& recipe, const ModelData& model, const Tensor& tensor);
+
+// A sentence for each rule or role type that decides no tensor.
+std::vector<std::string> idle_settings(const Recipe& recipe, const ModelData& model);
+
+// Such as "--attn-q-type". Empty for a role that has no place in Recipe::role_types.
+std::string_view role_flag(Role role);
 
 }  // namespace tileq

@@ -106,11 +106,12 @@ void multiply_direct(const Block& block, int64_t first, int64_t end, const Activ
       }
       TILEQ_UNROLL
       for (int t = 0; t < kTokens; ++t) span_sums[t] *= weights.scale();
-      for (int unit = 0; weights.has_minimums() && unit < units; unit += weights.run_units()) {
-        const auto negated = -weights.minimum(unit);
+      const int groups = weights.has_minimums() ? weights.group_of(units, 0) : 0;
+      for (int group = 0; group < groups; group += weights.run_units()) {
+        const auto negated = -weights.minimum(group);
         TILEQ_UNROLL
         for (int t = 0; t < kTokens; ++t) {
-          span_sums[t] = S::fma(negated, S::splat(x[t].sums[unit]), span_sums[t]);
+          span_sums[t] = S::fma(negated, S::splat(x[t].sums[group]), span_sums[t]);
         }
       }
       TILEQ_UNROLL

@@ -17,17 +17,18 @@ inline constexpr int kSpanSteps = kSpanWeights / kStepWeights;
 
 // One span of a block, a byte for each weight, four to a lane. It has a scale for each piece.
 //
-//   copied:          weight = scale * (value - Levels::offset) - minimum, a piece to a chain
+//   copied:          weight = scale * (value - Levels::offset), a piece to a chain
 //   folded:          weight ~ scale * (value - kTileOffset), with the group scale rounded in
 //   folded on AVX2:  weight = scale * multiplier * (value - Levels::offset)
 //   uniform runs:    weight = scale * (value - Levels::offset), with the zero point in the value
 //
-// AVX2 has to widen its 16-bit sums after every chain, and multiplies while it does so for free.
+// Minimums come off those. AVX2 has to widen its 16-bit sums after every chain, and multiplies
+// while it does so for free.
 struct alignas(64) Tile {
   uint8_t values[kSpanSteps][kBlockRows * kStepWeights];
   float scales[kMaxSpanGroups][kBlockRows];
   float biases[kMaxSpanGroups][kBlockRows];  // -kBias * scale, exactly.
-  float negated_minimums[kSpanUnits][kBlockRows];
+  float negated_minimums[kMaxSpanGroups][kBlockRows];
   int32_t multipliers[kMaxSpanGroups][kBlockRows];
 };
 
@@ -35,10 +36,12 @@ inline constexpr int kTileOffset = 128;
 inline constexpr int kSplitTileChain = 16;
 inline constexpr int kSplitTileScaleWeights = 128;
 
-// Folding has no place for minimums, and would cost 8-bit codes as much as their own rounding did.
-// With split sums, runs of scales are copied instead.
+// Beside a minimum, whose weights it leaves far from zero, rounding costs too much. It would cost
+// 8-bit codes as much as their own rounding did. With split sums, runs of scales are copied
+// instead.
 constexpr bool can_fold(const PanelLayout& layout, bool split_sums) {
-  return !layout.has_minimums && layout.code_bits < 8 && !(split_sums && layout.has_runs());
+  return (!layout.has_minimums || layout.folds_exactly) && layout.code_bits < 8 &&
+         !(split_sums && layout.has_runs());
 }
 
 // With split sums, the chains of wide levels are too short to end in floats.

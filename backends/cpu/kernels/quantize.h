@@ -64,6 +64,22 @@ TILEQ_INLINE void sum_in_runs(int32_t (&sums)[kSpanSteps], int count) {
 }
 
 template <class S>
+void sum_for_minimums(const ActivationSpec& spec, const int32_t (&step_sums)[kSpanSteps], int count,
+                      ActivationSpan& out) {
+  int32_t sums[kSpanSteps];
+  std::memcpy(sums, step_sums, sizeof(sums));
+  const int size = std::min(spec.sum_weights, kUnitWeights);
+  sum_in_runs<S>(sums, size / kStepWeights);
+  const int scale_bits = std::countr_zero(static_cast<unsigned>(spec.scale_weights));
+  out.sums = {};
+  for (int first = 0, g = 0; first < count; first += size, ++g) {
+    const int low = static_cast<int16_t>(sums[g]);
+    const int sum = S::kSplitSums ? low + ((sums[g] - low) >> 16) : sums[g];
+    out.sums[spec.sum_index(first)] += out.scales[first >> scale_bits] * static_cast<float>(sum);
+  }
+}
+
+template <class S>
 void quantize(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out) {
   round_activations<S>(spec, x, count, out);
   if (count < kSpanWeights) std::memset(out.values.data() + count, 0, kSpanWeights - count);
@@ -75,6 +91,7 @@ void quantize(const ActivationSpec& spec, const float* x, int count, ActivationS
     const auto sum = S::dot_step(typename S::Ints{}, S::splat(0x01010101), values);
     S::store_ints(sums + s, S::kSplitSums ? sum - ((sum & 0x8000) << 1) : sum);
   }
+  if (spec.sum_weights != 0) sum_for_minimums<S>(spec, sums, count, out);
   sum_in_runs<S>(sums, spec.chain_weights / kStepWeights);
   const int offset = spec.offset;
   const int32_t bias = spec.biased ? kSumBias : 0;
@@ -83,16 +100,9 @@ void quantize(const ActivationSpec& spec, const float* x, int count, ActivationS
       const int low = static_cast<int16_t>(sums[chain]);
       const int high = (sums[chain] - low) >> 16;
       out.starts[chain] = ((-offset * low) & 0xFFFF) | ((-offset * high) << 16);
-      sums[chain] = low + high;
     } else {
       out.starts[chain] = bias - offset * sums[chain];
     }
-  }
-  if (spec.sum_weights == 0) return;
-  out.sums = {};
-  for (int first = 0, chain = 0; first < count; first += spec.chain_weights, ++chain) {
-    out.sums[(first & -spec.sum_weights) / kUnitWeights] +=
-        out.scales[first / kUnitWeights] * static_cast<float>(sums[chain]);
   }
 }
 

@@ -21,7 +21,7 @@ void quantize(const ActivationSpec& spec, const float* x, int count, ActivationS
     out.values[j] = static_cast<int8_t>(value);
     out.starts[j / spec.chain_weights] -= spec.offset * value;
     if (spec.sum_weights == 0) continue;
-    out.sums[(j & -spec.sum_weights) / kUnitWeights] += scale * static_cast<float>(value);
+    out.sums[spec.sum_index(j)] += scale * static_cast<float>(value);
   }
 }
 
@@ -56,13 +56,13 @@ void multiply_direct(const Block& block, int64_t first, int64_t end, const Activ
         for (int i = 0; i < size; ++i)
           values[i] = static_cast<uint8_t>(value_of(levels, terms, j + i));
         const float scale = terms.scale * coding.group_scale(terms, g) / coding.table_unit;
-        const float minimum = terms.minimum_scale * static_cast<float>(terms.minimums[g]) +
+        const float minimum = coding.minimum(terms, g) +
                               scale * static_cast<float>(zero_less_offset(levels, terms, g));
         for (int t = 0; t < tokens; ++t) {
           const auto product =
               static_cast<float>(x[t].starts[g] + dot(values.data(), &x[t].values[j], size));
-          sums[t * kBlockRows + row] += product * scale * x[t].scales[j / kUnitWeights] -
-                                        minimum * x[t].sums[j / kUnitWeights];
+          sums[t * kBlockRows + row] +=
+              product * scale * x[t].scales[j / kUnitWeights] - minimum * x[t].sums[g];
         }
       }
     }
@@ -99,6 +99,20 @@ void fold(const Block& block, int64_t first, Tile& tile) {
       const int value = std::isnormal(scale) ? simd::Scalar::round(weights[j] / scale) : 0;
       tile.values[j / kStepWeights][row * kStepWeights + j % kStepWeights] =
           static_cast<uint8_t>(value + kTileOffset);
+    }
+  }
+}
+
+void fold_exactly(const Block& block, int64_t first, Tile& tile) {
+  const Coding& coding = block.levels->coding;
+  for (int row = 0; row < kBlockRows; ++row) {
+    const Terms terms = unpack_span(block, row, first);
+    tile.scales[0][row] = -terms.scale;
+    for (int j = 0; j < kSpanWeights; ++j) {
+      const int g = j / coding.group_weights;
+      tile.negated_minimums[g][row] = -coding.minimum(terms, g);
+      tile.values[j / kStepWeights][row * kStepWeights + j % kStepWeights] = static_cast<uint8_t>(
+          kTileOffset - coding.level(terms.codes[j]) * coding.scales.value(terms.scale_codes[g]));
     }
   }
 }
@@ -151,7 +165,8 @@ void read_memory(const uint8_t* bytes, int64_t count) {
 }
 
 Unpackers unpackers(const PanelLayout& layout) {
-  return {multiply_direct, nullptr, layout.has_uniform_runs() ? copy_runs : fold, to_floats};
+  const auto fold_scales = layout.folds_exactly ? fold_exactly : fold;
+  return {multiply_direct, nullptr, layout.has_uniform_runs() ? copy_runs : fold_scales, to_floats};
 }
 
 }  // namespace

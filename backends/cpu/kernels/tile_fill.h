@@ -28,15 +28,21 @@ TILEQ_INLINE void store_values(Tile& tile, int64_t unit, int step, int64_t row,
   S::store_ints(&tile.values[unit * kUnitSteps + step][row * kStepWeights], values);
 }
 
+template <class S, PanelLayout kLayout>
+TILEQ_INLINE void store_minimums(Tile& tile, int row, const Unpacker<S, kLayout>& weights) {
+  for (int g = 0; weights.has_minimums() && g < weights.group_of(weights.units(), 0); ++g) {
+    S::store(&tile.negated_minimums[g][row], -weights.minimum(g));
+  }
+}
+
 // Nothing is rounded: a piece is a group.
 template <class S, PanelLayout kLayout>
 void copy_values(const Block& block, int64_t first, Tile& tile) {
   for (int row = 0; row < kBlockRows; row += S::kLanes) {
     const Unpacker<S, kLayout> weights(block, first, row);
     const auto scale = weights.scale();
+    store_minimums<S>(tile, row, weights);
     for (int unit = 0; unit < weights.units(); ++unit) {
-      if (weights.has_minimums())
-        S::store(&tile.negated_minimums[unit][row], -weights.minimum(unit));
       TILEQ_UNROLL
       for (int step = 0; step < kUnitSteps; step += kLayout.group_weights / kStepWeights) {
         const int group = weights.group_of(unit, step);
@@ -84,6 +90,7 @@ void fold_into_multipliers(const Block& block, int64_t first, Tile& tile) {
                            ? weights.scale()
                            : weights.largest_group_scale() / kLargestMultiplier;
     const auto inverse = kLayout.has_integer_scales() ? S::splat(1.0F) : ratio_or_zero<S>(1, scale);
+    store_minimums<S>(tile, row, weights);
     for (int piece = 0; piece < kSpanWeights / kSplitTileScaleWeights; ++piece) {
       store_scale<S>(tile, piece, row, scale);
     }
@@ -112,6 +119,7 @@ void fold_exactly(const Block& block, int64_t first, Tile& tile) {
   for (int row = 0; row < kBlockRows; row += S::kLanes) {
     const Unpacker<S, kLayout> weights(block, first, row);
     store_scale<S>(tile, 0, row, -weights.scale());
+    store_minimums<S>(tile, row, weights);
     for (int unit = 0; unit < weights.units(); ++unit) {
       Ints factor{};
       Ints addend{};

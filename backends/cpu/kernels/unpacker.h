@@ -17,8 +17,7 @@ class Unpacker {
 
   static_assert(kLayout.group_weights == kUnitWeights ||
                 (kLayout.group_weights == 16 && kLayout.has_integer_scales()));
-  static_assert(!kLayout.has_minimums || (kLayout.group_weights == kUnitWeights &&
-                                          kLayout.scale_kind == ScaleKind::kHalfPerSpan));
+  static_assert(!kLayout.has_minimums || kLayout.scale_kind != ScaleKind::kFloatPerRow);
   static_assert(kLayout.high_bits() <= 2 && (!kLayout.has_table || kLayout.code_bits <= 6));
 
   // Where both operands of a dot product are signed, wide values lose 128 by this.
@@ -56,7 +55,8 @@ class Unpacker {
     return S::to_floats(integer_scale(group));
   }
   TILEQ_INLINE Ints integer_scale(int group) const {
-    return S::load_signed_bytes(group_bytes(kLayout.scales_at(), group));
+    return group_field(kLayout.scales_at(), group) +
+           (kLayout.has_nibble_scales ? levels_.coding.scales.first : 0);
   }
   TILEQ_INLINE Floats largest_group_scale() const {
     Floats largest{};
@@ -65,6 +65,7 @@ class Unpacker {
   }
   // An integer group scale, as S::widen takes it.
   TILEQ_INLINE Ints multiplier(int group) const {
+    if (kLayout.has_nibble_scales) return S::in_both_halves(integer_scale(group));
     return S::load_multipliers(group_bytes(kLayout.scales_at(), group));
   }
   // What a zero point takes off a value, beyond Levels::offset.
@@ -80,8 +81,9 @@ class Unpacker {
   }
   TILEQ_INLINE Floats minimum(int group) const {
     if (kLayout.has_runs()) return group_scale(group) * S::to_floats(zero_less_offset(group));
+    if (!kLayout.has_integer_scales()) return halves(unit_bytes(group) + kHalvesBytes);
     return halves(panel_ + kLayout.minimum_scale_at()) *
-           S::to_floats(S::load_signed_bytes(group_bytes(kLayout.minimums_at(), group)));
+           S::to_floats(group_field(kLayout.minimums_at(), group));
   }
 
   // Four weights of each row, as (level + shift + offset) ^ kFlip. `step` should be a constant.
@@ -148,6 +150,10 @@ class Unpacker {
   }
   TILEQ_INLINE const uint8_t* group_bytes(int at, int64_t group) const {
     return panel_ + at + group * kPanelRows + row_;
+  }
+  TILEQ_INLINE Ints group_field(int at, int group) const {
+    if (!kLayout.has_nibble_scales) return S::load_signed_bytes(group_bytes(at, group));
+    return S::load_signed_bytes(group_bytes(at, group >> 1)) >> (4 * (group & 1)) & 15;
   }
 
   TILEQ_INLINE static Ints move_bit(Ints bits, int from, int to) {

@@ -3,7 +3,7 @@
 
 #include <numbers>
 
-#include "backends/cuda/kernels/simt.h"
+#include "backends/cuda/kernels/unpacker.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
 
@@ -59,14 +59,15 @@ struct Embed {
     if (layout.scale_kind == ScaleKind::kHalfPerSpan) {
       scale = half_at(layout.scales_at(), Layout::paired(row));
     }
-    scale *= layout.has_integer_scales()
-                 ? static_cast<float>(load<int8_t>(tile + layout.group_scales_at() + slot))
-                 : half_at(layout.group_scales_at(), slot);
-    const float minimum =
-        layout.has_minimums
-            ? half_at(layout.minimum_scales_at(), Layout::paired(row)) *
-                  static_cast<float>(load<uint8_t>(tile + layout.minimums_at() + slot))
-            : 0;
+    const auto group_value = [&](int start, int first) {
+      const int bits = layout.scale_bits();
+      const uint32_t word = load<uint32_t>(tile + start + slot * bits / 32 * 4);
+      return field_value(bits, word >> (slot * bits % 32), first);
+    };
+    scale *= group_value(layout.group_scales_at(), layout.first_scale);
+    float minimum = layout.has_minimums ? group_value(layout.minimums_at(), 0) : 0;
+    if (layout.has_minimum_scales())
+      minimum *= half_at(layout.minimum_scales_at(), Layout::paired(row));
     return scale * static_cast<float>(level) - minimum;
   }
 

@@ -11,6 +11,12 @@ namespace tileq::cuda::TILEQ_TARGET {
 inline constexpr uint32_t kEachByte = 0x01010101;
 inline constexpr uint32_t kEachNibble = 0x11111111;
 
+// The group scale or minimum in the low `bits` of a word: a code, an int8 or an fp16.
+TILEQ_DEVICE float field_value(int bits, uint32_t word, int first) {
+  if (bits == 4) return static_cast<float>(static_cast<int>(word & 15) + first);
+  return bits == 8 ? static_cast<float>(static_cast<int8_t>(word)) : half_to_float(word);
+}
+
 // The scales of one unit in the lane's two rows, without any row scale.
 template <class L>
 struct UnitScales {
@@ -45,11 +51,11 @@ struct UnitScales {
 
   TILEQ_DEVICE void read_fixed(const uint8_t* tile, int unit) {
     constexpr Layout kLayout = L::layout();
-    constexpr int kScaleBytes = kLayout.group_scale_bytes();
+    constexpr int kBits = kLayout.scale_bits();
     const int g = lane_row();
     const int slot = kLayout.group_slot(g, unit, 0);
     const uint32_t own =
-        field<2 * kGroups * kScaleBytes>(tile + kLayout.group_scales_at() + slot * kScaleBytes);
+        field<kGroups * kBits / 4>(tile + kLayout.group_scales_at() + slot * kBits / 8);
     uint32_t upper = 0x3C003C00;  // Ones.
     uint32_t minimums = 0;
     uint32_t minimum_scales = 0;
@@ -58,7 +64,9 @@ struct UnitScales {
       upper = field<4>(tile + kLayout.scales_at() + 4 * g);
     }
     if constexpr (kLayout.has_minimums) {
-      minimums = field<2 * kGroups>(tile + kLayout.minimums_at() + slot);
+      minimums = field<kGroups * kBits / 4>(tile + kLayout.minimums_at() + slot * kBits / 8);
+    }
+    if constexpr (kLayout.has_minimum_scales()) {
       minimum_scales = field<4>(tile + kLayout.minimum_scales_at() + 4 * g);
     }
     if constexpr (kLayout.shift != 0) {
@@ -67,15 +75,12 @@ struct UnitScales {
     TILEQ_UNROLLED
     for (int i = 0; i < 2 * kGroups; ++i) {
       const int h = i / kGroups;
-      const uint32_t bits = own >> (8 * kScaleBytes * i);
-      float value = kLayout.has_integer_scales() ? static_cast<float>(static_cast<int8_t>(bits))
-                                                 : half_to_float(bits);
+      float value = field_value(kBits, own >> (kBits * i), kLayout.first_scale);
       if (kLayout.scale_kind == ScaleKind::kHalfPerSpan) value *= half_to_float(upper >> (16 * h));
       scale[h][i % kGroups] = value;
-      minimum[h][i % kGroups] = kLayout.has_minimums
-                                    ? half_to_float(minimum_scales >> (16 * h)) *
-                                          static_cast<float>((minimums >> (8 * i)) & 255)
-                                    : 0;
+      value = kLayout.has_minimums ? field_value(kBits, minimums >> (kBits * i), 0) : 0;
+      if (kLayout.has_minimum_scales()) value *= half_to_float(minimum_scales >> (16 * h));
+      minimum[h][i % kGroups] = value;
       shifted[h][i % kGroups] = (shifts >> (8 * h + i % kGroups)) & 1;
     }
   }

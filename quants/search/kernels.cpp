@@ -1,9 +1,9 @@
-#include "quants/search/moments.h"
+#include "quants/search/kernels.h"
 
 #include <cmath>
 
 #include "base/simd/scalar.h"
-#include "quants/search/moments_kernel.h"
+#include "quants/search/vector_kernels.h"
 
 namespace tileq::search {
 
@@ -19,16 +19,16 @@ Rounding::Rounding(const Coding& coding)
       ++code;
     }
     codes[cell] = static_cast<uint8_t>(code);
-    levels[cell] = static_cast<float>(coding.level(code));
+    levels[cell] = static_cast<int8_t>(coding.level(code));
   }
 }
 
-MeasureMoments moments_kernel([[maybe_unused]] Isa isa) {
+Kernels kernels_for([[maybe_unused]] Isa isa) {
 #ifdef __x86_64__
-  if (isa >= Isa::kAvx512) return kAvx512Moments;
-  if (isa >= Isa::kAvx2) return kAvx2Moments;
+  if (isa >= Isa::kAvx512) return kAvx512Kernels;
+  if (isa >= Isa::kAvx2) return kAvx2Kernels;
 #endif
-  return measure_moments<simd::Scalar>;
+  return kVectorKernels<simd::Scalar>;
 }
 
 }  // namespace tileq::search

@@ -1,0 +1,66 @@
+// Takes a text through a model one layer at a time, so that memory holds one layer and one row for
+// each token.
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "ggml/backend.h"
+#include "ggml/model_data.h"
+#include "quants/feedback.h"
+#include "tools/evaluate/chunks.h"
+
+namespace tileq {
+
+struct Calibration {
+  Chunks text;  // With any BOS in place.
+  const Backend& backend;
+  int threads = 1;
+  std::function<void()> on_chunk{};  // It may throw to stop.
+};
+
+// One stage of a model's graph, ready to run.
+class StageRunner {
+ public:
+  StageRunner(const Graph& stage, const Calibration& calibration);
+
+  // Turns the rows of every token of the text into this stage's. They are empty before the first.
+  // `after_chunk` is called as each chunk is done.
+  void advance(std::vector<float>& rows, const std::function<void()>& after_chunk = {});
+
+ private:
+  const Calibration& calibration_;
+  int64_t width_;
+  std::unique_ptr<Program> program_;
+};
+
+class CalibrationWalk {
+ public:
+  using Feedbacks = std::map<std::string, std::shared_ptr<const Feedback>>;
+
+  // Of the tensors `wanted`, it serves those that the model multiplies by. The model and the
+  // calibration must outlive it.
+  CalibrationWalk(const ModelData& model, const Calibration& calibration,
+                  const std::set<std::string>& wanted);
+  CalibrationWalk(const CalibrationWalk&) = delete;
+  CalibrationWalk& operator=(const CalibrationWalk&) = delete;
+
+  bool is_done() const { return inputs_.empty(); }
+  // Runs the next of Graph::stages, and returns the feedback for its matrices.
+  Feedbacks advance();
+
+ private:
+  // The rows that some matrices multiply.
+  struct Input {
+    std::vector<const Tensor*> matrices;
+    std::vector<float> rows;  // Of the last chunk.
+  };
+
+  const Calibration& calibration_;
+  std::map<NodeId, Input> inputs_;  // Those still to come.
+  Graph graph_;
+  int64_t stage_ = 0;
+  std::vector<float> rows_;
+};
+
+}  // namespace tileq

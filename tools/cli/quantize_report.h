@@ -1,0 +1,17 @@
+// What quantize says about its plan and its result.
+#pragma once
+
+#include "tools/quantize/quantize.h"
+
+namespace tileq::cli {
+
+// Fallbacks, and whatever in the plan may surprise.
+void log_plan(const Quantization& quantization, const Recipe& recipe, const ModelData& source);
+
+// Each tensor's type, the reason for it, and the size of the file.
+std::string plan_table(const Quantization& quantization);
+
+// Sizes and errors by role.
+std::string closing_table(const Quantization& quantization);
+
+}  // namespace tileq::cli

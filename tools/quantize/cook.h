@@ -1,0 +1,25 @@
+#pragma once
+
+#include "ggml/gguf.h"
+#include "tools/calibrate/walk.h"
+#include "tools/quantize/quantize.h"
+
+namespace tileq {
+
+struct CookOptions {
+  int threads = 1;
+  const Calibration* calibration = nullptr;
+  bool resume = false;
+  // Whatever else the bytes depend on, such as the program's version. Finished tensors are reused
+  // only if it is the same.
+  std::string circumstances{};
+  OnWeights progress{};
+  std::function<void(int64_t tensors)> on_reused{};
+};
+
+// Writes a quantization of `source`. If it is stopped by anything but a refusal, finished tensors
+// stay in partial_path(output), for `resume`. The bytes depend neither on that nor on the threads.
+void cook(const ModelData& source, Quantization& quantization, const std::filesystem::path& output,
+          const CookOptions& options);
+
+}  // namespace tileq

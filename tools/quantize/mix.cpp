@@ -1,0 +1,240 @@
+#include "tools/quantize/mix.h"
+
+#include <strings.h>
+
+#include <cstdio>
+
+namespace tileq {
+namespace {
+
+struct NamedPreset {
+  const char* name;
+  std::string_view base;
+  uint32_t file_type;
+  const char* alias = "";
+};
+
+// The other presets are named after their types.
+constexpr NamedPreset kPresets[] = {
+    {"Q2_K", "Q2_K", 10},           {"Q2_K_S", "Q2_K", 21}, {"Q3_K_S", "Q3_K", 11},
+    {"Q3_K_M", "Q3_K", 12, "Q3_K"}, {"Q3_K_L", "Q3_K", 13}, {"Q4_K_S", "Q4_K", 14},
+    {"Q4_K_M", "Q4_K", 15, "Q4_K"}, {"Q5_K_S", "Q5_K", 16}, {"Q5_K_M", "Q5_K", 17, "Q5_K"},
+    {"IQ3_KL", "IQ3_K", 146},
+};
+
+// What a mix may ask about a tensor and its model.
+enum Fact : uint32_t {
+  kAlways = 0,
+  kTied = 1 << 0,
+  kOddRows = 1 << 1,    // Not whole spans.
+  kExperts = 1 << 2,    // Four or more.
+  kTwoToAKey = 1 << 3,  // At least so many query heads.
+  kFourToAKey = 1 << 4,
+  k70B = 1 << 5,
+  kLargeVocabulary = 1 << 6,  // In a model of 8B or 70B.
+  kFalcon = 1 << 7,
+  kGuided = 1 << 8,
+  kUnguided = 1 << 9,
+  kFirstTwo = 1 << 10,  // Of the layers.
+  kFirstFour = 1 << 11,
+  kFirstSixteenth = 1 << 12,
+  kFirstEighth = 1 << 13,
+  kFavoured = 1 << 14,  // The first and last eighths, and every third layer between.
+};
+
+struct MixRule {
+  Role role;
+  std::string_view presets;  // Empty for all.
+  uint32_t facts;            // All must hold.
+  std::string_view type;     // Empty for the preset's own.
+};
+
+using enum Role;
+
+// The first that applies holds.
+// clang-format off
+constexpr MixRule kMixRules[] = {
+    {kOutput, "", kFalcon, "Q8_0"},
+    {kOutput, "", kOddRows, "Q8_0"},
+    {kOutput, "IQ2_K IQ3_K", kTied, "IQ4_K"},
+    {kOutput, "IQ2_K IQ3_K", kAlways, "Q5_K"},
+    {kOutput, "IQ3_KL IQ4_XS IQ4_KS", kTied, "IQ5_K"},
+    {kOutput, "IQ6_K Q8_0", kAlways, ""},
+    {kOutput, "", kAlways, "Q6_K"},
+
+    {kValue, "", kExperts, "Q8_0"},
+    {kValue, "Q3_K_S Q3_K_M Q3_K_L Q4_K_S Q4_K_M", k70B, "Q5_K"},
+    {kValue, "IQ3_K IQ3_KL", k70B, "IQ5_K"},
+    {kValue, "", k70B, ""},
+    {kValue, "Q2_K Q2_K_S Q3_K_S", kFourToAKey, "Q4_K"},
+    {kValue, "Q2_K", kAlways, "Q3_K"},
+    {kValue, "Q3_K_M", kFirstTwo, "Q5_K"},
+    {kValue, "Q3_K_M", kAlways, "Q4_K"},
+    {kValue, "Q3_K_L", kAlways, "Q5_K"},
+    {kValue, "Q4_K_M Q5_K_M", kFavoured, "Q6_K"},
+    {kValue, "Q4_K_S", kFirstFour, "Q5_K"},
+    {kValue, "Q4_K_S Q4_K_M", kFourToAKey, "Q5_K"},
+    {kValue, "Q5_K_M", kFourToAKey, "Q6_K"},
+    {kValue, "Q5_K_S", kLargeVocabulary, "Q6_K"},
+    {kValue, "IQ2_K IQ3_K", kTwoToAKey, "IQ4_K"},
+    {kValue, "IQ2_K", kAlways, "IQ3_K"},
+    {kValue, "IQ3_KL IQ4_NL IQ4_XS IQ4_KS IQ4_K", kTwoToAKey, "IQ5_K"},
+    {kValue, "IQ3_KL", kAlways, "IQ4_K"},
+    {kValue, "IQ5_KS IQ5_K", kLargeVocabulary, "IQ6_K"},
+
+    {kKey, "", kExperts, "Q8_0"},
+
+    {kQuery, "Q5_K_S", kLargeVocabulary, "Q4_K"},
+    {kQuery, "IQ5_KS", kLargeVocabulary, "IQ4_KS"},
+    {kQuery, "IQ5_K", kLargeVocabulary, "IQ4_K"},
+
+    {kAttentionOutput, "Q3_K_L", kFalcon, "Q4_K"},
+    {kAttentionOutput, "", kFalcon, ""},
+    {kAttentionOutput, "Q2_K Q3_K_S Q3_K_M Q4_K_S Q4_K_M", kExperts, "Q5_K"},
+    {kAttentionOutput, "IQ2_K IQ3_K IQ3_KL IQ4_NL IQ4_XS IQ4_KS IQ4_K IQ5_KS", kExperts, "Q5_K"},
+    {kAttentionOutput, "", kExperts, ""},
+    {kAttentionOutput, "Q2_K", kAlways, "Q3_K"},
+    {kAttentionOutput, "Q3_K_M", kAlways, "Q4_K"},
+    {kAttentionOutput, "Q3_K_L", kAlways, "Q5_K"},
+    {kAttentionOutput, "IQ2_K", kAlways, "IQ3_K"},
+    {kAttentionOutput, "IQ3_KL", kAlways, "IQ4_KS"},
+
+    {kDown, "Q2_K", kAlways, "Q3_K"},
+    {kDown, "Q2_K_S", kFirstEighth, "Q4_K"},
+    {kDown, "Q3_K_M", kFirstSixteenth, "Q5_K"},
+    {kDown, "Q3_K_M", kFalcon | kFavoured, "Q4_K"},
+    {kDown, "Q3_K_L", kFalcon, "Q4_K"},
+    {kDown, "Q4_K_M", kFalcon | kFirstSixteenth, "Q6_K"},
+    {kDown, "Q4_K_M", kFalcon | kFavoured, "Q5_K"},
+    {kDown, "Q3_K_M Q4_K_S", kFalcon, ""},
+    {kDown, "Q3_K_M", kAlways, "Q4_K"},
+    {kDown, "Q3_K_L", kAlways, "Q5_K"},
+    {kDown, "Q4_K_S", kFirstEighth, "Q5_K"},
+    {kDown, "Q4_K_M Q5_K_M", kFavoured, "Q6_K"},
+    {kDown, "IQ4_NL IQ4_XS IQ4_KS", kFirstEighth | kUnguided, "Q5_K"},
+    {kDown, "Q4_0", kFirstEighth | kGuided, "Q4_1"},
+    {kDown, "Q5_0", kFirstEighth | kGuided, "Q5_1"},
+    {kDown, "IQ3_KL", kFavoured, "IQ4_KS"},
+
+    {kGate, "IQ3_KL", kFavoured, "IQ4_KS"},
+    {kUp, "IQ3_KL", kFavoured, "IQ4_KS"},
+};
+// clang-format on
+
+// Some architectures have a value for each layer, and the first stands for them all.
+int64_t setting(const Metadata& metadata, const std::string& key, int64_t fallback) {
+  const Value* value = metadata.find(key);
+  if (value == nullptr) return fallback;
+  return concerning("key " + key, [&] {
+    if (value->type() != ValueType::kArray) return value->as_integer();
+    return value->element_count() == 0 ? fallback : value->elements(1)[0].as_integer();
+  });
+}
+
+uint32_t facts_of(const ModelData& model, const Tensor& tensor, bool guided) {
+  const std::string family = model.metadata.text("general.architecture", "");
+  const auto count = [&](const char* key, int64_t fallback = 0) {
+    return std::clamp<int64_t>(setting(model.metadata, concat(family, '.', key), fallback), 0,
+                               INT32_MAX);
+  };
+  const int64_t layers = count("block_count");
+  const int64_t heads = count("attention.head_count");
+  const int64_t sharing = heads / std::max<int64_t>(1, count("attention.head_count_kv", heads));
+  const bool is_70b = layers == 80 && sharing > 1;
+  const bool is_8b = (family == "llama" && (layers == 32 || layers == 36)) ||
+                     (family == "qwen3" && layers == 36 && count("embedding_length") != 2560);
+  const Tensor* embeddings = model.find("token_embd.weight");
+  unsigned layer = 0;
+  std::sscanf(tensor.name.c_str(), "blk.%9u", &layer);
+  const int64_t eighth = layers / 8;
+
+  uint32_t facts = guided ? kGuided : kUnguided;
+  for (const auto& [fact, holds] :
+       {std::pair{kTied, &tensor == embeddings},
+        {kOddRows, tensor.columns() % kSpanWeights != 0},
+        {kExperts, count("expert_count") >= 4},
+        {kTwoToAKey, sharing >= 2},
+        {kFourToAKey, sharing >= 4},
+        {k70B, is_70b},
+        {kLargeVocabulary,
+         (is_8b || is_70b) && embeddings != nullptr && embeddings->rows() >= 127999},
+        {kFalcon, family == "falcon"},
+        {kFirstTwo, layer < 2},
+        {kFirstFour, layer < 4},
+        {kFirstSixteenth, layer < layers / 16},
+        {kFirstEighth, layer < eighth},
+        {kFavoured, layer < eighth || layer >= 7 * layers / 8 || (layer - eighth) % 3 == 2}}) {
+    if (holds) facts |= fact;
+  }
+  return facts;
+}
+
+}  // namespace
+
+const Format& target_named(std::string_view name) {
+  const Format& format = format_named(name);
+  if (format.is_grouped()) {
+    fail("tileq imports ", format.name, " weights, but does not make them; choose another type");
+  }
+  return format;
+}
+
+std::optional<Preset> find_preset(std::string_view name) {
+  const std::string text(name);
+  const auto is = [&](const std::string& known) {
+    return !known.empty() && strcasecmp(text.c_str(), known.c_str()) == 0;
+  };
+  if (is("COPY")) return Preset{};
+  for (const NamedPreset& preset : kPresets) {
+    if (is(preset.name) || is(preset.alias) || is(std::to_string(preset.file_type))) {
+      return Preset{&format_named(preset.base), preset.file_type, preset.name};
+    }
+  }
+  for (const Format& format : all_formats()) {
+    if (is(std::string(format.name)) || is(std::to_string(format.file_type))) {
+      return Preset{&format, format.file_type, format.name};
+    }
+  }
+  return {};
+}
+
+Preset preset_named(std::string_view name) {
+  if (const auto preset = find_preset(name)) return *preset;
+  const Format& format = target_named(name);
+  return {&format, format.file_type, format.name};
+}
+
+Role role_of(const ModelData& model, const Tensor& tensor) {
+  if (tensor.name == "output.weight") return kOutput;
+  if (tensor.name == "token_embd.weight")
+    return model.find("output.weight") == nullptr ? kOutput : kEmbeddings;
+  for (const auto& [part, role] : {std::pair{"attn_v.weight", kValue},
+                                   {"attn_k", kKey},
+                                   {"attn_qkv", kQkv},
+                                   {"attn_q", kQuery},
+                                   {"ffn_down", kDown},
+                                   {"attn_output.weight", kAttentionOutput},
+                                   {"ffn_gate_inp.weight", kRouter},
+                                   {"ffn_gate", kGate},
+                                   {"ffn_up", kUp}}) {
+    if (tensor.name.find(part) != std::string::npos) return role;
+  }
+  return kOther;
+}
+
+const Format& mixed_type(const Preset& preset, const ModelData& model, const Tensor& tensor,
+                         bool guided) {
+  const Role own_role = role_of(model, tensor);
+  const Role role = own_role == kQkv ? kQuery : own_role;
+  const uint32_t facts = facts_of(model, tensor, guided);
+  for (const MixRule& rule : kMixRules) {
+    if (rule.role != role || (rule.facts & ~facts) != 0) continue;
+    if (rule.presets.empty() ||
+        concat(' ', rule.presets, ' ').find(concat(' ', preset.name, ' ')) != std::string::npos) {
+      return rule.type.empty() ? *preset.format : format_named(rule.type);
+    }
+  }
+  return *preset.format;
+}
+
+}  // namespace tileq

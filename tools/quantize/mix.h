@@ -1,0 +1,49 @@
+// llama-quantize's presets, and the larger types that each gives to some tensors. Where the two
+// peers differ, these are ik_llama.cpp's.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "ggml/model_data.h"
+
+namespace tileq {
+
+struct Preset {
+  const Format* format = nullptr;  // Null for COPY.
+  uint32_t file_type = 0;
+  std::string_view name{};
+};
+
+// Refuses a type that is only imported.
+const Format& target_named(std::string_view name);
+
+// A type name, one of llama-quantize's presets such as Q3_K_M, the number of either, or COPY.
+std::optional<Preset> find_preset(std::string_view name);
+// Refuses anything else.
+Preset preset_named(std::string_view name);
+
+enum class Role {
+  kOther,
+  kEmbeddings,
+  kOutput,
+  kQuery,
+  kKey,
+  kValue,
+  kQkv,
+  kAttentionOutput,
+  kGate,
+  kUp,
+  kDown,
+  kRouter
+};
+inline constexpr size_t kRoles = static_cast<size_t>(Role::kRouter) + 1;
+
+// Embeddings that also serve as the output matrix count as that.
+Role role_of(const ModelData& model, const Tensor& tensor);
+
+// The preset's own type, or a larger one. `guided` is whether an imatrix or calibration is used.
+const Format& mixed_type(const Preset& preset, const ModelData& model, const Tensor& tensor,
+                         bool guided);
+
+}  // namespace tileq
