@@ -38,7 +38,7 @@ std::vector<uint8_t> Tensor::read(int64_t first, int64_t count) const {
 
 std::vector<uint8_t> Tensor::read(int64_t first, int64_t count, int threads) const {
   // Small enough parts to keep every thread busy, and whole vectors of rows for an encoder.
-  constexpr int64_t kPartsPerThread = 4;
+  constexpr int64_t kPartsPerThread = 16;
   const int64_t part =
       std::min(rows_per_piece(), round_up(ceil_div(count, threads * kPartsPerThread), 16));
   std::vector<uint8_t> stored(count * row_bytes());

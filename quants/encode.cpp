@@ -4,35 +4,31 @@
 #include <limits>
 
 #include "base/error.h"
+#include "quants/decode.h"
 #include "quants/grouped.h"
 #include "quants/search/feedback_search.h"
 
 namespace tileq {
 namespace {
 
-search::Settings search_settings(const Coding& coding, const EncodeOptions& options) {
-  struct Effort {
-    int free_reach;
-    int integer_reach;
-    int unit_trials;
-    int feedback_reach;
-  };
-  constexpr std::array<Effort, kMaxEffort + 1> kEfforts = {
-      {{1, 1, 1, 2}, {2, 2, 1, 4}, {3, 3, 3, 6}, {4, 4, 9, 10}}};
-  if (options.effort < 0 || options.effort > kMaxEffort) {
-    fail("the effort is ", options.effort, ", but must be from 0 to ", kMaxEffort);
+int checked_effort(int effort) {
+  if (effort < 0 || effort > kMaxEffort)
+    fail("the effort is ", effort, ", but must be from 0 to ", kMaxEffort);
+  return effort;
+}
+
+ErrorSums error_of(const Format& format, const uint8_t* bytes, std::span<const float> row,
+                   std::span<float> decoded) {
+  decode_row(format, bytes, decoded);
+  double error = 0;
+  double weights = 0;
+#pragma omp simd reduction(+ : error, weights)
+  for (size_t j = 0; j < row.size(); ++j) {
+    const double weight = row[j];
+    error += (decoded[j] - weight) * (decoded[j] - weight);
+    weights += weight * weight;
   }
-  const Effort& effort = kEfforts[options.effort];
-  // Where the free scale is the one stored, it gets the whole budget.
-  const int free_reach =
-      effort.free_reach + (coding.has_integer_scales() ? 0 : effort.integer_reach);
-  return {coding,
-          search::Rounding(coding),
-          search::kernels_for(options.isa),
-          free_reach,
-          effort.integer_reach,
-          effort.unit_trials,
-          effort.feedback_reach};
+  return {error, weights};
 }
 
 // Scaled to at most 1, with a floor that keeps every weight in the fit.
@@ -78,7 +74,8 @@ Encoder::Encoder(const Format& format, int64_t row_weights, const EncodeOptions&
           options.feedback != nullptr ? options.feedback->importance() : options.importance,
           row_weights)),
       largest_weight_(largest_weight(format)),
-      settings_(search_settings(format.is_grouped() ? Coding{} : format.coding, options)),
+      settings_(format.is_grouped() ? Coding{} : format.coding, checked_effort(options.effort),
+                options.isa),
       feedback_(options.feedback) {
   if (row_weights <= 0 || !format.fits(row_weights)) {
     fail(format.name, " needs rows that are a multiple of ", format.block_weights, " long, not ",
@@ -96,8 +93,8 @@ void Encoder::check_row(std::span<const float> row, int64_t index) const {
 }
 
 template <class Search>
-void Encoder::search_rows(Search search, int64_t at_once, std::span<const float> weights,
-                          uint8_t* out) const {
+ErrorSums Encoder::search_rows(Search search, int64_t at_once, std::span<const float> weights,
+                               uint8_t* out) const {
   const int64_t length = std::ssize(importance_);
   for (int64_t done = 0; done < std::ssize(weights); done += at_once * length) {
     int64_t first = 0;
@@ -110,9 +107,10 @@ void Encoder::search_rows(Search search, int64_t at_once, std::span<const float>
       out += format_.row_bytes(length);
     }
   }
+  return search.sums();
 }
 
-void Encoder::encode(std::span<const float> weights, uint8_t* out, int64_t first_row) const {
+ErrorSums Encoder::encode(std::span<const float> weights, uint8_t* out, int64_t first_row) const {
   const int64_t length = std::ssize(importance_);
   const int64_t rows = std::ssize(weights) / length;
   for (int64_t r = 0; r < rows; ++r) check_row(weights.subspan(r * length, length), first_row + r);
@@ -122,6 +120,8 @@ void Encoder::encode(std::span<const float> weights, uint8_t* out, int64_t first
     return search_rows(search::FeedbackSearch(settings_, *feedback_, importance_),
                        search::kGroupLanes, weights, out);
   }
+  ErrorSums sums;
+  std::vector<float> decoded(length);
   for (int64_t r = 0; r < rows; ++r) {
     const auto row = weights.subspan(r * length, length);
     uint8_t* bytes = out + r * format_.row_bytes(length);
@@ -136,7 +136,9 @@ void Encoder::encode(std::span<const float> weights, uint8_t* out, int64_t first
     } else {
       std::memcpy(bytes, row.data(), row.size_bytes());
     }
+    sums += error_of(format_, bytes, row, decoded);
   }
+  return sums;
 }
 
 }  // namespace tileq

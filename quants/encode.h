@@ -13,6 +13,8 @@ namespace tileq {
 
 inline constexpr int kMaxEffort = 3;
 
+using search::ErrorSums;
+
 struct EncodeOptions {
   int effort = 1;  // 0 to kMaxEffort. Each step takes longer and leaves less error.
   // How much an error in each column matters. Empty means equally. Columns of zero importance are
@@ -42,13 +44,13 @@ class Encoder {
 
   // Writes format.row_bytes() for each of the whole rows in `weights`. Refuses a weight that is not
   // finite or that the format cannot reach, naming its row as counted from `first_row`.
-  void encode(std::span<const float> weights, uint8_t* out, int64_t first_row = 0) const;
+  ErrorSums encode(std::span<const float> weights, uint8_t* out, int64_t first_row = 0) const;
 
  private:
   void check_row(std::span<const float> row, int64_t index) const;
   template <class Search>
-  void search_rows(Search search, int64_t at_once, std::span<const float> weights,
-                   uint8_t* out) const;
+  ErrorSums search_rows(Search search, int64_t at_once, std::span<const float> weights,
+                        uint8_t* out) const;
 
   const Format& format_;
   std::vector<float> importance_;

@@ -33,15 +33,16 @@ struct Avx2 {
   static void store(Half* to, Floats value) {
     store_as(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
   }
-  static Ints gather_bytes(const int8_t* table, Ints index) {
-    return ints(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), raw(index), 1)) << 24 >>
-           24;
+  template <int kCount>
+  static Ints look_up_words(const int32_t* table, Ints index) {
+    return ints(_mm256_i32gather_epi32(table, raw(index & (kCount - 1)), 4));
   }
 
   static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   static Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
   static Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
   static Floats abs(Floats a) { return _mm256_andnot_ps(splat(-0.0F), a); }
+  static Floats sqrt(Floats a) { return _mm256_sqrt_ps(a); }
 
   static Ints round(Floats a) { return ints(_mm256_cvtps_epi32(a)); }
   static Ints truncate(Floats a) { return ints(_mm256_cvttps_epi32(a)); }

@@ -36,25 +36,25 @@ struct Avx512 {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
                         _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
   }
-  // Permutes find each lane's word, in a fraction of a gather's time.
-  static Ints gather_bytes(const int8_t* table, Ints index) {
-    const __m512i word = raw(index >> 2);
-    const auto quarter = [&](int first) {
-      return _mm512_permutex2var_epi32(raw(load_ints(table + first)), word,
-                                       raw(load_ints(table + first + 64)));
-    };
-    const __mmask16 odd = _mm512_test_epi32_mask(raw(index), raw(splat(128)));
-    const __m512i found =
-        _mm512_mask_blend_epi32(_mm512_test_epi32_mask(raw(index), raw(splat(256))),
-                                _mm512_mask_blend_epi32(odd, quarter(0), quarter(128)),
-                                _mm512_mask_blend_epi32(odd, quarter(256), quarter(384)));
-    return ints(_mm512_rolv_epi32(found, raw(~index << 3))) >> 24;
+  // Permutes take a fraction of a gather's time.
+  template <int kCount>
+  static Ints look_up_words(const int32_t* table, Ints index) {
+    constexpr int kHalf = kCount / 2;
+    if constexpr (kCount == 32) {
+      return ints(_mm512_permutex2var_epi32(raw(load_ints(table)), raw(index),
+                                            raw(load_ints(table + kHalf))));
+    } else {
+      return ints(_mm512_mask_blend_epi32(_mm512_test_epi32_mask(raw(index), raw(splat(kHalf))),
+                                          raw(look_up_words<kHalf>(table, index)),
+                                          raw(look_up_words<kHalf>(table + kHalf, index))));
+    }
   }
 
   static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   static Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
   static Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
   static Floats abs(Floats a) { return _mm512_abs_ps(a); }
+  static Floats sqrt(Floats a) { return _mm512_sqrt_ps(a); }
 
   static Ints round(Floats a) { return ints(_mm512_cvtps_epi32(a)); }
   static Ints truncate(Floats a) { return ints(_mm512_cvttps_epi32(a)); }

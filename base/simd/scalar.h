@@ -23,8 +23,12 @@ struct Scalar {
   }
   static void store(float* to, Floats value) { *to = value; }
   static void store(Half* to, Floats value) { *to = to_half(value); }
-  // From 512 signed bytes, with three more after them that may be read.
-  static Ints gather_bytes(const int8_t* table, Ints index) { return table[index]; }
+  static void store_ints(int32_t* to, Ints value) { *to = value; }
+  // Entry `index` modulo kCount, which is 32, 64 or 128.
+  template <int kCount>
+  static Ints look_up_words(const int32_t* table, Ints index) {
+    return table[index & (kCount - 1)];
+  }
 
   // Fused on the wider sets, but not here: baseline x86 has no such instruction.
   static Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -32,6 +36,7 @@ struct Scalar {
   static Floats min(Floats a, Floats b) { return a < b ? a : b; }
   static Floats max(Floats a, Floats b) { return a > b ? a : b; }
   static Floats abs(Floats a) { return std::fabs(a); }
+  static Floats sqrt(Floats a) { return std::sqrt(a); }
 
   static Ints round(Floats a) { return static_cast<Ints>(std::lrint(a)); }
   static Ints truncate(Floats a) { return static_cast<Ints>(a); }

@@ -1,6 +1,7 @@
 #include "quants/search/feedback_search.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "base/arithmetic.h"
 
@@ -33,14 +34,11 @@ std::span<const Terms> FeedbackSearch::fit(std::span<const float> rows) {
 // Loads the values that would make up for all earlier errors, if they needed no rounding.
 void FeedbackSearch::load_group(std::span<const float> rows, int64_t first) {
   const int size = coding_.group_weights;
-  std::array<Lanes, kMaxGroupWeights> moves;
+  Columns moves;
   for (int j = 0; j < size; j += Feedback::kPanelColumns) {
     settings_.kernels.pull(std::span(errors_).first(first),
                            &feedback_.pulls[Feedback::pull_at(0, first + j)], &moves[j]);
   }
-  std::array<float, kGroupLanes * kMaxGroupWeights> x;
-  std::array<float, kGroupLanes * kMaxGroupWeights> w;
-  const int64_t count = std::ssize(rows) / columns_;
   for (int j = 0; j < size; ++j) {
     Lanes move = moves[j];
     for (int k = 0; k < j; ++k) {
@@ -48,13 +46,40 @@ void FeedbackSearch::load_group(std::span<const float> rows, int64_t first) {
       for (int i = 0; i < kGroupLanes; ++i) move[i] -= moves[k][i] * pull;
     }
     moves[j] = move;
-    for (int64_t r = 0; r < count; ++r) {
-      x[r * size + j] = rows[r * columns_ + feedback_.order[first + j]] + move[r];
-      w[r * size + j] = feedback_.costs[first + j] * cost_scale_;
+    groups_.x[j] = {};
+    for (int64_t r = 0; r < std::ssize(rows) / columns_; ++r) {
+      groups_.x[j][r] = rows[r * columns_ + feedback_.order[first + j]] + move[r];
+    }
+    groups_.w[j].fill(feedback_.costs[first + j] * cost_scale_);
+  }
+  settings_.kernels.fit_freely(settings_, groups_);
+}
+
+// Tries fp16 scales around the free fits, at half the usual distance.
+FreeFit FeedbackSearch::fit_halves() const {
+  const float step = settings_.step / static_cast<float>(2 * coding_.largest_level());
+  const int reach = 2 * settings_.feedback_reach;
+  FreeFit best;
+  best.error.fill(std::numeric_limits<float>::infinity());
+  for (const FreeFit& free : std::span(groups_.free).first(coding_.has_minimums() ? 1 : 2)) {
+    for (int k = -reach; k <= reach; ++k) {
+      const float factor = 1 + static_cast<float>(k) * step;
+      Line line;
+      for (int i = 0; i < kGroupLanes; ++i) {
+        line.scale[i] = settings_.storable(free.scale[i] * factor);
+        if (coding_.has_minimums()) line.offset[i] = -settings_.storable(free.minimum[i] * factor);
+      }
+      Rounded rounded;
+      settings_.kernels.round(settings_, groups_, &pulls_, line, rounded);
+      for (int i = 0; i < kGroupLanes; ++i) {
+        if (!(rounded.error[i] < best.error[i])) continue;
+        best.scale[i] = line.scale[i];
+        best.minimum[i] = -line.offset[i];
+        best.error[i] = rounded.error[i];
+      }
     }
   }
-  groups_.load(settings_, std::span(x).first(count * size), std::span(w).first(count * size));
-  groups_.fit_freely();
+  return best;
 }
 
 void FeedbackSearch::fit_group(std::span<const float> rows, int64_t first) {
@@ -70,34 +95,32 @@ void FeedbackSearch::fit_group(std::span<const float> rows, int64_t first) {
       unit[r] = terms_of(r).scale;
       minimum_unit[r] = terms_of(r).minimum_scale;
     }
-    const IntegerFit fit = groups_.fit_integers(unit, minimum_unit, &pulls_);
+    IntegerFit fit;
+    settings_.kernels.fit_integers(settings_, groups_, &pulls_, unit, minimum_unit, fit);
     for (int r = 0; r < count; ++r) fit.store(r, group, terms_of(r));
   } else {
-    const FreeFit fit = groups_.fit_halves(pulls_);
+    const FreeFit fit = fit_halves();
     for (int64_t r = 0; r < count; ++r) {
       terms_of(r).float_scales[group] = fit.scale[r];
       terms_of(r).float_minimums[group] = fit.minimum[r];
     }
   }
 
-  Lanes scale{};
-  Lanes minimum{};
-  Lanes shifted{};
-  for (int64_t r = 0; r < count; ++r) {
-    scale[r] = terms_of(r).scale * coding_.group_scale(terms_of(r), group);
-    minimum[r] = coding_.minimum(terms_of(r), group);
-    shifted[r] = terms_of(r).shifted[group];
-  }
-  const Rounded rounded = groups_.round_in_turn(pulls_, scale, minimum, shifted);
+  Line line;
+  for (int r = 0; r < count; ++r) line.set(r, coding_, terms_of(r), group);
+  Rounded rounded;
+  settings_.kernels.round(settings_, groups_, &pulls_, line, rounded);
   for (int64_t r = 0; r < count; ++r) {
     Terms& terms = terms_of(r);
-    const float shift = shifted[r] * static_cast<float>(coding_.shift);
+    std::array<uint8_t, kMaxGroupWeights> codes;
+    rounded.copy_codes(static_cast<int>(r), coding_.group_weights, codes.data());
     for (int j = 0; j < coding_.group_weights; ++j) {
       const int32_t column = feedback_.order[first + j];
-      const float level = rounded.levels[j][r];
-      terms.codes[column % kSpanWeights] = settings_.rounding.code(level);
-      errors_[first + j][r] =
-          rows[r * columns_ + column] - (scale[r] * (level + shift) - minimum[r]);
+      const float weight = rows[r * columns_ + column];
+      const float error = weight - groups_.x[j][r] + rounded.misses[j][r];
+      terms.codes[column % kSpanWeights] = codes[j];
+      errors_[first + j][r] = error;
+      sums_ += {error * error, weight * weight};
     }
   }
 }

@@ -12,17 +12,19 @@ namespace tileq::search {
 // weights as the earlier errors have left them. Each thread needs its own.
 class FeedbackSearch {
  public:
-  // `importance` is the feedback's own. The arguments must outlive the search.
+  // `importance` is the feedback's own. The other arguments must outlive the search.
   FeedbackSearch(const Settings& settings, const Feedback& feedback,
                  std::span<const float> importance);
 
   // One Terms for each span of each row, valid until the next call.
   std::span<const Terms> fit(std::span<const float> rows);
+  const ErrorSums& sums() const { return sums_; }
 
  private:
   // `first` is the place in the order at which the group starts.
   void load_group(std::span<const float> rows, int64_t first);
   void fit_group(std::span<const float> rows, int64_t first);
+  FreeFit fit_halves() const;
 
   const Settings& settings_;
   const Coding& coding_;
@@ -36,6 +38,7 @@ class FeedbackSearch {
   std::vector<Terms> terms_;
   GroupPulls pulls_{};
   Groups groups_;
+  ErrorSums sums_;
 };
 
 }  // namespace tileq::search

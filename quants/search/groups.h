@@ -1,43 +1,52 @@
-// The search within groups. A group is modelled as x = scale * (level + shift) - minimum, and an
-// error is the weighted squared error less that of all zeros, so it is negative when it helps.
+// The search within groups, 16 at once and one in each lane. A group is modelled as
+// x = scale * (level + shift) - minimum.
 #pragma once
 
+#include <array>
+#include <cstring>
 #include <span>
 
-#include "quants/search/kernels.h"
+#include "base/cpu.h"
+#include "quants/feedback.h"
+#include "quants/search/rounding.h"
 
 namespace tileq::search {
 
-// What stays the same for a whole tensor.
-struct Settings {
-  Coding coding;
-  Rounding rounding;
-  Kernels kernels;
-  int free_reach;      // Candidates on each side of the first guess, for float scales...
-  int integer_reach;   // ...and for stored integer ones.
-  int unit_trials;     // Candidates for the scale above them.
-  int feedback_reach;  // For stored scales of either kind, under error feedback.
+inline constexpr int kGroupLanes = 16;
+inline constexpr int kMaxGroupWeights = 32;
 
-  // The nearest scale or minimum that the format can hold.
-  float storable(float scale) const;
-};
+struct alignas(64) Lanes : std::array<float, kGroupLanes> {};
+// Entry j is about weight j of every group.
+using Columns = std::array<Lanes, kMaxGroupWeights>;
 
-// The best scale and minimum that are free to be any float.
+// The best scale and minimum that are free to be any float. The error is the weighted squared error
+// less that of all zeros.
 struct FreeFit {
   Lanes scale{};
   Lanes minimum{};
   Lanes error{};
 };
 
-// The best stored integers. With the codes fixed and the unit changed to u, the error would be
-// u u square - 2 u cross + constant.
+struct Groups {
+  Columns x;
+  Columns w;  // The say of each in the error.
+  // Tables are lopsided, so without minimums there are two, with the largest weight at either end.
+  std::array<FreeFit, 2> free;
+
+  const FreeFit& best_free_fit(int lane) const {
+    return free[1].error[lane] < free[0].error[lane] ? free[1] : free[0];
+  }
+};
+
+// The best stored integers, and their weighted squared error. With the codes fixed, and the unit
+// changed by c, that would change by c (c square - 2 slope).
 struct IntegerFit {
-  Lanes scale_code{};
-  Lanes minimum{};
-  Lanes shifted{};
-  Lanes error{};
-  Lanes square{};
-  Lanes cross{};
+  Lanes scale_code;
+  Lanes minimum;
+  Lanes shifted;
+  Lanes error;
+  Lanes square;
+  Lanes slope;
 
   void store(int lane, int group, Terms& terms) const {
     terms.scale_codes[group] = static_cast<uint8_t>(scale_code[lane]);
@@ -46,45 +55,84 @@ struct IntegerFit {
   }
 };
 
-// Up to 16 consecutive groups of a row, one in each lane.
-class Groups {
- public:
-  // `w` is the say of each of `x` in the error. Lanes beyond them hold zeros.
-  void load(const Settings& settings, std::span<const float> x, std::span<const float> w);
+// Weights as scale * level + offset.
+struct Line {
+  Lanes scale{};
+  Lanes offset{};
 
-  // Tables are lopsided, so each group has two fits, with its largest weight at either end.
-  void fit_freely();
-  const FreeFit& best_free_fit(int lane) const {
-    return free_[1].error[lane] < free_[0].error[lane] ? free_[1] : free_[0];
+  void set(int lane, const Coding& coding, const Terms& terms, int group) {
+    scale[lane] = terms.scale * coding.group_scale(terms, group);
+    offset[lane] = scale[lane] * static_cast<float>(coding.shift * terms.shifted[group]) -
+                   coding.minimum(terms, group);
   }
+};
 
-  // Searches the integers near the free fits, as multiples of each lane's units. With `pulls`, they
-  // are judged under error feedback, and the fit has no square or cross.
-  IntegerFit fit_integers(const Lanes& unit, const Lanes& minimum_unit,
-                          const GroupPulls* pulls = nullptr) const;
-  // The same for fp16 scales and minimums.
-  FreeFit fit_halves(const GroupPulls& pulls) const;
+struct Rounded {
+  alignas(64)
+      std::array<std::array<int32_t, kGroupLanes>, kMaxGroupWeights / 4> codes;  // Four to a lane.
+  Columns misses;  // What each x exceeds its rounded value by.
+  Lanes error;     // Weighted, and as any feedback leaves it.
+  Lanes plain_error;
 
-  Rounded round_in_turn(const GroupPulls& pulls, const Lanes& scale, const Lanes& minimum,
-                        const Lanes& shifted) const;
-
- private:
-  Moments measure(const Lanes& scale, const Lanes& minimum, float shift) const;
-  FreeFit fit_scale(float end_level) const;
-  FreeFit fit_scale_and_minimum() const;
-  void try_integers(const Lanes& unit, const Lanes& minimum_unit, const GroupPulls* pulls,
-                    IntegerFit trial, IntegerFit& best) const;
-  std::span<const FreeFit> free_fits() const {
-    return std::span(free_).first(settings_->coding.has_minimums() ? 1 : 2);
+  void copy_codes(int lane, int count, uint8_t* to) const {
+    for (int j = 0; j < count; j += 4) std::memcpy(to + j, &codes[j / 4][lane], 4);
   }
+};
 
-  const Settings* settings_ = nullptr;
-  std::array<Column, kMaxGroupWeights> columns_;
-  Lanes w_sum_;
-  Lanes wx_sum_;
-  Lanes smallest_;
-  Lanes largest_;
-  std::array<FreeFit, 2> free_;
+// Feedback::pulls within one group, as [j][k].
+using GroupPulls = std::array<std::array<float, kMaxGroupWeights>, kMaxGroupWeights>;
+
+struct Settings;
+
+// Every instruction set gives the same bits. Where `pulls` is not null, weights are rounded in turn
+// under error feedback.
+struct Kernels {
+  // Deals up to 16 consecutive groups into lanes, and zeros into the rest.
+  void (*deal)(std::span<const float> values, int group_weights, Columns& out);
+  // Sets w from x and the importance of its columns. Returns each group's sum of squares.
+  Lanes (*weigh)(const Settings& settings, const Columns& importance, int count, Groups& groups);
+  void (*fit_freely)(const Settings& settings, Groups& groups);
+  // Searches near the free fits, in multiples of each lane's units. With `pulls` it finds no square
+  // or slope.
+  void (*fit_integers)(const Settings& settings, const Groups& groups, const GroupPulls* pulls,
+                       const Lanes& unit, const Lanes& minimum_unit, IntegerFit& out);
+  void (*round)(const Settings& settings, const Groups& groups, const GroupPulls* pulls,
+                const Line& line, Rounded& out);
+  // out[j] = sum over k of errors[k] * panel[k][j], for one panel of Feedback::pulls.
+  void (*pull)(std::span<const Lanes> errors, const float* panel, Lanes* out);
+};
+
+Kernels avx2_kernels(int cells);
+Kernels avx512_kernels(int cells);
+
+// What stays the same for a whole tensor.
+struct Settings {
+  Settings(const Coding& source, int effort, Isa isa);
+
+  // The nearest scale or minimum that the format can hold.
+  float storable(float scale) const;
+
+  Coding coding;
+  Rounding rounding;
+  Kernels kernels;
+  float floor;
+  float step;             // The distance between candidates, in levels at the outermost weight.
+  int free_reach = 0;     // Candidates on each side of the first guess, for float scales...
+  int integer_reach = 0;  // ...for stored integer ones...
+  int feedback_reach;     // ...and for stored ones under error feedback.
+  int unit_trials;        // Candidates for the scale above the groups.
+};
+
+// Sums over the weights that were encoded.
+struct ErrorSums {
+  double squared_error = 0;
+  double squared_weights = 0;
+
+  ErrorSums& operator+=(const ErrorSums& other) {
+    squared_error += other.squared_error;
+    squared_weights += other.squared_weights;
+    return *this;
+  }
 };
 
 }  // namespace tileq::search

@@ -4,22 +4,35 @@
 #include <limits>
 
 #include "base/arithmetic.h"
+#include "base/half.h"
 
 namespace tileq::search {
 
 RowSearch::RowSearch(const Settings& settings, std::span<const float> importance)
     : settings_(settings),
       coding_(settings.coding),
-      importance_(importance),
-      row_groups_(std::ssize(importance) / coding_.group_weights),
+      row_groups_(importance.size() / coding_.group_weights),
       span_groups_(kSpanWeights / coding_.group_weights),
       unit_groups_(coding_.scale_kind == ScaleKind::kFloatPerRow ? row_groups_ : span_groups_),
-      w_(importance.size()),
-      groups_(ceil_div(row_groups_, kGroupLanes)),
+      importance_(ceil_div(static_cast<int64_t>(row_groups_), kGroupLanes)),
+      groups_(importance_.size()),
       units_(groups_.size()),
       minimum_units_(groups_.size()),
       fits_(groups_.size()),
-      terms_(ceil_div(row_groups_, span_groups_)) {}
+      terms_(ceil_div(std::ssize(importance), kSpanWeights)) {
+  for (size_t b = 0; b < groups_.size(); ++b) {
+    settings.kernels.deal(part_of(importance, b), coding_.group_weights, importance_[b]);
+  }
+}
+
+int RowSearch::groups_in(size_t batch) const {
+  return static_cast<int>(std::min<size_t>(kGroupLanes, row_groups_ - batch * kGroupLanes));
+}
+
+std::span<const float> RowSearch::part_of(std::span<const float> row, size_t batch) const {
+  return row.subspan(batch * kGroupLanes * coding_.group_weights,
+                     groups_in(batch) * coding_.group_weights);
+}
 
 std::span<const Terms> RowSearch::fit(std::span<const float> row) {
   load(row);
@@ -35,40 +48,27 @@ std::span<const Terms> RowSearch::fit(std::span<const float> row) {
   } else {
     choose_float_scales();
   }
-  choose_codes(row);
+  choose_codes();
   return terms_;
 }
 
-// Large weights get more say than their columns' importance alone would give them.
 void RowSearch::load(std::span<const float> row) {
-  for (int64_t first = 0; first < std::ssize(row); first += kSpanWeights) {
-    const int count = span_weights(std::ssize(row), first);
-    Lanes squares{};
-    for (int j = 0; j < count; j += kGroupLanes) {
-      for (int i = 0; i < kGroupLanes; ++i) squares[i] += row[first + j + i] * row[first + j + i];
-    }
-    float floor = 0;
-    for (const float sum : squares) floor += 2 * sum / static_cast<float>(count);
-    for (int64_t j = first; j < first + count; ++j) {
-      w_[j] = importance_[j] * std::sqrt(floor + row[j] * row[j]);
-    }
-  }
-  const size_t batch = static_cast<size_t>(kGroupLanes) * coding_.group_weights;
+  const Kernels& kernels = settings_.kernels;
   for (size_t b = 0; b < groups_.size(); ++b) {
-    const size_t count = std::min(batch, row.size() - b * batch);
-    groups_[b].load(settings_, row.subspan(b * batch, count),
-                    std::span(w_).subspan(b * batch, count));
-    groups_[b].fit_freely();
+    kernels.deal(part_of(row, b), coding_.group_weights, groups_[b].x);
+    for (const float sum : kernels.weigh(settings_, importance_[b], groups_in(b), groups_[b]))
+      sums_.squared_weights += sum;
+    kernels.fit_freely(settings_, groups_[b]);
   }
 }
 
 void RowSearch::choose_float_scales() {
-  for (int64_t g = 0; g < row_groups_; ++g) {
+  for (size_t g = 0; g < row_groups_; ++g) {
     const auto lane = static_cast<int>(g % kGroupLanes);
     const FreeFit& free = groups_[g / kGroupLanes].best_free_fit(lane);
-    Terms& terms = terms_[g / span_groups_];
-    terms.float_scales[g % span_groups_] = settings_.storable(free.scale[lane]);
-    terms.float_minimums[g % span_groups_] = settings_.storable(free.minimum[lane]);
+    Terms& terms = terms_of(g);
+    terms.float_scales[place_of(g)] = settings_.storable(free.scale[lane]);
+    terms.float_minimums[place_of(g)] = settings_.storable(free.minimum[lane]);
   }
 }
 
@@ -76,46 +76,52 @@ void RowSearch::choose_float_scales() {
 void RowSearch::try_units(float factor) {
   const int lowest = coding_.scales.value(coding_.first_encoded_scale_code);
   const int end_integer = -lowest > coding_.scales.last() ? lowest : coding_.scales.last();
-  for (int64_t first = 0; first < row_groups_; first += unit_groups_) {
+  for (size_t first = 0; first < row_groups_; first += unit_groups_) {
     float scale = 0;
     float minimum = 0;
-    for (int64_t g = first; g < first + unit_groups_; ++g) {
-      const auto lane = static_cast<int>(g % kGroupLanes);
-      const FreeFit& free = groups_[g / kGroupLanes].best_free_fit(lane);
-      if (std::fabs(free.scale[lane]) > std::fabs(scale)) scale = free.scale[lane];
-      minimum = std::max(minimum, free.minimum[lane]);
+    for (size_t g = first; g < first + unit_groups_; ++g) {
+      // Without branches, which would be mispredicted.
+      const auto& [one, other] = groups_[g / kGroupLanes].free;
+      const size_t lane = g % kGroupLanes;
+      const float own = std::array{one.scale[lane],
+                                   other.scale[lane]}[other.error[lane] < one.error[lane] ? 1 : 0];
+      scale = std::array{scale, own}[std::fabs(own) > std::fabs(scale) ? 1 : 0];
+      minimum = std::max(minimum, one.minimum[lane]);
     }
     const float unit = settings_.storable(factor * scale / static_cast<float>(end_integer));
     const float minimum_unit =
         settings_.storable(minimum / static_cast<float>(std::max(coding_.largest_minimum, 1)));
-    for (int64_t g = first; g < first + unit_groups_; ++g) {
+    for (size_t g = first; g < first + unit_groups_; ++g) {
       units_[g / kGroupLanes][g % kGroupLanes] = unit;
       minimum_units_[g / kGroupLanes][g % kGroupLanes] = minimum_unit;
     }
   }
   for (size_t b = 0; b < groups_.size(); ++b) {
-    fits_[b] = groups_[b].fit_integers(units_[b], minimum_units_[b]);
+    settings_.kernels.fit_integers(settings_, groups_[b], nullptr, units_[b], minimum_units_[b],
+                                   fits_[b]);
   }
-  for (int64_t first = 0; first < row_groups_; first += unit_groups_) {
+  for (size_t first = 0; first < row_groups_; first += unit_groups_) {
     keep_if_better(first, first + unit_groups_);
   }
 }
 
 // Solves for the unit that best suits the integers found, and compares with the earlier trials.
-void RowSearch::keep_if_better(int64_t first_group, int64_t end_group) {
+void RowSearch::keep_if_better(size_t first_group, size_t end_group) {
   double square = 0;
-  double cross = 0;
+  double slope = 0;
   double error = 0;
-  for (int64_t g = first_group; g < end_group; ++g) {
+  for (size_t g = first_group; g < end_group; ++g) {
     const IntegerFit& fit = fits_[g / kGroupLanes];
     square += fit.square[g % kGroupLanes];
-    cross += fit.cross[g % kGroupLanes];
+    slope += fit.slope[g % kGroupLanes];
     error += fit.error[g % kGroupLanes];
   }
   float unit = units_[first_group / kGroupLanes][first_group % kGroupLanes];
-  const float refitted = square > 0 ? settings_.storable(static_cast<float>(cross / square)) : unit;
-  const double change =
-      (double{refitted} - unit) * ((double{refitted} + unit) * square - 2 * cross);
+  float refitted = square > 0 ? static_cast<float>(unit + slope / square) : unit;
+  if (coding_.scale_kind == ScaleKind::kHalfPerSpan)
+    refitted = to_float(to_half(std::clamp(refitted, -kMaxHalf, kMaxHalf)));
+  const double move = double{refitted} - unit;
+  const double change = move * (move * square - 2 * slope);
   if (change < 0) {
     unit = refitted;
     error += change;
@@ -124,27 +130,31 @@ void RowSearch::keep_if_better(int64_t first_group, int64_t end_group) {
   if (error >= best_error) return;
   best_error = error;
 
-  for (int64_t g = first_group; g < end_group; ++g) {
+  for (size_t g = first_group; g < end_group; ++g) {
     const auto lane = static_cast<int>(g % kGroupLanes);
-    Terms& terms = terms_[g / span_groups_];
+    Terms& terms = terms_of(g);
     terms.scale = unit;
     terms.minimum_scale = minimum_units_[g / kGroupLanes][lane];
-    fits_[g / kGroupLanes].store(lane, static_cast<int>(g % span_groups_), terms);
+    fits_[g / kGroupLanes].store(lane, place_of(g), terms);
   }
 }
 
-void RowSearch::choose_codes(std::span<const float> row) {
+void RowSearch::choose_codes() {
   const int size = coding_.group_weights;
-  for (int64_t g = 0; g < row_groups_; ++g) {
-    Terms& terms = terms_[g / span_groups_];
-    const auto group = static_cast<int>(g % span_groups_);
-    const float scale = terms.scale * coding_.group_scale(terms, group);
-    const float inverse = scale == 0 ? 0 : 1 / scale;
-    const float bias = coding_.minimum(terms, group) * inverse -
-                       static_cast<float>(coding_.shift * terms.shifted[group]);
-    for (int j = 0; j < size; ++j) {
-      terms.codes[group * size + j] = settings_.rounding.code(row[g * size + j] * inverse + bias);
+  for (size_t b = 0; b < groups_.size(); ++b) {
+    const size_t first = b * kGroupLanes;
+    const int count = groups_in(b);
+    Line line;
+    for (int lane = 0; lane < count; ++lane)
+      line.set(lane, coding_, terms_of(first + lane), place_of(lane));
+    Rounded rounded;
+    settings_.kernels.round(settings_, groups_[b], nullptr, line, rounded);
+    float error = 0;
+    for (int lane = 0; lane < count; ++lane) {
+      rounded.copy_codes(lane, size, &terms_of(first + lane).codes[place_of(lane) * size]);
+      error += rounded.plain_error[lane];
     }
+    sums_.squared_error += error;
   }
 }
 

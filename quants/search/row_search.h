@@ -11,33 +11,39 @@ namespace tileq::search {
 // own.
 class RowSearch {
  public:
-  // `importance` has a positive value for each column. Both arguments must outlive the search.
+  // `importance` has a positive value for each column. The settings must outlive the search.
   RowSearch(const Settings& settings, std::span<const float> importance);
 
   // One Terms for each span, valid until the next call. The weights must be finite and in range.
   std::span<const Terms> fit(std::span<const float> row);
+  const ErrorSums& sums() const { return sums_; }
 
  private:
   void load(std::span<const float> row);
   void choose_float_scales();
   void try_units(float factor);
-  void keep_if_better(int64_t first_group, int64_t end_group);
-  void choose_codes(std::span<const float> row);
+  void keep_if_better(size_t first_group, size_t end_group);
+  void choose_codes();
+  Terms& terms_of(size_t group) { return terms_[group * coding_.group_weights / kSpanWeights]; }
+  int place_of(size_t group) const { return static_cast<int>(group & (span_groups_ - 1)); }
+  int groups_in(size_t batch) const;
+  std::span<const float> part_of(std::span<const float> row, size_t batch) const;
 
   const Settings& settings_;
   const Coding& coding_;
-  std::span<const float> importance_;
-  int64_t row_groups_;
-  int span_groups_;
-  int64_t unit_groups_;  // How many groups share a unit: a span's, or the row's.
+  size_t row_groups_;
+  size_t span_groups_;
+  size_t unit_groups_;  // How many groups share a unit: a span's, or the row's.
 
-  std::vector<float> w_;
+  // A batch is 16 groups.
+  std::vector<Columns> importance_;
   std::vector<Groups> groups_;
   std::vector<Lanes> units_;
   std::vector<Lanes> minimum_units_;
   std::vector<IntegerFit> fits_;
   std::vector<double> best_errors_;
   std::vector<Terms> terms_;
+  ErrorSums sums_;
 };
 
 }  // namespace tileq::search

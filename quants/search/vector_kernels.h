@@ -1,65 +1,104 @@
-// Included inside a target region: see base/simd/target.h.
+// The table of kernels for a SIMD wrapper. Included inside its target region.
 #pragma once
 
-#include "base/simd/target.h"
-#include "quants/search/kernels.h"
+#include <algorithm>
+#include <utility>
+
+#include "quants/search/lane_search.h"
 
 namespace tileq::search {
 
+// Interleaves the lanes from kFirst of two vectors.
+template <class S, size_t kFirst, size_t... kLane>
+TILEQ_INLINE typename S::Floats zip(typename S::Floats a, typename S::Floats b,
+                                    std::index_sequence<kLane...> /*lanes*/) {
+  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * S::kLanes)...);
+}
+
+// Zipping each row with the one half way down, once for each bit of a lane's number, transposes.
 template <class S>
-TILEQ_INLINE typename S::Floats nearest_level(const Rounding& rounding, typename S::Floats value) {
-  value = S::min(S::max(value, S::splat(rounding.lowest)), S::splat(rounding.highest));
-  if (rounding.evenly_spaced) return S::to_floats(S::round(value));
-  const auto cell = S::truncate(value + value + Rounding::kCells / 2.0F);
-  return S::to_floats(S::gather_bytes(rounding.levels.data(), cell));
+TILEQ_INLINE void transpose(typename S::Floats (&rows)[S::kLanes]) {
+  if constexpr (S::kLanes > 1) {
+    constexpr int kHalf = S::kLanes / 2;
+    TILEQ_UNROLL
+    for (int bit = 1; bit < S::kLanes; bit *= 2) {
+      typename S::Floats zipped[S::kLanes];
+      TILEQ_UNROLL
+      for (int i = 0; i < kHalf; ++i) {
+        zipped[2 * i] = zip<S, 0>(rows[i], rows[i + kHalf], std::make_index_sequence<S::kLanes>());
+        zipped[2 * i + 1] =
+            zip<S, kHalf>(rows[i], rows[i + kHalf], std::make_index_sequence<S::kLanes>());
+      }
+      TILEQ_UNROLL
+      for (int i = 0; i < S::kLanes; ++i) rows[i] = zipped[i];
+    }
+  }
 }
 
 template <class S>
-Moments measure(std::span<const Column> columns, const Rounding& rounding, const Lanes& inverse,
-                const Lanes& bias) {
-  Moments moments;
+void deal(std::span<const float> values, int group_weights, Columns& out) {
   for (int lane = 0; lane < kGroupLanes; lane += S::kLanes) {
-    const auto factor = S::load(&inverse[lane]);
-    const auto offset = S::load(&bias[lane]);
-    typename S::Floats q_sum{};
-    typename S::Floats qq_sum{};
-    typename S::Floats xq_sum{};
-    for (const Column& column : columns) {
-      const auto q = nearest_level<S>(rounding, S::load(&column.x[lane]) * factor + offset);
-      const auto wq = S::load(&column.w[lane]) * q;
-      q_sum += wq;
-      qq_sum += wq * q;
-      xq_sum += S::load(&column.wx[lane]) * q;
+    for (int j = 0; j < group_weights; j += S::kLanes) {
+      typename S::Floats square[S::kLanes];
+      TILEQ_UNROLL
+      for (int i = 0; i < S::kLanes; ++i) {
+        const size_t at = (lane + i) * group_weights + j;
+        square[i] = at < values.size() ? S::load(&values[at]) : typename S::Floats{};
+      }
+      transpose<S>(square);
+      TILEQ_UNROLL
+      for (int i = 0; i < S::kLanes; ++i) S::store(&out[j + i][lane], square[i]);
     }
-    S::store(&moments.q[lane], q_sum);
-    S::store(&moments.qq[lane], qq_sum);
-    S::store(&moments.xq[lane], xq_sum);
   }
-  return moments;
 }
 
+// Large weights get more say than their columns' importance alone would give them.
 template <class S>
-void round_in_turn(std::span<const Column> columns, const Rounding& rounding,
-                   const GroupPulls& pulls, const Lanes& scale, const Lanes& offset, Rounded& out) {
-  using Floats = typename S::Floats;
+Lanes weigh(const Settings& settings, const Columns& importance, int count, Groups& groups) {
+  const int size = settings.coding.group_weights;
+  Lanes squares;
   for (int lane = 0; lane < kGroupLanes; lane += S::kLanes) {
-    const Floats factor = S::load(&scale[lane]);
-    const Floats addend = S::load(&offset[lane]);
-    const Floats inverse = factor == 0.0F ? Floats{} : 1.0F / factor;
-    Floats errors[kMaxGroupWeights];
-    Floats cost{};
-    for (size_t j = 0; j < columns.size(); ++j) {
-      const Floats x = S::load(&columns[j].x[lane]) - addend;
-      Floats target = x;
-      for (size_t k = 0; k < j; ++k) target += errors[k] * pulls[j][k];
-      const Floats level = nearest_level<S>(rounding, target * inverse);
-      errors[j] = x - level * factor;
-      const Floats left = target - level * factor;
-      cost += S::load(&columns[j].w[lane]) * left * left;
-      S::store(&out.levels[j][lane], level);
-    }
-    S::store(&out.cost[lane], cost);
+    typename S::Floats sum{};
+    for (int j = 0; j < size; ++j) sum += S::load(&groups.x[j][lane]) * S::load(&groups.x[j][lane]);
+    S::store(&squares[lane], sum);
   }
+  Lanes floors{};
+  for (int first = 0; first < count; first += kSpanWeights / size) {
+    const int end = std::min(count, first + kSpanWeights / size);
+    float sum = 0;
+    for (int g = first; g < end; ++g) sum += squares[g];
+    for (int g = first; g < end; ++g)
+      floors[g] = settings.floor * sum / static_cast<float>((end - first) * size);
+  }
+  for (int lane = 0; lane < kGroupLanes; lane += S::kLanes) {
+    for (int j = 0; j < size; ++j) {
+      const auto x = S::load(&groups.x[j][lane]);
+      S::store(&groups.w[j][lane],
+               S::load(&importance[j][lane]) * S::sqrt(S::load(&floors[lane]) + x * x));
+    }
+  }
+  return squares;
+}
+
+template <class S, int kCells>
+void fit_freely(const Settings& settings, Groups& groups) {
+  for (int lane = 0; lane < kGroupLanes; lane += S::kLanes)
+    LaneSearch<S, kCells>(settings, groups, lane).fit_freely(groups.free);
+}
+
+template <class S, int kCells>
+void fit_integers(const Settings& settings, const Groups& groups, const GroupPulls* pulls,
+                  const Lanes& unit, const Lanes& minimum_unit, IntegerFit& out) {
+  for (int lane = 0; lane < kGroupLanes; lane += S::kLanes) {
+    LaneSearch<S, kCells>(settings, groups, lane).fit_integers(pulls, unit, minimum_unit, out);
+  }
+}
+
+template <class S, int kCells>
+void round(const Settings& settings, const Groups& groups, const GroupPulls* pulls,
+           const Line& line, Rounded& out) {
+  for (int lane = 0; lane < kGroupLanes; lane += S::kLanes)
+    LaneSearch<S, kCells>(settings, groups, lane).round(pulls, line, out);
 }
 
 template <class S>
@@ -80,7 +119,13 @@ void pull(std::span<const Lanes> errors, const float* panel, Lanes* out) {
   }
 }
 
-template <class S>
-inline constexpr Kernels kVectorKernels = {measure<S>, round_in_turn<S>, pull<S>};
+template <class S, int kCells = 0>
+Kernels vector_kernels(int cells) {
+  if constexpr (kCells < Rounding::kMaxCells) {
+    if (cells > kCells) return vector_kernels<S, std::max(32, 2 * kCells)>(cells);
+  }
+  return {deal<S>,          weigh<S>, fit_freely<S, kCells>, fit_integers<S, kCells>,
+          round<S, kCells>, pull<S>};
+}
 
 }  // namespace tileq::search

@@ -3,6 +3,7 @@
 #include "ggml/gguf.h"
 #include "tests/cli/command.h"
 #include "tests/support.h"
+#include "tools/calibrate/imatrix.h"
 
 namespace tileq::test {
 namespace {
@@ -133,7 +134,7 @@ TEST_CASE("output onto an input, under any name") {
 
 TEST_CASE("an interrupted command leaves nothing behind") {
   const Workspace work;
-  check_refusal(work, {"speed-model", work.out, "Q3_K", "-t", "1"}, "stopped", 128 + 15,
+  check_refusal(work, {"speed-model", work.out, "Q4_K", "-t", "1"}, "stopped", 128 + 15,
                 "timeout --preserve-status 2");
 }
 
@@ -149,6 +150,41 @@ TEST_CASE("requests that cannot be met") {
   check_refusal(work, {"dump", work.model, "absent", work.out}, "no tensor absent");
 }
 
+TEST_CASE("guidance and budgets that cannot serve are refused before any work") {
+  const Workspace work;
+  const auto check = [&](const char* flag, const std::string& value, const std::string& cause) {
+    check_refusal(work, {"quantize", flag, value, work.model, work.out, "IQ4_K"}, cause);
+  };
+  check("--calibration", work.text, "needs 16000 tokens, but would have 256");
+  check("--target-bpw", "1.5",
+        "the target is 1.500 bits a weight, but with these options the model takes from 2.4");
+  check("--target-bpw", "40", "to 32.000 bits a weight");
+  check("--target-size", "1.5kB", "the target is 1500 bytes");
+  check("--imatrix", work.model, "no imatrix");
+  check("--imatrix", work.text, "no imatrix");
+  for (const auto& [name, size, value, cause] :
+       {std::tuple{"blk.1.ffn_down.weight", 256, 1.0,
+                   "has 256 values, but tensor blk.1.ffn_down.weight is 512 x 256"},
+        {"blk.1.ffn_down.weight", 512, double{NAN},
+         "value 0 of the entry blk.1.ffn_down.weight is"},
+        {"blk.7.ffn_down.weight", 512, 1.0, "none of its 1 entries"}}) {
+    Imatrix imatrix;
+    imatrix.entries[name] = {std::vector<double>(size, value), {512}};
+    for (const ImatrixForm form : {ImatrixForm::kLegacy, ImatrixForm::kGguf}) {
+      write_imatrix(imatrix, work / "imatrix", form);
+      check("--imatrix", work / "imatrix", cause);
+    }
+  }
+  check_refusal(work, {"imatrix", "--in-file", work / "imatrix", "-o", work.model},
+                "was left alone");
+  check_refusal(
+      work, {"compare", work.model, data_path("checkpoints/llama"), "-f", work.text, "-c", "16"},
+      "its tokens are not those of");
+  check_refusal(
+      work, {"compare", work.model, work.model, "-f", work.text, "-c", "16", "--svg", work.text},
+      "same file as the input");
+}
+
 TEST_CASE("bad usage has its own status") {
   const Workspace work;
   check_refusal(work, {"quantize", work.model, work.out, "IQ9_K"}, "unknown type 'IQ9_K'", 2);
@@ -158,7 +194,20 @@ TEST_CASE("bad usage has its own status") {
   check_refusal(work, {"perplexity", "-m", work.model}, "-f", 2);
   check_refusal(work, {"bench", "-m", work.model, "-t", "0"}, "--threads", 2);
   check_refusal(work, {"bench-matmul", "--shape", "64"}, "ROWSxCOLUMNS", 2);
-  check_refusal(work, {"quantize", work.model, "Q4_0", "2"}, "name the output file", 2);
+  check_refusal(work, {"quantize", work.model, "Q4_0", "0"}, "THREADS must be", 2);
+  for (const auto& [flag, value, cause] :
+       {std::tuple{"--custom-q", "attn=iq9_k", "unknown type 'iq9_k'"},
+        {"--custom-q", "attn(=q8_0", "the rule attn(=q8_0: missing closing parenthesis"},
+        {"--tensor-type", "attn", "PATTERN=TYPE"},
+        {"--ffn-down-type", "q7", "unknown type 'q7'"},
+        {"--override-kv", "a=int:1.5", "no number"},
+        {"--override-kv", "a=u8:1", "int, float, bool or str"},
+        {"--target-size", "3parsecs", "--target-size"},
+        {"--target-bpw", "nan", "--target-bpw"},
+        {"--chunks", "40", "--calibration"}}) {
+    check_refusal(work, {"quantize", flag, value, work.model, work.out, "Q4_0"}, cause, 2);
+  }
+  check_refusal(work, {"imatrix", "-m", work.model}, "-f", 2);
   check_refusal(work, {"bench", "-m", work.model, "-mmp", "0"}, "-mmp is unknown", 2);
   check_refusal(work, {"quantise"}, "quantise", 2);
 }

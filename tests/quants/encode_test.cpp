@@ -66,6 +66,65 @@ TEST_CASE("the bytes are the scalar encoder's, and a row's do not depend on the 
   }
 }
 
+TEST_CASE("no other code would bring a weight closer") {
+  const auto weights = heavy_tailed(2, 9);
+  for (const Format* format : coded_formats()) {
+    CAPTURE(std::string(format->name));
+    const auto bytes = encode(*format, weights);
+    Terms terms = format->read_terms(bytes.data(), 0, kSpanWeights);
+    std::vector<float> chosen(kSpanWeights);
+    decode_terms(format->coding, terms, chosen);
+    std::vector<float> other(kSpanWeights);
+    for (int code = format->coding.first_encoded_code; code <= format->coding.last_code(); ++code) {
+      terms.codes.fill(code);
+      decode_terms(format->coding, terms, other);
+      for (int j = 0; j < kSpanWeights; ++j) {
+        REQUIRE(std::fabs(chosen[j] - weights[j]) <= std::fabs(other[j] - weights[j]) + 1e-7);
+      }
+    }
+  }
+}
+
+// An error is handed on to the next column, and to the one a unit later.
+Feedback chained_feedback() {
+  Feedback feedback{std::vector<int32_t>(kColumns), std::vector<float>(kColumns, 1),
+                    std::vector<float>(Feedback::pull_at(0, kColumns))};
+  for (int32_t j = 0; j < kColumns; ++j) {
+    feedback.order[j] = kColumns - 1 - j;
+    if (j >= 1) feedback.pulls[Feedback::pull_at(j - 1, j)] = 0.4F;
+    if (j >= 32) feedback.pulls[Feedback::pull_at(j - 32, j)] = -0.4F;
+  }
+  return feedback;
+}
+
+TEST_CASE(
+    "feedback lowers the cost that it describes, to the same bytes however rows are batched") {
+  const Feedback feedback = chained_feedback();
+  const auto weights = heavy_tailed(19, 10);
+  const auto cost = [&](const std::vector<float>& decoded) {
+    double sum = 0;
+    for (int64_t i = 0; i < std::ssize(weights); ++i) {
+      const auto error = [&](int64_t later) {
+        return i % kColumns + later < kColumns ? decoded[i + later] - weights[i + later] : 0;
+      };
+      sum += std::pow(error(0) + 0.4 * error(1) - 0.4 * error(32), 2);
+    }
+    return sum;
+  };
+  for (const Format* format : coded_formats()) {
+    CAPTURE(std::string(format->name));
+    const EncodeOptions options{.effort = 0, .feedback = &feedback};
+    CHECK(cost(round_trip(*format, weights, options)) <
+          0.95 * cost(round_trip(*format, weights, {.effort = 0})));
+    const auto bytes = encode(*format, weights, options);
+    const auto last = encode(*format, std::span(weights).last(4 * kColumns),
+                             {.effort = 0, .isa = Isa::kScalar, .feedback = &feedback});
+    CHECK(std::equal(last.rbegin(), last.rend(), bytes.rbegin()));
+    const std::vector<float> zeros(kColumns, 0);
+    CHECK(round_trip(*format, zeros, options) == zeros);
+  }
+}
+
 TEST_CASE("important columns are fitted more closely") {
   const auto weights = gaussian(16 * kColumns, 4);
   std::vector<float> importance(kColumns, 1);

@@ -1,8 +1,10 @@
 #include <cmath>
+#include <random>
 
 #include "ggml/gguf.h"
 #include "tests/support.h"
 #include "tools/models/random_model.h"
+#include "tools/quantize/budget.h"
 #include "tools/quantize/quantize.h"
 
 namespace tileq::test {
@@ -62,6 +64,140 @@ TEST_CASE("presets go by name or by number") {
   CHECK(preset_named("140").format->name == "IQ4_K");
   CHECK(preset_named("copy").format == nullptr);
   check_refused("unknown type 'Q9_K'", [] { preset_named("Q9_K"); });
+}
+
+// The types of one role's tensors, layer by layer, in a model of 16 layers.
+std::string layer_types(const Recipe& recipe, const std::string& role, int64_t key_heads,
+                        int64_t experts = 0) {
+  ModelData model;
+  model.metadata.set("general.architecture", Value::text("any"));
+  model.metadata.set("any.block_count", Value::u32(16));
+  model.metadata.set("any.attention.head_count", Value::u32(8));
+  model.metadata.set("any.attention.head_count_kv",
+                     Value::array(std::vector<int32_t>(16, key_heads)));
+  model.metadata.set("any.expert_count", Value::u32(experts));
+  std::string bits;
+  for (int layer = 0; layer < 16; ++layer) {
+    model.add(gaussian_tensor(concat("blk.", layer, '.', role, ".weight"), 256, 2, 1));
+    bits +=
+        std::to_string(choose_type(recipe, model, model.tensors().back()).format->coding.code_bits);
+  }
+  return bits;
+}
+
+TEST_CASE("mixes give more bits where llama-quantize does") {
+  const auto mix = [](const char* name, bool guided = false) {
+    return Recipe{.preset = preset_named(name), .guided = guided};
+  };
+  CHECK(layer_types(mix("Q4_K"), "ffn_down", 8) == "6644644644644666");
+  CHECK(layer_types(mix("Q4_K_M"), "attn_v", 2) == "6655655655655666");
+  CHECK(layer_types(mix("Q3_K"), "attn_v", 8) == "5544444444444444");
+  CHECK(layer_types(mix("Q3_K_M"), "ffn_down_exps", 8, 8) == "5444444444444444");
+  CHECK(layer_types(mix("IQ4_K"), "attn_v", 8) == "4444444444444444");
+  CHECK(layer_types(mix("IQ4_K"), "attn_v", 4) == "5555555555555555");
+  CHECK(layer_types(mix("IQ4_K"), "attn_k", 4, 8) == "8888888888888888");
+  CHECK(layer_types(mix("IQ4_KS"), "ffn_down", 8) == "5544444444444444");
+  CHECK(layer_types(mix("IQ4_KS", true), "ffn_down", 8) == "4444444444444444");
+  CHECK(layer_types({preset_named("Q4_K_M"), true}, "ffn_down", 8) == "4444444444444444");
+}
+
+TEST_CASE("rules beat role types, under a mix, --pure and a float type alike") {
+  const std::vector<std::string> names = {
+      "token_embd.weight",   "blk.0.attn_qkv.weight", "blk.0.attn_output.weight",
+      "blk.0.ffn_up.weight", "blk.12.ffn_up.weight",  "blk.0.ffn_norm.weight",
+      "output.weight"};
+  for (const auto& [type, pure] : {std::pair{"Q5_0", false}, {"Q5_0", true}, {"F16", false}}) {
+    Recipe recipe{preset_named(type), pure, &format_named("Q8_0")};
+    recipe.role_types[static_cast<size_t>(Role::kQuery)] = &format_named("Q5_K");
+    recipe.role_types[static_cast<size_t>(Role::kUp)] = &format_named("Q4_1");
+    recipe.rules = parse_rules(
+        "# Both outputs, by accident\r\noutput\\.weight=iq6_k,\n "
+        "blk\\.\\d{2,3}\\.ffn=IQ2_K,norm=q4_0");
+    CHECK(types_for(recipe, names) == concat(type, " Q5_K IQ6_K Q4_1 IQ2_K F32 Q8_0"));
+  }
+}
+
+TEST_CASE("a rule that decides nothing is reported, with what shadows it") {
+  Recipe recipe{preset_named("Q4_0")};
+  recipe.rules =
+      parse_rules("output.weight=iq6_k,blk.0.attn_output.weight=iq4_k,_exps=q8_0,blk.*=q5_0");
+  recipe.role_types[static_cast<size_t>(Role::kDown)] = &format_named("Q8_0");
+  CHECK(idle_settings(recipe, small_llama()) ==
+        std::vector<std::string>{"the rule blk.0.attn_output.weight=iq4_k is shadowed: "
+                                 "blk.0.attn_output.weight follows the rule output.weight=iq6_k",
+                                 "the rule _exps=q8_0 matches no tensor that can be quantized",
+                                 "--ffn-down-type decides no tensor"});
+}
+
+TEST_CASE("any choice of types comes back from its printed rules") {
+  std::mt19937 engine(1);
+  const auto formats = coded_formats();
+  std::map<std::string, const Format*> types;
+  for (const std::string role : {"attn_output", "attn_q", "attn_qkv"}) {
+    for (int layer = 0; layer < 25; ++layer)
+      types[concat("blk.", layer, '.', role, ".weight")] = formats[engine() % formats.size()];
+  }
+  types["output.weight"] = &format_named("Q6_K");
+  const std::string text = rules_text(types);
+  check_contains(text, "^output\\.weight$=q6_K");
+  const std::vector<Rule> rules = parse_rules(text);
+  for (const auto& [name, format] : types) {
+    int matches = 0;
+    for (const Rule& rule : rules) {
+      if (!rule.matches(name)) continue;
+      ++matches;
+      CHECK(&rule.format() == format);
+    }
+    CHECK(matches == 1);
+  }
+}
+
+TEST_CASE("a budget is kept, filled, and spent nearly as well as by trying every choice") {
+  std::mt19937 engine(2);
+  for (int round = 0; round < 40; ++round) {
+    std::vector<std::vector<Offer>> lists(7);
+    int64_t most = 0;
+    for (auto& list : lists) {
+      const auto size = static_cast<int64_t>(100 + engine() % 300);
+      const auto sensitivity = static_cast<double>(1 + engine() % 50);
+      for (int bits = 2; bits < 6; ++bits)
+        list.push_back({nullptr, size * bits, sensitivity * std::exp2(-2 * bits)});
+      most += size * 7 / 2;
+    }
+    const auto totals = [&](const auto& place) {
+      std::pair<int64_t, double> sums;
+      for (size_t i = 0; i < lists.size(); ++i)
+        sums = {sums.first + lists[i][place(i)].bytes, sums.second + lists[i][place(i)].cost};
+      return sums;
+    };
+    const int64_t least = most * 99 / 100;
+    double best = INFINITY;
+    for (size_t choice = 0; choice < 1 << 14; ++choice) {
+      const auto [bytes, cost] = totals([&](size_t i) { return choice >> (2 * i) & 3; });
+      if (bytes >= least && bytes <= most) best = std::min(best, cost);
+    }
+    const std::vector<size_t> taken = spend(lists, least, most);
+    const auto [bytes, cost] = totals([&](size_t i) { return taken[i]; });
+    CHECK(bytes <= most);
+    CHECK(bytes >= least);
+    CHECK(cost <= 1.25 * best);
+  }
+}
+
+TEST_CASE("each expert is fitted by its own importance, wherever a piece of rows starts") {
+  Tensor experts = gaussian_tensor("experts.weight", 256, 15, 3);
+  experts.shape = {256, 5, 3};
+  const Format& format = format_named("IQ4_K");
+  Guidance guidance{gaussian(3 * 256, 4)};
+  for (float& value : guidance.importance) value *= value;
+  std::vector<uint8_t> bytes(9 * format.row_bytes(256));
+  encode_rows(experts, 3, experts.decode(3, 9), format, guidance, {}, bytes.data());
+  for (int64_t row = 3; row < 12; ++row) {
+    std::vector<uint8_t> expected(format.row_bytes(256));
+    Encoder(format, 256, {.importance = std::span(guidance.importance).subspan(row / 5 * 256, 256)})
+        .encode(experts.decode(row, 1), expected.data());
+    CHECK(std::equal(expected.begin(), expected.end(), &bytes[(row - 3) * expected.size()]));
+  }
 }
 
 TEST_CASE("the error reported is the error in the file") {

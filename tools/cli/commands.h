@@ -61,6 +61,7 @@ struct QuantizeArguments : ChunkArguments, BackendArguments {
   double target_bytes = 0;
   int effort = 1;
   bool dry_run = false;
+  bool resumable = false;
   bool resume = false;
 };
 void quantize(const QuantizeArguments& arguments);

@@ -25,6 +25,14 @@ CLI::Validator minus_one_as(int64_t value) {
 CLI::Validator thread_count() {
   return minus_one_as(default_threads()) & CLI::Range(1, 1024).description("");
 }
+// CLI::Range lets a NaN through.
+CLI::Validator from_one_to(double most) {
+  return {[most](const std::string& word) {
+            const double value = std::strtod(word.c_str(), nullptr);
+            return value >= 1 && value <= most ? "" : concat("it must be from 1 to ", most);
+          },
+          ""};
+}
 CLI::Validator size_in_bytes() {
   std::map<std::string, long double> units = {{"b", 1}};
   for (int power = 1; power <= 4; ++power) {
@@ -155,13 +163,13 @@ void add_type_options(CLI::App& command, QuantizeArguments& a) {
   command.add_flag("--allow-requantize", a.allow_requantize,
                    "Accept tensors that are already quantized");
   command.add_option("--target-bpw", a.target_bits, "Choose the types for this many bits a weight")
-      ->check(CLI::Range(0.001, 1e3).description(""))
+      ->check(from_one_to(1e3))
       ->default_str("");
   command
       .add_option("--target-size", a.target_bytes,
                   "Or for a file of this many bytes, such as 4.5GB or 7.8GiB")
       ->transform(size_in_bytes())
-      ->check(CLI::Range(1.0, 1e16).description(""))
+      ->check(from_one_to(1e16))
       ->default_str("")
       ->excludes("--target-bpw");
 }
@@ -211,6 +219,7 @@ void add_quantize(CLI::App& app) {
   command.add_flag("--dry-run", a.dry_run,
                    "Print each tensor's type and the size, and write nothing");
   command.add_flag("--resume", a.resume, "Reuse the tensors that an interrupted run finished");
+  a.resumable = true;
   add_type_options(command, a);
   add_fitting_options(command, a);
 }

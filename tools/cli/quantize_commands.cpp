@@ -111,7 +111,7 @@ class QuantizeJob {
 
   void write() {
     const fs::path partial = partial_path(arguments_.output);
-    if (!arguments_.resume && fs::exists(partial))
+    if (arguments_.resumable && !arguments_.resume && fs::exists(partial))
       log("warning: starting afresh; --resume would have reused {}", partial.string());
     const std::string_view isa = isa_name(quantization_->options().isa);
     log("writing {} tensors with {} threads and {} kernels", source_.tensors().size(),
@@ -127,6 +127,7 @@ class QuantizeJob {
       cook(source_, *quantization_, arguments_.output,
            {.threads = arguments_.threads,
             .calibration = calibration_ ? &*calibration_ : nullptr,
+            .resumable = arguments_.resumable,
             .resume = arguments_.resume,
             .circumstances = calibration_ ? concat(TILEQ_VERSION, ' ', arguments_.backend, ' ',
                                                    arguments_.precision, ' ', isa)
@@ -141,7 +142,8 @@ class QuantizeJob {
                   log("reused {} of {} tensors", tensors, source_.tensors().size());
                 }});
     } catch (Interrupted& interrupted) {
-      if (fs::exists(partial)) interrupted.outcome = "--resume goes on from " + partial.string();
+      if (arguments_.resumable && fs::exists(partial))
+        interrupted.outcome = "--resume goes on from " + partial.string();
       throw;
     }
   }

@@ -9,7 +9,7 @@ namespace tileq {
 namespace {
 
 uint64_t hash_of(const Tensor& tensor, int threads) {
-  const int64_t piece = tensor.rows_per_piece();
+  const int64_t piece = ceil_div(tensor.rows_per_piece(), 8);
   std::vector<uint64_t> pieces(ceil_div(tensor.rows(), piece));
   parallel_for(threads, std::ssize(pieces), [&](int64_t i) {
     Hasher hasher;
@@ -38,7 +38,7 @@ class Cook {
   void run(const std::filesystem::path& output) {
     if (options_.resume) reuse(EarlierWork(output));
     const bool has_earlier_work = finished() > 0;
-    file_.keep();
+    if (options_.resumable) file_.keep();
     try {
       if (options_.calibration != nullptr) write_calibrated();
       for (size_t i = 0; i < source_hashes_.size(); ++i) {
@@ -91,7 +91,8 @@ class Cook {
   }
 
   void write(size_t index, const Tensor& tensor) {
-    file_.write(index, tensor, key(index), conversion(index), options_.threads, options_.progress);
+    file_.write(index, tensor, options_.resumable ? key(index) : 0, conversion(index),
+                options_.threads, options_.progress);
     unwritten_.erase(tensor.name);
   }
 

@@ -9,6 +9,7 @@ namespace tileq {
 struct CookOptions {
   int threads = 1;
   const Calibration* calibration = nullptr;
+  bool resumable = true;  // If not, an interruption leaves nothing behind.
   bool resume = false;
   // Whatever else the bytes depend on, such as the program's version. Finished tensors are reused
   // only if it is the same.

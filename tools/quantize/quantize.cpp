@@ -1,14 +1,15 @@
 #include "tools/quantize/quantize.h"
 
-#include "quants/decode.h"
+#include <algorithm>
 
 namespace tileq {
 
-void encode_rows(const Tensor& source, int64_t first, std::span<const float> weights,
-                 const Format& format, const Guidance& guidance, EncodeOptions options,
-                 uint8_t* out) {
+ErrorSums encode_rows(const Tensor& source, int64_t first, std::span<const float> weights,
+                      const Format& format, const Guidance& guidance, EncodeOptions options,
+                      uint8_t* out) {
   const int64_t columns = source.columns();
   const int64_t matrix_rows = source.rows() / source.matrices();
+  ErrorSums sums;
   options.feedback = guidance.feedback.get();
   for (int64_t row = first, end = first + std::ssize(weights) / columns; row < end;) {
     const int64_t matrix = row / matrix_rows;
@@ -17,12 +18,13 @@ void encode_rows(const Tensor& source, int64_t first, std::span<const float> wei
     if (!guidance.importance.empty())
       options.importance = std::span(guidance.importance).subspan(matrix * columns, columns);
     concerning("tensor " + source.name, [&] {
-      Encoder(format, columns, options)
-          .encode(weights.subspan((row - first) * columns, count * columns),
-                  out + (row - first) * format.row_bytes(columns), row);
+      sums += Encoder(format, columns, options)
+                  .encode(weights.subspan((row - first) * columns, count * columns),
+                          out + (row - first) * format.row_bytes(columns), row);
     });
     row += count;
   }
+  return sums;
 }
 
 Quantization::Quantization(const ModelData& source, const Recipe& recipe,
@@ -49,30 +51,15 @@ Quantization::Quantization(const ModelData& source, const Recipe& recipe,
 void Quantization::convert(Conversion& conversion, int64_t first, int64_t count, uint8_t* out) {
   const Tensor& source = conversion.source;
   const Format& format = *conversion.type.format;
-  const int64_t columns = source.columns();
   if (&format == source.format) {
     source.read_rows(first, count, out);
     source.check_finite({out, static_cast<size_t>(count * source.row_bytes())}, first);
     return;
   }
-  const std::vector<float> weights = source.decode(first, count);
-  encode_rows(source, first, weights, format, conversion.guidance, options_, out);
-
-  double squared_error = 0;
-  double squared_weights = 0;
-  std::vector<float> decoded(columns);
-  for (int64_t r = 0; r < count; ++r) {
-    decode_row(format, out + r * format.row_bytes(columns), decoded);
-#pragma omp simd reduction(+ : squared_error, squared_weights)
-    for (int64_t j = 0; j < columns; ++j) {
-      const double weight = weights[r * columns + j];
-      squared_error += (decoded[j] - weight) * (decoded[j] - weight);
-      squared_weights += weight * weight;
-    }
-  }
+  const ErrorSums sums = encode_rows(source, first, source.decode(first, count), format,
+                                     conversion.guidance, options_, out);
   const std::lock_guard lock(mutex_);
-  conversion.squared_error += squared_error;
-  conversion.squared_weights += squared_weights;
+  conversion += sums;
 }
 
 std::string tensor_role(std::string_view name) {

@@ -16,17 +16,11 @@ struct Guidance {
 };
 
 // Encodes `weights`, which are rows of `source` from `first`.
-void encode_rows(const Tensor& source, int64_t first, std::span<const float> weights,
-                 const Format& format, const Guidance& guidance, EncodeOptions options,
-                 uint8_t* out);
+ErrorSums encode_rows(const Tensor& source, int64_t first, std::span<const float> weights,
+                      const Format& format, const Guidance& guidance, EncodeOptions options,
+                      uint8_t* out);
 
-// Over the rows that have been read.
-struct ErrorSums {
-  double squared_error = 0;
-  double squared_weights = 0;
-};
-
-// One tensor's conversion.
+// One tensor's conversion. The sums cover the rows that have been read.
 struct Conversion : ErrorSums {
   Tensor source;
   TypeChoice type;

@@ -83,7 +83,7 @@ std::string rules_text(const std::map<std::string, const Format*>& types) {
   std::map<std::string, std::set<int>> layers_by_ending;
   for (const auto& [name, format] : types) {
     const size_t dot = name.starts_with("blk.") ? name.find('.', 4) : 0;
-    const std::string ending = escaped(name.substr(dot)) + "$=" + peer_name(*format);
+    const std::string ending = concat(escaped(name.substr(dot)), "$=", peer_name(*format));
     if (dot == 0) {
       rules.push_back(concat('^', ending));
     } else {

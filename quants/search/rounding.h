@@ -1,0 +1,30 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "quants/format.h"
+
+namespace tileq::search {
+
+// How to find the nearest level. A table is cut into cells so narrow that each has at most one
+// midpoint between levels, and values are then counted in cells.
+struct Rounding {
+  static constexpr int kMaxCells = 128;
+
+  explicit Rounding(const Coding& coding);
+
+  float lowest;
+  float highest;
+  int cells = 0;  // 32, 64 or 128, or none for levels that are evenly spaced.
+  float cells_per_level = 1;
+
+  // The entry for cell i is at i modulo `cells`.
+  using Table = std::array<int32_t, kMaxCells>;
+  alignas(64) Table gaps{};  // Two bf16 numbers: the nearest midpoint, above half of its gap.
+  Table lower_codes{};       // The code below that midpoint.
+  // Gaps that suit a value and the same less the shift. For a rare value they overstate the error.
+  Table shared_gaps{};
+};
+
+}  // namespace tileq::search
