@@ -42,7 +42,6 @@ struct Avx2 {
   static Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
   static Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
   static Floats abs(Floats a) { return _mm256_andnot_ps(splat(-0.0F), a); }
-  static Floats sqrt(Floats a) { return _mm256_sqrt_ps(a); }
 
   static Ints round(Floats a) { return ints(_mm256_cvtps_epi32(a)); }
   static Ints truncate(Floats a) { return ints(_mm256_cvttps_epi32(a)); }

@@ -54,7 +54,6 @@ struct Avx512 {
   static Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
   static Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
   static Floats abs(Floats a) { return _mm512_abs_ps(a); }
-  static Floats sqrt(Floats a) { return _mm512_sqrt_ps(a); }
 
   static Ints round(Floats a) { return ints(_mm512_cvtps_epi32(a)); }
   static Ints truncate(Floats a) { return ints(_mm512_cvttps_epi32(a)); }

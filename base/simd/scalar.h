@@ -36,7 +36,6 @@ struct Scalar {
   static Floats min(Floats a, Floats b) { return a < b ? a : b; }
   static Floats max(Floats a, Floats b) { return a > b ? a : b; }
   static Floats abs(Floats a) { return std::fabs(a); }
-  static Floats sqrt(Floats a) { return std::sqrt(a); }
 
   static Ints round(Floats a) { return static_cast<Ints>(std::lrint(a)); }
   static Ints truncate(Floats a) { return static_cast<Ints>(a); }

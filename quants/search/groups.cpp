@@ -9,10 +9,8 @@
 namespace tileq::search {
 namespace {
 
-float knob(const char* name, float value) {
-  const char* text = getenv(name);
-  return text ? atof(text) : value;
-}
+// The error changes character when the outermost weight moves about this far into a gap.
+constexpr float kCandidatesPerGap = 4;
 
 Kernels kernels_for([[maybe_unused]] Isa isa, int cells) {
 #ifdef __x86_64__
@@ -27,8 +25,7 @@ Kernels kernels_for([[maybe_unused]] Isa isa, int cells) {
 Settings::Settings(const Coding& source, int effort, Isa isa)
     : coding(source), rounding(source), kernels(kernels_for(isa, rounding.cells)) {
   step = (rounding.highest - rounding.lowest) /
-         static_cast<float>(std::max(coding.last_code(), 1)) / knob("PER", 4);
-  floor = knob("FLOOR", 10);
+         static_cast<float>(std::max(coding.last_code(), 1)) / kCandidatesPerGap;
   const int reach = 2 * effort + 2;
   // Each reach is for about as many candidates, but 8-bit scales repay more.
   if (!coding.has_integer_scales()) {
@@ -42,9 +39,9 @@ Settings::Settings(const Coding& source, int effort, Isa isa)
                     : coding.scales.count > 128 ? 3 * reach / 2
                                                 : reach;
   }
-  integer_reach = std::min<int>(knob("INT", integer_reach), coding.scales.count / 2);
-  feedback_reach = knob("FB", std::max(integer_reach, reach));
-  unit_trials = knob("UNITS", std::array{1, 1, 3, 5}[effort]);
+  integer_reach = std::min(integer_reach, coding.scales.count / 2);
+  feedback_reach = std::max(integer_reach, reach);
+  unit_trials = std::array{1, 1, 3, 5}[effort];
 }
 
 // Subnormal halves are coarse. Rounding one down would clip the weights, so it is rounded up. But a

@@ -73,6 +73,7 @@ struct Rounded {
   Columns misses;  // What each x exceeds its rounded value by.
   Lanes error;     // Weighted, and as any feedback leaves it.
   Lanes plain_error;
+  Lanes squares;  // Of x.
 
   void copy_codes(int lane, int count, uint8_t* to) const {
     for (int j = 0; j < count; j += 4) std::memcpy(to + j, &codes[j / 4][lane], 4);
@@ -89,8 +90,6 @@ struct Settings;
 struct Kernels {
   // Deals up to 16 consecutive groups into lanes, and zeros into the rest.
   void (*deal)(std::span<const float> values, int group_weights, Columns& out);
-  // Sets w from x and the importance of its columns. Returns each group's sum of squares.
-  Lanes (*weigh)(const Settings& settings, const Columns& importance, int count, Groups& groups);
   void (*fit_freely)(const Settings& settings, Groups& groups);
   // Searches near the free fits, in multiples of each lane's units. With `pulls` it finds no square
   // or slope.
@@ -115,7 +114,6 @@ struct Settings {
   Coding coding;
   Rounding rounding;
   Kernels kernels;
-  float floor;
   float step;             // The distance between candidates, in levels at the outermost weight.
   int free_reach = 0;     // Candidates on each side of the first guess, for float scales...
   int integer_reach = 0;  // ...for stored integer ones...

@@ -207,6 +207,7 @@ class LaneSearch {
     const Floats inverse = ratio(S::splat(kCellsPerLevel), scale);
     Floats errors[kMaxGroupWeights];
     Floats plain{};
+    Floats squares{};
     Floats sum{};
     Ints four{};
     for (int j = 0; j < coding_.group_weights; ++j) {
@@ -222,8 +223,12 @@ class LaneSearch {
       S::store_ints(&out->codes[j / 4][lane_], four);
       put(out->misses[j], errors[j]);
       plain += errors[j] * errors[j];
+      squares += get(groups_.x[j]) * get(groups_.x[j]);
     }
-    if (out != nullptr) put(out->plain_error, plain);
+    if (out != nullptr) {
+      put(out->plain_error, plain);
+      put(out->squares, squares);
+    }
     return sum;
   }
 

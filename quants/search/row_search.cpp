@@ -14,14 +14,13 @@ RowSearch::RowSearch(const Settings& settings, std::span<const float> importance
       row_groups_(importance.size() / coding_.group_weights),
       span_groups_(kSpanWeights / coding_.group_weights),
       unit_groups_(coding_.scale_kind == ScaleKind::kFloatPerRow ? row_groups_ : span_groups_),
-      importance_(ceil_div(static_cast<int64_t>(row_groups_), kGroupLanes)),
-      groups_(importance_.size()),
+      groups_(ceil_div(static_cast<int64_t>(row_groups_), kGroupLanes)),
       units_(groups_.size()),
       minimum_units_(groups_.size()),
       fits_(groups_.size()),
       terms_(ceil_div(std::ssize(importance), kSpanWeights)) {
   for (size_t b = 0; b < groups_.size(); ++b) {
-    settings.kernels.deal(part_of(importance, b), coding_.group_weights, importance_[b]);
+    settings.kernels.deal(part_of(importance, b), coding_.group_weights, groups_[b].w);
   }
 }
 
@@ -56,8 +55,6 @@ void RowSearch::load(std::span<const float> row) {
   const Kernels& kernels = settings_.kernels;
   for (size_t b = 0; b < groups_.size(); ++b) {
     kernels.deal(part_of(row, b), coding_.group_weights, groups_[b].x);
-    for (const float sum : kernels.weigh(settings_, importance_[b], groups_in(b), groups_[b]))
-      sums_.squared_weights += sum;
     kernels.fit_freely(settings_, groups_[b]);
   }
 }
@@ -149,12 +146,12 @@ void RowSearch::choose_codes() {
       line.set(lane, coding_, terms_of(first + lane), place_of(lane));
     Rounded rounded;
     settings_.kernels.round(settings_, groups_[b], nullptr, line, rounded);
-    float error = 0;
+    ErrorSums sums;
     for (int lane = 0; lane < count; ++lane) {
       rounded.copy_codes(lane, size, &terms_of(first + lane).codes[place_of(lane) * size]);
-      error += rounded.plain_error[lane];
+      sums += {rounded.plain_error[lane], rounded.squares[lane]};
     }
-    sums_.squared_error += error;
+    sums_ += sums;
   }
 }
 

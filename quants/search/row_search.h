@@ -36,7 +36,6 @@ class RowSearch {
   size_t unit_groups_;  // How many groups share a unit: a span's, or the row's.
 
   // A batch is 16 groups.
-  std::vector<Columns> importance_;
   std::vector<Groups> groups_;
   std::vector<Lanes> units_;
   std::vector<Lanes> minimum_units_;

@@ -52,34 +52,6 @@ void deal(std::span<const float> values, int group_weights, Columns& out) {
   }
 }
 
-// Large weights get more say than their columns' importance alone would give them.
-template <class S>
-Lanes weigh(const Settings& settings, const Columns& importance, int count, Groups& groups) {
-  const int size = settings.coding.group_weights;
-  Lanes squares;
-  for (int lane = 0; lane < kGroupLanes; lane += S::kLanes) {
-    typename S::Floats sum{};
-    for (int j = 0; j < size; ++j) sum += S::load(&groups.x[j][lane]) * S::load(&groups.x[j][lane]);
-    S::store(&squares[lane], sum);
-  }
-  Lanes floors{};
-  for (int first = 0; first < count; first += kSpanWeights / size) {
-    const int end = std::min(count, first + kSpanWeights / size);
-    float sum = 0;
-    for (int g = first; g < end; ++g) sum += squares[g];
-    for (int g = first; g < end; ++g)
-      floors[g] = settings.floor * sum / static_cast<float>((end - first) * size);
-  }
-  for (int lane = 0; lane < kGroupLanes; lane += S::kLanes) {
-    for (int j = 0; j < size; ++j) {
-      const auto x = S::load(&groups.x[j][lane]);
-      S::store(&groups.w[j][lane],
-               S::load(&importance[j][lane]) * S::sqrt(S::load(&floors[lane]) + x * x));
-    }
-  }
-  return squares;
-}
-
 template <class S, int kCells>
 void fit_freely(const Settings& settings, Groups& groups) {
   for (int lane = 0; lane < kGroupLanes; lane += S::kLanes)
@@ -124,8 +96,7 @@ Kernels vector_kernels(int cells) {
   if constexpr (kCells < Rounding::kMaxCells) {
     if (cells > kCells) return vector_kernels<S, std::max(32, 2 * kCells)>(cells);
   }
-  return {deal<S>,          weigh<S>, fit_freely<S, kCells>, fit_integers<S, kCells>,
-          round<S, kCells>, pull<S>};
+  return {deal<S>, fit_freely<S, kCells>, fit_integers<S, kCells>, round<S, kCells>, pull<S>};
 }
 
 }  // namespace tileq::search

@@ -127,7 +127,7 @@ TEST_CASE("feedback is a factorization of the inputs' covariance, whatever the t
     factored += feedback.costs[j] * left * left;
   }
   // The difference is the damping.
-  CHECK(factored / direct == doctest::Approx(1.015).epsilon(0.015).scale(0));
+  CHECK(factored / direct == doctest::Approx(1.02).epsilon(0.015).scale(0));
 
   Covariance spoiled(kWidth);
   rows[5] = INFINITY;

@@ -42,16 +42,6 @@ void Covariance::add(std::span<const float> rows, int threads) {
   const int64_t tokens = std::ssize(rows) / width_;
   const int64_t strips = ceil_div(width_, kStrip);
   const int64_t slices = ceil_div(tokens, kSlice);
-  std::vector<float> weights(tokens, 1);
-  if (const float cap = knob("CAP", 0); cap > 0) {
-    std::vector<float> e(tokens);
-    for (int64_t t = 0; t < tokens; ++t)
-      for (int64_t j = 0; j < width_; ++j) e[t] += rows[t * width_ + j] * rows[t * width_ + j];
-    auto s = e;
-    std::ranges::sort(s);
-    for (int64_t t = 0; t < tokens; ++t)
-      weights[t] = e[t] > 0 ? std::sqrt(std::min(1.0F, cap * s[tokens / 2] / e[t])) : 1;
-  }
   // Both are [slice][strip], of [token][column] and of [column][token].
   const Buffer by_token(slices * strips * kSlice * kStrip * int64_t{sizeof(float)});
   const Buffer by_column(by_token.size());
@@ -63,8 +53,7 @@ void Covariance::add(std::span<const float> rows, int threads) {
     const int64_t strip = item % strips;
     for (int64_t t = 0; t < std::min(kSlice, tokens - slice * kSlice); ++t) {
       for (int64_t j = 0; j < std::min(kStrip, width_ - strip * kStrip); ++j) {
-        const float x =
-            rows[(slice * kSlice + t) * width_ + strip * kStrip + j] * weights[slice * kSlice + t];
+        const float x = rows[(slice * kSlice + t) * width_ + strip * kStrip + j];
         tile(by_token, slice, strip)[t * kStrip + j] = x;
         tile(by_column, slice, strip)[j * kSlice + t] = x;
       }
@@ -114,8 +103,7 @@ Feedback Covariance::feedback(float evenness) const {
   sort_runs(result.order, variances, 1, 16);
 
   // Correlations that were seen in few tokens are partly chance, so they are damped.
-  float damping =
-      knob("D0", 0.01F) + knob("D1", 1) * static_cast<float>(n) / static_cast<float>(tokens_);
+  float damping = 0.01F + 2 * static_cast<float>(n) / static_cast<float>(tokens_);
   std::vector<float> sizes(n);
   std::vector<float> factor(n * n);
   // Backwards, a Cholesky factor is the triangle that feedback needs.
