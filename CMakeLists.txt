@@ -21,6 +21,14 @@ set(flags -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno -fno-trapping
           $<$<BOOL:${TILEQ_WERROR}>:-Werror>)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
 
+# Not for Clang, whose builds are also what clang-tidy reads, and so what finds a missing include.
+function(precompile_common_headers target)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    target_precompile_headers(${target} PRIVATE <algorithm> <chrono> <filesystem> <functional> <map>
+      <memory> <random> <sstream> <vector> ${ARGN})
+  endif()
+endfunction()
+
 include(backends/cuda/find_toolkit.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(PkgConfig REQUIRED)

@@ -46,6 +46,9 @@ class Encoder {
   // finite or that the format cannot reach, naming its row as counted from `first_row`.
   ErrorSums encode(std::span<const float> weights, uint8_t* out, int64_t first_row = 0) const;
 
+  // As it weighs the columns: all positive.
+  std::span<const float> importance() const { return importance_; }
+
  private:
   void check_row(std::span<const float> row, int64_t index) const;
   template <class Search>

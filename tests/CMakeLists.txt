@@ -11,6 +11,7 @@ target_compile_definitions(tileq_tests PRIVATE
   DOCTEST_CONFIG_SUPER_FAST_ASSERTS TILEQ_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 # Optimizing the tests themselves would cost more time than it saves.
 target_compile_options(tileq_tests PRIVATE $<$<CONFIG:Release>:-O1>)
+precompile_common_headers(tileq_tests)
 
 # Those are the kernels' tests. They need no library built for the target, so they cross-compile.
 if(NOT TILEQ_BUILD_TOOLS)

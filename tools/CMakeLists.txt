@@ -42,3 +42,9 @@ add_executable(tileq_command
 target_link_libraries(tileq_command PRIVATE tileq_tools CLI11::CLI11)
 target_compile_definitions(tileq_command PRIVATE TILEQ_VERSION="${PROJECT_VERSION}")
 set_target_properties(tileq_command PROPERTIES OUTPUT_NAME tileq)
+# It has no hot loops of its own.
+target_compile_options(tileq_command PRIVATE $<$<CONFIG:Release>:-O1>)
+
+foreach(target tileq_tools tileq_command)
+  precompile_common_headers(${target} <fmt/format.h> <nlohmann/json.hpp>)
+endforeach()

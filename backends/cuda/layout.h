@@ -118,6 +118,10 @@ struct Layout {
   constexpr bool has_shift_bits() const { return shift != 0 && !has_zeros; }
   constexpr bool has_minimum_scales() const { return has_minimums && has_integer_scales(); }
   constexpr int unit_groups() const { return kUnitColumns / group_weights; }
+  // Two scales and two minimums for each unit leave no registers for many tokens' sums.
+  constexpr bool has_wide_direct_kernel() const {
+    return is_coded() && !(has_minimums && unit_groups() > 1);
+  }
   constexpr int group_slot(int row, int unit, int group) const {
     return ((row % 8 * kTileUnits + unit) / scale_units * 2 + row / 8) * unit_groups() + group;
   }

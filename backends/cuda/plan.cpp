@@ -58,7 +58,8 @@ Method choose_method(const Layout& layout, const Choices& choices, int64_t token
   if (tokens > kGemvTokens && layout.has_zeros && layout.has_minimums) fast = Method::kFloat;
   const Method wanted =
       choices.method.value_or(choices.precision == Precision::kExact ? Method::kFloat : fast);
-  if (!layout.is_coded()) return Method::kFloat;
+  if (!layout.is_coded() || (tokens > kFewTokens && !layout.has_wide_direct_kernel()))
+    return Method::kFloat;
   return wanted == Method::kFolded && !layout.folds ? Method::kDirect : wanted;
 }
 

@@ -44,7 +44,6 @@ struct Avx2 {
   static Floats abs(Floats a) { return _mm256_andnot_ps(splat(-0.0F), a); }
 
   static Ints round(Floats a) { return ints(_mm256_cvtps_epi32(a)); }
-  static Ints truncate(Floats a) { return ints(_mm256_cvttps_epi32(a)); }
   static Floats to_floats(Ints a) { return _mm256_cvtepi32_ps(raw(a)); }
   static Floats from_bits(Ints a) { return reinterpret_cast<Floats>(a); }
 

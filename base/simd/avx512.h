@@ -56,7 +56,6 @@ struct Avx512 {
   static Floats abs(Floats a) { return _mm512_abs_ps(a); }
 
   static Ints round(Floats a) { return ints(_mm512_cvtps_epi32(a)); }
-  static Ints truncate(Floats a) { return ints(_mm512_cvttps_epi32(a)); }
   static Floats to_floats(Ints a) { return _mm512_cvtepi32_ps(raw(a)); }
   static Floats from_bits(Ints a) { return reinterpret_cast<Floats>(a); }
 

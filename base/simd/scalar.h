@@ -38,7 +38,6 @@ struct Scalar {
   static Floats abs(Floats a) { return std::fabs(a); }
 
   static Ints round(Floats a) { return static_cast<Ints>(std::lrint(a)); }
-  static Ints truncate(Floats a) { return static_cast<Ints>(a); }
   static Floats to_floats(Ints a) { return static_cast<Floats>(a); }
   static Floats from_bits(Ints a) { return std::bit_cast<Floats>(a); }
 

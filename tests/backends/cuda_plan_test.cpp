@@ -62,6 +62,7 @@ TEST_CASE("the kernel follows the number of tokens") {
   CHECK(plan("IQ4_K", 17) == std::pair(Method::kFolded, kMany));
   CHECK(plan("IQ4_K", 512, true) == std::pair(Method::kDirect, kMany));
   CHECK(plan("IQ4_K", 1, false, Precision::kExact) == std::pair(Method::kFloat, kFew));
+  CHECK(plan("Q2_K", 17) == std::pair(Method::kFloat, kMany));
   CHECK(plan("Q8_0", 512) == std::pair(Method::kDirect, kMany));
   CHECK(plan("BF16", 512) == std::pair(Method::kFloat, kMany));
 }

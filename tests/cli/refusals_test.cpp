@@ -183,6 +183,11 @@ TEST_CASE("guidance and budgets that cannot serve are refused before any work") 
   check_refusal(
       work, {"compare", work.model, work.model, "-f", work.text, "-c", "16", "--svg", work.text},
       "same file as the input");
+  fs::copy_file(work.model, work / "other");
+  check_refusal(
+      work,
+      {"compare", work.model, work.model, "-f", work.text, "-c", "16", "--json", work / "other"},
+      "was left alone");
 }
 
 TEST_CASE("bad usage has its own status") {

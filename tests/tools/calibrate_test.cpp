@@ -229,6 +229,12 @@ TEST_CASE("a tensor is reused only if its source, its settings and its bytes are
   const Calibration calibration{random_text(2, 7), *backend};
   CHECK(reused(left, source, recipe, {.calibration = &calibration}) == 5);
 
+  write_file(partial_path(out), left);
+  const Calibration unfit{{2, {299, 300}}, *backend};
+  check_refused("outside the vocabulary",
+                [&] { cook_until(source, recipe, out, {.calibration = &unfit}); });
+  CHECK((read_file(partial_path(out)) == left));
+
   ModelData edited;
   edited.metadata = source.metadata;
   for (Tensor tensor : source.tensors()) {
@@ -277,6 +283,7 @@ TEST_CASE("sensitivity tells a tensor that matters from one that cannot, and fol
         &format_named("Q4_0"),
         {{&format_named("Q4_0"), 0}, {&format_named("Q5_0"), 0}, {&format_named("F32"), 0}}};
   }
+  trials.at("output.weight").importance.assign(256, 0);
   const auto backend = cpu::make_backend({.precision = Precision::kExact});
   measure_costs(model, {random_text(2, 9), *backend}, nullptr, {}, trials, {});
   for (const auto& [name, trial] : trials) {

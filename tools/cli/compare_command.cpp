@@ -86,6 +86,8 @@ std::string plot_of(const Json& records) {
 }  // namespace
 
 void compare(const CompareArguments& arguments) {
+  if (!arguments.json_file.empty() && arguments.json_file == arguments.svg_file)
+    throw UsageError("--json and --svg name the same file");
   std::vector<Entrant> entrants;
   entrants.push_back({arguments.model, open_and_warn(arguments.model, Need::kTokenizer)});
   for (const std::string& path : arguments.quants)
@@ -110,13 +112,17 @@ void compare(const CompareArguments& arguments) {
     inputs.insert(inputs.end(), each.data.files.begin(), each.data.files.end());
   }
   for (const std::string& path : {arguments.json_file, arguments.svg_file}) {
-    if (!path.empty()) check_writable(path, inputs);
+    if (path.empty()) continue;
+    check_writable(path, inputs);
+    // If --json is taken for a flag, a model's name follows it.
+    if (fs::exists(path) && MappedFile(path).text().starts_with("GGUF"))
+      fail(path, " is a GGUF file, so it was left alone");
   }
 
   const int64_t batch = std::min(arguments.batch, arguments.micro_batch);
   log("scoring {} chunks of {} tokens with {}", chunks.count(), chunks.context, arguments.model);
-  HeldBaseline base(entrants[0].data, *open_backend(arguments, entrants[0].data), chunks, bos,
-                    batch);
+  const HeldBaseline base(entrants[0].data, *open_backend(arguments, entrants[0].data), chunks, bos,
+                          batch);
   for (Entrant& each : std::span(entrants).subspan(1)) {
     log("scoring {}", each.path);
     Model model = load_model(each.data, arguments, {batch, chunks.scored(), chunks.context});

@@ -87,7 +87,7 @@ void collect(const ImatrixArguments& arguments, const Imatrix& earlier) {
       interrupted.outcome = fmt::format("{} holds the first {} chunks", arguments.output, saved);
     throw;
   }
-  if (!arguments.no_perplexity) print("\n" + final_estimate(loss));
+  if (!arguments.no_perplexity) print(concat('\n', final_estimate(loss)));
   log("wrote {}: {} entries", arguments.output, merged().entries.size());
 }
 

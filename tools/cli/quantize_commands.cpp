@@ -54,7 +54,7 @@ class QuantizeJob {
     const Target target{arguments_.target_bits, static_cast<int64_t>(arguments_.target_bytes)};
     if (target.bits_per_weight > 0 || target.file_bytes > 0) meet(target);
     log_plan(*quantization_, recipe_, source_);
-    if (imatrix_ && !calibration_) log_coverage(*quantization_);
+    if (imatrix_) log_coverage(*quantization_);
     if (arguments_.dry_run) return print(plan_table(*quantization_));
     write();
     print(closing_table(*quantization_));
@@ -69,6 +69,10 @@ class QuantizeJob {
     if (!arguments_.imatrix.empty()) {
       imatrix_ = load_imatrix(arguments_, source_);
       source_.files.emplace_back(arguments_.imatrix);
+      if (!arguments_.file.empty()) {
+        log("warning: --calibration takes the place of the imatrix");
+        imatrix_.reset();
+      }
     }
     if (!arguments_.file.empty()) {
       calibration_.emplace(Calibration{load_calibration_text(arguments_, source_), backend(),
@@ -86,11 +90,18 @@ class QuantizeJob {
   void plan() {
     quantization_ = std::make_unique<Quantization>(source_, recipe_,
                                                    EncodeOptions{.effort = arguments_.effort});
+    if (arguments_.hide_imatrix || recipe_.guided) {
+      for (const char* key : {"file", "dataset", "entries_count", "chunks_count"})
+        quantization_->metadata().erase(concat("quantize.imatrix.", key));
+    }
     if (imatrix_) apply_imatrix(*imatrix_, arguments_, *quantization_);
     for (const Override& each : overrides_) each.apply(quantization_->metadata());
   }
 
   void meet(const Target& target) {
+    for (const Conversion& each : quantization_->conversions()) {
+      if (each.type.is_open) check_requantizing(recipe_, each.source);
+    }
     TargetSearch search(*quantization_, *recipe_.preset.format, target);
     const Backend& device = backend();
     log("measuring each tensor's sensitivity, on {}",

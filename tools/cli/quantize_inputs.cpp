@@ -15,6 +15,30 @@ constexpr int64_t kCalibrationContext = 512;
 constexpr int64_t kCalibrationTokens = 64000;
 constexpr int64_t kLeastCalibrationTokens = 16000;
 
+bool is_left_out(const QuantizeArguments& arguments, const std::string& name) {
+  const auto is_in_name = [&](const std::string& part) {
+    return name.find(part) != std::string::npos;
+  };
+  return std::ranges::any_of(arguments.excluded, is_in_name) ||
+         (!arguments.included.empty() && std::ranges::none_of(arguments.included, is_in_name));
+}
+
+void log_unvisited(const Imatrix& imatrix) {
+  std::vector<std::string> names;
+  int64_t unvisited = 0;
+  size_t all = 0;
+  for (const auto& [name, entry] : imatrix.entries) {
+    const int64_t own = std::ranges::count(entry.counts, 0);
+    if (own > 0) names.push_back(name);
+    unvisited += own;
+    all += entry.counts.size();
+  }
+  if (unvisited > 0)
+    log("warning: {} of the imatrix's {} matrices, in {}, saw no token, so their columns count "
+        "equally",
+        unvisited, all, first_and_more(names));
+}
+
 bool has_dead_group(std::span<const float> importance, size_t size) {
   for (size_t first = 0; first + size <= importance.size(); first += size) {
     if (std::ranges::max(importance.subspan(first, size)) == 0) return true;
@@ -53,13 +77,8 @@ Recipe parse_recipe(const QuantizeArguments& arguments) {
 Imatrix load_imatrix(const QuantizeArguments& arguments, const ModelData& source) {
   Imatrix imatrix = read_imatrix(arguments.imatrix);
   concerning(arguments.imatrix, [&] {
-    std::erase_if(imatrix.entries, [&](const auto& entry) {
-      const auto is_in_name = [&](const std::string& part) {
-        return entry.first.find(part) != std::string::npos;
-      };
-      return std::ranges::any_of(arguments.excluded, is_in_name) ||
-             (!arguments.included.empty() && std::ranges::none_of(arguments.included, is_in_name));
-    });
+    std::erase_if(imatrix.entries,
+                  [&](const auto& entry) { return is_left_out(arguments, entry.first); });
     // Tied embeddings are multiplied under another name.
     if (source.find("output.weight") == nullptr && imatrix.entries.contains("output.weight")) {
       auto entry = imatrix.entries.extract("output.weight");
@@ -72,18 +91,15 @@ Imatrix load_imatrix(const QuantizeArguments& arguments, const ModelData& source
     if (covered == 0)
       fail("none of its ", imatrix.entries.size(), " entries is for a tensor of this model");
   });
+  log_unvisited(imatrix);
   return imatrix;
 }
 
 void apply_imatrix(const Imatrix& imatrix, const QuantizeArguments& arguments,
                    Quantization& quantization) {
-  const auto is_excluded = [&](const std::string& name) {
-    return std::ranges::any_of(arguments.excluded, [&](const std::string& part) {
-      return name.find(part) != std::string::npos;
-    });
-  };
   for (Conversion& each : quantization.conversions()) {
-    if (!is_excluded(each.source.name)) each.guidance.importance = imatrix.importance(each.source);
+    if (!is_left_out(arguments, each.source.name))
+      each.guidance.importance = imatrix.importance(each.source);
   }
   if (arguments.hide_imatrix) return;
   Metadata& keys = quantization.metadata();
@@ -120,6 +136,8 @@ Chunks load_calibration_text(const QuantizeArguments& arguments, const ModelData
   Chunks text{
       arguments.context > 0 ? arguments.context : std::min(kCalibrationContext, shape.context),
       tokenizer.encode(read_chunk_text(arguments), {.parse_special = false})};
+  // Refuses a model that cannot run such chunks.
+  const BatchCheck check(build_model_graph(source, text.context), {1, 1, text.context});
   const int64_t wanted =
       arguments.chunks == 0 ? ceil_div(kCalibrationTokens, text.context) : arguments.chunks;
   const int64_t chunks = wanted < 0 ? text.count() : std::min(wanted, text.count());

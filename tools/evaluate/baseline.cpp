@@ -26,7 +26,7 @@ HeldBaseline::HeldBaseline(const ModelData& model, const Backend& backend, const
   head_ = backend.compile(head, {most, 1, most});
 }
 
-void HeldBaseline::prepare(int64_t first, int64_t count) {
+void HeldBaseline::prepare(int64_t first, int64_t count) const {
   first_ = first;
   logits_ = head_->run(
       {.count = count, .rows = std::span(rows_).subspan(first * width_, count * width_)});

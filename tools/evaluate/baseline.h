@@ -23,7 +23,7 @@ class Baseline {
   virtual ~Baseline() = default;
   virtual int64_t vocabulary() const = 0;
   // Until the next call, any thread may read these records.
-  virtual void prepare(int64_t /*first*/, int64_t /*count*/) {}
+  virtual void prepare(int64_t /*first*/, int64_t /*count*/) const {}
   virtual Record read(int64_t record) const = 0;
 };
 
@@ -36,7 +36,7 @@ class HeldBaseline final : public Baseline {
                std::optional<int32_t> bos, int64_t batch);
 
   int64_t vocabulary() const override { return vocabulary_; }
-  void prepare(int64_t first, int64_t count) override;
+  void prepare(int64_t first, int64_t count) const override;
   Record read(int64_t record) const override;
 
  private:
@@ -44,8 +44,8 @@ class HeldBaseline final : public Baseline {
   int64_t width_ = 0;
   std::vector<float> rows_;
   std::unique_ptr<Program> head_;
-  int64_t first_ = 0;
-  std::span<const float> logits_;
+  mutable int64_t first_ = 0;
+  mutable std::span<const float> logits_;
 };
 
 // The logarithm of the sum of exp(logit).

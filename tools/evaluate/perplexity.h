@@ -35,7 +35,7 @@ struct Scorer {
   std::optional<int32_t> bos;  // Replaces the first token of every chunk.
   int threads = 1;
   LogitsWriter* save = nullptr;
-  Baseline* base = nullptr;
+  const Baseline* base = nullptr;
 
   // Refuses logits that are not finite.
   void add_chunk(const Chunks& chunks, int64_t index, Scores& scores) const;

@@ -1,5 +1,7 @@
 #include "tools/quantize/cook.h"
 
+#include <utility>
+
 #include "base/arithmetic.h"
 #include "base/parallel.h"
 #include "ggml/checksums.h"
@@ -38,13 +40,13 @@ class Cook {
   void run(const std::filesystem::path& output) {
     if (options_.resume) reuse(EarlierWork(output));
     const bool has_earlier_work = finished() > 0;
-    if (options_.resumable) file_.keep();
+    // What another run left is replaced only once this one has shown that it works.
+    if (!std::filesystem::exists(partial_path(output))) keep();
     try {
       if (options_.calibration != nullptr) write_calibrated();
       for (size_t i = 0; i < source_hashes_.size(); ++i) {
-        if (unwritten_.contains(planned(i).name)) write(i, planned(i));
+        if (unwritten_.contains(planned(i).name)) make(i);
       }
-      file_.commit();
     } catch (const Error&) {
       if (!has_earlier_work) file_.discard();
       throw;
@@ -52,6 +54,8 @@ class Cook {
       if (finished() == 0) file_.discard();
       throw;
     }
+    keep();
+    file_.commit();
   }
 
  private:
@@ -96,6 +100,15 @@ class Cook {
     unwritten_.erase(tensor.name);
   }
 
+  void make(size_t index) {
+    write(index, planned(index));
+    if (conversion(index).is_fitted()) keep();
+  }
+
+  void keep() {
+    if (options_.resumable && !std::exchange(is_kept_, true)) file_.keep();
+  }
+
   void reuse(const EarlierWork& earlier) {
     for (size_t i = 0; i < source_hashes_.size() && !earlier.empty(); ++i) {
       const auto found = earlier.find(key(i), planned(i));
@@ -115,7 +128,7 @@ class Cook {
       for (auto& [name, feedback] : walk.advance()) {
         const size_t index = unwritten_.at(name);
         conversion(index).guidance.feedback = std::move(feedback);
-        write(index, planned(index));
+        make(index);
         conversion(index).guidance.feedback.reset();
       }
     }
@@ -125,6 +138,7 @@ class Cook {
   Quantization& quantization_;
   const CookOptions& options_;
   PartialFile file_;
+  bool is_kept_ = false;
   std::vector<uint64_t> source_hashes_;  // Zero until needed.
   uint64_t calibration_hash_ = 0;
   std::map<std::string, size_t> unwritten_;

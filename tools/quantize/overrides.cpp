@@ -37,6 +37,8 @@ Override Override::parse(const std::string& text) {
     const size_t equals = text.find('=');
     const size_t colon = text.find(':', equals);
     if (equals == 0 || colon == std::string::npos) fail("it must be KEY=TYPE:VALUE");
+    if (text.starts_with("split.") || text.starts_with("tileq."))
+      fail("such keys describe the file itself");
     return {text.substr(0, equals),
             value_of(text.substr(equals + 1, colon - equals - 1), text.substr(colon + 1))};
   });
@@ -44,8 +46,9 @@ Override Override::parse(const std::string& text) {
 
 void Override::apply(Metadata& metadata) const {
   if (!is_integer(value.type())) return metadata.set(key, value);
+  const ValueType fresh = key == "general.alignment" ? ValueType::kU32 : ValueType::kI32;
   const Value* old = metadata.find(key);
-  const ValueType type = old != nullptr && is_integer(old->type()) ? old->type() : ValueType::kI32;
+  const ValueType type = old != nullptr && is_integer(old->type()) ? old->type() : fresh;
   concerning("--override-kv " + key,
              [&] { metadata.set(key, Value::integer(type, value.as_integer())); });
 }

@@ -59,15 +59,19 @@ TypeChoice wanted_type(const Recipe& recipe, const ModelData& model, const Tenso
 
 }  // namespace
 
+void check_requantizing(const Recipe& recipe, const Tensor& tensor) {
+  if (tensor.format->is_coded() && !recipe.allow_requantize) {
+    fail("tensor ", tensor.name, " is already quantized, as ", tensor.format->name,
+         ". Start from a 16-bit model, or accept the loss with --allow-requantize");
+  }
+}
+
 TypeChoice choose_type(const Recipe& recipe, const ModelData& model, const Tensor& tensor) {
   TypeChoice choice = wanted_type(recipe, model, tensor);
   while (!choice.format->fits(tensor.columns()))
     choice.format = &format_named(choice.format->fallback);
-  if (tensor.format->is_coded() && choice.format->is_coded() && choice.format != tensor.format &&
-      !recipe.allow_requantize) {
-    fail("tensor ", tensor.name, " is already quantized, as ", tensor.format->name,
-         ". Start from a 16-bit model, or accept the loss with --allow-requantize");
-  }
+  if (choice.format->is_coded() && choice.format != tensor.format)
+    check_requantizing(recipe, tensor);
   return choice;
 }
 

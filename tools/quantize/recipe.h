@@ -32,7 +32,8 @@ struct TypeChoice {
   const Rule* rule = nullptr;
 };
 
-// Refuses to quantize what is already quantized, unless the recipe allows it.
+// Both refuse to quantize what is already quantized, unless the recipe allows it.
+void check_requantizing(const Recipe& recipe, const Tensor& tensor);
 TypeChoice choose_type(const Recipe& recipe, const ModelData& model, const Tensor& tensor);
 
 // A sentence for each rule or role type that decides no tensor.

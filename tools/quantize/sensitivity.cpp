@@ -29,9 +29,10 @@ std::vector<const Tensor*> matrices_in(const Graph& stage) {
   return tensors;
 }
 
-std::vector<double> relative_errors(const Tensor& tensor, const Trial& trial,
-                                    const Guidance& guidance, const EncodeOptions& options,
-                                    int threads) {
+// Each offer's weighted squared error, on a sample of rows.
+std::vector<double> sample_errors(const Tensor& tensor, const Trial& trial,
+                                  const Guidance& guidance, const EncodeOptions& options,
+                                  int threads) {
   constexpr int64_t kSampleRows = 64;
   const int64_t rows = std::min(kSampleRows, tensor.rows());
   const int64_t columns = tensor.columns();
@@ -39,6 +40,7 @@ std::vector<double> relative_errors(const Tensor& tensor, const Trial& trial,
   for (int64_t i = 0; i < rows; ++i)
     std::ranges::copy(tensor.decode(i * tensor.rows() / rows, 1), std::back_inserter(sample));
   const Guidance plain{guidance.feedback ? guidance.feedback->importance() : guidance.importance};
+  const Encoder weigher(*trial.probe, columns, {.importance = plain.importance});
 
   std::vector<double> errors(trial.offers.size());
   parallel_for(threads, std::ssize(errors), [&](int64_t i) {
@@ -51,14 +53,22 @@ std::vector<double> relative_errors(const Tensor& tensor, const Trial& trial,
       decode_row(format, &bytes[r * format.row_bytes(columns)], decoded);
       for (int64_t j = 0; j < columns; ++j) {
         const double error = decoded[j] - sample[r * columns + j];
-        errors[i] += error * error * (plain.importance.empty() ? 1 : plain.importance[j]);
+        errors[i] += error * error * weigher.importance()[j];
       }
     }
   });
-  const double probed =
-      errors[std::ranges::find(trial.offers, trial.probe, &Offer::format) - trial.offers.begin()];
-  for (double& error : errors) error = probed > 0 ? error / probed : 0;
   return errors;
+}
+
+// Weights that once were of the probe's type come through it unharmed, which would tell nothing.
+size_t choose_probe(const Trial& trial, const std::vector<double>& errors) {
+  const size_t wanted =
+      std::ranges::find(trial.offers, trial.probe, &Offer::format) - trial.offers.begin();
+  size_t worst = wanted;
+  for (size_t i = 0; i < errors.size(); ++i) {
+    if (trial.offers[i].bytes >= trial.offers[wanted].bytes && errors[i] > errors[worst]) worst = i;
+  }
+  return errors[wanted] < errors[worst] / 4 ? worst : wanted;
 }
 
 Tensor quantized(const Tensor& source, const Format& format, const Guidance& guidance,
@@ -128,11 +138,15 @@ void measure_costs(const ModelData& model, const Calibration& probe, const Calib
       if (!trials.contains(tensor->name)) continue;
       Trial& trial = trials.at(tensor->name);
       const Guidance guidance{trial.importance, feedbacks[tensor->name]};
-      const Tensor tried = quantized(*tensor, *trial.probe, guidance, options, probe.threads);
+      std::vector<double> errors = sample_errors(*tensor, trial, guidance, options, probe.threads);
+      const size_t tried_at = choose_probe(trial, errors);
+      const double probed = errors[tried_at];
+      for (double& error : errors) error = probed > 0 ? error / probed : 0;
+      const Tensor tried =
+          quantized(*tensor, *trial.offers[tried_at].format, guidance, options, probe.threads);
       Graph changed = stage;
       changed.replace(*tensor, tried);
-      Stream& stream = streams.emplace_back(
-          Stream{&trial, relative_errors(*tensor, trial, guidance, options, probe.threads), base});
+      Stream& stream = streams.emplace_back(Stream{&trial, std::move(errors), base});
       if (is_head) {
         stream.head = probe.backend.compile(changed, head_limits);
       } else {

@@ -40,7 +40,8 @@ Chunks probe_from(const Chunks& text) {
   const int64_t count = std::min(text.count(), kProbeChunks * kProbeContext / probe.context);
   for (int64_t i = 0; i < count; ++i) {
     const auto chunk =
-        text.chunk(text.count() - 1 - i * text.count() / (2 * count)).first(probe.context);
+        text.chunk(text.count() - 1 - i * std::max<int64_t>(1, text.count() / (2 * count)))
+            .first(probe.context);
     probe.tokens.insert(probe.tokens.end(), chunk.begin(), chunk.end());
   }
   return probe;

@@ -8,7 +8,9 @@ template <int kTokens>
 struct Family {
   template <class L>
   using Code = TileKernel<DirectProduct<L>, kTokens>;
-  static constexpr bool serves(const Layout& layout) { return layout.is_coded(); }
+  static constexpr bool serves(const Layout& layout) {
+    return kTokens == kFewTokens ? layout.is_coded() : layout.has_wide_direct_kernel();
+  }
 };
 
 }  // namespace
