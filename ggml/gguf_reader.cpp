@@ -61,9 +61,8 @@ std::vector<int32_t> column_order(const Metadata& orders, const Tensor& tensor) 
 // The commonest of the types that other programs write and we lack.
 std::string foreign_type_name(uint32_t id) {
   constexpr std::pair<uint32_t, std::string_view> kNames[] = {
-      {3, "Q4_1"},    {7, "Q5_1"},     {10, "Q2_K"},   {13, "Q5_K"},   {16, "IQ2_XXS"},
-      {17, "IQ2_XS"}, {18, "IQ3_XXS"}, {21, "IQ3_S"},  {22, "IQ2_S"},  {23, "IQ4_XS"},
-      {26, "I32"},    {39, "MXFP4"},   {137, "IQ2_K"}, {138, "IQ3_K"}, {152, "IQ5_KS"}};
+      {16, "IQ2_XXS"}, {17, "IQ2_XS"}, {18, "IQ3_XXS"}, {21, "IQ3_S"},
+      {22, "IQ2_S"},   {26, "I32"},    {39, "MXFP4"}};
   for (const auto& [known, name] : kNames) {
     if (known == id) return concat(" (", name, ")");
   }

@@ -104,6 +104,10 @@ struct Coding {
     return has_integer_scales() && group_weights == 16 && scales.count <= 16 && scales.step == 1 &&
            largest_minimum < 16;
   }
+  // The scales are odd, so backends keep a shift in the lowest bit. It pays only for narrow codes.
+  constexpr bool has_shifts_in_scales() const {
+    return shift != 0 && scales.step == 2 && scales.first % 2 != 0 && code_bits < 4;
+  }
 
   constexpr float group_scale(const Terms& terms, int group) const {
     return has_integer_scales() ? static_cast<float>(scales.value(terms.scale_codes[group]))

@@ -71,6 +71,7 @@ void pack_integer_scales(const Levels& levels, std::span<const Terms> rows, uint
     GroupBytes values;
     for (int g = 0; g < kMaxSpanGroups; ++g) {
       values[g] = static_cast<uint8_t>(scales.value(terms.scale_codes[g]));
+      if (layout.has_shifts_in_scales) values[g] ^= terms.shifted[g] ^ 1;
       shifts[g] |= terms.shifted[g] << row;
     }
     spread(layout.has_nibble_scales ? terms.scale_codes : values, layout,
@@ -81,7 +82,8 @@ void pack_integer_scales(const Levels& levels, std::span<const Terms> rows, uint
     store_as(panel + layout.minimum_scale_at() + 2 * row, to_half(terms.minimum_scale));
     spread(terms.minimums, layout, panel + layout.minimums_at() + row);
   }
-  if (layout.has_shifts) std::memcpy(panel + layout.shifts_at(), shifts.data(), size_t{2} * groups);
+  if (layout.has_shift_bits())
+    std::memcpy(panel + layout.shifts_at(), shifts.data(), size_t{2} * groups);
 }
 
 void pack_float_scales(const Levels& levels, const Terms& terms, int64_t row, int units,
@@ -172,10 +174,14 @@ Terms unpack_span(const Block& block, int row, int64_t first) {
   if (layout.has_integer_minimums())
     terms.minimum_scale = half_of(panel + layout.minimum_scale_at());
   for (int64_t g = 0; layout.has_integer_scales() && g < layout.groups(); ++g) {
-    if (layout.has_shifts) {
+    if (layout.has_shift_bits()) {
       terms.shifted[g] = (panel[layout.shifts_at() + 2 * g + lane / 8] >> (lane % 8)) & 1;
     }
-    const uint8_t scale = group_field(layout, panel + layout.scales_at() + lane, g);
+    uint8_t scale = group_field(layout, panel + layout.scales_at() + lane, g);
+    if (layout.has_shifts_in_scales) {
+      terms.shifted[g] = scale & 1;
+      scale |= 1;
+    }
     terms.scale_codes[g] =
         layout.has_nibble_scales ? scale : coding.scales.code(static_cast<int8_t>(scale));
     if (layout.has_minimums)

@@ -46,6 +46,7 @@ struct PanelLayout {
   bool has_shifts = false;
   bool has_minimums = false;
   bool has_nibble_scales = false;
+  bool has_shifts_in_scales = false;
   bool folds_exactly = false;  // Every level times every group scale is within -127 to 128.
 
   // Rounded up, so that similar tables share their kernels.
@@ -69,6 +70,7 @@ struct PanelLayout {
             .has_shifts = coding.shift != 0,
             .has_minimums = coding.has_minimums(),
             .has_nibble_scales = coding.has_nibble_scales(),
+            .has_shifts_in_scales = coding.has_shifts_in_scales(),
             .folds_exactly = coding.has_integer_scales() && !tabled && coding.shift == 0 &&
                              least >= -127 && most <= 128};
   }
@@ -80,6 +82,7 @@ struct PanelLayout {
   // A tile takes these unrounded, a piece to a run.
   constexpr bool has_uniform_runs() const { return has_runs() && !has_table; }
   constexpr int groups() const { return kSpanWeights / group_weights; }
+  constexpr bool has_shift_bits() const { return has_shifts && !has_shifts_in_scales; }
   constexpr bool has_integer_minimums() const { return has_minimums && has_integer_scales(); }
   constexpr int scale_bytes() const { return has_nibble_scales ? groups() / 2 : groups(); }
   constexpr int low_bits() const {
@@ -93,7 +96,7 @@ struct PanelLayout {
   constexpr int shifts_at() const {
     return minimum_scale_at() + (has_integer_minimums() ? kHalvesBytes : 0);
   }
-  constexpr int scales_at() const { return shifts_at() + (has_shifts ? 2 * groups() : 0); }
+  constexpr int scales_at() const { return shifts_at() + (has_shift_bits() ? 2 * groups() : 0); }
   constexpr int minimums_at() const {
     return scales_at() + (has_integer_scales() ? kPanelRows * scale_bytes() : 0);
   }

@@ -45,6 +45,7 @@ struct Layout {
   bool has_zeros = false;
   bool has_nibble_scales = false;  // They and their minimums are then kept as codes...
   int first_scale = 0;             // ...which count from this.
+  bool has_shifts_in_scales = false;
 
   static constexpr Layout of(const Format& format) {
     if (!format.is_coded()) return {format.element};
@@ -61,7 +62,8 @@ struct Layout {
             .has_minimums = coding.has_minimums(),
             .folds = folds_by_default(coding) && !coding.has_minimums(),
             .has_nibble_scales = coding.has_nibble_scales(),
-            .first_scale = coding.has_nibble_scales() ? coding.scales.first : 0};
+            .first_scale = coding.has_nibble_scales() ? coding.scales.first : 0,
+            .has_shifts_in_scales = coding.has_shifts_in_scales()};
   }
   // To keep the kernels few, scales are always fp32, uniform codes always have zero points, and
   // only the common runs of scales are told apart. A narrow code's zero point is a shift of offset
@@ -115,7 +117,9 @@ struct Layout {
 
   constexpr bool has_integer_scales() const { return tileq::has_integer_scales(scale_kind); }
   constexpr bool is_grouped() const { return scale_kind == ScaleKind::kFloatPerGroup; }
-  constexpr bool has_shift_bits() const { return shift != 0 && !has_zeros; }
+  constexpr bool has_shift_bits() const {
+    return shift != 0 && !has_zeros && !has_shifts_in_scales;
+  }
   constexpr bool has_minimum_scales() const { return has_minimums && has_integer_scales(); }
   constexpr int unit_groups() const { return kUnitColumns / group_weights; }
   // Two scales and two minimums for each unit leave no registers for many tokens' sums.

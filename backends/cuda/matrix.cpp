@@ -39,7 +39,9 @@ std::pair<uint32_t, uint32_t> group_fields(const Layout& layout, const Coding& c
                                            const Terms& terms, int g) {
   if (layout.has_nibble_scales) return {terms.scale_codes[g], terms.minimums[g]};
   if (layout.has_integer_scales()) {
-    return {static_cast<uint8_t>(coding.scales.value(terms.scale_codes[g])), terms.minimums[g]};
+    const int flip = layout.has_shifts_in_scales ? terms.shifted[g] ^ 1 : 0;
+    return {static_cast<uint8_t>(coding.scales.value(terms.scale_codes[g]) ^ flip),
+            terms.minimums[g]};
   }
   if (layout.is_grouped()) {
     return {std::bit_cast<uint32_t>(terms.float_scales[g] / coding.table_unit), terms.zeros[g]};

@@ -9,9 +9,6 @@
 namespace tileq::search {
 namespace {
 
-// The error changes character when the outermost weight moves about this far into a gap.
-constexpr float kCandidatesPerGap = 4;
-
 Kernels kernels_for([[maybe_unused]] Isa isa, int cells) {
 #ifdef __x86_64__
   if (isa >= Isa::kAvx512) return avx512_kernels(cells);
@@ -24,8 +21,9 @@ Kernels kernels_for([[maybe_unused]] Isa isa, int cells) {
 
 Settings::Settings(const Coding& source, int effort, Isa isa)
     : coding(source), rounding(source), kernels(kernels_for(isa, rounding.cells)) {
+  // The error changes character when the outermost weight moves about a third of a gap.
   step = (rounding.highest - rounding.lowest) /
-         static_cast<float>(std::max(coding.last_code(), 1)) / kCandidatesPerGap;
+         static_cast<float>(std::max(coding.last_code(), 1)) / static_cast<float>(effort + 3);
   const int reach = 2 * effort + 2;
   // Each reach is for about as many candidates, but 8-bit scales repay more.
   if (!coding.has_integer_scales()) {
@@ -34,7 +32,6 @@ Settings::Settings(const Coding& source, int effort, Isa isa)
     free_reach = reach;
     integer_reach = reach / 2;
   } else {
-    free_reach = std::max(effort - 1, 0);
     integer_reach = coding.shift == 0           ? 2 * reach
                     : coding.scales.count > 128 ? 3 * reach / 2
                                                 : reach;

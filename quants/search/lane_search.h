@@ -49,6 +49,7 @@ class LaneSearch {
     const auto first = static_cast<float>(coding_.scales.first);
     const auto step = static_cast<float>(coding_.scales.step);
     const int reach = pulls == nullptr ? settings_.integer_reach : settings_.feedback_reach;
+    const int last_code = coding_.scales.count - 1;
     const int minimum_reach = coding_.has_minimums() ? 1 : 0;
     Integers best;
     best.error = S::splat(std::numeric_limits<float>::infinity());
@@ -58,15 +59,16 @@ class LaneSearch {
           S::abs(integer) * (settings_.step / (step * static_cast<float>(coding_.largest_level()))),
           S::splat(1.0F));
       // At the end of their range, the candidates all go to one side.
-      const Floats margin = S::min(stride * static_cast<float>(reach),
-                                   S::splat(static_cast<float>(coding_.scales.count - 1) / 2));
-      const Floats centre = S::min(S::max((integer - first) / step, margin),
-                                   static_cast<float>(coding_.scales.count - 1) - margin);
+      const Floats margin =
+          S::min(stride * static_cast<float>(reach), S::splat(static_cast<float>(last_code) / 2));
+      const Floats centre = stored(
+          S::min(S::max((integer - first) / step, margin), static_cast<float>(last_code) - margin),
+          0, last_code);
       const Floats minimum =
           stored(ratio(get(groups_.free[end].minimum), minimum_unit), 0, coding_.largest_minimum);
       for (int k = -reach; k <= reach; ++k) {
         const Floats code = stored(centre + stride * static_cast<float>(k),
-                                   coding_.first_encoded_scale_code, coding_.scales.count - 1);
+                                   coding_.first_encoded_scale_code, last_code);
         for (int m = -minimum_reach; m <= minimum_reach; ++m) {
           try_integers(pulls,
                        {code, stored(minimum + static_cast<float>(m), 0, coding_.largest_minimum)},

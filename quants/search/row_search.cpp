@@ -114,7 +114,7 @@ void RowSearch::keep_if_better(size_t first_group, size_t end_group) {
     error += fit.error[g % kGroupLanes];
   }
   float unit = units_[first_group / kGroupLanes][first_group % kGroupLanes];
-  float refitted = square > 0 ? static_cast<float>(unit + slope / square) : unit;
+  float refitted = square > 0 && unit != 0 ? static_cast<float>(unit + slope / square) : unit;
   if (coding_.scale_kind == ScaleKind::kHalfPerSpan)
     refitted = to_float(to_half(std::clamp(refitted, -kMaxHalf, kMaxHalf)));
   const double move = double{refitted} - unit;

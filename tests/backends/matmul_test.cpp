@@ -107,14 +107,20 @@ TEST_CASE("every kernel meets its error bound against fp64, at every token count
   for (int64_t tokens = 1; tokens <= 33; ++tokens) counts.push_back(tokens);
   if (subject_repeats_another()) counts = {1, 2, 3, 16, 17, 47, 200};
   if (cpu_is_emulated()) counts = {4, 17};
+  size_t turn = 0;
   for (const Format* each : kernel_formats()) {
     const Format& format = *each;
+    ++turn;
     const Tensor matrix = gaussian_matrix(format, 64, 1024, 1);
     for (const Method method : kMethods) {
       if (method_used(format, method) != method) continue;
       CAPTURE(label(format, method));
       const auto program = compile(matrix, method, 515);
-      for (const int64_t tokens : counts) {
+      for (size_t i = 0; i < counts.size(); ++i) {
+        const int64_t tokens = counts[i];
+        // Beyond the kernels for few tokens, formats share the code that counts them, and take
+        // turns.
+        if (tokens > 9 && tokens != 17 && (i + turn) % 4 != 0) continue;
         CAPTURE(tokens);
         CHECK(relative_error(*program, matrix, tokens) <= error_limit(format, method));
       }

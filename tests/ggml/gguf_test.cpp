@@ -141,7 +141,7 @@ TEST_CASE("each wrong field is named") {
       {Draft{.shape = {1 << 20, 1 << 30, 1 << 30}}, "too large"},
       {Draft{.shape = {~uint64_t{0}}}, "above the limit"},
       {Draft{.type = 999}, "tensor w: its type id is 999"},
-      {Draft{.type = 13}, "13 (Q5_K)"},
+      {Draft{.type = 16}, "16 (IQ2_XXS)"},
       {Draft{.type = 139}, "IQ4_K needs a multiple of 256"},
       {Draft{.offset = 32}, "at offset 32"},
       {Draft{}.key("", kU8, uint8_t{0}), "empty name"},

@@ -179,7 +179,12 @@ TEST_CASE("constant rows, lone weights and large weights are kept") {
       std::vector<float> weights(kColumns, value);
       CHECK(relative_difference(round_trip(*format, weights), weights) < 0.002);
       std::fill(weights.begin(), weights.end() - 1, 0);
-      CHECK(round_trip(*format, weights).back() == doctest::Approx(value).epsilon(0.002).scale(0));
+      // A table's least level is 1, so the zeros beside a weight pull its scale down.
+      const Coding& coding = format->coding;
+      const double pull =
+          coding.table.empty() ? 0 : coding.group_weights / std::pow(coding.largest_level(), 2);
+      CHECK(round_trip(*format, weights).back() ==
+            doctest::Approx(value).epsilon(std::max(0.002, pull)).scale(0));
     }
   }
 }

@@ -15,11 +15,6 @@ namespace {
 constexpr int64_t kStrip = 64;
 constexpr int64_t kSlice = 128;  // Tokens. A strip of them fits the first-level cache.
 
-float knob(const char* name, float value) {
-  const char* text = getenv(name);
-  return text ? atof(text) : value;
-}
-
 // Sorts runs of `size` within each run of `within`, from the largest total down.
 void sort_runs(std::vector<int32_t>& order, const std::vector<float>& variances, int64_t size,
                int64_t within) {
@@ -92,8 +87,7 @@ Feedback Covariance::feedback(float evenness) const {
   std::erase(live, 0.0F);
   std::ranges::sort(live);
   // The median, since a few columns can outweigh all the others together.
-  const float floor =
-      live.empty() ? 1 : std::max(knob("EVEN", 1) * evenness * live[live.size() / 2], 1e-30F);
+  const float floor = live.empty() ? 1 : std::max(evenness * live[live.size() / 2], 1e-30F);
 
   // The columns that matter most go first, when the most are left to make up for them.
   Feedback result{std::vector<int32_t>(n), std::vector<float>(n), {}};

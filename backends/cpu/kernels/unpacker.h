@@ -55,6 +55,7 @@ class Unpacker {
     return S::to_floats(integer_scale(group));
   }
   TILEQ_INLINE Ints integer_scale(int group) const {
+    if (kLayout.has_shifts_in_scales) return group_field(kLayout.scales_at(), group) | 1;
     return group_field(kLayout.scales_at(), group) +
            (kLayout.has_nibble_scales ? levels_.coding.scales.first : 0);
   }
@@ -65,7 +66,8 @@ class Unpacker {
   }
   // An integer group scale, as S::widen takes it.
   TILEQ_INLINE Ints multiplier(int group) const {
-    if (kLayout.has_nibble_scales) return S::in_both_halves(integer_scale(group));
+    if (kLayout.has_nibble_scales || kLayout.has_shifts_in_scales)
+      return S::in_both_halves(integer_scale(group));
     return S::load_multipliers(group_bytes(kLayout.scales_at(), group));
   }
   // What a zero point takes off a value, beyond Levels::offset.
@@ -97,6 +99,8 @@ class Unpacker {
   }
   TILEQ_INLINE Ints shifts(int group) const {
     if (!kLayout.has_shifts) return Ints{};
+    if (kLayout.has_shifts_in_scales)
+      return -(group_field(kLayout.scales_at(), group) & 1) & shift_;
     return S::where_bits(panel_ + kLayout.shifts_at() + int64_t{2} * group, row_, shift_);
   }
 

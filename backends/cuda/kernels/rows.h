@@ -48,7 +48,7 @@ struct Embed {
     const uint32_t byte =
         layout.has_table ? a.matrix.table[code / 4] >> (code % 4 * 8) & 255 : code;
     int level = static_cast<int>(byte) - layout.offset;
-    if (layout.shift != 0) {
+    if (layout.has_shift_bits()) {
       const int shifts = load<uint8_t>(tile + layout.shifts_at() + Layout::paired(row));
       level += layout.shift * (shifts >> (column / layout.group_weights) & 1);
     }
@@ -59,13 +59,18 @@ struct Embed {
     if (layout.scale_kind == ScaleKind::kHalfPerSpan) {
       scale = half_at(layout.scales_at(), Layout::paired(row));
     }
-    const auto group_value = [&](int start, int first) {
-      const int bits = layout.scale_bits();
-      const uint32_t word = load<uint32_t>(tile + start + slot * bits / 32 * 4);
-      return field_value(bits, word >> (slot * bits % 32), first);
+    const int bits = layout.scale_bits();
+    const auto group_field = [&](int start) {
+      return load<uint32_t>(tile + start + slot * bits / 32 * 4) >> (slot * bits % 32);
     };
-    scale *= group_value(layout.group_scales_at(), layout.first_scale);
-    float minimum = layout.has_minimums ? group_value(layout.minimums_at(), 0) : 0;
+    uint32_t own = group_field(layout.group_scales_at());
+    if (layout.has_shifts_in_scales) {
+      level += layout.shift * static_cast<int>(own & 1);
+      own |= 1;
+    }
+    scale *= field_value(bits, own, layout.first_scale);
+    float minimum =
+        layout.has_minimums ? field_value(bits, group_field(layout.minimums_at()), 0) : 0;
     if (layout.has_minimum_scales())
       minimum *= half_at(layout.minimum_scales_at(), Layout::paired(row));
     return scale * static_cast<float>(level) - minimum;

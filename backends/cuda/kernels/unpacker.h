@@ -69,19 +69,22 @@ struct UnitScales {
     if constexpr (kLayout.has_minimum_scales()) {
       minimum_scales = field<4>(tile + kLayout.minimum_scales_at() + 4 * g);
     }
-    if constexpr (kLayout.shift != 0) {
+    if constexpr (kLayout.has_shift_bits()) {
       shifts = field<2>(tile + kLayout.shifts_at() + 2 * g) >> (unit * kGroups);
     }
     TILEQ_UNROLLED
     for (int i = 0; i < 2 * kGroups; ++i) {
       const int h = i / kGroups;
-      float value = field_value(kBits, own >> (kBits * i), kLayout.first_scale);
+      const uint32_t bits = own >> (kBits * i);
+      float value =
+          field_value(kBits, kLayout.has_shifts_in_scales ? bits | 1 : bits, kLayout.first_scale);
       if (kLayout.scale_kind == ScaleKind::kHalfPerSpan) value *= half_to_float(upper >> (16 * h));
       scale[h][i % kGroups] = value;
       value = kLayout.has_minimums ? field_value(kBits, minimums >> (kBits * i), 0) : 0;
       if (kLayout.has_minimum_scales()) value *= half_to_float(minimum_scales >> (16 * h));
       minimum[h][i % kGroups] = value;
-      shifted[h][i % kGroups] = (shifts >> (8 * h + i % kGroups)) & 1;
+      shifted[h][i % kGroups] =
+          (kLayout.has_shifts_in_scales ? bits : shifts >> (8 * h + i % kGroups)) & 1;
     }
   }
 
