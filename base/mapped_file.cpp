@@ -19,6 +19,10 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   };
   std::error_code error;
   const bool regular = std::filesystem::is_regular_file(path, error);
+  if (error == std::errc::no_such_file_or_directory && std::filesystem::is_symlink(path)) {
+    refuse("it is a link to " + std::filesystem::read_symlink(path).string() +
+           ", which is missing");
+  }
   if (!regular) refuse(error ? error.message() : "it is not a regular file");
   const size_t size = std::filesystem::file_size(path, error);
   if (error) refuse(error.message());

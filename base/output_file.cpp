@@ -28,31 +28,45 @@ OutputFile::OutputFile(const fs::path& path, int64_t bytes, std::span<const fs::
     if (!fs::is_regular_file(path)) fail("cannot write ", path.string(), ": not a regular file");
     path_ = fs::canonical(path);  // Write through a symbolic link, not over it.
   }
-  temporary_ = path_.parent_path() / concat("tileq-", std::random_device{}(), ".partial");
-  descriptor_ = open(temporary_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  std::random_device random;
+  const fs::path fresh = path_.parent_path() / concat("tileq-", random(), random(), ".partial");
+  descriptor_ = open(fresh.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor_ < 0) check(errno);
+  temporary_ = fresh;
   if (fs::exists(path_, ignored)) {
-    fs::permissions(temporary_, fs::status(path_, ignored).permissions(), ignored);
+    permissions_ = fs::status(path_, ignored).permissions();
+    fs::permissions(temporary_, *permissions_ | fs::perms::owner_write, ignored);
   }
   if (bytes > 0) check(posix_fallocate(descriptor_, 0, bytes));
 }
 
 OutputFile::~OutputFile() {
   if (!kept_) discard();
+  rest();
+}
+
+void OutputFile::rest() {
   if (descriptor_ >= 0) close(descriptor_);
+  descriptor_ = -1;
+}
+
+int OutputFile::descriptor() {
+  if (descriptor_ < 0) descriptor_ = open(temporary_.c_str(), O_WRONLY | O_CLOEXEC);
+  if (descriptor_ < 0) check(errno);
+  return descriptor_;
 }
 
 void OutputFile::write(int64_t offset, const void* data, int64_t bytes) {
   for (int64_t done = 0; done < bytes;) {
     const ssize_t written =
-        pwrite(descriptor_, static_cast<const char*>(data) + done, bytes - done, offset + done);
+        pwrite(descriptor(), static_cast<const char*>(data) + done, bytes - done, offset + done);
     if (written < 0) check(errno);
     done += written;
   }
 }
 
 void OutputFile::cut(int64_t bytes) {
-  if (ftruncate(descriptor_, bytes) != 0) check(errno);
+  if (ftruncate(descriptor(), bytes) != 0) check(errno);
 }
 
 void OutputFile::keep_as(const fs::path& path) {
@@ -61,16 +75,23 @@ void OutputFile::keep_as(const fs::path& path) {
     close(other);
     if (in_use) fail("cannot write ", path_.string(), ": another process is writing it");
   }
-  flock(descriptor_, LOCK_EX);
+  flock(descriptor(), LOCK_EX);
   if (std::rename(temporary_.c_str(), path.c_str()) != 0) check(errno);
   temporary_ = path;
   kept_ = true;
 }
 
+void OutputFile::flush() {
+  if (fsync(descriptor()) != 0) check(errno);
+}
+
 void OutputFile::commit() {
-  if (fsync(descriptor_) != 0 || std::rename(temporary_.c_str(), path_.c_str()) != 0) check(errno);
-  close(descriptor_);
-  descriptor_ = -1;
+  flush();
+  std::error_code ignored;
+  if (permissions_) fs::permissions(temporary_, *permissions_, ignored);
+  if (std::rename(temporary_.c_str(), path_.c_str()) != 0) check(errno);
+  temporary_.clear();
+  rest();
 }
 
 void OutputFile::check(int error_number) {
@@ -80,10 +101,9 @@ void OutputFile::check(int error_number) {
 }
 
 void OutputFile::discard() {
-  if (descriptor_ < 0) return;
-  close(descriptor_);
-  unlink(temporary_.c_str());
-  descriptor_ = -1;
+  if (!temporary_.empty()) unlink(temporary_.c_str());
+  temporary_.clear();
+  rest();
 }
 
 void check_writable(const fs::path& path, std::span<const fs::path> inputs) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <span>
 
 namespace tileq {
@@ -22,7 +23,11 @@ class OutputFile {
   void write(int64_t offset, const void* data, int64_t bytes);
   // Drops what lies beyond `bytes`.
   void cut(int64_t bytes);
+  // Waits until the bytes are on the disk, which commit() does too.
+  void flush();
   void commit();
+  // Gives up the descriptor, and any lock, until the next use. A process may hold only so many.
+  void rest();
 
   // Moves the unfinished file to `path`, where it stays unless it is committed or discarded.
   // Refuses to replace one that another process is writing.
@@ -30,10 +35,12 @@ class OutputFile {
   void discard();
 
  private:
+  int descriptor();
   void check(int error_number);
 
   std::filesystem::path path_;
-  std::filesystem::path temporary_;
+  std::filesystem::path temporary_;                    // Empty once committed or discarded.
+  std::optional<std::filesystem::perms> permissions_;  // Of the file that it replaces.
   int descriptor_ = -1;
   bool kept_ = false;
 };

@@ -4,8 +4,10 @@
 
 #include "base/arithmetic.h"
 #include "base/mapped_file.h"
+#include "base/placeholder.h"
 #include "ggml/bytes.h"
 #include "ggml/gguf.h"
+#include "quants/foreign.h"
 
 namespace tileq {
 namespace {
@@ -58,17 +60,6 @@ std::vector<int32_t> column_order(const Metadata& orders, const Tensor& tensor) 
   return order;
 }
 
-// The commonest of the types that other programs write and we lack.
-std::string foreign_type_name(uint32_t id) {
-  constexpr std::pair<uint32_t, std::string_view> kNames[] = {
-      {16, "IQ2_XXS"}, {17, "IQ2_XS"}, {18, "IQ3_XXS"}, {21, "IQ3_S"},
-      {22, "IQ2_S"},   {26, "I32"},    {39, "MXFP4"}};
-  for (const auto& [known, name] : kNames) {
-    if (known == id) return concat(" (", name, ")");
-  }
-  return {};
-}
-
 TensorEntry read_tensor_entry(ByteReader& reader) {
   TensorEntry entry{};
   Tensor& tensor = entry.tensor;
@@ -81,9 +72,8 @@ TensorEntry read_tensor_entry(ByteReader& reader) {
     }
     const auto id = reader.number<uint32_t>();
     tensor.format = find_format(id);
-    if (tensor.format == nullptr) {
-      fail("its type id is ", id, foreign_type_name(id), ", which tileq does not read");
-    }
+    if (tensor.format == nullptr) tensor.format = find_foreign_format(id);
+    if (tensor.format == nullptr) fail("its type id is ", id, ", which tileq does not know");
     entry.offset = read_bounded(reader, "its offset", kMaxSize);
   });
   check_shape(tensor);
@@ -91,15 +81,13 @@ TensorEntry read_tensor_entry(ByteReader& reader) {
 }
 
 ModelData parse(const std::shared_ptr<const MappedFile>& file) {
+  refuse_placeholder(file->text());
   ByteReader reader(file->text());
   check_signature(reader);
   const int64_t tensor_count = read_bounded(reader, "the number of tensors", kMaxTensors);
   ModelData model;
   Metadata orders;
   read_keys(reader, read_bounded(reader, "the number of keys", kMaxKeys), model.metadata, orders);
-  if (const int64_t shards = model.metadata.integer("split.count", 0, kMaxSize, 0); shards > 1) {
-    fail("it is one of ", shards, " shards; merge them first, with llama-gguf-split --merge");
-  }
   std::vector<TensorEntry> entries;
   for (int64_t i = 0; i < tensor_count; ++i) entries.push_back(read_tensor_entry(reader));
 
@@ -130,6 +118,53 @@ ModelData parse(const std::shared_ptr<const MappedFile>& file) {
   return model;
 }
 
+ModelData read_one_file(const std::filesystem::path& path) {
+  const auto file = std::make_shared<const MappedFile>(path);
+  ModelData model = concerning(path.string(), [&] { return parse(file); });
+  model.files = {path};
+  return model;
+}
+
+// All the shards, given any one.
+ModelData read_shards(const ModelData& named, int64_t count) {
+  const std::filesystem::path& path = named.files[0];
+  int64_t tensors = 0;
+  concerning(path.string(), [&] {
+    const int64_t own = named.metadata.integer(kShardNumberKey, 0, count - 1);
+    if (const auto name = shard_path(path, own, count).filename(); name != path.filename()) {
+      fail("it is shard ", own + 1, " of ", count,
+           ", and the others are found only under a name like ", name.string());
+    }
+    tensors = named.metadata.integer(kAllTensorsKey, 0, kMaxTensors);
+  });
+  ModelData model;
+  for (int64_t i = 0; i < count; ++i) {
+    const ModelData shard = concerning(concat("shard ", i + 1, " of ", count),
+                                       [&] { return read_one_file(shard_path(path, i, count)); });
+    concerning(shard.files[0].string(), [&] {
+      const int64_t number = shard.metadata.integer(kShardNumberKey, 0, kMaxShards);
+      const int64_t own_count = shard.metadata.integer(kShardCountKey, 0, kMaxShards);
+      if (number != i || own_count != count) {
+        fail("its keys say that it is shard ", number + 1, " of ", own_count);
+      }
+      if (std::ssize(model.tensors()) + std::ssize(shard.tensors()) > tensors) {
+        fail("with it, the shards hold more than the ", tensors, " tensors that they should");
+      }
+      for (const Tensor& tensor : shard.tensors()) model.add(tensor);
+    });
+    if (i == 0) model.metadata = shard.metadata;
+    model.files.push_back(shard.files[0]);
+    model.shards.push_back(shard.tensors().size());
+  }
+  if (std::ssize(model.tensors()) < tensors) {
+    fail(path.string(), ": the shards hold ", model.tensors().size(), " of the model's ", tensors,
+         " tensors");
+  }
+  for (const char* key : {kShardNumberKey, kShardCountKey, kAllTensorsKey})
+    model.metadata.erase(key);
+  return model;
+}
+
 }  // namespace
 
 int64_t gguf_alignment(const Metadata& metadata) {
@@ -141,10 +176,10 @@ int64_t gguf_alignment(const Metadata& metadata) {
 }
 
 ModelData read_gguf(const std::filesystem::path& path) {
-  const auto file = std::make_shared<const MappedFile>(path);
-  ModelData model = concerning(path.string(), [&] { return parse(file); });
-  model.files = {path};
-  return model;
+  ModelData model = read_one_file(path);
+  const auto count = concerning(
+      path.string(), [&] { return model.metadata.integer(kShardCountKey, 0, kMaxShards, 0); });
+  return count > 1 ? read_shards(model, count) : std::move(model);
 }
 
 }  // namespace tileq

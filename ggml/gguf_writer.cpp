@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "ggml/bytes.h"
@@ -8,47 +9,126 @@
 namespace tileq {
 namespace {
 
-// Its length does not depend on the hashes, so it can be written last.
-std::string header_bytes(const ModelData& model, std::span<const uint64_t> hashes,
-                         int64_t alignment) {
-  Metadata metadata = model.metadata;
-  for (const Tensor& tensor : model.tensors()) {
-    if (tensor.column_order.empty()) continue;
-    metadata.set(concat(kColumnOrderPrefix, tensor.name), Value::array(tensor.column_order));
-  }
-  store_checksums(model, hashes, metadata);
+constexpr int64_t kPreambleBytes = 24;  // The signature, the version and two counts.
 
-  std::string bytes = "GGUF";
-  append_number<uint32_t>(bytes, 3);
-  append_number<uint64_t>(bytes, model.tensors().size());
-  append_number<uint64_t>(bytes, metadata.entries().size());
-  for (const auto& [key, value] : metadata.entries()) {
+Metadata shard_keys(const ModelData& model, std::span<const uint64_t> hashes, size_t shard,
+                    std::optional<size_t> shards) {
+  Metadata keys;
+  if (shard == 0) {
+    keys = model.metadata;
+  } else if (const Value* alignment = model.metadata.find("general.alignment")) {
+    keys.set("general.alignment", *alignment);
+  }
+  if (shards) {
+    keys.set(kShardNumberKey, Value::integer(ValueType::kU16, static_cast<int64_t>(shard)));
+    keys.set(kShardCountKey, Value::integer(ValueType::kU16, static_cast<int64_t>(*shards)));
+    keys.set(kAllTensorsKey, Value::integer(ValueType::kI32, std::ssize(model.tensors())));
+  }
+  if (shard == 0) store_checksums(model, hashes, keys);
+  return keys;
+}
+
+std::string key_bytes(const Metadata& keys) {
+  std::string bytes;
+  for (const auto& [key, value] : keys.entries()) {
     append_text(bytes, key);
     value.append_to(bytes);
   }
-  int64_t offset = 0;
-  for (const Tensor& tensor : model.tensors()) {
-    append_text(bytes, tensor.name);
-    append_number(bytes, static_cast<uint32_t>(tensor.shape.size()));
-    for (const int64_t size : tensor.shape) append_number(bytes, size);
-    append_number(bytes, tensor.format->gguf_id);
-    append_number(bytes, offset);
-    offset += round_up(tensor.bytes(), alignment);
-  }
-  bytes.resize(round_up(std::ssize(bytes), alignment));
+  return bytes;
+}
+
+void add_column_order(const Tensor& tensor, Metadata& keys) {
+  if (tensor.column_order.empty()) return;
+  keys.set(concat(kColumnOrderPrefix, tensor.name), Value::array(tensor.column_order));
+}
+
+std::string entry_bytes(const Tensor& tensor, int64_t offset) {
+  std::string bytes;
+  append_text(bytes, tensor.name);
+  append_number(bytes, static_cast<uint32_t>(tensor.shape.size()));
+  for (const int64_t size : tensor.shape) append_number(bytes, size);
+  append_number(bytes, tensor.format->gguf_id);
+  append_number(bytes, offset);
   return bytes;
 }
 
 }  // namespace
 
-GgufWriter::GgufWriter(const ModelData& model)
+Shards fill_shards(const ModelData& model, int64_t most_bytes, int64_t most_tensors) {
+  const int64_t alignment = gguf_alignment(model.metadata);
+  const std::vector<uint64_t> hashes(model.tensors().size());
+  Shards shards;
+  int64_t header = 0;
+  int64_t data = 0;
+  const auto begin_shard = [&] {
+    header = kPreambleBytes + std::ssize(key_bytes(shard_keys(model, hashes, shards.size(), 1)));
+    data = 0;
+    shards.push_back(0);
+  };
+  begin_shard();
+  for (const Tensor& tensor : model.tensors()) {
+    Metadata order;
+    add_column_order(tensor, order);
+    const int64_t entry = std::ssize(key_bytes(order)) + std::ssize(entry_bytes(tensor, 0));
+    const int64_t bytes = round_up(tensor.bytes(), alignment);
+    if (std::cmp_greater_equal(shards.back(), most_tensors) ||
+        round_up(header + entry, alignment) + data + bytes > most_bytes) {
+      begin_shard();
+    }
+    header += entry;
+    data += bytes;
+    ++shards.back();
+  }
+  return shards;
+}
+
+GgufWriter::GgufWriter(const ModelData& model, const Shards& shards)
     : model_(model),
       alignment_(gguf_alignment(model.metadata)),
+      is_split_(!shards.empty()),
       hashes_(model.tensors().size()),
-      offsets_{std::ssize(header_bytes(model, hashes_, alignment_))} {
-  for (const Tensor& tensor : model.tensors()) {
-    offsets_.push_back(offsets_.back() + round_up(tensor.bytes(), alignment_));
+      files_(is_split_ ? shards.size() : 1) {
+  if (std::ssize(shards) > kMaxShards) {
+    fail("there would be ", shards.size(), " shards, above the limit of ", kMaxShards);
   }
+  for (size_t shard = 0; shard < files_.size(); ++shard) {
+    File& file = files_[shard] = {places_.size(), is_split_ ? shards[shard] : hashes_.size()};
+    file.bytes = std::ssize(header(shard));
+    for (size_t i = file.first; i < file.first + file.count; ++i) {
+      places_.push_back({shard, file.bytes});
+      file.bytes += round_up(model.tensors()[i].bytes(), alignment_);
+    }
+  }
+}
+
+int64_t GgufWriter::total_bytes() const {
+  int64_t total = 0;
+  for (const File& file : files_) total += file.bytes;
+  return total;
+}
+
+// Its length does not depend on the hashes, so it can be written last.
+std::string GgufWriter::header(size_t shard) const {
+  const File& file = files_[shard];
+  Metadata orders;
+  std::string entries;
+  int64_t offset = 0;
+  for (size_t i = file.first; i < file.first + file.count; ++i) {
+    const Tensor& tensor = model_.tensors()[i];
+    add_column_order(tensor, orders);
+    entries += entry_bytes(tensor, offset);
+    offset += round_up(tensor.bytes(), alignment_);
+  }
+  const Metadata keys =
+      shard_keys(model_, hashes_, shard, is_split_ ? std::optional(files_.size()) : std::nullopt);
+
+  std::string bytes = "GGUF";
+  append_number<uint32_t>(bytes, 3);
+  append_number<uint64_t>(bytes, file.count);
+  append_number<uint64_t>(bytes, keys.entries().size() + orders.entries().size());
+  bytes += key_bytes(keys) + key_bytes(orders) + entries;
+  bytes.resize(round_up(std::ssize(bytes), alignment_));
+  return bytes;
 }
 
 uint64_t GgufWriter::write_tensor(OutputFile& file, size_t index, const Tensor& tensor, int threads,
@@ -61,21 +141,21 @@ uint64_t GgufWriter::write_tensor(OutputFile& file, size_t index, const Tensor& 
     const int64_t count = std::min(round, tensor.rows() - first);
     const std::vector<uint8_t> bytes = tensor.read(first, count, threads);
     hasher.add(bytes);
-    file.write(offsets_[index] + first * tensor.row_bytes(), bytes.data(), std::ssize(bytes));
+    file.write(places_[index].offset + first * tensor.row_bytes(), bytes.data(), std::ssize(bytes));
     if (progress) progress(count * tensor.columns());
   }
   return hashes_[index] = hasher.hash();
 }
 
-void GgufWriter::write_header(OutputFile& file) const {
-  const std::string header = header_bytes(model_, hashes_, alignment_);
-  file.write(0, header.data(), std::ssize(header));
+void GgufWriter::write_header(OutputFile& file, size_t shard) const {
+  const std::string bytes = header(shard);
+  file.write(0, bytes.data(), std::ssize(bytes));
 }
 
 void write_gguf(const ModelData& model, const std::filesystem::path& path, int threads,
                 const std::function<void(int64_t)>& progress) {
   GgufWriter writer(model);
-  OutputFile file(path, writer.file_bytes(), model.files);
+  OutputFile file(path, writer.total_bytes(), model.files);
   int64_t done = 0;
   for (size_t i = 0; i < model.tensors().size(); ++i) {
     writer.write_tensor(file, i, model.tensors()[i], threads, [&](int64_t weights) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ggml/metadata.h"
+#include "ggml/shards.h"
 #include "ggml/tensor.h"
 
 namespace tileq {
@@ -17,6 +18,7 @@ class ModelData {
   Metadata metadata;
   std::vector<std::filesystem::path> files;  // What it reads from, which must not be written over.
   std::vector<std::string> warnings;         // Doubts about its source, for the user.
+  Shards shards;                             // As its source was split.
 
   // Refuses a bad shape or a repeated name. Tensors keep their addresses, through a move too.
   void add(Tensor tensor);

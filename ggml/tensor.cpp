@@ -48,7 +48,13 @@ std::vector<uint8_t> Tensor::read(int64_t first, int64_t count, int threads) con
   return stored;
 }
 
+void Tensor::check_decodable() const {
+  if (format->is_foreign)
+    fail("tensor ", name, " is ", format->name, ", which tileq cannot decode");
+}
+
 std::vector<float> Tensor::decode(int64_t first, int64_t count) const {
+  check_decodable();
   const std::vector<uint8_t> stored = read(first, count);
   std::vector<float> result(count * columns());
   std::vector<float> sorted(column_order.size());
@@ -61,6 +67,7 @@ std::vector<float> Tensor::decode(int64_t first, int64_t count) const {
 }
 
 void Tensor::check_finite(std::span<const uint8_t> stored, int64_t first) const {
+  if (format->is_foreign) return;
   for (int64_t r = 0; r < std::ssize(stored) / row_bytes(); ++r) {
     if (!is_finite(*format, &stored[r * row_bytes()], columns())) {
       fail("tensor ", name, ": row ", first + r, " holds a NaN or infinite ",

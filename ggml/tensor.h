@@ -65,7 +65,10 @@ struct Tensor {
   // In the true order of the columns.
   std::vector<float> decode(int64_t first, int64_t count) const;
 
+  // Refuses a foreign format, as decode() does.
+  void check_decodable() const;
   // Refuses a row that would decode to NaN or infinity. `stored` is whole rows, from `first`.
+  // Those of a foreign format pass.
   void check_finite(std::span<const uint8_t> stored, int64_t first) const;
 };
 

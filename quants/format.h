@@ -138,6 +138,10 @@ struct Format : Identity {
   Terms (*reader)(const Format& format, const uint8_t* row, int64_t first, int count) = nullptr;
   void (*write_terms)(const Terms& terms, int64_t first, int count, uint8_t* row) = nullptr;
 
+  // Of a foreign format, only the sizes are known: see foreign.h.
+  bool is_foreign = false;
+  int foreign_header_bytes = 0;
+
   Terms read_terms(const uint8_t* row, int64_t first, int count) const {
     return reader(*this, row, first, count);
   }
@@ -157,7 +161,7 @@ struct Format : Identity {
     return element_bytes(coding.scale_type) + (coding.has_zeros ? 1 : 0);
   }
   constexpr int row_header_bytes() const {
-    return coding.scale_kind == ScaleKind::kFloatPerRow ? sizeof(float) : 0;
+    return coding.scale_kind == ScaleKind::kFloatPerRow ? int{sizeof(float)} : foreign_header_bytes;
   }
   constexpr int64_t row_bytes(int64_t row_weights) const {
     const int64_t rest = is_grouped() ? row_weights % block_weights : 0;

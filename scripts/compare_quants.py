@@ -17,7 +17,8 @@ from programs import TILEQ, print_headings, print_row, run
 
 CALIBRATION_CHUNKS = 125
 LEAST_SPEEDUP = 10
-# For each way to quantize: the peer's file that it is held against, and the highest ratio.
+# For each way to quantize: the peer's file that it is held against, and the highest ratio. Within
+# 3% counts as level.
 WAYS = {
     "plain": ("ik-plain", 1.03),
     "imatrix": ("ik-imatrix", 1.03),
@@ -66,8 +67,11 @@ class Comparison:
         run(*words, self.model, path, name, self.arguments.threads, folder=str(self.store))
         return time.perf_counter() - start
 
+    def path(self, way: str, name: str) -> Path:
+        return self.store / f"{way}-{name}.gguf"
+
     def quant(self, way: str, name: str) -> Path:
-        path = self.store / f"{way}-{name}.gguf"
+        path = self.path(way, name)
         if not path.exists():
             print(f"{path.name}: {self.quantize(way, name, path):.1f} s", file=sys.stderr)
         return path
@@ -96,7 +100,7 @@ class Comparison:
         print_headings("type", "ik, s", "tileq, s", "ratio")
         for name in (name for name in self.arguments.types if name.startswith("IQ")):
             turns = [
-                [self.quantize(way, name, self.store / "scratch.gguf") for way in ("ik-plain", "")]
+                [self.quantize(way, name, self.path(way, name)) for way in ("ik-plain", "plain")]
                 for _ in range(self.arguments.repetitions)
             ]
             theirs, ours = zip(*turns, strict=True)

@@ -34,6 +34,7 @@ target_sources(tileq_tests PRIVATE
   tools/checkpoint_test.cpp tools/evaluate_test.cpp tools/model_test.cpp tools/quantize_test.cpp
   tools/phi3_test.cpp tools/sentence_piece_test.cpp tools/text_test.cpp tools/tokenizer_test.cpp
   cli/command.cpp cli/commands_test.cpp cli/cuda_test.cpp cli/refusals_test.cpp
+  cli/shards_test.cpp cli/strangers_test.cpp
   cli/cooking_test.cpp cli/import_commands_test.cpp tools/calibrate_test.cpp tools/import_test.cpp)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 target_link_libraries(tileq_tests PRIVATE tileq_tools PkgConfig::XXHASH)
@@ -42,7 +43,7 @@ target_compile_definitions(tileq_tests PRIVATE
 add_dependencies(tileq_tests tileq_command)
 
 foreach(suite base formats gguf graph checkpoint tokenizer text quantize evaluate commands refusals
-              calibrate cooking import cuda-plan emulator cuda-commands)
+              calibrate cooking shards strangers import cuda-plan emulator cuda-commands)
   add_test(NAME ${suite} COMMAND tileq_tests --test-suite=${suite})
 endforeach()
 

@@ -44,7 +44,7 @@ TEST_CASE("a file that is cut, empty or something else") {
       {whole.substr(0, 2000), "cut short"},
       {whole.substr(0, whole.size() - 1), "cut short"},
       {"", "empty"},
-      {"<html>", "not a GGUF file"}};
+      {"PK\3\4", "not a GGUF file"}};
   for (const auto& [bytes, cause] : cases) {
     write_file(work.model, bytes);
     for (const auto& command : commands) check_refusal(work, command, cause);

@@ -141,7 +141,7 @@ TEST_CASE("each wrong field is named") {
       {Draft{.shape = {1 << 20, 1 << 30, 1 << 30}}, "too large"},
       {Draft{.shape = {~uint64_t{0}}}, "above the limit"},
       {Draft{.type = 999}, "tensor w: its type id is 999"},
-      {Draft{.type = 16}, "16 (IQ2_XXS)"},
+      {Draft{.type = 16}, "IQ2_XXS needs a multiple of 256"},
       {Draft{.type = 139}, "IQ4_K needs a multiple of 256"},
       {Draft{.offset = 32}, "at offset 32"},
       {Draft{}.key("", kU8, uint8_t{0}), "empty name"},
@@ -152,7 +152,8 @@ TEST_CASE("each wrong field is named") {
       {deep, "nested"},
       {Draft{}.key("general.alignment", kU32, uint32_t{0}), "general.alignment"},
       {Draft{}.key("general.alignment", kU32, uint32_t{48}), "power of two"},
-      {Draft{}.key("split.count", kU16, uint16_t{3}), "one of 3 shards"},
+      {Draft{}.key("split.count", kU16, uint16_t{3}), "split.no is missing"},
+      {Draft{}.key("split.count", kU16, uint16_t{65535}), "split.count"},
   };
   for (const auto& each : cases) check_refused(each.second, [&] { each.first.open(); });
 }

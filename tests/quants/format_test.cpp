@@ -10,32 +10,9 @@ namespace {
 
 TEST_SUITE_BEGIN("formats");
 
-// The golden file has formats that we lack, so its table is walked here without the checked reader.
-Tensor golden(const std::string& wanted) {
-  static const std::string file = read_file(data_path("formats.gguf"));
-  ByteReader reader(file);
-  reader.take(8);
-  const auto tensors = reader.number<uint64_t>();
-  for (auto keys = reader.number<uint64_t>(); keys > 0; --keys) {
-    reader.text();
-    Value::read(reader);
-  }
-  Tensor found;
-  int64_t offset = 0;
-  for (uint64_t i = 0; i < tensors; ++i) {
-    Tensor tensor{std::string(reader.text()), nullptr, {}, {}};
-    for (auto rank = reader.number<uint32_t>(); rank > 0; --rank) {
-      tensor.shape.push_back(reader.number<int64_t>());
-    }
-    tensor.format = find_format(reader.number<uint32_t>());
-    const auto at = reader.number<int64_t>();
-    if (tensor.name != wanted) continue;
-    found = tensor;
-    offset = at;
-  }
-  REQUIRE_MESSAGE(found.format != nullptr, wanted);
-  const std::string bytes = file.substr((reader.position() + 31) / 32 * 32 + offset, found.bytes());
-  return tensor_in_memory(wanted, *found.format, found.shape, {bytes.begin(), bytes.end()});
+Tensor golden(const std::string& name) {
+  static const ModelData file = read_gguf(data_path("formats.gguf"));
+  return file.tensor(name);
 }
 
 std::vector<float> whole(const Tensor& tensor) { return tensor.decode(0, tensor.rows()); }

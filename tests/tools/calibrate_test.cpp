@@ -257,6 +257,21 @@ TEST_CASE("a tensor is reused only if its source, its settings and its bytes are
   }
 }
 
+TEST_CASE("tensors are reused from any shards, into any others") {
+  const Folder folder;
+  const ModelData source = small_llama();
+  const Recipe recipe{preset_named("Q4_0")};
+  cook_until(source, recipe, folder / "whole", {.shards = {11, 10}});
+  cook_until(source, recipe, folder / "out", {.shards = {0, 7, 7, 7}}, source.weights() - 1);
+  CHECK(folder.listing().size() == 6);
+  CHECK(cook_until(source, recipe, folder / "out", {.shards = {11, 10}}) == 20);
+  CHECK(folder.listing().size() == 4);
+  for (const size_t shard : {0, 1}) {
+    CHECK((read_file(shard_path(folder / "out", shard, 2)) ==
+           read_file(shard_path(folder / "whole", shard, 2))));
+  }
+}
+
 TEST_CASE("two runs do not write one file") {
   const Folder folder;
   const ModelData source = small_llama();

@@ -56,6 +56,10 @@ TEST_CASE("a cache snapshot of symbolic links opens, under the model's name") {
     fs::create_symlink(file, snapshot / file.path().filename());
   }
   CHECK(open_model(snapshot, Need::kWholeFile).metadata.text("general.name") == "tiny");
+  fs::create_directory(folder / "models--someone--tiny/refs");
+  write_file(folder / "models--someone--tiny/refs/main", "0123\n");
+  CHECK(open_model(folder / "models--someone--tiny", Need::kWeights).files[0].parent_path() ==
+        snapshot);
 }
 
 TEST_CASE("checkpoints that are broken or unsupported are refused, naming the cause") {

@@ -146,7 +146,7 @@ TEST_CASE("any choice of types comes back from its printed rules") {
     for (const Rule& rule : rules) {
       if (!rule.matches(name)) continue;
       ++matches;
-      CHECK(&rule.format() == format);
+      CHECK(rule.format() == format);
     }
     CHECK(matches == 1);
   }

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/placeholder.h"
 #include "ggml/gguf.h"
 #include "tools/calibrate/imatrix.h"
 
@@ -128,6 +129,7 @@ ModelData gguf_form(const Imatrix& imatrix) {
 
 Imatrix read_imatrix(const fs::path& path) {
   const MappedFile file(path);
+  concerning(path.string(), [&] { refuse_placeholder(file.text()); });
   if (!file.text().starts_with("GGUF"))
     return concerning(path.string(), [&] { return read_legacy(file.text()); });
   const ModelData data = read_gguf(path);

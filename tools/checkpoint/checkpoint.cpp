@@ -13,6 +13,7 @@
 #include "tools/checkpoint/safetensors.h"
 #include "tools/checkpoint/vocabulary.h"
 #include "tools/models/model_graph.h"
+#include "tools/text/text.h"
 
 namespace tileq {
 namespace {
@@ -251,6 +252,14 @@ std::string model_name(const fs::path& folder) {
                                             : whole.filename().string();
 }
 
+// Given models--OWNER--NAME itself, that is the snapshot of the main branch.
+fs::path snapshot_in(const fs::path& folder) {
+  const fs::path reference = folder / "refs" / "main";
+  if (fs::exists(folder / "config.json") || !fs::exists(reference)) return folder;
+  const std::string hash = read_text(reference);
+  return folder / "snapshots" / hash.substr(0, hash.find_first_not_of("0123456789abcdef"));
+}
+
 ModelData import_checkpoint(const fs::path& folder, Need need) {
   const fs::path config_path = folder / "config.json";
   const Json json = read_json(config_path);
@@ -283,7 +292,7 @@ ModelData import_checkpoint(const fs::path& folder, Need need) {
 }  // namespace
 
 ModelData open_model(const fs::path& path, Need need) {
-  if (fs::is_directory(path)) return import_checkpoint(path, need);
+  if (fs::is_directory(path)) return import_checkpoint(snapshot_in(path), need);
   if (path.extension() == ".safetensors") {
     fail(path.string(), ": name the folder that holds it and its config.json");
   }

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/mapped_file.h"
+#include "base/placeholder.h"
 
 namespace tileq {
 
@@ -28,6 +29,7 @@ decltype(auto) concerning_json(const std::filesystem::path& path, const Work& wo
 inline Json read_json(const std::filesystem::path& path) {
   const MappedFile file(path);
   return concerning_json(path, [&] {
+    refuse_placeholder(file.text());
     Json json = Json::parse(file.text());
     if (!json.is_object()) fail("it does not hold a JSON object");
     return json;

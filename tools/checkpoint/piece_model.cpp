@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/mapped_file.h"
+#include "base/placeholder.h"
 #include "ggml/bytes.h"
 
 namespace tileq {
@@ -97,9 +98,7 @@ void check_settings(const Message& trainer, const Message& normalizer) {
 }
 
 PieceModel parse_model(std::string_view bytes) {
-  if (bytes.starts_with("version https://git-lfs")) {
-    fail("it is a Git LFS pointer, not the tokenizer; run 'git lfs pull'");
-  }
+  refuse_placeholder(bytes);
   PieceModel model;
   Message trainer;
   Message normalizer;

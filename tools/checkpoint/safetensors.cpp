@@ -29,9 +29,7 @@ StoredTensor parse_entry(const Json& entry, const std::shared_ptr<const MappedFi
 void read_file(const fs::path& path, Safetensors& result) {
   const auto file = std::make_shared<const MappedFile>(path);
   concerning_json(path, [&] {
-    if (file->text().starts_with("version https://git-lfs")) {
-      fail("it is a Git LFS pointer, not the weights; run 'git lfs pull'");
-    }
+    refuse_placeholder(file->text());
     ByteReader reader(file->text());
     const auto header_bytes = reader.number<uint64_t>();
     if (header_bytes > kMaxHeaderBytes) {

@@ -60,6 +60,9 @@ struct QuantizeArguments : ChunkArguments, BackendArguments {
   double target_bits = 0;
   double target_bytes = 0;
   int effort = 1;
+  bool keep_split = false;
+  double shard_bytes = 0;
+  int64_t shard_tensors = 0;
   bool dry_run = false;
   bool resumable = false;
   bool resume = false;

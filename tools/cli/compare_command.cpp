@@ -19,7 +19,10 @@ struct Entrant {
   Scores scores{};
 
   int64_t bytes() const {
-    return fs::is_directory(path) ? data.bytes() : static_cast<int64_t>(fs::file_size(path));
+    if (fs::is_directory(path)) return data.bytes();
+    int64_t total = 0;
+    for (const fs::path& file : data.files) total += static_cast<int64_t>(fs::file_size(file));
+    return total;
   }
   double bits() const {
     return 8.0 * static_cast<double>(data.bytes()) / static_cast<double>(data.weights());

@@ -102,6 +102,12 @@ void verify(const FileArguments& arguments) {
     fail(arguments.model, ": damage in ", result.problems.size(), " of ", model.tensors().size(),
          " tensors");
   }
+  const auto foreign = std::ranges::count_if(
+      model.tensors(), [](const Tensor& tensor) { return tensor.format->is_foreign; });
+  if (foreign > 0) {
+    log("warning: {} tensors have types that tileq cannot decode, so their values are unchecked",
+        foreign);
+  }
   print(fmt::format("OK: {} tensors are whole and finite; {} match their checksums, {} have none\n",
                     model.tensors().size(), result.matched, result.unchecked));
 }
@@ -109,6 +115,7 @@ void verify(const FileArguments& arguments) {
 void dump(const FileArguments& arguments) {
   const ModelData model = open_and_warn(arguments.model, Need::kWeights);
   const Tensor& tensor = model.tensor(arguments.tensor);
+  tensor.check_decodable();
   const int64_t row_bytes = tensor.columns() * int64_t{sizeof(float)};
   const InterruptGuard guard;
   OutputFile file(arguments.output, tensor.rows() * row_bytes, model.files);

@@ -203,6 +203,22 @@ void add_fitting_options(CLI::App& command, QuantizeArguments& a) {
   add_device(command, a);
 }
 
+void add_split_options(CLI::App& command, QuantizeArguments& a) {
+  command.option_defaults()->group("Splitting");
+  command
+      .add_option("--split-max-size", a.shard_bytes,
+                  "Write shards of at most this size, such as 50G")
+      ->transform(size_in_bytes())
+      ->check(from_one_to(1e16))
+      ->default_str("");
+  command.add_option("--split-max-tensors", a.shard_tensors, "Or of at most this many tensors")
+      ->check(count_from(1))
+      ->default_str("");
+  command.add_flag("--keep-split", a.keep_split, "Or shards with the same tensors as those of IN")
+      ->excludes("--split-max-size")
+      ->excludes("--split-max-tensors");
+}
+
 void add_quantize(CLI::App& app) {
   auto [command, a] = add_command(app, "quantize", "Quantize a model", quantize);
   command.add_option("IN", a.input, "A GGUF file or a Hugging Face folder")->required();
@@ -222,6 +238,7 @@ void add_quantize(CLI::App& app) {
   a.resumable = true;
   add_type_options(command, a);
   add_fitting_options(command, a);
+  add_split_options(command, a);
 }
 
 void add_imatrix(CLI::App& app) {

@@ -8,6 +8,7 @@
 #include "tools/quantize/cook.h"
 #include "tools/quantize/overrides.h"
 #include "tools/quantize/partial_file.h"
+#include "tools/quantize/splitting.h"
 #include "tools/quantize/target.h"
 
 namespace tileq::cli {
@@ -49,19 +50,43 @@ class QuantizeJob {
 
   void run(ModelData source) {
     const Stopwatch watch;
+    const Splitting splitting(source, arguments_.keep_split,
+                              static_cast<int64_t>(arguments_.shard_bytes),
+                              arguments_.shard_tensors);
     prepare(std::move(source));
     plan();
-    const Target target{arguments_.target_bits, static_cast<int64_t>(arguments_.target_bytes)};
+    Target target{arguments_.target_bits, static_cast<int64_t>(arguments_.target_bytes)};
+    target.shards = splitting.most_shards(source_, target.file_bytes);
+    // A budget may change the number of shards, but most of what stops a file is the same for all.
+    if (!arguments_.dry_run) {
+      check_writable(paths(splitting.shards(quantization_->result()))[0], source_.files);
+    }
     if (target.bits_per_weight > 0 || target.file_bytes > 0) meet(target);
+    const Shards shards = splitting.shards(quantization_->result());
     log_plan(*quantization_, recipe_, source_);
     if (imatrix_) log_coverage(*quantization_);
-    if (arguments_.dry_run) return print(plan_table(*quantization_));
-    write();
+    warn_of_large(shards);
+    if (arguments_.dry_run) return print(plan_table(*quantization_, shards));
+    write(shards);
     print(closing_table(*quantization_));
-    log("wrote {} in {:.1f} s", arguments_.output, watch.seconds());
+    log("wrote {} in {:.1f} s", first_and_more(paths(shards)), watch.seconds());
   }
 
  private:
+  std::vector<std::string> paths(const Shards& shards) const {
+    const auto files = shard_paths(arguments_.output, shards);
+    return {files.begin(), files.end()};
+  }
+
+  void warn_of_large(const Shards& shards) const {
+    if (arguments_.shard_bytes == 0) return;
+    const GgufWriter layout(quantization_->result(), shards);
+    const auto largest = std::ranges::max(layout.files(), {}, &GgufWriter::File::bytes);
+    if (static_cast<double>(largest.bytes) <= arguments_.shard_bytes) return;
+    log("warning: a shard has {} bytes, above --split-max-size, since {} cannot be split",
+        largest.bytes, largest.count == 0 ? "the keys" : source_.tensors()[largest.first].name);
+  }
+
   void prepare(ModelData source) {
     for (const Override& each : overrides_) each.apply(source.metadata);
     source_ = with_gates_fused(std::move(source), recipe_);
@@ -79,7 +104,6 @@ class QuantizeJob {
                                        arguments_.threads, InterruptGuard::check});
       source_.files.emplace_back(arguments_.file);
     }
-    if (!arguments_.dry_run) check_writable(arguments_.output, source_.files);
   }
 
   const Backend& backend() {
@@ -120,7 +144,7 @@ class QuantizeJob {
     plan();
   }
 
-  void write() {
+  void write(const Shards& shards) {
     const fs::path partial = partial_path(arguments_.output);
     if (arguments_.resumable && !arguments_.resume && fs::exists(partial))
       log("warning: starting afresh; --resume would have reused {}", partial.string());
@@ -143,6 +167,7 @@ class QuantizeJob {
             .circumstances = calibration_ ? concat(TILEQ_VERSION, ' ', arguments_.backend, ' ',
                                                    arguments_.precision, ' ', isa)
                                           : TILEQ_VERSION,
+            .shards = shards,
             .progress =
                 [&](int64_t weights) {
                   InterruptGuard::check();

@@ -85,7 +85,7 @@ void log_plan(const Quantization& quantization, const Recipe& recipe, const Mode
   }
 }
 
-std::string plan_table(const Quantization& quantization) {
+std::string plan_table(const Quantization& quantization, const Shards& shards) {
   const ModelData& result = quantization.result();
   Table table({"tensor", "shape", "from", "to", "bytes:", "reason"});
   for (const Conversion& each : quantization.conversions()) {
@@ -97,9 +97,11 @@ std::string plan_table(const Quantization& quantization) {
                    ? type.reason
                    : fmt::format("{}, falling back from {}", type.reason, type.wanted->name)});
   }
-  const int64_t bytes = GgufWriter(result).file_bytes();
+  const int64_t bytes = GgufWriter(result, shards).total_bytes();
   return table.markdown() +
-         fmt::format("\nFile size: {} bytes ({}), {:.3f} bits a weight\n", bytes, size_text(bytes),
+         fmt::format("\nFile size: {} bytes ({}){}, {:.3f} bits a weight\n", bytes,
+                     size_text(bytes),
+                     shards.empty() ? "" : concat(" in ", shards.size(), " shards"),
                      8.0 * static_cast<double>(result.bytes()) /
                          static_cast<double>(std::max<int64_t>(result.weights(), 1)));
 }

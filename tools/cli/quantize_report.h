@@ -9,7 +9,7 @@ namespace tileq::cli {
 void log_plan(const Quantization& quantization, const Recipe& recipe, const ModelData& source);
 
 // Each tensor's type, the reason for it, and the size of the file.
-std::string plan_table(const Quantization& quantization);
+std::string plan_table(const Quantization& quantization, const Shards& shards);
 
 // Sizes and errors by role.
 std::string closing_table(const Quantization& quantization);

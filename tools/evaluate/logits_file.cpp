@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/arithmetic.h"
+#include "base/placeholder.h"
 #include "ggml/bytes.h"
 
 namespace tileq {
@@ -65,6 +66,7 @@ LogitsReader::LogitsReader(const std::filesystem::path& path) : file_(path) {
 }
 
 void LogitsReader::parse_header() {
+  refuse_placeholder(file_.text());
   ByteReader reader(file_.text());
   if (!file_.text().starts_with(kSignature)) fail("it is not a KL divergence base file");
   reader.take(kSignature.size());

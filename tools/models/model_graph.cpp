@@ -58,6 +58,7 @@ class ModelGraphBuilder {
 
   const Tensor* tensor(const std::string& name, int64_t columns, int64_t rows = 1) {
     const Tensor& found = model_.tensor(name);
+    found.check_decodable();
     if (found.columns() != columns || found.rows() != rows) {
       fail("tensor ", name, " is ", shape_text(found.shape), ", but the model's settings call for ",
            columns, rows == 1 ? "" : concat(" x ", rows));

@@ -31,7 +31,7 @@ class Cook {
       : source_(source),
         quantization_(quantization),
         options_(options),
-        file_(quantization.result(), output),
+        file_(quantization.result(), output, options.shards),
         source_hashes_(source.tensors().size()) {
     for (size_t i = 0; i < source_hashes_.size(); ++i) unwritten_[source.tensors()[i].name] = i;
     if (options.calibration != nullptr) calibration_hash_ = hash_calibration();

@@ -14,6 +14,7 @@ struct CookOptions {
   // Whatever else the bytes depend on, such as the program's version. Finished tensors are reused
   // only if it is the same.
   std::string circumstances{};
+  Shards shards{};
   OnWeights progress{};
   std::function<void(int64_t tensors)> on_reused{};
 };

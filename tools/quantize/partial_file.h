@@ -3,9 +3,10 @@
 //   zeros for the header   tensors   a record for each tensor   u64 tensor count   signature
 //
 // A record vouches for a finished tensor with its checksum, so nothing depends on the order in
-// which writes reach the disk.
+// which writes reach the disk. Each further shard has such a file too, with its number at the end.
 #pragma once
 
+#include <deque>
 #include <map>
 
 #include "ggml/gguf.h"
@@ -21,7 +22,7 @@ struct TensorRecord {
   ErrorSums sums;
 };
 
-std::filesystem::path partial_path(const std::filesystem::path& output);
+std::filesystem::path partial_path(const std::filesystem::path& output, size_t shard = 0);
 
 // What an earlier run left. A file that is absent or damaged holds nothing.
 class EarlierWork {
@@ -38,26 +39,32 @@ class EarlierWork {
   std::optional<Found> find(uint64_t key, const Tensor& planned) const;
 
  private:
-  std::shared_ptr<const MappedFile> file_;
-  std::map<uint64_t, TensorRecord> records_;
+  void add(const std::shared_ptr<const MappedFile>& file);
+
+  std::map<uint64_t, std::pair<std::shared_ptr<const MappedFile>, TensorRecord>> records_;
 };
 
 class PartialFile {
  public:
   // The model must outlive it. Until keep(), it leaves nothing behind and replaces nothing.
-  PartialFile(const ModelData& model, const std::filesystem::path& output);
-  void keep() { file_.keep_as(partial_path(output_)); }
+  PartialFile(const ModelData& model, const std::filesystem::path& output,
+              const Shards& shards = {});
+  void keep();
 
   // `sums` is read once the tensor is written.
   void write(size_t index, const Tensor& tensor, uint64_t key, const ErrorSums& sums, int threads,
              const OnWeights& progress);
   void commit();
-  void discard() { file_.discard(); }
+  void discard();
 
  private:
+  // The first file stays open, since its lock guards them all.
+  void rest(size_t shard);
+
   std::filesystem::path output_;
+  std::vector<std::filesystem::path> paths_;
   GgufWriter writer_;
-  OutputFile file_;
+  std::deque<OutputFile> files_;
 };
 
 }  // namespace tileq

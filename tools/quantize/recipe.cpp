@@ -3,19 +3,32 @@
 #include <algorithm>
 #include <set>
 
+#include "quants/foreign.h"
+#include "tools/quantize/quantize.h"
+
 namespace tileq {
 namespace {
 
 // Small, sensitive, or read by other engines only as floats.
 constexpr std::string_view kNeverQuantized[] = {
-    "_norm.weight", "position_embd", "token_types",   "ffn_gate_inp.weight",
-    "ssm_conv1d",   "ssm_x.weight",  "ssm_dt.weight", "attn_rel_b.weight"};
+    "_norm.weight",   "position_embd", "token_types",          "ffn_gate_inp.weight",
+    "ssm_conv1d",     "ssm_x.weight",  "ssm_dt.weight",        "attn_rel_b.weight",
+    "altup",          "laurel",        "per_layer_model_proj", "shortconv.conv.weight",
+    "time_mix_first", "time_mix_lerp", "time_mix_decay"};
+// RWKV's low-rank factors are named by a letter and a digit, as in time_mix_w1.weight.
+constexpr std::string_view kTimeMix = "time_mix_";
+
+bool is_time_mix_factor(std::string_view name) {
+  const size_t at = name.find(kTimeMix);
+  return at != std::string_view::npos && name.substr(at + kTimeMix.size()).find('.') == 2;
+}
 
 bool is_quantizable(const Tensor& tensor) {
   const auto is_in_name = [&](std::string_view part) {
     return tensor.name.find(part) != std::string::npos;
   };
   return tensor.name.ends_with("weight") && tensor.rows() > 1 &&
+         !holds_plain_numbers(*tensor.format) && !is_time_mix_factor(tensor.name) &&
          std::ranges::none_of(kNeverQuantized, is_in_name);
 }
 
@@ -45,8 +58,10 @@ TypeChoice wanted_type(const Recipe& recipe, const ModelData& model, const Tenso
   if (role == Role::kOutput && recipe.output_type != nullptr && !(is_embedding && has_rule)) {
     return chosen(recipe.output_type, "--output-tensor-type");
   }
-  if (has_rule)
-    return {&rule->format(), &rule->format(), "the rule " + rule->text(), false, &*rule};
+  if (has_rule) {
+    const Format* format = rule->format() != nullptr ? rule->format() : tensor.format;
+    return {format, format, "the rule " + rule->text(), false, &*rule};
+  }
   if (role_type(role) != nullptr) return chosen(role_type(role), role_flag(role));
   if (const auto found = recipe.budgeted.find(tensor.name); found != recipe.budgeted.end()) {
     return chosen(found->second, "the budget");
@@ -70,6 +85,11 @@ TypeChoice choose_type(const Recipe& recipe, const ModelData& model, const Tenso
   TypeChoice choice = wanted_type(recipe, model, tensor);
   while (!choice.format->fits(tensor.columns()))
     choice.format = &format_named(choice.format->fallback);
+  if (tensor.format->is_foreign && choice.format != tensor.format) {
+    fail("tensor ", tensor.name, " is ", tensor.format->name,
+         ", which tileq cannot decode. A rule such as --custom-q '", tensor_role(tensor.name),
+         "=copy' leaves it as it is");
+  }
   if (choice.format->is_coded() && choice.format != tensor.format)
     check_requantizing(recipe, tensor);
   return choice;

@@ -40,7 +40,8 @@ Rule::Rule(const std::string& text) : text_(text) {
   concerning("the rule " + text, [&] {
     const size_t equals = text.rfind('=');
     if (equals == 0 || equals == std::string::npos) fail("it must be PATTERN=TYPE");
-    format_ = &target_named(text.substr(equals + 1));
+    const std::string type = text.substr(equals + 1);
+    if (to_lower(type) != "copy") format_ = &target_named(type);
     int error = 0;
     PCRE2_SIZE offset = 0;
     pattern_ = std::make_shared<Pattern>(

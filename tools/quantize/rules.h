@@ -17,14 +17,15 @@ class Rule {
 
   // Anywhere in the name.
   bool matches(const std::string& name) const;
-  const Format& format() const { return *format_; }
+  // Null for COPY, which leaves a tensor as it is.
+  const Format* format() const { return format_; }
   const std::string& text() const { return text_; }
 
  private:
   struct Pattern;
 
   std::string text_;
-  const Format* format_;
+  const Format* format_ = nullptr;
   std::shared_ptr<const Pattern> pattern_;
 };
 

@@ -72,7 +72,7 @@ TargetSearch::TargetSearch(const Quantization& plan, const Format& base, const T
   const int64_t alignment = gguf_alignment(model.metadata);
   const auto weights = static_cast<double>(model.weights());
   const bool by_size = target.file_bytes > 0;
-  int64_t fixed = by_size ? GgufWriter(model).offset(0) : 0;
+  int64_t fixed = by_size ? GgufWriter(model).place(0).offset : 0;
   int64_t smallest = 0;
   int64_t largest = 0;
   int64_t open_weights = 0;
@@ -89,7 +89,9 @@ TargetSearch::TargetSearch(const Quantization& plan, const Format& base, const T
     open_weights += each.source.weights();
   }
   // The header names each tensor's type, so its length can change a little.
-  const int64_t slack = by_size ? round_up(3 * std::ssize(trials_), alignment) : 0;
+  int64_t slack = by_size ? round_up(3 * std::ssize(trials_), alignment) : 0;
+  constexpr int64_t kShardKeyBytes = 160;
+  if (by_size) slack += target.shards * (kShardKeyBytes + alignment);
   const double budget = by_size ? static_cast<double>(target.file_bytes)
                                 : std::min<double>(target.bits_per_weight * weights / 8, kMaxSize);
   most_ = static_cast<int64_t>(budget) - fixed - slack;

@@ -5,10 +5,11 @@
 
 namespace tileq {
 
-// One of the two is positive.
+// One of the first two is positive.
 struct Target {
   double bits_per_weight = 0;  // Over all the tensors.
   int64_t file_bytes = 0;
+  int64_t shards = 0;  // At most, if it is split.
 };
 
 class TargetSearch {

@@ -13,6 +13,7 @@
 #include <memory>
 
 #include "base/error.h"
+#include "base/placeholder.h"
 
 namespace tileq {
 namespace {
@@ -40,6 +41,7 @@ std::string read_text(const std::filesystem::path& path) {
     if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
       fail("it is UTF-16; save it as UTF-8");
     }
+    refuse_pointer(text);
     check_utf8(text);
   });
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);

@@ -1,0 +1,37 @@
+#include "base/placeholder.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "base/error.h"
+
+namespace tileq {
+
+void refuse_pointer(std::string_view contents) {
+  if (contents.starts_with("version https://git-lfs")) {
+    fail("it is a Git LFS pointer, not the file itself; run 'git lfs pull'");
+  }
+  if (contents.starts_with("/annex/objects/")) {
+    fail("it is a git-annex pointer, not the file itself; run 'git annex get'");
+  }
+}
+
+void refuse_placeholder(std::string_view contents) {
+  refuse_pointer(contents);
+  constexpr size_t kLookedAt = 256;
+  std::string start(contents.substr(0, kLookedAt));
+  start.erase(0, start.find_first_not_of("\xEF\xBB\xBF \t\r\n"));
+  for (char& c : start) c = static_cast<char>(std::tolower(static_cast<uint8_t>(c)));
+  const auto starts_with_one_of = [&](std::initializer_list<std::string_view> openings) {
+    return std::ranges::any_of(openings, [&](auto opening) { return start.starts_with(opening); });
+  };
+  if (starts_with_one_of({"<!doctype html", "<html"})) {
+    fail("it is an HTML page, not the file itself; download it again, from its direct link");
+  }
+  if (starts_with_one_of({"<?xml", "{\"error\"", "entry not found", "repository not found",
+                          "invalid username or password", "access to model", "found. redirect"})) {
+    fail("it is a server's message, not the file itself: ", contents.substr(0, kLookedAt));
+  }
+}
+
+}  // namespace tileq

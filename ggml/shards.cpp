@@ -1,0 +1,32 @@
+#include "ggml/shards.h"
+
+#include <algorithm>
+#include <iomanip>
+
+#include "base/error.h"
+
+namespace tileq {
+
+namespace fs = std::filesystem;
+
+fs::path shard_path(const fs::path& name, size_t index, size_t count) {
+  constexpr std::string_view kNumbers = "-00000-of-00000";
+  const auto fits = [](char c, char form) {
+    return form == '0' ? c >= '0' && c <= '9' : c == form;
+  };
+  std::string stem = name.extension() == ".gguf" ? name.stem() : name.filename();
+  const size_t ending = stem.size() - std::min(stem.size(), kNumbers.size());
+  if (std::ranges::equal(stem.substr(ending), kNumbers, fits)) stem.resize(ending);
+  return name.parent_path() / concat(stem, '-', std::setfill('0'), std::setw(5), index + 1, "-of-",
+                                     std::setw(5), count, ".gguf");
+}
+
+std::vector<fs::path> shard_paths(const fs::path& name, const Shards& shards) {
+  if (shards.empty()) return {name};
+  if (!name.has_filename()) fail("the name of the output file is empty");
+  std::vector<fs::path> paths(shards.size());
+  for (size_t i = 0; i < paths.size(); ++i) paths[i] = shard_path(name, i, paths.size());
+  return paths;
+}
+
+}  // namespace tileq

@@ -1,0 +1,58 @@
+#include "quants/foreign.h"
+
+namespace tileq {
+namespace {
+
+constexpr Format foreign(uint32_t id, std::string_view name, int block_weights, int block_bytes,
+                         int row_header_bytes = 0) {
+  Format format{{.name = name, .gguf_id = id}, Element::kCoded, block_weights, block_bytes};
+  format.is_foreign = true;
+  format.foreign_header_bytes = row_header_bytes;
+  return format;
+}
+
+// llama.cpp's and ik_llama.cpp's, without those that only ever hold activations.
+// clang-format off
+constexpr Format kForeign[] = {
+    foreign(16, "IQ2_XXS", 256, 66),          foreign(17, "IQ2_XS", 256, 74),
+    foreign(18, "IQ3_XXS", 256, 98),          foreign(19, "IQ1_S", 256, 50),
+    foreign(21, "IQ3_S", 256, 110),           foreign(22, "IQ2_S", 256, 82),
+    foreign(24, "I8", 1, 1),                  foreign(25, "I16", 1, 2),
+    foreign(26, "I32", 1, 4),                 foreign(27, "I64", 1, 8),
+    foreign(28, "F64", 1, 8),                 foreign(29, "IQ1_M", 256, 56),
+    foreign(31, "Q4_0_4X4", 32, 18),          foreign(32, "Q4_0_4X8", 32, 18),
+    foreign(33, "Q4_0_8X8", 32, 18),          foreign(34, "TQ1_0", 256, 54),
+    foreign(35, "TQ2_0", 256, 66),            foreign(39, "MXFP4", 32, 17),
+    foreign(40, "NVFP4", 64, 36),             foreign(41, "Q1_0", 128, 18),
+    foreign(134, "IQ1_BN", 64, 13, 2),        foreign(135, "IQ2_BN", 64, 16, 4),
+    foreign(145, "IQ2_KS", 256, 70, 2),       foreign(146, "IQ4_KSS", 256, 128, 4),
+    foreign(151, "Q8_KV", 32, 32, 8),         foreign(153, "IQ2_KT", 256, 68, 4),
+    foreign(154, "IQ3_KT", 256, 100, 4),      foreign(155, "IQ4_KT", 256, 128, 4),
+    foreign(156, "IQ3_KS", 256, 102, 2),      foreign(157, "IQ2_KL", 256, 86, 2),
+    foreign(158, "IQ1_KT", 256, 56, 4),       foreign(202, "Q4_0_R8", 32, 18),
+    foreign(206, "Q5_0_R4", 32, 22),          foreign(208, "Q8_0_R8", 32, 34),
+    foreign(210, "Q2_K_R4", 256, 84),         foreign(211, "Q3_K_R4", 256, 110),
+    foreign(212, "Q4_K_R4", 256, 144),        foreign(213, "Q5_K_R4", 256, 176),
+    foreign(214, "Q6_K_R4", 256, 210),        foreign(216, "IQ2_XXS_R4", 256, 66),
+    foreign(217, "IQ2_XS_R4", 256, 74),       foreign(218, "IQ3_XXS_R4", 256, 98),
+    foreign(219, "IQ1_S_R4", 32, 6, 2),       foreign(220, "IQ4_NL_R4", 32, 18),
+    foreign(221, "IQ3_S_R4", 256, 110),       foreign(222, "IQ2_S_R4", 256, 82),
+    foreign(223, "IQ4_XS_R8", 256, 136),      foreign(229, "IQ1_M_R4", 32, 7, 2),
+    foreign(230, "BF16_R16", 2, 4),           foreign(233, "Q6_0_R4", 32, 26),
+    foreign(335, "IQ2_BN_R4", 64, 16, 4),     foreign(337, "IQ2_K_R4", 256, 76),
+    foreign(338, "IQ3_K_R4", 256, 110),       foreign(339, "IQ4_K_R4", 256, 144),
+    foreign(340, "IQ5_K_R4", 256, 176),       foreign(344, "IQ4_KS_R4", 256, 136, 4),
+    foreign(352, "IQ5_KS_R4", 256, 168, 4),   foreign(353, "MXFP4_R8", 32, 17),
+    foreign(397, "Q8_K_R16", 256, 258),       foreign(398, "Q8_KV_R8", 32, 32, 4),
+    foreign(399, "Q8_K_R8", 256, 258),
+};
+// clang-format on
+
+}  // namespace
+
+const Format* find_foreign_format(uint32_t gguf_id) {
+  const auto* found = std::ranges::find(kForeign, gguf_id, &Format::gguf_id);
+  return found == std::end(kForeign) ? nullptr : found;
+}
+
+}  // namespace tileq
