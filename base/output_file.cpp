@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -15,15 +16,26 @@ namespace tileq {
 
 namespace fs = std::filesystem;
 
+Inputs::Inputs(std::span<const fs::path> paths) {
+  for (const fs::path& path : paths) {
+    struct stat status {};
+    if (stat(path.c_str(), &status) == 0) paths_[{status.st_dev, status.st_ino}] = path;
+  }
+}
+
+void Inputs::refuse(const fs::path& output) const {
+  struct stat status {};
+  if (stat(output.c_str(), &status) != 0) return;
+  if (const auto found = paths_.find({status.st_dev, status.st_ino}); found != paths_.end()) {
+    fail("the output ", output.string(), " is the same file as the input ", found->second.string());
+  }
+}
+
 OutputFile::OutputFile(const fs::path& path, int64_t bytes, std::span<const fs::path> inputs)
     : path_(path) {
   if (path.empty()) fail("the name of the output file is empty");
+  Inputs(inputs).refuse(path);
   std::error_code ignored;
-  for (const fs::path& input : inputs) {
-    if (fs::equivalent(path, input, ignored)) {
-      fail("the output ", path.string(), " is the same file as the input ", input.string());
-    }
-  }
   if (fs::exists(path, ignored)) {
     if (!fs::is_regular_file(path)) fail("cannot write ", path.string(), ": not a regular file");
     path_ = fs::canonical(path);  // Write through a symbolic link, not over it.
@@ -42,12 +54,12 @@ OutputFile::OutputFile(const fs::path& path, int64_t bytes, std::span<const fs::
 
 OutputFile::~OutputFile() {
   if (!kept_) discard();
-  rest();
+  if (descriptor_ >= 0) close(descriptor_);
 }
 
+// A network file system may report a failed write only on closing.
 void OutputFile::rest() {
-  if (descriptor_ >= 0) close(descriptor_);
-  descriptor_ = -1;
+  if (descriptor_ >= 0 && close(std::exchange(descriptor_, -1)) != 0) check(errno);
 }
 
 int OutputFile::descriptor() {
@@ -76,7 +88,11 @@ void OutputFile::keep_as(const fs::path& path) {
     if (in_use) fail("cannot write ", path_.string(), ": another process is writing it");
   }
   flock(descriptor(), LOCK_EX);
-  if (std::rename(temporary_.c_str(), path.c_str()) != 0) check(errno);
+  if (std::rename(temporary_.c_str(), path.c_str()) != 0) {
+    if (errno != EXDEV) check(errno);
+    fail("cannot write ", path_.string(), ": a link puts it on another disk than ", path.string(),
+         "; name its real folder");
+  }
   temporary_ = path;
   kept_ = true;
 }
@@ -103,7 +119,7 @@ void OutputFile::check(int error_number) {
 void OutputFile::discard() {
   if (!temporary_.empty()) unlink(temporary_.c_str());
   temporary_.clear();
-  rest();
+  if (descriptor_ >= 0) close(std::exchange(descriptor_, -1));
 }
 
 void check_writable(const fs::path& path, std::span<const fs::path> inputs) {

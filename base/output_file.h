@@ -2,10 +2,23 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <span>
+#include <utility>
 
 namespace tileq {
+
+// Files that must not be written over, under any name or link.
+class Inputs {
+ public:
+  explicit Inputs(std::span<const std::filesystem::path> paths);
+
+  void refuse(const std::filesystem::path& output) const;
+
+ private:
+  std::map<std::pair<uint64_t, uint64_t>, std::filesystem::path> paths_;  // By device and inode.
+};
 
 // A file that appears under its name only once it is whole. Until commit() the bytes go to a
 // temporary file beside it, which the destructor removes.
@@ -14,7 +27,7 @@ class OutputFile {
   // Reserves `bytes` on the disk, so that a full one is reported before any work. Refuses a path
   // that is one of `inputs` under any name, or that exists and is not a regular file.
   OutputFile(const std::filesystem::path& path, int64_t bytes,
-             std::span<const std::filesystem::path> inputs);
+             std::span<const std::filesystem::path> inputs = {});
   ~OutputFile();
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;

@@ -160,8 +160,6 @@ ModelData read_shards(const ModelData& named, int64_t count) {
     fail(path.string(), ": the shards hold ", model.tensors().size(), " of the model's ", tensors,
          " tensors");
   }
-  for (const char* key : {kShardNumberKey, kShardCountKey, kAllTensorsKey})
-    model.metadata.erase(key);
   return model;
 }
 
@@ -179,7 +177,13 @@ ModelData read_gguf(const std::filesystem::path& path) {
   ModelData model = read_one_file(path);
   const auto count = concerning(
       path.string(), [&] { return model.metadata.integer(kShardCountKey, 0, kMaxShards, 0); });
-  return count > 1 ? read_shards(model, count) : std::move(model);
+  if (count > 1) model = read_shards(model, count);
+  if (count == 1) model.shards = {model.tensors().size()};
+  if (count > 0) {
+    for (const char* key : {kShardNumberKey, kShardCountKey, kAllTensorsKey})
+      model.metadata.erase(key);
+  }
+  return model;
 }
 
 }  // namespace tileq

@@ -69,14 +69,14 @@ void store_floats(std::span<const float> row, Stored (*convert)(float), uint8_t*
 }  // namespace
 
 Encoder::Encoder(const Format& format, int64_t row_weights, const EncodeOptions& options)
-    : format_(format),
+    : settings_(format.is_grouped() ? Coding{} : format.coding, checked_effort(options.effort),
+                options.isa),
+      format_(format),
+      feedback_(options.feedback),
       importance_(normalized(
           options.feedback != nullptr ? options.feedback->importance() : options.importance,
           row_weights)),
-      largest_weight_(largest_weight(format)),
-      settings_(format.is_grouped() ? Coding{} : format.coding, checked_effort(options.effort),
-                options.isa),
-      feedback_(options.feedback) {
+      largest_weight_(largest_weight(format)) {
   if (row_weights <= 0 || !format.fits(row_weights)) {
     fail(format.name, " needs rows that are a multiple of ", format.block_weights, " long, not ",
          row_weights);

@@ -55,11 +55,11 @@ class Encoder {
   ErrorSums search_rows(Search search, int64_t at_once, std::span<const float> weights,
                         uint8_t* out) const;
 
+  search::Settings settings_;
   const Format& format_;
+  const Feedback* feedback_;
   std::vector<float> importance_;
   float largest_weight_;
-  search::Settings settings_;
-  const Feedback* feedback_;
 };
 
 }  // namespace tileq

@@ -26,6 +26,7 @@ class FeedbackSearch {
   void fit_group(std::span<const float> rows, int64_t first);
   FreeFit fit_halves() const;
 
+  Groups groups_;
   const Settings& settings_;
   const Coding& coding_;
   const Feedback& feedback_;
@@ -37,7 +38,6 @@ class FeedbackSearch {
   std::vector<Lanes> errors_;  // In the order of rounding.
   std::vector<Terms> terms_;
   GroupPulls pulls_{};
-  Groups groups_;
   ErrorSums sums_;
 };
 

@@ -49,7 +49,10 @@ TEST_CASE("a thousand shards are written and read with few descriptors, and merg
       {"quantize", "--split-max-tensors", "1", folder / "whole", folder / "m.gguf", "COPY"}, few);
   REQUIRE_MESSAGE(split.status == 0, split.log);
   CHECK(folder.listing().size() == 1149);
-  run_tileq({"quantize", folder / "m-00700-of-01148.gguf", folder / "merged", "COPY"}, few);
+  run_tileq({"quantize", folder / "m-00700-of-01148.gguf", folder / "one", "COPY",
+             "--split-max-size", "1G"},
+            few);
+  output_of({"quantize", folder / "one-00001-of-00001.gguf", folder / "merged", "COPY"});
   CHECK((read_file(folder / "merged") == read_file(folder / "whole")));
 }
 
@@ -121,11 +124,16 @@ TEST_CASE("a shard that is missing, cut, renamed or of another set is named") {
   check_refused("a name like c-00001-of-00003.gguf", [&] { read_gguf(work / "c.gguf"); });
 }
 
-TEST_CASE("a refusal halfway leaves the earlier shards as they were") {
+TEST_CASE("a refusal at the last shard leaves the earlier set as it was") {
   const Workspace work;
   output_of({"quantize", "--split-max-tensors", "7", work.model, work.out, "Q4_0"});
   const auto listing = work.listing();
   const std::string first = read_file(shard_path(work.out, 0, 3));
+  edit_file(work.model, "tileq.checksums", "other.checksums");
+  const std::string bytes = read_file(work.model);
+  write_file(work.model, bytes.substr(0, bytes.size() - 4) + "\xFF\xFF\xFF\x7F");
+  check_contains(
+      run_tileq({"quantize", "--split-max-tensors", "7", work.model, work.out, "Q8_0"}).log, "NaN");
   // The last shard alone is large.
   const Outcome outcome = run_tileq({"quantize", "--split-max-tensors", "7", "--custom-q",
                                      "blk.1.ffn=f32", work.model, work.out, "Q2_K"},

@@ -35,8 +35,9 @@ TEST_CASE("a model of another architecture is quantized, and what is not underst
   CHECK(tensors[3]["type"] == "I32");
   CHECK(tensors[5]["type"] == "IQ2_KS");
   check_contains(run_tileq({"quantize", "--allow-requantize", work.model, work.out, "IQ4_K"}).log,
-                 "blk.0.ffn_up_exps.weight is MXFP4, which tileq cannot decode. A rule such as "
-                 "--custom-q 'ffn_up_exps=copy'");
+                 "blk.0.ffn_up_exps.weight is MXFP4, which tileq cannot decode, so it cannot "
+                 "follow TYPE. The rule "
+                 "--custom-q '\\bffn_up_exps\\b=copy'");
   check_contains(run_tileq({"dump", work.model, "blk.0.routes.weight", work.out}).log, "is I32");
   CHECK_FALSE(fs::exists(work.out));
 
@@ -49,9 +50,9 @@ TEST_CASE("a model of another architecture is quantized, and what is not underst
     const Tensor& tensor = model.tensors()[i];
     CHECK(result.tensors()[i].read(0, tensor.rows()) == tensor.read(0, tensor.rows()));
   }
-  const Outcome verified = run_tileq({"verify", work.out});
-  check_contains(verified.out, "6 match");
-  check_contains(verified.log, "3 tensors have types that tileq cannot decode");
+  const std::string verified = output_of({"verify", work.out});
+  check_contains(verified, "6 match");
+  check_contains(verified, "but for the values of 3");
 }
 
 TEST_CASE("a model with a type that cannot be decoded is not run") {
@@ -68,6 +69,26 @@ TEST_CASE("a model with a type that cannot be decoded is not run") {
   const Outcome outcome = run_tileq({"generate", "-m", work.model, "-p", "a"});
   CHECK(outcome.status == 1);
   check_contains(outcome.log, "blk.1.ffn_up.weight is IQ2_XXS");
+}
+
+TEST_CASE("Phi-3's gate and up matrices keep their type if a rule copies them") {
+  const Workspace work;
+  ModelData model;
+  model.metadata.set("general.architecture", Value::text("phi3"));
+  for (const char* name : {"blk.0.ffn_gate.weight", "blk.0.ffn_up.weight"}) {
+    model.add(foreign_tensor(name, 16, {256, 2}, 132));
+  }
+  write_gguf(model, work.model);
+  output_of({"quantize", "--custom-q", "ffn_=copy", work.model, work.out, "Q8_0"});
+  CHECK(read_gguf(work.out).tensor("blk.0.ffn_up.weight").bytes() == 264);
+}
+
+TEST_CASE("a file of keys alone is copied, but meets no target") {
+  const Workspace work;
+  write_gguf({}, work.model);
+  output_of({"quantize", work.model, work.out, "Q4_0"});
+  check_contains(run_tileq({"quantize", "--target-size", "1MB", work.model, work.out, "Q4_0"}).log,
+                 "no tensors");
 }
 
 TEST_CASE("no foreign type is one of ours") {

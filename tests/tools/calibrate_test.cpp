@@ -301,7 +301,9 @@ TEST_CASE("sensitivity tells a tensor that matters from one that cannot, and fol
   trials.at("output.weight").importance.assign(256, 0);
   const auto backend = cpu::make_backend({.precision = Precision::kExact});
   measure_costs(model, {random_text(2, 9), *backend}, nullptr, {}, trials, {});
-  for (const auto& [name, trial] : trials) {
+  for (const auto& entry : trials) {
+    const std::string& name = entry.first;
+    const Trial& trial = entry.second;
     CAPTURE(name);
     CHECK(trial.offers[2].cost == 0);
     if (name == "blk.0.ffn_up.weight") {

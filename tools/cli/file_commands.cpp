@@ -104,12 +104,11 @@ void verify(const FileArguments& arguments) {
   }
   const auto foreign = std::ranges::count_if(
       model.tensors(), [](const Tensor& tensor) { return tensor.format->is_foreign; });
-  if (foreign > 0) {
-    log("warning: {} tensors have types that tileq cannot decode, so their values are unchecked",
-        foreign);
-  }
-  print(fmt::format("OK: {} tensors are whole and finite; {} match their checksums, {} have none\n",
-                    model.tensors().size(), result.matched, result.unchecked));
+  print(fmt::format(
+      "OK: {} tensors are whole and finite{}; {} match their checksums, {} have none\n",
+      model.tensors().size(),
+      foreign == 0 ? "" : concat(", but for the values of ", foreign, " that tileq cannot decode"),
+      result.matched, result.unchecked));
 }
 
 void dump(const FileArguments& arguments) {

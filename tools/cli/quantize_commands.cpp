@@ -18,6 +18,14 @@ namespace fs = std::filesystem;
 
 // Halves that were imported with different types or column orders can agree once they are
 // converted.
+bool agree_once_decoded(const Recipe& recipe, const ModelData& source, const Tensor& gate,
+                        const Tensor& up) {
+  const TypeChoice choice = choose_type(recipe, source, up);
+  const bool is_copied = choice.rule != nullptr && choice.rule->format() == nullptr;
+  return (gate.format->is_coded() || up.format->is_coded()) && !is_copied &&
+         !choice.format->is_grouped() && choose_type(recipe, source, gate).format == choice.format;
+}
+
 ModelData with_gates_fused(ModelData source, const Recipe& recipe) {
   if (source.metadata.text("general.architecture", "") != "phi3") return source;
   ModelData decoded;
@@ -27,15 +35,9 @@ ModelData with_gates_fused(ModelData source, const Recipe& recipe) {
     const std::string layer = tensor.name.substr(0, tensor.name.find(".ffn_"));
     const Tensor* gate = source.find(layer + ".ffn_gate.weight");
     const Tensor* up = source.find(layer + ".ffn_up.weight");
-    const auto type_of = [&](const Tensor* half) {
-      return choose_type(recipe, source, *half).format;
-    };
-    const bool will_agree = gate != nullptr && up != nullptr &&
-                            (&tensor == gate || &tensor == up) && type_of(gate) == type_of(up) &&
-                            !type_of(up)->is_grouped();
-    decoded.add(will_agree && (gate->format->is_coded() || up->format->is_coded())
-                    ? as_floats(tensor)
-                    : tensor);
+    const bool is_half = gate != nullptr && up != nullptr && (&tensor == gate || &tensor == up);
+    decoded.add(is_half && agree_once_decoded(recipe, source, *gate, *up) ? as_floats(tensor)
+                                                                          : tensor);
   }
   return recipe.preset.format == nullptr ? std::move(source) : fuse_gates(decoded);
 }

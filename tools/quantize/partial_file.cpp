@@ -62,11 +62,13 @@ std::optional<EarlierWork::Found> EarlierWork::find(uint64_t key, const Tensor& 
 
 PartialFile::PartialFile(const ModelData& model, const fs::path& output, const Shards& shards)
     : output_(output), paths_(shard_paths(output, shards)), writer_(model, shards) {
+  const Inputs inputs(model.files);
   for (size_t shard = 0; shard < paths_.size(); ++shard) {
     const GgufWriter::File& file = writer_.files()[shard];
     const Trailer trailer{file.count};
     const int64_t end = record_at(file, file.first + file.count);
-    files_.emplace_back(paths_[shard], end + int64_t{sizeof(trailer)}, model.files)
+    inputs.refuse(paths_[shard]);
+    files_.emplace_back(paths_[shard], end + int64_t{sizeof(trailer)})
         .write(end, &trailer, sizeof(trailer));
     rest(shard);
   }

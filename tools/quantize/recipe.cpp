@@ -87,8 +87,8 @@ TypeChoice choose_type(const Recipe& recipe, const ModelData& model, const Tenso
     choice.format = &format_named(choice.format->fallback);
   if (tensor.format->is_foreign && choice.format != tensor.format) {
     fail("tensor ", tensor.name, " is ", tensor.format->name,
-         ", which tileq cannot decode. A rule such as --custom-q '", tensor_role(tensor.name),
-         "=copy' leaves it as it is");
+         ", which tileq cannot decode, so it cannot follow ", choice.reason,
+         ". The rule --custom-q '\\b", tensor_role(tensor.name), "\\b=copy' leaves it as it is");
   }
   if (choice.format->is_coded() && choice.format != tensor.format)
     check_requantizing(recipe, tensor);

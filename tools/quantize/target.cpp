@@ -69,6 +69,7 @@ Chunks written_by(const ModelData& source, const Backend& backend) {
 TargetSearch::TargetSearch(const Quantization& plan, const Format& base, const Target& target)
     : options_(plan.options()) {
   const ModelData& model = plan.result();
+  if (model.tensors().empty()) fail("the model has no tensors to fit to a target");
   const int64_t alignment = gguf_alignment(model.metadata);
   const auto weights = static_cast<double>(model.weights());
   const bool by_size = target.file_bytes > 0;
