@@ -19,7 +19,7 @@ add_library(tileq_tools STATIC
   calibrate/cholesky.cpp calibrate/covariance.cpp calibrate/imatrix.cpp calibrate/imatrix_file.cpp
   calibrate/walk.cpp
   quantize/budget.cpp quantize/cook.cpp quantize/mix.cpp quantize/overrides.cpp
-  quantize/partial_file.cpp quantize/quantize.cpp quantize/recipe.cpp quantize/rules.cpp
+  quantize/partial_file.cpp quantize/prior.cpp quantize/quantize.cpp quantize/recipe.cpp quantize/rules.cpp
   quantize/sensitivity.cpp quantize/splitting.cpp quantize/target.cpp
   evaluate/baseline.cpp evaluate/divergence_report.cpp
   evaluate/cpu_bench.cpp evaluate/cublas_baseline.cpp evaluate/device_bench.cpp

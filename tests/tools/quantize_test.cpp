@@ -5,6 +5,7 @@
 #include "tests/support.h"
 #include "tools/models/random_model.h"
 #include "tools/quantize/budget.h"
+#include "tools/quantize/prior.h"
 #include "tools/quantize/quantize.h"
 
 namespace tileq::test {
@@ -197,6 +198,25 @@ TEST_CASE("each expert is fitted by its own importance, wherever a piece of rows
     Encoder(format, 256, {.importance = std::span(guidance.importance).subspan(row / 5 * 256, 256)})
         .encode(experts.decode(row, 1), expected.data());
     CHECK(std::equal(expected.begin(), expected.end(), &bytes[(row - 3) * expected.size()]));
+  }
+}
+
+TEST_CASE("the output matrix is fitted closely where the last norm's gain is large") {
+  for (const std::string name : {"output.weight", "token_embd.weight"}) {
+    std::vector<float> gains(256, 1);
+    gains[37] = -17;
+    gains[38] = 0;
+    ModelData model;
+    model.add(gaussian_tensor(name, 256, 200, 1));
+    model.add(tensor_in_memory("output_norm.weight", {256}, gains));
+    Quantization quantization(model, {preset_named("IQ4_K")}, {});
+    guess_output_importance(model, quantization);
+    const auto before = model.tensor(name).decode(0, 200);
+    const auto after = quantization.result().tensor(name).decode(0, 200);
+    std::vector<double> errors(256);
+    for (size_t i = 0; i < before.size(); ++i) errors[i % 256] += std::pow(after[i] - before[i], 2);
+    CHECK(errors[37] < errors[38] / 4);
+    CHECK(quantization.conversions()[0].guidance.importance[38] == 1);
   }
 }
 

@@ -8,6 +8,7 @@
 #include "tools/quantize/cook.h"
 #include "tools/quantize/overrides.h"
 #include "tools/quantize/partial_file.h"
+#include "tools/quantize/prior.h"
 #include "tools/quantize/splitting.h"
 #include "tools/quantize/target.h"
 
@@ -121,6 +122,7 @@ class QuantizeJob {
         quantization_->metadata().erase(concat("quantize.imatrix.", key));
     }
     if (imatrix_) apply_imatrix(*imatrix_, arguments_, *quantization_);
+    if (!calibration_) guess_output_importance(source_, *quantization_);
     for (const Override& each : overrides_) each.apply(quantization_->metadata());
   }
 
