@@ -74,7 +74,7 @@ TEST_CASE(
 
 TEST_CASE("a dry run gives reasons and the exact size, and writes nothing") {
   const Workspace work;
-  write_file(work / "rules", "\xEF\xBB\xBF# Keys\r\nattn_k=iq5_ks\r\nabsent=q8_0");
+  write_file(work / "rules", "\xEF\xBB\xBF# Keys\r\nattn_k=iq5_ks # Old Mac\rabsent=q8_0");
   std::vector<std::string> arguments = {"quantize",
                                         "--custom-q",
                                         "blk\\.1\\.attn_k=q2_K",

@@ -51,7 +51,11 @@ bool has_dead_group(std::span<const float> importance, size_t size) {
 Recipe parse_recipe(const QuantizeArguments& arguments) {
   std::vector<std::string> rule_texts = arguments.rules;
   rule_texts.insert(rule_texts.end(), arguments.tensor_types.begin(), arguments.tensor_types.end());
-  for (const std::string& path : arguments.rule_files) rule_texts.push_back(read_text(path));
+  for (const std::string& path : arguments.rule_files) {
+    rule_texts.push_back(read_text(path));
+    if (as_usage([&] { return parse_rules(rule_texts.back()); }).empty())
+      log("warning: {} holds no rules", path);
+  }
   bool has_types = arguments.target_bits > 0 || arguments.target_bytes > 0 || !rule_texts.empty();
   const auto type = [&](const std::string& name) {
     has_types |= !name.empty();

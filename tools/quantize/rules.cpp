@@ -67,7 +67,7 @@ std::vector<Rule> parse_rules(std::string_view text) {
   bool in_comment = false;
   bool in_braces = false;
   for (const char c : concat(text, '\n')) {
-    in_comment = (in_comment || c == '#') && c != '\n';
+    in_comment = (in_comment || c == '#') && c != '\n' && c != '\r';
     in_braces = (in_braces || c == '{') && c != '}';
     if (!in_comment && std::isspace(static_cast<uint8_t>(c)) == 0 && (c != ',' || in_braces)) {
       rule += c;
