@@ -152,7 +152,7 @@ TEST_CASE("a stopped quantize says how to go on") {
                                               "1",        work.model, work.out,   "Q2_K"};
   // The first line of progress comes after the first tensor, and meets a closed pipe.
   const std::string stop =
-      R"(TILEQ_ISA=scalar bash -c '"$0" "$@" 2> >(sed /^writing/q >/dev/null)')";
+      R"(TILEQ_ISA=scalar bash -c '"$0" "$@" 2> >(sed /^reused/q >/dev/null)')";
   CHECK(run_tileq(arguments, stop).status != 0);
   REQUIRE(fs::exists(work.out + ".tileq-partial"));
   CHECK_FALSE(fs::exists(work.out));
