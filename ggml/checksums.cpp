@@ -61,8 +61,8 @@ void store_checksums(const ModelData& model, std::span<const uint64_t> hashes, M
   for (size_t i = 0; i < hashes.size(); ++i) {
     entries.push_back(checksum_entry(model.tensors()[i], hashes[i]));
   }
-  metadata.erase(
-      kChecksumsKey);  // Moved to the end, so that a file does not depend on its history.
+  // Moved to the end, so that a file does not depend on its history.
+  metadata.erase(kChecksumsKey);
   metadata.set(kChecksumsKey, Value::array(entries));
 }
 

@@ -51,11 +51,8 @@ bool has_dead_group(std::span<const float> importance, size_t size) {
 Recipe parse_recipe(const QuantizeArguments& arguments) {
   std::vector<std::string> rule_texts = arguments.rules;
   rule_texts.insert(rule_texts.end(), arguments.tensor_types.begin(), arguments.tensor_types.end());
-  for (const std::string& path : arguments.rule_files) {
-    rule_texts.push_back(read_text(path));
-    if (as_usage([&] { return parse_rules(rule_texts.back()); }).empty())
-      log("warning: {} holds no rules", path);
-  }
+  const size_t first_file = rule_texts.size();
+  for (const std::string& path : arguments.rule_files) rule_texts.push_back(read_text(path));
   bool has_types = arguments.target_bits > 0 || arguments.target_bytes > 0 || !rule_texts.empty();
   const auto type = [&](const std::string& name) {
     has_types |= !name.empty();
@@ -70,8 +67,12 @@ Recipe parse_recipe(const QuantizeArguments& arguments) {
                   .leave_output = arguments.leave_output,
                   .guided = !arguments.imatrix.empty() || !arguments.file.empty()};
     std::ranges::transform(arguments.role_types, recipe.role_types.begin(), type);
-    for (const std::string& text : rule_texts)
-      std::ranges::move(parse_rules(text), std::back_inserter(recipe.rules));
+    for (size_t i = 0; i < rule_texts.size(); ++i) {
+      std::vector<Rule> rules = parse_rules(rule_texts[i]);
+      if (rules.empty() && i >= first_file)
+        log("warning: {} holds no rules", arguments.rule_files[i - first_file]);
+      std::ranges::move(rules, std::back_inserter(recipe.rules));
+    }
     if (recipe.preset.format == nullptr && has_types)
       fail("COPY changes no types, so it takes no type options");
     return recipe;
