@@ -1,10 +1,13 @@
 cmake_minimum_required(VERSION 3.21)
-project(tileq VERSION 0.1.0 LANGUAGES CXX)
+project(tileq VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Quantized LLM weights: formats, matmul kernels and GGUF files")
 
 option(TILEQ_BUILD_TOOLS "Build the tileq command" ${PROJECT_IS_TOP_LEVEL})
 option(TILEQ_BUILD_TESTS "Build the tests; without the tools, only those of the kernels" ${TILEQ_BUILD_TOOLS})
+option(TILEQ_INSTALL "Install the libraries and the header, and offer packages" ${PROJECT_IS_TOP_LEVEL})
 option(TILEQ_CUDA "Build the CUDA backend, if the toolkit is there" ON)
 option(TILEQ_FAIL_ON_SPILLS "Refuse a CUDA kernel that needs local memory" OFF)
+option(TILEQ_FUZZ "Build tileq_fuzz, which needs Clang" OFF)
 option(TILEQ_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -13,20 +16,24 @@ endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
+# The same objects serve the command and both forms of the library, which shows only its C API.
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 # No -m flags: see base/simd/target.h. Multiply-adds are fused only where the code says so, which
 # keeps quantized bytes the same on every CPU.
 set(flags -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno -fno-trapping-math
-          $<$<BOOL:${TILEQ_WERROR}>:-Werror>)
+          $<$<CXX_COMPILER_ID:GNU>:-fno-gnu-unique> $<$<BOOL:${TILEQ_WERROR}>:-Werror>)
+# Without a build type, as a parent project may have, the kernels would not be optimized at all.
+list(APPEND flags $<$<CONFIG:>:-O3>)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
 
-# Not for Clang, whose builds are also what clang-tidy reads, and so what finds a missing include.
 function(precompile_common_headers target)
-  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-    target_precompile_headers(${target} PRIVATE <algorithm> <chrono> <filesystem> <functional> <map>
-      <memory> <random> <sstream> <vector> ${ARGN})
-  endif()
+  target_precompile_headers(${target} PRIVATE <algorithm> <chrono> <filesystem> <functional> <map>
+    <memory> <random> <sstream> <vector> ${ARGN})
 endfunction()
 
 include(backends/cuda/find_toolkit.cmake)

@@ -6,18 +6,24 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "base/fence.h"
 
 namespace tileq {
 
 Buffer::Buffer(int64_t bytes) {
   if (bytes == 0) return;
   const auto size = static_cast<size_t>(bytes);
-  void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* address = mmap(nullptr, size + fence_bytes(), PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (address == MAP_FAILED) fail("cannot allocate ", bytes, " bytes: ", std::strerror(errno));
   madvise(address, size, MADV_HUGEPAGE);
+  raise_fence(address, size);
   memory_ = {address, Unmap{size}};
 }
 
-void Buffer::Unmap::operator()(void* address) const { munmap(address, bytes); }
+void Buffer::Unmap::operator()(void* address) const {
+  lower_fence(address, bytes);
+  munmap(address, bytes + fence_bytes());
+}
 
 }  // namespace tileq

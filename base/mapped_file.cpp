@@ -10,6 +10,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/fence.h"
 
 namespace tileq {
 
@@ -30,10 +31,11 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
 
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (descriptor < 0) refuse(std::strerror(errno));
-  void* address = mmap(nullptr, size, PROT_READ, MAP_SHARED, descriptor, 0);
+  void* address = mmap(nullptr, size + fence_bytes(), PROT_READ, MAP_SHARED, descriptor, 0);
   const int cause = errno;
   close(descriptor);
   if (address == MAP_FAILED) refuse(std::strerror(cause));
+  raise_fence(address, size);
   memory_ = {address, Buffer::Unmap{size}};
 }
 

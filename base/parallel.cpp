@@ -6,9 +6,18 @@
 #include <exception>
 #include <mutex>
 
+#include "base/error.h"
+
 namespace tileq {
 
 int default_threads() { return omp_get_max_threads(); }
+
+void check_threads(int threads) {
+  constexpr int kMaxThreads = 1024;
+  if (threads < 1 || threads > kMaxThreads) {
+    fail("the number of threads must be from 1 to ", kMaxThreads, ", not ", threads);
+  }
+}
 
 void parallel_for(int threads, int64_t count, const std::function<void(int64_t)>& body) {
   std::atomic<int64_t> failed_at = count;

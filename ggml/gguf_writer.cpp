@@ -28,10 +28,21 @@ Metadata shard_keys(const ModelData& model, std::span<const uint64_t> hashes, si
   return keys;
 }
 
+void check_count(std::string_view what, size_t count, int64_t limit) {
+  if (std::cmp_greater(count, limit))
+    fail("there would be ", count, ' ', what, ", above the limit of ", limit);
+}
+
+void append_name(std::string& bytes, const std::string& name) {
+  if (name.empty()) fail("a key has an empty name");
+  check_count("bytes in a name", name.size(), kMaxNameBytes);
+  append_text(bytes, name);
+}
+
 std::string key_bytes(const Metadata& keys) {
   std::string bytes;
   for (const auto& [key, value] : keys.entries()) {
-    append_text(bytes, key);
+    append_name(bytes, key);
     value.append_to(bytes);
   }
   return bytes;
@@ -44,7 +55,7 @@ void add_column_order(const Tensor& tensor, Metadata& keys) {
 
 std::string entry_bytes(const Tensor& tensor, int64_t offset) {
   std::string bytes;
-  append_text(bytes, tensor.name);
+  append_name(bytes, tensor.name);
   append_number(bytes, static_cast<uint32_t>(tensor.shape.size()));
   for (const int64_t size : tensor.shape) append_number(bytes, size);
   append_number(bytes, tensor.format->gguf_id);
@@ -88,9 +99,8 @@ GgufWriter::GgufWriter(const ModelData& model, const Shards& shards)
       is_split_(!shards.empty()),
       hashes_(model.tensors().size()),
       files_(is_split_ ? shards.size() : 1) {
-  if (std::ssize(shards) > kMaxShards) {
-    fail("there would be ", shards.size(), " shards, above the limit of ", kMaxShards);
-  }
+  check_count("shards", shards.size(), kMaxShards);
+  check_count("tensors", hashes_.size(), kMaxTensors);
   for (size_t shard = 0; shard < files_.size(); ++shard) {
     File& file = files_[shard] = {places_.size(), is_split_ ? shards[shard] : hashes_.size()};
     file.bytes = std::ssize(header(shard));
@@ -122,6 +132,7 @@ std::string GgufWriter::header(size_t shard) const {
   const Metadata keys =
       shard_keys(model_, hashes_, shard, is_split_ ? std::optional(files_.size()) : std::nullopt);
 
+  check_count("keys", keys.entries().size() + orders.entries().size(), kMaxKeys);
   std::string bytes = "GGUF";
   append_number<uint32_t>(bytes, 3);
   append_number<uint64_t>(bytes, file.count);

@@ -1,10 +1,12 @@
 #include "ggml/graph.h"
 
-#include "base/error.h"
+#include "base/arithmetic.h"
 #include "ggml/kernel_form.h"
 
 namespace tileq {
 namespace {
+
+constexpr int64_t kMaxWidth = INT32_MAX;
 
 void check_vector(const Tensor* tensor, int64_t length) {
   if (tensor != nullptr && (tensor->rows() != 1 || tensor->columns() != length)) {
@@ -13,9 +15,45 @@ void check_vector(const Tensor* tensor, int64_t length) {
   }
 }
 
+// Const if `op` is.
+template <class AnyOp>
+auto* weights_field(AnyOp& op) {
+  if (auto* matmul = std::get_if<op::Matmul>(&op)) return &matmul->matrix;
+  if (auto* experts = std::get_if<op::Experts>(&op)) return &experts->stack;
+  auto* embed = std::get_if<op::Embed>(&op);
+  return embed == nullptr ? nullptr : &embed->table;
+}
+
 }  // namespace
 
+const Tensor* weights_of(const Op& op) {
+  const auto* field = weights_field(op);
+  return field == nullptr ? nullptr : *field;
+}
+
+void op::Watch::show(int64_t tokens, std::span<const float> rows,
+                     std::span<const float> routes) const {
+  const int64_t used = routes.empty() ? 1 : std::ssize(routes) / tokens / 2;
+  const int64_t sharing = tokens * used * columns / std::ssize(rows);
+  for (int64_t i = 0; i < tokens * used; ++i) {
+    see(routes.empty() ? 0 : static_cast<int64_t>(routes[i + i / used * used]),
+        rows.subspan(i / sharing * columns, columns));
+  }
+}
+
+const Node& Graph::node(NodeId id) const {
+  if (id < 0 || id >= std::ssize(nodes_)) fail("the graph has no node ", id);
+  return nodes_[id];
+}
+
+int64_t Graph::experts_used(NodeId route) const {
+  const auto* found = std::get_if<op::Route>(&node(route).op);
+  if (found == nullptr) fail("node ", route, " is not a route");
+  return found->used;
+}
+
 NodeId Graph::append(Op op, std::vector<NodeId> inputs, int64_t width) {
+  if (width > kMaxWidth) fail("a row of ", width, " is above the limit of ", kMaxWidth);
   if (width <= 0 && !std::holds_alternative<op::Watch>(op))
     fail("a node must have a positive width, not ", width);
   const bool after_selection = !inputs.empty() && node(inputs[0]).outputs_only;
@@ -40,6 +78,7 @@ int64_t Graph::common_width(std::string_view name, NodeId a, NodeId b) const {
 NodeId Graph::input(int64_t width) { return append(op::Input{}, {}, width); }
 
 NodeId Graph::embed(const op::Embed& embed) {
+  check_matrix(*embed.table);
   if (embed.table->format->is_grouped()) {
     fail("tensor ", embed.table->name, ": embeddings cannot be ", embed.table->format->name,
          "; use a checkpoint that leaves them unquantized");
@@ -60,14 +99,57 @@ NodeId Graph::matmul(const op::Matmul& matmul, NodeId x) {
     fail("matmul: tensor ", matrix.name, " has rows of ", matrix.columns(), ", but its input has ",
          width(x));
   }
+  check_matrix(matrix);
   check_vector(matmul.bias, matrix.rows());
-  KernelForm form = kernel_form(matrix);
-  op::Matmul own = matmul;
-  if (form.matrix) {
-    own.matrix = stand_ins_.emplace_back(std::make_shared<Tensor>(std::move(*form.matrix))).get();
+  const auto [usable, input] = in_kernel_form(matrix, x);
+  return append(op::Matmul{usable, matmul.bias, matmul.sensitive}, {input}, matrix.rows());
+}
+
+NodeId Graph::route(const op::Route& route, NodeId scores) {
+  if (width(scores) > kMaxExperts) {
+    fail("route: ", width(scores), " experts are above the limit of ", kMaxExperts);
   }
-  return append(own, {form.sources.empty() ? x : gather(std::move(form.sources), x)},
-                matrix.rows());
+  if (const int64_t most = std::min(width(scores), kMaxExpertsUsed);
+      route.used < 1 || route.used > most) {
+    fail("route: a token can use from 1 to ", most, " experts, not ", route.used);
+  }
+  return append(route, {scores}, 2 * route.used);
+}
+
+NodeId Graph::experts(const op::Experts& experts, NodeId x, NodeId route) {
+  const Tensor& stack = *experts.stack;
+  stack.check_decodable();
+  const int64_t used = experts_used(route);
+  if (const int64_t count = width(node(route).inputs[0]); stack.matrices() != count) {
+    fail("experts: tensor ", stack.name, " is ", shape_text(stack.shape), ", but the route has ",
+         count, " experts");
+  }
+  if (width(x) != stack.columns() && width(x) != used * stack.columns()) {
+    fail("experts: tensor ", stack.name, " has rows of ", stack.columns(), ", but its input has ",
+         width(x), " for ", used, " experts");
+  }
+  const auto [usable, input] = in_kernel_form(stack, x);
+  return append(op::Experts{usable}, {input, route}, checked_product(used, stack.matrix_rows()));
+}
+
+NodeId Graph::blend(NodeId x, NodeId route) {
+  const int64_t used = experts_used(route);
+  if (width(x) % used != 0) fail("blend: a row of ", width(x), " is not ", used, " equal parts");
+  return append(op::Blend{}, {x, route}, width(x) / used);
+}
+
+std::pair<const Tensor*, NodeId> Graph::in_kernel_form(const Tensor& matrix, NodeId x) {
+  KernelForm form = kernel_form(matrix);
+  const Tensor* usable =
+      form.matrix ? stand_ins_.emplace_back(std::make_shared<Tensor>(std::move(*form.matrix))).get()
+                  : &matrix;
+  if (form.sources.empty()) return {usable, x};
+  std::vector<int32_t> sources;
+  for (int64_t first = 0; first < width(x); first += matrix.columns()) {
+    for (const int32_t source : form.sources)
+      sources.push_back(source < 0 ? source : static_cast<int32_t>(first + source));
+  }
+  return {usable, gather(std::move(sources), x)};
 }
 
 // Matrices that agree on it share one, and so also the rounding of its result.
@@ -114,6 +196,10 @@ NodeId Graph::attention(const op::Attention& attention, NodeId queries, NodeId k
     fail("attention: queries of ", width(queries), " cannot share keys of ", key_width,
          " in heads of ", attention.head_size);
   }
+  if (attention.head_size > kMaxHeadSize) {
+    fail("attention: the head size is ", attention.head_size, ", above the limit of ",
+         kMaxHeadSize);
+  }
   if (attention.window < 0) fail("attention: the window is ", attention.window);
   return append(attention, {queries, keys, values}, width(queries));
 }
@@ -127,7 +213,13 @@ NodeId Graph::columns(const op::Columns& columns, NodeId x) {
 
 NodeId Graph::output_rows(NodeId x) { return append(op::OutputRows{}, {x}, width(x)); }
 
-void Graph::watch(op::Watch watch, NodeId x) { append(std::move(watch), {x}, 0); }
+void Graph::watch(op::Watch watch, NodeId x, std::optional<NodeId> route) {
+  if (watch.columns == 0) watch.columns = width(x);
+  if (width(x) != watch.columns && !(route && width(x) == experts_used(*route) * watch.columns)) {
+    fail("watch: rows of ", watch.columns, " are not what a node of ", width(x), " holds");
+  }
+  append(std::move(watch), route ? std::vector{x, *route} : std::vector{x}, 0);
+}
 
 std::pair<Graph, Graph> Graph::split_before(int64_t layer) const {
   return split_after(layer_inputs_.at(layer));
@@ -166,10 +258,7 @@ Graph Graph::between(NodeId input, NodeId last) const {
 
 void Graph::replace(const Tensor& old, const Tensor& replacement) {
   for (Node& each : nodes_) {
-    auto* matmul = std::get_if<op::Matmul>(&each.op);
-    if (matmul != nullptr && matmul->matrix == &old) matmul->matrix = &replacement;
-    auto* embed = std::get_if<op::Embed>(&each.op);
-    if (embed != nullptr && embed->table == &old) embed->table = &replacement;
+    if (weights_of(each.op) == &old) *weights_field(each.op) = &replacement;
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <variant>
 #include <vector>
@@ -13,6 +14,10 @@
 namespace tileq {
 
 using NodeId = int;
+
+inline constexpr int64_t kMaxHeadSize = 512;
+inline constexpr int64_t kMaxExperts = 4096;
+inline constexpr int64_t kMaxExpertsUsed = 256;
 
 namespace op {
 
@@ -40,6 +45,21 @@ struct Matmul {
   // Its errors reach the result undamped, so its weights are never rounded further for speed.
   bool sensitive = false;
 };
+
+// Picks the `used` largest of a token's scores, one for each expert. A tie goes to the first. Its
+// row is their indices, best first, and then their shares, which are the softmax of those scores.
+struct Route {
+  int64_t used;
+};
+
+// For each expert in the second input, a Route, the product with its matrix of the stack. The first
+// input is one row for all of them, or a row for each, side by side as the products are.
+struct Experts {
+  const Tensor* stack;
+};
+
+// The sum of the experts' rows, each times its share in the second input, a Route.
+struct Blend {};
 
 struct Add {};
 struct Gelu {};    // The tanh form.
@@ -78,16 +98,24 @@ struct Gather {
   std::vector<int32_t> sources;
 };
 
-// Shows its input's rows to the host, and yields nothing. `see` must not throw.
+// Shows the host the rows that a matrix multiplies, and yields nothing. With a Route as its second
+// input, they are those of a stack of experts. `see` must not throw.
 struct Watch {
-  std::function<void(std::span<const float> rows)> see;
+  std::function<void(int64_t expert, std::span<const float> row)> see;
+  int64_t columns = 0;  // Of those rows. Graph::watch makes 0 into its input's width.
+
+  // Calls `see` in the order of the tokens. `routes` is empty without a Route.
+  void show(int64_t tokens, std::span<const float> rows, std::span<const float> routes) const;
 };
 
 }  // namespace op
 
 using Op = std::variant<op::Input, op::Embed, op::Norm, op::Matmul, op::Add, op::Gelu, op::Swiglu,
                         op::Angles, op::Rope, op::Attention, op::Columns, op::OutputRows,
-                        op::Gather, op::Watch>;
+                        op::Gather, op::Watch, op::Route, op::Experts, op::Blend>;
+
+// The matrix, stack or table that an op reads. Null if there is none.
+const Tensor* weights_of(const Op& op);
 
 struct Node {
   Op op;
@@ -104,6 +132,9 @@ class Graph {
   NodeId embed(const op::Embed& embed);
   NodeId norm(const op::Norm& norm, NodeId x);
   NodeId matmul(const op::Matmul& matmul, NodeId x);
+  NodeId route(const op::Route& route, NodeId scores);
+  NodeId experts(const op::Experts& experts, NodeId x, NodeId route);
+  NodeId blend(NodeId x, NodeId route);
   NodeId add(NodeId a, NodeId b);
   NodeId gelu(NodeId x);
   NodeId swiglu(NodeId gate, NodeId up);
@@ -112,7 +143,7 @@ class Graph {
   NodeId attention(const op::Attention& attention, NodeId queries, NodeId keys, NodeId values);
   NodeId columns(const op::Columns& columns, NodeId x);
   NodeId output_rows(NodeId x);
-  void watch(op::Watch watch, NodeId x);
+  void watch(op::Watch watch, NodeId x, std::optional<NodeId> route = {});
 
   // Notes that a layer starts here, and takes nothing from earlier ones but `x`.
   void begin_layer(NodeId x) { layer_inputs_.push_back(x); }
@@ -131,14 +162,18 @@ class Graph {
   void replace(const Tensor& old, const Tensor& replacement);
 
   const std::vector<Node>& nodes() const { return nodes_; }
-  const Node& node(NodeId id) const { return nodes_.at(id); }
+  const Node& node(NodeId id) const;
   int64_t width(NodeId id) const { return node(id).width; }
+  // Refuses a node that is no Route.
+  int64_t experts_used(NodeId route) const;
 
  private:
   NodeId append(Op op, std::vector<NodeId> inputs, int64_t width);
   std::pair<Graph, Graph> split_after(NodeId last) const;
   Graph between(NodeId input, NodeId last) const;
   NodeId gather(std::vector<int32_t> sources, NodeId x);
+  // The matrix and the input, as kernels take them. `x` is one or more of the matrix's inputs.
+  std::pair<const Tensor*, NodeId> in_kernel_form(const Tensor& matrix, NodeId x);
   int64_t common_width(std::string_view name, NodeId a, NodeId b) const;
 
   std::vector<Node> nodes_;

@@ -37,10 +37,19 @@ KernelForm padded(const Tensor& matrix) {
       to.write(format, out + r * format.row_bytes(columns));
     }
   };
-  return {std::move(sources), Tensor{matrix.name, &format, {columns, matrix.rows()}, read_rows}};
+  std::vector<int64_t> shape = matrix.shape;
+  shape[0] = columns;
+  return {std::move(sources), Tensor{matrix.name, &format, std::move(shape), read_rows}};
 }
 
 }  // namespace
+
+void check_matrix(const Tensor& tensor) {
+  tensor.check_decodable();
+  if (tensor.matrices() != 1) {
+    fail("tensor ", tensor.name, " is ", shape_text(tensor.shape), ", but must be one matrix");
+  }
+}
 
 KernelForm kernel_form(const Tensor& matrix) {
   if (matrix.format->has_whole_units(matrix.columns())) return {matrix.column_order, {}};

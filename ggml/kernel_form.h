@@ -19,6 +19,13 @@ struct KernelForm {
   std::optional<Tensor> matrix;
 };
 
+// Refuses a stack, and a foreign format.
+void check_matrix(const Tensor& tensor);
+
 KernelForm kernel_form(const Tensor& matrix);
+
+inline void gather_row(std::span<const int32_t> sources, const float* x, float* out) {
+  for (size_t j = 0; j < sources.size(); ++j) out[j] = sources[j] < 0 ? 0 : x[sources[j]];
+}
 
 }  // namespace tileq

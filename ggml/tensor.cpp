@@ -30,6 +30,11 @@ int64_t Tensor::rows() const {
   return count;
 }
 
+const uint8_t* Tensor::in_place() const {
+  if (const auto* borrowed = read_rows.target<BorrowedRows>()) return borrowed->start;
+  return mapped() == nullptr ? nullptr : mapped()->row(0);
+}
+
 std::vector<uint8_t> Tensor::read(int64_t first, int64_t count) const {
   std::vector<uint8_t> result(count * row_bytes());
   read_rows(first, count, result.data());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <string>
@@ -21,15 +22,24 @@ struct MappedRows {
   int64_t stride;
 
   const uint8_t* row(int64_t index) const { return file->data() + start + index * stride; }
-  const uint8_t* populate(int64_t first, int64_t count) const {
+  void populate(int64_t first, int64_t count) const {
     file->populate(start + first * stride, count * stride);
-    return row(first);
   }
   void release(int64_t first, int64_t count) const {
     file->release(start + first * stride, count * stride);
   }
   void operator()(int64_t first, int64_t count, uint8_t* out) const {
     file->take(start + first * stride, count * stride, out);
+  }
+};
+
+// Rows in memory that someone else owns.
+struct BorrowedRows {
+  const uint8_t* start;
+  int64_t stride;
+
+  void operator()(int64_t first, int64_t count, uint8_t* out) const {
+    std::memcpy(out, start + first * stride, count * stride);
   }
 };
 
@@ -50,6 +60,7 @@ struct Tensor {
   int64_t rows() const;
   // How many matrices it is a stack of, such as experts.
   int64_t matrices() const { return shape.size() > 2 ? rows() / shape[1] : 1; }
+  int64_t matrix_rows() const { return shape.size() > 1 ? shape[1] : 1; }
   int64_t weights() const { return rows() * columns(); }
   int64_t row_bytes() const { return format->row_bytes(columns()); }
   int64_t bytes() const { return rows() * row_bytes(); }
@@ -59,6 +70,8 @@ struct Tensor {
 
   // Null unless the bytes lie in a file just as they are read.
   const MappedRows* mapped() const { return read_rows.target<MappedRows>(); }
+  // The bytes themselves, if they are mapped or borrowed, and otherwise null.
+  const uint8_t* in_place() const;
 
   std::vector<uint8_t> read(int64_t first, int64_t count) const;
   std::vector<uint8_t> read(int64_t first, int64_t count, int threads) const;

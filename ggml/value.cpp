@@ -6,8 +6,6 @@
 namespace tileq {
 namespace {
 
-constexpr int kMaxNesting = 8;
-
 struct TypeFacts {
   std::string_view name;
   uint64_t least_bytes;
@@ -35,10 +33,19 @@ ValueType read_type(ByteReader& reader) {
   return static_cast<ValueType>(id);
 }
 
+void check_limit(std::string_view what, uint64_t value, uint64_t limit) {
+  if (value > limit) fail(what, " is ", value, ", above the limit of ", limit);
+}
+
+void check_count(ValueType element, uint64_t count) {
+  check_limit("the length of an array", count,
+              is_packed(element) ? kMaxArrayNumbers : kMaxArrayTexts);
+}
+
 std::string_view take_value(ByteReader& reader, ValueType type, int depth) {
   const uint64_t start = reader.position();
   if (type == ValueType::kString) {
-    reader.text();
+    check_limit("the length of a string", reader.text().size(), kMaxTextBytes);
   } else if (type != ValueType::kArray) {
     reader.take(facts(type).least_bytes);
   } else {
@@ -49,7 +56,8 @@ std::string_view take_value(ByteReader& reader, ValueType type, int depth) {
       fail("the file is cut short or damaged: an array of ", count, " does not fit in the ",
            reader.remaining(), " bytes left");
     }
-    if (element == ValueType::kString || element == ValueType::kArray) {
+    check_count(element, count);
+    if (!is_packed(element)) {
       for (uint64_t i = 0; i < count; ++i) take_value(reader, element, depth + 1);
     } else {
       reader.take(count * facts(element).least_bytes);
@@ -66,6 +74,7 @@ std::string bytes_of(T value) {
 }
 
 std::string array_header(ValueType element, uint64_t count) {
+  check_count(element, count);
   return bytes_of(element) + bytes_of(count);
 }
 
@@ -96,6 +105,7 @@ Value Value::f32(double value) { return {ValueType::kF32, bytes_of(static_cast<f
 Value Value::flag(bool value) { return {ValueType::kBool, bytes_of(value)}; }
 
 Value Value::text(std::string_view value) {
+  check_limit("the length of a string", value.size(), kMaxTextBytes);
   Value result(ValueType::kString, {});
   append_text(result.bytes_, value);
   return result;
@@ -116,6 +126,25 @@ Value Value::array(const std::vector<float>& values) {
 Value Value::array(const std::vector<std::string>& values) {
   Value result(ValueType::kArray, array_header(ValueType::kString, values.size()));
   for (const std::string& value : values) append_text(result.bytes_, value);
+  return result;
+}
+
+Value Value::number(ValueType type, const void* bytes) {
+  return {type, {static_cast<const char*>(bytes), facts(type).least_bytes}};
+}
+
+Value Value::numbers(ValueType type, const void* bytes, int64_t count) {
+  Value result(ValueType::kArray, array_header(type, count));
+  result.bytes_.append(static_cast<const char*>(bytes), count * facts(type).least_bytes);
+  return result;
+}
+
+Value Value::array(ValueType type, const std::vector<Value>& values) {
+  Value result(ValueType::kArray, array_header(type, values.size()));
+  for (const Value& value : values) {
+    if (value.type_ != type) value.refuse(value_type_name(type));
+    result.bytes_ += value.bytes_;
+  }
   return result;
 }
 
@@ -211,6 +240,12 @@ std::vector<Value> Value::elements(int64_t limit) const {
   result.reserve(count);
   for (int64_t i = 0; i < count; ++i) result.push_back({element, take_value(reader, element, 1)});
   return result;
+}
+
+std::string_view Value::packed() const {
+  if (is_packed(type_)) return bytes_;
+  if (!is_packed(element_type())) refuse("an array of numbers");
+  return std::string_view(bytes_).substr(facts(type_).least_bytes);
 }
 
 }  // namespace tileq

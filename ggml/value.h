@@ -29,6 +29,15 @@ enum class ValueType : uint32_t {
 
 std::string_view value_type_name(ValueType type);
 bool is_integer(ValueType type);
+// A number or a bool.
+constexpr bool is_packed(ValueType type) {
+  return type != ValueType::kString && type != ValueType::kArray;
+}
+
+inline constexpr int kMaxNesting = 8;
+inline constexpr int64_t kMaxTextBytes = 64 << 20;
+inline constexpr int64_t kMaxArrayNumbers = 1 << 24;
+inline constexpr int64_t kMaxArrayTexts = 1 << 22;  // And arrays.
 
 // A metadata value, held as the bytes that GGUF stores. So it takes no more memory than its file
 // did, and one that we do not understand is written back as it came.
@@ -45,6 +54,12 @@ class Value {
   static Value array(const std::vector<int32_t>& values);
   static Value array(const std::vector<float>& values);
   static Value array(const std::vector<std::string>& values);
+
+  // From little-endian numbers or bools.
+  static Value number(ValueType type, const void* bytes);
+  static Value numbers(ValueType type, const void* bytes, int64_t count);
+  // Refuses one that is not of that type.
+  static Value array(ValueType type, const std::vector<Value>& values);
 
   // Reads a type and a value, checking all of it.
   static Value read(ByteReader& reader);
@@ -63,6 +78,8 @@ class Value {
   int64_t element_count() const;
   // At most the first `limit`.
   std::vector<Value> elements(int64_t limit) const;
+  // The bytes of a number or a bool, or of an array of them.
+  std::string_view packed() const;
 
  private:
   Value(ValueType type, std::string_view bytes) : type_(type), bytes_(bytes) {}

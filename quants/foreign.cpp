@@ -1,5 +1,7 @@
 #include "quants/foreign.h"
 
+#include <cctype>
+
 namespace tileq {
 namespace {
 
@@ -52,6 +54,13 @@ constexpr Format kForeign[] = {
 
 const Format* find_foreign_format(uint32_t gguf_id) {
   const auto* found = std::ranges::find(kForeign, gguf_id, &Format::gguf_id);
+  return found == std::end(kForeign) ? nullptr : found;
+}
+
+const Format* find_foreign_format(std::string_view name) {
+  const auto same = [](unsigned char given, char known) { return std::toupper(given) == known; };
+  const auto* found = std::ranges::find_if(
+      kForeign, [&](const Format& format) { return std::ranges::equal(name, format.name, same); });
   return found == std::end(kForeign) ? nullptr : found;
 }
 

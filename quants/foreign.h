@@ -8,6 +8,7 @@ namespace tileq {
 
 // Null if there is none.
 const Format* find_foreign_format(uint32_t gguf_id);
+const Format* find_foreign_format(std::string_view name);
 
 // Integers or doubles, which hold things other than weights.
 constexpr bool holds_plain_numbers(const Format& format) {

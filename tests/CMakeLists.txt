@@ -4,11 +4,12 @@ add_executable(tileq_tests
   main.cpp support.cpp
   base/half_test.cpp
   quants/encode_test.cpp quants/format_test.cpp
-  backends/fusion_test.cpp backends/matmul_test.cpp backends/ops_test.cpp backends/panel_test.cpp
-  backends/subject.cpp)
+  backends/experts_test.cpp backends/fusion_test.cpp backends/matmul_test.cpp backends/ops_test.cpp
+  backends/panel_test.cpp backends/subject.cpp backends/threads_test.cpp)
 target_link_libraries(tileq_tests PRIVATE doctest::doctest)
-target_compile_definitions(tileq_tests PRIVATE
-  DOCTEST_CONFIG_SUPER_FAST_ASSERTS TILEQ_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+target_compile_definitions(tileq_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+set_source_files_properties(support.cpp PROPERTIES
+  COMPILE_DEFINITIONS TILEQ_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 # Optimizing the tests themselves would cost more time than it saves.
 target_compile_options(tileq_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 precompile_common_headers(tileq_tests)
@@ -18,7 +19,7 @@ if(NOT TILEQ_BUILD_TOOLS)
   target_sources(tileq_tests PRIVATE
     ../tools/evaluate/matmul_bench.cpp ../tools/models/random_weights.cpp)
   target_link_libraries(tileq_tests PRIVATE tileq_backends)
-  foreach(suite base formats encode panel matmul ops)
+  foreach(suite base formats encode panel matmul ops threads)
     add_test(NAME ${suite} COMMAND tileq_tests --test-suite=${suite})
   endforeach()
   return()
@@ -35,15 +36,18 @@ target_sources(tileq_tests PRIVATE
   tools/phi3_test.cpp tools/sentence_piece_test.cpp tools/text_test.cpp tools/tokenizer_test.cpp
   cli/command.cpp cli/commands_test.cpp cli/cuda_test.cpp cli/refusals_test.cpp
   cli/shards_test.cpp cli/strangers_test.cpp
-  cli/cooking_test.cpp cli/import_commands_test.cpp tools/calibrate_test.cpp tools/import_test.cpp)
+  cli/cooking_test.cpp cli/import_commands_test.cpp tools/calibrate_test.cpp tools/import_test.cpp
+  tools/mixture_test.cpp cli/limits_test.cpp)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 target_link_libraries(tileq_tests PRIVATE tileq_tools PkgConfig::XXHASH)
 target_compile_definitions(tileq_tests PRIVATE
   TILEQ_HAS_EMULATOR TILEQ_COMMAND="$<TARGET_FILE:tileq_command>")
 add_dependencies(tileq_tests tileq_command)
 
+
 foreach(suite base formats gguf graph checkpoint tokenizer text quantize evaluate commands refusals
-              calibrate cooking shards strangers import cuda-plan emulator cuda-commands)
+              calibrate cooking shards strangers import cuda-plan emulator cuda-commands
+              threads mixture limits)
   add_test(NAME ${suite} COMMAND tileq_tests --test-suite=${suite})
 endforeach()
 

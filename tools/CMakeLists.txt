@@ -12,12 +12,13 @@ add_library(tileq_tools STATIC
   models/architecture.cpp models/model.cpp models/model_graph.cpp models/random_model.cpp
   models/random_weights.cpp
   checkpoint/bitsandbytes.cpp checkpoint/checkpoint.cpp checkpoint/config.cpp
-  checkpoint/fused_gates.cpp checkpoint/gptq.cpp checkpoint/module_parts.cpp
+  checkpoint/experts.cpp checkpoint/fused_gates.cpp checkpoint/gptq.cpp checkpoint/json_file.cpp
+  checkpoint/module_parts.cpp checkpoint/places.cpp
   checkpoint/piece_model.cpp checkpoint/piece_vocabulary.cpp checkpoint/quantization_config.cpp
   checkpoint/quantized.cpp checkpoint/safetensors.cpp checkpoint/token_list.cpp
   checkpoint/vocabulary.cpp
-  calibrate/cholesky.cpp calibrate/covariance.cpp calibrate/imatrix.cpp calibrate/imatrix_file.cpp
-  calibrate/walk.cpp
+  calibrate/cholesky.cpp calibrate/covariance.cpp calibrate/coverage.cpp calibrate/imatrix.cpp
+  calibrate/imatrix_file.cpp calibrate/walk.cpp
   quantize/budget.cpp quantize/cook.cpp quantize/mix.cpp quantize/overrides.cpp
   quantize/partial_file.cpp quantize/prior.cpp quantize/quantize.cpp quantize/recipe.cpp quantize/rules.cpp
   quantize/sensitivity.cpp quantize/splitting.cpp quantize/target.cpp
@@ -42,6 +43,9 @@ add_executable(tileq_command
 target_link_libraries(tileq_command PRIVATE tileq_tools CLI11::CLI11)
 target_compile_definitions(tileq_command PRIVATE TILEQ_VERSION="${PROJECT_VERSION}")
 set_target_properties(tileq_command PROPERTIES OUTPUT_NAME tileq)
+if(TILEQ_INSTALL)
+  install(TARGETS tileq_command)
+endif()
 # It has no hot loops of its own.
 target_compile_options(tileq_command PRIVATE $<$<CONFIG:Release>:-O1>)
 

@@ -11,14 +11,13 @@ constexpr float kMaxCrest = 40;
 
 }  // namespace
 
-ActivationBuffer::ActivationBuffer(int64_t spans)
-    : spans_(checked_product(spans, sizeof(ActivationSpan))),
-      remainders_(spans_.size()),
-      has_remainder_(spans) {}
+int64_t ActivationBuffer::bytes(int64_t spans) {
+  return round_up(checked_product(spans, 2 * sizeof(ActivationSpan) + 1), 64);
+}
 
 void ActivationBuffer::fill(const Kernels& kernels, const ActivationSpec& spec, const float* x,
-                            int count, int64_t index) {
-  ActivationSpan& span = spans_.data<ActivationSpan>()[index];
+                            int count, int64_t index) const {
+  ActivationSpan& span = spans_[index];
   // The hardware follows neither rows of a few pages, nor writes that leap from span to span.
   for (int j = 0; j < kSpanWeights; j += 16) __builtin_prefetch(x + 1024 + j);
   for (size_t i = 0; i < sizeof(span); i += 64)
@@ -26,7 +25,7 @@ void ActivationBuffer::fill(const Kernels& kernels, const ActivationSpec& spec, 
   kernels.quantize(spec, x, count, span);
   const bool lopsided = kernels.floats.crest(x, count) > kMaxCrest;
 
-  has_remainder_.data()[index] = lopsided ? 1 : 0;
+  has_remainder_[index] = lopsided ? 1 : 0;
   if (!lopsided) return;
   std::array<float, kSpanWeights> remainder;
   for (int first = 0; first < count; first += kUnitWeights) {
@@ -35,7 +34,7 @@ void ActivationBuffer::fill(const Kernels& kernels, const ActivationSpec& spec, 
       remainder[j] = x[j] - scale * static_cast<float>(span.values[j]);
     }
   }
-  kernels.quantize(spec, remainder.data(), count, remainders_.data<ActivationSpan>()[index]);
+  kernels.quantize(spec, remainder.data(), count, remainders_[index]);
 }
 
 }  // namespace tileq::cpu

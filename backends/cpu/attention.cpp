@@ -10,7 +10,6 @@
 namespace tileq::cpu {
 namespace {
 
-constexpr int64_t kMaxHeadSize = 512;
 constexpr int64_t kPieceQueries = 48;
 
 struct Scratch {
@@ -31,9 +30,6 @@ class AttentionStep {
         sharing_(width_ / size_ / key_heads_),
         tiles_(ceil_div(builder.limits.context, kScoreTile)),
         kernels_(builder.kernels.floats) {
-    if (size_ > kMaxHeadSize) {
-      fail("attention: the head size is ", size_, ", above the limit of ", kMaxHeadSize);
-    }
     cache_ = std::make_shared<Buffer>(
         checked_product(key_heads_ * tiles_, tile_halves() * int64_t{sizeof(Half)}));
     builder.memory.cache += cache_->size();

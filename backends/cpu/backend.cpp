@@ -7,8 +7,6 @@
 namespace tileq::cpu {
 namespace {
 
-constexpr int kMaxThreads = 1024;
-
 class CpuProgram final : public Program {
  public:
   CpuProgram(const Graph& graph, const Limits& limits, const Options& options)
@@ -24,18 +22,18 @@ class CpuProgram final : public Program {
           fused.matmuls.contains(id) ? make(fused.matmuls.at(id)) : std::visit(make, node.op);
       stages_.push_back({std::move(step), node.inputs, node.width, node.outputs_only});
     }
-    activations_ = ActivationBuffer(builder.activation_spans);
+    common_ = Buffer(builder.common_bytes);
     room_bytes_ = builder.room_bytes;
     rooms_ = Buffer(checked_product(options.threads, room_bytes_));
     memory_ = builder.memory;
-    memory_.buffers = arena_.size() + scratch_.size() + rooms_.size() + activations_.bytes();
+    memory_.buffers = arena_.size() + scratch_.size() + rooms_.size() + common_.size();
   }
 
   std::span<const float> run(const Batch& batch) override {
     check_(batch);
     team_.run([&](Team::Worker& worker) {
       Thread thread{worker, scratch_.data() + worker.index() * kScratchBytes,
-                    rooms_.data() + worker.index() * room_bytes_, activations_};
+                    rooms_.data() + worker.index() * room_bytes_, common_.data()};
       for (size_t id = 0; id < stages_.size(); ++id) {
         const Stage& stage = stages_[id];
         Pass pass{thread, batch, stage.rows(batch), {}, place(id)};
@@ -74,7 +72,7 @@ class CpuProgram final : public Program {
   Buffer scratch_;
   Buffer rooms_;
   int64_t room_bytes_ = 0;
-  ActivationBuffer activations_;
+  Buffer common_;
   std::vector<Stage> stages_;
   Memory memory_;
 };
@@ -117,9 +115,7 @@ std::vector<float> Builder::vector(const Tensor* tensor) {
 
 std::unique_ptr<Backend> make_backend(const Options& options) {
   if (!can_run(options.isa)) fail("this CPU cannot run ", isa_name(options.isa));
-  if (options.threads < 1 || options.threads > kMaxThreads) {
-    fail("the number of threads must be from 1 to ", kMaxThreads, ", not ", options.threads);
-  }
+  check_threads(options.threads);
   return std::make_unique<CpuBackend>(options);
 }
 

@@ -15,7 +15,8 @@ struct Options {
   Isa isa = default_isa();
   Precision precision = Precision::kFast;
   std::optional<Method> method{};  // Overrides the plan, for tests and benchmarks.
-  // If false, weights stay in their mapped file, and each block is repacked whenever it is used.
+  // If false, mapped or borrowed weights stay in place, and each block is repacked whenever it is
+  // used.
   bool repack = true;
 };
 

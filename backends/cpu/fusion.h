@@ -19,6 +19,7 @@ struct FusedMatmul {
 
   std::vector<op::Matmul> factors;
   Finish finish = Finish::kNone;
+  bool is_routed = false;  // The matrices are stacks of experts, and the second input their Route.
 };
 
 // The graph's nodes, under the same ids. A reader that has taken matmuls in reads their input

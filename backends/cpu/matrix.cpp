@@ -12,43 +12,46 @@ namespace tileq::cpu {
 Matrix::Matrix(const Tensor& tensor, Isa isa, int threads, bool repack)
     : levels_(tensor.format->coding, isa),
       format_(*tensor.format),
-      rows_(tensor.rows()),
+      rows_(tensor.matrix_rows()),
       columns_(tensor.columns()),
       strip_bytes_(format_.is_coded() ? levels_.layout.strip_bytes(columns_, levels_.runs.bytes)
                                       : kPanelRows * tensor.row_bytes()),
       block_bytes_(levels_.layout.strips_at() + kBlockStrips * strip_bytes_),
-      mapped_(repack || tensor.mapped() == nullptr ? std::nullopt
-                                                   : std::optional(*tensor.mapped())),
-      memory_(mapped_ ? 0 : blocks() * block_bytes_) {
+      in_place_(repack ? nullptr : tensor.in_place()),
+      keeper_(is_in_place() ? tensor.read_rows : nullptr),
+      memory_(is_in_place() ? 0 : checked_product(tensor.matrices() * blocks(), block_bytes_)) {
   constexpr int64_t kPieceBytes = 2 << 20;  // Threads then seldom wait for the same huge page.
-  const int64_t piece = round_up(ceil_div(kPieceBytes, tensor.row_bytes()), kBlockRows);
-  parallel_for(threads, ceil_div(rows_, piece), [&](int64_t i) {
-    const int64_t first = i * piece;
-    const int64_t count = std::min(piece, rows_ - first);
+  const int64_t stride = tensor.row_bytes();
+  const int64_t piece = ceil_div(kPieceBytes, stride * kBlockRows);
+  const int64_t all = tensor.matrices() * blocks();
+  parallel_for(threads, ceil_div(all, piece), [&](int64_t i) {
+    const int64_t end = std::min(all, (i + 1) * piece);
+    const int64_t first = first_row(i * piece);
+    const int64_t count = first_row(end) - first;
     const MappedRows* file = tensor.mapped();
-    const auto copy = file == nullptr ? tensor.read(first, count) : std::vector<uint8_t>();
-    const std::span bytes(file == nullptr ? copy.data() : file->populate(first, count),
-                          count * tensor.row_bytes());
-    bool known_finite = format_.is_coded() && !mapped_;
-    for (int64_t r = 0; r < count && !mapped_; r += kBlockRows) {
-      const int64_t index = (first + r) / kBlockRows;
-      known_finite &=
-          pack(&bytes[r * tensor.row_bytes()], index, memory_.data() + index * block_bytes_);
+    if (file != nullptr) file->populate(first, count);
+    const uint8_t* whole = tensor.in_place();
+    const auto copy = whole == nullptr ? tensor.read(first, count) : std::vector<uint8_t>();
+    const std::span bytes(whole == nullptr ? copy.data() : whole + first * stride, count * stride);
+    bool known_finite = format_.is_coded() && !is_in_place();
+    for (int64_t index = i * piece; index < end && !is_in_place(); ++index) {
+      known_finite &= pack(&bytes[(first_row(index) - first) * stride], index,
+                           memory_.data() + index * block_bytes_);
     }
     if (!known_finite) tensor.check_finite(bytes, first);
-    if (file != nullptr && !mapped_) file->release(first, count);
+    if (file != nullptr && !is_in_place()) file->release(first, count);
   });
 }
 
 Block Matrix::block(int64_t index, uint8_t* room) const {
-  if (!mapped_) return block(index);
-  if ((index + 1) * kBlockRows > rows_) std::memset(room, 0, block_bytes_);
-  pack(mapped_->row(index * kBlockRows), index, room);
+  if (!is_in_place()) return block(index);
+  if (rows_in(index) < kBlockRows) std::memset(room, 0, block_bytes_);
+  pack(in_place_ + first_row(index) * format_.row_bytes(columns_), index, room);
   return {room, columns_, strip_bytes_, &levels_};
 }
 
 bool Matrix::pack(const uint8_t* rows, int64_t index, uint8_t* block) const {
-  const int64_t count = std::min<int64_t>(kBlockRows, rows_ - index * kBlockRows);
+  const int64_t count = rows_in(index);
   if (format_.element == Element::kFloat32) {
     pack_floats(rows, count, reinterpret_cast<uint32_t*>(block));
   } else if (!format_.is_coded()) {
@@ -104,7 +107,8 @@ void Matrix::decode_floats(int64_t row, std::span<float> out) const {
 }
 
 void Matrix::decode_row(int64_t row, std::span<float> out) const {
-  if (mapped_) return tileq::decode_row(format_, mapped_->row(row), out);
+  if (is_in_place())
+    return tileq::decode_row(format_, in_place_ + row * format_.row_bytes(columns_), out);
   switch (format_.element) {
     case Element::kFloat32:
       return decode_floats<float>(row, out);

@@ -3,18 +3,10 @@
 #include <cmath>
 
 #include "backends/cpu/step.h"
+#include "ggml/kernel_form.h"
 
 namespace tileq::cpu {
 namespace {
-
-// body(pass, row, the row's place in the output)
-template <class Body>
-Step for_each_row(const Node& node, Body body) {
-  return [width = node.width, body = std::move(body)](const Pass& pass) {
-    pass.thread.worker.share(
-        pass.rows, [&](int64_t row) { body(pass, row, std::span(pass.out + row * width, width)); });
-  };
-}
 
 // body(pass, first value, count)
 template <class Body>
@@ -113,16 +105,17 @@ Step make_step(const op::Gather& gather, const Node& node, Builder& builder) {
   return for_each_row(node,
                       [sources = gather.sources, stride = builder.graph.width(node.inputs[0])](
                           const Pass& pass, int64_t row, std::span<float> out) {
-                        const float* x = pass.in[0] + row * stride;
-                        for (size_t j = 0; j < out.size(); ++j)
-                          out[j] = sources[j] < 0 ? 0 : x[sources[j]];
+                        gather_row(sources, pass.in[0] + row * stride, out.data());
                       });
 }
 
 Step make_step(const op::Watch& watch, const Node& node, Builder& builder) {
-  return [watch, width = builder.graph.width(node.inputs[0])](const Pass& pass) {
+  return [watch, width = builder.graph.width(node.inputs[0]),
+          route_width =
+              node.inputs.size() > 1 ? builder.graph.width(node.inputs[1]) : 0](const Pass& pass) {
     pass.thread.worker.share(1, [&](int64_t /*item*/) {
-      watch.see({pass.in[0], static_cast<size_t>(pass.rows * width)});
+      watch.show(pass.rows, std::span(pass.in[0], pass.rows * width),
+                 std::span(pass.in[1], pass.rows * route_width));
     });
   };
 }

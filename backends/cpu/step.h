@@ -7,11 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "backends/cpu/activation_buffer.h"
-#include "backends/cpu/backend.h"
-#include "backends/cpu/fusion.h"
-#include "backends/cpu/kernels/kernels.h"
-#include "backends/cpu/matrix.h"
+#include "backends/cpu/multiplier.h"
 #include "backends/cpu/team.h"
 #include "ggml/backend.h"
 
@@ -22,10 +18,10 @@ inline constexpr int64_t kScratchBytes = 320 << 10;
 // What one thread keeps through one run.
 struct Thread {
   Team::Worker& worker;
-  void* scratch;                  // kScratchBytes of its own.
-  uint8_t* room;                  // Builder::room_bytes of its own.
-  ActivationBuffer& activations;  // Shared by all.
-  // What it holds, so that matrices with the same input quantize it once.
+  void* scratch;    // kScratchBytes of its own.
+  uint8_t* room;    // Builder::room_bytes of its own.
+  uint8_t* common;  // Builder::common_bytes, shared by all.
+  // The activations that it holds, so that matrices with the same input quantize it once.
   NodeId quantized_node = -1;
   ActivationSpec quantized_spec{};
 
@@ -34,6 +30,7 @@ struct Thread {
     static_assert(sizeof(T) <= kScratchBytes);
     return *static_cast<T*>(scratch);
   }
+  PieceScratch multiplier_scratch() const { return {scratch_as<BlockScratch>(), room}; }
 };
 
 // One thread's view of one node in one run.
@@ -56,17 +53,30 @@ struct Builder {
   Kernels kernels;
   std::map<const Tensor*, std::shared_ptr<const Matrix>> matrices{};
   Program::Memory memory{};
-  int64_t activation_spans = 0;
-  int64_t room_bytes = 0;  // For the blocks of mapped matrices.
+  int64_t common_bytes = 0;
+  int64_t room_bytes = 0;  // For the blocks of matrices in place.
 
   std::shared_ptr<const Matrix> matrix(const Tensor& tensor);
   // Empty for null.
   std::vector<float> vector(const Tensor* tensor);
+  Multiplier multiplier(const FusedMatmul& fused);
 };
+
+// body(pass, row, the row's place in the output)
+template <class Body>
+Step for_each_row(const Node& node, Body body) {
+  return [width = node.width, body = std::move(body)](const Pass& pass) {
+    pass.thread.worker.share(
+        pass.rows, [&](int64_t row) { body(pass, row, std::span(pass.out + row * width, width)); });
+  };
+}
 
 Step make_step(const op::Embed& embed, const Node& node, Builder& builder);
 Step make_step(const op::Norm& norm, const Node& node, Builder& builder);
 Step make_step(const FusedMatmul& fused, const Node& node, Builder& builder);
+Step make_experts_step(const FusedMatmul& fused, const Node& node, Builder& builder);
+Step make_step(const op::Route& route, const Node& node, Builder& builder);
+Step make_step(const op::Blend& blend, const Node& node, Builder& builder);
 Step make_step(const op::Add& add, const Node& node, Builder& builder);
 Step make_step(const op::Gelu& gelu, const Node& node, Builder& builder);
 Step make_step(const op::Swiglu& swiglu, const Node& node, Builder& builder);
@@ -80,6 +90,10 @@ Step make_step(const op::Watch& watch, const Node& node, Builder& builder);
 
 inline Step make_step(const op::Matmul& matmul, const Node& node, Builder& builder) {
   return make_step(FusedMatmul{{matmul}}, node, builder);
+}
+
+inline Step make_step(const op::Experts& experts, const Node& node, Builder& builder) {
+  return make_experts_step(FusedMatmul{{{experts.stack}}}, node, builder);
 }
 
 // The batch's rows are read where they are.

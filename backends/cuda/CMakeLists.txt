@@ -31,5 +31,7 @@ if(TILEQ_BUILD_TOOLS)
     emulator/device.cpp emulator/fiber.cpp emulator/machine.cpp emulator/memory.cpp
     emulator/thread_primitives.cpp emulator/warp_primitives.cpp)
   target_link_libraries(tileq_cuda_emulator PUBLIC tileq_backends PRIVATE Boost::context)
-  set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+  # The emulator checks their every access itself.
+  set_source_files_properties(${kernels} PROPERTIES
+    COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2>;-fno-sanitize=all")
 endif()

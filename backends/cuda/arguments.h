@@ -11,10 +11,50 @@ namespace tileq::cuda {
 struct MatrixView {
   const uint8_t* tiles;
   const float* row_scales;  // Null unless the format has them.
-  int rows;
+  int rows;                 // Of one matrix. In a stack, each is padded to whole strips.
   int columns;
   int tile_columns;
   uint32_t table[16];  // level + Layout::offset, a byte for each code.
+
+  constexpr int padded_rows() const { return (rows + kStripRows - 1) / kStripRows * kStripRows; }
+};
+
+// A pair is one token's use of one expert, and is numbered token * used + slot. Pairs are sorted by
+// expert and then take the place of tokens. They are cut into runs that each fit a patch.
+struct alignas(16) Run {
+  int first_row;  // Of the expert, in the stack.
+  int first_token;
+  int tokens;  // 0 past the last run.
+  int unused = 0;
+};
+
+struct RouteArguments {
+  const float* scores;
+  float* out;
+  int experts;
+  int used;
+};
+
+inline constexpr int kSortThreads = 512;
+
+struct SortArguments {
+  const float* routes;
+  int32_t* pairs;
+  Run* runs;
+  int tokens;
+  int experts;
+  int used;
+  int expert_rows;  // With their padding.
+  int run_tokens;
+  int most_runs;
+};
+
+struct BlendArguments {
+  const float* x;
+  const float* routes;
+  float* out;
+  int width;
+  int used;
 };
 
 // A grouped format's table goes on with its unrounded levels as fp16, from these words.
@@ -43,6 +83,8 @@ struct QuantizeArguments {
   int columns;
   int tile_columns;
   Method method;
+  const int32_t* pairs = nullptr;  // Unless null, token t is row pairs[t] / sharing of x.
+  int sharing = 1;
 };
 
 // Stream-k: the steps of all patches of the output are dealt to the blocks in consecutive runs that
@@ -97,6 +139,10 @@ struct MatmulArguments {
   float* workspace;
   int tokens;
   WorkSplit split;
+  // Null unless the matrix is a stack. Runs then stand for the patches of tokens, and token t's
+  // results go to row pairs[t].
+  const Run* runs = nullptr;
+  const int32_t* pairs = nullptr;
 };
 
 inline constexpr int kTableBytes = sizeof(MatrixView::table);  // At the start of shared memory.

@@ -14,6 +14,7 @@ namespace {
 
 // Ragged, and large enough for several steps, warps and blocks.
 constexpr int64_t kRows = 40;
+constexpr int64_t kExperts = 3;
 constexpr int64_t kColumns = 768;
 constexpr int64_t kTokenCounts[] = {1, 11, 70};
 constexpr int64_t kMostTokens = 70;
@@ -29,14 +30,25 @@ std::vector<float> noise(int64_t count, std::mt19937& engine) {
   return values;
 }
 
-void check_against_cpu(const std::shared_ptr<Device>& device, const Format& format, bool sensitive,
+}  // namespace
+
+void check_against_cpu(const std::shared_ptr<Device>& device, const Format& format, Use use,
                        const Choices& choices) {
   std::mt19937 engine(1);
-  std::vector<uint8_t> bytes(kRows * format.row_bytes(kColumns));
-  Encoder(format, kColumns, {.effort = 0}).encode(noise(kRows * kColumns, engine), bytes.data());
-  const Tensor matrix = tensor_in_memory("check", format, {kColumns, kRows}, std::move(bytes));
+  const int64_t matrices = use == Use::kExperts ? kExperts : 1;
+  std::vector<uint8_t> bytes(matrices * kRows * format.row_bytes(kColumns));
+  Encoder(format, kColumns, {.effort = 0})
+      .encode(noise(matrices * kRows * kColumns, engine), bytes.data());
+  const Tensor matrix =
+      tensor_in_memory("check", format, {kColumns, kRows, matrices}, std::move(bytes));
   Graph graph;
-  graph.matmul({.matrix = &matrix, .sensitive = sensitive}, graph.input(kColumns));
+  const NodeId input = graph.input(kColumns);
+  if (use == Use::kExperts) {
+    const NodeId route = graph.route({2}, graph.columns({1, kExperts}, input));
+    graph.blend(graph.experts({&matrix}, input, route), route);
+  } else {
+    graph.matmul({.matrix = &matrix, .sensitive = use == Use::kSensitive}, input);
+  }
   const Limits limits{kMostTokens, 1, kMostTokens};
   const auto on_cpu =
       cpu::make_backend({.threads = 1, .precision = Precision::kExact})->compile(graph, limits);
@@ -59,6 +71,8 @@ void check_against_cpu(const std::shared_ptr<Device>& device, const Format& form
   }
 }
 
+namespace {
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend(std::shared_ptr<Device> device, const Choices& choices, int threads)
@@ -72,8 +86,10 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Program> compile(const Graph& graph, const Limits& limits) const override {
     for (const Node& node : graph.nodes()) {
       const auto* matmul = std::get_if<op::Matmul>(&node.op);
-      if (matmul == nullptr) continue;
-      const std::pair use(matmul->matrix->format, matmul->sensitive);
+      if (matmul == nullptr && !std::holds_alternative<op::Experts>(node.op)) continue;
+      const std::pair use(weights_of(node.op)->format, matmul == nullptr   ? Use::kExperts
+                                                       : matmul->sensitive ? Use::kSensitive
+                                                                           : Use::kPlain);
       if (checked_.contains(use)) continue;
       check_against_cpu(device_, *use.first, use.second, choices_);
       checked_.insert(use);
@@ -85,7 +101,7 @@ class CudaBackend final : public Backend {
   std::shared_ptr<Device> device_;
   Choices choices_;
   int threads_;
-  mutable std::set<std::pair<const Format*, bool>> checked_;
+  mutable std::set<std::pair<const Format*, Use>> checked_;
 };
 
 }  // namespace

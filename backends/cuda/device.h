@@ -85,6 +85,8 @@ class Device {
 
   // The cudaStream_t, for other libraries. Null on the emulator.
   virtual void* stream() const = 0;
+  // Queues later work on a stream of the caller's.
+  virtual void use_stream(void* stream) = 0;
 
  private:
   virtual void launch_code(const KernelCode& code, const Launch& shape, const void* arguments,
@@ -94,8 +96,9 @@ class Device {
   LaunchCounts launch_counts_;
 };
 
-// The first GPU that CUDA_VISIBLE_DEVICES leaves. Refuses, with the reason, if it cannot be used.
-// With lower limits than its own, small tests fill and wrap the pipelines as real matrices do.
+// The calling thread's current GPU, which is the first unless it has chosen another. Refuses, with
+// the reason, if it cannot be used. With lower limits than its own, small tests fill and wrap the
+// pipelines as real matrices do.
 std::shared_ptr<Device> open_gpu(int most_multiprocessors = INT32_MAX,
                                  int most_shared_bytes = INT32_MAX);
 

@@ -23,6 +23,10 @@ struct KernelTable {
   Kernel<MatmulArguments> (*halves)(const Layout& layout, bool few);
   Kernel<MatmulArguments> add_partial_sums;
 
+  Kernel<RouteArguments> route;
+  Kernel<SortArguments> sort_pairs;
+  Kernel<BlendArguments> blend;
+
   Kernel<EmbedArguments> embed;
   Kernel<NormArguments> norm;
   Kernel<MapArguments> map;

@@ -146,13 +146,15 @@ Piece pack(const Tensor& tensor, const Layout& layout, int64_t first_row, int64_
 }  // namespace
 
 Matrix::Matrix(const Tensor& tensor) : layout_(Layout::of(*tensor.format)) {
-  if (tensor.rows() > kMaxRows) {
+  const int64_t rows = tensor.matrices() * round_up(tensor.matrix_rows(), kStripRows);
+  if (rows > kMaxRows) {
     fail("tensor ", tensor.name, " has ", tensor.rows(), " rows, but CUDA's limit is ", kMaxRows);
   }
-  view_.rows = static_cast<int>(tensor.rows());
+  matrices_ = static_cast<int>(tensor.matrices());
+  view_.rows = static_cast<int>(tensor.matrix_rows());
   view_.columns = static_cast<int>(tensor.columns());
   view_.tile_columns = static_cast<int>(ceil_div(tensor.columns(), kTileColumns));
-  tiles_bytes_ = layout_.tile_at(round_up(view_.rows, kStripRows), 0, view_.tile_columns);
+  tiles_bytes_ = layout_.tile_at(rows, 0, view_.tile_columns);
   const Coding& coding = tensor.format->coding;
   for (size_t code = 0; code < coding.table.size(); ++code) {
     const auto set = [&](size_t first_word, uint32_t byte) {
@@ -176,10 +178,12 @@ void Matrix::upload(const Tensor& tensor, Device& device, int threads) {
   allocate(device);
   std::mutex turn;
   const int64_t step = round_up(tensor.rows_per_piece(), kStripRows);
-  parallel_for(threads, ceil_div(view_.rows, step), [&](int64_t i) {
-    const int64_t first = i * step;
-    const int64_t rows = std::min(step, view_.rows - first);
-    const Piece piece = pack(tensor, layout_, first, rows);
+  const int64_t pieces = ceil_div(view_.rows, step);
+  parallel_for(threads, matrices_ * pieces, [&](int64_t i) {
+    const int64_t within = i % pieces * step;
+    const int64_t rows = std::min(step, view_.rows - within);
+    const Piece piece = pack(tensor, layout_, i / pieces * view_.rows + within, rows);
+    const int64_t first = i / pieces * view_.padded_rows() + within;
     const std::lock_guard lock(turn);
     device.upload(memory_.get() + layout_.tile_at(first, 0, view_.tile_columns), piece.tiles.data(),
                   std::ssize(piece.tiles));

@@ -18,7 +18,10 @@ class Matrix {
 
   const Layout& layout() const { return layout_; }
   const MatrixView& view() const { return view_; }
-  int64_t bytes() const { return tiles_bytes_ + (has_row_scales() ? 4 * int64_t{view_.rows} : 0); }
+  int matrices() const { return matrices_; }
+  int64_t bytes() const {
+    return tiles_bytes_ + (has_row_scales() ? int64_t{4} * matrices_ * view_.padded_rows() : 0);
+  }
 
  private:
   bool has_row_scales() const { return layout_.scale_kind == ScaleKind::kFloatPerRow; }
@@ -26,6 +29,7 @@ class Matrix {
 
   Layout layout_;
   MatrixView view_{};
+  int matrices_;
   int64_t tiles_bytes_;
   Allocation memory_;
 };

@@ -5,6 +5,8 @@
 namespace tileq::cuda {
 namespace {
 
+constexpr int64_t kAlignment = 256;
+
 Kernel<MatmulArguments> kernel_for(const MatmulPlan& plan, const Layout& layout,
                                    const KernelTable& kernels) {
   if (plan.kind == MatmulPlan::Kind::kGemv) return kernels.gemv(layout);
@@ -20,44 +22,94 @@ MatmulPlan Multiplier::plan(const Matrix& matrix, int64_t tokens, bool sensitive
   return plan_matmul(matrix.layout(), matrix.view(), tokens, method, device_.info());
 }
 
+MatmulPlan Multiplier::plan(const Matrix& stack, const Routing& routing) const {
+  const Method method = choose_method(stack.layout(), choices_, routing.expected_tokens(), false);
+  return plan_experts(stack.layout(), stack.view(), routing, method, device_.info());
+}
+
+void Multiplier::reserve(const Matrix& matrix, const MatmulPlan& plan, int64_t tokens) {
+  // Remainders are read eight tokens at a time, so up to seven past the end.
+  const int64_t records = tokens * matrix.view().tile_columns + 7;
+  parts_[kRecords].need(records * record_bytes(plan.method));
+  parts_[kRemainders].need(records * record_bytes(plan.method));
+  parts_[kPartialSums].need(plan.workspace_bytes());
+  parts_[kRuns].need(plan.most_runs * int64_t{sizeof(Run)});
+}
+
 void Multiplier::reserve(const Matrix& matrix, int64_t tokens, bool sensitive) {
   // Above gemv's range, a plan is the same up to the next multiple of 8 tokens.
   for (int64_t multiple = 8; multiple < tokens + 8; multiple += 8) {
     const int64_t count = std::min(multiple, tokens);
-    const MatmulPlan chosen = plan(matrix, count, sensitive);
-    // Remainders are read eight tokens at a time, so up to seven past the end.
-    const int64_t records = count * matrix.view().tile_columns + 7;
-    records_bytes_ = std::max(records_bytes_, records * record_bytes(chosen.method));
-    workspace_bytes_ = std::max(workspace_bytes_, chosen.workspace_bytes());
+    reserve(matrix, plan(matrix, count, sensitive), count);
   }
 }
 
+void Multiplier::reserve(const Matrix& stack, Routing routing) {
+  parts_[kPairs].need(routing.pairs() * int64_t{sizeof(int32_t)});
+  for (; routing.tokens > 0; --routing.tokens)
+    reserve(stack, plan(stack, routing), routing.pairs());
+}
+
+int64_t Multiplier::bytes() const {
+  int64_t total = 0;
+  for (const Part& part : parts_) total += round_up(part.bytes, kAlignment);
+  return total;
+}
+
+// Apart, so that the emulator and compute-sanitizer see an overrun of any one.
 void Multiplier::allocate() {
-  if (workspace_bytes_ > 0) workspace_ = device_.allocate(workspace_bytes_);
-  if (records_bytes_ == 0) return;
-  records_ = device_.allocate(records_bytes_);
-  remainders_ = device_.allocate(records_bytes_);
+  for (Part& part : parts_) {
+    if (part.bytes > 0) part.owned = device_.allocate(part.bytes);
+    part.start = part.owned.get();
+  }
+}
+
+void Multiplier::borrow(uint8_t* memory) {
+  for (Part& part : parts_) {
+    part.start = memory;
+    memory += round_up(part.bytes, kAlignment);
+  }
 }
 
 void Multiplier::quantize(const Matrix& matrix, Method method, const float* x, int64_t tokens) {
+  quantize(matrix, method, x, tokens, nullptr, 1);
+}
+
+void Multiplier::quantize(const Matrix& matrix, Method method, const float* x, int64_t tokens,
+                          const int32_t* pairs, int sharing) {
   const MatrixView& view = matrix.view();
   device_.launch(
       device_.kernels().quantize,
       {{tokens, ceil_div(view.tile_columns, kQuantizeWarps)}, kQuantizeWarps * kWarpLanes},
-      {x, records_.get(), remainders_.get(), static_cast<int>(tokens), view.columns,
-       view.tile_columns, method});
+      {x, at(kRecords), at(kRemainders), static_cast<int>(tokens), view.columns, view.tile_columns,
+       method, pairs, sharing});
+}
+
+void Multiplier::sort_and_quantize(const Matrix& stack, const MatmulPlan& plan,
+                                   const Routing& routing, const float* routes, const float* x,
+                                   int sharing) {
+  const auto threads = std::min<int64_t>(kSortThreads, round_up(routing.experts, kWarpLanes));
+  device_.launch(device_.kernels().sort_pairs, {{}, static_cast<int>(threads), 4 * routing.experts},
+                 {routes, at<int32_t>(kPairs), at<Run>(kRuns), static_cast<int>(routing.tokens),
+                  routing.experts, routing.used, stack.view().padded_rows(), plan.run_tokens(),
+                  plan.most_runs});
+  quantize(stack, plan.method, x, routing.pairs(), at<int32_t>(kPairs), sharing);
 }
 
 void Multiplier::multiply(const Matrix& matrix, const MatmulPlan& plan, int64_t tokens,
                           const float* bias, float* out) {
-  const MatmulArguments arguments{matrix.view(),
-                                  records_.get(),
-                                  remainders_.get(),
-                                  bias,
-                                  out,
-                                  reinterpret_cast<float*>(workspace_.get()),
-                                  static_cast<int>(tokens),
-                                  plan.split};
+  MatmulArguments arguments{matrix.view(),
+                            at(kRecords),
+                            at(kRemainders),
+                            bias,
+                            out,
+                            at<float>(kPartialSums),
+                            static_cast<int>(tokens),
+                            plan.split};
+  if (plan.most_runs > 0) {
+    arguments.runs = at<Run>(kRuns);
+    arguments.pairs = at<int32_t>(kPairs);
+  }
   device_.launch(kernel_for(plan, matrix.layout(), device_.kernels()), plan.launch, arguments);
   if (plan.needs_second_pass()) {
     device_.launch(device_.kernels().add_partial_sums,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "backends/cuda/matrix.h"
 #include "backends/cuda/plan.h"
 
@@ -10,13 +12,17 @@ class Multiplier {
  public:
   Multiplier(Device& device, const Choices& choices) : device_(device), choices_(choices) {}
 
-  // Makes room for up to `tokens`. Called for every matrix, and then allocate() once.
+  // These make room for up to so many tokens. They are called for every matrix, and then either
+  // allocate() once, or borrow() with bytes() that are aligned to 256.
   void reserve(const Matrix& matrix, int64_t tokens, bool sensitive = false);
-  int64_t bytes() const { return 2 * records_bytes_ + workspace_bytes_; }
+  void reserve(const Matrix& stack, Routing routing);
+  int64_t bytes() const;
   void allocate();
+  void borrow(uint8_t* memory);
 
   // See op::Matmul for `sensitive`.
   MatmulPlan plan(const Matrix& matrix, int64_t tokens, bool sensitive = false) const;
+  MatmulPlan plan(const Matrix& stack, const Routing& routing) const;
 
   // multiply() takes the activations of the latest quantize(), which must have had the same method,
   // tokens and row length. Neither allocates nor waits. `bias` may be null.
@@ -24,14 +30,32 @@ class Multiplier {
   void multiply(const Matrix& matrix, const MatmulPlan& plan, int64_t tokens, const float* bias,
                 float* out);
 
+  // For a stack, this takes the place of quantize(), and multiply() is then given the pairs as its
+  // tokens. Its plan's runs and its rows must be the same. `sharing` pairs read each row of x.
+  void sort_and_quantize(const Matrix& stack, const MatmulPlan& plan, const Routing& routing,
+                         const float* routes, const float* x, int sharing);
+
  private:
+  struct Part {
+    int64_t bytes = 0;
+    uint8_t* start = nullptr;
+    Allocation owned{};
+
+    void need(int64_t least) { bytes = std::max(bytes, least); }
+  };
+  enum PartName { kRecords, kRemainders, kPartialSums, kRuns, kPairs, kParts };
+
+  template <class T = uint8_t>
+  T* at(PartName name) const {
+    return reinterpret_cast<T*>(parts_[name].start);
+  }
+  void reserve(const Matrix& matrix, const MatmulPlan& plan, int64_t tokens);
+  void quantize(const Matrix& matrix, Method method, const float* x, int64_t tokens,
+                const int32_t* pairs, int sharing);
+
   Device& device_;
   Choices choices_;
-  int64_t records_bytes_ = 0;
-  int64_t workspace_bytes_ = 0;
-  Allocation records_;
-  Allocation remainders_;
-  Allocation workspace_;
+  std::array<Part, kParts> parts_;
 };
 
 }  // namespace tileq::cuda

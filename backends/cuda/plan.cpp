@@ -106,6 +106,32 @@ MatmulPlan plan_matmul(const Layout& layout, const MatrixView& matrix, int64_t t
           split};
 }
 
+MatmulPlan plan_experts(const Layout& layout, const MatrixView& matrix, const Routing& routing,
+                        Method method, const DeviceInfo& device) {
+  constexpr int64_t kMostRuns = 65535;  // The height of a grid.
+  MatmulPlan plan = plan_matmul(layout, matrix, routing.expected_tokens(), method, device);
+  const int64_t busy = std::min<int64_t>(routing.experts, routing.pairs());
+  const int64_t runs = busy + (routing.pairs() - busy) / plan.run_tokens();
+  WorkSplit& split = plan.split;
+  const bool is_gemv = plan.kind == MatmulPlan::Kind::kGemv;
+  const int64_t patches = is_gemv ? 0 : runs * ceil_div(matrix.rows, split.patch_rows());
+  const int64_t records_bytes = routing.pairs() * matrix.tile_columns * record_bytes(method);
+  if (runs > kMostRuns || (is_gemv ? records_bytes : patches * split.patch_steps) > INT32_MAX) {
+    fail(routing.tokens, " tokens at once are too many for experts of ", matrix.rows, " x ",
+         matrix.columns);
+  }
+  plan.most_runs = static_cast<int>(runs);
+  if (is_gemv) {
+    plan.launch.grid.y = runs;
+    return plan;
+  }
+  split.token_patches = plan.most_runs;
+  split.patches = static_cast<int>(patches);
+  split.deal(split.patches);
+  plan.launch.grid.x = patches;
+  return plan;
+}
+
 Launch plan_each_value(int64_t rows, int64_t width) {
   return {{rows, ceil_div(width, kPieceColumns)}, kPieceThreads};
 }

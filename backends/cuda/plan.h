@@ -22,6 +22,9 @@ struct MatmulPlan {
   Kind kind = Kind::kGemv;
   Launch launch{};
   WorkSplit split{};  // Not for gemv.
+  int most_runs = 0;  // For experts.
+
+  int run_tokens() const { return kind == Kind::kGemv ? kGemvTokens : split.patch_tokens; }
 
   bool needs_second_pass() const { return kind != Kind::kGemv && split.splits_patches(); }
   int64_t workspace_bytes() const;
@@ -29,6 +32,21 @@ struct MatmulPlan {
 
 MatmulPlan plan_matmul(const Layout& layout, const MatrixView& matrix, int64_t tokens,
                        Method method, const DeviceInfo& device);
+
+// How tokens use a stack of experts.
+struct Routing {
+  int64_t tokens;
+  int experts;
+  int used;
+
+  int64_t pairs() const { return tokens * used; }
+  // What an expert's kernel is chosen for: twice the mean, so that most have one run.
+  int64_t expected_tokens() const { return std::min(tokens, ceil_div(2 * pairs(), experts)); }
+};
+
+// The host does not know the runs, so it launches blocks for as many as there can be.
+MatmulPlan plan_experts(const Layout& layout, const MatrixView& matrix, const Routing& routing,
+                        Method method, const DeviceInfo& device);
 
 // For a kernel that makes each of `width` values of each row on its own.
 Launch plan_each_value(int64_t rows, int64_t width);

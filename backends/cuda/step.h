@@ -15,6 +15,11 @@ namespace tileq::cuda {
 struct Quantized {
   NodeId node = -1;
   Method method = Method::kFloat;
+  // For experts.
+  NodeId route = -1;
+  int rows = 0;
+  int run_tokens = 0;
+  int sharing = 0;
 
   bool operator==(const Quantized&) const = default;
 };
@@ -54,6 +59,9 @@ class Builder {
   const DeviceInfo& device() const { return device_.info(); }
   const Limits& limits() const { return limits_; }
   int width(NodeId id) const { return static_cast<int>(graph_.width(id)); }
+  int64_t most_rows(const Node& node) const {
+    return node.outputs_only ? limits_.outputs : limits_.batch;
+  }
   Multiplier& multiplier() { return multiplier_; }
 
   std::shared_ptr<const Matrix> matrix(const Tensor& tensor);

@@ -77,9 +77,7 @@ Step step_for(const op::Norm& norm, const Node& node, Builder& builder) {
 
 Step step_for(const op::Matmul& matmul, const Node& node, Builder& builder) {
   const auto matrix = builder.matrix(*matmul.matrix);
-  const Limits& limits = builder.limits();
-  builder.multiplier().reserve(*matrix, node.outputs_only ? limits.outputs : limits.batch,
-                               matmul.sensitive);
+  builder.multiplier().reserve(*matrix, builder.most_rows(node), matmul.sensitive);
   return [matrix, bias = builder.vector(matmul.bias), input = node.inputs[0],
           sensitive = matmul.sensitive](const Pass& pass) {
     const MatmulPlan plan = pass.multiplier.plan(*matrix, pass.rows, sensitive);
@@ -88,6 +86,39 @@ Step step_for(const op::Matmul& matmul, const Node& node, Builder& builder) {
       pass.multiplier.quantize(*matrix, plan.method, pass.in[0], pass.rows);
     }
     pass.multiplier.multiply(*matrix, plan, pass.rows, bias->as<float>(), pass.out);
+  };
+}
+
+Step step_for(const op::Route& route, const Node& node, Builder& builder) {
+  return [experts = builder.width(node.inputs[0]),
+          used = static_cast<int>(route.used)](const Pass& pass) {
+    pass.device.launch(pass.device.kernels().route, {{pass.rows}, kWarpLanes},
+                       {pass.in[0], pass.out, experts, used});
+  };
+}
+
+Step step_for(const op::Experts& experts, const Node& node, Builder& builder) {
+  const auto stack = builder.matrix(*experts.stack);
+  const int used = builder.width(node.inputs[1]) / 2;
+  builder.multiplier().reserve(*stack, {builder.most_rows(node), stack->matrices(), used});
+  const int sharing = builder.width(node.inputs[0]) == stack->view().columns ? used : 1;
+  return [=, inputs = node.inputs](const Pass& pass) {
+    const Routing routing{pass.rows, stack->matrices(), used};
+    const MatmulPlan plan = pass.multiplier.plan(*stack, routing);
+    const Quantized needed{inputs[0],          plan.method,       inputs[1],
+                           stack->view().rows, plan.run_tokens(), sharing};
+    if (std::exchange(pass.quantized, needed) != needed) {
+      pass.multiplier.sort_and_quantize(*stack, plan, routing, pass.in[1], pass.in[0], sharing);
+    }
+    pass.multiplier.multiply(*stack, plan, routing.pairs(), nullptr, pass.out);
+  };
+}
+
+Step step_for(const op::Blend& /*blend*/, const Node& node, Builder& builder) {
+  return [width = static_cast<int>(node.width),
+          used = builder.width(node.inputs[1]) / 2](const Pass& pass) {
+    pass.device.launch(pass.device.kernels().blend, plan_each_value(pass.rows, width),
+                       {pass.in[0], pass.in[1], pass.out, width, used});
   };
 }
 
@@ -160,12 +191,17 @@ Step step_for(const op::Attention& attention, const Node& node, Builder& builder
 }
 
 Step step_for(const op::Watch& watch, const Node& node, Builder& builder) {
-  return [watch, width = builder.width(node.inputs[0])](const Pass& pass) {
-    std::vector<float> rows(pass.rows * width);
-    pass.device.download(rows.data(), pass.in[0], 4 * std::ssize(rows));
-    pass.device.finish();
-    watch.see(rows);
-  };
+  return
+      [watch, width = builder.width(node.inputs[0]),
+       route_width = node.inputs.size() > 1 ? builder.width(node.inputs[1]) : 0](const Pass& pass) {
+        std::vector<float> rows(pass.rows * width);
+        std::vector<float> routes(pass.rows * route_width);
+        pass.device.download(rows.data(), pass.in[0], 4 * std::ssize(rows));
+        if (!routes.empty())
+          pass.device.download(routes.data(), pass.in[1], 4 * std::ssize(routes));
+        pass.device.finish();
+        watch.show(pass.rows, rows, routes);
+      };
 }
 
 }  // namespace

@@ -20,10 +20,14 @@ Outcome run_tileq(const std::vector<std::string>& arguments, const std::string& 
   const Folder folder;
   std::string line = shell_prefix + shell_word(TILEQ_COMMAND);
   for (const std::string& argument : arguments) line += shell_word(argument);
-  const int status = std::system(
-      (line + " >" + shell_word(folder / "out") + " 2>" + shell_word(folder / "log")).c_str());
+  write_file(folder / "script",
+             line + " >" + shell_word(folder / "out") + " 2>" + shell_word(folder / "log"));
+  // A child of this process would be charged with this one's peak.
+  const int status = std::system(concat("env time -q -f %M -o", shell_word(folder / "peak"), " sh",
+                                        shell_word(folder / "script"))
+                                     .c_str());
   return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, read_file(folder / "out"),
-          read_file(folder / "log")};
+          read_file(folder / "log"), 1024 * std::stoll(read_file(folder / "peak"))};
 }
 
 std::string output_of(const std::vector<std::string>& arguments) {

@@ -11,6 +11,7 @@ struct Outcome {
   int status;
   std::string out;
   std::string log;
+  int64_t peak_bytes;  // Resident.
 };
 
 // Runs the built program. `shell_prefix` goes in front of it, to set limits or the environment.

@@ -173,7 +173,9 @@ def make(
             parameter.normal_(1.0 if is_gain else 0.0, 0.2)
     folder = HERE / "checkpoints" / name
     shutil.rmtree(folder, ignore_errors=True)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    model.to(dtype).save_pretrained(
+        folder, max_shard_size=shard, save_original_format=not name.endswith("-fused")
+    )
     (folder / "generation_config.json").unlink()
 
     has_pieces = kind in ("legacy", "metaspace", "model-only")
@@ -250,6 +252,14 @@ def main() -> None:
         tie_word_embeddings=True,
     )
     make("phi3-long", phi3_long, "model-only", bf16, whole)
+    experts = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+    for name in ("qwen3-moe", "qwen3-moe-fused"):
+        qwen3_moe = transformers.Qwen3MoeConfig(
+            **shape, **experts, head_dim=16, norm_topk_prob=True, tie_word_embeddings=True
+        )
+        make(name, qwen3_moe, "qwen2", bf16, whole)
+    mixtral = transformers.MixtralConfig(**shape, num_local_experts=4, tie_word_embeddings=True)
+    make("mixtral", mixtral, "legacy", bf16, whole)
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ void check_weights(const ModelData& model, const std::string& variant) {
     const Element type = format_named(entry.value()["type"].get<std::string>()).element;
     for (float& weight : weights) weight = rounded_to(type, weight);
     CHECK(fmt::format("{:016x}", XXH3_64bits(weights.data(), weights.size() * sizeof(float))) ==
-          entry.value()["xxh3"]);
+          entry.value()["xxh3"].get<std::string>());
   }
 }
 

@@ -93,7 +93,7 @@ TEST_CASE("keys that disagree with the tensors, or ask for what the graph lacks,
       {"llama.rope.dimension_count", Value::u32(66), "an even number that fits"},
       {"llama.rope.scaling.type", Value::text("longrope"), "no tensor rope_factors_short.weight"},
       {"llama.rope.scaling.type", Value::text("yarn"), "'yarn'"},
-      {"llama.expert_count", Value::u32(8), "experts"},
+      {"llama.expert_count", Value::u32(8), "llama.expert_used_count is missing"},
       {"llama.attention.layer_norm_rms_epsilon", Value::f32(-1), "must be positive"},
   };
   for (const auto& [key, value, cause] : cases) {

@@ -65,7 +65,7 @@ void Covariance::add(std::span<const float> rows, int threads) {
                             .out_stride = kStrip,
                             .tokens = width_ - strip * kStrip,
                             .width = kStrip,
-                            .depth = kSlice});
+                            .depth = std::min(kSlice, round_up(tokens - slice * kSlice, 16))});
     }
   });
   tokens_ += tokens;

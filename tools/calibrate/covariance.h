@@ -15,6 +15,7 @@ class Covariance {
   explicit Covariance(int64_t width);
 
   void add(std::span<const float> rows, int threads);
+  int64_t tokens() const { return tokens_; }
 
   // `evenness` is how much an error counts in any direction, whatever the inputs, as a share of a
   // typical column's variance. Refuses inputs that were not finite.

@@ -33,7 +33,8 @@ void Imatrix::merge(const Imatrix& other) {
     if (is_new) continue;
     Entry& ours = place->second;
     // The legacy form has one count for all experts.
-    if (ours.counts.size() == 1) ours.counts.resize(theirs.counts.size(), double{ours.counts[0]});
+    if (ours.counts.size() == 1 && ours.sums.size() == theirs.sums.size())
+      ours.counts.resize(theirs.counts.size(), double{ours.counts[0]});
     if (ours.sums.size() != theirs.sums.size() ||
         (theirs.counts.size() != 1 && theirs.counts.size() != ours.counts.size())) {
       fail("the entry ", name, " has ", theirs.sums.size(), " values in ", theirs.counts.size(),
@@ -59,6 +60,14 @@ std::vector<float> Imatrix::importance(const Tensor& tensor) const {
          ". Is it for another model?");
   }
   return found->second.means();
+}
+
+Coverage Imatrix::coverage() const {
+  Coverage result;
+  for (const auto& [name, entry] : entries) {
+    if (entry.counts.size() > 1) result[name] = entry.counts;
+  }
+  return result;
 }
 
 }  // namespace tileq

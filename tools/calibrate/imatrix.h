@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ggml/model_data.h"
+#include "tools/calibrate/coverage.h"
 
 namespace tileq {
 
@@ -30,6 +31,8 @@ struct Imatrix {
   // For each column of each matrix in the tensor, from its own entry or from one with the same
   // inputs. Empty if there is none. Refuses one of the wrong size.
   std::vector<float> importance(const Tensor& tensor) const;
+
+  Coverage coverage() const;
 };
 
 enum class ImatrixForm { kLegacy, kGguf };

@@ -8,16 +8,18 @@ namespace tileq {
 // Adds the inputs of the layers' matrices to `imatrix`, and with `output` those of the output
 // matrix. It must outlive any program that is compiled from the graph.
 inline Watcher imatrix_watcher(Imatrix& imatrix, bool output) {
-  return [&imatrix, output](const Tensor& matrix, NodeId /*input*/) -> std::optional<op::Watch> {
+  return [&imatrix, output](const Tensor& matrix,
+                            MatrixInput /*input*/) -> std::optional<op::Watch> {
     if (!output && !matrix.name.starts_with("blk.")) return {};
     Imatrix::Entry& entry =
-        imatrix.entries[matrix.name] = {std::vector<double>(matrix.columns()), {0}};
-    return op::Watch{[&entry](std::span<const float> rows) {
-      for (size_t first = 0; first < rows.size(); first += entry.sums.size(), ++entry.counts[0]) {
-        for (size_t j = 0; j < entry.sums.size(); ++j)
-          entry.sums[j] += double{rows[first + j]} * rows[first + j];
-      }
-    }};
+        imatrix.entries[matrix.name] = {std::vector<double>(matrix.columns() * matrix.matrices()),
+                                        std::vector<double>(matrix.matrices())};
+    const auto see = [&entry](int64_t expert, std::span<const float> row) {
+      double* sums = &entry.sums[expert * row.size()];
+      for (size_t j = 0; j < row.size(); ++j) sums[j] += double{row[j]} * row[j];
+      ++entry.counts[expert];
+    };
+    return op::Watch{see, matrix.columns()};
   };
 }
 

@@ -8,6 +8,8 @@
 #include "ggml/backend.h"
 #include "ggml/model_data.h"
 #include "quants/feedback.h"
+#include "tools/calibrate/covariance.h"
+#include "tools/calibrate/coverage.h"
 #include "tools/evaluate/chunks.h"
 
 namespace tileq {
@@ -36,7 +38,9 @@ class StageRunner {
 
 class CalibrationWalk {
  public:
-  using Feedbacks = std::map<std::string, std::shared_ptr<const Feedback>>;
+  // For each matrix in a tensor. Null for an expert that saw no token.
+  using Stack = std::vector<std::shared_ptr<const Feedback>>;
+  using Feedbacks = std::map<std::string, Stack>;
 
   // Of the tensors `wanted`, it serves those that the model multiplies by. The model and the
   // calibration must outlive it.
@@ -48,19 +52,32 @@ class CalibrationWalk {
   bool is_done() const { return inputs_.empty(); }
   // Runs the next of Graph::stages, and returns the feedback for its matrices.
   Feedbacks advance();
+  // Of the stages so far.
+  const Coverage& coverage() const { return coverage_; }
 
  private:
   // The rows that some matrices multiply.
   struct Input {
     std::vector<const Tensor*> matrices;
-    std::vector<float> rows;  // Of the last chunk.
+    int64_t rows_per_token = 1;
+    // Of the last chunk, with the expert of each. Their room is reserved before it runs.
+    std::vector<float> rows;
+    std::vector<int64_t> experts;
+    std::vector<Covariance> sums;  // For each matrix in the stack.
+
+    void add_rows(int threads);
   };
+  using Key = std::pair<NodeId, bool>;  // Whether for experts, which come after their router.
+
+  void add_head_inputs(Input& input) const;
+  Feedbacks factor(std::span<Input* const> inputs);
 
   const Calibration& calibration_;
-  std::map<NodeId, Input> inputs_;  // Those still to come.
+  std::map<Key, Input> inputs_;  // Those still to come.
   Graph graph_;
   int64_t stage_ = 0;
   std::vector<float> rows_;
+  Coverage coverage_;
 };
 
 }  // namespace tileq

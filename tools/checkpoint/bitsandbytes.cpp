@@ -28,7 +28,8 @@ int64_t read_size(const Json& value, const char* key) {
 
 State read_state(const Part& part) {
   return concerning_json("tensor " + part.name, [&] {
-    const Json json = Json::parse(part.at(0), part.at(part.count()));
+    const Json json = parse_json({reinterpret_cast<const char*>(part.at(0)),
+                                  reinterpret_cast<const char*>(part.at(part.count()))});
     const Json& shape = member(json, "shape");
     if (!shape.is_array() || shape.size() != 2) fail("'shape' is not that of a matrix");
     State state{part.name.ends_with("nf4") ? Codebook::kNf4 : Codebook::kFp4,

@@ -1,13 +1,12 @@
 #include "tools/checkpoint/checkpoint.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cstring>
-#include <tuple>
 
 #include "base/arithmetic.h"
 #include "ggml/gguf.h"
 #include "tools/checkpoint/config.h"
+#include "tools/checkpoint/experts.h"
 #include "tools/checkpoint/fused_gates.h"
 #include "tools/checkpoint/quantized.h"
 #include "tools/checkpoint/safetensors.h"
@@ -19,83 +18,6 @@ namespace tileq {
 namespace {
 
 namespace fs = std::filesystem;
-
-struct Module {
-  std::string_view source;
-  std::string_view gguf;
-  bool transposed = false;  // GPT-2's Conv1D stores inputs by outputs.
-};
-
-// In the order of the file. The layers go after the embeddings.
-constexpr Module kModules[] = {
-    {"embed_tokens", "token_embd"}, {"wte", "token_embd"},   {"wpe", "position_embd"},
-    {"norm", "output_norm"},        {"ln_f", "output_norm"}, {"lm_head", "output"},
-};
-constexpr Module kLayerModules[] = {
-    {"input_layernorm", "attn_norm"},
-    {"self_attn.qkv_proj", "attn_qkv"},
-    {"self_attn.q_proj", "attn_q"},
-    {"self_attn.k_proj", "attn_k"},
-    {"self_attn.v_proj", "attn_v"},
-    {"self_attn.q_norm", "attn_q_norm"},
-    {"self_attn.k_norm", "attn_k_norm"},
-    {"self_attn.o_proj", "attn_output"},
-    {"post_attention_layernorm", "ffn_norm"},
-    {"mlp.gate_proj", "ffn_gate"},
-    {"mlp.up_proj", "ffn_up"},
-    {"mlp.gate_up_proj", "ffn_up"},
-    {"mlp.down_proj", "ffn_down"},
-    {"ln_1", "attn_norm"},
-    {"attn.c_attn", "attn_qkv", true},
-    {"attn.c_proj", "attn_output", true},
-    {"ln_2", "ffn_norm"},
-    {"mlp.c_fc", "ffn_up", true},
-    {"mlp.c_proj", "ffn_down", true},
-};
-
-struct Place {
-  int64_t layer;  // -1 before the layers, and the largest int64 after them.
-  const Module* module;
-  bool is_bias;
-
-  bool operator<(const Place& other) const {
-    return std::tie(layer, module, is_bias) < std::tie(other.layer, other.module, other.is_bias);
-  }
-
-  std::string name() const {
-    const bool in_layer = layer >= 0 && layer != INT64_MAX;
-    return concat(in_layer ? concat("blk.", layer, '.') : "", module->gguf,
-                  is_bias ? ".bias" : ".weight");
-  }
-};
-
-bool consume(std::string_view& text, std::string_view prefix) {
-  if (!text.starts_with(prefix)) return false;
-  text.remove_prefix(prefix.size());
-  return true;
-}
-
-// Old checkpoints saved constants that are computed from the config.
-bool is_derived(std::string_view name) {
-  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
-         name.ends_with("rotary_emb.inv_freq");
-}
-
-Place place_of(std::string_view name) {
-  if (!consume(name, "model.")) consume(name, "transformer.");
-  int32_t layer = -1;
-  if (consume(name, "layers.") || consume(name, "h.")) {
-    name.remove_prefix(std::from_chars(name.data(), name.data() + name.size(), layer).ptr -
-                       name.data());
-    consume(name, ".");
-  }
-  for (const Module& module : layer >= 0 ? std::span<const Module>(kLayerModules) : kModules) {
-    std::string_view rest = name;
-    if (!consume(rest, module.source) || (rest != ".weight" && rest != ".bias")) continue;
-    return {module.gguf.starts_with("output") ? INT64_MAX : layer, &module, rest == ".bias"};
-  }
-  fail("tileq does not know where it belongs");
-}
 
 // Row r of the result is column r of what is stored.
 Tensor::ReadRows transposed_reader(const StoredTensor& stored, int64_t element_bytes) {
@@ -179,7 +101,8 @@ Tensor import_tensor(const Place& place, const StoredTensor& stored, const Hyper
   tensor = with_paired_rows(std::move(tensor), place, shape);
   // Other engines add and multiply by these only as F32.
   if (is_vector) return widened(tensor, stored.shape);
-  return module == "position_embd" ? widened(tensor, tensor.shape) : tensor;
+  return module == "position_embd" || module == "ffn_gate_inp" ? widened(tensor, tensor.shape)
+                                                               : tensor;
 }
 
 bool same_bytes(const Tensor& a, const Tensor& b) {
@@ -275,9 +198,11 @@ ModelData import_checkpoint(const fs::path& folder, Need need) {
     config.shape.write(model.metadata);
     model.metadata.set("general.name", Value::text(model_name(folder)));
     const auto quantized = take_quantized(quantization, source.tensors, model.warnings);
+    split_fused_experts(source.tensors);
+    auto tensors = place_tensors(source, quantized, config.shape);
+    stack_experts(tensors, config.shape.experts, model.warnings);
     // No other engine reads grouped types, or has a number for them.
-    import_tensors(place_tensors(source, quantized, config.shape), config,
-                   quantized.empty() ? need : Need::kWeights, model);
+    import_tensors(std::move(tensors), config, quantized.empty() ? need : Need::kWeights, model);
     if (quantized.empty()) {
       model.metadata.set("general.file_type",
                          Value::u32(model.tensor("token_embd.weight").format->file_type));

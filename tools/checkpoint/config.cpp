@@ -104,7 +104,7 @@ void parse_rope(const Json& json, Config& config) {
     expect(parameters, "partial_rotary_factor", 1.0);
   }
   config.shape.rope_base =
-      value_or(parameters, "rope_theta", value_or(json, "rope_theta", 10000.0));
+      value_or(parameters, "rope_theta", value_or(json, "rope_theta", config.shape.rope_base));
   const auto type =
       value_or(scaling, "rope_type", value_or<std::string>(scaling, "type", "default"));
   if (type == "linear") {
@@ -119,7 +119,7 @@ void parse_rope(const Json& json, Config& config) {
 }
 
 int64_t parse_window(const Json& json, const std::string& model_type) {
-  if (model_type != "mistral" && model_type != "phi3") return 0;
+  if (model_type != "mistral" && model_type != "mixtral" && model_type != "phi3") return 0;
   // Here alone, null and absence differ.
   if (!json.contains("sliding_window")) return model_type == "mistral" ? 4096 : 0;
   if (json.at("sliding_window").is_null()) return 0;
@@ -131,10 +131,28 @@ int64_t parse_window(const Json& json, const std::string& model_type) {
   return read_size(json, "sliding_window");
 }
 
+std::string architecture_of(const std::string& model_type) {
+  if (model_type == "mistral" || model_type == "mixtral") return "llama";
+  return model_type == "qwen3_moe" ? "qwen3moe" : model_type;
+}
+
+void parse_experts(const Json& json, Hyperparameters& shape) {
+  const bool has_old_key = member(json, "num_local_experts").is_null();
+  shape.experts = read_size(
+      json, has_old_key && json.contains("num_experts") ? "num_experts" : "num_local_experts");
+  shape.experts_used = read_size(json, "num_experts_per_tok");
+  if (!shape.architecture->sizes_experts) return;
+  shape.feed_forward = read_size(json, "moe_intermediate_size");
+  // GGUF has no keys for these.
+  if (!value_or(json, "norm_topk_prob", false)) fail("'norm_topk_prob' must be true");
+  expect<int64_t>(json, "decoder_sparse_step", 1);
+  if (!member(json, "mlp_only_layers").empty()) fail("'mlp_only_layers' must be empty");
+}
+
 Config parse_llama_family(const Json& json, const std::string& model_type) {
   Config config;
   Hyperparameters& shape = config.shape;
-  shape.architecture = &architecture_named(model_type == "mistral" ? "llama" : model_type);
+  shape.architecture = &architecture_named(architecture_of(model_type));
   expect<std::string>(json, "hidden_act", "silu");
   expect(json, "use_sliding_window", false);
   shape.window = parse_window(json, model_type);
@@ -146,8 +164,12 @@ Config parse_llama_family(const Json& json, const std::string& model_type) {
   shape.kv_heads = read_size(json, "num_key_value_heads", shape.heads);
   shape.head_size =
       read_size(json, "head_dim", model_type == "qwen3" ? 128 : shape.width / shape.heads);
-  shape.epsilon = value_or(json, "rms_norm_eps", model_type == "phi3" ? 1e-5 : 1e-6);
+  shape.epsilon =
+      value_or(json, "rms_norm_eps", model_type == "phi3" || model_type == "mixtral" ? 1e-5 : 1e-6);
   config.tied_embeddings = value_or(json, "tie_word_embeddings", false);
+  if (model_type == "mixtral" || shape.architecture->sizes_experts) parse_experts(json, shape);
+  shape.check_limits();
+  if (model_type == "mixtral") shape.rope_base = 1e6;
   parse_rope(json, config);
   return config;
 }

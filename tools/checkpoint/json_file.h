@@ -6,12 +6,13 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "base/mapped_file.h"
-#include "base/placeholder.h"
 
 namespace tileq {
 
 using Json = nlohmann::json;
+
+inline constexpr int64_t kMaxJsonBytes = 100 << 20;
+inline constexpr int kMaxJsonNesting = 64;
 
 // Calls `work`, and blames the file for whatever it refuses, wrong JSON types included.
 template <class Work>
@@ -26,15 +27,10 @@ decltype(auto) concerning_json(const std::filesystem::path& path, const Work& wo
   });
 }
 
-inline Json read_json(const std::filesystem::path& path) {
-  const MappedFile file(path);
-  return concerning_json(path, [&] {
-    refuse_placeholder(file.text());
-    Json json = Json::parse(file.text());
-    if (!json.is_object()) fail("it does not hold a JSON object");
-    return json;
-  });
-}
+// To be called within concerning_json.
+Json parse_json(std::string_view text);
+// Refuses all but an object.
+Json read_json(const std::filesystem::path& path);
 
 // Checkpoints use null and absence alike, so both give null.
 inline const Json& member(const Json& object, const std::string& key) {

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "base/placeholder.h"
 #include "ggml/bytes.h"
 #include "tools/checkpoint/json_file.h"
 
@@ -9,8 +10,6 @@ namespace tileq {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr uint64_t kMaxHeaderBytes = 100 << 20;
 
 StoredTensor parse_entry(const Json& entry, const std::shared_ptr<const MappedFile>& file,
                          int64_t data_start) {
@@ -32,10 +31,10 @@ void read_file(const fs::path& path, Safetensors& result) {
     refuse_placeholder(file->text());
     ByteReader reader(file->text());
     const auto header_bytes = reader.number<uint64_t>();
-    if (header_bytes > kMaxHeaderBytes) {
+    if (header_bytes > kMaxJsonBytes) {
       fail("it is not a safetensors file: its header would be ", header_bytes, " bytes");
     }
-    const Json header = Json::parse(reader.take(header_bytes));
+    const Json header = parse_json(reader.take(header_bytes));
     if (!header.is_object()) fail("its header is not a JSON object");
     for (const auto& entry : header.items()) {
       if (entry.key() == "__metadata__") continue;

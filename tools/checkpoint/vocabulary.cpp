@@ -85,7 +85,7 @@ void define_added_tokens(const Json& tokenizer, const Json& settings, const Json
     list.define_added(required<int64_t>(token, "id"), token);
   }
   for (const auto& entry : member(settings, "added_tokens_decoder").items()) {
-    const auto id = Json::parse(entry.key()).get<int64_t>();
+    const auto id = parse_json(entry.key()).get<int64_t>();
     if (is_free(id) || tokenizer.is_null()) list.define_added(id, entry.value());
   }
   for (const auto& entry : old_list.items()) {

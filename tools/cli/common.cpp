@@ -144,6 +144,10 @@ void log_activity(const Model& model) {
   if (const std::string activity = model.activity(); !activity.empty()) log("gpu: {}", activity);
 }
 
+void log_experts(const Coverage& coverage) {
+  for (const std::string& line : coverage_report(coverage)) log_line(line);
+}
+
 InterruptGuard::InterruptGuard() {
   handle_stop_signals([](int signal) { held_signal = signal; });
 }

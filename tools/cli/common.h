@@ -7,6 +7,7 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/cuda/device.h"
+#include "tools/calibrate/coverage.h"
 #include "tools/checkpoint/checkpoint.h"
 #include "tools/cli/commands.h"
 #include "tools/evaluate/statistics.h"
@@ -62,6 +63,7 @@ std::unique_ptr<Backend> open_backend(const BackendArguments& arguments, const M
 Model load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits,
                  const Watcher& watcher = {});
 void log_activity(const Model& model);
+void log_experts(const Coverage& coverage);
 
 struct Interrupted {
   int signal;

@@ -88,7 +88,9 @@ void collect(const ImatrixArguments& arguments, const Imatrix& earlier) {
     throw;
   }
   if (!arguments.no_perplexity) print(concat('\n', final_estimate(loss)));
-  log("wrote {}: {} entries", arguments.output, merged().entries.size());
+  const Imatrix all = merged();
+  log_experts(all.coverage());
+  log("wrote {}: {} entries", arguments.output, all.entries.size());
 }
 
 }  // namespace
@@ -108,6 +110,7 @@ void imatrix(const ImatrixArguments& arguments) {
   }
   if (!arguments.file.empty()) return collect(arguments, earlier);
   save(earlier, arguments, arguments.output, {});
+  log_experts(earlier.coverage());
   log("wrote {}: {} entries, from {} chunks", arguments.output, earlier.entries.size(),
       earlier.chunks);
 }

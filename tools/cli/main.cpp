@@ -299,6 +299,8 @@ void add_speed_model(CLI::App& app) {
   command.add_option("TYPE", a.type, "As for quantize --pure, with a Q6_K output matrix")
       ->required()
       ->default_str("");
+  command.add_flag("--experts", a.experts, "Two layers of Qwen3-30B-A3B, not four of Llama 3.1 8B");
+  add_repeated(command, "--custom-q", a.rules, "Rules as for quantize, in place of that Q6_K");
   add_threads(command, a.threads);
 }
 

@@ -159,9 +159,10 @@ class QuantizeJob {
       log("calibrating on {} chunks of {} tokens", calibration_->text.count(),
           calibration_->text.context);
     const InterruptGuard guard;
-    ProgressBar bar(source_.weights());
     int64_t done = 0;
+    Coverage coverage;
     try {
+      ProgressBar bar(source_.weights());
       // Only running the model depends on how it is computed.
       cook(source_, *quantization_, arguments_.output,
            {.threads = arguments_.threads,
@@ -180,12 +181,14 @@ class QuantizeJob {
             .on_reused =
                 [&](int64_t tensors) {
                   log("reused {} of {} tensors", tensors, source_.tensors().size());
-                }});
+                },
+            .on_calibrated = [&](const Coverage& seen) { coverage = seen; }});
     } catch (Interrupted& interrupted) {
       if (arguments_.resumable && fs::exists(partial))
         interrupted.outcome = "--resume goes on from " + partial.string();
       throw;
     }
+    log_experts(coverage);
   }
 
   const QuantizeArguments& arguments_;
@@ -246,8 +249,9 @@ void write_speed_model(const QuantizeArguments& arguments) {
   QuantizeArguments settings = arguments;
   settings.pure = true;
   const Format* format = parse_recipe(arguments).preset.format;
-  if (format != nullptr && format->is_coded()) settings.output_type = "Q6_K";
-  QuantizeJob(settings).run(standard_speed_model());
+  if (format != nullptr && format->is_coded() && arguments.rules.empty())
+    settings.output_type = "Q6_K";
+  QuantizeJob(settings).run(arguments.experts ? expert_speed_model() : standard_speed_model());
 }
 
 }  // namespace tileq::cli

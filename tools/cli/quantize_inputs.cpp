@@ -23,22 +23,6 @@ bool is_left_out(const QuantizeArguments& arguments, const std::string& name) {
          (!arguments.included.empty() && std::ranges::none_of(arguments.included, is_in_name));
 }
 
-void log_unvisited(const Imatrix& imatrix) {
-  std::vector<std::string> names;
-  int64_t unvisited = 0;
-  size_t all = 0;
-  for (const auto& [name, entry] : imatrix.entries) {
-    const int64_t own = std::ranges::count(entry.counts, 0);
-    if (own > 0) names.push_back(name);
-    unvisited += own;
-    all += entry.counts.size();
-  }
-  if (unvisited > 0)
-    log("warning: {} of the imatrix's {} matrices, in {}, saw no token, so their columns count "
-        "equally",
-        unvisited, all, first_and_more(names));
-}
-
 bool has_dead_group(std::span<const float> importance, size_t size) {
   for (size_t first = 0; first + size <= importance.size(); first += size) {
     if (std::ranges::max(importance.subspan(first, size)) == 0) return true;
@@ -96,7 +80,7 @@ Imatrix load_imatrix(const QuantizeArguments& arguments, const ModelData& source
     if (covered == 0)
       fail("none of its ", imatrix.entries.size(), " entries is for a tensor of this model");
   });
-  log_unvisited(imatrix);
+  log_experts(imatrix.coverage());
   return imatrix;
 }
 

@@ -1,9 +1,10 @@
 #include "tools/models/architecture.h"
 
 #include <array>
+#include <tuple>
 
 #include "base/arithmetic.h"
-#include "ggml/tensor.h"
+#include "ggml/graph.h"
 
 namespace tileq {
 namespace {
@@ -11,9 +12,17 @@ namespace {
 using Positions = Architecture::Positions;
 
 constexpr std::array kArchitectures = {
-    Architecture{.name = "llama", .positions = Positions::kRopeAdjacent, .may_slide = true},
+    Architecture{.name = "llama",
+                 .positions = Positions::kRopeAdjacent,
+                 .may_slide = true,
+                 .may_have_experts = true},
     Architecture{.name = "qwen2", .positions = Positions::kRopeHalves, .needs_qkv_bias = true},
     Architecture{.name = "qwen3", .positions = Positions::kRopeHalves, .needs_qk_norm = true},
+    Architecture{.name = "qwen3moe",
+                 .positions = Positions::kRopeHalves,
+                 .needs_qk_norm = true,
+                 .may_have_experts = true,
+                 .sizes_experts = true},
     Architecture{.name = "phi3",
                  .positions = Positions::kRopeHalves,
                  .fused_qkv = true,
@@ -70,27 +79,40 @@ const Architecture& architecture_named(std::string_view name) {
   fail("the architecture '", name, "' is unknown; tileq runs ", known);
 }
 
+void Hyperparameters::check_limits() const {
+  for (const auto& [what, value, limit] : {std::tuple{"the number of layers", layers, kMaxLayers},
+                                           {"the head size", head_size, kMaxHeadSize},
+                                           {"the number of experts", experts, kMaxExperts}}) {
+    if (value > limit) fail(what, " is ", value, ", above the limit of ", limit);
+  }
+}
+
 Hyperparameters Hyperparameters::read(const Metadata& metadata) {
   const Architecture& architecture = architecture_named(metadata.text("general.architecture"));
   const auto size = [&](std::string_view name, std::optional<int64_t> fallback = {}) {
     return metadata.integer(key_of(architecture, name), 1, kMaxRowWeights, fallback);
   };
-  if (metadata.integer(key_of(architecture, "expert_count"), 0, kMaxSize, 0) > 0) {
-    fail("mixtures of experts are not supported");
-  }
 
   Hyperparameters shape;
   shape.architecture = &architecture;
   shape.context = metadata.integer(key_of(architecture, "context_length"), 1, kMaxSize);
   shape.width = size("embedding_length");
   shape.layers = metadata.integer(key_of(architecture, "block_count"), 1, kMaxLayers);
-  shape.feed_forward = size("feed_forward_length");
+  shape.experts = metadata.integer(key_of(architecture, "expert_count"), 0, kMaxExperts, 0);
+  if (shape.experts > 0) {
+    if (!architecture.may_have_experts) fail("a ", architecture.name, " model cannot have experts");
+    shape.experts_used = metadata.integer(key_of(architecture, "expert_used_count"), 1,
+                                          std::min(shape.experts, kMaxExpertsUsed));
+  }
+  const bool has_own_size = architecture.sizes_experts && shape.experts > 0;
+  shape.feed_forward = size(has_own_size ? "expert_feed_forward_length" : "feed_forward_length");
   shape.heads = size("attention.head_count");
   shape.kv_heads = size("attention.head_count_kv", shape.heads);
   shape.head_size = size("attention.key_length", shape.width / shape.heads);
   if (size("attention.value_length", shape.head_size) != shape.head_size) {
     fail("keys and values of different lengths are not supported");
   }
+  shape.check_limits();
   shape.epsilon = metadata.positive_real(epsilon_key(architecture));
   if (architecture.positions != Positions::kLearned) read_rope(metadata, shape);
   if (architecture.may_slide) {
@@ -108,7 +130,15 @@ void Hyperparameters::write(Metadata& metadata) const {
   set("block_count", Value::u32(layers));
   set("context_length", Value::u32(context));
   set("embedding_length", Value::u32(width));
-  set("feed_forward_length", Value::u32(feed_forward));
+  // The peers require this key even where no layer is dense.
+  set("feed_forward_length",
+      Value::u32(feed_forward *
+                 (architecture->sizes_experts ? std::max<int64_t>(1, experts_used) : 1)));
+  if (experts > 0) {
+    set("expert_count", Value::u32(experts));
+    set("expert_used_count", Value::u32(experts_used));
+    if (architecture->sizes_experts) set("expert_feed_forward_length", Value::u32(feed_forward));
+  }
   set("attention.head_count", Value::u32(heads));
   metadata.set(epsilon_key(*architecture), Value::f32(epsilon));
   if (architecture->positions == Positions::kLearned) return;

@@ -22,6 +22,8 @@ struct Architecture {
   bool may_slide = false;   // A sliding window, if the file gives one, holds for every layer.
   bool needs_qkv_bias = false;
   bool needs_qk_norm = false;
+  bool may_have_experts = false;
+  bool sizes_experts = false;  // Their feed-forward length has a key of its own.
 };
 
 // Refuses an unknown one, listing the known.
@@ -43,8 +45,13 @@ struct Hyperparameters {
   int64_t unrotated = 0;         // The last values of each head, which RoPE leaves alone.
   int64_t original_context = 0;  // The most that LongRoPE's short factors serve. 0 if not given.
   int64_t window = 0;            // 0 for none.
+  int64_t experts = 0;           // 0 for a dense model. `feed_forward` is then that of each.
+  int64_t experts_used = 0;
 
   int64_t rope_pairs() const { return (head_size - unrotated) / 2; }
+
+  // Refuses a layer count, a head size or a number of experts above its limit.
+  void check_limits() const;
 
   // To and from the GGUF keys. Reading refuses what the graph would get wrong.
   static Hyperparameters read(const Metadata& metadata);

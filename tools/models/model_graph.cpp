@@ -56,12 +56,14 @@ class ModelGraphBuilder {
  private:
   bool has(const std::string& name) const { return model_.find(name) != nullptr; }
 
-  const Tensor* tensor(const std::string& name, int64_t columns, int64_t rows = 1) {
+  const Tensor* tensor(const std::string& name, int64_t columns, int64_t rows = 1,
+                       int64_t matrices = 1) {
     const Tensor& found = model_.tensor(name);
     found.check_decodable();
-    if (found.columns() != columns || found.rows() != rows) {
+    if (found.columns() != columns || found.matrix_rows() != rows || found.matrices() != matrices) {
       fail("tensor ", name, " is ", shape_text(found.shape), ", but the model's settings call for ",
-           columns, rows == 1 ? "" : concat(" x ", rows));
+           columns, rows * matrices == 1 ? "" : concat(" x ", rows),
+           matrices == 1 ? "" : concat(" x ", matrices));
     }
     used_.insert(&found);
     return &found;
@@ -78,9 +80,15 @@ class ModelGraphBuilder {
                        x);
   }
 
+  void watch(const Tensor& matrix, NodeId x, std::optional<NodeId> route = {}) {
+    if (const auto wanted = watcher_
+                                ? watcher_(matrix, {x, route ? graph_.experts_used(*route) : 0})
+                                : std::nullopt)
+      graph_.watch(*wanted, x, route);
+  }
+
   NodeId matmul(const op::Matmul& product, NodeId x) {
-    if (const auto watch = watcher_ ? watcher_(*product.matrix, x) : std::nullopt)
-      graph_.watch(*watch, x);
+    watch(*product.matrix, x);
     return graph_.matmul(product, x);
   }
 
@@ -165,7 +173,29 @@ class ModelGraphBuilder {
                                : graph_.gelu(up);
   }
 
+  NodeId mixture(const std::string& prefix, NodeId x) {
+    if (has(prefix + "ffn_gate.0.weight")) {
+      fail(
+          "each expert has tensors of its own, as in GGUF files from before April 2024; convert "
+          "the model again");
+    }
+    const Tensor* router = tensor(prefix + "ffn_gate_inp.weight", shape_.width, shape_.experts);
+    const NodeId route =
+        graph_.route({shape_.experts_used}, matmul({.matrix = router, .sensitive = true}, x));
+    const auto experts = [&](const char* name, NodeId input, int64_t columns, int64_t rows) {
+      const Tensor* stack = tensor(prefix + name, columns, rows, shape_.experts);
+      watch(*stack, input, route);
+      return graph_.experts({stack}, input, route);
+    };
+    const NodeId up = experts("ffn_up_exps.weight", x, shape_.width, shape_.feed_forward);
+    const NodeId gate = experts("ffn_gate_exps.weight", x, shape_.width, shape_.feed_forward);
+    const NodeId hidden = graph_.swiglu(gate, up);
+    return graph_.blend(experts("ffn_down_exps.weight", hidden, shape_.feed_forward, shape_.width),
+                        route);
+  }
+
   NodeId feed_forward(const std::string& prefix, NodeId x) {
+    if (shape_.experts > 0) return mixture(prefix, x);
     return linear(prefix + "ffn_down", hidden_units(prefix, x), shape_.width);
   }
 

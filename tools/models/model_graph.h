@@ -7,8 +7,14 @@
 
 namespace tileq {
 
-// Asked about each matrix and the node that it multiplies. It may return a watch for those rows.
-using Watcher = std::function<std::optional<op::Watch>(const Tensor& matrix, NodeId input)>;
+// Matrices that agree on this multiply the same rows.
+struct MatrixInput {
+  NodeId node;
+  int64_t experts_used;  // 0 unless the matrix is a stack of experts.
+};
+
+// Asked about each matrix. It may return a watch for the rows that it multiplies.
+using Watcher = std::function<std::optional<op::Watch>(const Tensor& matrix, MatrixInput input)>;
 
 // From token ids to logits. Refuses a model whose tensors are missing, left over, or not of the
 // shapes that its keys give. The graph points at the model's tensors. `context` is the number of

@@ -36,29 +36,37 @@ ModelData random_llama(const Hyperparameters& shape, int64_t vocabulary) {
   model.metadata.set("general.name", Value::text("random weights"));
   add_vocabulary(vocabulary, model.metadata);
 
-  const auto add_matrix = [&](const std::string& stem, int64_t columns, int64_t rows) {
+  const auto add_matrix = [&](const std::string& stem, int64_t columns, int64_t rows,
+                              int64_t experts = 0) {
     const auto seed = static_cast<uint32_t>(model.tensors().size());
-    model.add(gaussian_tensor(stem + ".weight", columns, rows, seed,
-                              1 / std::sqrt(static_cast<float>(columns))));
+    Tensor tensor = gaussian_tensor(stem + ".weight", columns, rows, seed,
+                                    1 / std::sqrt(static_cast<float>(columns)));
+    if (experts > 0) tensor.shape.push_back(experts);
+    model.add(std::move(tensor));
   };
-  const auto add_norm = [&](const std::string& stem) {
-    model.add(
-        tensor_in_memory(stem + ".weight", {shape.width}, std::vector<float>(shape.width, 1)));
+  const auto add_norm = [&](const std::string& stem, int64_t length) {
+    model.add(tensor_in_memory(stem + ".weight", {length}, std::vector<float>(length, 1)));
   };
   add_matrix("token_embd", shape.width, vocabulary);
   for (int64_t layer = 0; layer < shape.layers; ++layer) {
     const std::string prefix = concat("blk.", layer, '.');
-    add_norm(prefix + "attn_norm");
+    add_norm(prefix + "attn_norm", shape.width);
     add_matrix(prefix + "attn_q", shape.width, shape.heads * shape.head_size);
     add_matrix(prefix + "attn_k", shape.width, shape.kv_heads * shape.head_size);
     add_matrix(prefix + "attn_v", shape.width, shape.kv_heads * shape.head_size);
+    if (shape.architecture->needs_qk_norm) {
+      add_norm(prefix + "attn_q_norm", shape.head_size);
+      add_norm(prefix + "attn_k_norm", shape.head_size);
+    }
     add_matrix(prefix + "attn_output", shape.heads * shape.head_size, shape.width);
-    add_norm(prefix + "ffn_norm");
-    add_matrix(prefix + "ffn_gate", shape.width, shape.feed_forward);
-    add_matrix(prefix + "ffn_up", shape.width, shape.feed_forward);
-    add_matrix(prefix + "ffn_down", shape.feed_forward, shape.width);
+    add_norm(prefix + "ffn_norm", shape.width);
+    const char* ending = shape.experts > 0 ? "_exps" : "";
+    if (shape.experts > 0) add_matrix(prefix + "ffn_gate_inp", shape.width, shape.experts);
+    add_matrix(prefix + "ffn_gate" + ending, shape.width, shape.feed_forward, shape.experts);
+    add_matrix(prefix + "ffn_up" + ending, shape.width, shape.feed_forward, shape.experts);
+    add_matrix(prefix + "ffn_down" + ending, shape.feed_forward, shape.width, shape.experts);
   }
-  add_norm("output_norm");
+  add_norm("output_norm", shape.width);
   add_matrix("output", shape.width, vocabulary);
   return model;
 }
@@ -73,6 +81,21 @@ ModelData standard_speed_model() {
                        .kv_heads = 8,
                        .head_size = 128,
                        .rope_base = 500000},
+                      32000);
+}
+
+ModelData expert_speed_model() {
+  return random_llama({.architecture = &architecture_named("qwen3moe"),
+                       .context = 40960,
+                       .width = 2048,
+                       .layers = 2,
+                       .feed_forward = 768,
+                       .heads = 32,
+                       .kv_heads = 4,
+                       .head_size = 128,
+                       .rope_base = 1000000,
+                       .experts = 128,
+                       .experts_used = 8},
                       32000);
 }
 

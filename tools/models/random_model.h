@@ -9,10 +9,13 @@
 
 namespace tileq {
 
-// A llama, with a vocabulary of bytes and fillers that other engines accept too.
+// A llama or a Qwen 3, with or without experts, and with a vocabulary of bytes and fillers that
+// other engines accept too.
 ModelData random_llama(const Hyperparameters& shape, int64_t vocabulary);
 
 // Four layers of Llama 3.1 8B, with 32,000 tokens.
 ModelData standard_speed_model();
+// Two of Qwen3-30B-A3B, with as many.
+ModelData expert_speed_model();
 
 }  // namespace tileq

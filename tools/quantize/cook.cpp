@@ -124,14 +124,16 @@ class Cook {
     for (const auto& [name, index] : unwritten_) {
       if (conversion(index).is_fitted()) wanted.insert(name);
     }
-    for (CalibrationWalk walk(source_, *options_.calibration, wanted); !walk.is_done();) {
+    CalibrationWalk walk(source_, *options_.calibration, wanted);
+    while (!walk.is_done()) {
       for (auto& [name, feedback] : walk.advance()) {
         const size_t index = unwritten_.at(name);
         conversion(index).guidance.feedback = std::move(feedback);
         make(index);
-        conversion(index).guidance.feedback.reset();
+        conversion(index).guidance.feedback.clear();
       }
     }
+    if (options_.on_calibrated) options_.on_calibrated(walk.coverage());
   }
 
   const ModelData& source_;

@@ -17,6 +17,7 @@ struct CookOptions {
   Shards shards{};
   OnWeights progress{};
   std::function<void(int64_t tensors)> on_reused{};
+  std::function<void(const Coverage& coverage)> on_calibrated{};
 };
 
 // Writes a quantization of `source`. If it is stopped by anything but a refusal, finished tensors

@@ -4,21 +4,24 @@
 
 namespace tileq {
 
+EncodeOptions Guidance::applied(EncodeOptions options, int64_t matrix, int64_t columns) const {
+  if (!importance.empty())
+    options.importance = std::span(importance).subspan(matrix * columns, columns);
+  options.feedback = feedback.empty() ? nullptr : feedback[matrix].get();
+  return options;
+}
+
 ErrorSums encode_rows(const Tensor& source, int64_t first, std::span<const float> weights,
-                      const Format& format, const Guidance& guidance, EncodeOptions options,
+                      const Format& format, const Guidance& guidance, const EncodeOptions& options,
                       uint8_t* out) {
   const int64_t columns = source.columns();
-  const int64_t matrix_rows = source.rows() / source.matrices();
+  const int64_t matrix_rows = source.matrix_rows();
   ErrorSums sums;
-  options.feedback = guidance.feedback.get();
   for (int64_t row = first, end = first + std::ssize(weights) / columns; row < end;) {
     const int64_t matrix = row / matrix_rows;
-    const int64_t count =
-        guidance.importance.empty() ? end - row : std::min(end, (matrix + 1) * matrix_rows) - row;
-    if (!guidance.importance.empty())
-      options.importance = std::span(guidance.importance).subspan(matrix * columns, columns);
+    const int64_t count = std::min(end, (matrix + 1) * matrix_rows) - row;
     concerning("tensor " + source.name, [&] {
-      sums += Encoder(format, columns, options)
+      sums += Encoder(format, columns, guidance.applied(options, matrix, columns))
                   .encode(weights.subspan((row - first) * columns, count * columns),
                           out + (row - first) * format.row_bytes(columns), row);
     });

@@ -9,15 +9,18 @@
 
 namespace tileq {
 
-// What is known about a tensor's inputs.
+// What is known about the inputs of each matrix in a tensor. Either may be empty.
 struct Guidance {
-  std::vector<float> importance{};  // For each column of each matrix in the tensor, or empty.
-  std::shared_ptr<const Feedback> feedback{};
+  std::vector<float> importance{};  // For each column.
+  std::vector<std::shared_ptr<const Feedback>>
+      feedback{};  // Where it is not null, it counts instead.
+
+  EncodeOptions applied(EncodeOptions options, int64_t matrix, int64_t columns) const;
 };
 
 // Encodes `weights`, which are rows of `source` from `first`.
 ErrorSums encode_rows(const Tensor& source, int64_t first, std::span<const float> weights,
-                      const Format& format, const Guidance& guidance, EncodeOptions options,
+                      const Format& format, const Guidance& guidance, const EncodeOptions& options,
                       uint8_t* out);
 
 // One tensor's conversion. The sums cover the rows that have been read.

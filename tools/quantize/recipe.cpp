@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "quants/fallback.h"
 #include "quants/foreign.h"
 #include "tools/quantize/quantize.h"
 
@@ -83,8 +84,7 @@ void check_requantizing(const Recipe& recipe, const Tensor& tensor) {
 
 TypeChoice choose_type(const Recipe& recipe, const ModelData& model, const Tensor& tensor) {
   TypeChoice choice = wanted_type(recipe, model, tensor);
-  while (!choice.format->fits(tensor.columns()))
-    choice.format = &format_named(choice.format->fallback);
+  choice.format = &fitting_format(*choice.wanted, tensor.columns());
   if (tensor.format->is_foreign && choice.format != tensor.format) {
     fail("tensor ", tensor.name, " is ", tensor.format->name,
          ", which tileq cannot decode, so it cannot follow ", choice.reason,

@@ -23,31 +23,29 @@ struct Stream {
 std::vector<const Tensor*> matrices_in(const Graph& stage) {
   std::vector<const Tensor*> tensors;
   for (const Node& node : stage.nodes()) {
-    if (const auto* matmul = std::get_if<op::Matmul>(&node.op)) tensors.push_back(matmul->matrix);
-    if (const auto* embed = std::get_if<op::Embed>(&node.op)) tensors.push_back(embed->table);
+    if (const Tensor* tensor = weights_of(node.op)) tensors.push_back(tensor);
   }
   return tensors;
 }
 
-// Each offer's weighted squared error, on a sample of rows.
-std::vector<double> sample_errors(const Tensor& tensor, const Trial& trial,
-                                  const Guidance& guidance, const EncodeOptions& options,
-                                  int threads) {
-  constexpr int64_t kSampleRows = 64;
-  const int64_t rows = std::min(kSampleRows, tensor.rows());
+// Adds each offer's weighted squared error on some rows of one of the tensor's matrices.
+void add_sample_errors(const Tensor& tensor, int64_t matrix, int64_t rows, const Trial& trial,
+                       EncodeOptions options, int threads, std::vector<double>& errors) {
   const int64_t columns = tensor.columns();
+  const int64_t all = tensor.matrix_rows();
   std::vector<float> sample;
   for (int64_t i = 0; i < rows; ++i)
-    std::ranges::copy(tensor.decode(i * tensor.rows() / rows, 1), std::back_inserter(sample));
-  const Guidance plain{guidance.feedback ? guidance.feedback->importance() : guidance.importance};
-  const Encoder weigher(*trial.probe, columns, {.importance = plain.importance});
+    std::ranges::copy(tensor.decode(matrix * all + i * all / rows, 1), std::back_inserter(sample));
+  const Encoder weigher(*trial.probe, columns, options);
+  options.feedback = nullptr;
+  options.importance = weigher.importance();
 
-  std::vector<double> errors(trial.offers.size());
   parallel_for(threads, std::ssize(errors), [&](int64_t i) {
     const Format& format = *trial.offers[i].format;
     if (&format == tensor.format) return;
     std::vector<uint8_t> bytes(rows * format.row_bytes(columns));
-    encode_rows(tensor, 0, sample, format, plain, options, bytes.data());
+    concerning("tensor " + tensor.name,
+               [&] { Encoder(format, columns, options).encode(sample, bytes.data()); });
     std::vector<float> decoded(columns);
     for (int64_t r = 0; r < rows; ++r) {
       decode_row(format, &bytes[r * format.row_bytes(columns)], decoded);
@@ -57,6 +55,20 @@ std::vector<double> sample_errors(const Tensor& tensor, const Trial& trial,
       }
     }
   });
+}
+
+std::vector<double> sample_errors(const Tensor& tensor, const Trial& trial,
+                                  const Guidance& guidance, const EncodeOptions& options,
+                                  int threads) {
+  constexpr int64_t kSampleRows = 64;
+  constexpr int64_t kSampleMatrices = 8;
+  const int64_t matrices = std::min(kSampleMatrices, tensor.matrices());
+  std::vector<double> errors(trial.offers.size());
+  for (int64_t i = 0; i < matrices; ++i) {
+    const int64_t matrix = i * tensor.matrices() / matrices;
+    add_sample_errors(tensor, matrix, std::min(kSampleRows / matrices, tensor.matrix_rows()), trial,
+                      guidance.applied(options, matrix, tensor.columns()), threads, errors);
+  }
   return errors;
 }
 

@@ -4,6 +4,7 @@
 #include <utf8proc.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cerrno>
 #include <charconv>
@@ -36,8 +37,17 @@ std::string read_text(const std::filesystem::path& path) {
   std::ifstream file(path, std::ios::binary);
   if (!file) fail("cannot read ", path.string(), ": ", std::strerror(errno));
   if (std::filesystem::is_directory(path)) fail("cannot read ", path.string(), ": it is a folder");
-  std::string text(std::istreambuf_iterator<char>(file), {});
+  std::string text;
   concerning(path.string(), [&] {
+    const auto check_size = [](uintmax_t bytes) {
+      if (bytes > kMaxTextFileBytes) fail("it is above the limit of ", kMaxTextFileBytes, " bytes");
+    };
+    if (std::filesystem::is_regular_file(path)) check_size(std::filesystem::file_size(path));
+    for (std::array<char, 1 << 16> piece; file.read(piece.data(), piece.size()).gcount() > 0;) {
+      check_size(text.size() + file.gcount());
+      text.append(piece.data(), file.gcount());
+    }
+    if (file.bad()) fail(std::strerror(errno));
     if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
       fail("it is UTF-16; save it as UTF-8");
     }

@@ -7,6 +7,8 @@
 
 namespace tileq {
 
+inline constexpr size_t kMaxTextFileBytes = 1 << 30;
+
 // A UTF-8 file without its byte order mark. Refuses other encodings.
 std::string read_text(const std::filesystem::path& path);
 

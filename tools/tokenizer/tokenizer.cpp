@@ -7,6 +7,8 @@
 namespace tileq {
 namespace {
 
+constexpr size_t kMaxAddedTokenBytes = 1024;
+
 const PreTokenizerKind& pre_tokenizer_of(const Metadata& metadata) {
   if (metadata.find("tokenizer.ggml.pre") == nullptr) {
     fail(
@@ -83,7 +85,12 @@ Tokenizer::Tokenizer(const Metadata& metadata)
 
   for (int32_t id = 0; id < size(); ++id) {
     if ((!is_control(id) && types_[id] != kUserToken) || tokens_[id].empty()) continue;
-    concerning(concat("token ", id), [&] { check_utf8(tokens_[id]); });
+    concerning(concat("token ", id), [&] {
+      if (tokens_[id].size() > kMaxAddedTokenBytes) {
+        fail("it has ", tokens_[id].size(), " bytes, above the limit of ", kMaxAddedTokenBytes);
+      }
+      check_utf8(tokens_[id]);
+    });
     added_.emplace(tokens_[id], id);
   }
   read_rstrip(metadata);
@@ -116,13 +123,15 @@ bool Tokenizer::lies_within_text(int32_t id) const {
 // The longest one that `text` starts with.
 std::optional<int32_t> Tokenizer::added_token_at(std::string_view text,
                                                  const Filter& wanted) const {
-  std::optional<int32_t> longest;
-  for (size_t length = 1; length <= text.size(); ++length) {
-    const auto found = added_.lower_bound(text.substr(0, length));
-    if (found == added_.end() || !found->first.starts_with(text.substr(0, length))) break;
-    if (found->first.size() == length && wanted(found->second)) longest = found->second;
+  // The last token that sorts no later is that one, or else bounds its length.
+  for (auto next = added_.upper_bound(text); next != added_.begin();
+       next = added_.upper_bound(text)) {
+    const auto& [token, id] = *std::prev(next);
+    const size_t common = std::ranges::mismatch(token, text).in1 - token.begin();
+    if (common == token.size() && wanted(id)) return id;
+    text = text.substr(0, std::min(common, token.size() - 1));
   }
-  return longest;
+  return {};
 }
 
 // Appends the wanted added tokens, and hands on the text between them, where there is any.

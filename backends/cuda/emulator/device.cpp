@@ -19,6 +19,7 @@ class EmulatedDevice final : public Device {
     return machine_.options().memory_bytes - memory_->used_bytes();
   }
   void* stream() const override { return nullptr; }
+  void use_stream(void* /*stream*/) override {}
 
   Allocation allocate(int64_t bytes) override {
     refuse_while_recording();

@@ -26,9 +26,10 @@ DeviceInfo choose_device(int most_multiprocessors, int most_shared_bytes) {
     fail("the NVIDIA driver supports CUDA ", version_text(driver),
          ", but this tileq was built with ", version_text(CUDART_VERSION));
   }
-  check(cudaSetDevice(0), "use a GPU");
+  int current = 0;
+  check(cudaGetDevice(&current), "use a GPU");
   cudaDeviceProp properties;
-  check(cudaGetDeviceProperties(&properties, 0), "describe the GPU");
+  check(cudaGetDeviceProperties(&properties, current), "describe the GPU");
   const std::string name =
       concat(properties.name, " (sm_", properties.major, properties.minor, ')');
   if (properties.major < 8) fail(name, " is too old: the kernels need sm_80 or later");
@@ -45,12 +46,16 @@ class Gpu final : public Device {
   explicit Gpu(DeviceInfo info) : info_(std::move(info)) {
     cudaStream_t stream = nullptr;
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
-    stream_.reset(stream, cudaStreamDestroy);
+    own_stream_.reset(stream, cudaStreamDestroy);
+    stream_ = own_stream_;
   }
 
   const DeviceInfo& info() const override { return info_; }
   const KernelTable& kernels() const override { return kernels_; }
   void* stream() const override { return stream_.get(); }
+  void use_stream(void* stream) override {
+    stream_ = {own_stream_, static_cast<cudaStream_t>(stream)};
+  }
 
   int64_t free_bytes() const override {
     size_t free = 0;
@@ -122,6 +127,7 @@ class Gpu final : public Device {
 
   DeviceInfo info_;
   KernelTable kernels_ = hardware::kernel_table();
+  std::shared_ptr<CUstream_st> own_stream_;
   std::shared_ptr<CUstream_st> stream_;
   std::set<const void*> prepared_;
 };

@@ -47,10 +47,13 @@ struct Gemv {
   }
 
   static TILEQ_DEVICE void run(const Arguments& a) {
+    const Run own = run_of(a, block_y(), kGemvTokens);
+    if (own.tokens == 0) return;
     const Unpacker<L> unpacker(a.matrix);
     const int first_row = block_x() * kTileRows;
     const int columns = a.matrix.tile_columns;
-    const uint8_t* tiles = a.matrix.tiles + L::layout().tile_at(first_row, 0, columns);
+    const uint8_t* tiles =
+        a.matrix.tiles + L::layout().tile_at(own.first_row + first_row, 0, columns);
     float sums[kGemvTokens][2] = {};
     TILEQ_ROLLED
     for (int column = warp_index(); column < columns; column += block_warps()) {
@@ -70,8 +73,9 @@ struct Gemv {
       }
       TILEQ_UNROLLED
       for (int token = 0; token < kGemvTokens; ++token) {
-        if (token > 0 && token >= a.tokens) break;
-        const int at = (column * a.tokens + token) * record_bytes(Method::kDirect);
+        if (token > 0 && token >= own.tokens) break;
+        const int at =
+            (column * a.tokens + own.first_token + token) * record_bytes(Method::kDirect);
         if (add(quads, scales, a.records + at, sums[token])) {
           add(quads, scales, a.remainders + at, sums[token]);
         }
@@ -86,14 +90,17 @@ struct Gemv {
       if (lane_column() == 0) store(partial + 4 * (32 * warp_index() + 8 * i + lane_row()), sum);
     }
     sync_block();
+    // Reading it again is cheaper than the registers to keep it.
+    const Run again = run_of(a, block_y(), kGemvTokens);
     const int token = thread_index() / kTileRows;
     const int row = first_row + thread_index() % kTileRows;
-    if (token >= a.tokens || row >= a.matrix.rows) return;
+    if (token >= again.tokens || row >= a.matrix.rows) return;
     float sum = 0;
     for (int warp = 0; warp < block_warps(); ++warp) {
       sum += load<float>(partial + 4 * (32 * warp + thread_index()));
     }
-    store(a.out + int64_t{token} * a.matrix.rows + row, RowFinish::of(a, row)(sum));
+    store(results_of(a, again.first_token + token) + row,
+          RowFinish::of(a, again.first_row + row)(sum));
   }
 };
 

@@ -4,11 +4,23 @@
 
 namespace tileq::cuda::TILEQ_TARGET {
 
+// The tokens of one of the patches, with a length of `patch_tokens`, that they are cut into.
+TILEQ_DEVICE Run run_of(const MatmulArguments& a, int index, int patch_tokens) {
+  if (a.runs != nullptr) return load<Run>(a.runs + index);
+  return {0, index * patch_tokens, std::min(patch_tokens, a.tokens - index * patch_tokens)};
+}
+
+TILEQ_DEVICE float* results_of(const MatmulArguments& a, int token) {
+  return a.out +
+         int64_t{a.pairs == nullptr ? token : load<int32_t>(a.pairs + token)} * a.matrix.rows;
+}
+
 // What turns a row's complete sums into results.
 struct RowFinish {
   float scale = 1;
   float bias = 0;
 
+  // A stack has no bias, and its rows are counted straight through.
   static TILEQ_DEVICE RowFinish of(const MatmulArguments& a, int row) {
     return {a.matrix.row_scales == nullptr ? 1 : load<float>(a.matrix.row_scales + row),
             a.bias == nullptr ? 0 : load<float>(a.bias + row)};

@@ -61,12 +61,13 @@ struct Quantize {
     const int64_t token = block_x();
     const int column = block_y() * block_warps() + warp_index();
     if (column >= a.tile_columns) return;
+    const int64_t row = a.pairs == nullptr ? token : load<int32_t>(a.pairs + token) / a.sharing;
     float x[4];
     float total = 0;
     TILEQ_UNROLLED
     for (int i = 0; i < 4; ++i) {
       const int j = column * kTileColumns + 4 * lane_index() + i;
-      x[i] = j < a.columns ? load<float>(a.x + token * a.columns + j) : 0;
+      x[i] = j < a.columns ? load<float>(a.x + row * a.columns + j) : 0;
       total += fabsf(x[i]);
     }
     const int64_t at = (int64_t{column} * a.tokens + token) * record_bytes(a.method);

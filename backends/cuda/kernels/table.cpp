@@ -1,4 +1,5 @@
 #include "backends/cuda/kernels/attention.h"
+#include "backends/cuda/kernels/experts.h"
 #include "backends/cuda/kernels/instruments.h"
 #include "backends/cuda/kernels/layouts.h"
 #include "backends/cuda/kernels/output.h"
@@ -28,6 +29,9 @@ KernelTable kernel_table() {
           .folded = folded_kernel,
           .halves = half_kernel,
           .add_partial_sums = kernel_of<AddPartialSums>(),
+          .route = kernel_of<Route>(),
+          .sort_pairs = kernel_of<SortPairs>(),
+          .blend = kernel_of<EachValue<Blend>>(),
           .embed = kernel_of<EachValue<Embed>>(),
           .norm = kernel_of<Norm>(),
           .map = kernel_of<EachValue<Map>>(),

@@ -23,13 +23,14 @@ class Patch {
   static_assert(kTileBytes % 16 == 0 && kRecordBytes % 32 == 16 && kTokens % kStride == 0);
 
  public:
-  TILEQ_DEVICE Patch(const MatmulArguments& a, int patch)
+  TILEQ_DEVICE Patch(const MatmulArguments& a, int patch, const Run& run)
       : a_(a),
         strip_(uniform(warp_index()) % a.split.row_warps),
         depth_(uniform(warp_index()) / a.split.row_warps),
         first_row_(a.split.first_row(patch) + strip_ * kStripRows),
-        first_token_(a.split.first_token(patch)),
-        tokens_(std::min(a.split.patch_tokens, a.tokens - first_token_)) {}
+        first_in_stack_(uniform(run.first_row) + first_row_),
+        first_token_(uniform(run.first_token)),
+        tokens_(uniform(run.tokens)) {}
 
   TILEQ_DEVICE void accumulate(const Unpacker<L>& unpacker, int first_step, int end_step) {
     const int stages = a_.split.stages;
@@ -60,21 +61,25 @@ class Patch {
   // As results or, if `slot` is not null, as partial sums.
   TILEQ_DEVICE void write(float* slot) const {
     if (depth_ != 0) return;
-    const int64_t stride = slot != nullptr ? a_.split.patch_rows() : a_.matrix.rows;
-    float* corner =
-        slot != nullptr ? slot + strip_ * kStripRows : a_.out + first_token_ * stride + first_row_;
+    const int rows = a_.matrix.rows - first_row_;
+    RowFinish finishes[kStripRows / 8];
     TILEQ_UNROLLED
     for (int eighth = 0; eighth < kStripRows / 8; ++eighth) {
       const int row = 8 * eighth + lane_row();
-      if (first_row_ + row >= a_.matrix.rows) continue;
-      const RowFinish finish = slot != nullptr ? RowFinish{} : RowFinish::of(a_, first_row_ + row);
-      float* to = corner + 2 * lane_column() * stride + row;
+      if (slot == nullptr && row < rows)
+        finishes[eighth] = RowFinish::of(a_, first_in_stack_ + row);
+    }
+    TILEQ_UNROLLED
+    for (int i = 0; i < kTokens / 4; ++i) {
+      const int token = i / 2 * 8 + 2 * lane_column() + i % 2;
+      if (token >= tokens_) continue;
+      float* to = slot != nullptr ? slot + token * a_.split.patch_rows() + strip_ * kStripRows
+                                  : results_of(a_, first_token_ + token) + first_row_;
       TILEQ_UNROLLED
-      for (int n = 0; n < kTokens / 8; ++n, to += 8 * stride) {
-        const int token = 8 * n + 2 * lane_column();
-        const float* pair = &sums_[n][eighth / 2][eighth % 2 * 2];
-        if (token < tokens_) store(to, finish(pair[0]));
-        if (token + 1 < tokens_) store(to + stride, finish(pair[1]));
+      for (int eighth = 0; eighth < kStripRows / 8; ++eighth) {
+        const int row = 8 * eighth + lane_row();
+        const float sum = sums_[i / 2][eighth / 2][eighth % 2 * 2 + i % 2];
+        if (row < rows) store(to + row, finishes[eighth](sum));
       }
     }
   }
@@ -98,7 +103,7 @@ class Patch {
     if (has_rows()) {
       const uint8_t* strip =
           a_.matrix.tiles +
-          (int64_t{first_row_ / kStripRows} * a_.matrix.tile_columns + column) * kStripBytes;
+          (int64_t{first_in_stack_ / kStripRows} * a_.matrix.tile_columns + column) * kStripBytes;
       TILEQ_UNROLLED
       for (int at = 0; at < kStripBytes; at += kWarpBytes) {
         if (at + kWarpBytes <= kStripBytes || at + own < kStripBytes) {
@@ -193,6 +198,7 @@ class Patch {
   int strip_;
   int depth_;
   int first_row_;
+  int first_in_stack_;
   int first_token_;
   int tokens_;
   StripSums sums_[kTokens / 8] = {};
@@ -214,7 +220,9 @@ struct TileKernel {
       const int index = step / split.patch_steps;
       const int first = step % split.patch_steps;
       const int count = std::min(split.patch_steps - first, end - step);
-      Patch<Product, kTokens> patch(a, index);
+      const Run own = run_of(a, index % split.token_patches, split.patch_tokens);
+      if (own.tokens == 0) return;  // Blocks of a stack have one patch each.
+      Patch<Product, kTokens> patch(a, index, own);
       patch.accumulate(unpacker, first, first + count);
       patch.write(count == split.patch_steps ? nullptr
                                              : a.workspace + split.slot_at(block_x(), index));

@@ -1,0 +1,176 @@
+#include "backends/cpu/multiplier.h"
+
+#include <algorithm>
+
+namespace tileq::cpu {
+namespace {
+
+using Finish = FusedMatmul::Finish;
+
+constexpr int64_t kShortRun = 128;  // Tokens.
+
+// A range of blocks and all the tokens, cut into equal pieces of at most the given size.
+class Grid {
+ public:
+  Grid(int64_t first_block, int64_t end_block, int64_t group, int64_t tokens, int64_t run)
+      : first_block_(first_block),
+        end_block_(end_block),
+        group_(group),
+        tokens_(tokens),
+        run_(even_share(tokens, run)) {}
+
+  int64_t size() const { return groups() * ceil_div(tokens_, run_); }
+  Piece operator[](int64_t index) const {
+    const int64_t runs = ceil_div(tokens_, run_);
+    const int64_t block = first_block_ + index / runs * group_;
+    const int64_t token = index % runs * run_;
+    return {block, std::min(group_, end_block_ - block), token, std::min(run_, tokens_ - token)};
+  }
+
+ private:
+  int64_t groups() const { return ceil_div(end_block_ - first_block_, group_); }
+
+  int64_t first_block_;
+  int64_t end_block_;
+  int64_t group_;
+  int64_t tokens_;
+  int64_t run_;
+};
+
+}  // namespace
+
+Multiplier::Multiplier(std::vector<Factor> factors, Finish finish, const Options& options,
+                       bool sensitive)
+    : factors_(std::move(factors)),
+      finish_(finish),
+      options_(options),
+      kernels_(kernels_for(options.isa)),
+      spans_(ceil_div(columns(), kSpanWeights)) {
+  for (const Factor& factor : factors_) {
+    if (factor.matrix->is_in_place()) block_room_ = round_up(factor.matrix->block_bytes(), 64);
+  }
+  if (!first().format().is_coded()) return;
+  if (sensitive && options.precision == Precision::kFast && !options.method) {
+    options_.method = Method::kDirect;
+  }
+  unpackers_ = kernels_.unpackers(PanelLayout::of(first().format().coding));
+}
+
+Plan Multiplier::plan(int64_t tokens) const {
+  return choose_plan(first().format(), options_.isa, options_.precision, tokens, options_.method);
+}
+
+void Multiplier::quantize(const Operands& operands, int64_t token, const float* row,
+                          int64_t first_span, int64_t spans) const {
+  for (int64_t span = first_span; span < std::min(spans_, first_span + spans); ++span) {
+    const int64_t column = span * kSpanWeights;
+    operands.quantized.fill(kernels_, operands.plan.activations, row + column,
+                            span_weights(columns(), column), span * operands.tokens + token);
+  }
+}
+
+void Multiplier::quantize(const Operands& operands, const Shares& shares) const {
+  constexpr int64_t kPieceSpans = 16;
+  const int64_t pieces = ceil_div(spans_, kPieceSpans);
+  shares.take(operands.tokens * pieces, [&](int64_t item) {
+    const int64_t token = item / pieces;
+    quantize(operands, token, operands.x + token * columns(), item % pieces * kPieceSpans,
+             kPieceSpans);
+  });
+}
+
+void Multiplier::multiply(const Operands& operands, const Shares& shares,
+                          const PieceScratch& scratch) const {
+  // Few tokens are bound by memory, so each thread streams through consecutive blocks.
+  if (operands.tokens <= kShortRun) {
+    return shares.take(blocks(), [&](int64_t block) {
+      multiply(operands, Piece{block, 1, 0, operands.tokens}, scratch);
+    });
+  }
+  // Large pieces repay unpacking and the fetching of activations, but the threads end together
+  // only if the last are small. A block in place would be packed again for each.
+  const int64_t group = operands.plan.tiled ? kMaxPieceBlocks / std::ssize(factors_) : 1;
+  const int64_t last = block_room_ > 0 ? 0 : std::min(blocks(), group * shares.count);
+  const Grid large(0, blocks() - last, group, operands.tokens, kMaxPieceTokens);
+  const Grid small(blocks() - last, blocks(), 1, operands.tokens, kShortRun);
+  shares.take_in_order(large.size() + small.size(), [&](int64_t item) {
+    multiply(operands, item < large.size() ? large[item] : small[item - large.size()], scratch);
+  });
+}
+
+void Multiplier::multiply(const Operands& operands, const Piece& piece,
+                          const PieceScratch& scratch) const {
+  std::array<Block, kMaxPieceBlocks> taken;
+  size_t count = 0;
+  for (int64_t b = piece.first_block; b < piece.first_block + piece.blocks; ++b) {
+    for (const Factor& factor : factors_) {
+      taken[count] =
+          factor.matrix->block(operands.expert * blocks() + b, scratch.room + count * block_room_);
+      ++count;
+    }
+  }
+  // Fetching the places of many tokens' results takes long enough to be worth hiding.
+  std::array<Lookahead, kMaxPieceBlocks> places;
+  const int64_t hidden =
+      operands.tokens > kShortRun && operands.places == nullptr ? piece.blocks : 0;
+  const int64_t stride = rows() * int64_t{sizeof(float)};
+  for (int64_t b = 0; b < hidden; ++b) {
+    const auto* start = reinterpret_cast<const uint8_t*>(operands.out + piece.first_token * rows() +
+                                                         (piece.first_block + b) * kBlockRows);
+    places[b] = {start, start + piece.tokens * stride, 64, stride};
+  }
+  const BlockProduct product{.kernels = kernels_,
+                             .unpackers = unpackers_,
+                             .format = first().format(),
+                             .plan = operands.plan,
+                             .blocks = std::span(taken).first(count),
+                             .x = operands.x,
+                             .quantized = operands.quantized,
+                             .batch_tokens = operands.tokens,
+                             .first_token = piece.first_token,
+                             .tokens = piece.tokens,
+                             .scratch = scratch.blocks,
+                             .at_end = std::span(places).first(hidden)};
+  cpu::multiply(product);
+  write_results(operands, product, piece.first_block * kBlockRows);
+}
+
+void Multiplier::write_results(const Operands& operands, const BlockProduct& product,
+                               int64_t first_row) const {
+  const FloatKernels& floats = kernels_.floats;
+  const int64_t factors = std::ssize(factors_);
+  const int64_t width = rows();
+  for (int64_t t = 0; t < product.tokens; ++t) {
+    const int64_t token = product.first_token + t;
+    const int64_t start = width * (operands.places == nullptr ? token : operands.places[token]);
+    for (int64_t b = 0, row = first_row; b < std::ssize(product.blocks);
+         b += factors, row += kBlockRows) {
+      const int64_t count = std::min<int64_t>(kBlockRows, width - row);
+      const auto biased = [&](int64_t f) {
+        float* sums = product.sums(b + f) + t * kBlockRows;
+        if (!factors_[f].bias.empty()) floats.add(sums, &factors_[f].bias[row], count, sums);
+        return sums;
+      };
+      float* out = operands.out + start + row;
+      switch (finish_) {
+        case Finish::kNone:
+          std::copy_n(biased(0), count, out);
+          break;
+        case Finish::kAdd:
+          // Each token's lie in another page, where the hardware would not look ahead.
+          for (int i = 0; i < kBlockRows; i += 16)
+            __builtin_prefetch(operands.addend + start + row + 4 * width + i);
+          floats.add(operands.addend + start + row, biased(0), count, out);
+          break;
+        case Finish::kGelu:
+          floats.gelu(biased(0), count, out);
+          break;
+        case Finish::kSwiglu:
+          floats.swiglu(biased(0), biased(1), count, out);
+          break;
+      }
+    }
+  }
+}
+
+}  // namespace tileq::cpu

@@ -1,0 +1,83 @@
+// One or two matrices of one shape and format, and what becomes of their products. It has no
+// threads or memory of its own to work with, and never waits. Each sum is one thread's work from
+// start to end, so no result depends on who computed it.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "backends/cpu/backend.h"
+#include "backends/cpu/block_product.h"
+#include "backends/cpu/fusion.h"
+#include "backends/cpu/matrix.h"
+#include "backends/cpu/shares.h"
+
+namespace tileq::cpu {
+
+struct Factor {
+  std::shared_ptr<const Matrix> matrix;
+  std::vector<float> bias{};
+};
+
+// The tokens that meet one matrix.
+struct Operands {
+  Plan plan;
+  int64_t tokens;
+  const float* x;              // What a float plan reads.
+  ActivationBuffer quantized;  // What the others do.
+  float* out;
+  const float* addend = nullptr;    // For Finish::kAdd.
+  int64_t expert = 0;               // Which of a stack.
+  const int32_t* places = nullptr;  // Unless null, the row of `out` for each token.
+};
+
+struct Piece {
+  int64_t first_block;
+  int64_t blocks;  // Of each factor.
+  int64_t first_token;
+  int64_t tokens;
+};
+
+// One thread's own memory.
+struct PieceScratch {
+  BlockScratch& blocks;
+  uint8_t* room;  // Of Multiplier::room_bytes, aligned to 64.
+};
+
+class Multiplier {
+ public:
+  Multiplier(std::vector<Factor> factors, FusedMatmul::Finish finish, const Options& options,
+             bool sensitive = false);
+
+  int64_t rows() const { return first().rows(); }
+  int64_t columns() const { return first().columns(); }
+  int64_t blocks() const { return first().blocks(); }
+  // Of quantized activations, for each token.
+  int64_t spans() const { return first().format().is_coded() ? spans_ : 0; }
+  int64_t room_bytes() const { return kMaxPieceBlocks * block_room_; }
+  Plan plan(int64_t tokens) const;
+
+  // Quantizes `row`, or up to `spans` of its spans from `first_span`, as one of the tokens.
+  void quantize(const Operands& operands, int64_t token, const float* row, int64_t first_span = 0,
+                int64_t spans = INT32_MAX) const;
+  void multiply(const Operands& operands, const Piece& piece, const PieceScratch& scratch) const;
+
+  // The same for all of the operands, shared among threads.
+  void quantize(const Operands& operands, const Shares& shares) const;
+  void multiply(const Operands& operands, const Shares& shares, const PieceScratch& scratch) const;
+
+ private:
+  const Matrix& first() const { return *factors_[0].matrix; }
+  void write_results(const Operands& operands, const BlockProduct& product,
+                     int64_t first_row) const;
+
+  std::vector<Factor> factors_;
+  FusedMatmul::Finish finish_;
+  Options options_;
+  Kernels kernels_;
+  Unpackers unpackers_{};
+  int64_t spans_;
+  int64_t block_room_ = 0;
+};
+
+}  // namespace tileq::cpu

@@ -1,0 +1,176 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "tests/backends/subject.h"
+#include "tests/support.h"
+#include "tools/evaluate/matmul_bench.h"
+
+namespace tileq::test {
+namespace {
+
+TEST_SUITE_BEGIN("ops");
+
+std::vector<float> run(const Graph& graph, std::span<const float> x, const Setup& setup = {}) {
+  const int64_t tokens = std::ssize(x) / graph.width(0);
+  const auto program = subject(setup).compile(graph, {tokens, 1, tokens});
+  const auto result = program->run({.count = tokens, .rows = x});
+  return {result.begin(), result.end()};
+}
+
+std::vector<float> route_of(std::span<const float> scores, int64_t experts, int64_t used) {
+  Graph graph;
+  graph.route({used}, graph.input(experts));
+  return run(graph, scores);
+}
+
+std::vector<int64_t> best_of(std::span<const float> scores, int64_t used) {
+  std::vector<int64_t> order(scores.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t i) { return scores[i]; });
+  order.resize(used);
+  return order;
+}
+
+TEST_CASE("a route has the best experts, the first of equals, and the softmax of their scores") {
+  for (const auto& [experts, used] : {std::pair{1, 1}, {8, 2}, {5, 5}, {128, 8}, {70, 40}}) {
+    std::vector<float> scores = gaussian(int64_t{3} * experts, 1, 3);
+    for (float& score : scores) score = std::round(score) + 1000;
+    const std::vector<float> routes = route_of(scores, experts, used);
+    for (int64_t token = 0; token < 3; ++token) {
+      const auto own = std::span(scores).subspan(token * experts, experts);
+      const std::vector<int64_t> best = best_of(own, used);
+      double total = 0;
+      for (const int64_t expert : best) total += std::exp(own[expert] - 1000.0);
+      for (int64_t slot = 0; slot < used; ++slot) {
+        CHECK(routes[2 * token * used + slot] == static_cast<float>(best[slot]));
+        CHECK(std::fabs(routes[(2 * token + 1) * used + slot] -
+                        std::exp(own[best[slot]] - 1000.0) / total) < 1e-6);
+      }
+    }
+  }
+}
+
+TEST_CASE("scores that are not finite still choose different experts, which exist") {
+  const std::vector<float> scores = {NAN, NAN, NAN, NAN, -INFINITY, NAN, INFINITY, 1};
+  const std::vector<float> routes = route_of(scores, 4, 3);
+  CHECK(std::vector(routes.begin(), routes.begin() + 3) == std::vector<float>{0, 1, 2});
+  CHECK(std::vector(routes.begin() + 6, routes.begin() + 9) == std::vector<float>{2, 3, 0});
+}
+
+// A token's input is its scores, and then its activations. Expert 0 is always chosen, and expert 1
+// never.
+struct Mixture {
+  Mixture(Tensor matrices, int64_t count, int64_t per_token, bool is_shared)
+      : stack(std::move(matrices)),
+        experts(count),
+        used(per_token),
+        inputs(is_shared ? 1 : per_token) {
+    stack.shape = {stack.columns(), stack.rows() / experts, experts};
+    const NodeId input = graph.input(width());
+    const NodeId route = graph.route({used}, graph.columns({0, experts}, input));
+    graph.experts({&stack}, graph.columns({experts, inputs * stack.columns()}, input), route);
+  }
+
+  int64_t width() const { return experts + inputs * stack.columns(); }
+
+  std::vector<float> batch(int64_t tokens) const {
+    std::vector<float> x = gaussian(tokens * width(), 2);
+    for (int64_t t = 0; t < tokens; ++t) {
+      x[t * width()] = 9;
+      x[t * width() + 1] = -9;
+    }
+    return x;
+  }
+
+  std::vector<float> expected(std::span<const float> x) const {
+    const std::vector<float> weights = stack.decode(0, stack.rows());
+    std::vector<float> results;
+    for (; !x.empty(); x = x.subspan(width())) {
+      const std::vector<int64_t> best = best_of(x.first(experts), used);
+      for (int64_t i = 0; i < used * stack.matrix_rows(); ++i) {
+        const int64_t slot = i / stack.matrix_rows();
+        const float* own = &x[experts + slot % inputs * stack.columns()];
+        const float* row = &weights[(best[slot] * stack.matrix_rows() + i % stack.matrix_rows()) *
+                                    stack.columns()];
+        results.push_back(
+            static_cast<float>(std::inner_product(row, row + stack.columns(), own, 0.0)));
+      }
+    }
+    return results;
+  }
+
+  // By the limits for one matrix, which are for an RMS over 4096 results. Fewer get twice that.
+  void check(std::initializer_list<int64_t> token_counts, Precision precision) const {
+    const int64_t most = std::max(token_counts);
+    const auto program = subject({.precision = precision}).compile(graph, {most, 1, most});
+    const bool is_rounded = precision == Precision::kFast && stack.format->is_coded();
+    const double limit = !is_rounded ? (subject_device() ? 0.003 : 0.00001)
+                         : stack.format->coding.exact_table.empty() ? 0.012
+                                                                    : 0.014;
+    for (const int64_t tokens : token_counts) {
+      const std::vector<float> x = batch(tokens);
+      const auto result = program->run({.count = tokens, .rows = x});
+      const std::vector<float> wanted = expected(x);
+      CHECK_MESSAGE(relative_difference(result, wanted) < (wanted.size() < 4096 ? 2 : 1) * limit,
+                    std::string(stack.format->name), ", ", tokens, " tokens");
+    }
+  }
+
+  Tensor stack;
+  int64_t experts;
+  int64_t used;
+  int64_t inputs;
+  Graph graph;
+};
+
+TEST_CASE("experts of every format multiply their own tokens") {
+  bool is_shared = false;
+  for (const Format* format : kernel_formats()) {
+    is_shared = !is_shared;
+    if ((subject_repeats_another() || cpu_is_emulated()) && format->name != "IQ4_KS") continue;
+    const Mixture mixture(gaussian_matrix(*format, int64_t{5} * 70, 256, 1), 5, 2, is_shared);
+    mixture.check({40, 1, 6}, Precision::kFast);
+  }
+}
+
+TEST_CASE("experts with no tokens, with more than a tile takes, and more of them than threads") {
+  if (cpu_is_emulated()) return;
+  const Format& format = format_named("IQ4_K");
+  const Mixture few(gaussian_matrix(format, int64_t{4} * 33, 512, 1), 4, 2, true);
+  few.check({515, 2, 3}, Precision::kFast);
+  few.check({70, 1}, Precision::kExact);
+  Mixture(gaussian_matrix(format, int64_t{600} * 8, 256, 1), 600, 7, false)
+      .check({1, 9}, Precision::kFast);
+}
+
+TEST_CASE("imported experts with sorted columns and ragged groups") {
+  for (const bool is_shared : {true, false}) {
+    const Tensor matrices =
+        with_act_order(gaussian_matrix(format_named("GPTQ4_G48_Z"), 120, 200, 1));
+    Mixture(matrices, 3, 2, is_shared).check({12}, Precision::kFast);
+  }
+}
+
+TEST_CASE("a watch sees each token's row under each of its experts, and blend weighs them") {
+  // Scores for three experts, and then a row of two for each of the two that are used.
+  const std::vector<float> x = {0, std::log(3.0F), -9, 1, 2, 5, 6, -9, 4, 4, 10, 20, 30, 40};
+  Graph graph;
+  const NodeId input = graph.input(7);
+  const NodeId route = graph.route({2}, graph.columns({0, 3}, input));
+  const NodeId rows = graph.columns({3, 4}, input);
+  std::vector<std::pair<int64_t, float>> seen;
+  const auto see = [&](int64_t expert, std::span<const float> row) {
+    seen.emplace_back(expert, row.back());
+  };
+  graph.watch({see, 2}, rows, route);
+  graph.watch({see}, rows, route);
+  graph.blend(rows, route);
+  CHECK(relative_difference(run(graph, x), std::vector<float>{2, 3, 20, 30}) < 1e-6);
+  CHECK(seen == decltype(seen){{1, 2}, {0, 6}, {1, 20}, {2, 40}, {1, 6}, {0, 6}, {1, 40}, {2, 40}});
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tileq::test

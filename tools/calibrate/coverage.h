@@ -1,0 +1,16 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+namespace tileq {
+
+// For each stack of experts, by name, how many tokens each expert saw.
+using Coverage = std::map<std::string, std::vector<double>>;
+
+// A line for the whole model, and a warning for each layer with experts that saw no token. Empty if
+// there are no experts.
+std::vector<std::string> coverage_report(const Coverage& coverage);
+
+}  // namespace tileq

@@ -1,0 +1,33 @@
+// Where a checkpoint's tensors go in a GGUF file.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace tileq {
+
+struct Module {
+  std::string_view source;
+  std::string_view gguf;
+  bool transposed = false;  // GPT-2's Conv1D stores inputs by outputs.
+};
+
+struct Place {
+  int64_t layer;  // -1 before the layers, and the largest int64 after them.
+  const Module* module;
+  bool is_bias;
+  int32_t expert = -1;  // Its place in the stack of that name, if it is an expert's.
+
+  // In the order of the file.
+  bool operator<(const Place& other) const;
+  std::string name() const;
+};
+
+// Refuses a name that has none.
+Place place_of(std::string_view name);
+
+// Old checkpoints saved constants that are computed from the config.
+bool is_derived(std::string_view name);
+
+}  // namespace tileq
