@@ -25,6 +25,7 @@ if(NOT TILEQ_BUILD_TOOLS)
   return()
 endif()
 
+set(fuzz_targets fuzz/inputs.cpp fuzz/seeds.cpp fuzz/targets.cpp)
 target_sources(tileq_tests PRIVATE
   model_support.cpp
   base/system_test.cpp
@@ -37,17 +38,26 @@ target_sources(tileq_tests PRIVATE
   cli/command.cpp cli/commands_test.cpp cli/cuda_test.cpp cli/refusals_test.cpp
   cli/shards_test.cpp cli/strangers_test.cpp
   cli/cooking_test.cpp cli/import_commands_test.cpp tools/calibrate_test.cpp tools/import_test.cpp
-  tools/mixture_test.cpp cli/limits_test.cpp)
+  tools/mixture_test.cpp cli/limits_test.cpp api/api_test.cpp fuzz/replay_test.cpp ${fuzz_targets})
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
-target_link_libraries(tileq_tests PRIVATE tileq_tools PkgConfig::XXHASH)
+target_link_libraries(tileq_tests PRIVATE tileq_api tileq_tools PkgConfig::XXHASH)
 target_compile_definitions(tileq_tests PRIVATE
   TILEQ_HAS_EMULATOR TILEQ_COMMAND="$<TARGET_FILE:tileq_command>")
 add_dependencies(tileq_tests tileq_command)
 
+if(TILEQ_FUZZ)
+  add_executable(tileq_fuzz fuzz/fuzzer.cpp support.cpp ${fuzz_targets})
+  target_link_libraries(tileq_fuzz PRIVATE tileq_tools doctest::doctest -fsanitize=fuzzer)
+  target_compile_definitions(tileq_fuzz PRIVATE DOCTEST_CONFIG_DISABLE)
+  # Tracing the kernels would slow them, and guide nothing.
+  foreach(target tileq_ggml tileq_tools)
+    target_compile_options(${target} PRIVATE -fsanitize=fuzzer-no-link)
+  endforeach()
+endif()
 
 foreach(suite base formats gguf graph checkpoint tokenizer text quantize evaluate commands refusals
               calibrate cooking shards strangers import cuda-plan emulator cuda-commands
-              threads mixture limits)
+              threads mixture limits api replay)
   add_test(NAME ${suite} COMMAND tileq_tests --test-suite=${suite})
 endforeach()
 

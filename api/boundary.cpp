@@ -1,0 +1,95 @@
+#include "api/boundary.h"
+
+#include <algorithm>
+#include <cstdio>
+
+#include "base/parallel.h"
+#include "quants/foreign.h"
+
+namespace tileq::api {
+namespace {
+
+// Of a fixed size, so that running out of memory can be reported too.
+thread_local std::array<char, 2048> message{};
+
+tileq_status reported(tileq_status status, const char* text) {
+  std::snprintf(message.data(), message.size(), "%s", text);
+  return status;
+}
+
+}  // namespace
+
+tileq_status status_of_exception() noexcept {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return reported(TILEQ_REFUSED, error.what());
+  } catch (const std::filesystem::filesystem_error& error) {
+    return reported(TILEQ_REFUSED, error.what());
+  } catch (const std::bad_alloc&) {
+    return reported(TILEQ_REFUSED, "there is not enough memory");
+  } catch (const std::exception& error) {
+    return reported(TILEQ_INTERNAL, error.what());
+  } catch (...) {
+    return reported(TILEQ_INTERNAL, "an unknown exception was thrown");
+  }
+}
+
+const Format& format_of(tileq_type type) {
+  const Format* format = find_format(type);
+  if (format == nullptr) format = find_foreign_format(type);
+  if (format == nullptr) fail("the type id ", type, " is unknown");
+  return *format;
+}
+
+Tensor tensor_of(const tileq_tensor* view) {
+  const std::string name = given(view, "tensor")->name == nullptr ? "(unnamed)" : view->name;
+  if (view->rank < 0 || view->rank > kMaxRank) {
+    fail("tensor ", name, ": its rank is ", view->rank, ", but must be from 0 to ", kMaxRank);
+  }
+  Tensor tensor{name, &format_of(view->type), {view->shape, view->shape + view->rank}, {}};
+  check_shape(tensor);
+  if (view->bytes != tensor.bytes()) {
+    fail("tensor ", name, ": ", shape_text(tensor.shape), " of ", tensor.format->name, " needs ",
+         tensor.bytes(), " bytes, not ", view->bytes);
+  }
+  if (view->column_order != nullptr) {
+    tensor.column_order.assign(view->column_order, view->column_order + tensor.columns());
+    check_shape(tensor);
+  }
+  tensor.read_rows =
+      BorrowedRows{static_cast<const uint8_t*>(given(view->data, "data")), tensor.row_bytes()};
+  return tensor;
+}
+
+tileq_tensor view_of(const Tensor& tensor) {
+  tileq_tensor view{tensor.name.c_str(),
+                    tensor.format->gguf_id,
+                    static_cast<int32_t>(tensor.shape.size()),
+                    {1, 1, 1, 1},
+                    tensor.in_place(),
+                    tensor.bytes(),
+                    tensor.column_order.empty() ? nullptr : tensor.column_order.data()};
+  std::ranges::copy(tensor.shape, view.shape);
+  return view;
+}
+
+int threads_of(int32_t threads) {
+  if (threads == 0) return default_threads();
+  check_threads(threads);
+  return threads;
+}
+
+Flags::Flags(uint32_t bits)
+    : precision((bits & TILEQ_EXACT) != 0 ? Precision::kExact : Precision::kFast),
+      borrow((bits & TILEQ_BORROW) != 0),
+      cuda((bits & TILEQ_CUDA) != 0) {
+  if (bits > (TILEQ_EXACT | TILEQ_BORROW | TILEQ_CUDA)) fail("the flags ", bits, " are unknown");
+  if (borrow && cuda) fail("a GPU cannot borrow weights, since it needs them in its own layout");
+}
+
+}  // namespace tileq::api
+
+const char* tileq_error() { return tileq::api::message.data(); }
+
+const char* tileq_version() { return TILEQ_VERSION; }

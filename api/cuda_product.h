@@ -1,0 +1,34 @@
+#pragma once
+
+#include <tileq.h>
+
+#include <mutex>
+
+#include "backends/cuda/multiplier.h"
+#include "ggml/kernel_form.h"
+
+namespace tileq::api {
+
+// One matrix on a GPU, for a stream and memory that the caller brings. See tileq.h.
+class CudaProduct {
+ public:
+  // The device is for it alone.
+  CudaProduct(std::shared_ptr<cuda::Device> device, const Tensor& weights, Precision precision,
+              int threads);
+
+  int64_t workspace_bytes(int64_t tokens) const;
+  void multiply(const tileq_product& product, void* stream) const;
+
+ private:
+  cuda::Multiplier multiplier(int64_t tokens) const;
+  int64_t gathered_bytes(int64_t tokens) const;
+
+  std::shared_ptr<cuda::Device> device_;
+  cuda::Choices choices_;
+  int columns_;
+  std::unique_ptr<cuda::Matrix> matrix_;
+  cuda::Allocation sources_;  // See KernelForm.
+  mutable std::mutex turn_;
+};
+
+}  // namespace tileq::api

@@ -1,0 +1,148 @@
+#include <list>
+#include <mutex>
+
+#include "api/boundary.h"
+#include "ggml/checksums.h"
+#include "ggml/gguf.h"
+
+using namespace tileq;
+using namespace tileq::api;
+
+namespace {
+
+// A value as C sees it, and the memory that it points to.
+class ValueView {
+ public:
+  explicit ValueView(const Value& value) : root_(add(value)) {}
+  ValueView(const ValueView&) = delete;
+  ValueView& operator=(const ValueView&) = delete;
+
+  const tileq_value& root() const { return root_; }
+
+ private:
+  // Aligned for any number, and followed by a zero.
+  const void* keep(std::string_view bytes) {
+    std::vector<uint64_t>& words = bytes_.emplace_back(bytes.size() / sizeof(uint64_t) + 1);
+    return std::memcpy(words.data(), bytes.data(), bytes.size());
+  }
+
+  tileq_value add(const Value& value) {
+    const auto kind = static_cast<int32_t>(value.type());
+    if (is_packed(value.type())) return {kind, kind, 1, keep(value.packed())};
+    if (value.type() == ValueType::kString)
+      return {kind, kind, std::ssize(value.as_text()), keep(value.as_text())};
+    const auto element_kind = static_cast<int32_t>(value.element_type());
+    const int64_t count = value.element_count();
+    if (is_packed(value.element_type())) return {kind, element_kind, count, keep(value.packed())};
+    std::vector<tileq_value>& list = lists_.emplace_back();
+    for (const Value& element : value.elements(count)) list.push_back(add(element));
+    return {kind, element_kind, count, list.data()};
+  }
+
+  std::vector<std::vector<uint64_t>> bytes_;
+  std::list<std::vector<tileq_value>> lists_;
+  tileq_value root_;
+};
+
+ValueType type_of(int32_t kind) {
+  if (kind < TILEQ_U8 || kind > TILEQ_F64) fail("the kind of value ", kind, " is unknown");
+  return static_cast<ValueType>(kind);
+}
+
+Value value_of(const tileq_value& value, int depth) {
+  const ValueType type = type_of(value.kind);
+  if (is_packed(type)) return Value::number(type, given(value.data, "data"));
+  if (value.count < 0) fail("its count is ", value.count);
+  const void* data = value.count == 0 ? "" : given(value.data, "data");
+  if (type == ValueType::kString)
+    return Value::text({static_cast<const char*>(data), static_cast<size_t>(value.count)});
+  if (depth == kMaxNesting) fail("arrays are nested more than ", kMaxNesting, " deep");
+  const ValueType element = type_of(value.element_kind);
+  if (is_packed(element)) return Value::numbers(element, data, value.count);
+  std::vector<Value> elements;
+  for (int64_t i = 0; i < value.count; ++i)
+    elements.push_back(value_of(static_cast<const tileq_value*>(data)[i], depth + 1));
+  return Value::array(element, elements);
+}
+
+}  // namespace
+
+struct tileq_file {  // NOLINT(readability-identifier-naming)
+  ModelData model;
+  mutable std::mutex mutex;
+  mutable std::map<std::string, ValueView> views;  // Of the keys that have been asked for.
+};
+
+tileq_status tileq_file_open(const char* path, tileq_file** file) {
+  return created(file, [&] {
+    auto result = std::make_unique<tileq_file>();
+    result->model = read_gguf(given(path, "path"));
+    result->model.files.clear();  // A mapping outlasts a rename over its file.
+    return result;
+  });
+}
+
+tileq_status tileq_file_create(tileq_file** file) {
+  return created(file, [] { return std::make_unique<tileq_file>(); });
+}
+
+void tileq_file_free(tileq_file* file) { delete file; }
+
+const char* tileq_file_key_name(const tileq_file* file, int64_t index) {
+  if (file == nullptr || index < 0 || index >= std::ssize(file->model.metadata.entries()))
+    return nullptr;
+  return file->model.metadata.entries()[index].first.c_str();
+}
+
+tileq_status tileq_file_key(const tileq_file* file, const char* name, tileq_value* value) {
+  return guarded([&] {
+    const Value* found = given(file, "file")->model.metadata.find(given(name, "name"));
+    if (found == nullptr) fail("the key ", name, " is missing");
+    const std::lock_guard lock(file->mutex);
+    *given(value, "value") = file->views.try_emplace(name, *found).first->second.root();
+  });
+}
+
+tileq_status tileq_file_set_key(tileq_file* file, const char* name, const tileq_value* value) {
+  return guarded([&] {
+    Metadata& metadata = given(file, "file")->model.metadata;
+    const std::string key = given(name, "name");
+    if (value == nullptr) {
+      metadata.erase(key);
+    } else if (key.starts_with(kColumnOrderPrefix) || key == kShardCountKey) {
+      fail("the key ", key, " describes a file's layout, so only tileq sets it");
+    } else {
+      metadata.set(key, concerning("key " + key, [&] { return value_of(*value, 0); }));
+    }
+    file->views.erase(key);
+  });
+}
+
+const char* tileq_file_tensor_name(const tileq_file* file, int64_t index) {
+  if (file == nullptr || index < 0 || index >= std::ssize(file->model.tensors())) return nullptr;
+  return file->model.tensors()[index].name.c_str();
+}
+
+tileq_status tileq_file_tensor(const tileq_file* file, const char* name, tileq_tensor* tensor) {
+  return guarded([&] {
+    *given(tensor, "tensor") = view_of(given(file, "file")->model.tensor(given(name, "name")));
+  });
+}
+
+tileq_status tileq_file_add_tensor(tileq_file* file, const tileq_tensor* tensor) {
+  return guarded([&] {
+    given(given(tensor, "tensor")->name, "name");
+    given(file, "file")->model.add(tensor_of(tensor));
+  });
+}
+
+tileq_status tileq_file_verify(const tileq_file* file) {
+  return guarded([&] {
+    const Verification result = verify_tensors(given(file, "file")->model);
+    if (!result.problems.empty()) fail(result.problems[0]);
+  });
+}
+
+tileq_status tileq_file_write(const tileq_file* file, const char* path) {
+  return guarded([&] { write_gguf(given(file, "file")->model, given(path, "path")); });
+}

@@ -1,0 +1,128 @@
+import gc
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+
+import tileq
+
+STANDARD = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "BF16", "F16", "F32"]
+# The gguf package decodes these, but does not encode them.
+DECODED_ONLY = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"]
+
+
+def test_the_gguf_package_reads_ours(tmp_path, noise):
+    model = tileq.Model(
+        {"count": 7, "rate": 0.5, "on": True, "name": "naïve", "ids": [1, -2], "words": ["a", ""]},
+        {name: tileq.quantize(noise(3, 512), name) for name in STANDARD + DECODED_ONLY},
+    )
+    tileq.write(model, tmp_path / "f")
+    reader = gguf.GGUFReader(tmp_path / "f")
+    assert {key: reader.fields[key].contents() for key in model.keys} == model.keys
+    kinds = [reader.fields[key].types[-1].name for key in model.keys]
+    assert kinds == ["UINT32", "FLOAT32", "BOOL", "STRING", "INT32", "STRING"]
+    assert [tensor.tensor_type.name for tensor in reader.tensors] == list(model.tensors)
+    for tensor in reader.tensors:
+        theirs = gguf.dequantize(tensor.data, tensor.tensor_type)
+        assert np.array_equal(theirs, model.tensors[tensor.name].decode())
+
+
+def test_we_read_the_gguf_package(tmp_path, noise):
+    writer = gguf.GGUFWriter(tmp_path / "f", "llama")
+    writer.add_custom_alignment(64)
+    writer.add_uint16("small", 9)
+    writer.add_float64("wide", 0.1)
+    writer.add_array("nested", [[1, 2], [3]])
+    expected = {}
+    for name in STANDARD:
+        kind = gguf.GGMLQuantizationType[name]
+        stored = gguf.quantize(noise(2, 3, 64), kind)
+        writer.add_tensor(name, stored, raw_dtype=kind)
+        expected[name] = gguf.dequantize(stored, kind)
+    writer.add_tensor("ids", np.arange(5, dtype=np.int32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+    model = tileq.read(tmp_path / "f")
+    assert (model.keys["small"], model.keys["small"].dtype) == (9, np.uint16)
+    assert model.keys["wide"] == 0.1
+    assert [part.tolist() for part in model.keys["nested"]] == [[1, 2], [3]]
+    assert model.tensors["ids"].array.tolist() == [0, 1, 2, 3, 4]
+    for name, weights in expected.items():
+        assert model.tensors[name].type == name
+        assert np.array_equal(model.tensors[name].decode(), weights)
+
+
+@pytest.mark.parametrize("folder", ["checkpoints/mixtral", "quantized/gptq-4-act-order"])
+def test_the_commands_files_come_back_byte_for_byte(tmp_path, data, folder):
+    subprocess.run(["tileq", "convert", data / folder, tmp_path / "a"], check=True)
+    tileq.write(tileq.read(tmp_path / "a"), tmp_path / "b")
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+
+
+def test_tensors_are_views_that_outlive_their_model(tmp_path):
+    path = tmp_path / "тест file"
+    tileq.write(tileq.Model({}, {"w": tileq.Tensor.from_array(np.ones((2, 4), np.float32))}), path)
+    view = tileq.read(path).tensors["w"].array
+    gc.collect()
+    assert not view.flags.writeable
+    with path.open("r+b") as file:
+        file.seek(-4, 2)
+        file.write(np.float32(5).tobytes())
+    assert view.tolist() == [[1, 1, 1, 1], [1, 1, 1, 5]]
+    with pytest.raises(tileq.Error, match="checksum"):
+        tileq.verify(path)
+
+
+def test_keys_are_edited_in_place_and_keep_their_types(tmp_path, noise):
+    path = tmp_path / "f"
+    weights = noise(2, 32)
+    keys = {"small": np.uint8(1), "real": np.float64(1), "gone": 1, "odd": "a\0\udcff", "none": []}
+    tileq.write(tileq.Model(keys, {"w": tileq.Tensor.from_array(weights)}), path)
+    model = tileq.read(path)
+    model.keys.update(small=200, real=3, large=2**40, below=-1)
+    del model.keys["gone"]
+    tileq.write(model, path)
+
+    edited = tileq.read(path)
+    tileq.verify(path)
+    assert "gone" not in edited.keys
+    assert (edited.keys["odd"], edited.keys["none"]) == ("a\0\udcff", [])
+    numbers = [edited.keys[key] for key in ("small", "real", "large", "below")]
+    assert numbers == [200, 3, 2**40, -1]
+    assert [number.dtype.name for number in numbers] == ["uint8", "float64", "int64", "int32"]
+    assert np.array_equal(edited.tensors["w"].array, weights)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "error", "cause"),
+    [
+        ("small", 256, ValueError, "key small: it does not fit"),
+        ("new", None, TypeError, "key new"),
+        ("new", ["a", 1], tileq.Error, "key new"),
+        ("new", np.float16(1), TypeError, "float16"),
+        ("", 1, tileq.Error, "empty name"),
+        ("a\0b", 1, ValueError, "zero byte"),
+        ("x" * 2000, 1, tileq.Error, "above the limit"),
+        ("general.alignment", 3, tileq.Error, "power of two"),
+    ],
+)
+def test_a_refused_write_loses_nothing(tmp_path, key, value, error, cause):
+    path = tmp_path / "f"
+    tileq.write(tileq.Model({"small": np.uint8(1)}), path)
+    before = path.read_bytes()
+    model = tileq.read(path)
+    model.keys[key] = value
+    with pytest.raises(error, match=cause):
+        tileq.write(model, path)
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [before]
+
+
+def test_a_broken_file_is_named(tmp_path, data):
+    (tmp_path / "cut").write_bytes((data / "formats.gguf").read_bytes()[:-1000])
+    for name, cause in (("cut", "cut short"), ("absent", "No such file")):
+        with pytest.raises(tileq.Error, match=f"{name}: .*{cause}"):
+            tileq.read(tmp_path / name)

@@ -1,0 +1,70 @@
+"""A PyTorch layer that runs on tileq's CPU kernels. It is for inference only."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tileq.matrix import Matrix
+from tileq.tensor import Tensor, quantize, type_for_rows
+
+
+class Linear(torch.nn.Module):  # type: ignore[misc,unused-ignore]
+    """Stands in for torch.nn.Linear. Its weights are in neither parameters() nor state_dict()."""
+
+    def __init__(self, weights: Tensor, bias: torch.Tensor | None = None, *, exact: bool = False) -> None:
+        super().__init__()
+        self.matrix = Matrix(weights, exact=exact, threads=torch.get_num_threads())
+        self.out_features, self.in_features = weights.shape
+        self.register_buffer("bias", None if bias is None else bias.detach().clone())
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.training and x.requires_grad:
+            raise RuntimeError("tileq's Linear has no gradient; call eval(), or use no_grad()")
+        if x.device.type != "cpu":
+            raise RuntimeError(f"tileq's Linear runs on the CPU, but its input is on {x.device}")
+        product = self.matrix.multiply(x.detach().float().numpy(), threads=torch.get_num_threads())
+        out = torch.from_numpy(product)
+        if self.bias is not None:
+            out += self.bias
+        return out.to(x.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, type={self.matrix.type}"
+
+
+def _weights_of(module: Any) -> Any:
+    """A subclass may compute something else, so only these very classes are taken."""
+    if type(module) is torch.nn.Linear:
+        return module.weight
+    is_conv1d = (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+    return module.weight.T if is_conv1d else None
+
+
+def swap_linears(
+    model: torch.nn.Module,
+    type: str | Callable[[str], str | None] = "IQ4_K",
+    *,
+    effort: int = 1,
+    exact: bool = False,
+) -> dict[str, str]:
+    """Quantizes and replaces each torch.nn.Linear, and GPT-2's Conv1D, and returns their types.
+
+    `type` may be a function of a layer's name, which returns None to leave it alone. Rows that are
+    not whole blocks get the type's fallback. If this raises, the model is as it was.
+    """
+    layers = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        weights = _weights_of(module)
+        if weights is None or not name:
+            continue
+        if (wanted := type if isinstance(type, str) else type(name)) is None:
+            continue
+        fitting = type_for_rows(wanted, weights.shape[1])
+        floats = weights.detach().float().numpy()
+        tensor = quantize(floats, fitting, effort=effort, threads=torch.get_num_threads())
+        layers[name] = Linear(tensor, module.bias, exact=exact).train(module.training)
+    for name, layer in layers.items():
+        parent, _, own = name.rpartition(".")
+        setattr(model.get_submodule(parent), own, layer)
+    return {name: layer.matrix.type for name, layer in layers.items()}

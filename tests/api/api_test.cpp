@@ -1,0 +1,278 @@
+#include <tileq.h>
+
+#include <algorithm>
+#include <barrier>
+#include <thread>
+
+#include "api/boundary.h"
+#include "api/cuda_product.h"
+#include "backends/cpu/backend.h"
+#include "ggml/gguf.h"
+#include "tests/backends/subject.h"
+#include "tests/support.h"
+#include "tools/checkpoint/checkpoint.h"
+#include "tools/checkpoint/json_file.h"
+#include "tools/evaluate/matmul_bench.h"
+
+namespace tileq::test {
+namespace {
+
+TEST_SUITE_BEGIN("api");
+
+template <class T>
+using Owned = std::unique_ptr<T, void (*)(T*)>;
+
+void require_ok(tileq_status status) {
+  REQUIRE_MESSAGE(status == TILEQ_OK, std::string(tileq_error()));
+}
+
+void check_status(tileq_status status, const std::string& cause) {
+  CHECK(status == TILEQ_REFUSED);
+  check_contains(tileq_error(), cause);
+}
+
+// A tensor's bytes, and a view of them.
+struct Held {
+  explicit Held(Tensor source) : tensor(std::move(source)), bytes(tensor.read(0, tensor.rows())) {
+    view = api::view_of(tensor);
+    view.data = bytes.data();
+  }
+
+  Owned<tileq_matrix> matrix(uint32_t flags) const {
+    tileq_matrix* made = nullptr;
+    require_ok(tileq_matrix_create(&view, flags, 1, &made));
+    return {made, tileq_matrix_free};
+  }
+
+  std::vector<float> product(const Backend& backend, std::span<const float> x) const {
+    Graph graph;
+    graph.matmul({&tensor}, graph.input(tensor.columns()));
+    const int64_t tokens = std::ssize(x) / tensor.columns();
+    const auto program = backend.compile(graph, {tokens, 1, tokens});
+    const auto result = program->run({.count = tokens, .rows = x});
+    return {result.begin(), result.end()};
+  }
+
+  Tensor tensor;
+  std::vector<uint8_t> bytes;
+  tileq_tensor view{};
+};
+
+std::vector<Tensor> some_matrices() {
+  return {gaussian_matrix(format_named("IQ4_K"), 200, 512, 1),
+          gaussian_matrix(format_named("BF16"), 7, 50, 1),
+          with_act_order(gaussian_matrix(format_named("GPTQ4_G48_Z"), 70, 200, 1))};
+}
+
+// The workspace is as small as allowed, at an odd address, and full of rubbish.
+void multiply_on_own_threads(tileq_product product) {
+  require_ok(tileq_workspace_bytes(product.matrix, product.tokens, product.threads,
+                                   &product.workspace_bytes));
+  std::vector<uint8_t> workspace(product.workspace_bytes + 1, 0xA5);
+  product.workspace = &workspace[1];
+  std::barrier barrier(product.threads);
+  std::vector<std::jthread> threads;
+  for (int32_t i = 0; i < product.threads; ++i) {
+    threads.emplace_back([&, i] {
+      CHECK(tileq_step_quantize(&product, i) == TILEQ_OK);
+      barrier.arrive_and_wait();
+      CHECK(tileq_step_multiply(&product, i) == TILEQ_OK);
+    });
+  }
+}
+
+TEST_CASE("a product has a graph's bits: on our threads or the caller's, repacked or borrowed") {
+  for (const Tensor& tensor : some_matrices()) {
+    const Held held(tensor);
+    for (const uint32_t flags : {0, +TILEQ_BORROW, +TILEQ_EXACT}) {
+      const auto matrix = held.matrix(flags);
+      for (const int32_t tokens : {1, 9, 140}) {
+        const std::vector<float> x = gaussian(tokens * tensor.columns(), tokens);
+        const auto expected =
+            held.product(*cpu::make_backend({.precision = api::Flags(flags).precision}), x);
+        std::vector<float> out(expected.size());
+        tileq_product product{matrix.get(), tokens, x.data(), out.data(), 0, nullptr, 0};
+        require_ok(tileq_multiply(&product));
+        CHECK((out == expected));
+        std::ranges::fill(out, 0);
+        product.threads = 1 + tokens % 7;
+        multiply_on_own_threads(product);
+        CHECK((out == expected));
+      }
+    }
+  }
+}
+
+TEST_CASE("formats: sizes, names, and quantizing that decodes to the library's own weights") {
+  tileq_type type = 0;
+  int64_t bytes = 0;
+  require_ok(tileq_type_named("iq4_k", &type));
+  require_ok(tileq_row_bytes(type, 512, &bytes));
+  CHECK(type == 139);
+  CHECK(bytes == 288);
+  CHECK(std::string(tileq_type_name(type)) == "IQ4_K");
+  CHECK(tileq_type_name(9999) == nullptr);
+
+  const std::vector<float> weights = gaussian(int64_t{300} * 512, 1);
+  Held held(encoded(format_named("IQ4_K"), 512, weights));
+  std::vector<uint8_t> ours(held.bytes.size());
+  require_ok(tileq_quantize(type, 300, 512, weights.data(), nullptr, 1, 3, ours.data()));
+  CHECK((ours == held.bytes));
+  std::vector<float> rows(int64_t{2} * 512);
+  require_ok(tileq_decode(&held.view, 298, 2, rows.data()));
+  CHECK(rows == held.tensor.decode(298, 2));
+  check_status(tileq_decode(&held.view, 299, 2, rows.data()), "has 300 rows");
+}
+
+TEST_CASE("a model that is built through the API gives transformers' logits") {
+  const Folder folder;
+  const fs::path path = data_path("checkpoints/mixtral");
+  write_gguf(open_model(path, Need::kWeights), folder / "model");
+  tileq_file* file = nullptr;
+  tileq_graph* g = nullptr;
+  require_ok(tileq_file_open((folder / "model").c_str(), &file));
+  require_ok(tileq_graph_create(&g));
+  std::deque<tileq_tensor> views;
+  std::string layer;
+  const auto w = [&](const char* name) {
+    require_ok(
+        tileq_file_tensor(file, concat(layer, name, ".weight").c_str(), &views.emplace_back()));
+    return &views.back();
+  };
+  const auto norm = [&](tileq_node x, const char* name) {
+    return tileq_norm(g, x, w(name), nullptr, 1e-5F, 0);
+  };
+  const auto linear = [&](tileq_node x, const char* name) {
+    return tileq_matmul(g, x, w(name), nullptr);
+  };
+  const std::array<float, 4> frequencies = {1, 0.031622777F, 0.001F, 0.000031622777F};
+  const tileq_node angles = tileq_angles(g, frequencies.data(), 4);
+  tileq_node x = tileq_embed(g, w("token_embd"), 0);
+  for (const char* prefix : {"blk.0.", "blk.1."}) {
+    layer = prefix;
+    tileq_node h = norm(x, "attn_norm");
+    const tileq_node queries = tileq_rope(g, linear(h, "attn_q"), angles, 8, 1);
+    const tileq_node keys = tileq_rope(g, linear(h, "attn_k"), angles, 8, 1);
+    x = tileq_add(
+        g, x, linear(tileq_attention(g, queries, keys, linear(h, "attn_v"), 8, 0), "attn_output"));
+    h = norm(x, "ffn_norm");
+    const tileq_node route = tileq_route(g, linear(h, "ffn_gate_inp"), 2);
+    const tileq_node gate = tileq_experts(g, h, route, w("ffn_gate_exps"));
+    h = tileq_swiglu(g, gate, tileq_experts(g, h, route, w("ffn_up_exps")));
+    x = tileq_add(g, x, tileq_blend(g, tileq_experts(g, h, route, w("ffn_down_exps")), route));
+  }
+  layer.clear();
+  linear(norm(tileq_output_rows(g, x), "output_norm"), "token_embd");
+
+  const Json expected = read_json(path / "expected.json");
+  const auto tokens = expected["tokens"].get<std::vector<int32_t>>();
+  tileq_program* program = nullptr;
+  require_ok(tileq_program_create(g, 100, 6, 150, 0, 0, &program));
+  tileq_graph_free(g);
+  tileq_file_free(file);
+  const float* logits = nullptr;
+  int64_t count = 0;
+  for (const tileq_batch& batch :
+       {tileq_batch{100, 0, 0, tokens.data(), nullptr}, {50, 100, 6, &tokens[100], nullptr}}) {
+    require_ok(tileq_program_run(program, &batch, &logits, &count));
+  }
+  CHECK(relative_difference(std::span(logits, count),
+                            expected["logits"].get<std::vector<float>>()) < 1e-3);
+  const tileq_batch no_tokens{1, 0, 1, nullptr, nullptr};
+  check_status(tileq_program_run(program, &no_tokens, &logits, &count), "needs 1 tokens");
+  tileq_program_free(program);
+}
+
+TEST_CASE("a graph reports its first mistake when it is planned") {
+  tileq_graph* graph = nullptr;
+  require_ok(tileq_graph_create(&graph));
+  const tileq_node x = tileq_input(graph, 4);
+  CHECK(tileq_gelu(graph, tileq_columns(graph, x, 1, 2)) == 2);
+  CHECK(tileq_add(graph, x, 77) == -1);
+  CHECK(tileq_gelu(graph, x) == -1);
+  tileq_program* program = nullptr;
+  check_status(tileq_program_create(graph, 1, 1, 1, 0, 1, &program), "no node 77");
+  CHECK(program == nullptr);
+  tileq_graph_free(graph);
+}
+
+TEST_CASE("misuse gets a status and a message, which each thread has for itself") {
+  const Held held(some_matrices()[0]);
+  const auto matrix = held.matrix(0);
+  std::vector<float> floats(512);
+  tileq_product product{matrix.get(), 1, floats.data(), floats.data(), 2, floats.data(), 2048};
+  check_status(tileq_step_quantize(&product, 0), "the workspace has 2048 bytes");
+  check_status(tileq_step_multiply(&product, 2), "thread 2 is not one of 2");
+  check_status(tileq_multiply_cuda(&product, nullptr), "without TILEQ_CUDA");
+  product.tokens = 0;
+  check_status(tileq_multiply(&product), "tokens, not 0");
+  check_status(tileq_multiply(nullptr), "`product` is NULL");
+
+  tileq_matrix* none = nullptr;
+  const auto with = [&](auto tileq_tensor::*field, auto value) {
+    tileq_tensor view = held.view;
+    view.*field = value;
+    return tileq_matrix_create(&view, 0, 1, &none);
+  };
+  check_status(with(&tileq_tensor::bytes, 5), "bytes, not 5");
+  check_status(with(&tileq_tensor::rank, 5), "rank is 5");
+  check_status(with(&tileq_tensor::type, 9999U), "9999 is unknown");
+  check_status(with(&tileq_tensor::data, nullptr), "`data` is NULL");
+  check_status(tileq_matrix_create(&held.view, 64, 1, &none), "flags 64");
+  check_status(tileq_matrix_create(&held.view, 0, -1, &none), "not -1");
+  std::jthread([] { CHECK(std::string(tileq_error()).empty()); }).join();
+
+  tileq_file* file = nullptr;
+  check_status(tileq_file_open("absent", &file), "No such file");
+  require_ok(tileq_file_create(&file));
+  tileq_value loop{TILEQ_ARRAY, TILEQ_ARRAY, 1, nullptr};
+  loop.data = &loop;
+  check_status(tileq_file_set_key(file, "loop", &loop), "nested");
+  const tileq_value word{TILEQ_STRING, 0, 2, "abc"};
+  tileq_value found{};
+  require_ok(tileq_file_set_key(file, "word", &word));
+  require_ok(tileq_file_key(file, "word", &found));
+  CHECK(std::string(static_cast<const char*>(found.data)) == "ab");
+  require_ok(tileq_file_set_key(file, "word", nullptr));
+  check_status(tileq_file_key(file, "word", &found), "is missing");
+  tileq_file_free(file);
+}
+
+TEST_SUITE_END();
+
+TEST_SUITE_BEGIN("device");
+
+// The subject's device stands for the caller's CUDA runtime. Only a real GPU has the C entry.
+TEST_CASE("a product on the caller's stream and device memory has a graph's bits") {
+  const auto device = subject_device();
+  const bool is_real = device->stream() != nullptr && device->info().multiprocessors > 2;
+  for (const Tensor& tensor : some_matrices()) {
+    const Held held(tensor);
+    const api::CudaProduct direct(device, tensor, Precision::kFast, 1);
+    const auto matrix = held.matrix(is_real ? TILEQ_CUDA : 0);
+    for (const int64_t tokens : {1, 9, 40}) {
+      const std::vector<float> x = gaussian(tokens * tensor.columns(), 1);
+      std::vector<float> out(tokens * tensor.rows());
+      const int64_t bytes = direct.workspace_bytes(40);
+      const auto memory = device->allocate(4 * std::ssize(x) + 4 * std::ssize(out) + bytes);
+      auto* floats = reinterpret_cast<float*>(memory.get());
+      device->upload(floats, x.data(), 4 * std::ssize(x));
+      const tileq_product product{
+          matrix.get(), tokens, floats, floats + x.size(), 0, floats + x.size() + out.size(),
+          bytes};
+      if (is_real) {
+        require_ok(tileq_multiply_cuda(&product, device->stream()));
+      } else {
+        direct.multiply(product, device->stream());
+      }
+      device->download(out.data(), product.out, 4 * std::ssize(out));
+      device->finish();
+      CHECK((out == held.product(subject(), x)));
+    }
+  }
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tileq::test
