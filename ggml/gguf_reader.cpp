@@ -7,6 +7,7 @@
 #include "base/placeholder.h"
 #include "ggml/bytes.h"
 #include "ggml/gguf.h"
+#include "ggml/value_check.h"
 #include "quants/foreign.h"
 
 namespace tileq {
@@ -39,14 +40,21 @@ std::string read_name(ByteReader& reader) {
   return std::string(reader.take(read_bounded(reader, "the length of a name", kMaxNameBytes)));
 }
 
+void skip_keys(ByteReader& reader, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    const std::string key = read_name(reader);
+    if (key.empty()) fail("key number ", i, " has an empty name");
+    concerning("key " + key, [&] { skip_value(reader); });
+  }
+}
+
 // Column orders belong to their tensors, so they are kept apart from the model's keys.
 void read_keys(ByteReader& reader, int64_t count, Metadata& metadata, Metadata& orders) {
   for (int64_t i = 0; i < count; ++i) {
     const std::string key = read_name(reader);
-    if (key.empty()) fail("key number ", i, " has an empty name");
     Metadata& place = key.starts_with(kColumnOrderPrefix) ? orders : metadata;
     if (place.find(key) != nullptr) fail("the key ", key, " occurs twice");
-    place.set(key, concerning("key " + key, [&] { return Value::read(reader); }));
+    place.set(key, Value::read(reader));
   }
 }
 
@@ -85,11 +93,15 @@ ModelData parse(const std::shared_ptr<const MappedFile>& file) {
   ByteReader reader(file->text());
   check_signature(reader);
   const int64_t tensor_count = read_bounded(reader, "the number of tensors", kMaxTensors);
-  ModelData model;
-  Metadata orders;
-  read_keys(reader, read_bounded(reader, "the number of keys", kMaxKeys), model.metadata, orders);
+  const int64_t key_count = read_bounded(reader, "the number of keys", kMaxKeys);
+  // Values are copied only once the whole header is known to be within the limits.
+  ByteReader keys = reader;
+  skip_keys(reader, key_count);
   std::vector<TensorEntry> entries;
   for (int64_t i = 0; i < tensor_count; ++i) entries.push_back(read_tensor_entry(reader));
+  ModelData model;
+  Metadata orders;
+  read_keys(keys, key_count, model.metadata, orders);
 
   const int64_t alignment = gguf_alignment(model.metadata);
   const int64_t data_start = round_up(static_cast<int64_t>(reader.position()), alignment);

@@ -3,6 +3,8 @@
 #include <array>
 #include <limits>
 
+#include "ggml/value_check.h"
+
 namespace tileq {
 namespace {
 
@@ -147,6 +149,8 @@ Value Value::array(ValueType type, const std::vector<Value>& values) {
   }
   return result;
 }
+
+void skip_value(ByteReader& reader) { take_value(reader, read_type(reader), 0); }
 
 Value Value::read(ByteReader& reader) {
   const ValueType type = read_type(reader);

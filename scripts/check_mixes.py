@@ -94,7 +94,7 @@ def main() -> int:
         for shape in SHAPES:
             write_model(shape, model)
             name = b"blk.0.ffn_up.weight"
-            before, after = np.int32([1, len(name)]), np.int32([1, shape.width])
+            before, after = np.array([[1, len(name)], [1, shape.width]], np.int32)
             values = np.ones(shape.width, np.float32).tobytes()
             imatrix.write_bytes(before.tobytes() + name + after.tobytes() + values)
             for preset in PRESETS:

@@ -48,7 +48,6 @@ add_dependencies(tileq_tests tileq_command)
 if(TILEQ_FUZZ)
   add_executable(tileq_fuzz fuzz/fuzzer.cpp support.cpp ${fuzz_targets})
   target_link_libraries(tileq_fuzz PRIVATE tileq_tools doctest::doctest -fsanitize=fuzzer)
-  target_compile_definitions(tileq_fuzz PRIVATE DOCTEST_CONFIG_DISABLE)
   # Tracing the kernels would slow them, and guide nothing.
   foreach(target tileq_ggml tileq_tools)
     target_compile_options(${target} PRIVATE -fsanitize=fuzzer-no-link)

@@ -36,7 +36,16 @@
 #define TILEQ_VECTOR_REGISTER "v"
 #endif
 
-#define TILEQ_INLINE __attribute__((always_inline)) inline
+// With a sanitizer's checks in every copy, the kernels would take many minutes to compile.
+#ifdef __has_feature
+#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
+#define TILEQ_INLINE inline
+#define TILEQ_UNROLL
+#endif
+#endif
 
+#ifndef TILEQ_INLINE
+#define TILEQ_INLINE __attribute__((always_inline)) inline
 // For loops over arrays that have to live in registers.
 #define TILEQ_UNROLL TILEQ_PRAGMA(GCC unroll 32)
+#endif

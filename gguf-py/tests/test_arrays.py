@@ -81,7 +81,11 @@ def test_bad_input_is_an_exception_that_names_the_cause(noise):
         (tileq.Error, "multiple of 256", lambda: tileq.quantize(weights[:, :96], "IQ4_K")),
         (tileq.Error, "row 2 holds a NaN", lambda: tileq.quantize(spoiled, "IQ4_K")),
         (tileq.Error, "row 2", lambda: tileq.Matrix(tileq.Tensor.from_array(spoiled))),
-        (tileq.Error, "needs 720 bytes", lambda: tileq.Tensor("Q4_0", (5, 256), good.data).decode()),
+        (
+            tileq.Error,
+            "needs 720 bytes",
+            lambda: tileq.Tensor("Q4_0", (5, 256), good.data).decode(),
+        ),
         (ValueError, "importance", lambda: tileq.quantize(weights, "Q4_0", importance=[1])),
         (ValueError, "256 long", lambda: tileq.Matrix(good).multiply(noise(255))),
         (TypeError, "complex", lambda: tileq.quantize(weights * 1j, "Q4_0")),

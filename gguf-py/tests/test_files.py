@@ -1,4 +1,6 @@
 import gc
+import json
+import shutil
 import subprocess
 
 import gguf
@@ -58,7 +60,11 @@ def test_we_read_the_gguf_package(tmp_path, noise):
 
 @pytest.mark.parametrize("folder", ["checkpoints/mixtral", "quantized/gptq-4-act-order"])
 def test_the_commands_files_come_back_byte_for_byte(tmp_path, data, folder):
-    subprocess.run(["tileq", "convert", data / folder, tmp_path / "a"], check=True)
+    source = shutil.copytree(data / folder, tmp_path / "source")
+    if not (source / "tokenizer.json").exists():
+        tokenizer = {"model": {"vocab": {}, "merges": []}, "pre_tokenizer": {"type": "ByteLevel"}}
+        (source / "tokenizer.json").write_text(json.dumps(tokenizer))
+    subprocess.run(["tileq", "convert", source, tmp_path / "a"], check=True)
     tileq.write(tileq.read(tmp_path / "a"), tmp_path / "b")
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
 

@@ -91,7 +91,9 @@ type_named = _raising("type_named", c_char_p, POINTER(c_uint32))
 type_name = _declare("type_name", c_char_p, c_uint32)
 row_bytes = _raising("row_bytes", c_uint32, c_int64, POINTER(c_int64))
 type_for_rows = _raising("type_for_rows", c_uint32, c_int64, POINTER(c_uint32))
-quantize = _raising("quantize", c_uint32, c_int64, c_int64, c_void_p, c_void_p, c_int32, c_int32, c_void_p)
+quantize = _raising(
+    "quantize", c_uint32, c_int64, c_int64, c_void_p, c_void_p, c_int32, c_int32, c_void_p
+)
 decode = _raising("decode", _tensor, c_int64, c_int64, c_void_p)
 matrix_create = _raising("matrix_create", _tensor, c_uint32, c_int32, _out_handle)
 matrix_free = _declare("matrix_free", None, c_void_p)
@@ -116,7 +118,9 @@ def version() -> str:
 class Handle:
     """Freed once nothing refers to it."""
 
-    def __init__(self, create: Callable[..., None], free: Callable[..., Any], *values: object) -> None:
+    def __init__(
+        self, create: Callable[..., None], free: Callable[..., Any], *values: object
+    ) -> None:
         self._as_parameter_ = c_void_p()
         create(*values, self._as_parameter_)
         # At exit, another thread may still be using it.

@@ -10,7 +10,9 @@ from tileq import _library as c
 
 STRING, ARRAY = 8, 9
 _CODES = ("u1", "i1", "u2", "i2", "u4", "i4", "f4", "?", None, None, "u8", "i8", "f8")
-_DTYPES: dict[int, np.dtype[Any]] = {kind: np.dtype(code) for kind, code in enumerate(_CODES) if code}
+_DTYPES: dict[int, np.dtype[Any]] = {
+    kind: np.dtype(code) for kind, code in enumerate(_CODES) if code
+}
 _KINDS = {dtype: kind for kind, dtype in _DTYPES.items()}
 
 

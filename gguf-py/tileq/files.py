@@ -33,7 +33,12 @@ class _Mapped:
 
     def __init__(self, file: c.Handle, address: int, count: int, code: str) -> None:
         self.file = file
-        self.__array_interface__ = {"version": 3, "shape": (count,), "typestr": code, "data": (address, True)}
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (count,),
+            "typestr": code,
+            "data": (address, True),
+        }
 
 
 def _open(path: PathLike) -> c.Handle:

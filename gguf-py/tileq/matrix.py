@@ -14,7 +14,9 @@ class Matrix:
     bytes in place of a repacked copy, which is slower.
     """
 
-    def __init__(self, weights: Tensor, *, exact: bool = False, borrow: bool = False, threads: int = 0) -> None:
+    def __init__(
+        self, weights: Tensor, *, exact: bool = False, borrow: bool = False, threads: int = 0
+    ) -> None:
         if len(weights.shape) != 2:
             raise ValueError(f"a matrix has two axes, but the shape is {weights.shape}")
         self.type, self.shape = weights.type, weights.shape

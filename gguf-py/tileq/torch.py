@@ -12,7 +12,9 @@ from tileq.tensor import Tensor, quantize, type_for_rows
 class Linear(torch.nn.Module):  # type: ignore[misc,unused-ignore]
     """Stands in for torch.nn.Linear. Its weights are in neither parameters() nor state_dict()."""
 
-    def __init__(self, weights: Tensor, bias: torch.Tensor | None = None, *, exact: bool = False) -> None:
+    def __init__(
+        self, weights: Tensor, bias: torch.Tensor | None = None, *, exact: bool = False
+    ) -> None:
         super().__init__()
         self.matrix = Matrix(weights, exact=exact, threads=torch.get_num_threads())
         self.out_features, self.in_features = weights.shape
@@ -37,7 +39,10 @@ def _weights_of(module: Any) -> Any:
     """A subclass may compute something else, so only these very classes are taken."""
     if type(module) is torch.nn.Linear:
         return module.weight
-    is_conv1d = (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+    is_conv1d = (type(module).__module__, type(module).__name__) == (
+        "transformers.pytorch_utils",
+        "Conv1D",
+    )
     return module.weight.T if is_conv1d else None
 
 

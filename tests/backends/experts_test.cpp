@@ -152,6 +152,19 @@ TEST_CASE("imported experts with sorted columns and ragged groups") {
   }
 }
 
+TEST_CASE("an expert's huge activations stay finite, and its NaN weight is refused") {
+  const Mixture mixture(gaussian_matrix(format_named("IQ4_K"), 192, 256, 1), 3, 2, true);
+  std::vector<float> x = mixture.batch(12);
+  std::fill_n(&x[3], 256, 3000);
+  x[mixture.width() + 9] = 1e7;
+  CHECK(relative_difference(run(mixture.graph, x), mixture.expected(x)) < 0.012);
+
+  std::vector<float> weights(int64_t{32} * 15);
+  weights.back() = NAN;
+  const Mixture spoiled(tensor_in_memory("stack", {32, 15}, weights), 3, 2, true);
+  check_refused("stack: row 14", [&] { run(spoiled.graph, spoiled.batch(1)); });
+}
+
 TEST_CASE("a watch sees each token's row under each of its experts, and blend weighs them") {
   // Scores for three experts, and then a row of two for each of the two that are used.
   const std::vector<float> x = {0, std::log(3.0F), -9, 1, 2, 5, 6, -9, 4, 4, 10, 20, 30, 40};

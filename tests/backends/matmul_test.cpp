@@ -145,6 +145,15 @@ TEST_CASE("ragged shapes, with every bit of the format in use") {
   }
 }
 
+TEST_CASE("rows of 576, at every batch from 1 to 33" * doctest::skip(cpu_is_emulated())) {
+  for (const char* type : {"Q4_0", "Q5_0", "Q6_0", "Q8_0", "IQ4_NL", "F16"}) {
+    const Tensor matrix = random_bits(format_named(type), 576, 7, 1);
+    for (int64_t tokens = 1; tokens <= 33; tokens += subject_repeats_another() ? 8 : 1) {
+      check_within_bound(matrix, Method::kDirect, gaussian(tokens * 576, tokens));
+    }
+  }
+}
+
 TEST_CASE("grouped matrices of any group size and row length, with columns in any order") {
   std::mt19937 engine(15);
   for (int round = 0; round < 90; ++round) {
@@ -270,8 +279,11 @@ TEST_CASE("results are the same bits for any number of threads" *
       x[512 * 100 + 3] = 5000;
       for (const Method method : kMethods) {
         const auto expected = multiply(matrix, method, x);
+        const auto few = std::span(x).first(int64_t{512} * 3);
+        const auto expected_of_few = multiply(matrix, method, few);
         for (const int threads : {2, 3, 8, 64}) {
           CHECK(multiply(matrix, method, x, threads) == expected);
+          if (rows < 8) CHECK(multiply(matrix, method, few, threads) == expected_of_few);
         }
       }
     }

@@ -23,7 +23,6 @@ struct Setup {
   Precision precision = Precision::kFast;
   std::optional<Method> method{};
 
-  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 objects to the compiler's own code.
   auto operator<=>(const Setup&) const = default;
 };
 

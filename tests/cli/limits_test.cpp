@@ -1,8 +1,10 @@
 // Memory past the limits, and on large inputs. scripts/check_scaling.py measures the time.
 #include <fstream>
 
+#include "base/arithmetic.h"
 #include "ggml/gguf.h"
 #include "tests/cli/command.h"
+#include "tools/quantize/quantize.h"
 
 namespace tileq::test {
 namespace {
@@ -66,6 +68,18 @@ TEST_CASE("a GGUF file that is one past a limit") {
   }
 }
 
+TEST_CASE("keys within the limits are not copied before one that is past them") {
+  const Workspace work;
+  std::ofstream file(work.model, std::ios::binary);
+  file << gguf(0, 4);
+  for (const int64_t extra : {0, 0, 0, 1}) {
+    file << packed("k", ValueType::kString, kMaxTextBytes + extra);
+    file.seekp(kMaxTextBytes + extra, std::ios::cur);
+  }
+  file << "end" << std::flush;
+  check_cheap_refusal({"inspect", work.model}, "string is 67108865");
+}
+
 TEST_CASE("a model, a context or a text that is past a limit") {
   const Workspace work;
   check_cheap_refusal({"bench", "-m", work.model, "-p", "16777216", "-d", "1", "-n", "0"},
@@ -95,14 +109,21 @@ TEST_CASE("JSON that is too long or too deep") {
   check_cheap_refusal({"inspect", path}, "more than 64 deep");
 }
 
-TEST_CASE("a tensor of over 4 GiB and 2^31 weights is verified to its last row, in little memory") {
+TEST_CASE("a tensor of over 4 GiB and 2^31 weights is read to its last row, and so is the next") {
   const Workspace work;
   constexpr int64_t kRows = (1 << 19) + 1;
-  std::string header = gguf(1, 0, "w", 2, int64_t{4096}, kRows, 1, int64_t{0});
-  header.resize(96);
-  write_large(work.model, header, header.size() + kRows * 4096 * 2 - 2);
-  std::ofstream(work.model, std::ios::app | std::ios::binary) << "\xFF\x7F";
+  constexpr int64_t kBytes = kRows * 4096 * 2;
+  std::string header =
+      gguf(2, 0, "w", 2, int64_t{4096}, kRows, 1, int64_t{0}, "next", 1, int64_t{1}, 0, kBytes);
+  header.resize(round_up(std::ssize(header), 32));
+  write_large(work.model, header, header.size() + kBytes - 2);
+  std::ofstream(work.model, std::ios::app | std::ios::binary) << "\xFF\x7F" << packed(5.0F);
   check_cheap_refusal({"verify", work.model}, "row 524288 holds a NaN");
+  output_of({"dump", work.model, "next", work.out});
+  CHECK(read_file(work.out) == packed(5.0F));
+  const Quantization plan(read_gguf(work.model), {}, {});
+  CHECK(GgufWriter(plan.result()).place(1).offset > kBytes);
+  check_refused("row 524288", [&] { plan.result().tensor("w").read(kRows - 1, 1); });
 }
 
 TEST_SUITE_END();

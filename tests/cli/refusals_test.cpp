@@ -103,6 +103,12 @@ TEST_CASE("no room for the output, or no folder for it") {
   check_refusal(work, {"quantize", work.model, work.out, "Q4_0"}, "File too large", 1, limit);
   check_refusal(work, {"dump", work.model, "output.weight", work.out}, "File too large", 1, limit);
   check_refusal(work, running_commands(work)[0], "File too large", 1, limit);
+  check_refusal(work, {"convert", data_path("checkpoints/llama"), work.out}, "File too large", 1,
+                limit);
+  check_refusal(work,
+                {"imatrix", "-m", work.model, "-f", work.text, "-c", "16", "--chunks", "1", "-o",
+                 work / "new"},
+                "File too large", 1, limit);
   check_refusal(work, running_commands(work)[0], "not a KL divergence base file");
   CHECK(read_file(work.out) == "an earlier result");
   check_refusal(work, {"quantize", work.model, work / "absent/out", "Q4_0"},
@@ -136,6 +142,20 @@ TEST_CASE("an interrupted command leaves nothing behind") {
   const Workspace work;
   check_refusal(work, {"speed-model", work.out, "Q4_K", "-t", "1"}, "stopped", 128 + 15,
                 "timeout --preserve-status 2");
+}
+
+TEST_CASE("Ctrl-C or a kill spares the earlier output, and leaves nothing that opens") {
+  for (const std::string signal : {"INT", "KILL"}) {
+    const Workspace work;
+    write_file(work.out, "an earlier result");
+    const Outcome outcome = run_tileq({"speed-model", "--experts", work.out, "Q4_0", "-t", "1"},
+                                      "timeout --preserve-status --signal " + signal + " 1");
+    CHECK(outcome.status == 128 + (signal == "INT" ? 2 : 9));
+    CHECK(read_file(work.out) == "an earlier result");
+    for (const std::string& name : work.listing()) {
+      if (name != "model.gguf") check_refused("not a GGUF file", [&] { read_gguf(work / name); });
+    }
+  }
 }
 
 TEST_CASE("requests that cannot be met") {

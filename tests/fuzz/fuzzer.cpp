@@ -1,5 +1,6 @@
 // libFuzzer's entry points. scripts/fuzz runs them: TILEQ_FUZZ_TARGET names the target, and the
 // first argument is the folder of its corpus, which gets the seeds.
+#define DOCTEST_CONFIG_IMPLEMENT  // For the shared helpers.
 #include <algorithm>
 
 #include "tests/fuzz/targets.h"

@@ -18,6 +18,18 @@ std::string gguf_bytes(const ModelData& model) {
   return read_file(folder / "file");
 }
 
+std::string split_gguf_bytes(const ModelData& model) {
+  const Folder folder;
+  GgufWriter writer(model, {0, 1});
+  for (const size_t shard : {1, 0}) {
+    OutputFile file(folder / concat(shard), writer.files()[shard].bytes, {});
+    if (shard == 1) writer.write_tensor(file, 0, model.tensors()[0], 1);
+    writer.write_header(file, shard);
+    file.commit();
+  }
+  return concat(read_file(folder / "0"), kNextShard, read_file(folder / "1"));
+}
+
 Bundle files_in(const fs::path& folder, std::initializer_list<const char*> names) {
   Bundle files;
   for (const char* name : names) {
@@ -32,6 +44,9 @@ std::string checkpoint_seed(const std::string& fixture) {
   ByteReader reader(whole);
   files["fixture"] = fixture;
   const Json header = parse_json(files["header"] = reader.text());
+  if (fixture.ends_with("qwen2")) {
+    files["model.safetensors.index.json"] = R"({"weight_map": {"model.norm.weight": "shard"}})";
+  }
   // Some tensors hold settings rather than weights.
   for (const auto& entry : header.items()) {
     const std::string& name = entry.key();
@@ -56,7 +71,7 @@ std::string description(const ModelData& model, const char* type) {
   for (const Tensor& tensor : model.tensors()) {
     const bool fits = tensor.rows() > 1 && format_named(type).fits(tensor.columns()) &&
                       tensor.name.find("embd") == std::string::npos;
-    json["tensors"][tensor.name] = Json::array({fits ? type : "F16", tensor.shape});
+    json["tensors"][tensor.name] = {{"type", fits ? type : "F16"}, {"shape", tensor.shape}};
   }
   return json.dump();
 }
@@ -77,7 +92,7 @@ std::vector<std::string> gguf_seeds() {
     Tensor tensor = gaussian_matrix(format, 2, format.fits(64) ? 64 : 256, 1);
     tensor.name = "blk.0.ffn_down.weight";
     model.add(format.is_grouped() ? with_act_order(tensor) : tensor);
-    seeds.push_back(gguf_bytes(model));
+    seeds.push_back(format.is_coded() ? gguf_bytes(model) : split_gguf_bytes(model));
   }
   for (const char* name : {"checkpoints/qwen2", "checkpoints/phi3"}) {
     ModelData keys;

@@ -45,7 +45,11 @@ void read_values(const Value& value) {
 
 void run_gguf(std::string_view input) {
   const Folder folder;
-  const ModelData model = read_gguf(saved(folder, input));
+  const size_t cut = input.find(kNextShard);
+  write_file(shard_path(folder / "input", 0, 2), input.substr(0, cut));
+  if (cut != std::string_view::npos)
+    write_file(shard_path(folder / "input", 1, 2), input.substr(cut + kNextShard.size()));
+  const ModelData model = read_gguf(shard_path(folder / "input", 0, 2));
   for (const auto& entry : model.metadata.entries()) read_values(entry.second);
   refusal([&] { verify_tensors(model); });
   if (model.metadata.find("tokenizer.ggml.tokens") != nullptr) {
@@ -59,9 +63,9 @@ void run_gguf(std::string_view input) {
 }
 
 void save_files(const Folder& folder, const Bundle& files) {
-  for (const char* name :
-       {"config.json", "quantize_config.json", "model.safetensors", "model.safetensors.index.json",
-        "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json"}) {
+  for (const char* name : {"config.json", "quantize_config.json", "model.safetensors",
+                           "model.safetensors.index.json", "shard", "tokenizer.json",
+                           "tokenizer.model", "tokenizer_config.json", "added_tokens.json"}) {
     if (files.contains(name)) write_file(folder / name, files.at(name));
   }
 }
@@ -90,7 +94,8 @@ std::string safetensors_of(Bundle& files) {
 void run_checkpoint(std::string_view input) {
   const Folder folder;
   Bundle files = unbundled(input);
-  files.emplace("model.safetensors", safetensors_of(files));
+  const bool is_sharded = files.contains("model.safetensors.index.json");
+  files.emplace(is_sharded ? "shard" : "model.safetensors", safetensors_of(files));
   save_files(folder, files);
   const ModelData model = open_model(folder / "", Need::kWeights);
   for (const Tensor& tensor : model.tensors()) {
@@ -137,12 +142,17 @@ void run_tokenizer(std::string_view input) {
   use_tokenizer(model.metadata, files["text"]);
 }
 
+std::vector<int32_t> narrow_integers(const Json& list) {
+  std::vector<int32_t> numbers;
+  for (const Json& number : list) numbers.push_back(static_cast<int32_t>(integer_of(number)));
+  return numbers;
+}
+
 Value value_of(const Json& json) {
   if (json.is_string()) return Value::text(json.get<std::string>());
   if (json.is_number_float()) return Value::f32(std::clamp(json.get<double>(), -3e38, 3e38));
   if (json.is_number()) return Value::integer(ValueType::kI64, json.get<int64_t>());
-  return json.is_boolean() ? Value::flag(json.get<bool>())
-                           : Value::array(json.get<std::vector<int32_t>>());
+  return json.is_boolean() ? Value::flag(json.get<bool>()) : Value::array(narrow_integers(json));
 }
 
 // A model is described in JSON, so that its keys and its tensors can change apart.
@@ -152,8 +162,8 @@ ModelData described_model(const Json& json) {
   for (const auto& entry : json.at("keys").items())
     model.metadata.set(entry.key(), value_of(entry.value()));
   for (const auto& entry : json.at("tensors").items()) {
-    const Format* format = &format_named(entry.value().at(0).get<std::string>());
-    Tensor tensor{entry.key(), format, entry.value().at(1).get<std::vector<int64_t>>(), {}};
+    const Format* format = &format_named(required<std::string>(entry.value(), "type"));
+    Tensor tensor{entry.key(), format, required<std::vector<int64_t>>(entry.value(), "shape"), {}};
     check_shape(tensor);
     if (tensor.weights() > kMostWeights - model.weights()) fail("the model is too large to fuzz");
     // In any format, these bytes are finite and mostly positive.
@@ -169,7 +179,7 @@ ModelData described_model(const Json& json) {
 void run_model(std::string_view input) {
   const auto [data, tokens, is_exact] = concerning_json("input", [&] {
     const Json json = parse_json(input);
-    return std::tuple(described_model(json), json.at("tokens").get<std::vector<int32_t>>(),
+    return std::tuple(described_model(json), narrow_integers(json.at("tokens")),
                       json.at("exact").get<bool>());
   });
   const auto backend = cpu::make_backend(

@@ -24,6 +24,9 @@ using Bundle = std::map<std::string, std::string>;
 std::string bundled(const Bundle& files);
 Bundle unbundled(std::string_view input);
 
+// It parts the two shards of a split GGUF file.
+inline constexpr std::string_view kNextShard = "NEXT";
+
 // Changes one value so that JSON stays JSON, which changing bytes seldom does.
 void change_a_value(std::string& text, std::mt19937& engine);
 

@@ -13,6 +13,7 @@
 #include "tests/support.h"
 #include "tools/checkpoint/checkpoint.h"
 #include "tools/checkpoint/json_file.h"
+#include "tools/evaluate/matmul_bench.h"
 #include "tools/models/architecture.h"
 #include "tools/models/model_graph.h"
 
@@ -160,7 +161,53 @@ TEST_CASE("AutoGPTQ's habits change nothing: its file names, and biases of zero"
   check_weights(model, "gptq-4");
   CHECK(model.find("blk.0.ffn_down.bias") == nullptr);
   copy.bytes(kDown + "bias")[9] = 0x3C;
-  CHECK(copy.open().find("blk.0.ffn_down.bias") != nullptr);
+  const auto backend = cpu::make_backend({});
+  const std::array<int32_t, 2> tokens = {1, 2};
+  CHECK(logits_of(copy.open(), *backend, tokens, 1, 2) != logits_of(model, *backend, tokens, 1, 2));
+}
+
+// Both experts are the dense model's feed-forward, so the logits are that model's.
+TEST_CASE("a GPTQ mixture of experts, with a float router and one matrix left unquantized") {
+  Copy copy("gptq-4-act-order");
+  const ModelData dense = copy.open();
+  const Json header = copy.header;
+  const std::string layer = "model.layers.0.mlp.";
+  for (const auto& entry : header.items()) {
+    if (!entry.key().starts_with(layer)) continue;
+    copy.header.erase(entry.key());
+    const std::string rest = entry.key().substr(layer.size());
+    copy.header[concat(layer, "experts.0.", rest)] = entry.value();
+    if (!rest.starts_with("up_proj"))
+      copy.header[concat(layer, "experts.1.", rest)] = entry.value();
+  }
+  const auto add_floats = [&](const std::string& name, int64_t rows,
+                              std::span<const float> values) {
+    copy.add(name, "F32", rows,
+             {reinterpret_cast<const char*>(values.data()), values.size_bytes()});
+    copy.header[name]["shape"].push_back(std::ssize(values) / rows);
+  };
+  const Tensor& up = dense.tensor("blk.0.ffn_up.weight");
+  add_floats(layer + "experts.1.up_proj.weight", up.rows(), up.decode(0, up.rows()));
+  add_floats(layer + "gate.weight", 2, gaussian(2 * up.columns(), 1));
+  copy.config.update(
+      {{"model_type", "mixtral"}, {"num_local_experts", 2}, {"num_experts_per_tok", 1}});
+
+  const ModelData mixture = copy.open();
+  CHECK(mixture.tensor("blk.0.ffn_down_exps.weight").format->name == "GPTQ4_G64_Z");
+  CHECK(mixture.tensor("blk.0.ffn_up_exps.weight").format->name == "F32");
+  const auto backend = cpu::make_backend({.precision = Precision::kExact});
+  const std::array<int32_t, 8> tokens = {1, 2, 3, 4, 5, 6, 7, 8};
+  CHECK(relative_difference(logits_of(mixture, *backend, tokens, 8, 8),
+                            logits_of(dense, *backend, tokens, 8, 8)) < 1e-5);
+}
+
+TEST_CASE("running an NF4 model changes nothing that is saved afterwards") {
+  const Folder folder;
+  write_gguf(open_model(variant_path("nf4"), Need::kWeights), folder / "before");
+  const ModelData model = read_gguf(folder / "before");
+  logits_of(model, *cpu::make_backend({}), std::array{1, 2}, 1, 2);
+  write_gguf(model, folder / "after");
+  CHECK((read_file(folder / "after") == read_file(folder / "before")));
 }
 
 TEST_CASE("without g_idx, the group size comes from the config or one of its overrides") {
@@ -348,6 +395,16 @@ TEST_CASE("imported checkpoints give transformers' logits") {
            : subject_device() ? 0.003
                               : 0.002));
   }
+}
+
+TEST_CASE("8-bit GPTQ has the same weights past 128 tokens") {
+  const ModelData model = open_model(variant_path("gptq-8"), Need::kWeights);
+  const Tensor& matrix = model.tensor("blk.0.ffn_down.weight");
+  Graph graph;
+  graph.matmul({&matrix}, graph.input(matrix.columns()));
+  const auto program = subject().compile(graph, {200, 1, 200});
+  for (const int64_t tokens : {128, 129, 200})
+    CHECK(relative_error(*program, matrix, tokens) < 0.008);
 }
 
 // Each tiny model magnifies errors by a factor of its own, so the bound is measured. A kernel's

@@ -59,6 +59,46 @@ TEST_CASE("an expert's importance comes from its own tokens, and together they a
   }
 }
 
+TEST_CASE("an expert that the legacy form filled in weighs nothing in a merge") {
+  const Folder folder;
+  const std::string up = "blk.0.ffn_up_exps.weight";
+  const auto with_experts = [&](const Imatrix::Entry& entry) {
+    return Imatrix{{{"blk.0.ffn_gate_inp.weight", {{1, 1}, {1024}}}, {up, entry}}, {}};
+  };
+  write_imatrix(with_experts({{2048, 1024, 0, 0}, {1024, 0}}), folder / "file",
+                ImatrixForm::kLegacy);
+  Imatrix merged = read_imatrix(folder / "file");
+  CHECK(coverage_report(merged.coverage())[0] == "coverage: 1 of 2 experts saw tokens");
+  merged.merge(with_experts({{0, 0, 6, 8}, {0, 2}}));
+  CHECK(merged.entries.at(up).means() == std::vector<float>{2, 1, 3, 4});
+}
+
+TEST_CASE("llama.cpp's imatrix of a mixture is ours") {
+  const Workspace work;
+  output_of({"imatrix", "-m", data_path("checkpoints/qwen3-moe"), "-f", work.text, "-c", "64",
+             "--chunks", "2", "--output-format", "gguf", "-o", work.out});
+  const Imatrix ours = read_imatrix(work.out);
+  const Imatrix theirs = read_imatrix(data_path("qwen3-moe.imatrix.gguf"));
+  REQUIRE(theirs.entries.size() == ours.entries.size());
+  for (const auto& [name, entry] : theirs.entries) {
+    CHECK(ours.entries.at(name).counts == entry.counts);
+    // Both round keys and values to fp16.
+    CHECK(relative_difference(ours.entries.at(name).means(), entry.means()) < 1e-3);
+  }
+}
+
+TEST_CASE("importances of zero draw a warning") {
+  const Workspace work;
+  write_imatrix({{{"blk.0.attn_q.weight", {std::vector<double>(256), {512}}},
+                  {"blk.0.attn_k.weight", {std::vector<double>(256), {0}}}},
+                 {}},
+                work / "zeros", ImatrixForm::kGguf);
+  const Outcome outcome = run_tileq(
+      {"quantize", "--dry-run", "--imatrix", work / "zeros", work.model, work.out, "IQ4_K"});
+  check_contains(outcome.log, "the importance is 0 over whole groups of blk.0.attn_q.weight");
+  check_contains(outcome.log, "blk.0.attn_k.weight saw no token");
+}
+
 TEST_CASE("calibration helps the experts that it sees, and leaves one that it does not as it was") {
   const Folder folder;
   const ModelData source = small_mixture();
@@ -99,7 +139,7 @@ TEST_CASE("calibration helps the experts that it sees, and leaves one that it do
 TEST_CASE("the commands follow a recipe for experts, meet a budget, and report coverage") {
   const Workspace work;
   write_gguf(small_mixture(), work.model);
-  const std::string imatrix = work / "imatrix.gguf";
+  const std::string imatrix = work / "imatrix.dat";
   const std::string warning =
       "in blk.0, 1 of 8 experts saw no token, so their columns count equally: 7";
   std::string text;
@@ -146,6 +186,16 @@ TEST_CASE("a checkpoint whose experts disagree with its config is refused") {
     const fs::path path = folder.copy_checkpoint("qwen3-moe");
     edit_file(path / "config.json", from, to);
     check_refused(cause, [&] { open_model(path, Need::kWeights); });
+  }
+}
+
+TEST_CASE("fused experts are checked before they are cut up") {
+  const std::string name = "model.layers.0.mlp.experts.gate_up_proj";
+  for (const auto& [key, experts, bytes] :
+       {std::tuple{name, 4096, 8192}, {name, 2, 0}, {std::string(99, '0') + name, 2, 8}}) {
+    std::map<std::string, StoredTensor> stored = {
+        {key, {"F16", {experts, 2, 1}, nullptr, 0, bytes}}};
+    check_refused(name, [&] { split_fused_experts(stored, 2); });
   }
 }
 

@@ -51,11 +51,18 @@ TEST_CASE("rows that are not whole blocks fall back, through every option") {
       {"IQ4_K", "Q5_0"},  {"IQ5_K", "Q6_0"}, {"IQ6_K", "Q8_0"}, {"IQ4_KS", "IQ4_NL"},
       {"Q3_K", "IQ4_NL"}, {"Q4_K", "Q5_0"},  {"Q4_0", "Q4_0"}};
   for (const auto& [type, fallback] : fallbacks) {
-    const Recipe recipe{preset_named(type), false, &format_named(type), &format_named(type)};
-    for (const int64_t columns : {128, 896, 1408}) {
-      CHECK(types_for(recipe, names, columns) == concat(fallback, ' ', fallback, ' ', fallback));
+    const Format* format = &format_named(type);
+    std::array recipes = {Recipe{preset_named(type), false, format, format},
+                          Recipe{preset_named(type), true}, Recipe{preset_named("F32")},
+                          Recipe{preset_named("F32"), false, format, format}};
+    recipes[2].rules = parse_rules("weight=" + type);
+    recipes[3].role_types.fill(format);
+    for (const Recipe& recipe : recipes) {
+      for (const int64_t columns : {128, 896, 1408}) {
+        CHECK(types_for(recipe, names, columns) == concat(fallback, ' ', fallback, ' ', fallback));
+      }
+      CHECK(types_for(recipe, names, 100) == "F16 F16 F16");
     }
-    CHECK(types_for(recipe, names, 100) == "F16 F16 F16");
   }
 }
 

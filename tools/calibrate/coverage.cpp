@@ -32,11 +32,12 @@ std::vector<std::string> coverage_report(const Coverage& coverage) {
   }
   if (all.empty()) return {};
   std::ranges::sort(all);
-  lines[0] = fmt::format(
-      "coverage: {} of {} experts saw tokens; the fewest {:.0f}, the median {:.0f}, the most "
-      "{:.0f}",
-      all.size() - std::ranges::count(all, 0), all.size(), all.front(), all[all.size() / 2],
-      all.back());
+  lines[0] = fmt::format("coverage: {} of {} experts saw tokens",
+                         all.size() - std::ranges::count(all, 0), all.size());
+  if (all.back() > 1) {
+    lines[0] += fmt::format("; the fewest {:.0f}, the median {:.0f}, the most {:.0f}", all.front(),
+                            all[all.size() / 2], all.back());
+  }
   return lines;
 }
 

@@ -26,7 +26,8 @@ std::vector<float> Imatrix::Entry::means() const {
 
 void Imatrix::merge(const Imatrix& other) {
   if (entries.empty()) chunk_size = other.chunk_size;
-  chunks += other.chunks;
+  chunks = std::min<int64_t>(chunks + other.chunks, INT32_MAX);  // As much as a file holds.
+  counts_experts &= other.counts_experts;
   datasets.insert(datasets.end(), other.datasets.begin(), other.datasets.end());
   for (const auto& [name, theirs] : other.entries) {
     const auto [place, is_new] = entries.emplace(name, theirs);
@@ -65,7 +66,9 @@ std::vector<float> Imatrix::importance(const Tensor& tensor) const {
 Coverage Imatrix::coverage() const {
   Coverage result;
   for (const auto& [name, entry] : entries) {
-    if (entry.counts.size() > 1) result[name] = entry.counts;
+    if (entry.counts.size() < 2) continue;
+    for (const double count : entry.counts)
+      result[name].push_back(counts_experts ? count : std::min(count, 1.0));
   }
   return result;
 }

@@ -24,6 +24,8 @@ struct Imatrix {
   std::vector<std::string> datasets;
   int64_t chunks = 0;
   int64_t chunk_size = 512;
+  // If not, some of it is from the legacy form, which tells only whether an expert saw any token.
+  bool counts_experts = true;
 
   // Weighs each side by its tokens. Refuses entries of one name and different sizes.
   void merge(const Imatrix& other);

@@ -33,6 +33,39 @@ std::vector<double> checked(const std::string& name, std::span<const float> valu
   return result;
 }
 
+float to_stored(const std::string& name, double value) {
+  const auto stored = static_cast<float>(value);
+  if (!std::isfinite(stored))
+    fail("the inputs of tensor ", name, " are not finite, or too large to save");
+  return stored;
+}
+
+// The legacy form says neither how many experts there are nor what each saw. A router's entry tells
+// the first, and an expert that saw nothing has means of exactly 1.
+void count_experts(Imatrix& imatrix) {
+  imatrix.counts_experts = false;
+  for (auto& [name, entry] : imatrix.entries) {
+    const std::string layer = name.substr(0, name.find(".ffn_"));
+    const auto size_of = [&](const char* ending) {
+      const auto found = imatrix.entries.find(layer + ending);
+      return found == imatrix.entries.end() ? 0 : found->second.sums.size();
+    };
+    const size_t width = size_of(".ffn_gate_inp.weight");
+    if (!name.ends_with("_exps.weight") || width == 0) continue;
+    const size_t experts = size_of(".ffn_up_exps.weight") / width;
+    if (experts == 0 || entry.sums.size() % experts != 0) continue;
+    const double count = entry.counts[0];
+    const size_t length = entry.sums.size() / experts;
+    entry.counts.assign(experts, count);
+    for (size_t expert = 0; expert < experts; ++expert) {
+      const auto own = std::span(entry.sums).subspan(expert * length, length);
+      if (std::ranges::count(own, count) != std::ssize(own)) continue;
+      std::ranges::fill(own, 0);
+      entry.counts[expert] = 0;
+    }
+  }
+}
+
 Imatrix read_legacy(std::string_view bytes) {
   ByteReader reader(bytes);
   const auto count = [&](const char* what, int64_t least, int64_t most) {
@@ -56,13 +89,14 @@ Imatrix read_legacy(std::string_view bytes) {
   if (reader.remaining() > 0) imatrix.chunks = count("the number of chunks", 0, INT32_MAX);
   if (reader.remaining() > 0)
     imatrix.datasets.emplace_back(reader.take(count("the length of a name", 0, INT32_MAX)));
+  count_experts(imatrix);
   return imatrix;
 }
 
 Imatrix read_gguf_form(const ModelData& data) {
   Imatrix imatrix;
   for (const Tensor& sums : data.tensors()) {
-    if (!sums.name.ends_with(kSums)) continue;
+    if (!sums.name.ends_with(kSums) || sums.name == kSums) continue;
     const std::string name = sums.name.substr(0, sums.name.size() - kSums.size());
     const Tensor& counts = data.tensor(concat(name, kCounts));
     if (sums.weights() % counts.weights() != 0) {
@@ -99,7 +133,7 @@ std::string legacy_bytes(const Imatrix& imatrix) {
     append_count(entry.sums.size());
     for (size_t j = 0; j < entry.sums.size(); ++j) {
       const double count = entry.counts[j / (entry.sums.size() / entry.counts.size())];
-      append_number(bytes, static_cast<float>(count > 0 ? entry.sums[j] * (calls / count) : calls));
+      append_number(bytes, to_stored(name, count > 0 ? entry.sums[j] * (calls / count) : calls));
     }
   }
   append_count(imatrix.chunks);
@@ -116,8 +150,10 @@ ModelData gguf_form(const Imatrix& imatrix) {
   for (const auto& [name, entry] : imatrix.entries) {
     const int64_t parts = std::ssize(entry.counts);
     const auto add = [&](const std::string& tensor, const std::vector<double>& values) {
-      data.add(tensor_in_memory(tensor, {std::ssize(values) / parts, parts},
-                                std::vector<float>(values.begin(), values.end())));
+      std::vector<float> stored;
+      stored.reserve(values.size());
+      for (const double value : values) stored.push_back(to_stored(tensor, value));
+      data.add(tensor_in_memory(tensor, {std::ssize(values) / parts, parts}, stored));
     };
     add(concat(name, kSums), entry.sums);
     add(concat(name, kCounts), entry.counts);

@@ -198,7 +198,7 @@ ModelData import_checkpoint(const fs::path& folder, Need need) {
     config.shape.write(model.metadata);
     model.metadata.set("general.name", Value::text(model_name(folder)));
     const auto quantized = take_quantized(quantization, source.tensors, model.warnings);
-    split_fused_experts(source.tensors);
+    split_fused_experts(source.tensors, config.shape.experts);
     auto tensors = place_tensors(source, quantized, config.shape);
     stack_experts(tensors, config.shape.experts, model.warnings);
     // No other engine reads grouped types, or has a number for them.

@@ -3,22 +3,28 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "ggml/graph.h"
+#include "ggml/gguf.h"
 
 namespace tileq {
 namespace {
 
 using StoredTensors = std::map<std::string, StoredTensor>;
 
+constexpr size_t kMaxStemBytes = 64;
+
 // Each expert's rows are those of all the modules, one after another.
-void split(const std::string& stem, const StoredTensor& fused,
+void split(const std::string& stem, const StoredTensor& fused, int64_t experts,
            const std::vector<const char*>& modules, StoredTensors& stored) {
   const auto parts = std::ssize(modules);
   const std::vector<int64_t>& shape = fused.shape;
-  if (shape.size() != 3 || shape[0] < 1 || shape[0] > kMaxExperts || shape[1] % parts != 0 ||
-      fused.bytes % (shape[0] * parts) != 0) {
-    fail("its shape is ", shape_text(shape), ", which is not that of up to ", kMaxExperts,
-         " experts");
+  if (shape.size() != 3 || shape[0] != experts || experts < 1 || shape[1] % parts != 0 ||
+      fused.bytes == 0 || fused.bytes % (experts * parts) != 0) {
+    fail("its shape is ", shape_text(shape), ", which is not that of ", experts, " experts");
+  }
+  // Each part gets a name, so a small header could otherwise fill memory.
+  if (stem.size() > kMaxStemBytes) fail("tileq does not know where it belongs");
+  if (std::ssize(stored) + experts * parts > kMaxTensors) {
+    fail("with its experts, there are over ", kMaxTensors, " tensors");
   }
   const int64_t bytes = fused.bytes / shape[0] / parts;
   for (int64_t i = 0; i < shape[0] * parts; ++i) {
@@ -49,7 +55,7 @@ Tensor stacked(std::vector<Tensor> parts) {
 
 }  // namespace
 
-void split_fused_experts(StoredTensors& stored) {
+void split_fused_experts(StoredTensors& stored, int64_t experts) {
   StoredTensors fused;
   for (const auto& [name, tensor] : stored) {
     if (name.ends_with(".experts.gate_up_proj") || name.ends_with(".experts.down_proj"))
@@ -59,7 +65,7 @@ void split_fused_experts(StoredTensors& stored) {
     const std::string& name = entry.first;
     stored.erase(name);
     concerning("tensor " + name, [&] {
-      split(name.substr(0, name.rfind('.') + 1), entry.second,
+      split(name.substr(0, name.rfind('.') + 1), entry.second, experts,
             name.ends_with("down_proj") ? std::vector{"down_proj"}
                                         : std::vector{"gate_proj", "up_proj"},
             stored);
@@ -70,6 +76,7 @@ void split_fused_experts(StoredTensors& stored) {
 void stack_experts(std::map<Place, Tensor>& tensors, int64_t experts,
                    std::vector<std::string>& warnings) {
   std::vector<std::string> decoded;
+  int64_t decoded_bytes = 0;
   for (auto first = tensors.begin(); first != tensors.end(); ++first) {
     if (first->first.expert < 0) continue;
     const Tensor& model = first->second;
@@ -93,13 +100,15 @@ void stack_experts(std::map<Place, Tensor>& tensors, int64_t experts,
     if (std::ranges::any_of(parts, differs)) {
       std::ranges::transform(parts, parts.begin(), as_floats);
       decoded.push_back(model.name);
+      decoded_bytes += experts * parts[0].bytes();
     }
     first->second = stacked(std::move(parts));
     tensors.erase(std::next(first), end);
   }
   if (!decoded.empty()) {
     warnings.push_back(concat("the experts of ", decoded.size(), " tensors, such as ", decoded[0],
-                              ", differ in type or column order, so they are held as F32"));
+                              ", differ in type or column order, so they are held as F32, in ",
+                              decoded_bytes >> 20, " MiB; quantize them anew to run them"));
   }
 }
 

@@ -8,7 +8,7 @@
 namespace tileq {
 
 // transformers 5 can save a layer's experts as two tensors. This cuts those into the usual ones.
-void split_fused_experts(std::map<std::string, StoredTensor>& stored);
+void split_fused_experts(std::map<std::string, StoredTensor>& stored, int64_t experts);
 
 // Refuses a stack that does not have `experts` matrices of one shape. Those that differ in type or
 // column order become F32, with a warning.

@@ -39,6 +39,16 @@ inline const Json& member(const Json& object, const std::string& key) {
   return found == object.end() ? null : *found;
 }
 
+// The library would cut a real or a huge number down to an integer.
+inline int64_t integer_of(const Json& value) {
+  if (!value.is_number_integer() ||
+      (value.is_number_unsigned() && value.get<uint64_t>() > INT64_MAX)) {
+    fail(value.is_number() ? value.dump() : concat("a value of the type ", value.type_name()),
+         " stands where an integer must be");
+  }
+  return value.get<int64_t>();
+}
+
 template <class T>
 T required(const Json& object, const std::string& key) {
   const Json& value = member(object, key);
@@ -46,7 +56,12 @@ T required(const Json& object, const std::string& key) {
   if (std::is_same_v<T, int64_t> && !value.is_number_integer()) {
     fail("'", key, "' must be an integer");
   }
-  return concerning_json("'" + key + "'", [&] { return value.get<T>(); });
+  return concerning_json("'" + key + "'", [&] {
+    if constexpr (std::is_same_v<T, int64_t> || std::is_same_v<T, std::vector<int64_t>>) {
+      for (const Json& number : value) integer_of(number);
+    }
+    return value.get<T>();
+  });
 }
 
 template <class T>

@@ -59,7 +59,7 @@ bool same_pieces(const Json& tokenizer, const PieceModel& model) {
   const auto added = added_ids(tokenizer);
   const Json& vocabulary = tokenizer.at("model").at("vocab");
   for (const auto& entry : vocabulary.items()) {
-    const auto id = entry.value().get<int64_t>();
+    const auto id = integer_of(entry.value());
     if (added.contains(id)) continue;
     if (id < 0 || id >= std::ssize(model.pieces) || model.pieces[id].text != entry.key()) {
       return false;
@@ -115,7 +115,7 @@ std::vector<float> define_from_json(const Json& tokenizer, TokenList& list) {
   for (const auto& entry : model.at("vocab").items()) {
     const bool is_unknown = member(model, "unk_token") == entry.key();
     const TokenType plain = byte_of_piece(entry.key()) ? kByteToken : kNormalToken;
-    list.define(entry.value().get<int64_t>(), entry.key(), is_unknown ? kUnknownToken : plain);
+    list.define(integer_of(entry.value()), entry.key(), is_unknown ? kUnknownToken : plain);
   }
   const auto added = added_ids(tokenizer);
   PieceIds ids;

@@ -69,7 +69,7 @@ void import_byte_level(const Json& tokenizer, const Json& settings, TokenList& l
     fail("add_prefix_space, in tokenizer_config.json, is not supported");
   }
   for (const auto& entry : tokenizer.at("model").at("vocab").items()) {
-    list.define(entry.value().get<int64_t>(), entry.key(), kNormalToken);
+    list.define(integer_of(entry.value()), entry.key(), kNormalToken);
   }
   metadata.set("tokenizer.ggml.merges", Value::array(merges_of(tokenizer.at("model"))));
 }
@@ -85,11 +85,11 @@ void define_added_tokens(const Json& tokenizer, const Json& settings, const Json
     list.define_added(required<int64_t>(token, "id"), token);
   }
   for (const auto& entry : member(settings, "added_tokens_decoder").items()) {
-    const auto id = parse_json(entry.key()).get<int64_t>();
+    const auto id = integer_of(parse_json(entry.key()));
     if (is_free(id) || tokenizer.is_null()) list.define_added(id, entry.value());
   }
   for (const auto& entry : old_list.items()) {
-    const auto id = entry.value().get<int64_t>();
+    const auto id = integer_of(entry.value());
     if (is_free(id)) list.define(id, entry.key(), kUserToken);
   }
 }
@@ -121,7 +121,7 @@ void import_special_tokens(const Json& tokenizer, const Json& settings, const Js
         text.empty() ? std::ssize(tokens) : std::ranges::find(tokens, text) - tokens.begin();
     const Json& numbered = member(config, concat(role, "_token_id"));
     if (id == std::ssize(tokens) && !numbered.empty()) {
-      id = numbered.front().get<int64_t>();  // One id, or a list.
+      id = integer_of(numbered.front());  // One id, or a list.
     }
     if (id >= 0 && id < std::ssize(tokens)) {
       metadata.set(concat("tokenizer.ggml.", gguf_role, "_token_id"), Value::u32(id));

@@ -12,12 +12,6 @@ void save(const Imatrix& imatrix, const ImatrixArguments& arguments, const std::
           std::span<const fs::path> inputs) {
   const bool as_gguf =
       arguments.form.empty() ? arguments.output.ends_with(".gguf") : arguments.form == "gguf";
-  for (const auto& [name, entry] : imatrix.entries) {
-    if (!std::ranges::all_of(entry.sums,
-                             [](double sum) { return std::isfinite(static_cast<float>(sum)); })) {
-      fail("the inputs of tensor ", name, " are not finite");
-    }
-  }
   write_imatrix(imatrix, path, as_gguf ? ImatrixForm::kGguf : ImatrixForm::kLegacy, inputs);
 }
 

@@ -80,6 +80,10 @@ Imatrix load_imatrix(const QuantizeArguments& arguments, const ModelData& source
     if (covered == 0)
       fail("none of its ", imatrix.entries.size(), " entries is for a tensor of this model");
   });
+  for (const auto& [name, entry] : imatrix.entries) {
+    if (entry.counts == std::vector<double>{0})
+      log("warning: {} saw no token, so its columns count equally", name);
+  }
   log_experts(imatrix.coverage());
   return imatrix;
 }

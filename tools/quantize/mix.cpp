@@ -42,7 +42,6 @@ enum Fact : uint32_t {
   kFavoured = 1 << 14,  // The first and last eighths, and every third layer between.
 };
 
-// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the table reads best in this order.
 struct MixRule {
   Role role;
   std::string_view presets;  // Empty for all.

@@ -1,6 +1,7 @@
 #include "tools/tokenizer/tokenizer.h"
 
 #include <algorithm>
+#include <map>
 
 #include "tools/text/text.h"
 
@@ -84,14 +85,14 @@ Tokenizer::Tokenizer(const Metadata& metadata)
   }
 
   for (int32_t id = 0; id < size(); ++id) {
-    if ((!is_control(id) && types_[id] != kUserToken) || tokens_[id].empty()) continue;
+    if (!is_added(id)) continue;
     concerning(concat("token ", id), [&] {
       if (tokens_[id].size() > kMaxAddedTokenBytes) {
         fail("it has ", tokens_[id].size(), " bytes, above the limit of ", kMaxAddedTokenBytes);
       }
       check_utf8(tokens_[id]);
     });
-    added_.emplace(tokens_[id], id);
+    added_.add(tokens_[id], id);
   }
   read_rstrip(metadata);
 }
@@ -103,14 +104,20 @@ void Tokenizer::read_rstrip(const Metadata& metadata) {
   } else if (std::holds_alternative<Pieces>(kind_) &&
              metadata.text("general.architecture", "") == "phi3") {
     // Other converters drop the setting, so these are Phi-3's own.
-    for (const auto& [text, id] : added_) {
-      if (text != "<unk>" && text != "<s>" && text != "<|endoftext|>") rstrip_.insert(id);
+    for (int32_t id = 0; id < size(); ++id) {
+      const std::string& text = tokens_[id];
+      if (is_added(id) && text != "<unk>" && text != "<s>" && text != "<|endoftext|>")
+        rstrip_.insert(id);
     }
   }
 }
 
 bool Tokenizer::is_control(int32_t id) const {
   return types_[id] == kControlToken || types_[id] == kUnknownToken;
+}
+
+bool Tokenizer::is_added(int32_t id) const {
+  return (is_control(id) || types_[id] == kUserToken) && !tokens_[id].empty();
 }
 
 // SentencePiece itself looks for its user-defined pieces only after it has marked the spaces.
@@ -120,26 +127,12 @@ bool Tokenizer::lies_within_text(int32_t id) const {
          types_[id] == kUserToken && !rstrip_.contains(id);
 }
 
-// The longest one that `text` starts with.
-std::optional<int32_t> Tokenizer::added_token_at(std::string_view text,
-                                                 const Filter& wanted) const {
-  // The last token that sorts no later is that one, or else bounds its length.
-  for (auto next = added_.upper_bound(text); next != added_.begin();
-       next = added_.upper_bound(text)) {
-    const auto& [token, id] = *std::prev(next);
-    const size_t common = std::ranges::mismatch(token, text).in1 - token.begin();
-    if (common == token.size() && wanted(id)) return id;
-    text = text.substr(0, std::min(common, token.size() - 1));
-  }
-  return {};
-}
-
 // Appends the wanted added tokens, and hands on the text between them, where there is any.
 void Tokenizer::split_at_added(std::string_view text, const Filter& wanted, const OnPlain& on_plain,
                                std::vector<int32_t>& out) const {
   size_t done = 0;
   for (size_t i = 0; i < text.size(); i = std::max(i + 1, done)) {
-    if (const auto added = added_token_at(text.substr(i), wanted)) {
+    if (const auto added = added_.longest(text.substr(i), wanted)) {
       if (i > done) on_plain(text.substr(done, i - done), done == 0);
       out.push_back(*added);
       done = i + tokens_[*added].size();

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -13,6 +12,7 @@
 #include "tools/tokenizer/bpe.h"
 #include "tools/tokenizer/pre_tokenizer.h"
 #include "tools/tokenizer/sentence_piece.h"
+#include "tools/tokenizer/token_trie.h"
 #include "tools/tokenizer/token_type.h"
 
 namespace tileq {
@@ -67,8 +67,8 @@ class Tokenizer {
   Kind read_kind(const Metadata& metadata) const;
   void read_rstrip(const Metadata& metadata);
   bool is_control(int32_t id) const;
+  bool is_added(int32_t id) const;
   bool lies_within_text(int32_t id) const;
-  std::optional<int32_t> added_token_at(std::string_view text, const Filter& wanted) const;
   void split_at_added(std::string_view text, const Filter& wanted, const OnPlain& on_plain,
                       std::vector<int32_t>& out) const;
   void encode_plain(std::string_view text, bool is_first, std::vector<int32_t>& out) const;
@@ -80,7 +80,7 @@ class Tokenizer {
   std::optional<int32_t> bos_;
   std::optional<int32_t> eos_;
   std::optional<int32_t> eot_;
-  std::map<std::string, int32_t, std::less<>> added_;  // Tokens that are matched as plain text.
+  TokenTrie added_;  // Tokens that are matched as plain text.
   std::set<int64_t> rstrip_;
 };
 

@@ -18,6 +18,12 @@ void check(cudaError_t status, const Parts&... action) {
 
 std::string version_text(int version) { return concat(version / 1000, '.', version % 1000 / 10); }
 
+int current_gpu() {
+  int ordinal = 0;
+  check(cudaGetDevice(&ordinal), "use a GPU");
+  return ordinal;
+}
+
 DeviceInfo choose_device(int most_multiprocessors, int most_shared_bytes) {
   int driver = 0;
   check(cudaDriverGetVersion(&driver), "find the driver's version");
@@ -26,10 +32,8 @@ DeviceInfo choose_device(int most_multiprocessors, int most_shared_bytes) {
     fail("the NVIDIA driver supports CUDA ", version_text(driver),
          ", but this tileq was built with ", version_text(CUDART_VERSION));
   }
-  int current = 0;
-  check(cudaGetDevice(&current), "use a GPU");
   cudaDeviceProp properties;
-  check(cudaGetDeviceProperties(&properties, current), "describe the GPU");
+  check(cudaGetDeviceProperties(&properties, current_gpu()), "describe the GPU");
   const std::string name =
       concat(properties.name, " (sm_", properties.major, properties.minor, ')');
   if (properties.major < 8) fail(name, " is too old: the kernels need sm_80 or later");
@@ -80,6 +84,7 @@ class Gpu final : public Device {
   }
   // The runtime stages pageable memory before it returns.
   void upload(void* to, const void* from, int64_t bytes) override {
+    check(cudaSetDevice(ordinal_), "use a GPU");  // Threads that pack weights start on the first.
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream_.get()), "upload");
   }
   void download(void* to, const void* from, int64_t bytes) override {
@@ -126,6 +131,7 @@ class Gpu final : public Device {
   }
 
   DeviceInfo info_;
+  int ordinal_ = current_gpu();
   KernelTable kernels_ = hardware::kernel_table();
   std::shared_ptr<CUstream_st> own_stream_;
   std::shared_ptr<CUstream_st> stream_;
