@@ -36,8 +36,7 @@ tileq_status status_of_exception() noexcept {
 }
 
 const Format& format_of(tileq_type type) {
-  const Format* format = find_format(type);
-  if (format == nullptr) format = find_foreign_format(type);
+  const Format* format = find_any_format(type);
   if (format == nullptr) fail("the type id ", type, " is unknown");
   return *format;
 }

@@ -65,6 +65,20 @@ Value value_of(const tileq_value& value, int depth) {
   return Value::array(element, elements);
 }
 
+Value settable(const std::string& key, const tileq_value& view) {
+  Value value = value_of(view, 0);
+  // A file that llama-gguf-split has merged keeps a count of 0.
+  if (key.starts_with(kColumnOrderPrefix) || (key == kShardCountKey && value.as_integer() != 0))
+    fail("it describes a file's layout, so only tileq sets it");
+  return value;
+}
+
+// C would see it cut short, and a copy made through the API would lose or rename things.
+void refuse_zero_byte(const std::string& name) {
+  if (const size_t zero = name.find('\0'); zero != std::string::npos)
+    fail("a name has a zero byte after '", name.substr(0, zero), "'");
+}
+
 }  // namespace
 
 struct tileq_file {  // NOLINT(readability-identifier-naming)
@@ -77,6 +91,10 @@ tileq_status tileq_file_open(const char* path, tileq_file** file) {
   return created(file, [&] {
     auto result = std::make_unique<tileq_file>();
     result->model = read_gguf(given(path, "path"));
+    concerning(path, [&] {
+      for (const auto& entry : result->model.metadata.entries()) refuse_zero_byte(entry.first);
+      for (const Tensor& tensor : result->model.tensors()) refuse_zero_byte(tensor.name);
+    });
     result->model.files.clear();  // A mapping outlasts a rename over its file.
     return result;
   });
@@ -109,10 +127,8 @@ tileq_status tileq_file_set_key(tileq_file* file, const char* name, const tileq_
     const std::string key = given(name, "name");
     if (value == nullptr) {
       metadata.erase(key);
-    } else if (key.starts_with(kColumnOrderPrefix) || key == kShardCountKey) {
-      fail("the key ", key, " describes a file's layout, so only tileq sets it");
     } else {
-      metadata.set(key, concerning("key " + key, [&] { return value_of(*value, 0); }));
+      metadata.set(key, concerning("key " + key, [&] { return settable(key, *value); }));
     }
     file->views.erase(key);
   });
@@ -144,5 +160,9 @@ tileq_status tileq_file_verify(const tileq_file* file) {
 }
 
 tileq_status tileq_file_write(const tileq_file* file, const char* path) {
-  return guarded([&] { write_gguf(given(file, "file")->model, given(path, "path")); });
+  return guarded([&] {
+    if (names_a_shard(given(path, "path")))
+      fail(path, ": a whole model under a shard's name would break its set; choose another name");
+    write_gguf(given(file, "file")->model, path);
+  });
 }

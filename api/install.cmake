@@ -9,7 +9,7 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs TYPE DOC)
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/tileq)
 install(EXPORT tileq NAMESPACE tileq:: FILE tileq-config.cmake DESTINATION ${package})
-write_basic_package_version_file(tileq-config-version.cmake COMPATIBILITY AnyNewerVersion)
+write_basic_package_version_file(tileq-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/tileq-config-version.cmake DESTINATION ${package})
 
 file(RELATIVE_PATH pc_to_headers ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})

@@ -13,7 +13,6 @@ namespace tileq {
 int default_threads() { return omp_get_max_threads(); }
 
 void check_threads(int threads) {
-  constexpr int kMaxThreads = 1024;
   if (threads < 1 || threads > kMaxThreads) {
     fail("the number of threads must be from 1 to ", kMaxThreads, ", not ", threads);
   }

@@ -1,9 +1,9 @@
 #include "base/placeholder.h"
 
 #include <algorithm>
-#include <cctype>
 
 #include "base/error.h"
+#include "base/letters.h"
 
 namespace tileq {
 
@@ -19,9 +19,8 @@ void refuse_pointer(std::string_view contents) {
 void refuse_placeholder(std::string_view contents) {
   refuse_pointer(contents);
   constexpr size_t kLookedAt = 256;
-  std::string start(contents.substr(0, kLookedAt));
+  std::string start = to_lower(contents.substr(0, kLookedAt));
   start.erase(0, start.find_first_not_of("\xEF\xBB\xBF \t\r\n"));
-  for (char& c : start) c = static_cast<char>(std::tolower(static_cast<uint8_t>(c)));
   const auto starts_with_one_of = [&](std::initializer_list<std::string_view> openings) {
     return std::ranges::any_of(openings, [&](auto opening) { return start.starts_with(opening); });
   };

@@ -79,8 +79,7 @@ TensorEntry read_tensor_entry(ByteReader& reader) {
       tensor.shape.push_back(read_bounded(reader, "a size", kMaxSize));
     }
     const auto id = reader.number<uint32_t>();
-    tensor.format = find_format(id);
-    if (tensor.format == nullptr) tensor.format = find_foreign_format(id);
+    tensor.format = find_any_format(id);
     if (tensor.format == nullptr) fail("its type id is ", id, ", which tileq does not know");
     entry.offset = read_bounded(reader, "its offset", kMaxSize);
   });

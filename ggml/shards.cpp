@@ -9,14 +9,28 @@ namespace tileq {
 
 namespace fs = std::filesystem;
 
-fs::path shard_path(const fs::path& name, size_t index, size_t count) {
-  constexpr std::string_view kNumbers = "-00000-of-00000";
+namespace {
+
+constexpr std::string_view kNumbers = "-00000-of-00000";
+
+std::string stem_of(const fs::path& name) {
+  return name.extension() == ".gguf" ? name.stem() : name.filename();
+}
+
+}  // namespace
+
+bool names_a_shard(const fs::path& path) {
   const auto fits = [](char c, char form) {
     return form == '0' ? c >= '0' && c <= '9' : c == form;
   };
-  std::string stem = name.extension() == ".gguf" ? name.stem() : name.filename();
+  const std::string stem = stem_of(path);
   const size_t ending = stem.size() - std::min(stem.size(), kNumbers.size());
-  if (std::ranges::equal(stem.substr(ending), kNumbers, fits)) stem.resize(ending);
+  return std::ranges::equal(stem.substr(ending), kNumbers, fits);
+}
+
+fs::path shard_path(const fs::path& name, size_t index, size_t count) {
+  std::string stem = stem_of(name);
+  if (names_a_shard(name)) stem.resize(stem.size() - kNumbers.size());
   return name.parent_path() / concat(stem, '-', std::setfill('0'), std::setw(5), index + 1, "-of-",
                                      std::setw(5), count, ".gguf");
 }

@@ -20,6 +20,8 @@ using Shards = std::vector<size_t>;
 // NAME-00001-of-00003.gguf for index 0 of 3. `name` may end in .gguf, or be that of another shard.
 std::filesystem::path shard_path(const std::filesystem::path& name, size_t index, size_t count);
 
+bool names_a_shard(const std::filesystem::path& path);
+
 // The files of a model that is written under `name`.
 std::vector<std::filesystem::path> shard_paths(const std::filesystem::path& name,
                                                const Shards& shards);

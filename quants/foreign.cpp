@@ -1,6 +1,6 @@
 #include "quants/foreign.h"
 
-#include <cctype>
+#include "base/letters.h"
 
 namespace tileq {
 namespace {
@@ -52,15 +52,15 @@ constexpr Format kForeign[] = {
 
 }  // namespace
 
-const Format* find_foreign_format(uint32_t gguf_id) {
+const Format* find_any_format(uint32_t gguf_id) {
+  if (const Format* own = find_format(gguf_id)) return own;
   const auto* found = std::ranges::find(kForeign, gguf_id, &Format::gguf_id);
   return found == std::end(kForeign) ? nullptr : found;
 }
 
 const Format* find_foreign_format(std::string_view name) {
-  const auto same = [](unsigned char given, char known) { return std::toupper(given) == known; };
   const auto* found = std::ranges::find_if(
-      kForeign, [&](const Format& format) { return std::ranges::equal(name, format.name, same); });
+      kForeign, [&](const Format& format) { return same_but_for_case(name, format.name); });
   return found == std::end(kForeign) ? nullptr : found;
 }
 

@@ -6,8 +6,8 @@
 
 namespace tileq {
 
-// Null if there is none.
-const Format* find_foreign_format(uint32_t gguf_id);
+// Ours or foreign. Both give null if there is none.
+const Format* find_any_format(uint32_t gguf_id);
 const Format* find_foreign_format(std::string_view name);
 
 // Integers or doubles, which hold things other than weights.

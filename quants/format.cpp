@@ -1,9 +1,9 @@
 #include "quants/format.h"
 
-#include <cctype>
 #include <string>
 
 #include "base/error.h"
+#include "base/letters.h"
 #include "quants/format_list.h"
 
 namespace tileq {
@@ -18,11 +18,8 @@ const Format* find_format(uint32_t gguf_id) {
 }
 
 const Format* find_format(std::string_view name) {
-  const auto same = [](unsigned char given, char known) { return std::toupper(given) == known; };
   for (const Format& format : kFormats) {
-    if (std::equal(name.begin(), name.end(), format.name.begin(), format.name.end(), same)) {
-      return &format;
-    }
+    if (same_but_for_case(name, format.name)) return &format;
   }
   return find_grouped_format(name);
 }

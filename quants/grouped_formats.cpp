@@ -1,11 +1,11 @@
 // Names, numbers and keeps the grouped formats.
-#include <cctype>
 #include <charconv>
 #include <map>
 #include <mutex>
 #include <string>
 
 #include "base/error.h"
+#include "base/letters.h"
 #include "quants/formats/grouped.h"
 
 namespace tileq {
@@ -64,23 +64,23 @@ const Format* find_grouped_format(uint32_t gguf_id) {
 }
 
 const Format* find_grouped_format(std::string_view name) {
-  std::string upper(name);
-  for (char& letter : upper) letter = static_cast<char>(std::toupper(static_cast<uint8_t>(letter)));
-  const std::string_view stem = std::string_view(upper).substr(0, upper.find('_'));
-  const auto* known = std::ranges::find(kCodebookNames, stem);
+  const std::string lower = to_lower(name);
+  const std::string stem = lower.substr(0, lower.find('_'));
+  const auto* known = std::ranges::find(kCodebookNames, stem, to_lower);
   if (known == kCodebookNames.end()) return nullptr;
   Grouping grouping = usual(static_cast<Codebook>(known - kCodebookNames.begin()));
-  if (stem == upper) return &grouped_format(grouping);
+  if (stem == lower) return &grouped_format(grouping);
 
   grouping.group_weights = kWholeRow;
-  if (upper.compare(stem.size(), 2, "_G") == 0) {
-    std::from_chars(upper.data() + stem.size() + 2, upper.data() + upper.size(),
+  if (lower.compare(stem.size(), 2, "_g") == 0) {
+    std::from_chars(lower.data() + stem.size() + 2, lower.data() + lower.size(),
                     grouping.group_weights);
   }
-  grouping.has_zeros = upper.find("_Z") != std::string::npos;
+  grouping.has_zeros = lower.find("_z") != std::string::npos;
   for (const Element type : formats::kScaleTypes) {
     grouping.scale_type = type;
-    if (is_valid(grouping) && name_of(grouping) == upper) return &grouped_format(grouping);
+    if (is_valid(grouping) && to_lower(name_of(grouping)) == lower)
+      return &grouped_format(grouping);
   }
   return nullptr;
 }

@@ -5,6 +5,8 @@
  * Ownership. Pointers that are passed in are read during the call only, unless it says otherwise.
  *            Each handle has a function that frees it, and that takes NULL too.
  * Threads.   Calls on different handles may overlap, and so may calls on one `const` handle.
+ *            tileq's own threads are OpenMP's, whose runtime exits if the system refuses it one,
+ *            and does not survive fork(). With `threads` at 1, or the two steps, none is started.
  */
 #ifndef TILEQ_H
 #define TILEQ_H
@@ -82,7 +84,7 @@ typedef struct tileq_product {
   int64_t tokens;
   const float* x;
   float* out;
-  int32_t threads;
+  int32_t threads; /* For the two steps, the true number. */
   void* workspace; /* Of any alignment and contents. One product uses it at a time. */
   int64_t workspace_bytes;
 } tileq_product;
@@ -146,7 +148,8 @@ tileq_status tileq_file_add_tensor(tileq_file* file, const tileq_tensor* tensor)
 
 /* Refuses a tensor that is not finite, or does not match its checksum. */
 tileq_status tileq_file_verify(const tileq_file* file);
-/* One file, with fresh checksums. It appears only when whole, and may replace the one opened. */
+/* One file, with fresh checksums. It appears only when whole, and may replace the one opened,
+ * unless that is a shard. */
 tileq_status tileq_file_write(const tileq_file* file, const char* path);
 
 /* ---- Graphs -------------------------------------------------------------------------------- */
@@ -159,7 +162,8 @@ tileq_status tileq_graph_create(tileq_graph** graph);
 void tileq_graph_free(tileq_graph* graph);
 
 /* Each adds a node. After a failure they all return -1, and tileq_program_create reports it, so one
- * check serves. Tensors' data must last until then. A `bias` may be NULL. */
+ * check serves. Tensors' data must last until then or, with TILEQ_BORROW, outlive the program.
+ * A `bias` may be NULL. */
 tileq_node tileq_input(tileq_graph* graph, int64_t width);
 tileq_node tileq_embed(tileq_graph* graph, const tileq_tensor* table, int32_t by_position);
 /* An RMS norm, or a layer norm if `centered`, of each piece of a row as long as `gain`. */

@@ -1,3 +1,4 @@
+import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -94,3 +95,14 @@ def test_bad_input_is_an_exception_that_names_the_cause(noise):
     ]:
         with pytest.raises(error, match=cause):
             call()
+
+
+def quantized_bytes(weights):
+    return tileq.quantize(weights, "IQ4_K", threads=2).data.tobytes()
+
+
+def test_a_forked_child_can_use_threads(noise):
+    weights = noise(1024, 1024)
+    expected = quantized_bytes(weights)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(quantized_bytes, (weights,)).get(timeout=60) == expected

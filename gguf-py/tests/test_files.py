@@ -107,6 +107,9 @@ def test_keys_are_edited_in_place_and_keep_their_types(tmp_path, noise):
     ("key", "value", "error", "cause"),
     [
         ("small", 256, ValueError, "key small: it does not fit"),
+        ("small", 1.5, ValueError, "key small: it does not fit"),
+        ("new", 1e300, ValueError, "key new: it does not fit"),
+        ("split.count", 2, tileq.Error, "layout"),
         ("new", None, TypeError, "key new"),
         ("new", ["a", 1], tileq.Error, "key new"),
         ("new", np.float16(1), TypeError, "float16"),
@@ -132,3 +135,35 @@ def test_a_broken_file_is_named(tmp_path, data):
     for name, cause in (("cut", "cut short"), ("absent", "No such file")):
         with pytest.raises(tileq.Error, match=f"{name}: .*{cause}"):
             tileq.read(tmp_path / name)
+
+
+def test_edits_with_plain_numbers_keep_the_types_that_engines_expect(tmp_path):
+    path = tmp_path / "f"
+    # llama-gguf-split leaves that count in a file that it has merged.
+    keys = {"length": 8192, "kinds": [1], "scores": [0.5], "split.count": np.uint16(0)}
+    tileq.write(tileq.Model(keys), path)
+    model = tileq.read(path)
+    model.keys["length"] = 8192 / 2
+    model.keys["kinds"] = [*model.keys["kinds"], 3]
+    model.keys["scores"] = [*model.keys["scores"], 0.1]
+    tileq.write(model, path)
+    edited = tileq.read(path).keys
+    assert [edited[key].dtype.name for key in keys] == ["uint32", "int32", "float32", "uint16"]
+    assert (edited["length"], edited["kinds"].tolist()) == (4096, [1, 3])
+
+
+def test_a_shard_is_not_replaced_by_its_whole_model(tmp_path, data):
+    split = ["--split-max-tensors", "12", data / "checkpoints/llama", tmp_path / "m", "COPY"]
+    subprocess.run(["tileq", "quantize", *split], check=True)
+    shard = min(tmp_path.iterdir())
+    with pytest.raises(tileq.Error, match="shard's name"):
+        tileq.write(tileq.read(shard), shard)
+    tileq.verify(shard)
+
+
+def test_a_name_that_c_would_cut_short_is_refused(tmp_path):
+    path = tmp_path / "f"
+    tileq.write(tileq.Model({"hidden": 1, "later": 2}), path)
+    path.write_bytes(path.read_bytes().replace(b"hidden", b"\0idden"))
+    with pytest.raises(tileq.Error, match="zero byte"):
+        tileq.read(path)

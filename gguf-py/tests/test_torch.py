@@ -15,7 +15,9 @@ def test_a_layer_keeps_its_inputs_type_and_adds_its_bias(noise):
     assert torch.allclose(layer(x), expected, atol=1e-4)
     assert layer(x.bfloat16()).dtype == torch.bfloat16
     with pytest.raises(RuntimeError, match="no gradient"):
-        layer(x.requires_grad_())
+        (layer(x.requires_grad_()).sum() + x.sum()).backward()
+    with pytest.raises(TypeError, match="takes floats"):
+        layer(x.int())
 
 
 def test_swapping_follows_names_and_fallbacks_or_changes_nothing():

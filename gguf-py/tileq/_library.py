@@ -1,6 +1,7 @@
 """The declarations of tileq.h. ctypes releases the GIL during each call."""
 
 import ctypes
+import os
 import weakref
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint32, c_void_p
@@ -64,6 +65,10 @@ def to_name(name: str | bytes) -> bytes:
 
 
 _library = ctypes.CDLL(str(Path(__file__).with_name("libtileq.so")))
+
+# A forked child would wait forever for its parent's OpenMP threads, so those are let go first.
+_OMP_PAUSE_SOFT = 1
+os.register_at_fork(before=lambda: _library.omp_pause_resource_all(_OMP_PAUSE_SOFT))
 
 
 def _declare(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:

@@ -35,21 +35,27 @@ def dtype_of(value: object) -> np.dtype[Any] | None:
     return value.dtype if isinstance(value, np.ndarray | np.generic) else None
 
 
+def _converted(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+    kept = np.isfinite(result) == np.isfinite(array) if dtype.kind == "f" else result == array
+    if not np.all(kept):
+        raise ValueError(f"it does not fit the key's type, {dtype}")
+    return result
+
+
 def _numbers(value: object, earlier: np.dtype[Any] | None) -> NDArray[Any]:
     """Python's own numbers keep the key's earlier type, or get the one that engines expect."""
     array = np.asarray(value)
     if array.dtype.kind not in "biuf" or array.ndim > 1:
         raise TypeError(f"GGUF has no type for a {type(value).__name__} of {array.dtype}")
-    first = value[0] if isinstance(value, list | tuple) and value else value
-    if dtype_of(first) is not None:
+    parts = value if isinstance(value, list | tuple) and value else [value]
+    if all(dtype_of(part) is not None for part in parts):
         return array
-    if earlier is not None and (array.dtype.kind != "f" or earlier.kind == "f" or not array.size):
-        converted = array.astype(earlier)
-        if earlier.kind != "f" and not np.array_equal(converted, array):
-            raise ValueError(f"it does not fit the key's type, {earlier}")
-        return converted
+    if earlier is not None:
+        return _converted(array, earlier)
     if array.dtype.kind == "f":
-        return array.astype(np.float32)
+        return _converted(array, np.dtype(np.float32))
     narrow = array.astype(np.int32 if array.ndim or array < 0 else np.uint32)
     return narrow if array.dtype.kind != "b" and np.array_equal(narrow, array) else array
 

@@ -66,7 +66,8 @@ class Tensor:
             raise ValueError(f"a tensor has at most 4 axes, not {len(self.shape)}")
         for name, dtype in (("data", np.uint8), ("column_order", np.int32)):
             array = getattr(self, name)
-            if array is not None and (array.dtype != dtype or not array.flags.c_contiguous):
+            fits = isinstance(array, np.ndarray) and array.dtype == dtype
+            if array is not None and not (fits and array.flags.c_contiguous):
                 raise TypeError(f"{name} must be a contiguous array of {dtype.__name__}")
         if self.column_order is not None and self.column_order.shape != self.shape[-1:]:
             raise ValueError("column_order must have one entry for each column")

@@ -9,6 +9,19 @@ from tileq.matrix import Matrix
 from tileq.tensor import Tensor, quantize, type_for_rows
 
 
+class _Product(torch.autograd.Function):  # type: ignore[misc,unused-ignore]
+    """Without it, a backward pass would skip the layer and give wrong gradients."""
+
+    @staticmethod
+    def forward(_context: Any, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+        floats = x.detach().float().numpy()
+        return torch.from_numpy(matrix.multiply(floats, threads=torch.get_num_threads()))
+
+    @staticmethod
+    def backward(_context: Any, *_gradients: Any) -> Any:
+        raise RuntimeError("tileq's Linear has no gradient")
+
+
 class Linear(torch.nn.Module):  # type: ignore[misc,unused-ignore]
     """Stands in for torch.nn.Linear. Its weights are in neither parameters() nor state_dict()."""
 
@@ -18,17 +31,17 @@ class Linear(torch.nn.Module):  # type: ignore[misc,unused-ignore]
         super().__init__()
         self.matrix = Matrix(weights, exact=exact, threads=torch.get_num_threads())
         self.out_features, self.in_features = weights.shape
+        self.register_parameter("weight", None)  # Some models ask what it is.
         self.register_buffer("bias", None if bias is None else bias.detach().clone())
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self.training and x.requires_grad:
-            raise RuntimeError("tileq's Linear has no gradient; call eval(), or use no_grad()")
+        if not x.is_floating_point():
+            raise TypeError(f"tileq's Linear takes floats, not {x.dtype}")
         if x.device.type != "cpu":
             raise RuntimeError(f"tileq's Linear runs on the CPU, but its input is on {x.device}")
-        product = self.matrix.multiply(x.detach().float().numpy(), threads=torch.get_num_threads())
-        out = torch.from_numpy(product)
+        out: torch.Tensor = _Product.apply(x, self.matrix)
         if self.bias is not None:
-            out += self.bias
+            out = out + self.bias
         return out.to(x.dtype)
 
     def extra_repr(self) -> str:

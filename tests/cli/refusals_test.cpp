@@ -4,6 +4,7 @@
 #include "tests/cli/command.h"
 #include "tests/support.h"
 #include "tools/calibrate/imatrix.h"
+#include "tools/text/text.h"
 
 namespace tileq::test {
 namespace {
@@ -175,6 +176,11 @@ TEST_CASE("guidance and budgets that cannot serve are refused before any work") 
   const auto check = [&](const char* flag, const std::string& value, const std::string& cause) {
     check_refusal(work, {"quantize", flag, value, work.model, work.out, "IQ4_K"}, cause);
   };
+  const auto bytes_of = [](float value) {
+    std::string bytes;
+    append_number(bytes, value);
+    return bytes;
+  };
   check("--calibration", work.text, "needs 16000 tokens, but would have 256");
   check("--target-bpw", "1.5",
         "the target is 1.500 bits a weight, but with these options the model takes from 2.4");
@@ -185,13 +191,17 @@ TEST_CASE("guidance and budgets that cannot serve are refused before any work") 
   for (const auto& [name, size, value, cause] :
        {std::tuple{"blk.1.ffn_down.weight", 256, 1.0,
                    "has 256 values, but tensor blk.1.ffn_down.weight is 512 x 256"},
-        {"blk.1.ffn_down.weight", 512, double{NAN},
-         "value 0 of the entry blk.1.ffn_down.weight is"},
+        {"blk.1.ffn_down.weight", 512, 3.0, "value 0 of the entry blk.1.ffn_down.weight is"},
         {"blk.7.ffn_down.weight", 512, 1.0, "none of its 1 entries"}}) {
     Imatrix imatrix;
     imatrix.entries[name] = {std::vector<double>(size, value), {512}};
     for (const ImatrixForm form : {ImatrixForm::kLegacy, ImatrixForm::kGguf}) {
       write_imatrix(imatrix, work / "imatrix", form);
+      // The writer refuses a NaN, so one takes the place of each sum of 3, or of its mean.
+      std::string bytes = read_file(work / "imatrix");
+      for (const float stored : {3.0F, 3.0F / 512})
+        bytes = replace_all(bytes, bytes_of(stored), bytes_of(NAN));
+      write_file(work / "imatrix", bytes);
       check("--imatrix", work / "imatrix", cause);
     }
   }
@@ -216,6 +226,8 @@ TEST_CASE("bad usage has its own status") {
   check_refusal(work, {"quantize", "--output-tensor-type", "q6", work.model, work.out, "Q4_0"},
                 "unknown type 'q6'", 2);
   check_refusal(work, {"quantize", work.model, work.out}, "TYPE is required", 2);
+  check_refusal(work, {"quantize", work.model}, "TYPE is required", 2);
+  check_refusal(work, {"quantize", "--efort", "1", work.model, work.out, "Q4_0"}, "--efort", 2);
   check_refusal(work, {"perplexity", "-m", work.model}, "-f", 2);
   check_refusal(work, {"bench", "-m", work.model, "-t", "0"}, "--threads", 2);
   check_refusal(work, {"bench-matmul", "--shape", "64"}, "ROWSxCOLUMNS", 2);

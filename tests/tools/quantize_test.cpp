@@ -72,6 +72,7 @@ TEST_CASE("presets go by name or by number") {
   CHECK(preset_named("140").format->name == "IQ4_K");
   CHECK(preset_named("copy").format == nullptr);
   check_refused("unknown type 'Q9_K'", [] { preset_named("Q9_K"); });
+  check_refused("Q3_K_S", [] { preset_named("q3_k_x"); });
 }
 
 // The types of one role's tensors, layer by layer, in a model of 16 layers.

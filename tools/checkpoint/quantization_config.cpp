@@ -1,9 +1,10 @@
 #include "tools/checkpoint/quantization_config.h"
 
 #include <algorithm>
-#include <cctype>
 #include <map>
 #include <tuple>
+
+#include "base/letters.h"
 
 namespace tileq {
 namespace {
@@ -23,10 +24,7 @@ struct Label {
 Label label(const Json& settings, std::initializer_list<const char*> keys, const char* fallback) {
   for (const char* key : keys) {
     if (member(settings, key).is_null()) continue;
-    auto value = required<std::string>(settings, key);
-    for (char& letter : value)
-      letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
-    return {key, value};
+    return {key, to_lower(required<std::string>(settings, key))};
   }
   return {*keys.begin(), fallback};
 }

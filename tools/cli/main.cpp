@@ -23,7 +23,7 @@ CLI::Validator minus_one_as(int64_t value) {
           ""};
 }
 CLI::Validator thread_count() {
-  return minus_one_as(default_threads()) & CLI::Range(1, 1024).description("");
+  return minus_one_as(default_threads()) & CLI::Range(1, kMaxThreads).description("");
 }
 // CLI::Range lets a NaN through.
 CLI::Validator from_one_to(double most) {
@@ -135,7 +135,7 @@ CLI::Option* add_scoring(CLI::App& command, ScoringArguments& a) {
   CLI::Option* file = command.add_option("-f,--file", a.file, "The UTF-8 text");
   add_escapes(command, a);
   command.add_option("-c,--ctx-size", a.context, "Tokens in a chunk")->check(count_from(3));
-  command.add_option("--chunks", a.chunks, "How many chunks to take; -1 for all")
+  command.add_option("--chunks", a.chunks, "How many chunks to take; 0 or -1 for all")
       ->check(count_from(-1));
   command.add_option("--ubatch-size", a.micro_batch, "Tokens computed at once (-ub)")
       ->check(count_from(1));
@@ -201,6 +201,8 @@ void add_fitting_options(CLI::App& command, QuantizeArguments& a) {
   add_escapes(command, a);
   a.precision = "exact";
   add_device(command, a);
+  command.get_option("--backend")
+      ->description("Where to run the text of a calibration or a budget");
 }
 
 void add_split_options(CLI::App& command, QuantizeArguments& a) {
@@ -222,14 +224,12 @@ void add_split_options(CLI::App& command, QuantizeArguments& a) {
 void add_quantize(CLI::App& app) {
   auto [command, a] = add_command(app, "quantize", "Quantize a model", quantize);
   command.add_option("IN", a.input, "A GGUF file or a Hugging Face folder")->required();
-  command
-      .add_option("OUT", a.output,
-                  "The GGUF file to write; if left out, ggml-model-TYPE.gguf beside IN")
-      ->required();
+  command.add_option("OUT", a.output,
+                     "The GGUF file to write; if left out, ggml-model-TYPE.gguf beside IN");
   std::string types;
   for (const Format& format : all_formats()) types += concat(format.name, ", ");
   a.type = "";
-  command.add_option("TYPE", a.type, types + "a preset such as Q3_K_S, or COPY");
+  command.add_option("TYPE", a.type, "Required: " + types + "a preset such as Q3_K_S, or COPY");
   command.add_option("THREADS,-t,--threads", a.threads, "CPU threads")->transform(thread_count());
   add_repeated(command, "--override-kv", a.overrides, "KEY=int|float|bool|str:VALUE: set a key");
   command.add_flag("--dry-run", a.dry_run,
@@ -318,8 +318,8 @@ void add_perplexity(CLI::App& app) {
 }
 
 void add_bench(CLI::App& app) {
-  auto [command, a] =
-      add_command(app, "bench", "Measure a model's speed; options take comma lists", bench);
+  auto [command, a] = add_command(
+      app, "bench", "Measure a model's speed; -m, -p, -n, -d, -t and -ub take comma lists", bench);
   add_list(command, "-m,--model", a.models, "GGUF files or Hugging Face folders")
       ->required()
       ->default_str("");
@@ -393,7 +393,7 @@ void add_file_commands(CLI::App& app) {
   };
   auto [inspecting, inspected] = add("inspect", "List keys and tensors", inspect);
   inspecting.add_flag("--json", inspected.json, "Print JSON, with every value whole");
-  add("verify", "Check structure, finite scales and checksums", verify);
+  add("verify", "Check structure, finite weights and checksums", verify);
   auto [dumping, dumped] = add("dump", "Write one tensor as raw fp32 rows", dump);
   dumping.add_option("TENSOR", dumped.tensor, "Its GGUF name")->required();
   dumping.add_option("OUT", dumped.output, "The file to write")->required();
@@ -437,7 +437,9 @@ int run(int count, char** words) {
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    throw UsageError(error.what());
+    // A mistyped option's value shifts the words after it, which would then get the blame.
+    const std::vector<std::string> unknown = app.remaining(true);
+    throw UsageError(unknown.empty() ? error.what() : CLI::ExtrasError(unknown).what());
   }
   if (!app.get_subcommands().empty()) return 0;
   std::fputs(app.help().c_str(), stderr);

@@ -211,8 +211,8 @@ QuantizeArguments with_output_named(QuantizeArguments arguments) {
   if (!starts_with_type || !is_number(arguments.type)) return arguments;
   if (!arguments.type.empty()) {
     arguments.threads = arguments.type.size() > 4 ? 0 : std::stoi(arguments.type);
-    if (arguments.threads < 1 || arguments.threads > 1024)
-      throw UsageError("THREADS must be from 1 to 1024");
+    if (arguments.threads < 1 || arguments.threads > kMaxThreads)
+      throw UsageError(concat("THREADS must be from 1 to ", kMaxThreads));
   }
   arguments.type = arguments.output;
   const std::string_view name = preset_named(arguments.type).name;

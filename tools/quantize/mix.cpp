@@ -1,8 +1,8 @@
 #include "tools/quantize/mix.h"
 
-#include <strings.h>
-
 #include <cstdio>
+
+#include "base/letters.h"
 
 namespace tileq {
 namespace {
@@ -180,9 +180,8 @@ const Format& target_named(std::string_view name) {
 }
 
 std::optional<Preset> find_preset(std::string_view name) {
-  const std::string text(name);
   const auto is = [&](const std::string& known) {
-    return !known.empty() && strcasecmp(text.c_str(), known.c_str()) == 0;
+    return !known.empty() && same_but_for_case(name, known);
   };
   if (is("COPY")) return Preset{};
   for (const NamedPreset& preset : kPresets) {
@@ -200,8 +199,13 @@ std::optional<Preset> find_preset(std::string_view name) {
 
 Preset preset_named(std::string_view name) {
   if (const auto preset = find_preset(name)) return *preset;
-  const Format& format = target_named(name);
-  return {&format, format.file_type, format.name};
+  if (const Format* imported = find_format(name)) target_named(imported->name);
+  std::string known;
+  for (const Format& format : all_formats()) known += concat(format.name, ", ");
+  for (const NamedPreset& preset : kPresets) {
+    if (find_format(preset.name) == nullptr) known += concat(preset.name, ", ");
+  }
+  fail("unknown type '", name, "'; the types and presets are ", known, "COPY");
 }
 
 Role role_of(const ModelData& model, const Tensor& tensor) {

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/letters.h"
 #include "tools/quantize/mix.h"
 #include "tools/text/text.h"
 

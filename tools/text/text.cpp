@@ -167,12 +167,6 @@ size_t text_length(std::string_view text) {
   return text.size() - std::count_if(text.begin(), text.end(), is_continuation);
 }
 
-std::string to_lower(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<uint8_t>(c)));
-  return lower;
-}
-
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
   std::string result;
   for (size_t found = text.find(from); found != std::string_view::npos; found = text.find(from)) {

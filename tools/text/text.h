@@ -42,9 +42,6 @@ size_t whole_characters(std::string_view text);
 // In characters.
 size_t text_length(std::string_view text);
 
-// Of ASCII letters.
-std::string to_lower(std::string_view text);
-
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
 
 }  // namespace tileq
