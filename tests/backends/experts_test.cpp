@@ -128,14 +128,14 @@ TEST_CASE("experts of every format multiply their own tokens") {
   bool is_shared = false;
   for (const Format* format : kernel_formats()) {
     is_shared = !is_shared;
-    if ((subject_repeats_another() || cpu_is_emulated()) && format->name != "IQ4_KS") continue;
+    if ((subject_repeats_another() || cpu_is_slowed()) && format->name != "IQ4_KS") continue;
     const Mixture mixture(gaussian_matrix(*format, int64_t{5} * 70, 256, 1), 5, 2, is_shared);
     mixture.check({40, 1, 6}, Precision::kFast);
   }
 }
 
 TEST_CASE("experts with no tokens, with more than a tile takes, and more of them than threads") {
-  if (cpu_is_emulated()) return;
+  if (cpu_is_slowed()) return;
   const Format& format = format_named("IQ4_K");
   const Mixture few(gaussian_matrix(format, int64_t{4} * 33, 512, 1), 4, 2, true);
   few.check({515, 2, 3}, Precision::kFast);

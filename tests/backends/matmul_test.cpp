@@ -106,7 +106,7 @@ TEST_CASE("every kernel meets its error bound against fp64, at every token count
   std::vector<int64_t> counts = {47, 64, 97, 200, 515};
   for (int64_t tokens = 1; tokens <= 33; ++tokens) counts.push_back(tokens);
   if (subject_repeats_another()) counts = {1, 2, 3, 16, 17, 47, 200};
-  if (cpu_is_emulated()) counts = {4, 17};
+  if (cpu_is_slowed()) counts = {4, 17};
   size_t turn = 0;
   for (const Format* each : kernel_formats()) {
     const Format& format = *each;
@@ -145,7 +145,7 @@ TEST_CASE("ragged shapes, with every bit of the format in use") {
   }
 }
 
-TEST_CASE("rows of 576, at every batch from 1 to 33" * doctest::skip(cpu_is_emulated())) {
+TEST_CASE("rows of 576, at every batch from 1 to 33" * doctest::skip(cpu_is_slowed())) {
   for (const char* type : {"Q4_0", "Q5_0", "Q6_0", "Q8_0", "IQ4_NL", "F16"}) {
     const Tensor matrix = random_bits(format_named(type), 576, 7, 1);
     for (int64_t tokens = 1; tokens <= 33; tokens += subject_repeats_another() ? 8 : 1) {
@@ -271,7 +271,7 @@ TEST_CASE("a NaN among the activations spoils its own token's results, and no ot
 }
 
 TEST_CASE("results are the same bits for any number of threads" *
-          doctest::skip(cpu_is_emulated())) {
+          doctest::skip(cpu_is_slowed() || subject_repeats_another())) {
   for (const char* type : {"IQ4_K", "Q4_0", "Q4_K", "NF4", "F16"}) {
     for (const int64_t rows : {6, 7, 600}) {
       const Tensor matrix = random_bits(format_named(type), 512, rows, 9);

@@ -124,7 +124,7 @@ TEST_CASE("a matrix left in its file gives the same bits, and takes no memory") 
     const auto repacked = compile(true);
     const auto mapped = compile(false);
     CHECK(mapped->memory().weights == 0);
-    for (const int64_t count : {1, cpu_is_emulated() ? 13 : 140}) {
+    for (const int64_t count : {1, cpu_is_slowed() ? 13 : 140}) {
       const auto rows = gaussian(format->is_grouped() ? count * ragged_columns(*format) : 0, 6);
       std::vector<int32_t> tokens(count);
       for (int t = 0; t < count; ++t) tokens[t] = 134 - t % 135;

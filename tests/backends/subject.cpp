@@ -45,7 +45,7 @@ std::shared_ptr<cuda::Device> subject_device() {
   return *kDevice;
 }
 
-bool cpu_is_emulated() { return std::getenv("TILEQ_TEST_EMULATED_CPU") != nullptr; }
+bool cpu_is_slowed() { return std::getenv("TILEQ_TEST_SLOWED") != nullptr; }
 
 bool subject_repeats_another() {
   return subject_name() == "backward" || subject_name() == "shuffled";

@@ -15,8 +15,8 @@ namespace tileq::test {
 std::shared_ptr<cuda::Device> subject_device();
 // Whether it is another order of the emulator's threads, which needs fewer of the same cases.
 bool subject_repeats_another();
-// TILEQ_TEST_EMULATED_CPU says so. It is some 30 times slower, and gets fewer still.
-bool cpu_is_emulated();
+// TILEQ_TEST_SLOWED says so, under qemu or a sanitizer. Such a CPU gets fewer still.
+bool cpu_is_slowed();
 
 struct Setup {
   int threads = 2;

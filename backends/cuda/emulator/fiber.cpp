@@ -3,6 +3,8 @@
 #include <boost/context/protected_fixedsize_stack.hpp>
 #include <utility>
 
+#include "base/fence.h"
+
 // Null unless the program has AddressSanitizer, which has to be told when stacks change.
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" {
@@ -41,7 +43,10 @@ Fiber::Fiber(std::function<void()> job) : job_(std::move(job)) {
 
 Fiber::~Fiber() {
   closing_ = true;
+  const Stack stack = own_stack_;
   switch_to(own_, own_stack_);
+  // The first frames never return, and their marks would stay on whatever is mapped there next.
+  if (fence_bytes() > 0) __asan_unpoison_memory_region(stack.bottom, stack.bytes);
 }
 
 void Fiber::serve(context::fiber&& caller) {
