@@ -66,7 +66,7 @@ class Device {
   template <class Arguments>
   void launch(const Kernel<Arguments>& kernel, const Launch& shape, const Arguments& arguments) {
     ++launch_counts_[kernel.name];
-    launch_code(kernel, shape, &arguments, sizeof(arguments));
+    launch_code(kernel, shape, static_cast<const void*>(&arguments), sizeof(arguments));
   }
 
   // Captures what `launches` queues, as a CUDA graph, instead of running it. Calling the result

@@ -13,7 +13,7 @@ template <bool kEvex>
 struct AvxVnni : Avx2 {
   static constexpr bool kSplitSums = false;
   static Ints dot_step(Ints partial, Ints unsigned_bytes, Ints signed_bytes) {
-    if constexpr (kEvex) {
+    if constexpr (kEvex) {  // NOLINT(bugprone-branch-clone): the prefixes differ.
       asm("%{evex%} vpdpbusd %2, %1, %0" : "+x"(partial) : "x"(unsigned_bytes), "x"(signed_bytes));
     } else {
       asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(partial) : "x"(unsigned_bytes), "x"(signed_bytes));

@@ -27,7 +27,7 @@ std::vector<float> route_of(std::span<const float> scores, int64_t experts, int6
 std::vector<int64_t> best_of(std::span<const float> scores, int64_t used) {
   std::vector<int64_t> order(scores.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](int64_t i) { return scores[i]; });
+  std::ranges::sort(order, {}, [&](int64_t i) { return std::pair(-scores[i], i); });
   order.resize(used);
   return order;
 }

@@ -160,7 +160,8 @@ int64_t cook_until(const ModelData& source, const Recipe& recipe, const fs::path
   options.resume = true;
   options.on_reused = [&](int64_t tensors) { reused = tensors; };
   options.progress = [&](int64_t done) {
-    if ((weights -= done) < 0) throw Stop();
+    weights -= done;
+    if (weights < 0) throw Stop();
   };
   Quantization quantization(source, recipe, {.effort = 0});
   try {

@@ -81,7 +81,7 @@ Groups groups_from_indices(const Part& part, int64_t groups) {
   if (std::ranges::is_sorted(indices)) return result;
   result.order.resize(indices.size());
   std::iota(result.order.begin(), result.order.end(), 0);
-  std::ranges::stable_sort(result.order, {}, [&](int32_t j) { return indices[j]; });
+  std::ranges::sort(result.order, {}, [&](int32_t j) { return std::pair(indices[j], j); });
   return result;
 }
 

@@ -66,7 +66,7 @@ T required(const Json& object, const std::string& key) {
 
 template <class T>
 T value_or(const Json& object, const std::string& key, T fallback) {
-  return member(object, key).is_null() ? fallback : required<T>(object, key);
+  return member(object, key).is_null() ? std::move(fallback) : required<T>(object, key);
 }
 
 }  // namespace tileq

@@ -10,7 +10,7 @@ namespace tileq {
 // A text as whole chunks of `context` tokens. Each is run from an empty cache, and the predictions
 // made in its second half are scored.
 struct Chunks {
-  int64_t context = 0;
+  int64_t context = 1;
   std::vector<int32_t> tokens;
 
   int64_t count() const { return std::ssize(tokens) / context; }

@@ -1,6 +1,6 @@
 #include "tools/quantize/mix.h"
 
-#include <cstdio>
+#include <charconv>
 
 #include "base/letters.h"
 
@@ -145,7 +145,8 @@ uint32_t facts_of(const ModelData& model, const Tensor& tensor, bool guided) {
                      (family == "qwen3" && layers == 36 && count("embedding_length") != 2560);
   const Tensor* embeddings = model.find("token_embd.weight");
   unsigned layer = 0;
-  std::sscanf(tensor.name.c_str(), "blk.%9u", &layer);
+  if (const std::string& name = tensor.name; name.starts_with("blk."))
+    std::from_chars(name.data() + 4, name.data() + name.size(), layer);
   const int64_t eighth = layers / 8;
 
   uint32_t facts = guided ? kGuided : kUnguided;
