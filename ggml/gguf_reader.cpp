@@ -7,7 +7,6 @@
 #include "base/placeholder.h"
 #include "ggml/bytes.h"
 #include "ggml/gguf.h"
-#include "ggml/value_check.h"
 #include "quants/foreign.h"
 
 namespace tileq {
@@ -44,7 +43,7 @@ void skip_keys(ByteReader& reader, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     const std::string key = read_name(reader);
     if (key.empty()) fail("key number ", i, " has an empty name");
-    concerning("key " + key, [&] { skip_value(reader); });
+    concerning("key " + key, [&] { Value::skip(reader); });
   }
 }
 

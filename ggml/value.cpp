@@ -3,8 +3,6 @@
 #include <array>
 #include <limits>
 
-#include "ggml/value_check.h"
-
 namespace tileq {
 namespace {
 
@@ -150,7 +148,7 @@ Value Value::array(ValueType type, const std::vector<Value>& values) {
   return result;
 }
 
-void skip_value(ByteReader& reader) { take_value(reader, read_type(reader), 0); }
+void Value::skip(ByteReader& reader) { take_value(reader, read_type(reader), 0); }
 
 Value Value::read(ByteReader& reader) {
   const ValueType type = read_type(reader);

@@ -63,6 +63,8 @@ class Value {
 
   // Reads a type and a value, checking all of it.
   static Value read(ByteReader& reader);
+  // Checks the same, and moves past it without a copy.
+  static void skip(ByteReader& reader);
   void append_to(std::string& bytes) const;
 
   ValueType type() const { return type_; }

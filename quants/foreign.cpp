@@ -52,8 +52,7 @@ constexpr Format kForeign[] = {
 
 }  // namespace
 
-const Format* find_any_format(uint32_t gguf_id) {
-  if (const Format* own = find_format(gguf_id)) return own;
+const Format* find_foreign_format(uint32_t gguf_id) {
   const auto* found = std::ranges::find(kForeign, gguf_id, &Format::gguf_id);
   return found == std::end(kForeign) ? nullptr : found;
 }
@@ -62,6 +61,11 @@ const Format* find_foreign_format(std::string_view name) {
   const auto* found = std::ranges::find_if(
       kForeign, [&](const Format& format) { return same_but_for_case(name, format.name); });
   return found == std::end(kForeign) ? nullptr : found;
+}
+
+const Format* find_any_format(uint32_t gguf_id) {
+  const Format* own = find_format(gguf_id);
+  return own != nullptr ? own : find_foreign_format(gguf_id);
 }
 
 }  // namespace tileq

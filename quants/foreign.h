@@ -6,9 +6,11 @@
 
 namespace tileq {
 
-// Ours or foreign. Both give null if there is none.
-const Format* find_any_format(uint32_t gguf_id);
+// Null if there is none.
+const Format* find_foreign_format(uint32_t gguf_id);
 const Format* find_foreign_format(std::string_view name);
+// Ours or foreign.
+const Format* find_any_format(uint32_t gguf_id);
 
 // Integers or doubles, which hold things other than weights.
 constexpr bool holds_plain_numbers(const Format& format) {

@@ -270,8 +270,7 @@ TEST_CASE("a NaN among the activations spoils its own token's results, and no ot
   }
 }
 
-TEST_CASE("results are the same bits for any number of threads" *
-          doctest::skip(cpu_is_slowed() || subject_repeats_another())) {
+TEST_CASE("results are the same bits for any number of threads" * doctest::skip(cpu_is_slowed())) {
   for (const char* type : {"IQ4_K", "Q4_0", "Q4_K", "NF4", "F16"}) {
     for (const int64_t rows : {6, 7, 600}) {
       const Tensor matrix = random_bits(format_named(type), 512, rows, 9);

@@ -14,7 +14,7 @@ Tensor foreign_tensor(const std::string& name, uint32_t id, std::vector<int64_t>
                       size_t bytes) {
   std::vector<uint8_t> stored(bytes);
   for (size_t i = 0; i < bytes; ++i) stored[i] = static_cast<uint8_t>(255 - i % 7);
-  return tensor_in_memory(name, *find_any_format(id), std::move(shape), stored);
+  return tensor_in_memory(name, *find_foreign_format(id), std::move(shape), stored);
 }
 
 TEST_CASE("a model of another architecture is quantized, and what is not understood is kept") {
@@ -92,7 +92,7 @@ TEST_CASE("a file of keys alone is copied, but meets no target") {
 }
 
 TEST_CASE("no foreign type is one of ours") {
-  for (const Format& format : all_formats()) CHECK(find_foreign_format(format.name) == nullptr);
+  for (const Format& format : all_formats()) CHECK(find_foreign_format(format.gguf_id) == nullptr);
 }
 
 TEST_CASE("what a failed download left is called what it is, in place of any file") {

@@ -200,7 +200,7 @@ std::optional<Preset> find_preset(std::string_view name) {
 
 Preset preset_named(std::string_view name) {
   if (const auto preset = find_preset(name)) return *preset;
-  if (const Format* imported = find_format(name)) target_named(imported->name);
+  if (find_format(name) != nullptr) target_named(name);  // It refuses an imported type.
   std::string known;
   for (const Format& format : all_formats()) known += concat(format.name, ", ");
   for (const NamedPreset& preset : kPresets) {
