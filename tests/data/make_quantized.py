@@ -67,6 +67,7 @@ VARIANTS = {
     "pack-quantized-8": ("llama", BF16, 100, packed(num_bits=8, strategy="channel")),
     "nf4": ("gpt2", torch.float32, 128, bnb(64, **NF4)),
     "nf4-nested": ("llama", BF16, 320, bnb(64, **NF4, **NESTED, bnb_4bit_quant_storage=BF16)),
+    "nf4-fused": ("phi3", F16, 64, bnb(64, **NF4, **NESTED)),
     "nf4-crossing": ("llama", F16, 75, bnb(128, **NF4, **NESTED)),
     "fp4": ("llama", F16, 80, bnb(32, bnb_4bit_quant_type="fp4")),
 }

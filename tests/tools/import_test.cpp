@@ -36,6 +36,7 @@ const std::map<std::string, std::string> kVariants = {
     {"pack-quantized-8", "GPTQ8_ROW_BF16"},
     {"nf4", "NF4_G64"},
     {"nf4-nested", "NF4_G64"},
+    {"nf4-fused", "NF4_G64"},
     {"nf4-crossing", "NF4_G1"},
     {"fp4", "FP4_G16"},
 };
