@@ -64,6 +64,9 @@ TEST_CASE("the benchmarks name the device and its kernels") {
     CHECK(records[i]["error"].get<double>() < 0.012);
   }
   CHECK(run_tileq({"bench-matmul", "--method", "cublas"}).status == 2);
+  const Outcome layered = run_tileq({"bench-matmul", "--type", "q4_0", "--shape", "16x256", "-n",
+                                     "1", "--memory", "1", "-r", "1", "-ngl", "1"});
+  check_contains(layered.log, "-ngl has no effect");
 }
 
 TEST_SUITE_END();

@@ -145,6 +145,7 @@ void bench_matmul(const BenchMatmulArguments& arguments) {
       cases.push_back(as_usage([&] { return parse_case(type, shape); }));
     }
   }
+  if (arguments.gpu_layers >= 0) log("warning: -ngl has no effect here: --backend decides");
   const auto device = open_device(arguments);
   const bool has_cublas = wants_cublas(arguments);
   const cpu::Options options = cpu_options(arguments);
