@@ -102,7 +102,9 @@ def check_refusals(model: Path, work: Path) -> None:
             file.write(b"GGUF" + struct.pack("<I", 3) + start)
             file.truncate(5 << 30)
         print_row(label, *(f"{figure:.2f}" for figure in measure("inspect", path, status=1)))
+    (work / "config.json").write_bytes(b"[" + 2**22 * b'["left part", "right"], ' + b"0]")
     commands: dict[str, list[object]] = {
+        "JSON entries": ["inspect", work],
         "a text": ["tokenize", "-m", model, "-f", path],
         "context": ["bench", "-m", model, "-p", 2**24, "-d", 1],
     }

@@ -5,6 +5,7 @@
 #include "ggml/gguf.h"
 #include "tests/cli/command.h"
 #include "tools/quantize/quantize.h"
+#include "tools/tokenizer/token_type.h"
 
 namespace tileq::test {
 namespace {
@@ -107,6 +108,21 @@ TEST_CASE("JSON that is too long or too deep") {
   check_cheap_refusal({"inspect", path}, "above the limit");
   write_file(path / "config.json", R"({"[\"[": )" + std::string(1000000, '['));
   check_cheap_refusal({"inspect", path}, "more than 64 deep");
+}
+
+TEST_CASE("JSON with one entry too many, in a file of nearly the largest size") {
+  const Folder folder;
+  const fs::path path = folder.copy_checkpoint("llama");
+  std::ofstream tokenizer(path / "tokenizer.json");
+  tokenizer << R"({"model": {"merges": [)";
+  for (int64_t i = 0; i < kMaxVocabulary; ++i) tokenizer << R"(["left, [", "a right"], )";
+  tokenizer << R"(["a", "b"]]}})" << std::flush;
+  check_cheap_refusal({"tokenize", "-m", path, "-p", "a"}, "limit of 4194304 entries");
+
+  std::string header = R"({"__metadata__": {})";
+  for (int64_t i = 0; i < kMaxTensors; ++i) header += ",\"" + std::to_string(i) + "\": {}";
+  write_file(path / "model.safetensors", packed(header.size() + 1) + header + "}");
+  check_cheap_refusal({"inspect", path}, "limit of 262144 entries");
 }
 
 TEST_CASE("a tensor of over 4 GiB and 2^31 weights is read to its last row, and so is the next") {

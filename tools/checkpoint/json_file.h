@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/mapped_file.h"
 
 namespace tileq {
 
@@ -13,6 +14,7 @@ using Json = nlohmann::json;
 
 inline constexpr int64_t kMaxJsonBytes = 100 << 20;
 inline constexpr int kMaxJsonNesting = 64;
+inline constexpr int64_t kMaxJsonEntries = 1 << 22;  // In one array or object.
 
 // Calls `work`, and blames the file for whatever it refuses, wrong JSON types included.
 template <class Work>
@@ -27,8 +29,10 @@ decltype(auto) concerning_json(const std::filesystem::path& path, const Work& wo
   });
 }
 
-// To be called within concerning_json.
-Json parse_json(std::string_view text);
+// To be called within concerning_json. Given the `file` that holds the text, a refusal for a limit
+// keeps few of its pages.
+Json parse_json(std::string_view text, const MappedFile* file = nullptr,
+                int64_t most_entries = kMaxJsonEntries);
 // Refuses all but an object.
 Json read_json(const std::filesystem::path& path);
 

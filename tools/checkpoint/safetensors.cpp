@@ -4,6 +4,7 @@
 
 #include "base/placeholder.h"
 #include "ggml/bytes.h"
+#include "ggml/gguf.h"
 #include "tools/checkpoint/json_file.h"
 
 namespace tileq {
@@ -34,7 +35,7 @@ void read_file(const fs::path& path, Safetensors& result) {
     if (header_bytes > kMaxJsonBytes) {
       fail("it is not a safetensors file: its header would be ", header_bytes, " bytes");
     }
-    const Json header = parse_json(reader.take(header_bytes));
+    const Json header = parse_json(reader.take(header_bytes), file.get(), kMaxTensors);
     if (!header.is_object()) fail("its header is not a JSON object");
     for (const auto& entry : header.items()) {
       if (entry.key() == "__metadata__") continue;

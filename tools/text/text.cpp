@@ -32,6 +32,12 @@ bool steers_terminal(int32_t code) {
 
 }  // namespace
 
+void refuse_utf16(std::string_view text) {
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
+    fail("it is UTF-16; save it as UTF-8");
+  }
+}
+
 std::string read_text(const std::filesystem::path& path) {
   // Not mapped, so that it can be a pipe.
   std::ifstream file(path, std::ios::binary);
@@ -48,9 +54,7 @@ std::string read_text(const std::filesystem::path& path) {
       text.append(piece.data(), file.gcount());
     }
     if (file.bad()) fail(std::strerror(errno));
-    if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-      fail("it is UTF-16; save it as UTF-8");
-    }
+    refuse_utf16(text);
     refuse_pointer(text);
     check_utf8(text);
   });

@@ -12,6 +12,9 @@ inline constexpr size_t kMaxTextFileBytes = 1 << 30;
 // A UTF-8 file without its byte order mark. Refuses other encodings.
 std::string read_text(const std::filesystem::path& path);
 
+// Known by its byte order mark.
+void refuse_utf16(std::string_view text);
+
 // Names the line and byte of the first fault.
 void check_utf8(std::string_view text);
 
