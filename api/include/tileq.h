@@ -127,7 +127,8 @@ typedef struct tileq_value {
 
 typedef struct tileq_file tileq_file;
 
-/* Maps a GGUF file, or all the shards of one, and checks its structure. */
+/* Maps a GGUF file, or all the shards of one, and checks its structure. While it is open, it may be
+ * replaced by a rename, but not overwritten in place: reading what was cut off raises SIGBUS. */
 tileq_status tileq_file_open(const char* path, tileq_file** file);
 /* An empty one, in memory. */
 tileq_status tileq_file_create(tileq_file** file);

@@ -91,6 +91,8 @@ def test_bad_input_is_an_exception_that_names_the_cause(noise):
         (ValueError, "256 long", lambda: tileq.Matrix(good).multiply(noise(255))),
         (TypeError, "complex", lambda: tileq.quantize(weights * 1j, "Q4_0")),
         (TypeError, "contiguous", lambda: tileq.Tensor("Q4_0", (2, 256), good.data[::2])),
+        (TypeError, "from_array", lambda: tileq.Matrix(weights)),
+        (TypeError, "tensor w must be", lambda: tileq.write(tileq.Model({}, {"w": weights}), "")),
         (TypeError, "decode", lambda: good.array),
     ]:
         with pytest.raises(error, match=cause):

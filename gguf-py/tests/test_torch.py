@@ -39,3 +39,15 @@ def test_a_transformers_model_keeps_its_logits(data, name, layers):
     expected = model(tokens).logits
     assert len(swap_linears(model, "F32")) == layers
     assert torch.allclose(model(tokens).logits, expected, atol=1e-4)
+    assert model.generate(tokens, min_new_tokens=2, max_new_tokens=2).shape == (1, 22)
+
+
+def test_saving_a_swapped_model_is_refused_and_spares_the_checkpoint(data, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    model = transformers.AutoModelForCausalLM.from_pretrained(data / "checkpoints" / "llama")
+    model.save_pretrained(tmp_path)
+    before = (tmp_path / "model.safetensors").read_bytes()
+    swap_linears(model, "Q8_0")
+    with pytest.raises(RuntimeError, match="cannot be saved"):
+        model.save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors").read_bytes() == before

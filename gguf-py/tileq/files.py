@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tileq import _library as c
 from tileq import _values
-from tileq.tensor import Tensor, type_name
+from tileq.tensor import Tensor, check_tensor, type_name
 
 PathLike = str | os.PathLike[str]
 
@@ -93,5 +93,6 @@ def write(model: Model, path: PathLike) -> None:
         c.file_set_key(file, c.to_name(name), view)
     tensors = dict(model.tensors)
     for name, tensor in tensors.items():
+        check_tensor(tensor, f"tensor {name}")
         c.file_add_tensor(file, tensor.view(name))
     c.file_write(file, c.to_name(os.fsencode(path)))

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tileq import _library as c
-from tileq.tensor import Tensor, as_floats
+from tileq.tensor import Tensor, as_floats, check_tensor
 
 
 class Matrix:
@@ -17,6 +17,7 @@ class Matrix:
     def __init__(
         self, weights: Tensor, *, exact: bool = False, borrow: bool = False, threads: int = 0
     ) -> None:
+        check_tensor(weights, "the matrix")
         if len(weights.shape) != 2:
             raise ValueError(f"a matrix has two axes, but the shape is {weights.shape}")
         self.type, self.shape = weights.type, weights.shape

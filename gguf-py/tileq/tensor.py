@@ -108,6 +108,14 @@ class Tensor:
         )
 
 
+def check_tensor(value: object, subject: str) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"{subject} must be a tileq.Tensor, not {type(value).__name__}; "
+            "make one with Tensor.from_array or quantize"
+        )
+
+
 def quantize(
     weights: ArrayLike,
     type: str,

@@ -23,7 +23,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc,unused-ignore]
 
 
 class Linear(torch.nn.Module):  # type: ignore[misc,unused-ignore]
-    """Stands in for torch.nn.Linear. Its weights are in neither parameters() nor state_dict()."""
+    """Stands in for torch.nn.Linear. Its weights are not in parameters(), and state_dict() raises."""
 
     def __init__(
         self, weights: Tensor, bias: torch.Tensor | None = None, *, exact: bool = False
@@ -43,6 +43,10 @@ class Linear(torch.nn.Module):  # type: ignore[misc,unused-ignore]
         if self.bias is not None:
             out = out + self.bias
         return out.to(x.dtype)
+
+    def _save_to_state_dict(self, _destination: Any, prefix: str, *_rest: Any) -> None:
+        """A checkpoint without these weights would load, with random ones in their place."""
+        raise RuntimeError(f"{prefix}weight is in tileq's Linear, which cannot be saved")
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, type={self.matrix.type}"
