@@ -7,6 +7,10 @@
 
 namespace tileq {
 
+bool is_present(const std::filesystem::path& path) {
+  return std::filesystem::exists(std::filesystem::symlink_status(path));
+}
+
 void refuse_pointer(std::string_view contents) {
   if (contents.starts_with("version https://git-lfs")) {
     fail("it is a Git LFS pointer, not the file itself; run 'git lfs pull'");

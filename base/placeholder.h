@@ -1,9 +1,13 @@
 // What a download that went wrong leaves under a file's name.
 #pragma once
 
+#include <filesystem>
 #include <string_view>
 
 namespace tileq {
+
+// Also true of a link whose target is missing, so that an optional file is not silently lost.
+bool is_present(const std::filesystem::path& path);
 
 // Refuses a pointer of Git LFS or git-annex.
 void refuse_pointer(std::string_view contents);

@@ -48,6 +48,15 @@ TEST_CASE("the older spelling of the RoPE settings means the same") {
   CHECK(parse_config(json).rope_divisors == expected.rope_divisors);
 }
 
+TEST_CASE("the RoPE base counts under rope_scaling too") {
+  const Folder folder;
+  const fs::path path = folder.copy_checkpoint("qwen3-moe");
+  edit_file(path / "config.json", R"("rope_parameters")",
+            R"("rope_scaling": {"rope_type": "default", "rope_theta": 123456}, "unused")");
+  CHECK(open_model(path, Need::kWeights).metadata.positive_real("qwen3moe.rope.freq_base") ==
+        123456);
+}
+
 TEST_CASE("a cache snapshot of symbolic links opens, under the model's name") {
   const Folder folder;
   const fs::path snapshot = folder / "models--someone--tiny/snapshots/0123";
@@ -60,6 +69,28 @@ TEST_CASE("a cache snapshot of symbolic links opens, under the model's name") {
   write_file(folder / "models--someone--tiny/refs/main", "0123\n");
   CHECK(open_model(folder / "models--someone--tiny", Need::kWeights).files[0].parent_path() ==
         snapshot);
+}
+
+TEST_CASE("a link to a missing file is not taken for an optional file that is absent") {
+  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "tokenizer.model",
+                           "chat_template.jinja", "quantize_config.json"}) {
+    const Folder folder;
+    const fs::path path = folder.copy_checkpoint("phi3");
+    fs::remove(path / name);
+    fs::create_symlink("../blobs/1f", path / name);
+    check_refused("cannot read " + (path / name).string(),
+                  [&] { open_model(path, Need::kWholeFile); });
+  }
+}
+
+TEST_CASE("a chat template with CRLF is the same template, and a config in UTF-16 is named") {
+  const Folder folder;
+  const fs::path path = folder.copy_checkpoint("llama");
+  write_file(path / "chat_template.jinja", "\xEF\xBB\xBF{{ a }}\r\nb");
+  CHECK(open_model(path, Need::kWholeFile).metadata.text("tokenizer.chat_template") ==
+        "{{ a }}\nb");
+  write_file(path / "config.json", "\xFF\xFE{");
+  check_refused("config.json: it is UTF-16", [&] { open_model(path, Need::kWeights); });
 }
 
 TEST_CASE("checkpoints that are broken or unsupported are refused, naming the cause") {

@@ -84,9 +84,15 @@ void parse_long_rope(const Json& json, const Json& scaling, Config& config) {
                stretch > 1 ? std::sqrt(1 + std::log(stretch) / std::log(original)) : 1.0);
 }
 
-int64_t unrotated_values(const Json& json, const Json& parameters, int64_t head_size) {
+double rope_setting(const Json& json, const std::string& key, double fallback) {
+  const double newer =
+      value_or(member(json, "rope_parameters"), key, value_or(json, key, fallback));
+  return value_or(member(json, "rope_scaling"), key, newer);
+}
+
+int64_t unrotated_values(const Json& json, int64_t head_size) {
   const std::string key = "partial_rotary_factor";
-  const double part = value_or(parameters, key, value_or(json, key, 1.0));
+  const double part = rope_setting(json, key, 1.0);
   if (part <= 0 || part > 1) fail("'", key, "' is ", part, ", but must be above 0 and at most 1");
   return head_size - static_cast<int64_t>(static_cast<double>(head_size) * part);
 }
@@ -98,13 +104,12 @@ void parse_rope(const Json& json, Config& config) {
       member(json, "rope_scaling").is_null() ? parameters : member(json, "rope_scaling");
   const bool is_phi = config.shape.architecture->name == "phi3";
   if (is_phi) {
-    config.shape.unrotated = unrotated_values(json, parameters, config.shape.head_size);
+    config.shape.unrotated = unrotated_values(json, config.shape.head_size);
   } else {
-    expect(json, "partial_rotary_factor", 1.0);
-    expect(parameters, "partial_rotary_factor", 1.0);
+    for (const Json* place : {&json, &parameters, &scaling})
+      expect(*place, "partial_rotary_factor", 1.0);
   }
-  config.shape.rope_base =
-      value_or(parameters, "rope_theta", value_or(json, "rope_theta", config.shape.rope_base));
+  config.shape.rope_base = rope_setting(json, "rope_theta", config.shape.rope_base);
   const auto type =
       value_or(scaling, "rope_type", value_or<std::string>(scaling, "type", "default"));
   if (type == "linear") {

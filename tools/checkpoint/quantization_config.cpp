@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "base/letters.h"
+#include "base/placeholder.h"
 
 namespace tileq {
 namespace {
@@ -150,7 +151,7 @@ QuantizationConfig read_quantization_config(const fs::path& folder, const Json& 
   }
   // The producers trust their own files first.
   for (const char* name : {"quant_config.json", "quantize_config.json"}) {
-    if (!fs::exists(folder / name)) continue;
+    if (!is_present(folder / name)) continue;
     source = result.files.emplace_back(folder / name);
     const Json own = read_json(source);
     if (own.contains("checkpoint_format") && settings.is_object()) settings.erase("format");

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/placeholder.h"
 #include "tools/checkpoint/piece_vocabulary.h"
 #include "tools/checkpoint/tokenizer_json.h"
 #include "tools/text/text.h"
@@ -142,6 +143,13 @@ std::string chat_template(const Json& settings) {
   return {};
 }
 
+// With LF alone, as transformers reads it.
+std::string read_template(const fs::path& path) {
+  const std::string text = read_text(path);
+  concerning(path.string(), [&] { refuse_placeholder(text); });
+  return replace_all(text, "\r\n", "\n");
+}
+
 }  // namespace
 
 void import_vocabulary(const fs::path& folder, const Json& config, ModelData& model) {
@@ -152,18 +160,18 @@ void import_vocabulary(const fs::path& folder, const Json& config, ModelData& mo
   const fs::path template_path = folder / "chat_template.jinja";
   model.files.insert(model.files.end(),
                      {json_path, pieces_path, added_path, settings_path, template_path});
-  const bool has_json = fs::exists(json_path);
-  if (!has_json && !fs::exists(pieces_path)) {
+  const bool has_json = is_present(json_path);
+  if (!has_json && !is_present(pieces_path)) {
     fail(folder.string(), ": it has neither tokenizer.json nor tokenizer.model");
   }
   const Json tokenizer = has_json ? read_json(json_path) : Json();
-  const Json settings = fs::exists(settings_path) ? read_json(settings_path) : Json::object();
-  const Json old_list = !has_json && fs::exists(added_path) ? read_json(added_path) : Json();
+  const Json settings = is_present(settings_path) ? read_json(settings_path) : Json::object();
+  const Json old_list = !has_json && is_present(added_path) ? read_json(added_path) : Json();
   // Beside a byte-level tokenizer.json, a tokenizer.model is of another format.
   const bool has_pieces =
       !has_json || concerning_json(json_path, [&] { return is_sentence_piece(tokenizer); });
   std::optional<PieceModel> pieces;
-  if (has_pieces && fs::exists(pieces_path)) pieces = read_piece_model(pieces_path);
+  if (has_pieces && is_present(pieces_path)) pieces = read_piece_model(pieces_path);
 
   concerning_json(has_json ? json_path : folder, [&] {
     TokenList list(model.tensor("token_embd.weight").rows());
@@ -182,8 +190,8 @@ void import_vocabulary(const fs::path& folder, const Json& config, ModelData& mo
     import_special_tokens(tokenizer, settings, config, list.tokens, model.metadata);
   });
   const std::string chat =
-      fs::exists(template_path)
-          ? read_text(template_path)
+      is_present(template_path)
+          ? read_template(template_path)
           : concerning_json(settings_path, [&] { return chat_template(settings); });
   if (!chat.empty()) model.metadata.set("tokenizer.chat_template", Value::text(chat));
 }
