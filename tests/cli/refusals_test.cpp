@@ -90,11 +90,25 @@ TEST_CASE("a changed weight or name fails verification") {
   write_file(work.model, bytes);
   check_refusal(work, {"verify", work.model}, "tensor output.weight: its bytes do not match");
   check_refusal(work, {"quantize", work.model, work.out, "COPY"}, "its bytes do not match");
+  check_refusal(work, {"quantize", work.model, work.out, "Q8_0"}, "--ignore-checksums");
+  const Folder other;
+  output_of({"quantize", "--ignore-checksums", work.model, other / "edited", "COPY"});
+  check_contains(output_of({"verify", other / "edited"}), "21 match");
   bytes[bytes.size() - 4] ^= 1;
   bytes[bytes.rfind("attn_q")] = 'x';
   write_file(work.model, bytes);
   check_refusal(work, {"verify", work.model},
                 "blk.1.attn_q.weight: it has a checksum, but is missing");
+}
+
+TEST_CASE("a recipe file with a bad rule, or that is not UTF-8, is named") {
+  const Workspace work;
+  const std::vector<std::string> command = {
+      "quantize", "--tensor-type-file", work.text, work.model, work.out, "Q4_0"};
+  write_file(work.text, "attn_k=q8_0\nattn_v\n");
+  check_refusal(work, command, "text.txt: the rule attn_v", 2);
+  write_file(work.text, "attn_k=q8_0\n# caf\xE9\n");
+  check_refusal(work, command, "on line 2");
 }
 
 TEST_CASE("no room for the output, or no folder for it") {

@@ -82,6 +82,8 @@ TEST_CASE("a split model runs, and --keep-split gives each shard its own tensors
   CHECK((read_file(work / "merged") == read_file(work.out)));
   check_contains(run_tileq({"quantize", "--keep-split", first, work / "m.gguf", "Q4_0"}).log,
                  "same file as the input");
+  check_contains(run_tileq({"quantize", "--dry-run", first, quant, "Q4_0"}).log,
+                 "named as a shard, but will hold the whole model");
 }
 
 TEST_CASE("a budget covers all the shards") {

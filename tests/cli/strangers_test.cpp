@@ -28,6 +28,9 @@ TEST_CASE("a model of another architecture is quantized, and what is not underst
   model.add(foreign_tensor("blk.0.routes.weight", 26, {256, 2}, 2048));
   model.add(foreign_tensor("blk.0.ffn_up_exps.weight", 39, {64, 2, 2}, 136));
   model.add(foreign_tensor("blk.0.ffn_down_exps.weight", 145, {512, 3}, 426));
+  for (const char* name : {"v.patch_embd.weight", "v.sam.neck.0.weight"}) {
+    model.add(tensor_in_memory(name, {256, 2}, gaussian(512, 2)));
+  }
   write_gguf(model, work.model);
 
   const auto tensors =
@@ -51,7 +54,7 @@ TEST_CASE("a model of another architecture is quantized, and what is not underst
     CHECK(result.tensors()[i].read(0, tensor.rows()) == tensor.read(0, tensor.rows()));
   }
   const std::string verified = output_of({"verify", work.out});
-  check_contains(verified, "6 match");
+  check_contains(verified, "8 match");
   check_contains(verified, "but for the values of 3");
 }
 
@@ -109,6 +112,7 @@ TEST_CASE("what a failed download left is called what it is, in place of any fil
     for (const std::vector<std::string>& command : std::vector<std::vector<std::string>>{
              {"inspect", work / "x"},
              {"quantize", "--imatrix", work / "x", work.model, work.out, "Q4_0"},
+             {"quantize", "--tensor-type-file", work / "x", work.model, work.out, "Q4_0"},
              {"perplexity", "-m", work.model, "--kl-divergence", "--kl-divergence-base",
               work / "x"}}) {
       check_contains(run_tileq(command).log, "/x" + cause);
@@ -119,6 +123,9 @@ TEST_CASE("what a failed download left is called what it is, in place of any fil
       check_contains(run_tileq({"convert", folder, work.out}).log, name + cause);
       write_file(folder / name, good);
     }
+    write_file(folder / "chat_template.jinja", bytes);
+    check_contains(run_tileq({"convert", folder, work.out}).log, ".jinja" + cause);
+    fs::remove(folder / "chat_template.jinja");
   }
   write_file(work.text, pointer);
   check_contains(run_tileq({"tokenize", "-m", work.model, "-f", work.text}).log, "Git LFS pointer");

@@ -66,6 +66,7 @@ struct QuantizeArguments : ChunkArguments, BackendArguments {
   bool dry_run = false;
   bool resumable = false;
   bool resume = false;
+  bool ignore_checksums = false;
   bool experts = false;  // For the speed model.
 };
 void quantize(const QuantizeArguments& arguments);

@@ -235,6 +235,8 @@ void add_quantize(CLI::App& app) {
   command.add_flag("--dry-run", a.dry_run,
                    "Print each tensor's type and the size, and write nothing");
   command.add_flag("--resume", a.resume, "Reuse the tensors that an interrupted run finished");
+  command.add_flag("--ignore-checksums", a.ignore_checksums,
+                   "Take IN as it is, though another program changed its tensors");
   a.resumable = true;
   add_type_options(command, a);
   add_fitting_options(command, a);

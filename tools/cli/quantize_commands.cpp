@@ -69,6 +69,10 @@ class QuantizeJob {
     log_plan(*quantization_, recipe_, source_);
     if (imatrix_) log_coverage(*quantization_);
     warn_of_large(shards);
+    if (shards.empty() && names_a_shard(arguments_.output))
+      log("warning: {} is named as a shard, but will hold the whole model; --keep-split writes "
+          "shards",
+          arguments_.output);
     if (arguments_.dry_run) return print(plan_table(*quantization_, shards));
     write(shards);
     print(closing_table(*quantization_));
@@ -223,14 +227,23 @@ QuantizeArguments with_output_named(QuantizeArguments arguments) {
   return arguments;
 }
 
+// Damage would otherwise come out with fresh checksums.
+void verify_source(const ModelData& source, const QuantizeArguments& arguments) {
+  if (source.metadata.find(kChecksumsKey) == nullptr) return;
+  const Verification verification = verify_tensors(source, arguments.threads);
+  if (verification.problems.empty()) return;
+  const std::string& problem = verification.problems[0];
+  const bool may_be_edit = problem.find("checksum") != std::string::npos;
+  fail(arguments.input, ": ", problem,
+       may_be_edit ? ". If another program changed the tensors, as merging a LoRA does, use "
+                     "'quantize --ignore-checksums'"
+                   : "");
+}
+
 void quantize_file(const QuantizeArguments& arguments) {
   QuantizeJob job(arguments);
   ModelData source = open_and_warn(arguments.input, Need::kWholeFile);
-  // Damage would otherwise come out with fresh checksums.
-  if (source.metadata.find(kChecksumsKey) != nullptr && !arguments.dry_run) {
-    const Verification verification = verify_tensors(source, arguments.threads);
-    if (!verification.problems.empty()) fail(arguments.input, ": ", verification.problems[0]);
-  }
+  if (!arguments.dry_run && !arguments.ignore_checksums) verify_source(source, arguments);
   job.run(std::move(source));
 }
 

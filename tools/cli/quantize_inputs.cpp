@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/arithmetic.h"
+#include "base/placeholder.h"
 #include "tools/cli/common.h"
 #include "tools/models/architecture.h"
 #include "tools/text/text.h"
@@ -30,13 +31,22 @@ bool has_dead_group(std::span<const float> importance, size_t size) {
   return false;
 }
 
+std::vector<Rule> rules_in_file(const std::string& path, const std::string& text) {
+  std::vector<Rule> rules = concerning(path, [&] { return parse_rules(text); });
+  if (rules.empty()) log("warning: {} holds no rules", path);
+  return rules;
+}
+
 }  // namespace
 
 Recipe parse_recipe(const QuantizeArguments& arguments) {
   std::vector<std::string> rule_texts = arguments.rules;
   rule_texts.insert(rule_texts.end(), arguments.tensor_types.begin(), arguments.tensor_types.end());
   const size_t first_file = rule_texts.size();
-  for (const std::string& path : arguments.rule_files) rule_texts.push_back(read_text(path));
+  for (const std::string& path : arguments.rule_files) {
+    rule_texts.push_back(read_text(path));
+    concerning(path, [&] { refuse_placeholder(rule_texts.back()); });
+  }
   bool has_types = arguments.target_bits > 0 || arguments.target_bytes > 0 || !rule_texts.empty();
   const auto type = [&](const std::string& name) {
     has_types |= !name.empty();
@@ -52,9 +62,9 @@ Recipe parse_recipe(const QuantizeArguments& arguments) {
                   .guided = !arguments.imatrix.empty() || !arguments.file.empty()};
     std::ranges::transform(arguments.role_types, recipe.role_types.begin(), type);
     for (size_t i = 0; i < rule_texts.size(); ++i) {
-      std::vector<Rule> rules = parse_rules(rule_texts[i]);
-      if (rules.empty() && i >= first_file)
-        log("warning: {} holds no rules", arguments.rule_files[i - first_file]);
+      std::vector<Rule> rules =
+          i < first_file ? parse_rules(rule_texts[i])
+                         : rules_in_file(arguments.rule_files[i - first_file], rule_texts[i]);
       std::ranges::move(rules, std::back_inserter(recipe.rules));
     }
     if (recipe.preset.format == nullptr && has_types)

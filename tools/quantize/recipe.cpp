@@ -15,7 +15,9 @@ constexpr std::string_view kNeverQuantized[] = {
     "_norm.weight",   "position_embd", "token_types",          "ffn_gate_inp.weight",
     "ssm_conv1d",     "ssm_x.weight",  "ssm_dt.weight",        "attn_rel_b.weight",
     "altup",          "laurel",        "per_layer_model_proj", "shortconv.conv.weight",
-    "time_mix_first", "time_mix_lerp", "time_mix_decay"};
+    "time_mix_first", "time_mix_lerp", "time_mix_decay",       ".patch_embd",
+    ".patch_merger",  ".rel_pos",      "sam.pos_embd",         "sam.neck.",
+    "sam.net_"};
 // RWKV's low-rank factors are named by a letter and a digit, as in time_mix_w1.weight.
 constexpr std::string_view kTimeMix = "time_mix_";
 
