@@ -50,7 +50,8 @@ class Checks(Report):
         types = ("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "Q3_K", "Q4_K", "Q6_K")
         equal = 0
         for name in types:
-            run(TILEQ, "quantize", "--effort", 0, self.base, self.quant, name)
+            # A mix may bring in types that only ik_llama.cpp has.
+            run(TILEQ, "quantize", "--pure", "--effort", 0, self.base, self.quant, name)
             tensors = gguf.GGUFReader(self.quant).tensors
             tensor = next(each for each in tensors if each.name == "blk.0.ffn_down.weight")
             run(TILEQ, "dump", self.quant, tensor.name, self.dump)
@@ -82,7 +83,7 @@ class Checks(Report):
 
     def against_llama_cpp(self, peer: Path) -> None:
         for name in ("Q4_0", "Q3_K"):
-            run(TILEQ, "quantize", self.base, self.quant, name)
+            run(TILEQ, "quantize", "--pure", self.base, self.quant, name)
             self.compare_floats(f"our {name}, llama.cpp", peer)
             ours = self.perplexity(self.quant, FLOAT_CHUNKS, TILEQ, "perplexity")
             theirs = self.perplexity(self.quant, FLOAT_CHUNKS, peer / "llama-perplexity")
