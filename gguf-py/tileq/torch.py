@@ -23,7 +23,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc,unused-ignore]
 
 
 class Linear(torch.nn.Module):  # type: ignore[misc,unused-ignore]
-    """Stands in for torch.nn.Linear. Its weights are not in parameters(), and state_dict() raises."""
+    """Stands in for torch.nn.Linear. Its weights are not in parameters(); state_dict() raises."""
 
     def __init__(
         self, weights: Tensor, bias: torch.Tensor | None = None, *, exact: bool = False
