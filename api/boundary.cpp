@@ -56,6 +56,7 @@ Tensor tensor_of(const tileq_tensor* view) {
     tensor.column_order.assign(view->column_order, view->column_order + tensor.columns());
     check_shape(tensor);
   }
+  MappedFile::check_unchanged_at(view->data);
   tensor.read_rows =
       BorrowedRows{static_cast<const uint8_t*>(given(view->data, "data")), tensor.row_bytes()};
   return tensor;

@@ -4,6 +4,7 @@
 #include "api/boundary.h"
 #include "ggml/checksums.h"
 #include "ggml/gguf.h"
+#include "ggml/mix.h"
 
 using namespace tileq;
 using namespace tileq::api;
@@ -152,6 +153,19 @@ tileq_status tileq_file_add_tensor(tileq_file* file, const tileq_tensor* tensor)
   });
 }
 
+tileq_status tileq_file_mixed_type(const tileq_file* file, const char* preset, const char* name,
+                                   int64_t columns, tileq_type* type) {
+  return guarded([&] {
+    const Preset mix = preset_named(given(preset, "preset"));
+    if (mix.format == nullptr) fail("COPY has no types of its own");
+    const Tensor matrix{given(name, "name"), &format_named("F32"), {columns}, {}};
+    check_shape(matrix);
+    const Engine engine = engine_for(*mix.format);
+    const Format& wanted = mixed_type(mix, engine, given(file, "file")->model, matrix, false);
+    *given(type, "type") = fitting_format(wanted, columns, engine).gguf_id;
+  });
+}
+
 tileq_status tileq_file_verify(const tileq_file* file) {
   return guarded([&] {
     const Verification result = verify_tensors(given(file, "file")->model);
@@ -163,6 +177,14 @@ tileq_status tileq_file_write(const tileq_file* file, const char* path) {
   return guarded([&] {
     if (names_a_shard(given(path, "path")))
       fail(path, ": a whole model under a shard's name would break its set; choose another name");
-    write_gguf(given(file, "file")->model, path);
+    const ModelData& model = given(file, "file")->model;
+    const auto check_sources = [&] {
+      for (const Tensor& tensor : model.tensors())
+        MappedFile::check_unchanged_at(tensor.in_place());
+    };
+    check_sources();
+    write_gguf(model, path, 1, [&, all = model.weights()](int64_t done) {
+      if (done == all) check_sources();
+    });
   });
 }

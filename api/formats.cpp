@@ -4,7 +4,7 @@
 #include "base/arithmetic.h"
 #include "base/parallel.h"
 #include "quants/encode.h"
-#include "quants/fallback.h"
+#include "quants/engine.h"
 #include "quants/foreign.h"
 
 using namespace tileq;
@@ -32,8 +32,10 @@ tileq_status tileq_row_bytes(tileq_type type, int64_t columns, int64_t* bytes) {
 }
 
 tileq_status tileq_type_for_rows(tileq_type type, int64_t columns, tileq_type* fitting) {
-  return guarded(
-      [&] { *given(fitting, "fitting") = fitting_format(format_of(type), columns).gguf_id; });
+  return guarded([&] {
+    const Format& wanted = format_of(type);
+    *given(fitting, "fitting") = fitting_format(wanted, columns, engine_for(wanted)).gguf_id;
+  });
 }
 
 tileq_status tileq_quantize(tileq_type type, int64_t rows, int64_t columns, const float* weights,

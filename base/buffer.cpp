@@ -15,7 +15,9 @@ Buffer::Buffer(int64_t bytes) {
   const auto size = static_cast<size_t>(bytes);
   void* address = mmap(nullptr, size + fence_bytes(), PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (address == MAP_FAILED) fail("cannot allocate ", bytes, " bytes: ", std::strerror(errno));
+  if (address == MAP_FAILED) {
+    throw SystemError(concat("cannot allocate ", bytes, " bytes: ", std::strerror(errno)));
+  }
   madvise(address, size, MADV_HUGEPAGE);
   raise_fence(address, size);
   memory_ = {address, Unmap{size}};

@@ -13,6 +13,13 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// One that the same request might not meet again: memory or disk ran out, a device failed, or
+// another program changed a file. Finished work is therefore kept.
+class SystemError : public Error {
+ public:
+  using Error::Error;
+};
+
 template <class... Parts>
 std::string concat(const Parts&... parts) {
   std::ostringstream text;
@@ -30,6 +37,8 @@ template <class Work>
 decltype(auto) concerning(const std::string& subject, const Work& work) {
   try {
     return work();
+  } catch (const SystemError& error) {
+    throw SystemError(concat(subject, ": ", error.what()));
   } catch (const Error& error) {
     fail(subject, ": ", error.what());
   }

@@ -3,8 +3,10 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <mutex>
 #include <optional>
 #include <span>
+#include <string_view>
 #include <utility>
 
 namespace tileq {
@@ -20,18 +22,34 @@ class Inputs {
   std::map<std::pair<uint64_t, uint64_t>, std::filesystem::path> paths_;  // By device and inode.
 };
 
-// A file that appears under its name only once it is whole. Until commit() the bytes go to a
-// temporary file beside it, which the destructor removes.
+// The endings of the files that an output has while it is unfinished. A draft is of no use to a
+// later run, and a partial file holds finished work.
+inline constexpr std::string_view kDraftEnding = ".tileq-draft";
+inline constexpr std::string_view kPartialEnding = ".tileq-partial";
+
+// The output's name with `ending`, in its real folder. Shards after the first add their numbers.
+std::filesystem::path beside(const std::filesystem::path& output, std::string_view ending,
+                             size_t shard = 0);
+
+// A file that appears under its name only once it is whole. Until commit() the bytes go to a draft
+// beside it, which the destructor removes, or else the next run that writes the same output.
 class OutputFile {
  public:
   // Reserves `bytes` on the disk, so that a full one is reported before any work. Refuses a path
-  // that is one of `inputs` under any name, or that exists and is not a regular file.
+  // that is one of `inputs` under any name, that exists and is not a regular file, or that another
+  // process is writing.
   OutputFile(const std::filesystem::path& path, int64_t bytes,
              std::span<const std::filesystem::path> inputs = {});
+  // One shard of `output`, which names its draft. The lock of the first guards them all.
+  OutputFile(const std::filesystem::path& path, const std::filesystem::path& output, size_t shard);
   ~OutputFile();
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
 
+  // With any link followed.
+  const std::filesystem::path& path() const { return path_; }
+
+  void reserve(int64_t bytes);
   // Bytes that are never written read as zero.
   void write(int64_t offset, const void* data, int64_t bytes);
   // Drops what lies beyond `bytes`.
@@ -39,29 +57,37 @@ class OutputFile {
   // Waits until the bytes are on the disk, which commit() does too.
   void flush();
   void commit();
-  // Gives up the descriptor, and any lock, until the next use. A process may hold only so many.
+  // Gives up the descriptor, and the lock, until the next use. A process may hold only so many.
   void rest();
 
-  // Moves the unfinished file to `path`, where it stays unless it is committed or discarded.
-  // Refuses to replace one that another process is writing.
-  void keep_as(const std::filesystem::path& path);
+  // Makes the draft the output's partial file, which stays unless it is committed or discarded.
+  void keep();
   void discard();
 
  private:
+  void create_draft();
+  void move_to(const std::filesystem::path& path);
   int descriptor();
   void check(int error_number);
 
   std::filesystem::path path_;
-  std::filesystem::path temporary_;                    // Empty once committed or discarded.
+  std::filesystem::path partial_;
+  std::filesystem::path draft_;
+  std::filesystem::path current_;  // One of those two. Empty once committed or discarded.
   std::optional<std::filesystem::perms> permissions_;  // Of the file that it replaces.
   int descriptor_ = -1;
-  bool kept_ = false;
 };
 
-// Refuses now what OutputFile would refuse later.
+// While it is held, other threads neither create, rename nor remove drafts.
+std::unique_lock<std::recursive_mutex> lock_drafts();
+// For a process that is about to end without running its destructors.
+void remove_drafts();
+
+// Refuses now what write_whole_file() would refuse later.
 void check_writable(const std::filesystem::path& path,
                     std::span<const std::filesystem::path> inputs);
 
+// Replaces a regular file, but adds to a pipe, a device or a stream such as /dev/stdout.
 void write_whole_file(const std::filesystem::path& path, std::string_view bytes,
                       std::span<const std::filesystem::path> inputs);
 

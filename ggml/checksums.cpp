@@ -42,6 +42,57 @@ uint64_t hash_finite_rows(const Tensor& tensor) {
   return hasher.hash();
 }
 
+uint64_t hash_rows(const Tensor& tensor) {
+  const MappedRows* rows = tensor.mapped();
+  if (rows == nullptr) return hash_finite_rows(tensor);
+  constexpr int64_t kPieceBytes = 4 << 20;
+  const int64_t piece = std::max<int64_t>(1, kPieceBytes / rows->stride);
+  Hasher hasher(tensor);
+  for (int64_t first = 0; first < tensor.rows(); first += piece) {
+    const int64_t count = std::min(piece, tensor.rows() - first);
+    rows->populate(first, count);
+    hasher.add(rows->row(first), count * rows->stride);
+    rows->release(first, count);
+  }
+  return hasher.hash();
+}
+
+Verification verify(const ModelData& model, int threads, uint64_t (*hash)(const Tensor&)) {
+  const auto entries = entries_by_name(model.metadata);
+  Verification result{.problems = std::vector<std::string>(model.tensors().size())};
+  std::mutex mutex;
+  parallel_for(threads, std::ssize(model.tensors()), [&](int64_t i) {
+    const Tensor& tensor = model.tensors()[i];
+    try {
+      const std::string actual = checksum_entry(tensor, hash(tensor));
+      const auto stored = entries.find(tensor.name);
+      const std::lock_guard lock(mutex);
+      if (stored == entries.end() ||
+          !stored->second.starts_with(concat(tensor.format->name, ':'))) {
+        ++result.unchecked;
+      } else if (stored->second == actual) {
+        ++result.matched;
+      } else {
+        fail("tensor ", tensor.name, ": its bytes do not match its checksum");
+      }
+    } catch (const SystemError&) {
+      throw;
+    } catch (const Error& error) {
+      result.problems[i] = error.what();
+    }
+  });
+  std::erase(result.problems, "");
+  // Another program may drop tensors, but one that is gone while a stranger has come is damage.
+  const auto is_stranger = [&](const Tensor& tensor) { return !entries.contains(tensor.name); };
+  if (std::ranges::none_of(model.tensors(), is_stranger)) return result;
+  for (const auto& entry : entries) {
+    if (model.find(entry.first) == nullptr) {
+      result.problems.push_back("tensor " + entry.first + ": it has a checksum, but is missing");
+    }
+  }
+  return result;
+}
+
 }  // namespace
 
 struct Hasher::State : XXH3_state_t {};
@@ -67,37 +118,11 @@ void store_checksums(const ModelData& model, std::span<const uint64_t> hashes, M
 }
 
 Verification verify_tensors(const ModelData& model, int threads) {
-  const auto entries = entries_by_name(model.metadata);
-  Verification result{.problems = std::vector<std::string>(model.tensors().size())};
-  std::mutex mutex;
-  parallel_for(threads, std::ssize(model.tensors()), [&](int64_t i) {
-    const Tensor& tensor = model.tensors()[i];
-    try {
-      const std::string actual = checksum_entry(tensor, hash_finite_rows(tensor));
-      const auto stored = entries.find(tensor.name);
-      const std::lock_guard lock(mutex);
-      if (stored == entries.end() ||
-          !stored->second.starts_with(concat(tensor.format->name, ':'))) {
-        ++result.unchecked;
-      } else if (stored->second == actual) {
-        ++result.matched;
-      } else {
-        fail("tensor ", tensor.name, ": its bytes do not match its checksum");
-      }
-    } catch (const Error& error) {
-      result.problems[i] = error.what();
-    }
-  });
-  std::erase(result.problems, "");
-  // Another program may drop tensors, but one that is gone while a stranger has come is damage.
-  const auto is_stranger = [&](const Tensor& tensor) { return !entries.contains(tensor.name); };
-  if (std::ranges::none_of(model.tensors(), is_stranger)) return result;
-  for (const auto& entry : entries) {
-    if (model.find(entry.first) == nullptr) {
-      result.problems.push_back("tensor " + entry.first + ": it has a checksum, but is missing");
-    }
-  }
-  return result;
+  return verify(model, threads, hash_finite_rows);
+}
+
+Verification verify_checksums(const ModelData& model, int threads) {
+  return verify(model, threads, hash_rows);
 }
 
 }  // namespace tileq

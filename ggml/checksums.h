@@ -44,5 +44,7 @@ struct Verification {
 
 // Reads every tensor, checking that it is finite and matches its checksum.
 Verification verify_tensors(const ModelData& model, int threads = 1);
+// Checks only the checksums, as fast as the tensors can be read.
+Verification verify_checksums(const ModelData& model, int threads = 1);
 
 }  // namespace tileq

@@ -86,6 +86,30 @@ TensorEntry read_tensor_entry(ByteReader& reader) {
   return entry;
 }
 
+bool starts_with_zeros(std::string_view bytes) {
+  constexpr size_t kLookedAt = 1 << 20;
+  return bytes.substr(0, kLookedAt).find_first_not_of('\0') == std::string_view::npos;
+}
+
+// A download that was resumed badly repeats some bytes, and one that was abandoned leaves zeros.
+void check_ending(const MappedFile& file, int64_t end, ModelData& model) {
+  if (end < file.size()) {
+    const std::string excess =
+        concat("its tensors end at byte ", end, ", but it has ", file.size());
+    if (!starts_with_zeros(file.text().substr(end))) {
+      fail("the file is damaged: ", excess, ", as after a download that was resumed badly");
+    }
+    model.warnings.push_back(excess);
+  }
+  if (model.tensors().empty()) return;
+  const Tensor& last = model.tensors().back();
+  if (last.name.ends_with(".weight") &&
+      starts_with_zeros(file.text().substr(last.mapped()->start, last.bytes()))) {
+    model.warnings.push_back(concat("its last tensor, ", last.name,
+                                    ", holds zeros, as if the file were not fully downloaded"));
+  }
+}
+
 ModelData parse(const std::shared_ptr<const MappedFile>& file) {
   refuse_placeholder(file->text());
   ByteReader reader(file->text());
@@ -124,7 +148,8 @@ ModelData parse(const std::shared_ptr<const MappedFile>& file) {
       fail("the key ", entry.first, " is for a tensor that the file lacks");
     }
   }
-  file->release(0, data_start);
+  check_ending(*file, data_start + expected_offset, model);
+  file->release(0, file->size());
   return model;
 }
 
@@ -132,6 +157,7 @@ ModelData read_one_file(const std::filesystem::path& path) {
   const auto file = std::make_shared<const MappedFile>(path);
   ModelData model = concerning(path.string(), [&] { return parse(file); });
   model.files = {path};
+  for (std::string& warning : model.warnings) warning.insert(0, path.string() + ": ");
   return model;
 }
 
@@ -164,6 +190,7 @@ ModelData read_shards(const ModelData& named, int64_t count) {
     });
     if (i == 0) model.metadata = shard.metadata;
     model.files.push_back(shard.files[0]);
+    model.warnings.insert(model.warnings.end(), shard.warnings.begin(), shard.warnings.end());
     model.shards.push_back(shard.tensors().size());
   }
   if (std::ssize(model.tensors()) < tensors) {

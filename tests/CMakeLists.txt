@@ -36,7 +36,8 @@ target_sources(tileq_tests PRIVATE
   tools/checkpoint_test.cpp tools/evaluate_test.cpp tools/model_test.cpp tools/quantize_test.cpp
   tools/phi3_test.cpp tools/sentence_piece_test.cpp tools/text_test.cpp tools/tokenizer_test.cpp
   cli/command.cpp cli/commands_test.cpp cli/cuda_test.cpp cli/refusals_test.cpp
-  cli/shards_test.cpp cli/strangers_test.cpp
+  cli/shards_test.cpp cli/strangers_test.cpp cli/damage_test.cpp cli/engines_test.cpp
+  cli/interruptions_test.cpp cli/peer_options_test.cpp
   cli/cooking_test.cpp cli/import_commands_test.cpp tools/calibrate_test.cpp tools/import_test.cpp
   tools/mixture_test.cpp cli/limits_test.cpp api/api_test.cpp fuzz/replay_test.cpp ${fuzz_targets})
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
@@ -56,7 +57,7 @@ endif()
 
 foreach(suite base formats gguf graph checkpoint tokenizer text quantize evaluate commands refusals
               calibrate cooking shards strangers import cuda-plan emulator cuda-commands
-              threads mixture limits api replay)
+              threads mixture limits api replay damage engines interruptions peer-options)
   add_test(NAME ${suite} COMMAND tileq_tests --test-suite=${suite})
 endforeach()
 

@@ -6,7 +6,7 @@ pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 
 add_library(tileq_tools STATIC
-  text/plot.cpp text/table.cpp text/text.cpp
+  text/plot.cpp text/table.cpp text/text.cpp text/text_file.cpp
   tokenizer/bpe.cpp tokenizer/merge_table.cpp tokenizer/pre_tokenizer.cpp
   tokenizer/sentence_piece.cpp tokenizer/tokenizer.cpp
   models/architecture.cpp models/model.cpp models/model_graph.cpp models/random_model.cpp
@@ -19,7 +19,7 @@ add_library(tileq_tools STATIC
   checkpoint/vocabulary.cpp
   calibrate/cholesky.cpp calibrate/covariance.cpp calibrate/coverage.cpp calibrate/imatrix.cpp
   calibrate/imatrix_file.cpp calibrate/walk.cpp
-  quantize/budget.cpp quantize/cook.cpp quantize/mix.cpp quantize/overrides.cpp
+  quantize/budget.cpp quantize/cook.cpp quantize/overrides.cpp
   quantize/partial_file.cpp quantize/prior.cpp quantize/quantize.cpp quantize/recipe.cpp quantize/rules.cpp
   quantize/sensitivity.cpp quantize/splitting.cpp quantize/target.cpp
   evaluate/baseline.cpp evaluate/divergence_report.cpp
@@ -39,7 +39,8 @@ endif()
 add_executable(tileq_command
   cli/bench_command.cpp cli/bench_matmul_command.cpp cli/common.cpp cli/compare_command.cpp
   cli/file_commands.cpp cli/imatrix_command.cpp cli/main.cpp cli/perplexity_command.cpp
-  cli/quantize_commands.cpp cli/quantize_inputs.cpp cli/quantize_report.cpp cli/text_commands.cpp)
+  cli/quantize_commands.cpp cli/quantize_inputs.cpp cli/quantize_report.cpp cli/text_commands.cpp
+  cli/text_input.cpp cli/process.cpp cli/peer_options.cpp cli/words.cpp)
 target_link_libraries(tileq_command PRIVATE tileq_tools CLI11::CLI11)
 target_compile_definitions(tileq_command PRIVATE TILEQ_VERSION="${PROJECT_VERSION}")
 set_target_properties(tileq_command PROPERTIES OUTPUT_NAME tileq)

@@ -128,7 +128,8 @@ typedef struct tileq_value {
 typedef struct tileq_file tileq_file;
 
 /* Maps a GGUF file, or all the shards of one, and checks its structure. While it is open, it may be
- * replaced by a rename, but not overwritten in place: reading what was cut off raises SIGBUS. */
+ * replaced by a rename, but not overwritten in place: tileq then refuses its tensors, and reading
+ * what was cut off raises SIGBUS. */
 tileq_status tileq_file_open(const char* path, tileq_file** file);
 /* An empty one, in memory. */
 tileq_status tileq_file_create(tileq_file** file);
@@ -146,6 +147,12 @@ const char* tileq_file_tensor_name(const tileq_file* file, int64_t index);
 tileq_status tileq_file_tensor(const tileq_file* file, const char* name, tileq_tensor* tensor);
 /* The data must outlive the file. */
 tileq_status tileq_file_add_tensor(tileq_file* file, const tileq_tensor* tensor);
+
+/* The type that `tileq quantize` gives a matrix of that GGUF name in this model, under a type or a
+ * preset such as "Q4_K_M". The file need hold only the model's keys, embeddings and output matrix.
+ */
+tileq_status tileq_file_mixed_type(const tileq_file* file, const char* preset, const char* name,
+                                   int64_t columns, tileq_type* type);
 
 /* Refuses a tensor that is not finite, or does not match its checksum. */
 tileq_status tileq_file_verify(const tileq_file* file);

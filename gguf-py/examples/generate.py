@@ -35,7 +35,7 @@ def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     source = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     swapped = copy.deepcopy(source)
-    swap_linears(swapped, lambda name: "Q6_K" if name == "lm_head" else arguments.type)
+    swap_linears(swapped, arguments.type)
     models = {
         "PyTorch, fp32": source,
         "PyTorch, bf16": copy.deepcopy(source).bfloat16(),

@@ -3,6 +3,7 @@
 from tileq._library import Error
 from tileq._library import version as _version
 from tileq.files import Model, read, verify, write
+from tileq.layouts import transformers_tensor
 from tileq.matrix import Matrix
 from tileq.tensor import Tensor, quantize, row_bytes, type_for_rows
 
@@ -15,6 +16,7 @@ __all__ = [
     "quantize",
     "read",
     "row_bytes",
+    "transformers_tensor",
     "type_for_rows",
     "verify",
     "write",

@@ -112,6 +112,9 @@ file_set_key = _raising("file_set_key", c_void_p, c_char_p, _value)
 file_tensor_name = _declare("file_tensor_name", c_char_p, c_void_p, c_int64)
 file_tensor = _raising("file_tensor", c_void_p, c_char_p, _tensor)
 file_add_tensor = _raising("file_add_tensor", c_void_p, _tensor)
+file_mixed_type = _raising(
+    "file_mixed_type", c_void_p, c_char_p, c_char_p, c_int64, POINTER(c_uint32)
+)
 file_verify = _raising("file_verify", c_void_p)
 file_write = _raising("file_write", c_void_p, c_char_p)
 

@@ -1,5 +1,6 @@
 """GGUF files."""
 
+import copy
 import itertools
 import os
 from collections.abc import Callable, Iterator
@@ -26,6 +27,11 @@ class Model:
     keys: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     _dtypes: dict[str, np.dtype[Any] | None] = field(default_factory=dict, init=False, repr=False)
+
+    def __repr__(self) -> str:
+        architecture = self.keys.get("general.architecture", "no architecture")
+        counts = f"{len(self.keys)} keys, {len(self.tensors)} tensors"
+        return f"<tileq.Model: {architecture!r:.60}, {counts}>"
 
 
 class _Mapped:
@@ -81,8 +87,8 @@ def verify(path: PathLike) -> None:
     c.file_verify(_open(path))
 
 
-def write(model: Model, path: PathLike) -> None:
-    """With fresh checksums. The file appears only when whole, and may replace the one read."""
+def to_handle(model: Model) -> c.Handle:
+    """For the C library. The model's tensors must outlive it."""
     file = c.Handle(c.file_create, c.file_free)
     for name, value in model.keys.items():
         kept: list[object] = []
@@ -91,8 +97,14 @@ def write(model: Model, path: PathLike) -> None:
         except (TypeError, ValueError) as error:
             raise type(error)(f"key {name}: {error}") from None
         c.file_set_key(file, c.to_name(name), view)
-    tensors = dict(model.tensors)
-    for name, tensor in tensors.items():
+    for name, tensor in model.tensors.items():
         check_tensor(tensor, f"tensor {name}")
         c.file_add_tensor(file, tensor.view(name))
-    c.file_write(file, c.to_name(os.fsencode(path)))
+    return file
+
+
+def write(model: Model, path: PathLike) -> None:
+    """With fresh checksums. The file appears only when whole, and may replace the one read."""
+    held = copy.copy(model)
+    held.tensors = dict(model.tensors)  # Another thread may edit the model meanwhile.
+    c.file_write(to_handle(held), c.to_name(os.fsencode(path)))

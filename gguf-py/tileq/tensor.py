@@ -48,7 +48,11 @@ def type_for_rows(type: str, columns: int) -> str:
 
 
 def as_floats(values: ArrayLike) -> NDArray[np.float32]:
-    return np.asarray(values).astype(np.float32, order="C", casting="same_kind", copy=False)
+    source: Any = values
+    # NumPy has no bf16, and takes no PyTorch tensor that wants a gradient or lies on a GPU.
+    if hasattr(source, "detach") and not source.is_complex():
+        source = source.detach().cpu().float()
+    return np.asarray(source).astype(np.float32, order="C", casting="same_kind", copy=False)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from tileq._mix import Mix
 from tileq.matrix import Matrix
 from tileq.tensor import Tensor, quantize, type_for_rows
 
@@ -69,22 +70,27 @@ def swap_linears(
     *,
     effort: int = 1,
     exact: bool = False,
+    pure: bool = False,
 ) -> dict[str, str]:
     """Quantizes and replaces each torch.nn.Linear, and GPT-2's Conv1D, and returns their types.
 
-    `type` may be a function of a layer's name, which returns None to leave it alone. Rows that are
-    not whole blocks get the type's fallback. If this raises, the model is as it was.
+    A type or a preset is mixed as `tileq quantize` mixes it, unless `pure`. `type` may also be a
+    function of a layer's name, which returns a type, or None to leave the layer alone. Rows that
+    are not whole blocks get the type's fallback. If this raises, the model is as it was.
     """
+    mix = Mix(model, type) if isinstance(type, str) and not pure else None
     layers = {}
     for name, module in model.named_modules(remove_duplicate=False):
         weights = _weights_of(module)
         if weights is None or not name:
             continue
-        if (wanted := type if isinstance(type, str) else type(name)) is None:
+        wanted = type if isinstance(type, str) else type(name)
+        if mix is not None:
+            wanted = mix.type_of(name, module, weights.shape[1])
+        if wanted is None:
             continue
         fitting = type_for_rows(wanted, weights.shape[1])
-        floats = weights.detach().float().numpy()
-        tensor = quantize(floats, fitting, effort=effort, threads=torch.get_num_threads())
+        tensor = quantize(weights, fitting, effort=effort, threads=torch.get_num_threads())
         layers[name] = Linear(tensor, module.bias, exact=exact).train(module.training)
     for name, layer in layers.items():
         parent, _, own = name.rpartition(".")

@@ -1,4 +1,5 @@
 #include <atomic>
+#include <fstream>
 
 #include "base/arithmetic.h"
 #include "base/mapped_file.h"
@@ -27,6 +28,45 @@ TEST_CASE("an output file appears only when committed, and spares the old one un
   file.commit();
   CHECK(read_file(folder / "out") == std::string("\0new", 4));
   CHECK(fs::is_symlink(folder / "link"));
+}
+
+TEST_CASE("the draft of a killed run is removed by the next, but that of a live one is not") {
+  const Folder folder;
+  write_file(beside(folder / "out", kDraftEnding), "left behind");
+  OutputFile file(folder / "out", 1, {});
+  check_refused("another process", [&] { write_whole_file(folder / "out", "b", {}); });
+  file.write(0, "a", 1);
+  file.commit();
+  CHECK(read_file(folder / "out") == "a");
+  CHECK(folder.listing().size() == 1);
+}
+
+TEST_CASE("a run whose draft was removed does not publish another's") {
+  const Folder folder;
+  OutputFile second = [&] {
+    OutputFile first(folder / "out", 1, {});
+    fs::remove(beside(folder / "out", kDraftEnding));
+    write_file(beside(folder / "out", kDraftEnding), "another run's");
+    check_refused("removed meanwhile", [&] { first.commit(); });
+    CHECK(read_file(beside(folder / "out", kDraftEnding)) == "another run's");
+    return OutputFile(folder / "out", 1, {});
+  }();
+  CHECK_FALSE(fs::exists(second.path()));
+}
+
+TEST_CASE("a mapped file may be replaced, linked or protected, but not written to") {
+  const Folder folder;
+  write_file(folder / "file", "old");
+  const MappedFile replaced(folder / "file");
+  write_whole_file(folder / "file", "new", {});
+  const MappedFile file(folder / "file");
+  fs::create_hard_link(folder / "file", folder / "link");
+  fs::permissions(folder / "file", fs::perms::owner_all);
+  CHECK(refusal(MappedFile::check_all_unchanged) == "accepted");
+  std::ofstream(folder / "link", std::ios::app) << "er";
+  check_refused("file changed", MappedFile::check_all_unchanged);
+  check_refused("file changed", [&] { MappedFile::check_unchanged_at(file.data() + 2); });
+  CHECK(refusal([&] { MappedFile::check_unchanged_at(replaced.data()); }) == "accepted");
 }
 
 TEST_CASE("files that cannot be read or written are refused with the reason") {

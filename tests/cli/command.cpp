@@ -49,4 +49,16 @@ Workspace::Workspace() {
   write_file(text, lines);
 }
 
+void check_refusal(const Workspace& work, const std::vector<std::string>& arguments,
+                   const std::string& cause, int status, const std::string& shell_prefix) {
+  const auto listing = work.listing();
+  const std::string model = read_file(work.model);
+  const Outcome outcome = run_tileq(arguments, shell_prefix);
+  CAPTURE(arguments[0]);
+  CHECK(outcome.status == status);
+  check_contains(outcome.log, cause);
+  CHECK(work.listing() == listing);
+  CHECK((read_file(work.model) == model));
+}
+
 }  // namespace tileq::test

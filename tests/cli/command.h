@@ -31,4 +31,8 @@ struct Workspace : Folder {
   std::string out = *this / "out";
 };
 
+// The status, the message, and a folder left as it was.
+void check_refusal(const Workspace& work, const std::vector<std::string>& arguments,
+                   const std::string& cause, int status = 1, const std::string& shell_prefix = "");
+
 }  // namespace tileq::test

@@ -11,19 +11,6 @@ namespace {
 
 TEST_SUITE_BEGIN("refusals");
 
-// The status, the message, and a folder left as it was.
-void check_refusal(const Workspace& work, const std::vector<std::string>& arguments,
-                   const std::string& cause, int status = 1, const std::string& shell_prefix = "") {
-  const auto listing = work.listing();
-  const std::string model = read_file(work.model);
-  const Outcome outcome = run_tileq(arguments, shell_prefix);
-  CAPTURE(arguments[0]);
-  CHECK(outcome.status == status);
-  check_contains(outcome.log, cause);
-  CHECK(work.listing() == listing);
-  CHECK((read_file(work.model) == model));
-}
-
 std::vector<std::vector<std::string>> running_commands(const Workspace& work) {
   return {{"perplexity", "-m", work.model, "-f", work.text, "-c", "16", "--kl-divergence-base",
            work.out},
@@ -259,8 +246,11 @@ TEST_CASE("bad usage has its own status") {
     check_refusal(work, {"quantize", flag, value, work.model, work.out, "Q4_0"}, cause, 2);
   }
   check_refusal(work, {"imatrix", "-m", work.model}, "-f", 2);
-  check_refusal(work, {"bench", "-m", work.model, "-mmp", "0"}, "-mmp is unknown", 2);
-  check_refusal(work, {"quantise"}, "quantise", 2);
+  check_refusal(work, {"bench", "-m", work.model, "-mpp", "0"}, "-mpp is unknown", 2);
+  check_refusal(work, {"chat", "-m", "x"}, "the command 'chat' is unknown", 2);
+  check_refusal(work, {"verify", work.model, "one", "two"}, "not expected: one two", 2);
+  for (const char* flag : {"--temp", "--top-p", "--min-p"})
+    check_refusal(work, {"generate", "-m", work.model, "-p", "a", flag, "nan"}, flag, 2);
 }
 
 TEST_SUITE_END();

@@ -1,6 +1,8 @@
 #include <cmath>
+#include <fstream>
 #include <numeric>
 #include <random>
+#include <thread>
 
 #include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
@@ -273,10 +275,49 @@ TEST_CASE("tensors are reused from any shards, into any others") {
   }
 }
 
+TEST_CASE("finished tensors outlast a shortage, but not a refusal of the source") {
+  const ModelData source = small_llama();
+  const Recipe recipe{preset_named("Q4_0")};
+  const auto reused_after = [&](const std::function<void()>& mishap) {
+    const Folder folder;
+    Quantization quantization(source, recipe, {.effort = 0});
+    int tensors = 0;
+    CHECK_THROWS(cook(source, quantization, folder / "out", {.progress = [&](int64_t /*weights*/) {
+                        if (++tensors > 9) concerning("a tensor", mishap);
+                      }}));
+    return cook_until(source, recipe, folder / "out", {});
+  };
+  CHECK(reused_after([] { const Buffer buffer(int64_t{1} << 60); }) == 9);
+  CHECK(reused_after([] { throw std::bad_alloc(); }) == 9);
+  CHECK(reused_after([] { fail("it holds a NaN"); }) == 0);
+}
+
+TEST_CASE("a source that is overwritten or cut meanwhile gives no output") {
+  for (const bool is_cut : {false, true}) {
+    const Folder folder;
+    write_gguf(small_llama(), folder / "source");
+    const auto written = fs::last_write_time(folder / "source") - std::chrono::seconds(9);
+    fs::last_write_time(folder / "source", written);
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));  // File times are coarse.
+    const ModelData source = read_gguf(folder / "source");
+    std::string other = read_file(folder / "source");
+    other[other.size() - 4] ^= 1;
+    Quantization quantization(source, {preset_named("Q4_0")}, {.effort = 0});
+    const auto overwrite = [&](int64_t /*weights*/) {
+      std::ofstream(folder / "source") << other.substr(0, is_cut ? 5000 : other.size());
+      fs::last_write_time(folder / "source", written);
+    };
+    check_refused("source changed while it was being read",
+                  [&] { cook(source, quantization, folder / "out", {.progress = overwrite}); });
+    CHECK_FALSE(fs::exists(folder / "out"));
+  }
+}
+
 TEST_CASE("two runs do not write one file") {
   const Folder folder;
   const ModelData source = small_llama();
   PartialFile first(source, folder / "out");
+  check_refused("another process", [&] { PartialFile(source, folder / "out", {20, 1}); });
   first.keep();
   check_refused("another process", [&] { PartialFile(source, folder / "out").keep(); });
   CHECK(folder.listing().size() == 1);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "backends/cpu/backend.h"
 #include "ggml/bytes.h"
@@ -74,6 +75,22 @@ TEST_CASE(
   CHECK(compared.base_loss.value() == doctest::Approx(loss.value()).epsilon(1e-4));
   CHECK(compared.divergence.value() == doctest::Approx(divergence.value()).epsilon(1e-4));
   CHECK(compared.clipped == 0);
+}
+
+TEST_CASE(
+    "top-p and min-p keep the likeliest tokens, by their probabilities before the temperature") {
+  const std::vector<float> logits = {std::log(0.05F), std::log(0.5F), std::log(0.15F),
+                                     std::log(0.3F)};
+  const auto picked = [&](double top_p, double min_p) {
+    Sampler sampler({.temperature = 50, .top_p = top_p, .min_p = min_p});
+    std::set<int32_t> ids;
+    for (int i = 0; i < 200; ++i) ids.insert(sampler.pick(logits));
+    return ids;
+  };
+  CHECK(picked(1, 0) == std::set{0, 1, 2, 3});
+  CHECK(picked(0.79, 0) == std::set{1, 3});
+  CHECK(picked(0, 1) == std::set{1});
+  CHECK(picked(1, 0.2) == std::set{1, 2, 3});
 }
 
 TEST_CASE("the base file holds a token 20 nats down, and reports one that is further") {

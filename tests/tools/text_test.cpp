@@ -18,6 +18,8 @@ TEST_CASE("a byte order mark makes no difference, and other encodings are named"
   CHECK(read("\xEF\xBB\xBFone\r\ntwo\r\n") == "one\r\ntwo\r\n");
   CHECK(read("").empty());
   check_refused("UTF-16", [&] { read("\xFF\xFEh"); });
+  check_refused("UTF-16", [&] { read(replace_all(std::string(40, 'a'), "a", {"a\0", 2})); });
+  check_refused("zeros from byte 3", [&] { read("one" + std::string(4096, '\0')); });
   check_refused("at byte 7, on line 2", [&] { read("one\ncaf\xE9 "); });
 }
 

@@ -9,8 +9,10 @@
 #include <cmath>
 
 #include "base/placeholder.h"
+#include "ggml/checksums.h"
 #include "ggml/gguf.h"
 #include "tools/calibrate/imatrix.h"
+#include "tools/text/text.h"
 
 namespace tileq {
 namespace {
@@ -89,6 +91,8 @@ Imatrix read_legacy(std::string_view bytes) {
   if (reader.remaining() > 0) imatrix.chunks = count("the number of chunks", 0, INT32_MAX);
   if (reader.remaining() > 0)
     imatrix.datasets.emplace_back(reader.take(count("the length of a name", 0, INT32_MAX)));
+  if (reader.remaining() > 0)
+    fail("it is damaged: it should end at byte ", reader.position(), ", but has ", bytes.size());
   count_experts(imatrix);
   return imatrix;
 }
@@ -103,10 +107,17 @@ Imatrix read_gguf_form(const ModelData& data) {
       fail("the entry ", name, " has ", sums.weights(), " values for ", counts.weights(),
            " counts");
     }
-    imatrix.entries[name] = {checked(name, sums.decode(0, sums.rows())),
-                             checked(counts.name, counts.decode(0, counts.rows()))};
+    const Imatrix::Entry& entry =
+        imatrix.entries[name] = {checked(name, sums.decode(0, sums.rows())),
+                                 checked(counts.name, counts.decode(0, counts.rows()))};
+    for (size_t j = 0; j < entry.sums.size(); ++j) {
+      if (entry.sums[j] > 0 && entry.counts[j / (entry.sums.size() / entry.counts.size())] == 0)
+        fail("it is damaged: the entry ", name, " has sums, but counts no token");
+    }
   }
   if (imatrix.entries.empty()) fail("it is a GGUF file, but no imatrix");
+  if (const Verification result = verify_checksums(data); !result.problems.empty())
+    fail(result.problems[0]);
   const Metadata& keys = data.metadata;
   if (keys.find("imatrix.datasets") != nullptr)
     imatrix.datasets = keys.texts("imatrix.datasets", kMaxKeys);
@@ -144,7 +155,9 @@ std::string legacy_bytes(const Imatrix& imatrix) {
 ModelData gguf_form(const Imatrix& imatrix) {
   ModelData data;
   data.metadata.set("general.type", Value::text("imatrix"));
-  data.metadata.set("imatrix.datasets", Value::array(imatrix.datasets));
+  std::vector<std::string> datasets = imatrix.datasets;
+  for (std::string& name : datasets) name = printable(name);  // GGUF's strings are UTF-8.
+  data.metadata.set("imatrix.datasets", Value::array(datasets));
   data.metadata.set("imatrix.chunk_count", Value::u32(imatrix.chunks));
   data.metadata.set("imatrix.chunk_size", Value::u32(imatrix.chunk_size));
   for (const auto& [name, entry] : imatrix.entries) {
@@ -166,8 +179,11 @@ ModelData gguf_form(const Imatrix& imatrix) {
 Imatrix read_imatrix(const fs::path& path) {
   const MappedFile file(path);
   concerning(path.string(), [&] { refuse_placeholder(file.text()); });
-  if (!file.text().starts_with("GGUF"))
-    return concerning(path.string(), [&] { return read_legacy(file.text()); });
+  if (!file.text().starts_with("GGUF")) {
+    Imatrix imatrix = concerning(path.string(), [&] { return read_legacy(file.text()); });
+    file.check_unchanged();
+    return imatrix;
+  }
   const ModelData data = read_gguf(path);
   return concerning(path.string(), [&] { return read_gguf_form(data); });
 }

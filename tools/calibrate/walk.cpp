@@ -38,7 +38,6 @@ void StageRunner::advance(std::vector<float>& rows, const std::function<void()>&
                                      .rows = own.first(is_first ? 0 : own.size())}),
                       own.begin());
     if (after_chunk) after_chunk();
-    if (calibration_.on_chunk) calibration_.on_chunk();
   }
 }
 

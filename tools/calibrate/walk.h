@@ -18,7 +18,6 @@ struct Calibration {
   Chunks text;  // With any BOS in place.
   const Backend& backend;
   int threads = 1;
-  std::function<void()> on_chunk{};  // It may throw to stop.
 };
 
 // One stage of a model's graph, ready to run.

@@ -18,6 +18,7 @@ using Record = nlohmann::ordered_json;
 
 std::vector<SpeedTest> list_tests(const BenchArguments& arguments) {
   if (arguments.both.size() % 2 != 0) throw UsageError("-pg takes two numbers: PP,TG");
+  if (arguments.after.size() % 2 != 0) throw UsageError("-gp takes two numbers: PP,TG");
   std::vector<SpeedTest> tests;
   for (const int64_t depth : arguments.depths) {
     for (const int64_t count : arguments.prompts) tests.push_back({count, 0, depth});
@@ -25,10 +26,35 @@ std::vector<SpeedTest> list_tests(const BenchArguments& arguments) {
     for (size_t i = 0; i < arguments.both.size(); i += 2) {
       tests.push_back({arguments.both[i], arguments.both[i + 1], depth});
     }
+    for (size_t i = 0; i < arguments.after.size(); i += 2) {
+      tests.push_back({0, arguments.after[i + 1], depth + arguments.after[i]});
+    }
   }
   std::erase_if(tests, [](const SpeedTest& test) { return test.prompt + test.generated == 0; });
   if (tests.empty()) throw UsageError("there is nothing to measure: -p and -n are both 0");
   return tests;
+}
+
+// One value from each of the lists that need the model loaded again.
+struct Setup : BackendArguments {
+  int64_t batch = 0;
+  int64_t micro_batch = 0;
+};
+
+std::vector<Setup> list_setups(const BenchArguments& arguments) {
+  std::vector<Setup> setups;
+  for (const int gpu_layers : arguments.gpu_layer_counts) {
+    for (const int64_t batch : arguments.batches) {
+      for (const int64_t micro_batch : arguments.micro_batches) {
+        for (const int threads : arguments.thread_counts) {
+          Setup& setup = setups.emplace_back(Setup{arguments, batch, micro_batch});
+          setup.gpu_layers = gpu_layers;
+          setup.threads = threads;
+        }
+      }
+    }
+  }
+  return setups;
 }
 
 // The architecture, and the type that most weights have.
@@ -41,8 +67,7 @@ std::string model_type(const ModelData& data) {
 }
 
 // llama-bench's fields, and three of ours.
-Record describe_run(const BenchArguments& arguments, const std::string& path, const ModelData& data,
-                    int threads, int64_t micro_batch) {
+Record describe_run(const Setup& arguments, const std::string& path, const ModelData& data) {
   const auto device = open_device(arguments);
   const int64_t layers = Hyperparameters::read(data.metadata).layers;
   const int64_t wanted = arguments.gpu_layers < 0 ? layers : arguments.gpu_layers;
@@ -60,8 +85,8 @@ Record describe_run(const BenchArguments& arguments, const std::string& path, co
           {"model_size", data.bytes()},
           {"model_n_params", data.weights()},
           {"n_batch", arguments.batch},
-          {"n_ubatch", micro_batch},
-          {"n_threads", threads},
+          {"n_ubatch", arguments.micro_batch},
+          {"n_threads", arguments.threads},
           {"type_k", "f16"},
           {"type_v", "f16"},
           {"n_gpu_layers", gpu_layers},
@@ -94,15 +119,29 @@ void add_timings(const SpeedTest& test, const std::vector<double>& seconds, Reco
                  {"samples_ts", speed_samples}});
 }
 
-Table bench_table(const Record& records) {
-  Table table({"model", "size:", "params:", "backend", "threads:", "n_ubatch:", "test:", "t/s:"});
+Table bench_table(const BenchArguments& arguments, const Record& records) {
+  std::vector<std::string> headings = {"model", "size:", "params:", "backend"};
+  std::vector<const char*> fields;
+  for (const auto& [heading, field, is_shown] :
+       {std::tuple{"ngl:", "n_gpu_layers", arguments.gpu_layer_counts.size() > 1},
+        {"threads:", "n_threads", true},
+        {"n_batch:", "n_batch", arguments.batches.size() > 1},
+        {"n_ubatch:", "n_ubatch", true}}) {
+    if (!is_shown) continue;
+    headings.emplace_back(heading);
+    fields.push_back(field);
+  }
+  headings.insert(headings.end(), {"test:", "t/s:"});
+  Table table(headings);
   for (const Record& record : records) {
-    table.add({record["model_type"], size_text(record["model_size"]),
-               fmt::format("{:.2f} M", record["model_n_params"].get<double>() / 1e6),
-               record["backends"], record["n_threads"].dump(), record["n_ubatch"].dump(),
-               record["test"],
-               fmt::format("{:.2f} ± {:.2f}", record["avg_ts"].get<double>(),
-                           record["stddev_ts"].get<double>())});
+    std::vector<std::string> cells = {
+        record["model_type"], size_text(record["model_size"]),
+        fmt::format("{:.2f} M", record["model_n_params"].get<double>() / 1e6), record["backends"]};
+    for (const char* field : fields) cells.push_back(record[field].dump());
+    cells.push_back(record["test"]);
+    cells.push_back(fmt::format("{:.2f} ± {:.2f}", record["avg_ts"].get<double>(),
+                                record["stddev_ts"].get<double>()));
+    table.add(cells);
   }
   return table;
 }
@@ -125,23 +164,19 @@ void bench(const BenchArguments& arguments) {
   Record records = Record::array();
   for (const std::string& path : arguments.models) {
     const ModelData data = open_and_warn(path, Need::kWeights);
-    for (const int64_t micro_batch : arguments.micro_batches) {
-      for (const int threads : arguments.thread_counts) {
-        BackendArguments backend = arguments;
-        backend.threads = threads;
-        Model model = load_model(
-            data, backend, {std::min({micro_batch, arguments.batch, longest_prompt}), 1, context});
-        const Record run = describe_run(arguments, path, data, threads, micro_batch);
-        for (const SpeedTest& test : tests) {
-          records.push_back(run);
-          add_timings(test, time_test(model, test, arguments.repetitions), records.back());
-          log("{}: {:.2f} t/s", test.name(), records.back()["avg_ts"].get<double>());
-        }
-        log_activity(model);
+    for (const Setup& setup : list_setups(arguments)) {
+      Model model = load_model(
+          data, setup, {std::min({setup.micro_batch, setup.batch, longest_prompt}), 1, context});
+      const Record run = describe_run(setup, path, data);
+      for (const SpeedTest& test : tests) {
+        records.push_back(run);
+        add_timings(test, time_test(model, test, arguments.repetitions), records.back());
+        log("{}: {:.2f} t/s", test.name(), records.back()["avg_ts"].get<double>());
       }
+      log_activity(model);
     }
   }
-  print_results(arguments.output, bench_table(records), records);
+  print_results(arguments.output, bench_table(arguments, records), records);
 }
 
 }  // namespace tileq::cli

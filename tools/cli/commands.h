@@ -2,13 +2,14 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "base/parallel.h"
+#include "ggml/mix.h"
 #include "tools/evaluate/sampler.h"
-#include "tools/quantize/mix.h"
 
 namespace tileq::cli {
 
@@ -23,16 +24,19 @@ struct BackendArguments {
   int threads = default_threads();
   int gpu_layers = -1;  // All.
   bool no_repack = false;
+  bool ignore_checksums = false;
+  std::vector<std::string> overrides{};
 };
 
 struct TextFileArguments {
   std::string file;
   bool strip_cr = false;
+  std::optional<bool>
+      escapes;  // Unless the user says, a prompt's are expanded and a file's are not.
 };
 
 // A text that is cut into chunks.
 struct ChunkArguments : TextFileArguments {
-  bool escapes = true;
   int64_t context = 512;
   int64_t chunks = -1;
 };
@@ -43,13 +47,13 @@ struct QuantizeArguments : ChunkArguments, BackendArguments {
   std::string input;
   std::string output;
   std::string type = "COPY";
+  std::string engine;  // Empty to go by the types.
   std::string output_type;
   std::string embedding_type;
   std::array<std::string, kRoles> role_types;
   std::vector<std::string> rules;
   std::vector<std::string> tensor_types;
   std::vector<std::string> rule_files;
-  std::vector<std::string> overrides;
   bool pure = false;
   bool allow_requantize = false;
   bool leave_output = false;
@@ -66,7 +70,6 @@ struct QuantizeArguments : ChunkArguments, BackendArguments {
   bool dry_run = false;
   bool resumable = false;
   bool resume = false;
-  bool ignore_checksums = false;
   bool experts = false;  // For the speed model.
 };
 void quantize(const QuantizeArguments& arguments);
@@ -101,6 +104,7 @@ struct ImatrixArguments : ScoringArguments {
   int64_t save_every = 10;
   int64_t copy_every = 0;
   bool process_output = false;
+  bool parse_special = false;
   bool no_perplexity = false;
 };
 void imatrix(const ImatrixArguments& arguments);
@@ -109,11 +113,13 @@ struct BenchArguments : BackendArguments {
   std::vector<std::string> models;
   std::vector<int64_t> prompts = {512};
   std::vector<int64_t> generations = {128};
-  std::vector<int64_t> both;  // Prompt and generated tokens, in turn.
+  std::vector<int64_t> both;   // Prompt and generated tokens, in turn.
+  std::vector<int64_t> after;  // Likewise, where the prompt is not timed.
   std::vector<int64_t> depths = {0};
   std::vector<int64_t> micro_batches = {512};
   std::vector<int> thread_counts = {default_threads()};
-  int64_t batch = 2048;
+  std::vector<int64_t> batches = {2048};
+  std::vector<int> gpu_layer_counts = {-1};
   int repetitions = 5;
   std::string output = "md";
 };
@@ -134,19 +140,20 @@ void bench_matmul(const BenchMatmulArguments& arguments);
 struct TextArguments : TextFileArguments {
   std::string model;
   std::string prompt;
-  bool escapes = true;
 };
 
 struct GenerateArguments : TextArguments, BackendArguments {
   int64_t count = 64;
   int64_t context = 0;
   int64_t micro_batch = 512;
+  bool shows_prompt = true;
   SamplerOptions sampler;
 };
 void generate(const GenerateArguments& arguments);
 
 struct TokenizeArguments : TextArguments {
   bool as_list = false;
+  bool shows_count = false;
   bool no_bos = false;
   bool no_parse_special = false;
 };
@@ -157,6 +164,7 @@ struct FileArguments {
   std::string tensor;
   std::string output;
   bool json = false;
+  bool ignore_checksums = false;
 };
 void inspect(const FileArguments& arguments);
 void verify(const FileArguments& arguments);

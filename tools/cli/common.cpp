@@ -4,9 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cerrno>
-#include <csignal>
 #include <cstdio>
 #include <cstring>
 
@@ -14,21 +12,13 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/emulator/emulator.h"
+#include "ggml/checksums.h"
 #include "ggml/split_backend.h"
 #include "tools/models/architecture.h"
 #include "tools/text/text.h"
 
 namespace tileq::cli {
 namespace {
-
-std::atomic<int> held_signal = 0;
-
-void handle_stop_signals(void (*handler)(int)) {
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGPIPE}) {
-    // Under nohup, for one, the caller has asked us to carry on.
-    if (std::signal(signal, handler) == SIG_IGN) std::signal(signal, SIG_IGN);
-  }
-}
 
 std::unique_ptr<Backend> choose_backend(const BackendArguments& arguments, int64_t layers) {
   const cpu::Options options = cpu_options(arguments);
@@ -49,8 +39,9 @@ std::unique_ptr<Backend> choose_backend(const BackendArguments& arguments, int64
 void log_line(std::string_view line) { std::fputs((printable(line) + "\n").c_str(), stderr); }
 
 void print(std::string_view text) {
+  MappedFile::check_all_unchanged();
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
-    fail("cannot write the results: ", std::strerror(errno));
+    throw SystemError(concat("cannot write the results: ", std::strerror(errno)));
   }
 }
 
@@ -74,27 +65,6 @@ std::string final_estimate(const Mean& loss) {
                      value * loss.standard_error());
 }
 
-std::string read_text_argument(const TextFileArguments& arguments) {
-  std::string text = read_text(arguments.file);
-  if (arguments.strip_cr) return replace_all(text, "\r\n", "\n");
-  if (text.find("\r\n") != std::string::npos) {
-    log("warning: {} has CRLF line ends. They are kept, as llama.cpp keeps them, and give other "
-        "tokens than LF does; --strip-cr removes them",
-        arguments.file);
-  }
-  return text;
-}
-
-std::string read_chunk_text(const ChunkArguments& arguments) {
-  std::string text = read_text_argument(arguments);
-  if (text.ends_with('\n')) text.pop_back();
-  if (!arguments.escapes) return text;
-  text = expand_escapes(text);
-  concerning(arguments.file + ", with its \\x escapes expanded (see --no-escape)",
-             [&] { check_utf8(text); });
-  return text;
-}
-
 cpu::Options cpu_options(const BackendArguments& arguments) {
   return {.threads = arguments.threads,
           .precision = arguments.precision == "exact" ? Precision::kExact : Precision::kFast,
@@ -110,6 +80,31 @@ std::shared_ptr<cuda::Device> open_device(const BackendArguments& arguments) {
 ModelData open_and_warn(const std::string& path, Need need) {
   ModelData data = open_model(path, need);
   for (const std::string& warning : data.warnings) log("warning: {}", warning);
+  return data;
+}
+
+void check_checksums(const ModelData& data, const std::string& path,
+                     const BackendArguments& arguments) {
+  if (arguments.ignore_checksums || data.metadata.find(kChecksumsKey) == nullptr) return;
+  const Verification result =
+      concerning(path, [&] { return verify_checksums(data, arguments.threads); });
+  if (result.problems.empty()) return;
+  fail(path, ": ", result.problems[0],
+       ". If another program changed the tensors, as merging a LoRA does, use --ignore-checksums");
+}
+
+std::vector<Override> parse_overrides(const BackendArguments& arguments) {
+  std::vector<Override> overrides;
+  overrides.reserve(arguments.overrides.size());
+  for (const std::string& text : arguments.overrides)
+    overrides.push_back(as_usage([&] { return Override::parse(text); }));
+  return overrides;
+}
+
+ModelData open_to_run(const std::string& path, const BackendArguments& arguments) {
+  ModelData data = open_and_warn(path, Need::kTokenizer);
+  for (const Override& each : parse_overrides(arguments)) each.apply(data.metadata);
+  check_checksums(data, path, arguments);
   return data;
 }
 
@@ -146,16 +141,6 @@ void log_activity(const Model& model) {
 
 void log_experts(const Coverage& coverage) {
   for (const std::string& line : coverage_report(coverage)) log_line(line);
-}
-
-InterruptGuard::InterruptGuard() {
-  handle_stop_signals([](int signal) { held_signal = signal; });
-}
-
-InterruptGuard::~InterruptGuard() { handle_stop_signals(SIG_DFL); }
-
-void InterruptGuard::check() {
-  if (held_signal != 0) throw Interrupted{held_signal};
 }
 
 ProgressBar::ProgressBar(int64_t total) : total_(total), terminal_(isatty(STDERR_FILENO) != 0) {}

@@ -13,6 +13,7 @@
 #include "tools/evaluate/statistics.h"
 #include "tools/models/model.h"
 #include "tools/models/model_graph.h"
+#include "tools/quantize/overrides.h"
 #include "tools/text/table.h"
 
 namespace tileq::cli {
@@ -25,7 +26,8 @@ void log(fmt::format_string<Parts...> format, Parts&&... parts) {
   log_line(fmt::format(format, std::forward<Parts>(parts)...));
 }
 
-// To stdout, at once. Refuses if it cannot be written.
+// To stdout, at once. Refuses if it cannot be written, or if an input has changed since it was
+// opened, which puts any result in doubt.
 void print(std::string_view text);
 
 // As `output` names: md for the table, or csv, json or jsonl for the records.
@@ -48,38 +50,22 @@ decltype(auto) as_usage(const Parse& parse) {
   }
 }
 
-// Carriage returns are tokens, here as in other engines, so it warns if there are any.
-std::string read_text_argument(const TextFileArguments& arguments);
-
-// As llama-perplexity reads it: without a last newline, and with escapes expanded.
-std::string read_chunk_text(const ChunkArguments& arguments);
-
 cpu::Options cpu_options(const BackendArguments& arguments);
 // Null for the CPU.
 std::shared_ptr<cuda::Device> open_device(const BackendArguments& arguments);
 ModelData open_and_warn(const std::string& path, Need need);
+// Refuses a tensor that does not match its checksum, unless the arguments say not to.
+void check_checksums(const ModelData& data, const std::string& path,
+                     const BackendArguments& arguments);
+std::vector<Override> parse_overrides(const BackendArguments& arguments);
+// With its tokenizer, that check and those keys.
+ModelData open_to_run(const std::string& path, const BackendArguments& arguments);
 // These log what was chosen.
 std::unique_ptr<Backend> open_backend(const BackendArguments& arguments, const ModelData& data);
 Model load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits,
                  const Watcher& watcher = {});
 void log_activity(const Model& model);
 void log_experts(const Coverage& coverage);
-
-struct Interrupted {
-  int signal;
-  std::string outcome = "nothing was written";
-};
-
-// While one lives, a signal to stop is held until check(), so that unfinished files are removed.
-class InterruptGuard {
- public:
-  InterruptGuard();
-  ~InterruptGuard();
-  InterruptGuard(const InterruptGuard&) = delete;
-  InterruptGuard& operator=(const InterruptGuard&) = delete;
-
-  static void check();
-};
 
 // A bar on a terminal, and a line for every tenth in a log.
 class ProgressBar {

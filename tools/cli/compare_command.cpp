@@ -4,6 +4,7 @@
 
 #include "base/output_file.h"
 #include "tools/cli/common.h"
+#include "tools/cli/text_input.h"
 #include "tools/evaluate/perplexity.h"
 #include "tools/text/plot.h"
 
@@ -92,12 +93,12 @@ void compare(const CompareArguments& arguments) {
   if (!arguments.json_file.empty() && arguments.json_file == arguments.svg_file)
     throw UsageError("--json and --svg name the same file");
   std::vector<Entrant> entrants;
-  entrants.push_back({arguments.model, open_and_warn(arguments.model, Need::kTokenizer)});
+  entrants.push_back({arguments.model, open_to_run(arguments.model, arguments)});
   for (const std::string& path : arguments.quants)
-    entrants.push_back({path, open_and_warn(path, Need::kTokenizer)});
+    entrants.push_back({path, open_to_run(path, arguments)});
 
   // Whatever can be refused is refused before the long part.
-  const std::string text = read_chunk_text(arguments);
+  TextInput text(arguments);
   std::vector<fs::path> inputs = {arguments.file};
   Chunks chunks;
   std::optional<int32_t> bos;
@@ -105,7 +106,8 @@ void compare(const CompareArguments& arguments) {
   for (const Entrant& each : entrants) {
     concerning(each.path, [&] {
       const Tokenizer tokenizer(each.data.metadata);
-      const Chunks own = cut_chunks(tokenizer, text, arguments.context, arguments.chunks);
+      const Chunks own = cut_chunks(text.tokens(tokenizer, arguments.context, arguments.chunks),
+                                    arguments.context, arguments.chunks);
       const int64_t own_vocabulary = build_model_graph(each.data).nodes().back().width;
       if (vocabulary == 0)
         std::tie(chunks, bos, vocabulary) = std::tuple(own, tokenizer.added_bos(), own_vocabulary);
@@ -118,7 +120,7 @@ void compare(const CompareArguments& arguments) {
     if (path.empty()) continue;
     check_writable(path, inputs);
     // If --json is taken for a flag, a model's name follows it.
-    if (fs::exists(path) && MappedFile(path).text().starts_with("GGUF"))
+    if (fs::is_regular_file(path) && MappedFile(path).text().starts_with("GGUF"))
       fail(path, " is a GGUF file, so it was left alone");
   }
 
@@ -135,6 +137,9 @@ void compare(const CompareArguments& arguments) {
       scorer.add_chunk(chunks, i, each.scores);
       bar.show(i + 1);
     }
+    // So that a stop before the table loses no result.
+    log("{}: perplexity {:.4f}, KL divergence {:.6f}", each.path,
+        std::exp(each.scores.loss.value()), each.scores.divergence.value());
   }
   entrants[0].scores.loss = entrants[1].scores.base_loss;
 

@@ -115,11 +115,13 @@ void dump(const FileArguments& arguments) {
   const ModelData model = open_and_warn(arguments.model, Need::kWeights);
   const Tensor& tensor = model.tensor(arguments.tensor);
   tensor.check_decodable();
+  ModelData alone;
+  alone.metadata = model.metadata;
+  alone.add(tensor);
+  check_checksums(alone, arguments.model, {.ignore_checksums = arguments.ignore_checksums});
   const int64_t row_bytes = tensor.columns() * int64_t{sizeof(float)};
-  const InterruptGuard guard;
   OutputFile file(arguments.output, tensor.rows() * row_bytes, model.files);
   for (int64_t first = 0; first < tensor.rows(); first += tensor.rows_per_piece()) {
-    InterruptGuard::check();
     const int64_t count = std::min(tensor.rows_per_piece(), tensor.rows() - first);
     file.write(first * row_bytes, tensor.decode(first, count).data(), count * row_bytes);
   }

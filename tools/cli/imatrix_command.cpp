@@ -1,6 +1,8 @@
 #include "base/output_file.h"
 #include "tools/calibrate/imatrix_watcher.h"
 #include "tools/cli/common.h"
+#include "tools/cli/process.h"
+#include "tools/cli/text_input.h"
 #include "tools/evaluate/perplexity.h"
 
 namespace tileq::cli {
@@ -8,8 +10,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void save(const Imatrix& imatrix, const ImatrixArguments& arguments, const std::string& path,
-          std::span<const fs::path> inputs) {
+// A model is one slip of the hand away.
+void refuse_other_file(const std::string& path) {
+  if (!fs::is_regular_file(path) || fs::file_size(path) == 0) return;
+  concerning("the output exists, and was left alone", [&] { read_imatrix(path); });
+}
+
+void write(const Imatrix& imatrix, const ImatrixArguments& arguments, const std::string& path,
+           std::span<const fs::path> inputs) {
   const bool as_gguf =
       arguments.form.empty() ? arguments.output.ends_with(".gguf") : arguments.form == "gguf";
   write_imatrix(imatrix, path, as_gguf ? ImatrixForm::kGguf : ImatrixForm::kLegacy, inputs);
@@ -32,14 +40,66 @@ void run_chunk(Model& model, std::span<const int32_t> tokens, int threads, Mean*
   for (int64_t i = context / 2 + 1; loss != nullptr && i < context; ++i) loss->add(losses[i]);
 }
 
+// Keeps the chunks that are done beside the output, so that an older imatrix stays until the end.
+class Progress {
+ public:
+  Progress(const ImatrixArguments& arguments, const Imatrix& earlier, std::vector<fs::path> inputs)
+      : arguments_(arguments), earlier_(earlier), inputs_(std::move(inputs)) {
+    refuse_other_file(path_);
+    check_writable(path_, inputs_);
+    const auto is_it = [&](const std::string& input) { return fs::equivalent(input, path_); };
+    if (fs::exists(path_) && std::ranges::none_of(arguments.earlier, is_it))
+      log("warning: starting afresh; --in-file and --from-chunk would have reused {}", path_);
+  }
+
+  void set(const Imatrix& own) {
+    const auto lock = lock_drafts();
+    done_ = own;
+  }
+
+  // Any thread may call it. It returns advice for going on.
+  std::string save() {
+    const auto lock = lock_drafts();
+    if (done_.chunks == 0) return "";
+    save_as(path_);
+    return fmt::format("--in-file {} --from-chunk {} goes on from there", path_,
+                       arguments_.first_chunk + done_.chunks);
+  }
+
+  void save_as(const std::string& path) const { write(merged(), arguments_, path, inputs_); }
+
+  void finish() {
+    const auto lock = lock_drafts();
+    save_as(arguments_.output);
+    fs::remove(path_);
+    done_.chunks = 0;
+  }
+
+  Imatrix merged() const {
+    Imatrix all = done_;
+    concerning("--in-file", [&] { all.merge(earlier_); });
+    return all;
+  }
+
+ private:
+  const ImatrixArguments& arguments_;
+  const Imatrix& earlier_;
+  std::vector<fs::path> inputs_;
+  std::string path_ = beside(arguments_.output, kPartialEnding);
+  Imatrix done_;
+};
+
 void collect(const ImatrixArguments& arguments, const Imatrix& earlier) {
-  const ModelData data = open_and_warn(arguments.model, Need::kTokenizer);
+  const ModelData data = open_to_run(arguments.model, arguments);
   std::vector<fs::path> inputs = data.files;
   inputs.emplace_back(arguments.file);
-  check_writable(arguments.output, inputs);
+  OutputFile claim(arguments.output, 0, inputs);  // Its lock keeps other runs away.
+  Progress progress(arguments, earlier, inputs);
   const Tokenizer tokenizer(data.metadata);
-  Chunks chunks = cut_chunks(tokenizer, read_chunk_text(arguments), arguments.context,
-                             arguments.chunks > 0 ? arguments.first_chunk + arguments.chunks : -1);
+  const int64_t end = arguments.chunks > 0 ? arguments.first_chunk + arguments.chunks : -1;
+  Chunks chunks = cut_chunks(
+      TextInput(arguments).tokens(tokenizer, arguments.context, end, arguments.parse_special),
+      arguments.context, end);
   chunks.start_each_with(tokenizer.added_bos());
   if (arguments.first_chunk >= chunks.count())
     fail("the text has ", chunks.count(), " chunks, so none is left after ", arguments.first_chunk);
@@ -48,41 +108,34 @@ void collect(const ImatrixArguments& arguments, const Imatrix& earlier) {
   const int64_t batch = std::min(arguments.batch, arguments.micro_batch);
   Model model = load_model(data, arguments, {batch, batch, chunks.context},
                            imatrix_watcher(own, arguments.process_output));
-  const auto merged = [&] {
-    Imatrix all = own;
-    concerning("--in-file", [&] { all.merge(earlier); });
-    return all;
-  };
-  merged();  // Refuses one for another model before the work.
+  progress.set(own);
+  progress.merged();  // Refuses one for another model before the work.
 
   log("collecting over {} chunks of {} tokens", chunks.count() - arguments.first_chunk,
       chunks.context);
-  const InterruptGuard guard;
+  const OnStop on_stop([&] { return progress.save(); });
   Mean loss;
-  int64_t saved = 0;
-  try {
-    for (int64_t i = arguments.first_chunk; i < chunks.count(); ++i) {
-      run_chunk(model, chunks.chunk(i), arguments.threads,
-                arguments.no_perplexity ? nullptr : &loss);
-      ++own.chunks;
+  for (int64_t i = arguments.first_chunk; i < chunks.count(); ++i) {
+    run_chunk(model, chunks.chunk(i), arguments.threads, arguments.no_perplexity ? nullptr : &loss);
+    MappedFile::check_all_unchanged();
+    ++own.chunks;
+    progress.set(own);
+    const auto is_due = [&](int64_t every) { return every > 0 && own.chunks % every == 0; };
+    if (is_due(arguments.copy_every))
+      progress.save_as(concat(arguments.output, ".at_", own.chunks));
+    if (is_due(arguments.save_every)) progress.save();
+    try {
       if (!arguments.no_perplexity)
         print(fmt::format("[{}]{:.4f},", own.chunks, std::exp(loss.value())));
-      const auto is_due = [&](int64_t every) { return every > 0 && own.chunks % every == 0; };
-      if (is_due(arguments.copy_every))
-        save(merged(), arguments, concat(arguments.output, ".at_", own.chunks), inputs);
-      if (is_due(arguments.save_every) || i + 1 == chunks.count()) {
-        save(merged(), arguments, arguments.output, inputs);
-        saved = own.chunks;
-      }
-      InterruptGuard::check();
+    } catch (const SystemError&) {
+      log_line(progress.save());
+      throw;
     }
-  } catch (Interrupted& interrupted) {
-    if (saved > 0)
-      interrupted.outcome = fmt::format("{} holds the first {} chunks", arguments.output, saved);
-    throw;
   }
+  const Imatrix all = progress.merged();
+  claim.discard();
+  progress.finish();
   if (!arguments.no_perplexity) print(concat('\n', final_estimate(loss)));
-  const Imatrix all = merged();
   log_experts(all.coverage());
   log("wrote {}: {} entries", arguments.output, all.entries.size());
 }
@@ -98,12 +151,9 @@ void imatrix(const ImatrixArguments& arguments) {
     const Imatrix next = read_imatrix(path);
     concerning(path, [&] { earlier.merge(next); });
   }
-  // A model is one slip of the hand away.
-  if (fs::is_regular_file(arguments.output) && fs::file_size(arguments.output) > 0) {
-    concerning("the output exists, and was left alone", [&] { read_imatrix(arguments.output); });
-  }
+  refuse_other_file(arguments.output);
   if (!arguments.file.empty()) return collect(arguments, earlier);
-  save(earlier, arguments, arguments.output, {});
+  write(earlier, arguments, arguments.output, {});
   log_experts(earlier.coverage());
   log("wrote {}: {} entries, from {} chunks", arguments.output, earlier.entries.size(),
       earlier.chunks);

@@ -1,10 +1,13 @@
 // The command line: flags, and exit statuses.
+#include <fmt/ranges.h>
+
 #include <CLI/CLI.hpp>
-#include <csignal>
 #include <memory>
 
 #include "quants/encode.h"
 #include "tools/cli/common.h"
+#include "tools/cli/process.h"
+#include "tools/cli/words.h"
 #include "tools/quantize/recipe.h"
 
 namespace tileq::cli {
@@ -14,22 +17,25 @@ constexpr int kRefused = 1;
 constexpr int kBadUsage = 2;
 
 CLI::Validator count_from(int64_t least) { return CLI::Range(least, kMaxContext).description(""); }
-// llama.cpp's users write -1 for "choose for me".
-CLI::Validator minus_one_as(int64_t value) {
-  return {[value](std::string& word) {
-            if (word == "-1") word = std::to_string(value);
+// llama.cpp's users have several ways to write "choose for me".
+CLI::Validator any_of_as(const std::set<std::string>& words, int64_t value) {
+  return {[words, value](std::string& word) {
+            if (words.contains(word)) word = std::to_string(value);
             return std::string();
           },
           ""};
 }
+CLI::Validator layer_count() { return any_of_as({"all", "auto"}, -1) & count_from(-1); }
 CLI::Validator thread_count() {
-  return minus_one_as(default_threads()) & CLI::Range(1, kMaxThreads).description("");
+  return any_of_as({"-1"}, default_threads()) & CLI::Range(1, kMaxThreads).description("");
 }
 // CLI::Range lets a NaN through.
-CLI::Validator from_one_to(double most) {
-  return {[most](const std::string& word) {
+CLI::Validator between(double least, double most) {
+  return {[least, most](const std::string& word) {
             const double value = std::strtod(word.c_str(), nullptr);
-            return value >= 1 && value <= most ? "" : concat("it must be from 1 to ", most);
+            return value >= least && value <= most
+                       ? ""
+                       : concat("it must be from ", least, " to ", most);
           },
           ""};
 }
@@ -74,23 +80,49 @@ void add_device(CLI::App& command, BackendArguments& a) {
       ->transform(one_of({"fast", "exact"}));
 }
 
+constexpr const char* kGpuLayersHelp =
+    "How many of the last layers go to the GPU; -1 for all (-ngl)";
+
 void add_backend(CLI::App& command, BackendArguments& a) {
   add_device(command, a);
-  command
-      .add_option("--n-gpu-layers", a.gpu_layers,
-                  "How many of the last layers go to the GPU; -1 for all (-ngl)")
-      ->check(count_from(-1));
-  command.add_option("--flash-attn", "Ignored: attention is always tiled (-fa)")->expected(0, 1);
+  command.add_option("--n-gpu-layers", a.gpu_layers, kGpuLayersHelp)->transform(layer_count());
 }
 
-void add_model_backend(CLI::App& command, BackendArguments& a) {
-  add_backend(command, a);
+void add_no_repack(CLI::App& command, BackendArguments& a) {
   command.add_flag("--no-repack", a.no_repack,
                    "Run from the mapped file: slow, but the model may be larger than memory (-nr)");
 }
 
-void add_strip_cr(CLI::App& command, TextFileArguments& a) {
+void add_ignore_checksums(CLI::App& command, bool& ignore) {
+  command.add_flag("--ignore-checksums", ignore,
+                   "Take a model as it is, though another program changed its tensors");
+}
+
+// An option that may be given many times, with one value each.
+CLI::Option* add_repeated(CLI::App& command, const char* flags, std::vector<std::string>& values,
+                          const char* help) {
+  return command.add_option(flags, values, help)
+      ->allow_extra_args(false)
+      ->take_all()
+      ->default_str("");
+}
+
+void add_opening(CLI::App& command, BackendArguments& a) {
+  add_repeated(command, "--override-kv", a.overrides, "KEY=int|float|bool|str:VALUE: set a key");
+  add_ignore_checksums(command, a.ignore_checksums);
+}
+
+void add_model_backend(CLI::App& command, BackendArguments& a) {
+  add_backend(command, a);
+  add_no_repack(command, a);
+  add_opening(command, a);
+}
+
+void add_reading(CLI::App& command, TextFileArguments& a) {
   command.add_flag("--strip-cr", a.strip_cr, "Read CRLF in the file as LF");
+  command.add_flag_function(
+      "-e,--escape,!--no-escape", [&a](int64_t count) { a.escapes = count > 0; },
+      "Expand \\n and the like; the default for a prompt, but not for a file");
 }
 
 void add_text(CLI::App& command, TextArguments& a) {
@@ -98,9 +130,9 @@ void add_text(CLI::App& command, TextArguments& a) {
   CLI::Option_group* source = command.add_option_group("text");
   source->add_option("-p,--prompt", a.prompt, "The text");
   source->add_option("-f,--file", a.file, "A UTF-8 file with the text")->check(not_empty());
-  add_strip_cr(command, a);
-  command.add_flag("-e,--escape,!--no-escape", a.escapes,
-                   "Expand \\n and the like in -p (the default)");
+  source->add_flag_callback(
+      "--stdin", [&a] { a.file = "/dev/stdin"; }, "Or standard input");
+  add_reading(command, a);
   source->require_option(1);
 }
 
@@ -116,37 +148,26 @@ void add_results(CLI::App& command, int& repetitions, std::string& output) {
       ->transform(one_of({"md", "csv", "json", "jsonl"}));
 }
 
-// An option that may be given many times, with one value each.
-CLI::Option* add_repeated(CLI::App& command, const char* flags, std::vector<std::string>& values,
-                          const char* help) {
-  return command.add_option(flags, values, help)
-      ->allow_extra_args(false)
-      ->take_all()
-      ->default_str("");
-}
-
-void add_escapes(CLI::App& command, ChunkArguments& a) {
-  add_strip_cr(command, a);
-  command.add_flag("--escape,!--no-escape", a.escapes,
-                   "Expand \\n and the like in the text (the default)");
-}
-
 CLI::Option* add_scoring(CLI::App& command, ScoringArguments& a) {
   CLI::Option* file = command.add_option("-f,--file", a.file, "The UTF-8 text");
-  add_escapes(command, a);
+  add_reading(command, a);
   command.add_option("-c,--ctx-size", a.context, "Tokens in a chunk")->check(count_from(3));
   command.add_option("--chunks", a.chunks, "How many chunks to take; 0 or -1 for all")
       ->check(count_from(-1));
   command.add_option("--ubatch-size", a.micro_batch, "Tokens computed at once (-ub)")
       ->check(count_from(1));
   command.add_option("-b,--batch-size", a.batch, "A second bound on those")->check(count_from(1));
-  command.add_option("-s,--seed", "Ignored: nothing is sampled");
   add_threads(command, a.threads);
   return file;
 }
 
 void add_type_options(CLI::App& command, QuantizeArguments& a) {
   command.option_defaults()->group("Types");
+  command
+      .add_option("--engine", a.engine,
+                  "Whose mixes and fallbacks to follow; llama.cpp also keeps to its types. The "
+                  "default is llama.cpp if it has every type that is named")
+      ->transform(one_of({"llama.cpp", "ik"}));
   command.add_flag("--pure", a.pure, "Give TYPE to every matrix, in place of its mix");
   add_repeated(command, "--custom-q", a.rules,
                "REGEX=TYPE,...: the first that is found in a name holds");
@@ -163,13 +184,13 @@ void add_type_options(CLI::App& command, QuantizeArguments& a) {
   command.add_flag("--allow-requantize", a.allow_requantize,
                    "Accept tensors that are already quantized");
   command.add_option("--target-bpw", a.target_bits, "Choose the types for this many bits a weight")
-      ->check(from_one_to(1e3))
+      ->check(between(1, 1e3))
       ->default_str("");
   command
       .add_option("--target-size", a.target_bytes,
                   "Or for a file of this many bytes, such as 4.5GB or 7.8GiB")
       ->transform(size_in_bytes())
-      ->check(from_one_to(1e16))
+      ->check(between(1, 1e16))
       ->default_str("")
       ->excludes("--target-bpw");
 }
@@ -187,7 +208,6 @@ void add_fitting_options(CLI::App& command, QuantizeArguments& a) {
       ->needs("--imatrix")
       ->excludes("--include-weights");
   command.add_flag("--hide-imatrix", a.hide_imatrix, "Say nothing of it in the file");
-  command.add_flag("--ignore-imatrix-rules")->description("Ignored: no type requires one");
   command.add_option("--calibration", a.file, "Run this UTF-8 text, and round with error feedback")
       ->check(not_empty());
   a.context = a.chunks = 0;
@@ -198,7 +218,7 @@ void add_fitting_options(CLI::App& command, QuantizeArguments& a) {
   command.add_option("--chunks", a.chunks, "How many to take; 0 for 64,000 tokens, -1 for all")
       ->check(count_from(-1))
       ->needs("--calibration");
-  add_escapes(command, a);
+  add_reading(command, a);
   a.precision = "exact";
   add_device(command, a);
   command.get_option("--backend")
@@ -211,7 +231,7 @@ void add_split_options(CLI::App& command, QuantizeArguments& a) {
       .add_option("--split-max-size", a.shard_bytes,
                   "Write shards of at most this size, such as 50G")
       ->transform(size_in_bytes())
-      ->check(from_one_to(1e16))
+      ->check(between(1, 1e16))
       ->default_str("");
   command.add_option("--split-max-tensors", a.shard_tensors, "Or of at most this many tensors")
       ->check(count_from(1))
@@ -219,6 +239,11 @@ void add_split_options(CLI::App& command, QuantizeArguments& a) {
   command.add_flag("--keep-split", a.keep_split, "Or shards with the same tensors as those of IN")
       ->excludes("--split-max-size")
       ->excludes("--split-max-tensors");
+}
+
+void add_dry_run(CLI::App& command, QuantizeArguments& a) {
+  command.add_flag("--dry-run", a.dry_run,
+                   "Print each tensor's type and the size, and write nothing");
 }
 
 void add_quantize(CLI::App& app) {
@@ -231,12 +256,9 @@ void add_quantize(CLI::App& app) {
   a.type = "";
   command.add_option("TYPE", a.type, "Required: " + types + "a preset such as Q3_K_S, or COPY");
   command.add_option("THREADS,-t,--threads", a.threads, "CPU threads")->transform(thread_count());
-  add_repeated(command, "--override-kv", a.overrides, "KEY=int|float|bool|str:VALUE: set a key");
-  command.add_flag("--dry-run", a.dry_run,
-                   "Print each tensor's type and the size, and write nothing");
+  add_opening(command, a);
+  add_dry_run(command, a);
   command.add_flag("--resume", a.resume, "Reuse the tensors that an interrupted run finished");
-  command.add_flag("--ignore-checksums", a.ignore_checksums,
-                   "Take IN as it is, though another program changed its tensors");
   a.resumable = true;
   add_type_options(command, a);
   add_fitting_options(command, a);
@@ -254,13 +276,12 @@ void add_imatrix(CLI::App& app) {
   command.add_option("--chunk,--from-chunk", a.first_chunk, "How many chunks to skip")
       ->check(count_from(0));
   command.add_flag("--process-output", a.process_output, "Cover the output matrix too");
-  command.add_flag("--no-ppl", a.no_perplexity, "Print no perplexity");
+  command.add_flag("--no-ppl,!--ppl", a.no_perplexity, "Print no perplexity");
   command.add_option("--output-frequency", a.save_every, "Chunks between saves (-ofreq)")
       ->check(count_from(0));
   command.add_option("--save-frequency", a.copy_every, "Chunks between copies, named OUT.at_N")
       ->check(count_from(0));
-  command.add_option("--verbosity", "Ignored");
-  command.add_flag("--layer-similarity")->description("Ignored");
+  command.add_flag("--parse-special", a.parse_special, "Read control tokens in the text as such");
   add_model_backend(command, a);
 }
 
@@ -281,6 +302,7 @@ void add_compare(CLI::App& app) {
       ->check(not_empty());
   a.precision = "exact";
   add_device(command, a);
+  add_ignore_checksums(command, a.ignore_checksums);
 }
 
 void add_convert(CLI::App& app) {
@@ -288,10 +310,13 @@ void add_convert(CLI::App& app) {
       add_command(app, "convert", "Write a Hugging Face folder as GGUF, without loss", convert);
   a.type = "auto";
   command.add_option("FOLDER", a.input, "A Hugging Face folder")->required();
-  command.add_option("OUT", a.output, "The GGUF file to write")->required();
+  command.add_option("OUT,--outfile", a.output, "The GGUF file to write")->required();
   command.add_option("--outtype", a.type, "The type of the matrices; auto keeps each as it is")
       ->transform(one_of({"auto", "f32", "f16", "bf16", "q8_0"}));
   add_threads(command, a.threads);
+  add_opening(command, a);
+  add_dry_run(command, a);
+  add_split_options(command, a);
 }
 
 void add_speed_model(CLI::App& app) {
@@ -321,7 +346,7 @@ void add_perplexity(CLI::App& app) {
 
 void add_bench(CLI::App& app) {
   auto [command, a] = add_command(
-      app, "bench", "Measure a model's speed; -m, -p, -n, -d, -t and -ub take comma lists", bench);
+      app, "bench", "Measure a model's speed; -m and the counts take comma lists", bench);
   add_list(command, "-m,--model", a.models, "GGUF files or Hugging Face folders")
       ->required()
       ->default_str("");
@@ -331,13 +356,18 @@ void add_bench(CLI::App& app) {
   add_list(command, "--prompt-gen", a.both, "PP,TG: a prompt and then generation (-pg)")
       ->check(count_from(0))
       ->default_str("");
+  add_list(command, "--gen-after-prompt", a.after, "PP,TG: only the generation is timed (-gp)")
+      ->check(count_from(0))
+      ->default_str("");
   add_list(command, "-d,--n-depth", a.depths, "Tokens already in the cache")->check(count_from(0));
   add_list(command, "--ubatch-size", a.micro_batches, "Tokens computed at once (-ub)")
       ->check(count_from(1));
-  command.add_option("-b,--batch-size", a.batch, "A second bound on those")->check(count_from(1));
+  add_list(command, "-b,--batch-size", a.batches, "A second bound on those")->check(count_from(1));
   add_list(command, "-t,--threads", a.thread_counts, "CPU threads")->transform(thread_count());
   add_results(command, a.repetitions, a.output);
-  add_model_backend(command, a);
+  add_device(command, a);
+  add_list(command, "--n-gpu-layers", a.gpu_layer_counts, kGpuLayersHelp)->transform(layer_count());
+  add_no_repack(command, a);
 }
 
 void add_bench_matmul(CLI::App& app) {
@@ -362,17 +392,24 @@ void add_generate(CLI::App& app) {
   auto [command, a] = add_command(app, "generate", "Continue a text", generate);
   add_text(command, a);
   command.add_option("-n,--n-predict", a.count, "The most tokens to add; -1 to fill the context")
-      ->check(count_from(-1));
+      ->transform(any_of_as({"-2"}, -1) & count_from(-1));
   command.add_option("-c,--ctx-size", a.context, "The most tokens in all; 0 for the model's own")
       ->check(count_from(0));
   command.add_option("--ubatch-size", a.micro_batch, "Tokens computed at once (-ub)")
       ->check(count_from(1));
   command.add_option("--temp", a.sampler.temperature, "Temperature; 0 takes the likeliest token")
-      ->check(CLI::Range(0.0, 100.0));
+      ->check(between(0, 100));
   command.add_option("--top-k", a.sampler.top_k, "Tokens to sample among; 0 for all")
-      ->check(count_from(0));
+      ->transform(any_of_as({"-1"}, 0) & count_from(0));
+  command.add_option("--top-p", a.sampler.top_p, "Of those, the likeliest that make up this share")
+      ->check(between(0, 1));
+  command
+      .add_option("--min-p", a.sampler.min_p, "And only those this likely, beside the likeliest")
+      ->check(between(0, 1));
+  command.add_flag("--display-prompt,!--no-display-prompt", a.shows_prompt,
+                   "Print the prompt first (the default)");
   command.add_option("-s,--seed", a.sampler.seed, "The seed for sampling; -1 for a random one")
-      ->transform(minus_one_as(std::random_device{}()));
+      ->transform(any_of_as({"-1"}, std::random_device{}()));
   add_threads(command, a.threads);
   add_model_backend(command, a);
 }
@@ -382,6 +419,7 @@ void add_tokenize(CLI::App& app) {
       add_command(app, "tokenize", "Print a text's token ids, one to a line", tokenize);
   add_text(command, a);
   command.add_flag("--ids", a.as_list, "Print them as one list: [1, 2, 3]");
+  command.add_flag("--show-count", a.shows_count, "Print their number after them");
   command.add_flag("--no-bos", a.no_bos, "Add no BOS, even if the model wants one");
   command.add_flag("--no-parse-special", a.no_parse_special, "Read control tokens as plain text");
 }
@@ -399,28 +437,24 @@ void add_file_commands(CLI::App& app) {
   auto [dumping, dumped] = add("dump", "Write one tensor as raw fp32 rows", dump);
   dumping.add_option("TENSOR", dumped.tensor, "Its GGUF name")->required();
   dumping.add_option("OUT", dumped.output, "The file to write")->required();
+  add_ignore_checksums(dumping, dumped.ignore_checksums);
 }
 
-// CLI11 takes the words backwards, and has no flags of several letters after one dash.
-std::vector<std::string> words_for_parser(int count, char** given) {
-  const std::map<std::string, std::string> long_forms = {
-      {"-ub", "--ubatch-size"}, {"-ngl", "--n-gpu-layers"},       {"-fa", "--flash-attn"},
-      {"-nr", "--no-repack"},   {"-ofreq", "--output-frequency"}, {"-pg", "--prompt-gen"}};
-  std::vector<std::string> words;
-  for (int i = count - 1; i > 0; --i) {
-    const std::string word = given[i];
-    const std::string_view before = given[i - 1];
-    const bool is_prompt = before == "-p" || before == "--prompt";
-    if (is_prompt || word.size() < 3 || word[0] != '-' ||
-        std::isalpha(static_cast<uint8_t>(word[1])) == 0 ||
-        std::isalpha(static_cast<uint8_t>(word[2])) == 0) {
-      words.push_back(word);
-    } else if (long_forms.contains(word)) {
-      words.push_back(long_forms.at(word));
-    } else {
-      throw UsageError("the option " + word + " is unknown");  // -mmp is not -m mp.
-    }
+std::vector<std::string> words_for_parser(const CLI::App& app, std::vector<std::string> words) {
+  if (!words.empty() && !words[0].starts_with('-')) {
+    const auto named =
+        app.get_subcommands([&](const CLI::App* each) { return each->check_name(words[0]); });
+    if (named.empty()) throw UsageError("the command '" + words[0] + "' is unknown");
+    std::vector<std::string> own = own_words(
+        words[0], std::span(words).subspan(1), [&](const std::string& name) -> std::optional<bool> {
+          const CLI::Option* option = named[0]->get_option_no_throw(name);
+          if (option == nullptr) return {};
+          return option->get_items_expected_max() > 0;
+        });
+    words.resize(1);
+    words.insert(words.end(), own.begin(), own.end());
   }
+  std::ranges::reverse(words);  // As CLI11 takes them.
   return words;
 }
 
@@ -435,13 +469,14 @@ int run(int count, char** words) {
     add(app);
   }
   try {
-    app.parse(words_for_parser(count, words));
+    app.parse(words_for_parser(app, {words + 1, words + count}));
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    // A mistyped option's value shifts the words after it, which would then get the blame.
-    const std::vector<std::string> unknown = app.remaining(true);
-    throw UsageError(unknown.empty() ? error.what() : CLI::ExtrasError(unknown).what());
+    const std::vector<std::string> extra = app.remaining(true);
+    throw UsageError(extra.empty()
+                         ? error.what()
+                         : fmt::format("these words were not expected: {}", fmt::join(extra, " ")));
   }
   if (!app.get_subcommands().empty()) return 0;
   std::fputs(app.help().c_str(), stderr);
@@ -453,12 +488,9 @@ int run(int count, char** words) {
 
 int main(int count, char** words) {
   using namespace tileq::cli;
-  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit is then an error like any other.
   try {
+    guard_process();
     return run(count, words);
-  } catch (const Interrupted& interrupted) {
-    log_line("tileq: stopped; " + interrupted.outcome);
-    std::raise(interrupted.signal);
   } catch (const UsageError& error) {
     log_line(std::string("tileq: ") + error.what());
     log_line("See tileq --help, or tileq COMMAND --help.");
@@ -466,6 +498,7 @@ int main(int count, char** words) {
   } catch (const std::bad_alloc&) {
     log_line("tileq: there is not enough memory");
   } catch (const std::exception& error) {
+    wait_if_stopping();
     log_line(std::string("tileq: ") + error.what());
   }
   return kRefused;

@@ -2,20 +2,21 @@
 
 #include "tools/checkpoint/checkpoint.h"
 #include "tools/cli/common.h"
+#include "tools/cli/text_input.h"
 #include "tools/evaluate/divergence_report.h"
 
 namespace tileq::cli {
 
 void perplexity(const PerplexityArguments& arguments) {
   if (arguments.file.empty() && !arguments.divergence) throw UsageError("name a text with -f");
-  ModelData data = open_and_warn(arguments.model, Need::kTokenizer);
+  ModelData data = open_to_run(arguments.model, arguments);
   std::optional<LogitsReader> base;
   if (arguments.divergence) base.emplace(arguments.base_file);
   const auto [chunks, bos] = [&] {
     const Tokenizer tokenizer(data.metadata);
-    return std::pair(base ? base->chunks()
-                          : cut_chunks(tokenizer, read_chunk_text(arguments), arguments.context,
-                                       arguments.chunks),
+    if (base) return std::pair(base->chunks(), tokenizer.added_bos());
+    auto tokens = TextInput(arguments).tokens(tokenizer, arguments.context, arguments.chunks);
+    return std::pair(cut_chunks(std::move(tokens), arguments.context, arguments.chunks),
                      tokenizer.added_bos());
   }();
   const int64_t count =
@@ -26,12 +27,10 @@ void perplexity(const PerplexityArguments& arguments) {
   log("scoring {} chunks of {} tokens{}", count, chunks.context,
       base ? ", from the base file" : "");
 
-  std::optional<InterruptGuard> guard;
   std::optional<LogitsWriter> save;
   if (!base && !arguments.base_file.empty()) {
     log("saving the logits to {}", arguments.base_file);
     data.files.emplace_back(arguments.file);
-    guard.emplace();
     save.emplace(arguments.base_file, chunks, model.vocabulary(), data.files);
   }
   const Scorer scorer{model, bos, arguments.threads, save ? &*save : nullptr,
@@ -40,7 +39,6 @@ void perplexity(const PerplexityArguments& arguments) {
   const Stopwatch watch;
   for (int64_t i = 0; i < count; ++i) {
     scorer.add_chunk(chunks, i, scores);
-    InterruptGuard::check();
     print(fmt::format("[{}]{:.4f},", i + 1, std::exp(scores.loss.value())));
   }
   if (save) save->commit();

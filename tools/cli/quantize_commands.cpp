@@ -1,12 +1,11 @@
 // The commands that write a GGUF file.
-#include "ggml/checksums.h"
 #include "tools/checkpoint/fused_gates.h"
 #include "tools/cli/common.h"
+#include "tools/cli/process.h"
 #include "tools/cli/quantize_inputs.h"
 #include "tools/cli/quantize_report.h"
 #include "tools/models/random_model.h"
 #include "tools/quantize/cook.h"
-#include "tools/quantize/overrides.h"
 #include "tools/quantize/partial_file.h"
 #include "tools/quantize/prior.h"
 #include "tools/quantize/splitting.h"
@@ -22,9 +21,12 @@ namespace fs = std::filesystem;
 bool agree_once_decoded(const Recipe& recipe, const ModelData& source, const Tensor& gate,
                         const Tensor& up) {
   const TypeChoice choice = choose_type(recipe, source, up);
-  const bool is_copied = choice.rule != nullptr && choice.rule->format() == nullptr;
+  const bool must_fuse = recipe.engine == Engine::kLlamaCpp;  // Then both take the type of `up`.
+  const bool is_copied =
+      choice.rule != nullptr && choice.rule->format() == nullptr && choice.format == up.format;
   return (gate.format->is_coded() || up.format->is_coded()) && !is_copied &&
-         !choice.format->is_grouped() && choose_type(recipe, source, gate).format == choice.format;
+         !choice.format->is_grouped() &&
+         (choose_type(recipe, source, gate).format == choice.format || must_fuse);
 }
 
 ModelData with_gates_fused(ModelData source, const Recipe& recipe) {
@@ -46,10 +48,9 @@ ModelData with_gates_fused(ModelData source, const Recipe& recipe) {
 class QuantizeJob {
  public:
   explicit QuantizeJob(const QuantizeArguments& arguments)
-      : arguments_(arguments), recipe_(parse_recipe(arguments)) {
-    for (const std::string& text : arguments.overrides)
-      overrides_.push_back(as_usage([&] { return Override::parse(text); }));
-  }
+      : arguments_(arguments),
+        recipe_(parse_recipe(arguments)),
+        overrides_(parse_overrides(arguments)) {}
 
   void run(ModelData source) {
     const Stopwatch watch;
@@ -62,7 +63,9 @@ class QuantizeJob {
     target.shards = splitting.most_shards(source_, target.file_bytes);
     // A budget may change the number of shards, but most of what stops a file is the same for all.
     if (!arguments_.dry_run) {
-      check_writable(paths(splitting.shards(quantization_->result()))[0], source_.files);
+      const fs::path first = paths(splitting.shards(quantization_->result()))[0];
+      Inputs(source_.files).refuse(first);
+      OutputFile(first, arguments_.output, 0).discard();
     }
     if (target.bits_per_weight > 0 || target.file_bytes > 0) meet(target);
     const Shards shards = splitting.shards(quantization_->result());
@@ -73,9 +76,10 @@ class QuantizeJob {
       log("warning: {} is named as a shard, but will hold the whole model; --keep-split writes "
           "shards",
           arguments_.output);
-    if (arguments_.dry_run) return print(plan_table(*quantization_, shards));
+    const std::string engines = engines_line(*quantization_, source_);
+    if (arguments_.dry_run) return print(plan_table(*quantization_, shards) + engines);
     write(shards);
-    print(closing_table(*quantization_));
+    print(concat(closing_table(*quantization_), '\n', engines));
     log("wrote {} in {:.1f} s", first_and_more(paths(shards)), watch.seconds());
   }
 
@@ -96,6 +100,7 @@ class QuantizeJob {
 
   void prepare(ModelData source) {
     for (const Override& each : overrides_) each.apply(source.metadata);
+    if (arguments_.engine.empty()) recipe_.engine = default_engine(recipe_, source);
     source_ = with_gates_fused(std::move(source), recipe_);
     for (const std::string& path : arguments_.rule_files) source_.files.emplace_back(path);
     if (!arguments_.imatrix.empty()) {
@@ -107,8 +112,8 @@ class QuantizeJob {
       }
     }
     if (!arguments_.file.empty()) {
-      calibration_.emplace(Calibration{load_calibration_text(arguments_, source_), backend(),
-                                       arguments_.threads, InterruptGuard::check});
+      calibration_.emplace(
+          Calibration{load_calibration_text(arguments_, source_), backend(), arguments_.threads});
       source_.files.emplace_back(arguments_.file);
     }
   }
@@ -134,7 +139,7 @@ class QuantizeJob {
     for (const Conversion& each : quantization_->conversions()) {
       if (each.type.is_open) check_requantizing(recipe_, each.source);
     }
-    TargetSearch search(*quantization_, *recipe_.preset.format, target);
+    TargetSearch search(*quantization_, *base_type(recipe_), target);
     const Backend& device = backend();
     log("measuring each tensor's sensitivity, on {}",
         calibration_ ? arguments_.file : "a text that the model writes");
@@ -152,17 +157,20 @@ class QuantizeJob {
     plan();
   }
 
+  bool can_resume() const { return arguments_.resumable && has_earlier_work(arguments_.output); }
+  std::string partial_name() const { return partial_path(arguments_.output); }
+  std::string resume_advice() const { return "--resume goes on from " + partial_name(); }
+
   void write(const Shards& shards) {
-    const fs::path partial = partial_path(arguments_.output);
-    if (arguments_.resumable && !arguments_.resume && fs::exists(partial))
-      log("warning: starting afresh; --resume would have reused {}", partial.string());
+    if (!arguments_.resume && can_resume())
+      log("warning: starting afresh; --resume would have reused {}", partial_name());
     const std::string_view isa = isa_name(quantization_->options().isa);
     log("writing {} tensors with {} threads and {} kernels", source_.tensors().size(),
         arguments_.threads, isa);
     if (calibration_)
       log("calibrating on {} chunks of {} tokens", calibration_->text.count(),
           calibration_->text.context);
-    const InterruptGuard guard;
+    const OnStop on_stop([&] { return can_resume() ? resume_advice() : ""; });
     int64_t done = 0;
     Coverage coverage;
     try {
@@ -177,19 +185,14 @@ class QuantizeJob {
                                                    arguments_.precision, ' ', isa)
                                           : TILEQ_VERSION,
             .shards = shards,
-            .progress =
-                [&](int64_t weights) {
-                  InterruptGuard::check();
-                  bar.show(done += weights);
-                },
+            .progress = [&](int64_t weights) { bar.show(done += weights); },
             .on_reused =
                 [&](int64_t tensors) {
                   log("reused {} of {} tensors", tensors, source_.tensors().size());
                 },
             .on_calibrated = [&](const Coverage& seen) { coverage = seen; }});
-    } catch (Interrupted& interrupted) {
-      if (arguments_.resumable && fs::exists(partial))
-        interrupted.outcome = "--resume goes on from " + partial.string();
+    } catch (const std::exception&) {
+      if (done > 0 && can_resume()) log_line(resume_advice());
       throw;
     }
     log_experts(coverage);
@@ -227,23 +230,11 @@ QuantizeArguments with_output_named(QuantizeArguments arguments) {
   return arguments;
 }
 
-// Damage would otherwise come out with fresh checksums.
-void verify_source(const ModelData& source, const QuantizeArguments& arguments) {
-  if (source.metadata.find(kChecksumsKey) == nullptr) return;
-  const Verification verification = verify_tensors(source, arguments.threads);
-  if (verification.problems.empty()) return;
-  const std::string& problem = verification.problems[0];
-  const bool may_be_edit = problem.find("checksum") != std::string::npos;
-  fail(arguments.input, ": ", problem,
-       may_be_edit ? ". If another program changed the tensors, as merging a LoRA does, use "
-                     "'quantize --ignore-checksums'"
-                   : "");
-}
-
 void quantize_file(const QuantizeArguments& arguments) {
   QuantizeJob job(arguments);
   ModelData source = open_and_warn(arguments.input, Need::kWholeFile);
-  if (!arguments.dry_run && !arguments.ignore_checksums) verify_source(source, arguments);
+  // Damage would otherwise come out with fresh checksums.
+  if (!arguments.dry_run) check_checksums(source, arguments.input, arguments);
   job.run(std::move(source));
 }
 

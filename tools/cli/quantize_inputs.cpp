@@ -5,6 +5,7 @@
 #include "base/arithmetic.h"
 #include "base/placeholder.h"
 #include "tools/cli/common.h"
+#include "tools/cli/text_input.h"
 #include "tools/models/architecture.h"
 #include "tools/text/text.h"
 #include "tools/tokenizer/tokenizer.h"
@@ -59,7 +60,8 @@ Recipe parse_recipe(const QuantizeArguments& arguments) {
                   .embedding_type = type(arguments.embedding_type),
                   .allow_requantize = arguments.allow_requantize,
                   .leave_output = arguments.leave_output,
-                  .guided = !arguments.imatrix.empty() || !arguments.file.empty()};
+                  .guided = !arguments.imatrix.empty() || !arguments.file.empty(),
+                  .engine = arguments.engine == "llama.cpp" ? Engine::kLlamaCpp : Engine::kIk};
     std::ranges::transform(arguments.role_types, recipe.role_types.begin(), type);
     for (size_t i = 0; i < rule_texts.size(); ++i) {
       std::vector<Rule> rules =
@@ -136,19 +138,18 @@ void log_coverage(const Quantization& quantization) {
 Chunks load_calibration_text(const QuantizeArguments& arguments, const ModelData& source) {
   const Hyperparameters shape = Hyperparameters::read(source.metadata);
   const Tokenizer tokenizer(source.metadata);
-  Chunks text{
-      arguments.context > 0 ? arguments.context : std::min(kCalibrationContext, shape.context),
-      tokenizer.encode(read_chunk_text(arguments), {.parse_special = false})};
+  const int64_t context =
+      arguments.context > 0 ? arguments.context : std::min(kCalibrationContext, shape.context);
   // Refuses a model that cannot run such chunks.
-  const BatchCheck check(build_model_graph(source, text.context), {1, 1, text.context});
+  const BatchCheck check(build_model_graph(source, context), {1, 1, context});
   const int64_t wanted =
-      arguments.chunks == 0 ? ceil_div(kCalibrationTokens, text.context) : arguments.chunks;
+      arguments.chunks == 0 ? ceil_div(kCalibrationTokens, context) : arguments.chunks;
+  Chunks text{context, TextInput(arguments).tokens(tokenizer, context, wanted)};
   const int64_t chunks = wanted < 0 ? text.count() : std::min(wanted, text.count());
   const int64_t tokens = chunks * text.context;
   if (tokens < kLeastCalibrationTokens) {
     fail("calibration needs ", kLeastCalibrationTokens, " tokens, but would have ", tokens, ": ",
-         chunks, " chunks of ", text.context, ", from the ", text.tokens.size(), " tokens of ",
-         arguments.file);
+         chunks, " chunks of ", context, " from ", arguments.file);
   }
   const int64_t widest = std::max({shape.feed_forward, shape.width, shape.heads * shape.head_size});
   if (const int64_t enough = std::max(kCalibrationTokens, 4 * widest); tokens < enough) {

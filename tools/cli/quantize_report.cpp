@@ -14,6 +14,11 @@ namespace {
 void log_fallbacks(const Quantization& quantization) {
   std::map<std::string, std::vector<std::string>> names_by_cause;
   for (const Conversion& each : quantization.conversions()) {
+    if (each.type.replaced != nullptr) {
+      names_by_cause[fmt::format("llama.cpp lacks {}, so {} is used", each.type.replaced->name,
+                                 each.type.wanted->name)]
+          .push_back(each.source.name);
+    }
     if (each.type.format == each.type.wanted) continue;
     const std::string cause = fmt::format("rows of {} are not whole {} blocks of {}, so {} is used",
                                           each.source.columns(), each.type.wanted->name,
@@ -22,6 +27,15 @@ void log_fallbacks(const Quantization& quantization) {
   }
   for (const auto& [cause, names] : names_by_cause) {
     log("fallback: {} for {}", cause, first_and_more(names));
+  }
+}
+
+bool can_run(const ModelData& model) {
+  try {
+    build_model_graph(model);
+    return true;
+  } catch (const Error&) {
+    return false;
   }
 }
 
@@ -71,18 +85,42 @@ void log_plan(const Quantization& quantization, const Recipe& recipe, const Mode
     const Format& format = *each.type.format;
     is_redone |= each.source.format->is_coded() && &format != each.source.format;
     is_coarse |= each.is_fitted() && format.coding.code_bits <= 2;
-    if (each.is_fitted() && !format.is_in_llama_cpp() &&
-        (each.type.is_open || each.type.wanted->is_in_llama_cpp()))
-      foreign.insert(format.name);
+    if (!reads(Engine::kLlamaCpp, format)) foreign.insert(format.name);
   }
   if (is_redone) log("warning: the source is already quantized, and its error carries over");
   if (is_coarse && !recipe.guided)
     log("warning: 2-bit types need --imatrix or --calibration to be of any use");
-  if (!foreign.empty() && recipe.preset.format->is_in_llama_cpp()) {
-    log("warning: as with ik_llama.cpp, some tensors become {}, which llama.cpp does not read; "
-        "--dry-run shows which",
+  if (!foreign.empty() && recipe.preset.format != nullptr &&
+      recipe.preset.format->is_in_llama_cpp()) {
+    log("warning: some tensors are {}, which llama.cpp does not read; --engine llama.cpp keeps to "
+        "its types",
         fmt::join(foreign, ", "));
   }
+}
+
+std::string engines_line(const Quantization& quantization, const ModelData& source) {
+  const ModelData& result = quantization.result();
+  const std::string family = result.metadata.text("general.architecture", "");
+  // Both peers want Phi-3's gates fused, and ik_llama.cpp aborts on GPT-2.
+  const bool has_loose_gates =
+      family == "phi3" && std::ranges::any_of(result.tensors(), [](const Tensor& tensor) {
+        return tensor_role(tensor.name) == "ffn_gate";
+      });
+  std::vector<std::string_view> names;
+  for (const Engine engine : {Engine::kLlamaCpp, Engine::kIk}) {
+    const auto is_read = [&](const Tensor& tensor) { return reads(engine, *tensor.format); };
+    if (std::ranges::all_of(result.tensors(), is_read) && !has_loose_gates &&
+        (engine != Engine::kIk || family != "gpt2"))
+      names.push_back(engine_name(engine));
+  }
+  const bool is_known = can_run(source);
+  if (is_known && std::ranges::none_of(result.tensors(), [](const Tensor& tensor) {
+        return tensor.format->is_foreign;
+      }))
+    names.emplace_back("tileq");
+  if (names.empty()) return "Runs in: no engine that tileq knows\n";
+  return fmt::format("Runs in: {}{}\n", fmt::join(names, ", "),
+                     is_known ? "" : " (judging by its types alone)");
 }
 
 std::string plan_table(const Quantization& quantization, const Shards& shards) {

@@ -11,6 +11,9 @@ void log_plan(const Quantization& quantization, const Recipe& recipe, const Mode
 // Each tensor's type, the reason for it, and the size of the file.
 std::string plan_table(const Quantization& quantization, const Shards& shards);
 
+// Which engines run the result.
+std::string engines_line(const Quantization& quantization, const ModelData& source);
+
 // Sizes and errors by role.
 std::string closing_table(const Quantization& quantization);
 

@@ -2,6 +2,7 @@
 
 #include "tools/checkpoint/checkpoint.h"
 #include "tools/cli/common.h"
+#include "tools/cli/text_input.h"
 #include "tools/models/architecture.h"
 #include "tools/text/text.h"
 #include "tools/tokenizer/tokenizer.h"
@@ -10,8 +11,8 @@ namespace tileq::cli {
 namespace {
 
 std::string text_of(const TextArguments& arguments) {
-  if (!arguments.file.empty()) return read_text_argument(arguments);
-  return arguments.escapes ? expand_escapes(arguments.prompt) : arguments.prompt;
+  if (!arguments.file.empty()) return TextInput(arguments).whole();
+  return arguments.escapes.value_or(true) ? expand_escapes(arguments.prompt) : arguments.prompt;
 }
 
 void print_text(std::string_view text) { print(printable(text, "\n\t")); }
@@ -28,10 +29,11 @@ void tokenize(const TokenizeArguments& arguments) {
   } else if (!ids.empty()) {
     print(fmt::format("{}\n", fmt::join(ids, "\n")));
   }
+  if (arguments.shows_count) print(fmt::format("Total number of tokens: {}\n", ids.size()));
 }
 
 void generate(const GenerateArguments& arguments) {
-  const ModelData data = open_and_warn(arguments.model, Need::kTokenizer);
+  const ModelData data = open_to_run(arguments.model, arguments);
   const Hyperparameters shape = Hyperparameters::read(data.metadata);
   const Tokenizer tokenizer(data.metadata);
   std::string prompt = text_of(arguments);
@@ -49,7 +51,7 @@ void generate(const GenerateArguments& arguments) {
   Model model = load_model(data, arguments,
                            {std::min(arguments.micro_batch, std::ssize(tokens)), 1, context});
 
-  print_text(prompt);
+  if (arguments.shows_prompt) print_text(prompt);
   Sampler sampler(arguments.sampler);
   std::string pending;  // A token can end inside a character.
   int64_t position = 0;

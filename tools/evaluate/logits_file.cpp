@@ -27,6 +27,21 @@ int64_t file_bytes(const Chunks& chunks, int64_t vocabulary) {
          checked_product(chunks.count() * chunks.scored(), record_bytes(vocabulary));
 }
 
+bool sums_to_one(std::span<const float> log_probabilities) {
+  constexpr float kPeerFloor = -16;  // llama.cpp raises the smaller ones, which are thus unknown.
+  constexpr double kRounding = 2e-3;
+  double known = 0;
+  double unknown = 0;
+  for (const float value : log_probabilities) {
+    if (value > kPeerFloor) {
+      known += std::exp(value);
+    } else {
+      ++unknown;
+    }
+  }
+  return known < 1 + kRounding && known + unknown * std::exp(kPeerFloor) > 1 - kRounding;
+}
+
 }  // namespace
 
 LogitsWriter::LogitsWriter(const std::filesystem::path& path, const Chunks& chunks,
@@ -81,10 +96,11 @@ void LogitsReader::parse_header() {
       reader.take(checked_product(count * chunks_.context, sizeof(int32_t)));
   chunks_.tokens.resize(count * chunks_.context);
   std::memcpy(chunks_.tokens.data(), tokens.data(), tokens.size());
-  if (const int64_t needed = file_bytes(chunks_, vocabulary_); file_.size() < needed) {
-    fail("the file is cut short: its header calls for ", needed, " bytes, but it has ",
-         file_.size());
+  if (const int64_t needed = file_bytes(chunks_, vocabulary_); file_.size() != needed) {
+    fail("the file is ", file_.size() < needed ? "cut short" : "damaged", ": its header calls for ",
+         needed, " bytes, but it has ", file_.size());
   }
+  read(count * chunks_.scored() - 1);  // An unfinished download shows here, before any work.
 }
 
 Baseline::Record LogitsReader::read(int64_t record) const {
@@ -93,14 +109,15 @@ Baseline::Record LogitsReader::read(int64_t record) const {
              std::ssize(bytes), bytes.data());
   const auto step = load_as<float>(bytes.data());
   Record result{std::vector<float>(vocabulary_), load_as<float>(&bytes[sizeof(float)])};
-  // The largest probability is at most 1, give or take rounding.
-  if (!(step >= 0 && std::isfinite(result.floor) && result.floor + step * UINT16_MAX < 0.1F)) {
-    fail("record ", record, " of the KL divergence base file is damaged");
-  }
   for (int64_t i = 0; i < vocabulary_; ++i) {
     result.log_probabilities[i] =
         result.floor +
         step * static_cast<float>(load_as<uint16_t>(&bytes[kCodesAt + i * sizeof(uint16_t)]));
+  }
+  // The largest probability is at most 1, give or take rounding.
+  if (!(step >= 0 && std::isfinite(result.floor) && result.floor + step * UINT16_MAX < 0.1F) ||
+      !sums_to_one(result.log_probabilities)) {
+    fail("record ", record, " of the KL divergence base file is damaged");
   }
   return result;
 }

@@ -32,12 +32,11 @@ void compare(std::span<const float> logits, double log_total, int64_t top,
 
 }  // namespace
 
-Chunks cut_chunks(const Tokenizer& tokenizer, std::string_view text, int64_t context,
-                  int64_t max_chunks) {
+Chunks cut_chunks(std::vector<int32_t> tokens, int64_t context, int64_t max_chunks) {
   if (context < kMinChunkTokens) {
     fail("a context of ", context, " leaves nothing to score; the least is ", kMinChunkTokens);
   }
-  Chunks chunks{context, tokenizer.encode(text, {.parse_special = false})};
+  Chunks chunks{context, std::move(tokens)};
   if (chunks.count() < 2) {
     fail("the text has ", chunks.tokens.size(), " tokens, but a context of ", context,
          " needs at least ", 2 * context, ". Use a longer text, or a smaller -c");

@@ -9,13 +9,11 @@
 #include "tools/evaluate/logits_file.h"
 #include "tools/evaluate/statistics.h"
 #include "tools/models/model.h"
-#include "tools/tokenizer/tokenizer.h"
 
 namespace tileq {
 
 // Keeps at most `max_chunks`, if that is positive.
-Chunks cut_chunks(const Tokenizer& tokenizer, std::string_view text, int64_t context,
-                  int64_t max_chunks);
+Chunks cut_chunks(std::vector<int32_t> tokens, int64_t context, int64_t max_chunks);
 
 struct Scores {
   Mean loss;  // -ln p of the true token.

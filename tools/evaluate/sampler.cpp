@@ -23,9 +23,17 @@ int32_t Sampler::pick(std::span<const float> logits) {
       options_.top_k > 0 ? std::min(options_.top_k, std::ssize(ids)) : std::ssize(ids);
   std::partial_sort(ids.begin(), ids.begin() + kept, ids.end(),
                     [&](int32_t a, int32_t b) { return logits[a] > logits[b]; });
-  std::vector<double> weights(kept);
-  for (int64_t i = 0; i < kept; ++i) {
-    weights[i] = std::exp((double{logits[ids[i]]} - logits[ids[0]]) / options_.temperature);
+  const auto weight = [&](int64_t i, double temperature) {
+    return std::exp((double{logits[ids[i]]} - logits[ids[0]]) / temperature);
+  };
+  double total = 0;
+  for (int64_t i = 0; i < kept; ++i) total += weight(i, 1);
+  std::vector<double> weights;
+  double sum = 0;
+  for (int64_t i = 0; i < kept && weight(i, 1) >= options_.min_p; ++i) {
+    weights.push_back(weight(i, options_.temperature));
+    sum += weight(i, 1);
+    if (options_.top_p < 1 && sum >= options_.top_p * total) break;
   }
   return ids[std::discrete_distribution<size_t>(weights.begin(), weights.end())(engine_)];
 }

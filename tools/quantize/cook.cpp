@@ -38,20 +38,18 @@ class Cook {
   }
 
   void run(const std::filesystem::path& output) {
+    spares_earlier_work_ = has_earlier_work(output);
     if (options_.resume) reuse(EarlierWork(output));
-    const bool has_earlier_work = finished() > 0;
-    // What another run left is replaced only once this one has shown that it works.
-    if (!std::filesystem::exists(partial_path(output))) keep();
+    const bool has_reused = finished() > 0;
     try {
       if (options_.calibration != nullptr) write_calibrated();
       for (size_t i = 0; i < source_hashes_.size(); ++i) {
         if (unwritten_.contains(planned(i).name)) make(i);
       }
-    } catch (const Error&) {
-      if (!has_earlier_work) file_.discard();
+    } catch (const SystemError&) {
       throw;
-    } catch (...) {
-      if (finished() == 0) file_.discard();
+    } catch (const Error&) {
+      if (!has_reused) file_.discard();
       throw;
     }
     keep();
@@ -102,11 +100,13 @@ class Cook {
 
   void make(size_t index) {
     write(index, planned(index));
-    if (conversion(index).is_fitted()) keep();
+    // What another run left is replaced only once this one has shown that it works.
+    const bool is_copy = planned(index).format == conversion(index).source.format;
+    if (!spares_earlier_work_ || !is_copy) keep();
   }
 
   void keep() {
-    if (options_.resumable && !std::exchange(is_kept_, true)) file_.keep();
+    if (options_.resumable) file_.keep();
   }
 
   void reuse(const EarlierWork& earlier) {
@@ -140,7 +140,7 @@ class Cook {
   Quantization& quantization_;
   const CookOptions& options_;
   PartialFile file_;
-  bool is_kept_ = false;
+  bool spares_earlier_work_ = false;
   std::vector<uint64_t> source_hashes_;  // Zero until needed.
   uint64_t calibration_hash_ = 0;
   std::map<std::string, size_t> unwritten_;

@@ -20,8 +20,8 @@ struct CookOptions {
   std::function<void(const Coverage& coverage)> on_calibrated{};
 };
 
-// Writes a quantization of `source`. If it is stopped by anything but a refusal, finished tensors
-// stay in partial_path(output), for `resume`. The bytes depend neither on that nor on the threads.
+// Writes a quantization of `source`. Unless the source itself is refused, finished tensors stay in
+// partial_path(output), for `resume`. The bytes depend neither on that nor on the threads.
 void cook(const ModelData& source, Quantization& quantization, const std::filesystem::path& output,
           const CookOptions& options);
 

@@ -1,5 +1,6 @@
 #include "tools/quantize/overrides.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 
@@ -26,8 +27,27 @@ Value value_of(const std::string& type, const std::string& text) {
     return Value::flag(text == "true");
   }
   if (type != "str") fail("the type must be int, float, bool or str");
-  check_utf8(text);
   return Value::text(text);
+}
+
+// What the engines expect of a key that the file does not have yet.
+ValueType usual_type(const std::string& key, int64_t value) {
+  constexpr std::string_view kReal[] = {"factor",    "freq_base",      "epsilon",     "_scale",
+                                        "beta_fast", "beta_slow",      "softcapping", ".temp",
+                                        "_p",        ".penalty_repeat"};
+  constexpr std::string_view kSigned[] = {"sampling.top_k", "sampling.penalty_last_n",
+                                          "sampling.mirostat"};
+  const auto ends_key = [&](std::string_view ending) { return key.ends_with(ending); };
+  if (std::ranges::any_of(kReal, ends_key)) return ValueType::kF32;
+  if (key.starts_with("tokenizer.ggml.add_")) return ValueType::kBool;
+  return value < 0 || std::ranges::any_of(kSigned, ends_key) ? ValueType::kI32 : ValueType::kU32;
+}
+
+Value number_as(ValueType type, int64_t number) {
+  if (type == ValueType::kF32) return Value::f32(static_cast<double>(number));
+  if (type != ValueType::kBool) return Value::integer(type, number);
+  if (number != 0 && number != 1) fail("a bool is true or false");
+  return Value::flag(number == 1);
 }
 
 }  // namespace
@@ -39,18 +59,29 @@ Override Override::parse(const std::string& text) {
     if (equals == 0 || colon == std::string::npos) fail("it must be KEY=TYPE:VALUE");
     if (text.starts_with("split.") || text.starts_with("tileq."))
       fail("such keys describe the file itself");
+    check_utf8(text);
     return {text.substr(0, equals),
             value_of(text.substr(equals + 1, colon - equals - 1), text.substr(colon + 1))};
   });
 }
 
 void Override::apply(Metadata& metadata) const {
-  if (!is_integer(value.type())) return metadata.set(key, value);
-  const ValueType fresh = key == "general.alignment" ? ValueType::kU32 : ValueType::kI32;
   const Value* old = metadata.find(key);
-  const ValueType type = old != nullptr && is_integer(old->type()) ? old->type() : fresh;
-  concerning("--override-kv " + key,
-             [&] { metadata.set(key, Value::integer(type, value.as_integer())); });
+  const bool keeps_type =
+      old != nullptr && is_packed(old->type()) && old->type() != ValueType::kF64;
+  concerning("--override-kv " + key, [&] {
+    if (is_integer(value.type())) {
+      const int64_t number = value.as_integer();
+      return metadata.set(key,
+                          number_as(keeps_type ? old->type() : usual_type(key, number), number));
+    }
+    const bool is_read_by_engines =
+        key.starts_with("tokenizer.") ||
+        key.starts_with(metadata.text("general.architecture", "") + '.');
+    if (keeps_type && is_read_by_engines && old->type() != value.type())
+      fail("engines expect a value of the type ", value_type_name(old->type()));
+    metadata.set(key, value);
+  });
 }
 
 }  // namespace tileq

@@ -10,7 +10,7 @@ namespace tileq {
 struct Override {
   // From KEY=TYPE:VALUE, where the type is int, float, bool or str.
   static Override parse(const std::string& text);
-  // An integer key keeps its width, since engines insist on it. A new one is an i32.
+  // Engines insist on each key's type, so an int takes the one that the key has, or usually has.
   void apply(Metadata& metadata) const;
 
   std::string key;

@@ -1,11 +1,16 @@
 #include "tools/quantize/partial_file.h"
 
+#include <cstdlib>
+
 #include "ggml/checksums.h"
 
 namespace tileq {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr std::string_view kRecordsEnding = ".tileq-records";
+constexpr std::string_view kOldEnding = ".tileq-old";
 
 struct Trailer {
   uint64_t tensors = 0;
@@ -16,22 +21,37 @@ int64_t record_at(const GgufWriter::File& file, size_t index) {
   return file.bytes + static_cast<int64_t>((index - file.first) * sizeof(TensorRecord));
 }
 
+// An earlier run may have had more shards, and a kill may have left gaps among them.
+void remove_further_shards(const fs::path& output, std::string_view ending, size_t first) {
+  const fs::path folder = beside(output, ending).parent_path() / ".";
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    const std::string name = entry.path().filename();
+    const size_t number = std::strtoul(&name[name.rfind('-') + 1], nullptr, 10);
+    if (number > first && beside(output, ending, number - 1).filename() == name)
+      fs::remove(entry.path(), ignored);
+  }
+}
+
 }  // namespace
 
 fs::path partial_path(const fs::path& output, size_t shard) {
-  const std::string ending = shard == 0 ? ".tileq-partial" : concat(".tileq-partial-", shard + 1);
-  const size_t longest_stem = 254 - ending.size();  // A name may have 255 bytes.
-  const fs::path target = fs::is_symlink(output) ? fs::weakly_canonical(output) : output;
-  return target.parent_path() / (target.filename().string().substr(0, longest_stem) + ending);
+  return beside(output, kPartialEnding, shard);
+}
+
+bool has_earlier_work(const fs::path& output) {
+  return fs::exists(partial_path(output)) || fs::exists(beside(output, kRecordsEnding));
 }
 
 EarlierWork::EarlierWork(const fs::path& output) {
   for (size_t shard = 0; fs::is_regular_file(partial_path(output, shard)); ++shard) {
-    add(std::make_shared<const MappedFile>(partial_path(output, shard)));
+    add_partial_file(std::make_shared<const MappedFile>(partial_path(output, shard)));
   }
+  if (const fs::path records = beside(output, kRecordsEnding); fs::is_regular_file(records))
+    add_renamed_files(output, MappedFile(records));
 }
 
-void EarlierWork::add(const std::shared_ptr<const MappedFile>& file) {
+void EarlierWork::add_partial_file(const std::shared_ptr<const MappedFile>& file) {
   int64_t end = file->size() - int64_t{sizeof(Trailer)};
   if (end < 0) return;
   const auto trailer = load_as<Trailer>(file->data() + end);
@@ -39,10 +59,31 @@ void EarlierWork::add(const std::shared_ptr<const MappedFile>& file) {
     return;
   for (uint64_t i = 0; i < trailer.tensors; ++i) {
     end -= sizeof(TensorRecord);
-    const auto record = load_as<TensorRecord>(file->data() + end);
-    if (record.bytes > 0 && record.offset > 0 && record.bytes <= end - record.offset)
-      records_[record.key] = {file, record};
+    add(file, load_as<TensorRecord>(file->data() + end));
   }
+}
+
+// Each shard is under one name or the other. A tensor's checksum tells if that is still so.
+void EarlierWork::add_renamed_files(const fs::path& output, const MappedFile& records) {
+  ByteReader reader(records.text());
+  if (reader.remaining() < sizeof(uint64_t)) return;
+  const auto count = std::min<uint64_t>(reader.number<uint64_t>(), kMaxShards);
+  std::vector<std::shared_ptr<const MappedFile>> files;
+  for (fs::path path : shard_paths(output, Shards(count))) {
+    if (const fs::path partial = partial_path(output, files.size()); fs::exists(partial))
+      path = partial;
+    files.push_back(fs::is_regular_file(path) ? std::make_shared<const MappedFile>(path) : nullptr);
+  }
+  while (reader.remaining() >= sizeof(uint64_t) + sizeof(TensorRecord)) {
+    const auto shard = reader.number<uint64_t>();
+    const auto record = reader.number<TensorRecord>();
+    if (shard < files.size() && files[shard]) add(files[shard], record);
+  }
+}
+
+void EarlierWork::add(const std::shared_ptr<const MappedFile>& file, const TensorRecord& record) {
+  if (record.bytes > 0 && record.offset > 0 && record.bytes <= file->size() - record.offset)
+    records_.try_emplace(record.key, file, record);
 }
 
 std::optional<EarlierWork::Found> EarlierWork::find(uint64_t key, const Tensor& planned) const {
@@ -61,15 +102,21 @@ std::optional<EarlierWork::Found> EarlierWork::find(uint64_t key, const Tensor& 
 }
 
 PartialFile::PartialFile(const ModelData& model, const fs::path& output, const Shards& shards)
-    : output_(output), paths_(shard_paths(output, shards)), writer_(model, shards) {
+    : output_(output), writer_(model, shards) {
+  append_number<uint64_t>(records_, shards.size());
   const Inputs inputs(model.files);
-  for (size_t shard = 0; shard < paths_.size(); ++shard) {
+  for (const fs::path& path : shard_paths(output, shards)) {
+    const size_t shard = files_.size();
     const GgufWriter::File& file = writer_.files()[shard];
     const Trailer trailer{file.count};
     const int64_t end = record_at(file, file.first + file.count);
-    inputs.refuse(paths_[shard]);
-    files_.emplace_back(paths_[shard], end + int64_t{sizeof(trailer)})
-        .write(end, &trailer, sizeof(trailer));
+    inputs.refuse(path);
+    inputs.refuse(beside(output, kDraftEnding, shard));
+    files_.emplace_back(path, output, shard);
+    // With the lock held, and before the room that they take is needed.
+    if (shard == 0) remove_further_shards(output, kDraftEnding, 1);
+    files_[shard].reserve(end + int64_t{sizeof(trailer)});
+    files_[shard].write(end, &trailer, sizeof(trailer));
     rest(shard);
   }
 }
@@ -79,12 +126,14 @@ void PartialFile::rest(size_t shard) {
 }
 
 void PartialFile::keep() {
+  if (std::exchange(is_kept_, true)) return;
+  const auto lock = lock_drafts();
   for (size_t shard = 0; shard < files_.size(); ++shard) {
-    files_[shard].keep_as(partial_path(output_, shard));
+    files_[shard].keep();
     rest(shard);
   }
-  // An earlier run may have had more shards.
-  for (size_t shard = files_.size(); fs::remove(partial_path(output_, shard));) ++shard;
+  remove_further_shards(output_, kPartialEnding, files_.size());
+  fs::remove(beside(output_, kRecordsEnding));
 }
 
 void PartialFile::write(size_t index, const Tensor& tensor, uint64_t key, const ErrorSums& sums,
@@ -93,19 +142,36 @@ void PartialFile::write(size_t index, const Tensor& tensor, uint64_t key, const 
   const uint64_t checksum = writer_.write_tensor(files_[shard], index, tensor, threads, progress);
   const TensorRecord record{key, checksum, offset, tensor.bytes(), sums};
   files_[shard].write(record_at(writer_.files()[shard], index), &record, sizeof(record));
+  append_number<uint64_t>(records_, shard);
+  append_number(records_, record);
   rest(shard);
 }
 
 void PartialFile::commit() {
   for (size_t shard = 0; shard < files_.size(); ++shard) {
     writer_.write_header(files_[shard], shard);
-    files_[shard].cut(writer_.files()[shard].bytes);
     files_[shard].flush();
     rest(shard);
   }
-  // Shards cannot be renamed all at once. Without the first, old and new ones never pass for a set.
-  if (files_.size() > 1) fs::remove(fs::weakly_canonical(paths_[0]));
-  for (size_t shard = files_.size(); shard > 0; --shard) files_[shard - 1].commit();
+  const auto lock = lock_drafts();  // A signal then waits, and only a kill can come in between.
+  if (is_kept_) write_whole_file(beside(output_, kRecordsEnding), records_, {});
+  rename_all();
+  if (is_kept_) fs::remove(beside(output_, kRecordsEnding));
+}
+
+// Shards cannot be renamed all at once. An earlier set steps aside and the new first shard comes
+// last, so old and new ones never pass for a set, and neither set is gone before the other is
+// whole.
+void PartialFile::rename_all() {
+  const bool is_set = files_.size() > 1;
+  for (const OutputFile& file : files_) {
+    if (is_set && fs::exists(file.path())) fs::rename(file.path(), beside(file.path(), kOldEnding));
+  }
+  for (size_t shard = files_.size(); shard-- > 0;) {
+    files_[shard].cut(writer_.files()[shard].bytes);
+    files_[shard].commit();
+  }
+  for (const OutputFile& file : files_) fs::remove(beside(file.path(), kOldEnding));
 }
 
 void PartialFile::discard() {

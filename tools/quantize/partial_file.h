@@ -4,6 +4,11 @@
 //
 // A record vouches for a finished tensor with its checksum, so nothing depends on the order in
 // which writes reach the disk. Each further shard has such a file too, with its number at the end.
+//
+// The records must be cut off before the files get their real names. For that moment they are in
+// OUT.tileq-records:
+//
+//   u64 shard count, or 0 for one ordinary file   for each tensor: u64 shard, its record
 #pragma once
 
 #include <deque>
@@ -24,6 +29,9 @@ struct TensorRecord {
 
 std::filesystem::path partial_path(const std::filesystem::path& output, size_t shard = 0);
 
+// Whether a run that was stopped has left finished tensors.
+bool has_earlier_work(const std::filesystem::path& output);
+
 // What an earlier run left. A file that is absent or damaged holds nothing.
 class EarlierWork {
  public:
@@ -39,7 +47,9 @@ class EarlierWork {
   std::optional<Found> find(uint64_t key, const Tensor& planned) const;
 
  private:
-  void add(const std::shared_ptr<const MappedFile>& file);
+  void add_partial_file(const std::shared_ptr<const MappedFile>& file);
+  void add_renamed_files(const std::filesystem::path& output, const MappedFile& records);
+  void add(const std::shared_ptr<const MappedFile>& file, const TensorRecord& record);
 
   std::map<uint64_t, std::pair<std::shared_ptr<const MappedFile>, TensorRecord>> records_;
 };
@@ -49,6 +59,7 @@ class PartialFile {
   // The model must outlive it. Until keep(), it leaves nothing behind and replaces nothing.
   PartialFile(const ModelData& model, const std::filesystem::path& output,
               const Shards& shards = {});
+  // Calling it again does nothing.
   void keep();
 
   // `sums` is read once the tensor is written.
@@ -60,9 +71,11 @@ class PartialFile {
  private:
   // The first file stays open, since its lock guards them all.
   void rest(size_t shard);
+  void rename_all();
 
   std::filesystem::path output_;
-  std::vector<std::filesystem::path> paths_;
+  bool is_kept_ = false;
+  std::string records_;  // As in OUT.tileq-records.
   GgufWriter writer_;
   std::deque<OutputFile> files_;
 };

@@ -35,8 +35,9 @@ Quantization::Quantization(const ModelData& source, const Recipe& recipe,
     : options_(options) {
   result_.metadata = source.metadata;
   result_.files = source.files;
-  if (recipe.preset.format != nullptr) {
-    result_.metadata.set("general.file_type", Value::u32(recipe.preset.file_type));
+  if (const Format* base = base_type(recipe)) {
+    const uint32_t type = base == recipe.preset.format ? recipe.preset.file_type : base->file_type;
+    result_.metadata.set("general.file_type", Value::u32(type));
     result_.metadata.set("general.quantization_version", Value::u32(2));
   }
   for (const Tensor& tensor : source.tensors()) {

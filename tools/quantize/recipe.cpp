@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
-#include "quants/fallback.h"
 #include "quants/foreign.h"
 #include "tools/quantize/quantize.h"
 
@@ -18,6 +18,15 @@ constexpr std::string_view kNeverQuantized[] = {
     "time_mix_first", "time_mix_lerp", "time_mix_decay",       ".patch_embd",
     ".patch_merger",  ".rel_pos",      "sam.pos_embd",         "sam.neck.",
     "sam.net_"};
+constexpr std::string_view kNeverQuantizedByLlamaCpp[] = {"engram_gate.weight",
+                                                          "indexer.k_proj.weight",
+                                                          "indexer.q_proj.weight",
+                                                          "conv2d_spatial.weight",
+                                                          "conv_dw",
+                                                          "a.conv1d.",
+                                                          "a.gen.wav.quant.",
+                                                          "a.rvq.codebook",
+                                                          "mm.a.code_embd"};
 // RWKV's low-rank factors are named by a letter and a digit, as in time_mix_w1.weight.
 constexpr std::string_view kTimeMix = "time_mix_";
 
@@ -26,13 +35,14 @@ bool is_time_mix_factor(std::string_view name) {
   return at != std::string_view::npos && name.substr(at + kTimeMix.size()).find('.') == 2;
 }
 
-bool is_quantizable(const Tensor& tensor) {
+bool is_quantizable(const Tensor& tensor, Engine engine) {
   const auto is_in_name = [&](std::string_view part) {
     return tensor.name.find(part) != std::string::npos;
   };
   return tensor.name.ends_with("weight") && tensor.rows() > 1 &&
          !holds_plain_numbers(*tensor.format) && !is_time_mix_factor(tensor.name) &&
-         std::ranges::none_of(kNeverQuantized, is_in_name);
+         std::ranges::none_of(kNeverQuantized, is_in_name) &&
+         (engine == Engine::kIk || std::ranges::none_of(kNeverQuantizedByLlamaCpp, is_in_name));
 }
 
 // Its `format` is still the one wanted.
@@ -40,20 +50,27 @@ TypeChoice wanted_type(const Recipe& recipe, const ModelData& model, const Tenso
   const auto chosen = [](const Format* format, std::string_view reason, bool is_open = false) {
     return TypeChoice{format, format, std::string(reason), is_open};
   };
+  // Floats hold what the engine cannot read as it is.
+  const auto kept = [&](std::string_view reason, std::string_view floats) {
+    const bool is_lacking = recipe.engine == Engine::kLlamaCpp && !tensor.format->is_in_llama_cpp();
+    TypeChoice choice = chosen(is_lacking ? &format_named(floats) : tensor.format, reason);
+    if (is_lacking) choice.replaced = tensor.format;
+    return choice;
+  };
   const auto role_type = [&](Role role) { return recipe.role_types[static_cast<size_t>(role)]; };
   const Format* base = recipe.preset.format;
   Role role = role_of(model, tensor);
   if (role == Role::kQkv && role_type(role) == nullptr) role = Role::kQuery;
   if (base == nullptr) return chosen(tensor.format, "COPY");
-  if (!is_quantizable(tensor) && (role != Role::kRouter || role_type(role) == nullptr)) {
-    return chosen(tensor.format, "never quantized");
+  if (!is_quantizable(tensor, recipe.engine) &&
+      (role != Role::kRouter || role_type(role) == nullptr)) {
+    return kept("never quantized", "F32");
   }
 
   const bool is_embedding = tensor.name == "token_embd.weight";
   if (is_embedding && recipe.embedding_type != nullptr)
     return chosen(recipe.embedding_type, "--token-embedding-type");
-  if (role == Role::kOutput && recipe.leave_output)
-    return chosen(tensor.format, "--leave-output-tensor");
+  if (role == Role::kOutput && recipe.leave_output) return kept("--leave-output-tensor", "F16");
   const auto rule = std::ranges::find_if(
       recipe.rules, [&](const Rule& each) { return each.matches(tensor.name); });
   const bool has_rule = rule != recipe.rules.end() && role != Role::kRouter;
@@ -69,13 +86,28 @@ TypeChoice wanted_type(const Recipe& recipe, const ModelData& model, const Tenso
   if (const auto found = recipe.budgeted.find(tensor.name); found != recipe.budgeted.end()) {
     return chosen(found->second, "the budget");
   }
-  const Format* mixed = recipe.pure || !base->is_coded()
-                            ? base
-                            : &mixed_type(recipe.preset, model, tensor, recipe.guided);
+  const Format* mixed =
+      recipe.pure ? base : &mixed_type(recipe.preset, recipe.engine, model, tensor, recipe.guided);
   return chosen(mixed, mixed == base ? "TYPE" : concat("the ", recipe.preset.name, " mix"), true);
 }
 
 }  // namespace
+
+Engine default_engine(const Recipe& recipe, const ModelData& model) {
+  if (recipe.preset.format == nullptr) return Engine::kIk;
+  Recipe trial = recipe;
+  trial.engine = engine_for(*recipe.preset.format);
+  const bool suits = std::ranges::all_of(model.tensors(), [&](const Tensor& tensor) {
+    return wanted_type(trial, model, tensor).wanted->is_in_llama_cpp();
+  });
+  return suits ? trial.engine : Engine::kIk;
+}
+
+const Format* base_type(const Recipe& recipe) {
+  const Format* base = recipe.preset.format;
+  return base != nullptr && recipe.engine == Engine::kLlamaCpp ? &nearest_in_llama_cpp(*base)
+                                                               : base;
+}
 
 void check_requantizing(const Recipe& recipe, const Tensor& tensor) {
   if (tensor.format->is_coded() && !recipe.allow_requantize) {
@@ -86,7 +118,14 @@ void check_requantizing(const Recipe& recipe, const Tensor& tensor) {
 
 TypeChoice choose_type(const Recipe& recipe, const ModelData& model, const Tensor& tensor) {
   TypeChoice choice = wanted_type(recipe, model, tensor);
-  choice.format = &fitting_format(*choice.wanted, tensor.columns());
+  if (recipe.engine == Engine::kLlamaCpp && !reads(recipe.engine, *choice.wanted)) {
+    if (choice.wanted->is_foreign) {
+      fail("tensor ", tensor.name, " is ", tensor.format->name,
+           ", which llama.cpp lacks and tileq cannot decode; --engine ik leaves it as it is");
+    }
+    choice.replaced = std::exchange(choice.wanted, &nearest_in_llama_cpp(*choice.wanted));
+  }
+  choice.format = &fitting_format(*choice.wanted, tensor.columns(), recipe.engine);
   if (tensor.format->is_foreign && choice.format != tensor.format) {
     fail("tensor ", tensor.name, " is ", tensor.format->name,
          ", which tileq cannot decode, so it cannot follow ", choice.reason,
@@ -109,7 +148,7 @@ std::vector<std::string> idle_settings(const Recipe& recipe, const ModelData& mo
   for (const Rule& rule : recipe.rules) {
     if (deciding.contains(&rule)) continue;
     const auto match = std::ranges::find_if(model.tensors(), [&](const Tensor& tensor) {
-      return is_quantizable(tensor) && rule.matches(tensor.name);
+      return is_quantizable(tensor, recipe.engine) && rule.matches(tensor.name);
     });
     sentences.push_back(
         match == model.tensors().end()

@@ -4,7 +4,7 @@
 #include <array>
 #include <string>
 
-#include "tools/quantize/mix.h"
+#include "ggml/mix.h"
 #include "tools/quantize/rules.h"
 
 namespace tileq {
@@ -22,7 +22,12 @@ struct Recipe {
   std::array<const Format*, kRoles> role_types{};
   std::vector<Rule> rules{};  // The first that matches holds.
   std::map<std::string, const Format*> budgeted{};
+  // Whose mixes and fallbacks hold. For llama.cpp, a type that it lacks gives way to its nearest.
+  Engine engine = Engine::kIk;
 };
+
+// llama.cpp, unless the preset, or a type that the recipe names for some tensor, is not one of its.
+Engine default_engine(const Recipe& recipe, const ModelData& model);
 
 struct TypeChoice {
   const Format* wanted;
@@ -30,7 +35,11 @@ struct TypeChoice {
   std::string reason;
   bool is_open = false;  // Nothing but the preset had a say.
   const Rule* rule = nullptr;
+  const Format* replaced = nullptr;  // What was wanted at first, if the engine lacks it.
 };
+
+// The preset's type, or the one that takes its place in the engine. Null for COPY.
+const Format* base_type(const Recipe& recipe);
 
 // Both refuse to quantize what is already quantized, unless the recipe allows it.
 void check_requantizing(const Recipe& recipe, const Tensor& tensor);

@@ -11,7 +11,7 @@
 
 #include "base/error.h"
 #include "base/letters.h"
-#include "tools/quantize/mix.h"
+#include "ggml/mix.h"
 #include "tools/text/text.h"
 
 namespace tileq {

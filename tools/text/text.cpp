@@ -4,17 +4,12 @@
 #include <utf8proc.h>
 
 #include <algorithm>
-#include <array>
 #include <bit>
-#include <cerrno>
 #include <charconv>
 #include <cstdlib>
-#include <cstring>
-#include <fstream>
 #include <memory>
 
 #include "base/error.h"
-#include "base/placeholder.h"
 
 namespace tileq {
 namespace {
@@ -36,30 +31,6 @@ void refuse_utf16(std::string_view text) {
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     fail("it is UTF-16; save it as UTF-8");
   }
-}
-
-std::string read_text(const std::filesystem::path& path) {
-  // Not mapped, so that it can be a pipe.
-  std::ifstream file(path, std::ios::binary);
-  if (!file) fail("cannot read ", path.string(), ": ", std::strerror(errno));
-  if (std::filesystem::is_directory(path)) fail("cannot read ", path.string(), ": it is a folder");
-  std::string text;
-  concerning(path.string(), [&] {
-    const auto check_size = [](uintmax_t bytes) {
-      if (bytes > kMaxTextFileBytes) fail("it is above the limit of ", kMaxTextFileBytes, " bytes");
-    };
-    if (std::filesystem::is_regular_file(path)) check_size(std::filesystem::file_size(path));
-    for (std::array<char, 1 << 16> piece; file.read(piece.data(), piece.size()).gcount() > 0;) {
-      check_size(text.size() + file.gcount());
-      text.append(piece.data(), file.gcount());
-    }
-    if (file.bad()) fail(std::strerror(errno));
-    refuse_utf16(text);
-    refuse_pointer(text);
-    check_utf8(text);
-  });
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  return text;
 }
 
 void check_utf8(std::string_view text) {

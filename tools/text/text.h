@@ -9,7 +9,7 @@ namespace tileq {
 
 inline constexpr size_t kMaxTextFileBytes = 1 << 30;
 
-// A UTF-8 file without its byte order mark. Refuses other encodings.
+// All of a TextFile.
 std::string read_text(const std::filesystem::path& path);
 
 // Known by its byte order mark.

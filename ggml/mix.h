@@ -1,11 +1,11 @@
-// llama-quantize's presets, and the larger types that each gives to some tensors. Where the two
-// peers differ, these are ik_llama.cpp's.
+// llama-quantize's presets, and the larger types that each gives to some tensors in either engine.
 #pragma once
 
 #include <optional>
 #include <string_view>
 
 #include "ggml/model_data.h"
+#include "quants/engine.h"
 
 namespace tileq {
 
@@ -43,7 +43,8 @@ inline constexpr size_t kRoles = static_cast<size_t>(Role::kRouter) + 1;
 Role role_of(const ModelData& model, const Tensor& tensor);
 
 // The preset's own type, or a larger one. `guided` is whether an imatrix or calibration is used.
-const Format& mixed_type(const Preset& preset, const ModelData& model, const Tensor& tensor,
-                         bool guided);
+// A preset that llama.cpp lacks has ik_llama.cpp's mix for either.
+const Format& mixed_type(const Preset& preset, Engine engine, const ModelData& model,
+                         const Tensor& tensor, bool guided);
 
 }  // namespace tileq

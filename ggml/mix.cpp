@@ -1,4 +1,4 @@
-#include "tools/quantize/mix.h"
+#include "ggml/mix.h"
 
 #include <charconv>
 
@@ -40,6 +40,7 @@ enum Fact : uint32_t {
   kFirstSixteenth = 1 << 12,
   kFirstEighth = 1 << 13,
   kFavoured = 1 << 14,  // The first and last eighths, and every third layer between.
+  kEightExperts = 1 << 15,
 };
 
 struct MixRule {
@@ -53,7 +54,36 @@ using enum Role;
 
 // The first that applies holds.
 // clang-format off
-constexpr MixRule kMixRules[] = {
+constexpr MixRule kLlamaCppRules[] = {
+    {kOutput, "", kFalcon, "Q8_0"},
+    {kOutput, "", kOddRows, "Q8_0"},
+    {kOutput, "Q8_0", kAlways, ""},
+    {kOutput, "", kAlways, "Q6_K"},
+
+    {kValue, "", kEightExperts, "Q8_0"},
+    {kValue, "Q4_K_M Q5_K_M", kFavoured, "Q6_K"},
+    {kValue, "Q2_K Q3_K_S Q3_K_M Q4_K_S Q4_K_M", k70B, "Q5_K"},
+    {kValue, "Q2_K_S", k70B | kFourToAKey, "Q5_K"},
+    {kValue, "Q2_K Q2_K_S", kFourToAKey, "Q4_K"},
+    {kValue, "Q2_K", kAlways, "Q3_K"},
+    {kValue, "Q3_K_M", kFirstTwo, "Q5_K"},
+    {kValue, "Q3_K_M", kAlways, "Q4_K"},
+    {kValue, "Q3_K_L", kAlways, "Q5_K"},
+    {kValue, "Q4_K_S", kFirstFour, "Q5_K"},
+    {kValue, "IQ4_NL IQ4_XS", kFourToAKey, "Q5_K"},
+
+    {kKey, "", kEightExperts, "Q8_0"},
+
+    {kAttentionOutput, "Q3_K_L", kFalcon, "Q4_K"},
+    {kAttentionOutput, "", kFalcon, ""},
+    {kAttentionOutput, "Q2_K Q3_K_S Q3_K_M Q4_K_S Q4_K_M IQ4_NL IQ4_XS", kEightExperts, "Q5_K"},
+    {kAttentionOutput, "", kEightExperts, ""},
+    {kAttentionOutput, "Q2_K", kAlways, "Q3_K"},
+    {kAttentionOutput, "Q3_K_M", kAlways, "Q4_K"},
+    {kAttentionOutput, "Q3_K_L", kAlways, "Q5_K"},
+};
+
+constexpr MixRule kIkRules[] = {
     {kOutput, "", kFalcon, "Q8_0"},
     {kOutput, "", kOddRows, "Q8_0"},
     {kOutput, "IQ2_K IQ3_K", kTied, "IQ4_K"},
@@ -98,7 +128,10 @@ constexpr MixRule kMixRules[] = {
     {kAttentionOutput, "Q3_K_L", kAlways, "Q5_K"},
     {kAttentionOutput, "IQ2_K", kAlways, "IQ3_K"},
     {kAttentionOutput, "IQ3_KL", kAlways, "IQ4_KS"},
+};
 
+// For both, after the engine's own.
+constexpr MixRule kFeedForwardRules[] = {
     {kDown, "Q2_K", kAlways, "Q3_K"},
     {kDown, "Q2_K_S", kFirstEighth, "Q4_K"},
     {kDown, "Q3_K_M", kFirstSixteenth, "Q5_K"},
@@ -151,9 +184,10 @@ uint32_t facts_of(const ModelData& model, const Tensor& tensor, bool guided) {
 
   uint32_t facts = guided ? kGuided : kUnguided;
   for (const auto& [fact, holds] :
-       {std::pair{kTied, &tensor == embeddings},
+       {std::pair{kTied, tensor.name == "token_embd.weight"},
         {kOddRows, tensor.columns() % kSpanWeights != 0},
         {kExperts, count("expert_count") >= 4},
+        {kEightExperts, count("expert_count") == 8},
         {kTwoToAKey, sharing >= 2},
         {kFourToAKey, sharing >= 4},
         {k70B, is_70b},
@@ -227,16 +261,24 @@ Role role_of(const ModelData& model, const Tensor& tensor) {
   return kOther;
 }
 
-const Format& mixed_type(const Preset& preset, const ModelData& model, const Tensor& tensor,
-                         bool guided) {
-  const Role own_role = role_of(model, tensor);
-  const Role role = own_role == kQkv ? kQuery : own_role;
+const Format& mixed_type(const Preset& preset, Engine engine, const ModelData& model,
+                         const Tensor& tensor, bool guided) {
+  if (!preset.format->is_coded()) return *preset.format;
+  const bool is_ik = engine == Engine::kIk || !preset.format->is_in_llama_cpp();
+  // The engines differ on a matrix that holds values beside something else.
+  Role role = role_of(model, tensor);
+  if (role == kQkv) role = is_ik ? kQuery : kValue;
+  if (!is_ik && tensor.name.ends_with("attn_kv_b.weight")) role = kValue;
   const uint32_t facts = facts_of(model, tensor, guided);
-  for (const MixRule& rule : kMixRules) {
-    if (rule.role != role || (rule.facts & ~facts) != 0) continue;
-    if (rule.presets.empty() ||
-        concat(' ', rule.presets, ' ').find(concat(' ', preset.name, ' ')) != std::string::npos) {
-      return rule.type.empty() ? *preset.format : format_named(rule.type);
+  using Rules = std::span<const MixRule>;
+  for (const Rules rules :
+       {is_ik ? Rules(kIkRules) : Rules(kLlamaCppRules), Rules(kFeedForwardRules)}) {
+    for (const MixRule& rule : rules) {
+      if (rule.role != role || (rule.facts & ~facts) != 0) continue;
+      if (rule.presets.empty() ||
+          concat(' ', rule.presets, ' ').find(concat(' ', preset.name, ' ')) != std::string::npos) {
+        return rule.type.empty() ? *preset.format : format_named(rule.type);
+      }
     }
   }
   return *preset.format;

@@ -1,0 +1,74 @@
+"""The types that `tileq quantize` would give the layers of a PyTorch model."""
+
+import re
+from ctypes import c_uint32
+from typing import Any
+
+import numpy as np
+
+from tileq import _library as c
+from tileq.files import Model, to_handle
+from tileq.tensor import Tensor, type_name
+
+# How transformers' names end, and GGUF's for them. The first that fits holds.
+_ROLES = {
+    r"q_proj": "attn_q",
+    r"k_proj": "attn_k",
+    r"v_proj": "attn_v",
+    r"qkv_proj|c_attn|query_key_value": "attn_qkv",
+    r"o_proj|out_proj|attn\.c_proj": "attn_output",
+    r"gate_proj|w1": "ffn_gate",
+    r"up_proj|gate_up_proj|w3|c_fc|fc1": "ffn_up",
+    r"down_proj|w2|c_proj|fc2": "ffn_down",
+    r"gate|router": "ffn_gate_inp",
+}
+
+# GGUF's keys that mixes depend on, and the names that configs have for them.
+_SETTINGS = {
+    "block_count": ["num_hidden_layers"],
+    "embedding_length": ["hidden_size"],
+    "attention.head_count": ["num_attention_heads"],
+    "attention.head_count_kv": ["num_key_value_heads"],
+    "expert_count": ["num_experts", "num_local_experts", "n_routed_experts"],
+}
+
+
+def _keys_of(config: Any) -> dict[str, Any]:
+    family = getattr(config, "model_type", "")
+    family = "llama" if family in ("mistral", "mixtral") else family
+    keys: dict[str, Any] = {"general.architecture": family}
+    for key, names in _SETTINGS.items():
+        for name in names:
+            if isinstance(value := getattr(config, name, None), int):
+                keys[f"{family}.{key}"] = value
+    return keys
+
+
+class Mix:
+    def __init__(self, network: Any, preset: str) -> None:
+        self._preset = c.to_name(preset)
+        self._head = getattr(network, "lm_head", None)
+        self._head_name = "output.weight"
+        if hasattr(network, "get_output_embeddings"):
+            self._head = network.get_output_embeddings()
+        head = getattr(self._head, "weight", None)
+        if head is not None and hasattr(network, "get_input_embeddings"):
+            is_tied = network.get_input_embeddings().weight is head
+            self._head_name = "token_embd.weight" if is_tied else "output.weight"
+        # Of these, a mix asks only whether they are there, and for the size of the vocabulary.
+        column = Tensor.from_array(np.zeros((1 if head is None else len(head), 1), np.float16))
+        tensors = dict.fromkeys(("token_embd.weight", self._head_name), column)
+        self._model = Model(_keys_of(getattr(network, "config", None)), tensors)
+        self._file = to_handle(self._model)
+
+    def type_of(self, name: str, module: Any, columns: int) -> str | None:
+        """None for a router of experts, which is never quantized."""
+        found = (role for ending, role in _ROLES.items() if re.search(rf"(^|\.)({ending})$", name))
+        role = next(found, "other")
+        if role == "ffn_gate_inp":
+            return None
+        layer = next(filter(str.isdecimal, name.split(".")), "0")
+        gguf_name = self._head_name if module is self._head else f"blk.{layer}.{role}.weight"
+        result = c_uint32()
+        c.file_mixed_type(self._file, self._preset, c.to_name(gguf_name), columns, result)
+        return type_name(result.value)

@@ -1,0 +1,211 @@
+#include "tools/cli/peer_options.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <sstream>
+
+#include "base/error.h"
+#include "base/letters.h"
+
+namespace tileq::cli {
+namespace {
+
+constexpr std::string_view kRunning =
+    "perplexity imatrix compare generate tokenize bench bench-matmul";
+constexpr std::string_view kScoring = "perplexity imatrix compare";
+constexpr int kSwitch = PeerOptions::kSwitch;
+
+constexpr std::string_view kOwnKernels =
+    "tileq chooses its own kernels, and always tiles attention";
+constexpr std::string_view kOwnMemory = "tileq lays out its own memory and threads";
+constexpr std::string_view kPlacing = "only --backend and -ngl choose where tileq computes";
+constexpr std::string_view kLogging = "tileq has one kind of log";
+constexpr std::string_view kOtherPrograms = "it is for another kind of program or model";
+constexpr std::string_view kNoSampling = "nothing is sampled";
+constexpr std::string_view kFewSamplers =
+    "tileq samples only by --temp, --top-k, --top-p and --min-p";
+constexpr std::string_view kOwnRope =
+    "tileq takes RoPE from the model's keys, which --override-kv sets";
+constexpr std::string_view kNoChat = "tileq only continues a text, and does not chat";
+constexpr std::string_view kOwnLayout = "tileq writes each tensor once, in its ordinary layout";
+constexpr std::string_view kWholeText = "tileq scores only whole chunks of a text";
+
+// The first row with the command and the name holds.
+// clang-format off
+constexpr PeerOptions kPeerOptions[] = {
+    {kRunning,
+     "-fa --flash-attn -no-fa --no-flash-attn -fmoe --fused-moe -no-fmoe --no-fused-moe -no-fug "
+     "--no-fused-up-gate -no-mmad --no-fused-mul-multiadd -rtr --run-time-repack --repack -mqkv "
+     "--merge-qkv -muge --merge-up-gate-experts --merge-up-gate-exps -rcache --rope-cache -gr "
+     "--graph-reuse -no-gr --no-graph-reuse -sas --scheduler-async -khad --k-cache-hadamard -vhad "
+     "--v-cache-hadamard -w --warmup --no-warmup -wb --warmup-batch -vq --validate-quants "
+     "--check-tensors",
+     kSwitch, "*", kOwnKernels},
+    {kRunning, "-mla --mla-use --mla-attn -amb --attention-max-batch --attn-max-batch -fdn "
+     "--fused-delta-net -cuda --cuda-params",
+     1, "*", kOwnKernels},
+    {kRunning,
+     "-mmp --mmap --no-mmap --mlock -dio --direct-io -ndio --no-direct-io -thp "
+     "--transparent-huge-pages --no-host --defer-experts --prefetch-experts --swa-full "
+     "--swa-compress -kvu --kv-unified -no-kvu --no-kv-unified --context-shift --no-context-shift",
+     kSwitch, "*", kOwnMemory},
+    {kRunning,
+     "--numa -tb --threads-batch -C --cpu-mask -Cr --cpu-range -Cb --cpu-mask-batch -Crb "
+     "--cpu-range-batch --cpu-strict --cpu-strict-batch --prio --prio-batch --poll --poll-batch "
+     "--prefetch-experts-threads -dt --defrag-thold -mea --max-extra-alloc -wgt "
+     "--worst-graph-tokens -np --parallel --keep --delay -b --batch-size",
+     1, "*", kOwnMemory},
+    {kRunning,
+     "-nkvo --no-kv-offload -kvo --kv-offload -cmoe --cpu-moe -fit --fit --op-offload -nopo "
+     "--no-op-offload -no-ooae --no-offload-only-active-experts -smgs "
+     "--split-mode-graph-scheduling -smf16 --split-mode-f16 -smf32 --split-mode-f32",
+     kSwitch, "*", kPlacing},
+    {kRunning,
+     "-ot --override-tensor -ncmoe --n-cpu-moe -ts --tensor-split -sm --split-mode -mg --main-gpu "
+     "--max-gpu -dev --device -rpc --rpc -op --offload-policy -fitt --fit-target -fitc --fit-ctx "
+     "--fit-margin -gfm --gpu-fit-margin -grt --graph-reduce-type -gap --graph-attn-precision",
+     1, "*", kPlacing},
+    {kRunning,
+     "-v --verbose --log-verbose --verbose-prompt --log-disable --log-enable --log-colors "
+     "--log-prefix --no-log-prefix --log-timestamps --no-log-timestamps --minilog --perf --no-perf "
+     "--progress --print-overrides -lsim --layer-similarity -co --color --simple-io",
+     kSwitch, "*", kLogging},
+    {kRunning, "-lv --verbosity --log-verbosity --log-file --log-format -ld --logdir -ptc "
+     "--print-token-count",
+     1, "*", kLogging},
+    {kRunning,
+     "--offline -cb --cont-batching -nocb --no-cont-batching --metrics --jinja --no-jinja -no-cnv "
+     "--no-conversation -st --single-turn -mli --multiline-input -ger --grouped-expert-routing "
+     "-dsa --dsa -fidx --fused-indexer-topk -mtp --multi-token-prediction -no-mtp "
+     "--no-multi-token-prediction -bs --backend-sampling",
+     kSwitch, "*", kOtherPrograms},
+    {kRunning,
+     "-a --alias --host --port --api-key -to --timeout --threads-http -cram --cache-ram -hft "
+     "--hf-token --reasoning-format -md --model-draft -ngld --gpu-layers-draft -cd -td -ctkd -ctvd "
+     "--draft --draft-max --draft-min --draft-p-min -ictk --indexer-cache-type-k -dsatk "
+     "--dsa-top-k --hellaswag-tasks --winogrande-tasks --multiple-choice-tasks",
+     1, "*", kOtherPrograms},
+
+    {kRunning, "-ctk --cache-type-k -ctv --cache-type-v", 1, "f16", "tileq's KV cache is f16"},
+    {kRunning, "-ctk-first --cache-type-k-first -ctk-last --cache-type-k-last -ctv-first "
+     "--cache-type-v-first -ctv-last --cache-type-v-last",
+     1, "", "tileq's KV cache is f16"},
+    {kRunning, "-ser --smart-expert-reduction", 1, "-1 0", "tileq runs every expert that a token chooses"},
+    {kRunning, "--rope-freq-base --yarn-orig-ctx", 1, "0", kOwnRope},
+    {kRunning, "--rope-freq-scale --rope-scale --rope-scaling --yarn-ext-factor --yarn-attn-factor "
+     "--yarn-beta-fast --yarn-beta-slow -gaw --grp-attn-w",
+     1, "", kOwnRope},
+    {kRunning, "-gan --grp-attn-n", 1, "1", kOwnRope},
+    {kRunning, "--lora --lora-scaled --control-vector --control-vector-scaled "
+     "--control-vector-layer-range --mmproj --image --audio",
+     1, "", "tileq runs a text model alone"},
+    {kRunning, "-hf -hfr --hf-repo -hff --hf-file -mu --model-url --docker-repo",
+     1, "", "tileq downloads nothing; name a file or a folder with -m"},
+    {kRunning, "-embd --embedding --embeddings", kSwitch, "0", "tileq computes logits, not embeddings"},
+
+    {kScoring, "--hellaswag --winogrande --multiple-choice", 0, "", kWholeText},
+    {kScoring, "--ppl-stride --ppl-output-type", 1, "0", kWholeText},
+    {kScoring, "-p --prompt", 1, "", "tileq scores the file that -f names"},
+    {kScoring, "--perplexity --all-logits", 0, "*", kWholeText},
+    {kScoring, "--ignore-eos --penalize-nl", 0, "*", kNoSampling},
+    {kScoring,
+     "-s --seed -n --predict --n-predict --temp --temperature --top-k --top-p --min-p --tfs "
+     "--typical --typical-p --top-n-sigma --top-nsigma --repeat-penalty --repeat-last-n "
+     "--presence-penalty --frequency-penalty --dynatemp-range --dynatemp-exp --mirostat "
+     "--mirostat-lr --mirostat-ent --xtc-probability --xtc-threshold --dry-multiplier --dry-base "
+     "--dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker --adaptive-target "
+     "--adaptive-decay --samplers --sampling-seq --sampler-seq -l --logit-bias --chat-template "
+     "--chat-template-file",
+     1, "*", kNoSampling},
+    {"imatrix", "--output-tensor-name", 1, "output.weight token_embd.weight",
+     "--process-output covers the output matrix, tied or not"},
+    {"imatrix", "--show-statistics", 0, "", "tileq reports only an imatrix's coverage of experts"},
+
+    {"generate", "--repeat-penalty --tfs --typical --typical-p", 1, "1", kFewSamplers},
+    {"generate", "--presence-penalty --frequency-penalty --dynatemp-range --mirostat "
+     "--xtc-probability --dry-multiplier",
+     1, "0", kFewSamplers},
+    {"generate", "--top-n-sigma --top-nsigma --adaptive-target", 1, "-1", kFewSamplers},
+    // These only tune the samplers above.
+    {"generate", "--repeat-last-n --dynatemp-exp --mirostat-lr --mirostat-ent --xtc-threshold "
+     "--dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker --adaptive-decay",
+     1, "*", kFewSamplers},
+    {"generate", "--samplers --sampling-seq --sampler-seq -l --logit-bias --grammar --grammar-file "
+     "-j --json-schema -jf --json-schema-file",
+     1, "", kFewSamplers},
+    {"generate", "--ignore-eos", 0, "", kFewSamplers},
+    {"generate", "-cnv --conversation -i --interactive -if --interactive-first -sp --special "
+     "--in-prefix-bos",
+     0, "", kNoChat},
+    {"generate", "-sys --system-prompt -sysf --system-prompt-file --chat-template "
+     "--chat-template-file --in-prefix --in-suffix -r --reverse-prompt --prompt-cache",
+     1, "", kNoChat},
+
+    {"bench", "-tgb --threads-gen-batch", 1, "", "-t sets the threads of prompts and generation alike"},
+    {"bench", "-oe --output-err", 1, "none", "results go only to stdout"},
+
+    {"quantize", "--ignore-imatrix-rules", 0, "*", "no type requires an imatrix"},
+    {"quantize", "--slow-iq2ks", 0, "*", kOtherPrograms},
+    {"quantize", "--max-buffer-size", 1, "*", kOwnMemory},
+    {"quantize", "--repack", 0, "", kOwnLayout},
+    {"quantize", "--repack-pattern --extra-output-tensor --prune-layers", 1, "", kOwnLayout},
+    {"quantize", "--symmetric-q40", 0, "", "tileq has one encoder for Q4_0"},
+    {"quantize", "--partial-requant", 0, "", "--resume reuses finished tensors"},
+    {"quantize", "--per-layer-token-embedding-type", 1, "",
+     "--custom-q per_layer_token_embd=TYPE does that"},
+
+    {"convert", "--verbose", 0, "*", kLogging},
+    {"convert", "--use-temp-file --no-lazy", 0, "*", kOwnMemory},
+    {"convert", "--model-name --metadata", 1, "", "--override-kv sets keys"},
+    {"convert", "--vocab-only --bigendian --mmproj --remote --mistral-format --fuse-qkv "
+     "--fuse-gate-up-exps --no-tensor-first-split",
+     0, "", "tileq converts a whole text model from a folder, to the ordinary layout"},
+};
+
+// CLI11 has no options of several letters after one dash.
+constexpr std::pair<std::string_view, std::string_view> kOwnNames[] = {
+    {"-ub", "--ubatch-size"},   {"-ngl", "--n-gpu-layers"},       {"--gpu-layers", "--n-gpu-layers"},
+    {"-nr", "--no-repack"},     {"-ofreq", "--output-frequency"}, {"-okv", "--override-kv"},
+    {"-pg", "--prompt-gen"},    {"-gp", "--gen-after-prompt"},    {"--predict", "--n-predict"},
+    {"-bf", "--file"},          {"--binary-file", "--file"},      {"--temperature", "--temp"},
+};
+// clang-format on
+
+bool is_listed(std::string_view list, std::string_view word) {
+  return concat(' ', list, ' ').find(concat(' ', word, ' ')) != std::string::npos;
+}
+
+// So that 1.0 is 1.
+std::string plainly(const std::string& value) {
+  char* end = nullptr;
+  const double number = std::strtod(value.c_str(), &end);
+  return value.empty() || *end != '\0' ? to_lower(value) : concat(number);
+}
+
+}  // namespace
+
+bool PeerOptions::is_harmless(const std::string& value) const {
+  if (harmless == "*") return true;
+  if (harmless.empty() || value.empty()) return false;
+  std::istringstream list(value);
+  for (std::string each; std::getline(list, each, ',');) {
+    if (!is_listed(harmless, plainly(each))) return false;
+  }
+  return true;
+}
+
+const PeerOptions* find_peer_option(std::string_view command, std::string_view name) {
+  const auto* found = std::ranges::find_if(kPeerOptions, [&](const PeerOptions& row) {
+    return is_listed(row.commands, command) && is_listed(row.names, name);
+  });
+  return found == std::end(kPeerOptions) ? nullptr : found;
+}
+
+std::string_view own_name(std::string_view name) {
+  for (const auto& [theirs, ours] : kOwnNames) {
+    if (name == theirs) return ours;
+  }
+  return name;
+}
+
+}  // namespace tileq::cli

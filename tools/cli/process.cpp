@@ -1,0 +1,124 @@
+#include "tools/cli/process.h"
+
+#include <fcntl.h>
+#include <semaphore.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <csignal>
+#include <cstdlib>
+#include <thread>
+
+#include "base/mapped_file.h"
+#include "base/output_file.h"
+#include "tools/cli/common.h"
+
+namespace tileq::cli {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// `timeout` and terminals send one signal twice: to the process, and to its group.
+constexpr std::chrono::milliseconds kSameSignal{200};
+
+sem_t wakeup;
+std::atomic<int> caught = 0;
+std::atomic<Clock::time_point> caught_at{Clock::time_point::max()};
+
+struct StopAction {
+  std::mutex mutex;
+  std::function<std::string()> run;
+};
+
+// Never destroyed, since it is needed while the process ends.
+StopAction& stop_action() {
+  static auto* const action = new StopAction;
+  return *action;
+}
+
+void die_of(int signal) {
+  std::signal(signal, SIG_DFL);
+  std::raise(signal);
+}
+
+void on_signal(int signal) {
+  if (int none = 0; caught.compare_exchange_strong(none, signal)) {
+    caught_at = Clock::now();
+    sem_post(&wakeup);
+  } else if (signal != SIGBUS && signal != SIGPIPE &&
+             Clock::now() - kSameSignal > caught_at.load()) {
+    die_of(signal);
+  }
+  while (signal == SIGBUS) pause();  // Returning would touch the missing page again.
+}
+
+std::string cause_of_bus_error() {
+  try {
+    MappedFile::check_all_unchanged();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "an input can no longer be read: it was cut short, or its disk failed";
+}
+
+void stop_when_signalled() {
+  while (sem_wait(&wakeup) != 0) {
+  }
+  const int signal = caught;
+  const std::lock_guard action_lock(stop_action().mutex);
+  const auto drafts_lock = lock_drafts();
+  std::string outcome;
+  try {
+    if (stop_action().run) outcome = stop_action().run();
+  } catch (const std::exception& error) {
+    outcome = error.what();
+  }
+  remove_drafts();
+  if (signal == SIGBUS) {
+    log_line("tileq: " + cause_of_bus_error());
+    std::_Exit(1);
+  }
+  if (signal != SIGPIPE || !outcome.empty())
+    log_line("tileq: stopped" + (outcome.empty() ? "" : "; " + outcome));
+  die_of(signal);
+}
+
+void at_exit() {
+  wait_if_stopping();
+  remove_drafts();  // OpenMP calls exit() if it cannot start a thread.
+}
+
+}  // namespace
+
+void guard_process() {
+  // Otherwise the first file to be opened would take the place of a closed stream.
+  for (int descriptor = 0; descriptor <= STDERR_FILENO; ++descriptor) {
+    if (fcntl(descriptor, F_GETFD) < 0) open("/dev/null", O_RDWR);
+  }
+  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit is then an error like any other.
+  sem_init(&wakeup, 0, 0);
+  std::thread(stop_when_signalled).detach();
+  std::atexit(at_exit);
+  for (const int signal :
+       {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGPIPE, SIGALRM, SIGXCPU, SIGUSR1, SIGUSR2, SIGBUS}) {
+    // Under nohup, for one, the caller has asked us to carry on.
+    if (std::signal(signal, on_signal) == SIG_IGN) std::signal(signal, SIG_IGN);
+  }
+}
+
+void wait_if_stopping() {
+  while (caught != 0) pause();
+}
+
+OnStop::OnStop(std::function<std::string()> action) {
+  const std::lock_guard lock(stop_action().mutex);
+  stop_action().run = std::move(action);
+}
+
+OnStop::~OnStop() {
+  const std::lock_guard lock(stop_action().mutex);
+  stop_action().run = {};
+}
+
+}  // namespace tileq::cli

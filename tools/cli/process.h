@@ -1,0 +1,26 @@
+// What the system can do to the process: signals, closed streams, and files cut off under it.
+#pragma once
+
+#include <functional>
+#include <string>
+
+namespace tileq::cli {
+
+// Call it first. From then on, a signal to stop removes unfinished outputs and ends the process,
+// whatever its threads are doing. A second signal does not wait even for that.
+void guard_process();
+
+// Does not return once a signal has come, so that the signal decides how the process ends.
+void wait_if_stopping();
+
+// While one lives, `action` is called before a signal ends the process: on another thread, which
+// holds lock_drafts(). It returns what the user is told. Only one may live at a time.
+class OnStop {
+ public:
+  explicit OnStop(std::function<std::string()> action);
+  ~OnStop();
+  OnStop(const OnStop&) = delete;
+  OnStop& operator=(const OnStop&) = delete;
+};
+
+}  // namespace tileq::cli

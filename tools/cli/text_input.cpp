@@ -1,0 +1,54 @@
+#include "tools/cli/text_input.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "tools/cli/common.h"
+#include "tools/text/text.h"
+
+namespace tileq::cli {
+
+TextInput::TextInput(const TextFileArguments& arguments)
+    : arguments_(arguments), file_(arguments.file) {}
+
+std::string TextInput::start(size_t bytes, bool without_last_newline) {
+  std::string text = file_.start(bytes);
+  if (arguments_.strip_cr) {
+    text = replace_all(text, "\r\n", "\n");
+  } else if (text.find("\r\n") != std::string::npos && !std::exchange(has_warned_, true)) {
+    log("warning: {} has CRLF line ends. They are kept, as llama.cpp keeps them, and give other "
+        "tokens than LF does; --strip-cr removes them",
+        arguments_.file);
+  }
+  if (without_last_newline && text.ends_with('\n')) text.pop_back();
+  if (!arguments_.escapes.value_or(false)) return text;
+  text = expand_escapes(text);
+  if (!file_.is_within(bytes)) {
+    // The cut may have fallen within an escape, or between those of one character.
+    constexpr size_t kLongestCutEscape = 3;
+    text.erase(whole_characters(std::string_view(text).substr(0, text.size() - kLongestCutEscape)));
+  }
+  concerning(arguments_.file + ", with its \\x escapes expanded (see --escape)",
+             [&] { check_utf8(text); });
+  return text;
+}
+
+// Cutting a text changes its last tokens, so those wanted must agree between two lengths of it.
+std::vector<int32_t> TextInput::tokens(const Tokenizer& tokenizer, int64_t context, int64_t chunks,
+                                       bool parse_special) {
+  constexpr size_t kLeastBytes = 1 << 16;
+  constexpr size_t kUsualTokenBytes = 5;
+  const auto wanted = static_cast<size_t>(context * std::max<int64_t>(chunks, 2));
+  std::vector<int32_t> before;
+  for (size_t bytes = chunks > 0 ? kLeastBytes + kUsualTokenBytes * wanted : SIZE_MAX;;
+       bytes *= 2) {
+    std::vector<int32_t> tokens =
+        tokenizer.encode(start(bytes, true), {.parse_special = parse_special});
+    if (file_.is_within(bytes)) return tokens;
+    tokens.resize(std::min(tokens.size(), wanted));
+    if (tokens.size() == wanted && tokens == before) return tokens;
+    before = std::move(tokens);
+  }
+}
+
+}  // namespace tileq::cli
