@@ -35,6 +35,7 @@ target_sources(tileq_tests PRIVATE
   backends/primitives_test.cpp
   tools/checkpoint_test.cpp tools/evaluate_test.cpp tools/model_test.cpp tools/quantize_test.cpp
   tools/phi3_test.cpp tools/sentence_piece_test.cpp tools/text_test.cpp tools/tokenizer_test.cpp
+  tools/metadata_test.cpp tools/variants_test.cpp tools/weights_test.cpp
   cli/command.cpp cli/commands_test.cpp cli/cuda_test.cpp cli/refusals_test.cpp
   cli/shards_test.cpp cli/strangers_test.cpp
   cli/cooking_test.cpp cli/import_commands_test.cpp tools/calibrate_test.cpp tools/import_test.cpp

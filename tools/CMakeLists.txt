@@ -4,19 +4,22 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
+pkg_check_modules(YAML_CPP REQUIRED IMPORTED_TARGET yaml-cpp)
 
 add_library(tileq_tools STATIC
   text/plot.cpp text/table.cpp text/text.cpp
-  tokenizer/bpe.cpp tokenizer/merge_table.cpp tokenizer/pre_tokenizer.cpp
+  tokenizer/added_tokens.cpp tokenizer/bpe.cpp tokenizer/merge_table.cpp tokenizer/pre_tokenizer.cpp
   tokenizer/sentence_piece.cpp tokenizer/tokenizer.cpp
   models/architecture.cpp models/model.cpp models/model_graph.cpp models/random_model.cpp
-  models/random_weights.cpp
+  models/random_weights.cpp models/rope.cpp
   checkpoint/bitsandbytes.cpp checkpoint/checkpoint.cpp checkpoint/config.cpp
   checkpoint/experts.cpp checkpoint/fused_gates.cpp checkpoint/gptq.cpp checkpoint/json_file.cpp
   checkpoint/module_parts.cpp checkpoint/places.cpp
   checkpoint/piece_model.cpp checkpoint/piece_vocabulary.cpp checkpoint/quantization_config.cpp
   checkpoint/quantized.cpp checkpoint/safetensors.cpp checkpoint/token_list.cpp
-  checkpoint/vocabulary.cpp
+  checkpoint/vocabulary.cpp checkpoint/byte_vocabulary.cpp checkpoint/special_tokens.cpp
+  checkpoint/chat_templates.cpp checkpoint/tokenizer_files.cpp checkpoint/generation_config.cpp
+  checkpoint/model_card.cpp checkpoint/model_id.cpp checkpoint/rope_config.cpp checkpoint/weights.cpp
   calibrate/cholesky.cpp calibrate/covariance.cpp calibrate/coverage.cpp calibrate/imatrix.cpp
   calibrate/imatrix_file.cpp calibrate/walk.cpp
   quantize/budget.cpp quantize/cook.cpp quantize/mix.cpp quantize/overrides.cpp
@@ -28,7 +31,7 @@ add_library(tileq_tools STATIC
   evaluate/perplexity.cpp evaluate/sampler.cpp)
 target_link_libraries(tileq_tools
   PUBLIC tileq_backends tileq_cuda_emulator fmt::fmt nlohmann_json::nlohmann_json
-  PRIVATE Eigen3::Eigen PkgConfig::PCRE2 PkgConfig::UTF8PROC ${CMAKE_DL_LIBS})
+  PRIVATE Eigen3::Eigen PkgConfig::PCRE2 PkgConfig::UTF8PROC PkgConfig::YAML_CPP ${CMAKE_DL_LIBS})
 # cuBLAS is loaded only when a benchmark wants it, so that nothing else needs it installed.
 if(TILEQ_HAS_CUDA AND TARGET CUDA::cublas)
   target_include_directories(tileq_tools SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})

@@ -53,6 +53,43 @@ TEST_CASE("Phi-3's gate and up matrices are fused once requantizing gives them o
   CHECK(both.decode(64, 64) == before.tensor("blk.0.ffn_up.weight").decode(0, 64));
 }
 
+TEST_CASE("quantize and verify both name a tensor that a file lacks") {
+  const Workspace work;
+  CHECK(run_tileq({"verify", work.model}).log.empty());
+  const ModelData whole = small_llama();
+  for (const auto& [dropped, named] : {std::pair{"blk.1.", "blk.1.attn_norm.weight"},
+                                       {"blk.0.ffn_gate", "blk.0.ffn_gate.weight"},
+                                       {"output_norm", "output_norm.weight"}}) {
+    ModelData lacking;
+    lacking.metadata = whole.metadata;
+    for (const Tensor& tensor : whole.tensors()) {
+      if (!tensor.name.starts_with(dropped)) lacking.add(tensor);
+    }
+    write_gguf(lacking, work.model);
+    for (const Outcome& outcome : {run_tileq({"verify", work.model}),
+                                   run_tileq({"quantize", work.model, work.out, "Q8_0"})}) {
+      CHECK(outcome.status == 0);
+      check_contains(outcome.log,
+                     concat("warning: this file will not run: the model has no tensor ", named));
+    }
+  }
+}
+
+TEST_CASE("generate stops at any of several EOS ids") {
+  const Workspace work;
+  const fs::path path = work.copy_checkpoint("llama");
+  const auto tokens_generated = [&](const std::string& model) {
+    return run_tileq({"generate", "-m", model, "-p", "The", "-n", "5", "--temp", "0"}).log;
+  };
+  check_contains(tokens_generated(path), "\n5 tokens in");
+  std::string ids = "0";
+  for (int id = 1; id < 384; ++id) ids += concat(',', id);
+  write_file(path / "generation_config.json", R"({"eos_token_id": [)" + ids + "]}");
+  output_of({"convert", path, work.model});
+  check_contains(tokens_generated(path), "\n0 tokens in");
+  check_contains(tokens_generated(work.model), "\n0 tokens in");
+}
+
 TEST_SUITE_END();
 
 }  // namespace

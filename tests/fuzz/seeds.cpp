@@ -144,6 +144,16 @@ std::vector<std::string> tokenizer_seeds() {
     files["text"] = "The ferry's 123  \n<|end|> é<think>🙂";
     seeds.push_back(bundled(files));
   }
+  seeds.push_back(bundled(
+      {{"vocab.json", R"({"a": 0, "b": 1, "ab": 2, "<s>": 3})"},
+       {"merges.txt", "#version: 0.2\na b\n"},
+       {"tokenizer_config.json", R"({"tokenizer_class": "Qwen2Tokenizer"})"},
+       {"special_tokens_map.json", R"({"bos_token": {"content": "<s>", "lstrip": true}})"},
+       {"chat_template.json", R"({"chat_template": [{"name": "rag", "template": "a"}]})"},
+       {"generation_config.json", R"({"eos_token_id": [0, 1, 2], "top_k": 5, "top_p": NaN})"},
+       {"README.md",
+        "---\nlicense: &a mit\ntags: [*a]\nbase_model:\n- a/b-7b-v1\n- {name: c}\n---\n"},
+       {"text", "ab <s>b"}}));
   return seeds;
 }
 

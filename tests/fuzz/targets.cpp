@@ -9,6 +9,8 @@
 #include "tests/support.h"
 #include "tools/calibrate/imatrix.h"
 #include "tools/checkpoint/checkpoint.h"
+#include "tools/checkpoint/generation_config.h"
+#include "tools/checkpoint/model_card.h"
 #include "tools/checkpoint/vocabulary.h"
 #include "tools/evaluate/logits_file.h"
 #include "tools/models/model.h"
@@ -63,9 +65,11 @@ void run_gguf(std::string_view input) {
 }
 
 void save_files(const Folder& folder, const Bundle& files) {
-  for (const char* name : {"config.json", "quantize_config.json", "model.safetensors",
-                           "model.safetensors.index.json", "shard", "tokenizer.json",
-                           "tokenizer.model", "tokenizer_config.json", "added_tokens.json"}) {
+  for (const char* name :
+       {"config.json", "quantize_config.json", "model.safetensors", "model.safetensors.index.json",
+        "shard", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "added_tokens.json",
+        "special_tokens_map.json", "vocab.json", "merges.txt", "chat_template.json",
+        "generation_config.json", "README.md"}) {
     if (files.contains(name)) write_file(folder / name, files.at(name));
   }
 }
@@ -138,7 +142,11 @@ void run_tokenizer(std::string_view input) {
   ModelData model;
   model.metadata.set("general.architecture", Value::text("llama"));
   model.add({"token_embd.weight", &format_named("F32"), {1, 384}, {}});
-  import_vocabulary(folder / "", {{"eos_token_id", 2}}, model);
+  model.metadata.set("general.name", Value::text("tiny-1b7-chat"));
+  const Json config = {{"eos_token_id", 2}};
+  import_vocabulary(folder / "", config,
+                    read_generation_config(folder / "", config, model).stop_ids, model);
+  import_model_card(folder / "", config, model);
   use_tokenizer(model.metadata, files["text"]);
 }
 

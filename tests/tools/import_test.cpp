@@ -11,6 +11,7 @@
 #include "quants/encode.h"
 #include "tests/backends/subject.h"
 #include "tests/support.h"
+#include "tests/tools/edited_weights.h"
 #include "tools/checkpoint/checkpoint.h"
 #include "tools/checkpoint/json_file.h"
 #include "tools/evaluate/matmul_bench.h"
@@ -81,43 +82,26 @@ void check_weights(const ModelData& model, const std::string& variant) {
 }
 
 // A copy of a variant, to be changed.
-class Copy {
+class Copy : public EditedWeights {
  public:
-  explicit Copy(const std::string& variant) {
+  explicit Copy(const std::string& variant)
+      : EditedWeights(variant_path(variant) / "model.safetensors") {
     fs::copy(variant_path(variant), path);
-    const std::string file = read_file(path / "model.safetensors");
-    const auto length = load_as<uint64_t>(file.data());
-    header = Json::parse(file.substr(8, length));
-    data = file.substr(8 + length);
     config = read_json(path / "config.json");
     fs::remove(path / "quantize_config.json");
   }
 
   Json& settings() { return config["quantization_config"]; }
-  char* bytes(const std::string& name) {
-    return &data[header.at(name)["data_offsets"][0].get<size_t>()];
-  }
-  void add(const std::string& name, const std::string& dtype, int64_t count,
-           const std::string& bytes) {
-    header[name] = {{"dtype", dtype},
-                    {"shape", {count}},
-                    {"data_offsets", {data.size(), data.size() + bytes.size()}}};
-    data += bytes;
-  }
 
   ModelData open(const std::string& file_name = "model.safetensors") const {
-    std::string file;
-    append_text(file, header.dump());
     fs::remove(path / "model.safetensors");
-    write_file(path / file_name, file + data);
+    save(path / file_name);
     write_file(path / "config.json", config.dump());
     return open_model(path, Need::kWeights);
   }
 
   Folder folder;
   fs::path path = folder / "copy";
-  Json header;
-  std::string data;
   Json config;
 };
 
@@ -291,6 +275,29 @@ TEST_CASE("a layout that we do not read is refused, naming its key and what to d
     copy.settings()[each.key] = each.value;
     check_refused(each.cause, [&] { copy.open(); });
   }
+}
+
+TEST_CASE("MLX's weights, and compressed-tensors' other scales, are refused by those names") {
+  Copy mlx("gptq-4");
+  mlx.config["quantization"] = mlx.settings() = {{"group_size", 64}, {"bits", 4}};
+  check_refused("'quantization' is set: the weights are in MLX's format", [&] { mlx.open(); });
+  mlx.config.erase("quantization");
+  mlx.add("model.embed_tokens.biases", "F16", 1, "xx");
+  check_refused("embed_tokens.biases: the weights are in MLX's format", [&] { mlx.open(); });
+
+  Copy packed("pack-quantized-8");
+  packed.add(kDown + "weight_scale", "F16", 1, "xx");
+  check_refused("weight_scale: the weights are compressed-tensors with per-tensor scales",
+                [&] { packed.open(); });
+  packed.settings()["config_groups"].front()["weights"]["strategy"] = "block";
+  check_refused("'strategy' is 'block': the weights are compressed-tensors with per-block",
+                [&] { packed.open(); });
+}
+
+TEST_CASE("an unknown part of a quantized module is not taken for a leftover") {
+  Copy copy("gptq-4");
+  copy.add(kDown + "input_scale", "F16", 1, "xx");
+  check_refused("input_scale: it is a part of a quantized module", [&] { copy.open(); });
 }
 
 TEST_CASE("an inconsistent checkpoint is refused, naming the tensor") {

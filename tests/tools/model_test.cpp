@@ -8,6 +8,7 @@
 #include "tools/models/model.h"
 #include "tools/models/model_graph.h"
 #include "tools/quantize/quantize.h"
+#include "tools/text/text.h"
 
 namespace tileq::test {
 namespace {
@@ -70,6 +71,40 @@ TEST_CASE("logits are the same bits for any number of threads, run after run") {
   }
 }
 
+ModelData with_qkv_fused(const ModelData& parted) {
+  ModelData fused;
+  fused.metadata = parted.metadata;
+  for (const Tensor& tensor : parted.tensors()) {
+    const auto is = [&](const char* module) {
+      return tensor.name.find(module) != std::string::npos;
+    };
+    if (is("attn_q.")) {
+      std::vector<float> values;
+      for (const char* module : {"attn_q.", "attn_k.", "attn_v."}) {
+        const Tensor& part = parted.tensor(replace_all(tensor.name, "attn_q.", module));
+        std::ranges::copy(part.decode(0, part.rows()), std::back_inserter(values));
+      }
+      std::vector<int64_t> shape = tensor.shape;
+      shape.back() = std::ssize(values) * shape.back() / tensor.weights();
+      fused.add(tensor_in_memory(replace_all(tensor.name, "attn_q.", "attn_qkv."), shape, values));
+    } else if (!is("attn_k.") && !is("attn_v.")) {
+      fused.add(tensor);
+    }
+  }
+  return fused;
+}
+
+TEST_CASE("queries, keys and values in one matrix give transformers' logits too") {
+  for (const std::string name : {"llama-3", "qwen2", "qwen3", "qwen3-moe"}) {
+    CAPTURE(name);
+    const fs::path path = data_path("checkpoints") / name;
+    const Json expected = read_json(path / "expected.json");
+    const auto logits = logits_of(with_qkv_fused(open_model(path, Need::kWeights)), {},
+                                  expected["tokens"].get<std::vector<int32_t>>(), 6, 37);
+    CHECK(relative_difference(logits, expected["logits"].get<std::vector<float>>()) < 1e-3);
+  }
+}
+
 TEST_CASE("tied embeddings are held once") {
   const ModelData data = open_model(data_path("checkpoints/llama"), Need::kWeights);
   const int64_t table = data.tensor("token_embd.weight").bytes();
@@ -92,7 +127,8 @@ TEST_CASE("keys that disagree with the tensors, or ask for what the graph lacks,
       {"llama.rope.dimension_count", Value::u32(33), "an even number that fits"},
       {"llama.rope.dimension_count", Value::u32(66), "an even number that fits"},
       {"llama.rope.scaling.type", Value::text("longrope"), "no tensor rope_factors_short.weight"},
-      {"llama.rope.scaling.type", Value::text("yarn"), "'yarn'"},
+      {"llama.rope.scaling.type", Value::text("axial"), "'axial'"},
+      {"llama.attention.causal", Value::flag(false), "not causal (llama.attention.causal"},
       {"llama.expert_count", Value::u32(8), "llama.expert_used_count is missing"},
       {"llama.attention.layer_norm_rms_epsilon", Value::f32(-1), "must be positive"},
   };

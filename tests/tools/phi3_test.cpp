@@ -98,7 +98,6 @@ TEST_CASE("Mistral's window is none if null, and 4096 if absent") {
 TEST_CASE("windows and LongRoPE settings that make no sense are refused") {
   const std::vector<std::tuple<std::string, Json, std::string>> cases = {
       {"/sliding_window", 0, "'sliding_window' is 0"},
-      {"/layer_types", {"sliding_attention", "full_attention"}, "every layer"},
       {"/rope_parameters/long_factor", {1, 2}, "'long_factor' has 2 values, but RoPE turns 3"},
       {"/rope_parameters/short_factor", nullptr, "'short_factor' is missing"},
       {"/rope_parameters/long_factor/1", 0, "rope_factors_long.weight holds 0"},

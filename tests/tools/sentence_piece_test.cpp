@@ -122,6 +122,28 @@ TEST_CASE("a word of a million letters or spaces is encoded as pieces") {
   }
 }
 
+TEST_CASE(
+    "with scores that are all equal, the leftmost pair merges first, and there is a warning") {
+  ModelData model;
+  model.metadata = keys_of("mistral");
+  auto tokens = model.metadata.texts("tokenizer.ggml.tokens", 384);
+  std::vector<int32_t> types(384, kUnusedToken);
+  for (const auto& [id, text] : {std::pair{300, "bc"}, {301, "ab"}, {302, "a"}, {303, "c"}}) {
+    tokens[id] = text;
+    types[id] = kNormalToken;
+  }
+  model.metadata.set("tokenizer.ggml.tokens", Value::array(tokens));
+  model.metadata.set("tokenizer.ggml.token_type", Value::array(types));
+  model.metadata.set("tokenizer.ggml.scores", Value::array(std::vector<float>(384, -1000)));
+  model.metadata.set("tokenizer.ggml.add_space_prefix", Value::flag(false));
+  const Folder folder;
+  write_gguf(model, folder / "a.gguf");
+  const ModelData opened = open_model(folder / "a.gguf", Need::kTokenizer);
+  check_contains(opened.warnings.back(), "'tileq convert' keeps the order of merges");
+  CHECK(Tokenizer(opened.metadata).encode("abc", {}) == std::vector{1, 301, 303});
+  CHECK(!lacks_merge_order(keys_of("mistral")));
+}
+
 TEST_CASE("keys of pieces that are broken or unsupported are refused") {
   const Metadata good = keys_of("mistral");
   const auto with_token = [&](size_t id, const std::string& text) {
@@ -135,7 +157,6 @@ TEST_CASE("keys of pieces that are broken or unsupported are refused") {
   const std::vector<std::tuple<std::string, Value, std::string>> cases = {
       {"tokenizer.ggml.scores", scores(3, 0), "384 tokens, but 3 scores"},
       {"tokenizer.ggml.scores", scores(384, NAN), "NaN"},
-      {"tokenizer.ggml.scores", scores(384, -1000), "the order of merges is lost"},
       {"tokenizer.ggml.tokens", with_token(3 + 10, "x"), "no token <0x0A>"},
       {"tokenizer.ggml.tokens", with_token(300, "\xFF"), "token 300: the text is not valid UTF-8"},
       {"tokenizer.ggml.tokens", with_token(300, std::string(513, 'a')), "a piece of 513"},
@@ -157,7 +178,6 @@ TEST_CASE("a tokenizer.json of pieces that we could not reproduce is refused") {
       {R"("byte_fallback":true)", R"("byte_fallback":false)", "nor BPE with byte fallback"},
       {R"("ignore_merges":false)", R"("ignore_merges":true)", "ignore_merges"},
       {R"(["▁","▁"])", R"(["a","a"])", "'▁ ▁' is missing"},
-      {R"("lstrip":false)", R"("lstrip":true)", "lstrip"},
   };
   const Folder folder;
   for (const auto& [from, to, cause] : cases) {
@@ -179,7 +199,7 @@ TEST_CASE("a tokenizer.model that is broken or unsupported is refused") {
       {good + "\x1A\x03\x12\x01x", "normalization rule"},
       {good + "\x1A\x02\x20\x01", "remove_extra_whitespaces"},
       {good + "\x0A\x05\x0A\x01x\x18\x05", "the piece 'x' has the type 5"},
-      {good + good, "has only 384 embeddings"},
+      {good + good, "'<unk>' has the ids 0 and 376"},
       {good.substr(0, good.size() - 1), "tokenizer.model: the file is cut short"},
       {std::string(11, '\xFF'), "over 10 bytes"},
       {"{}", "not a SentencePiece model"},

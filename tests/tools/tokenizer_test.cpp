@@ -67,6 +67,43 @@ TEST_CASE("a checkpoint that departs from its kind keeps its own behaviour") {
   CHECK(plain.encode("e\u0301", {}) != plain.encode("\u00e9", {}));
 }
 
+TEST_CASE("llama.cpp's other names for a pre-tokenizer give its ids") {
+  for (const auto& [name, alias] : {std::pair{"gpt2", "mpt"},
+                                    {"gpt2", "olmo"},
+                                    {"llama", "refact"},
+                                    {"llama", "starcoder"},
+                                    {"llama", "command-r"},
+                                    {"llama-3", "falcon3"},
+                                    {"llama-3", "dbrx"},
+                                    {"llama-3", "smaug-bpe"},
+                                    {"qwen2", "stablelm2"}}) {
+    Metadata keys = keys_of(name);
+    keys.set("tokenizer.ggml.pre", Value::text(alias));
+    const Tokenizer tokenizer(keys);
+    // Only a kind that ignores merges reaches this token.
+    CHECK((tokenizer.encode(" ferry", {.add_bos = false}).size() == 1) ==
+          (std::string_view(alias) == "falcon3"));
+    const Json expected = read_json(data_path("checkpoints") / name / "expected.json");
+    for (const Json& sample : expected["texts"]) {
+      const auto text = sample["text"].get<std::string>();
+      if (text.find("ferry") != std::string::npos) continue;
+      CHECK_MESSAGE(tokenizer.encode(text, {}) == sample["ids"].get<std::vector<int32_t>>(),
+                    std::string(alias));
+    }
+  }
+}
+
+TEST_CASE("every pre-tokenizer cuts a long run of one kind of character without losing any") {
+  for (const PreTokenizerKind& kind : pre_tokenizer_kinds()) {
+    for (const char letter : {'a', 'A', ' ', '1', '!'}) {
+      size_t length = 0;
+      PreTokenizer(kind).split(std::string(200000, letter) + "x",
+                               [&](std::string_view word) { length += word.size(); });
+      CHECK(length == 200001);
+    }
+  }
+}
+
 TEST_CASE("a word of a million letters or spaces is encoded") {
   const Tokenizer tokenizer(keys_of("qwen2"));
   for (const char letter : {'a', ' '}) {
@@ -81,7 +118,7 @@ TEST_CASE("a word of a million letters or spaces is encoded") {
 TEST_CASE("tokenizers that we could not reproduce are refused") {
   const std::vector<std::tuple<std::string, Value, std::string>> cases = {
       {"tokenizer.ggml.model", Value::text("t5"), "of the kind 't5'"},
-      {"tokenizer.ggml.pre", Value::text("tekken"), "'tekken'"},
+      {"tokenizer.ggml.pre", Value::text("viking"), "'viking'"},
       {"tokenizer.ggml.merges", Value::array(std::vector<std::string>{"no such"}),
        "the merge 'no such'"},
       {"tokenizer.ggml.token_type", Value::array(std::vector<int32_t>{1}), "1 token types"},

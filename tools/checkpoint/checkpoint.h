@@ -10,11 +10,11 @@ namespace tileq {
 enum class Need {
   kWeights,
   kTokenizer,
-  kWholeFile,  // Also tensors that only other engines want.
+  kWholeFile,  // Also the keys and layouts that only other engines want.
 };
 
 // A GGUF file, or a Hugging Face folder seen as the GGUF file that it would convert to without
-// loss.
+// loss. Its warnings name a tensor that a GGUF file lacks for its architecture.
 ModelData open_model(const std::filesystem::path& path, Need need);
 
 }  // namespace tileq

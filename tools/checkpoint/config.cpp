@@ -1,10 +1,9 @@
 #include "tools/checkpoint/config.h"
 
 #include <algorithm>
-#include <cmath>
-#include <numbers>
 
 #include "ggml/tensor.h"
+#include "tools/checkpoint/rope_config.h"
 
 namespace tileq {
 namespace {
@@ -24,166 +23,241 @@ void expect(const Json& json, const std::string& key, const T& supported) {
   }
 }
 
-Config parse_gpt2(const Json& json) {
-  if (value_or<std::string>(json, "activation_function", "") != "gelu_pytorch_tanh") {
-    expect<std::string>(json, "activation_function", "gelu_new");
+// transformers has several names for one function.
+void expect_activation(const Json& json, const std::string& key,
+                       std::initializer_list<std::string> names) {
+  if (std::ranges::count(names, value_or(json, key, *names.begin())) == 0) {
+    expect(json, key, *names.begin());
   }
-  expect(json, "scale_attn_weights", true);
-  expect(json, "scale_attn_by_inverse_layer_idx", false);
-  Config config;
+}
+
+// `alias` if the config has it, since transformers lets that override `key`.
+std::string spelling(const Json& json, const std::string& key, const std::string& alias) {
+  return member(json, alias).is_null() ? key : alias;
+}
+
+void parse_gpt2(const Json& json, Config& config) {
   Hyperparameters& shape = config.shape;
-  shape.architecture = &architecture_named("gpt2");
-  shape.context = read_size(json, "n_positions", 1024);
-  shape.width = read_size(json, "n_embd");
-  shape.layers = read_size(json, "n_layer");
+  shape.context = read_size(json, spelling(json, "n_positions", "max_position_embeddings"), 1024);
+  shape.width = read_size(json, spelling(json, "n_embd", "hidden_size"), 768);
+  shape.layers = read_size(json, spelling(json, "n_layer", "num_hidden_layers"), 12);
   shape.feed_forward = read_size(json, "n_inner", 4 * shape.width);
-  shape.heads = shape.kv_heads = read_size(json, "n_head");
+  shape.heads = shape.kv_heads =
+      read_size(json, spelling(json, "n_head", "num_attention_heads"), 12);
   shape.head_size = shape.width / shape.heads;
   shape.epsilon = value_or(json, "layer_norm_epsilon", 1e-5);
   config.tied_embeddings = value_or(json, "tie_word_embeddings", true);
-  return config;
+  config.biased = {"attn_norm", "attn_qkv", "attn_output", "ffn_norm",
+                   "ffn_up",    "ffn_down", "output_norm"};
+  expect_activation(
+      json, "activation_function",
+      {"gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"});
+  expect(json, "scale_attn_weights", true);
+  if (shape.layers > 1) expect(json, "scale_attn_by_inverse_layer_idx", false);
 }
 
-// Pairs that turn many times within the original context are left alone, those that turn few times
-// are slowed by the factor, and those between are blended.
-std::vector<float> llama_3_divisors(const Json& scaling, const Hyperparameters& shape) {
-  const auto factor = required<double>(scaling, "factor");
-  const double few = value_or(scaling, "low_freq_factor", 1.0);
-  const double many = value_or(scaling, "high_freq_factor", 4.0);
-  const double context = value_or(scaling, "original_max_position_embeddings", 8192.0);
-  if (factor <= 0 || many < few) {
-    fail("Llama 3 RoPE needs a positive factor, and high_freq_factor >= low_freq_factor");
-  }
-  std::vector<float> divisors;
-  for (int64_t i = 0; i < shape.head_size; i += 2) {
-    const double frequency =
-        std::pow(shape.rope_base, -static_cast<double>(i) / static_cast<double>(shape.head_size));
-    const double turns = context * frequency / (2 * std::numbers::pi);
-    const double kept = std::clamp((turns - few) / (many - few), 0.0, 1.0);
-    divisors.push_back(static_cast<float>(1 / (kept + (1 - kept) / factor)));
-  }
-  return divisors;
-}
+// What transformers takes for the keys that a config leaves out. These are Llama's.
+struct Defaults {
+  int64_t context = 2048;
+  int64_t width = 4096;
+  int64_t layers = 32;
+  int64_t feed_forward = 11008;
+  int64_t kv_heads = 0;   // 0 for one to each query head.
+  int64_t head_size = 0;  // 0 for the width over the heads.
+  double epsilon = 1e-6;
+  double rope_base = 10000;
+};
 
-void parse_long_rope(const Json& json, const Json& scaling, Config& config) {
+// The keys that all of Llama's descendants share.
+void parse_decoder(const Json& json, const Defaults& defaults, Config& config) {
   Hyperparameters& shape = config.shape;
-  for (const std::string length : {"long", "short"}) {
-    const auto factors = required<std::vector<float>>(scaling, length + "_factor");
-    if (std::ssize(factors) != shape.rope_pairs()) {
-      fail("'", length, "_factor' has ", factors.size(), " values, but RoPE turns ",
-           shape.rope_pairs(), " pairs");
-    }
-    config.rope_divisors["rope_factors_" + length + ".weight"] = factors;
-  }
-  const std::string key = "original_max_position_embeddings";
-  shape.original_context = read_size(json, key, value_or<int64_t>(scaling, key, 4096));
-  const auto original = static_cast<double>(shape.original_context);
-  const double stretch = value_or(scaling, "factor", static_cast<double>(shape.context) / original);
-  shape.rope_magnitude =
-      value_or(scaling, "attention_factor",
-               stretch > 1 ? std::sqrt(1 + std::log(stretch) / std::log(original)) : 1.0);
-}
-
-double rope_setting(const Json& json, const std::string& key, double fallback) {
-  const double newer =
-      value_or(member(json, "rope_parameters"), key, value_or(json, key, fallback));
-  return value_or(member(json, "rope_scaling"), key, newer);
-}
-
-int64_t unrotated_values(const Json& json, int64_t head_size) {
-  const std::string key = "partial_rotary_factor";
-  const double part = rope_setting(json, key, 1.0);
-  if (part <= 0 || part > 1) fail("'", key, "' is ", part, ", but must be above 0 and at most 1");
-  return head_size - static_cast<int64_t>(static_cast<double>(head_size) * part);
-}
-
-// transformers 5 gathers under rope_parameters what was rope_theta and rope_scaling.
-void parse_rope(const Json& json, Config& config) {
-  const Json& parameters = member(json, "rope_parameters");
-  const Json& scaling =
-      member(json, "rope_scaling").is_null() ? parameters : member(json, "rope_scaling");
-  const bool is_phi = config.shape.architecture->name == "phi3";
-  if (is_phi) {
-    config.shape.unrotated = unrotated_values(json, config.shape.head_size);
-  } else {
-    for (const Json* place : {&json, &parameters, &scaling})
-      expect(*place, "partial_rotary_factor", 1.0);
-  }
-  config.shape.rope_base = rope_setting(json, "rope_theta", config.shape.rope_base);
-  const auto type =
-      value_or(scaling, "rope_type", value_or<std::string>(scaling, "type", "default"));
-  if (type == "linear") {
-    config.shape.rope_linear_factor = required<double>(scaling, "factor");
-  } else if (type == "llama3" && config.shape.architecture->name == "llama") {
-    config.rope_divisors["rope_freqs.weight"] = llama_3_divisors(scaling, config.shape);
-  } else if (is_phi && (type == "longrope" || type == "su" || type == "yarn")) {
-    parse_long_rope(json, scaling, config);  // Early Phi-3 configs gave it those other names.
-  } else if (type != "default") {
-    fail("RoPE scaling of the type '", type, "' is not supported");
-  }
-}
-
-int64_t parse_window(const Json& json, const std::string& model_type) {
-  if (model_type != "mistral" && model_type != "mixtral" && model_type != "phi3") return 0;
-  // Here alone, null and absence differ.
-  if (!json.contains("sliding_window")) return model_type == "mistral" ? 4096 : 0;
-  if (json.at("sliding_window").is_null()) return 0;
-  for (const Json& type : member(json, "layer_types")) {
-    if (type != "sliding_attention") {
-      fail("'layer_types' has ", type, ", but a sliding window must hold for every layer");
-    }
-  }
-  return read_size(json, "sliding_window");
-}
-
-std::string architecture_of(const std::string& model_type) {
-  if (model_type == "mistral" || model_type == "mixtral") return "llama";
-  return model_type == "qwen3_moe" ? "qwen3moe" : model_type;
-}
-
-void parse_experts(const Json& json, Hyperparameters& shape) {
-  const bool has_old_key = member(json, "num_local_experts").is_null();
-  shape.experts = read_size(
-      json, has_old_key && json.contains("num_experts") ? "num_experts" : "num_local_experts");
-  shape.experts_used = read_size(json, "num_experts_per_tok");
-  if (!shape.architecture->sizes_experts) return;
-  shape.feed_forward = read_size(json, "moe_intermediate_size");
-  // GGUF has no keys for these.
-  if (!value_or(json, "norm_topk_prob", false)) fail("'norm_topk_prob' must be true");
-  expect<int64_t>(json, "decoder_sparse_step", 1);
-  if (!member(json, "mlp_only_layers").empty()) fail("'mlp_only_layers' must be empty");
-}
-
-Config parse_llama_family(const Json& json, const std::string& model_type) {
-  Config config;
-  Hyperparameters& shape = config.shape;
-  shape.architecture = &architecture_named(architecture_of(model_type));
-  expect<std::string>(json, "hidden_act", "silu");
-  expect(json, "use_sliding_window", false);
-  shape.window = parse_window(json, model_type);
-  shape.context = read_size(json, "max_position_embeddings", model_type == "phi3" ? 4096 : 2048);
-  shape.width = read_size(json, "hidden_size");
-  shape.layers = read_size(json, "num_hidden_layers");
-  shape.feed_forward = read_size(json, "intermediate_size");
-  shape.heads = read_size(json, "num_attention_heads");
-  shape.kv_heads = read_size(json, "num_key_value_heads", shape.heads);
-  shape.head_size =
-      read_size(json, "head_dim", model_type == "qwen3" ? 128 : shape.width / shape.heads);
-  shape.epsilon =
-      value_or(json, "rms_norm_eps", model_type == "phi3" || model_type == "mixtral" ? 1e-5 : 1e-6);
-  config.tied_embeddings = value_or(json, "tie_word_embeddings", false);
-  if (model_type == "mixtral" || shape.architecture->sizes_experts) parse_experts(json, shape);
+  shape.context = read_size(json, "max_position_embeddings", defaults.context);
+  shape.width = read_size(json, "hidden_size", defaults.width);
+  shape.layers = read_size(json, "num_hidden_layers", defaults.layers);
+  shape.feed_forward = read_size(json, "intermediate_size", defaults.feed_forward);
+  shape.heads = read_size(json, "num_attention_heads", 32);
+  // Null, unlike absence, always means one to each query head.
+  const bool takes_default = !json.contains("num_key_value_heads") && defaults.kv_heads > 0 &&
+                             shape.heads % defaults.kv_heads == 0;
+  shape.kv_heads =
+      read_size(json, "num_key_value_heads", takes_default ? defaults.kv_heads : shape.heads);
+  shape.head_size = read_size(
+      json, "head_dim", defaults.head_size > 0 ? defaults.head_size : shape.width / shape.heads);
+  shape.epsilon = value_or(json, "rms_norm_eps", defaults.epsilon);
+  shape.rope_base = defaults.rope_base;
   shape.check_limits();
-  if (model_type == "mixtral") shape.rope_base = 1e6;
+  config.tied_embeddings = value_or(json, "tie_word_embeddings", false);
+  expect_activation(json, "hidden_act", {"silu", "swish"});
   parse_rope(json, config);
-  return config;
+}
+
+// Null means no window, unlike absence.
+int64_t read_window(const Json& json, int64_t fallback) {
+  if (!json.contains("sliding_window")) return fallback;
+  return json.at("sliding_window").is_null() ? 0 : read_size(json, "sliding_window");
+}
+
+// Without layer_types, the layers from `first` on have the window.
+void choose_sliding_layers(const Json& json, int64_t first, Hyperparameters& shape) {
+  const auto types = value_or<std::vector<std::string>>(json, "layer_types", {});
+  if (shape.window == 0) return;
+  if (!types.empty() && std::ssize(types) != shape.layers) {
+    fail("'layer_types' has ", types.size(), " entries, for ", shape.layers, " layers");
+  }
+  for (const std::string& type : types) {
+    if (type != "sliding_attention" && type != "full_attention" && type != "attention") {
+      fail("'layer_types' has '", type, "', which is not supported");
+    }
+  }
+  for (int64_t layer = 0; layer < shape.layers; ++layer) {
+    shape.sliding_layers.push_back(types.empty() ? layer >= first
+                                                 : types[layer] == "sliding_attention");
+  }
+  const auto count = std::count(shape.sliding_layers.begin(), shape.sliding_layers.end(), true);
+  if (count == 0) shape.window = 0;
+  if (count == 0 || count == shape.layers) shape.sliding_layers.clear();
+}
+
+void parse_attention_bias(const Json& json, Config& config) {
+  if (!value_or(json, "attention_bias", false)) return;
+  config.biased.insert({"attn_q", "attn_k", "attn_v", "attn_output"});
+  if (const auto name = config.shape.architecture->name; name != "llama") {
+    config.warnings.push_back(
+        concat("llama.cpp cannot load a ", name, " model with 'attention_bias'"));
+  }
+}
+
+void parse_llama(const Json& json, Config& config) {
+  parse_decoder(json, {}, config);
+  parse_attention_bias(json, config);
+  if (value_or(json, "mlp_bias", false)) config.biased.insert({"ffn_gate", "ffn_up", "ffn_down"});
+}
+
+void parse_mistral(const Json& json, Config& config) {
+  parse_decoder(json, {.context = 131072, .feed_forward = 14336, .kv_heads = 8}, config);
+  config.shape.window = read_window(json, 4096);
+  choose_sliding_layers(json, 0, config.shape);
+}
+
+void parse_mixtral(const Json& json, Config& config) {
+  parse_decoder(
+      json,
+      {.context = 131072, .feed_forward = 14336, .kv_heads = 8, .epsilon = 1e-5, .rope_base = 1e6},
+      config);
+  config.shape.window = read_window(json, 0);
+  config.shape.experts = read_size(json, spelling(json, "num_local_experts", "num_experts"), 8);
+  config.shape.experts_used = read_size(json, "num_experts_per_tok", 2);
+}
+
+void parse_phi3(const Json& json, Config& config) {
+  Json whole = json;
+  // This default overrides a value under rope_scaling.
+  whole.emplace("original_max_position_embeddings", 4096);
+  parse_decoder(whole, {.context = 4096, .width = 3072, .feed_forward = 8192, .epsilon = 1e-5},
+                config);
+  config.shape.window = read_window(json, 0);
+}
+
+int64_t read_qwen_window(const Json& json) {
+  return value_or(json, "use_sliding_window", false) ? read_window(json, 4096) : 0;
+}
+
+void parse_dense_qwen(const Json& json, int64_t default_head_size, Config& config) {
+  parse_decoder(
+      json,
+      {.context = 32768, .feed_forward = 22016, .kv_heads = 32, .head_size = default_head_size},
+      config);
+  config.shape.window = read_qwen_window(json);
+  choose_sliding_layers(json, value_or<int64_t>(json, "max_window_layers", 28), config.shape);
+}
+
+void parse_qwen2(const Json& json, Config& config) {
+  parse_dense_qwen(json, 0, config);
+  config.biased = {"attn_q", "attn_k", "attn_v"};
+}
+
+void parse_qwen3(const Json& json, Config& config) {
+  parse_dense_qwen(json, 128, config);
+  parse_attention_bias(json, config);
+}
+
+int64_t layers_with_experts(const Json& json, int64_t layers) {
+  const auto dense = value_or<std::vector<int64_t>>(json, "mlp_only_layers", {});
+  const std::set<int64_t> skipped(dense.begin(), dense.end());
+  const int64_t step = read_size(json, "decoder_sparse_step", 1);
+  int64_t count = 0;
+  for (int64_t layer = step - 1; layer < layers; layer += step) count += !skipped.contains(layer);
+  return count;
+}
+
+void parse_qwen3_moe(const Json& json, Config& config) {
+  Hyperparameters& shape = config.shape;
+  parse_decoder(
+      json, {.context = 32768, .width = 2048, .layers = 24, .feed_forward = 6144, .kv_heads = 4},
+      config);
+  shape.window = read_qwen_window(json);
+  parse_attention_bias(json, config);
+  const std::string experts_key = spelling(json, "num_experts", "num_local_experts");
+  const int64_t sparse =
+      member(json, experts_key) == 0 ? 0 : layers_with_experts(json, shape.layers);
+  if (sparse == 0) {
+    shape.architecture = &architecture_named("qwen3");
+    return;
+  }
+  shape.experts = read_size(json, experts_key, 128);
+  shape.experts_used = read_size(json, "num_experts_per_tok", 8);
+  shape.feed_forward = read_size(json, "moe_intermediate_size", 768);
+  // GGUF has no keys for these.
+  if (sparse < shape.layers) {
+    fail("'mlp_only_layers' and 'decoder_sparse_step' leave experts in only ", sparse, " of ",
+         shape.layers, " layers, which is not supported");
+  }
+  if (!value_or(json, "norm_topk_prob", false) && shape.experts_used < shape.experts) {
+    fail("'norm_topk_prob' must be true");
+  }
+}
+
+struct Family {
+  std::string_view model_type;
+  std::string_view architecture;
+  void (*parse)(const Json& json, Config& config);
+};
+
+constexpr Family kFamilies[] = {
+    {"llama", "llama", parse_llama},
+    {"mistral", "llama", parse_mistral},
+    {"ministral", "llama", parse_mistral},
+    {"mixtral", "llama", parse_mixtral},
+    {"qwen2", "qwen2", parse_qwen2},
+    {"qwen3", "qwen3", parse_qwen3},
+    {"qwen3_moe", "qwen3moe", parse_qwen3_moe},
+    {"phi3", "phi3", parse_phi3},
+    {"gpt2", "gpt2", parse_gpt2},
+};
+
+const Family& family_of(const std::string& model_type) {
+  std::string known;
+  for (const Family& family : kFamilies) {
+    if (family.model_type == model_type) return family;
+    known += concat(known.empty() ? "" : ", ", family.model_type);
+  }
+  fail("the architecture '", model_type, "' is unknown; tileq converts ", known);
 }
 
 }  // namespace
 
 Config parse_config(const Json& json) {
-  const auto model_type = required<std::string>(json, "model_type");
-  return model_type == "gpt2" ? parse_gpt2(json) : parse_llama_family(json, model_type);
+  const Family& family = family_of(required<std::string>(json, "model_type"));
+  if (!std::ranges::all_of(member(json, "per_layer_config"), &Json::empty)) {
+    fail("'per_layer_config' is not supported");
+  }
+  Config config;
+  config.shape.architecture = &architecture_named(family.architecture);
+  config.shape.causal = value_or(json, "is_causal", true);
+  config.weights_file = value_or<std::string>(json, "transformers_weights", "");
+  family.parse(json, config);
+  config.shape.check_limits();
+  return config;
 }
 
 }  // namespace tileq

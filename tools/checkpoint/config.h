@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -12,8 +13,11 @@ namespace tileq {
 struct Config {
   Hyperparameters shape;
   bool tied_embeddings = false;
-  // Llama 3's or LongRoPE's, by the name of their tensor.
+  std::set<std::string_view> biased;  // The modules that have a bias, by their GGUF names.
+  // Of RoPE's frequencies, by the name of their tensor.
   std::map<std::string, std::vector<float>> rope_divisors;
+  std::string weights_file;  // Empty unless the config names it.
+  std::vector<std::string> warnings;
 };
 
 // Reads config.json, refusing any setting that would make our graph differ from transformers'.

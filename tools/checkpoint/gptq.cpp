@@ -251,7 +251,9 @@ Tensor import_pack_quantized(ModuleParts& parts, const QuantizationConfig& confi
     shape.refuse("it gives ", rows, " rows of ", columns, ", which is no matrix's shape");
   }
   const Part codes = parts.take("weight_packed").expect_shape({rows, -1});
-  const Part scales = parts.take("weight_scale").expect_shape({rows, -1});
+  const Part scales = parts.take("weight_scale");
+  if (scales.count() == 1 && rows > 1) refuse_scale_strategy("tensor " + scales.name, "tensor");
+  scales.expect_shape({rows, -1});
   const int64_t groups = scales.shape[1];
   const int bits = bits_of(codes, codes.shape[1], columns);
   const std::optional<Part> indices = take_indices(parts, config, "weight_g_idx", groups);

@@ -1,5 +1,8 @@
 #include "tools/checkpoint/json_file.h"
 
+#include <algorithm>
+#include <array>
+
 #include "base/placeholder.h"
 #include "tools/text/text.h"
 
@@ -8,7 +11,9 @@ namespace {
 
 // The parser takes any depth, but copying, comparing or printing its result recurses. That result
 // is also many times the size of the text, so entries are counted before it is built.
-void check_limits(std::string_view text, const MappedFile* file, int64_t most_entries) {
+// Returns whether a capital N or I stands outside the strings, as in NaN and Infinity.
+bool check_limits(std::string_view text, const MappedFile* file, int64_t most_entries) {
+  bool has_names = false;
   constexpr size_t kPiece = 8 << 20;
   std::vector<int64_t> entries;  // Of each open array or object.
   bool in_string = false;
@@ -30,8 +35,31 @@ void check_limits(std::string_view text, const MappedFile* file, int64_t most_en
       entries.pop_back();
     } else if (c == ',' && !entries.empty() && ++entries.back() > most_entries) {
       fail("an array or object in its JSON has more than the limit of ", most_entries, " entries");
+    } else if (c == 'N' || c == 'I') {
+      has_names = true;
     }
   }
+  return has_names;
+}
+
+// Python writes these numbers by name, which JSON does not allow.
+std::string with_names_quoted(std::string_view text) {
+  constexpr std::array<std::string_view, 3> kNames = {"NaN", "Infinity", "-Infinity"};
+  std::string quoted;
+  for (bool in_string = false; !text.empty();) {
+    const auto name =
+        std::ranges::find_if(kNames, [&](auto each) { return text.starts_with(each); });
+    if (!in_string && name != kNames.end()) {
+      quoted.append(1, '"').append(*name).append(1, '"');
+      text.remove_prefix(name->size());
+      continue;
+    }
+    const std::string_view next = text.substr(0, text[0] == '\\' ? 2 : 1);
+    in_string ^= next == "\"";
+    quoted += next;
+    text.remove_prefix(next.size());
+  }
+  return quoted;
 }
 
 }  // namespace
@@ -40,8 +68,8 @@ Json parse_json(std::string_view text, const MappedFile* file, int64_t most_entr
   if (std::ssize(text) > kMaxJsonBytes) {
     fail("its JSON has ", text.size(), " bytes, above the limit of ", kMaxJsonBytes);
   }
-  check_limits(text, file, most_entries);
-  return Json::parse(text);
+  return check_limits(text, file, most_entries) ? Json::parse(with_names_quoted(text))
+                                                : Json::parse(text);
 }
 
 Json read_json(const std::filesystem::path& path) {
@@ -53,6 +81,10 @@ Json read_json(const std::filesystem::path& path) {
     if (!json.is_object()) fail("it does not hold a JSON object");
     return json;
   });
+}
+
+Json read_json_if_present(const std::filesystem::path& path) {
+  return is_present(path) ? read_json(path) : Json();
 }
 
 }  // namespace tileq

@@ -30,11 +30,14 @@ decltype(auto) concerning_json(const std::filesystem::path& path, const Work& wo
 }
 
 // To be called within concerning_json. Given the `file` that holds the text, a refusal for a limit
-// keeps few of its pages.
+// keeps few of its pages. Python's NaN and Infinity become strings, so only a key that is read as a
+// number refuses them.
 Json parse_json(std::string_view text, const MappedFile* file = nullptr,
                 int64_t most_entries = kMaxJsonEntries);
 // Refuses all but an object.
 Json read_json(const std::filesystem::path& path);
+// Null if there is no such file.
+Json read_json_if_present(const std::filesystem::path& path);
 
 // Checkpoints use null and absence alike, so both give null.
 inline const Json& member(const Json& object, const std::string& key) {
@@ -59,6 +62,9 @@ T required(const Json& object, const std::string& key) {
   if (value.is_null()) fail("'", key, "' is missing");
   if (std::is_same_v<T, int64_t> && !value.is_number_integer()) {
     fail("'", key, "' must be an integer");
+  }
+  if (std::is_floating_point_v<T> && !value.is_number()) {
+    fail("'", key, "' must be a finite number");
   }
   return concerning_json("'" + key + "'", [&] {
     if constexpr (std::is_same_v<T, int64_t> || std::is_same_v<T, std::vector<int64_t>>) {

@@ -13,6 +13,8 @@ namespace {
 struct Spacing {
   bool prefix = false;
   std::string prefix_after = "added";
+  std::string scheme{};  // Metaspace's, if it has that step.
+  bool splits = false;   // The text is cut before each space.
 };
 
 // Spaces are marked by normalizers in the legacy spelling, and by Metaspace in the later one.
@@ -36,22 +38,15 @@ Spacing parse_spacing(const Json& tokenizer) {
         (scheme != "always" && scheme != "first" && scheme != "never")) {
       fail("the pre-tokenizer's ", type_of(*step), " step is not supported with these settings");
     }
-    if (value_or(*step, "split", true)) fail("Metaspace with 'split' is not supported");
     marked = true;
     if (!spacing.prefix && scheme != "never" && value_or(*step, "add_prefix_space", true)) {
       spacing = {true, scheme == "first" ? "none" : "added"};
     }
+    spacing.scheme = scheme;
+    spacing.splits = value_or(*step, "split", true);
   }
   if (!marked) fail("the tokenizer falls back to bytes, but does not mark spaces as ", kSpaceMark);
   return spacing;
-}
-
-std::unordered_set<int64_t> added_ids(const Json& tokenizer) {
-  std::unordered_set<int64_t> ids;
-  for (const Json& token : member(tokenizer, "added_tokens")) {
-    ids.insert(required<int64_t>(token, "id"));
-  }
-  return ids;
 }
 
 // When a vocabulary is extended, the old tokenizer.model is often left beside it.
@@ -69,7 +64,7 @@ bool same_pieces(const Json& tokenizer, const PieceModel& model) {
 }
 
 std::vector<float> define_from_model(const PieceModel& model, TokenList& list) {
-  std::vector<float> scores(list.tokens.size());
+  std::vector<float> scores(list.size());
   for (int64_t id = 0; id < std::ssize(model.pieces); ++id) {
     list.define(id, model.pieces[id].text, model.pieces[id].type);
     scores[id] = model.pieces[id].score;
@@ -112,23 +107,33 @@ std::vector<float> scores_of_merges(const PieceIds& ids, std::vector<std::string
 
 std::vector<float> define_from_json(const Json& tokenizer, TokenList& list) {
   const Json& model = tokenizer.at("model");
-  for (const auto& entry : model.at("vocab").items()) {
-    const bool is_unknown = member(model, "unk_token") == entry.key();
-    const TokenType plain = byte_of_piece(entry.key()) ? kByteToken : kNormalToken;
-    list.define(integer_of(entry.value()), entry.key(), is_unknown ? kUnknownToken : plain);
-  }
+  list.define_vocabulary(tokenizer, [&](const std::string& piece) {
+    if (member(model, "unk_token") == piece) return kUnknownToken;
+    return byte_of_piece(piece) ? kByteToken : kNormalToken;
+  });
   const auto added = added_ids(tokenizer);
   PieceIds ids;
-  for (int64_t id = 0; id < std::ssize(list.tokens); ++id) {
-    if (list.types[id] == kNormalToken && !added.contains(id)) ids.emplace(list.tokens[id], id);
+  for (int64_t id = 0; id < list.size(); ++id) {
+    if (list.type(id) == kNormalToken && !added.contains(id)) ids.emplace(list.text(id), id);
   }
-  return scores_of_merges(ids, merges_of(model), list.tokens.size());
+  return scores_of_merges(ids, merges_of(model), list.size());
+}
+
+// Cutting the text before each space changes nothing unless a piece could span the cut.
+void refuse_inner_spaces(const TokenList& list) {
+  for (int64_t id = 0; id < list.size(); ++id) {
+    if (list.type(id) == kNormalToken && list.text(id).find(kSpaceMark, 1) != std::string::npos) {
+      fail("Metaspace with 'split' is not supported with pieces such as '", list.text(id), "'");
+    }
+  }
 }
 
 }  // namespace
 
-void import_pieces(const Json& tokenizer, const std::optional<PieceModel>& model,
-                   const Json& settings, TokenList& list, Metadata& metadata) {
+void import_pieces(const TokenizerFiles& files, TokenList& list, Metadata& metadata) {
+  const Json& tokenizer = files.tokenizer;
+  const Json& settings = files.settings;
+  const std::optional<PieceModel>& model = files.pieces;
   Spacing spacing;
   if (!tokenizer.is_null()) {
     if (value_or(tokenizer.at("model"), "ignore_merges", false)) {
@@ -141,11 +146,15 @@ void import_pieces(const Json& tokenizer, const std::optional<PieceModel>& model
   const std::vector<float> scores = model && (tokenizer.is_null() || same_pieces(tokenizer, *model))
                                         ? define_from_model(*model, list)
                                         : define_from_json(tokenizer, list);
+  if (spacing.splits) refuse_inner_spaces(list);
   metadata.set("tokenizer.ggml.model", Value::text("llama"));
   metadata.set("tokenizer.ggml.pre", Value::text("default"));
   metadata.set("tokenizer.ggml.scores", Value::array(scores));
   metadata.set("tokenizer.ggml.add_space_prefix",
                Value::flag(spacing.prefix && value_or(settings, "add_prefix_space", true)));
+  if (!spacing.scheme.empty()) {
+    metadata.set("tokenizer.ggml.metaspace.prepend_scheme", Value::text(spacing.scheme));
+  }
   if (spacing.prefix_after != "added") {
     metadata.set(kPrefixAfterKey, Value::text(spacing.prefix_after));
   }

@@ -74,7 +74,7 @@ std::string Place::name() const {
                 is_bias ? ".bias" : ".weight");
 }
 
-Place place_of(std::string_view name) {
+std::optional<Place> place_of(std::string_view name) {
   if (!consume(name, "model.")) consume(name, "transformer.");
   const int32_t layer = consume(name, "layers.") || consume(name, "h.") ? consume_number(name) : -1;
   const bool is_expert =
@@ -86,11 +86,13 @@ Place place_of(std::string_view name) {
   for (const Module& module : modules) {
     std::string_view rest = name;
     if (!consume(rest, module.source) || (rest != ".weight" && rest != ".bias")) continue;
-    return {module.gguf.starts_with("output") ? INT64_MAX : layer, &module, rest == ".bias",
-            expert};
+    return Place{module.gguf.starts_with("output") ? INT64_MAX : layer, &module, rest == ".bias",
+                 expert};
   }
-  fail("tileq does not know where it belongs");
+  return {};
 }
+
+Place embeddings_place() { return {-1, &kModules[0], false}; }
 
 bool is_derived(std::string_view name) {
   return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||

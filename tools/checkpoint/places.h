@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -24,8 +25,10 @@ struct Place {
   std::string name() const;
 };
 
-// Refuses a name that has none.
-Place place_of(std::string_view name);
+// Nothing for a name that none of the architectures has.
+std::optional<Place> place_of(std::string_view name);
+
+Place embeddings_place();
 
 // Old checkpoints saved constants that are computed from the config.
 bool is_derived(std::string_view name);

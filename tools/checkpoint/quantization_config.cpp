@@ -89,7 +89,8 @@ void parse_auto_round(const Json& settings, QuantizationConfig& config) {
 }
 
 void parse_compressed_tensors(const Json& settings, QuantizationConfig& config) {
-  expect_label(label(settings, {"format"}, ""), {"pack-quantized"});
+  concerning("compressed-tensors",
+             [&] { expect_label(label(settings, {"format"}, ""), {"pack-quantized"}); });
   refuse_if_set(settings, "transform_config", "rotate activations");
   refuse_if_set(settings, "kv_cache_scheme", "round the KV cache as it says");
   config.scheme = Scheme::kPackQuantized;
@@ -97,6 +98,10 @@ void parse_compressed_tensors(const Json& settings, QuantizationConfig& config) 
   for (const Json& group : member(settings, "config_groups")) {
     const Json& weights = member(group, "weights");
     expect_label(label(weights, {"type"}, "int"), {"int"});
+    const Label strategy = label(weights, {"strategy"}, "group");
+    if (strategy.value != "group" && strategy.value != "channel") {
+      refuse_scale_strategy(strategy.text(), strategy.value);
+    }
     config.asymmetric &= !value_or(weights, "symmetric", true);
     config.act_order &=
         member(weights, "actorder") == "group" || member(weights, "actorder") == true;
@@ -142,6 +147,9 @@ void parse(const Json& settings, QuantizationConfig& config) {
 
 QuantizationConfig read_quantization_config(const fs::path& folder, const Json& config) {
   QuantizationConfig result;
+  if (member(config, "quantization").contains("bits")) {
+    refuse_mlx((folder / "config.json").string() + ": 'quantization' is set");
+  }
   Json settings = member(config, "quantization_config");
   // The key of compressed-tensors before 0.7.
   if (settings.is_null()) settings = member(config, "compression_config");
@@ -172,6 +180,17 @@ void refuse_llm_int8(const std::string& subject) {
   fail(subject,
        ": the weights are bitsandbytes' LLM.int8, which tileq does not read; use a 4-bit "
        "checkpoint, or quantize the 16-bit original to Q8_0");
+}
+
+void refuse_mlx(const std::string& subject) {
+  fail(subject,
+       ": the weights are in MLX's format, which tileq does not read; use the 16-bit original");
+}
+
+void refuse_scale_strategy(const std::string& subject, const std::string& strategy) {
+  fail(subject, ": the weights are compressed-tensors with per-", strategy,
+       " scales, which tileq does not read; use a checkpoint with scales by group or channel, or "
+       "the 16-bit original");
 }
 
 }  // namespace tileq

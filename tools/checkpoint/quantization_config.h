@@ -40,5 +40,7 @@ QuantizationConfig read_quantization_config(const std::filesystem::path& folder,
 // `subject` is the key or tensor that shows it.
 [[noreturn]] void refuse_marlin(const std::string& subject);
 [[noreturn]] void refuse_llm_int8(const std::string& subject);
+[[noreturn]] void refuse_mlx(const std::string& subject);
+[[noreturn]] void refuse_scale_strategy(const std::string& subject, const std::string& strategy);
 
 }  // namespace tileq

@@ -41,6 +41,9 @@ void refuse_if_orphan(const std::string& name) {
 const Marker* marker_of(const std::string& name, Scheme scheme) {
   if (name.ends_with(".SCB")) refuse_llm_int8(concat("tensor ", name));
   if (name.ends_with("_proj.B")) refuse_marlin(concat("tensor ", name));
+  if (name.ends_with(".biases") || name.find(".switch_mlp.") != std::string::npos) {
+    refuse_mlx(concat("tensor ", name));
+  }
   const auto marks = [&](const Marker& marker) { return name.ends_with(marker.suffix); };
   for (const Marker& marker : kMarkers) {
     if (marks(marker) && (marker.scheme == scheme || marker.scheme == Scheme::kAny)) return &marker;

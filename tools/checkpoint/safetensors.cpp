@@ -1,6 +1,8 @@
 #include "tools/checkpoint/safetensors.h"
 
+#include <algorithm>
 #include <set>
+#include <tuple>
 
 #include "base/placeholder.h"
 #include "ggml/bytes.h"
@@ -26,8 +28,33 @@ StoredTensor parse_entry(const Json& entry, const std::shared_ptr<const MappedFi
           file, data_start + ends[0], ends[1] - ends[0]};
 }
 
-void read_file(const fs::path& path, Safetensors& result) {
+using StoredTensors = std::map<std::string, StoredTensor>;
+
+// The format has no checksums, so this is all that shows bytes added by a badly resumed download.
+void check_coverage(const StoredTensors& tensors, int64_t data_start, int64_t file_size) {
+  std::vector<std::tuple<int64_t, int64_t, std::string_view>> ranges;
+  for (const auto& [name, tensor] : tensors) ranges.emplace_back(tensor.offset, tensor.bytes, name);
+  std::ranges::sort(ranges);
+  int64_t end = data_start;
+  std::string_view previous;
+  for (const auto& [offset, bytes, name] : ranges) {
+    if (offset < end) fail("the file is damaged: tensors ", previous, " and ", name, " overlap");
+    if (offset > end) {
+      fail("the file is damaged: the ", offset - end, " bytes before tensor ", name,
+           " belong to no tensor");
+    }
+    end += bytes;
+    previous = name;
+  }
+  if (end != file_size) {
+    fail("the file is damaged: it is ", file_size - end,
+         " bytes longer than its tensors, as after a badly resumed download; fetch it again");
+  }
+}
+
+StoredTensors read_file(const fs::path& path) {
   const auto file = std::make_shared<const MappedFile>(path);
+  StoredTensors tensors;
   concerning_json(path, [&] {
     refuse_placeholder(file->text());
     ByteReader reader(file->text());
@@ -37,16 +64,15 @@ void read_file(const fs::path& path, Safetensors& result) {
     }
     const Json header = parse_json(reader.take(header_bytes), file.get(), kMaxTensors);
     if (!header.is_object()) fail("its header is not a JSON object");
+    const auto data_start = static_cast<int64_t>(reader.position());
     for (const auto& entry : header.items()) {
       if (entry.key() == "__metadata__") continue;
-      concerning("tensor " + entry.key(), [&] {
-        const StoredTensor tensor =
-            parse_entry(entry.value(), file, static_cast<int64_t>(reader.position()));
-        if (!result.tensors.emplace(entry.key(), tensor).second) fail("another shard has it too");
-      });
+      tensors[entry.key()] = concerning(
+          "tensor " + entry.key(), [&] { return parse_entry(entry.value(), file, data_start); });
     }
+    check_coverage(tensors, data_start, file->size());
   });
-  result.files.push_back(path);
+  return tensors;
 }
 
 // A safetensors file, or an index of them. AutoGPTQ names them after its settings.
@@ -73,35 +99,44 @@ fs::path weights_file(const fs::path& folder) {
        "pickle format have to be saved as safetensors first");
 }
 
-}  // namespace
-
-Safetensors read_safetensors(const fs::path& folder) {
-  const fs::path index_path = weights_file(folder);
-  Safetensors result;
-  if (index_path.extension() != ".json") {
-    read_file(index_path, result);
-    return result;
-  }
+// Like transformers, this takes from the index only the names of the shards.
+Safetensors read_shards(const fs::path& index_path) {
   const Json index = read_json(index_path);
-  const auto shard_of = concerning_json(index_path, [&] {
+  Safetensors result{.files = {index_path}};
+  result.absent = concerning_json(index_path, [&] {
     return required<std::map<std::string, std::string>>(index, "weight_map");
   });
-  result.files.push_back(index_path);
-  std::set<std::string> done;
-  for (const auto& [name, shard] : shard_of) {
+  std::map<std::string, std::string> shards;  // Each with a tensor that it should hold.
+  for (const auto& [name, shard] : result.absent) shards.emplace(shard, name);
+  for (const auto& [shard, example] : shards) {
+    const fs::path path = index_path.parent_path() / shard;
     if (fs::path(shard).has_parent_path()) {
       fail(index_path.string(), ": the shard ", shard, " is not in the same folder");
     }
-    if (!fs::exists(folder / shard)) {
-      fail(index_path.string(), ": the shard ", shard, ", which holds ", name,
+    if (!fs::exists(path)) {
+      fail(index_path.string(), ": the shard ", shard, ", which holds ", example,
            ", is missing; fetch the whole checkpoint again");
     }
-    if (done.insert(shard).second) read_file(folder / shard, result);
-    if (!result.tensors.contains(name)) {
-      fail((folder / shard).string(), ": tensor ", name, " is missing, though the index lists it");
+    result.files.push_back(path);
+    for (const auto& [name, tensor] : read_file(path)) {
+      if (!result.tensors.emplace(name, tensor).second) {
+        fail(path.string(), ": tensor ", name, ": another shard has it too");
+      }
+      const auto listed = result.absent.extract(name);
+      if (listed.empty() || listed.mapped() != shard) result.misplaced.push_back(name);
     }
   }
   return result;
+}
+
+}  // namespace
+
+Safetensors read_safetensors(const fs::path& folder, const std::string& name) {
+  if (fs::path(name).has_parent_path()) {
+    fail(folder.string(), ": its weights, ", name, ", are not in the same folder");
+  }
+  const fs::path path = name.empty() ? weights_file(folder) : folder / name;
+  return path.extension() == ".json" ? read_shards(path) : Safetensors{read_file(path), {path}};
 }
 
 }  // namespace tileq

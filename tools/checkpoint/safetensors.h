@@ -20,12 +20,16 @@ struct StoredTensor {
 };
 
 struct Safetensors {
-  std::map<std::string, StoredTensor> tensors;
-  std::vector<std::filesystem::path> files;
+  std::map<std::string, StoredTensor> tensors{};
+  std::vector<std::filesystem::path> files{};
+  // Where an index disagrees with its shards.
+  std::map<std::string, std::string> absent{};  // Tensors that no shard has, with the one listed.
+  std::vector<std::string> misplaced{};  // Those that it lists in another shard, or not at all.
 };
 
-// model.safetensors, or the shards that model.safetensors.index.json names. Failing those, the
-// only such file of another name.
-Safetensors read_safetensors(const std::filesystem::path& folder);
+// The file or index called `name`. Without one, model.safetensors or model.safetensors.index.json,
+// and failing those, the only such file of another name. Refuses a file whose tensors do not cover
+// its data exactly.
+Safetensors read_safetensors(const std::filesystem::path& folder, const std::string& name);
 
 }  // namespace tileq

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "tools/checkpoint/json_file.h"
@@ -15,7 +16,9 @@ inline std::vector<const Json*> steps_of(const Json& stage, const std::string& l
   if (stage.is_null()) return {};
   if (type_of(stage) != "Sequence") return {&stage};
   std::vector<const Json*> steps;
-  for (const Json& step : stage.at(list_key)) steps.push_back(&step);
+  for (const Json& step : stage.at(list_key)) {
+    for (const Json* inner : steps_of(step, list_key)) steps.push_back(inner);
+  }
   return steps;
 }
 
@@ -24,6 +27,14 @@ inline bool is_plain_bpe(const Json& model) {
   return value_or<std::string>(model, "type", "BPE") == "BPE" &&
          value_or<std::string>(model, "continuing_subword_prefix", "").empty() &&
          value_or<std::string>(model, "end_of_word_suffix", "").empty();
+}
+
+inline std::unordered_set<int64_t> added_ids(const Json& tokenizer) {
+  std::unordered_set<int64_t> ids;
+  for (const Json& token : member(tokenizer, "added_tokens")) {
+    ids.insert(required<int64_t>(token, "id"));
+  }
+  return ids;
 }
 
 // Best first, each as two tokens with a space between.

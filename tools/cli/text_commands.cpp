@@ -19,10 +19,11 @@ void print_text(std::string_view text) { print(printable(text, "\n\t")); }
 }  // namespace
 
 void tokenize(const TokenizeArguments& arguments) {
-  const Tokenizer tokenizer(open_model(arguments.model, Need::kTokenizer).metadata);
-  const auto ids = tokenizer.encode(
-      text_of(arguments),
-      {.add_bos = !arguments.no_bos, .parse_special = !arguments.no_parse_special});
+  const Tokenizer tokenizer(open_and_warn(arguments.model, Need::kTokenizer).metadata);
+  const auto ids =
+      tokenizer.encode(text_of(arguments), {.add_bos = !arguments.no_bos,
+                                            .parse_special = !arguments.no_parse_special,
+                                            .add_eos = !arguments.no_bos});
   if (arguments.as_list) {
     print(fmt::format("[{}]\n", fmt::join(ids, ", ")));
   } else if (!ids.empty()) {

@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "ggml/graph.h"
+#include "tools/models/rope.h"
 
 namespace tileq {
 namespace {
@@ -37,35 +38,38 @@ constexpr std::array kArchitectures = {
 
 constexpr int64_t kMaxLayers = 4096;
 
-std::string key_of(const Architecture& architecture, std::string_view name) {
-  return concat(architecture.name, '.', name);
+std::string epsilon_key(const Hyperparameters& shape) {
+  return shape.key(shape.architecture->layer_norm ? "attention.layer_norm_epsilon"
+                                                  : "attention.layer_norm_rms_epsilon");
 }
 
-std::string epsilon_key(const Architecture& architecture) {
-  return key_of(architecture, architecture.layer_norm ? "attention.layer_norm_epsilon"
-                                                      : "attention.layer_norm_rms_epsilon");
+void read_window(const Metadata& metadata, Hyperparameters& shape) {
+  const std::string pattern_key = shape.key("attention.sliding_window_pattern");
+  const Value* pattern = metadata.find(pattern_key);
+  if (pattern == nullptr && !shape.architecture->may_slide) return;
+  shape.window = metadata.integer(shape.key("attention.sliding_window"), 0, kMaxSize, 0);
+  if (pattern == nullptr || shape.window == 0) return;
+  concerning("key " + pattern_key, [&] {
+    if (pattern->element_count() != shape.layers) {
+      fail("it has ", pattern->element_count(), " entries, for ", shape.layers, " layers");
+    }
+    for (const Value& slides : pattern->elements(shape.layers)) {
+      shape.sliding_layers.push_back(slides.as_flag());
+    }
+  });
 }
 
-void read_rope(const Metadata& metadata, Hyperparameters& shape) {
-  const auto key = [&](std::string_view name) { return key_of(*shape.architecture, name); };
-  const int64_t rotated =
-      metadata.integer(key("rope.dimension_count"), 1, kMaxRowWeights, shape.head_size);
-  if (rotated > shape.head_size || rotated % 2 != 0) {
-    fail("RoPE turns ", rotated, " of a head's ", shape.head_size,
-         " values, but needs an even number that fits");
+void write_window(const Hyperparameters& shape, Metadata& metadata) {
+  // ik_llama.cpp requires the key of phi3.
+  if (shape.window == 0 && shape.architecture->name != "phi3") return;
+  metadata.set(shape.key("attention.sliding_window"), Value::u32(shape.window));
+  if (shape.sliding_layers.empty() && shape.architecture->may_slide) return;
+  std::vector<Value> pattern;
+  for (int64_t layer = 0; layer < shape.layers; ++layer) {
+    pattern.push_back(Value::flag(shape.window_of(layer) > 0));
   }
-  shape.unrotated = shape.head_size - rotated;
-  shape.rope_magnitude = metadata.positive_real(key("rope.scaling.attn_factor"), 1);
-  shape.original_context =
-      metadata.integer(key("rope.scaling.original_context_length"), 0, kMaxSize, 0);
-  shape.rope_base = metadata.positive_real(key("rope.freq_base"), shape.rope_base);
-  const std::string scaling = metadata.text(key("rope.scaling.type"), "linear");
-  if (scaling == "linear") {
-    shape.rope_linear_factor = metadata.positive_real(
-        key("rope.scaling.factor"), metadata.positive_real(key("rope.scale_linear"), 1));
-  } else if (scaling != "none" && scaling != "longrope") {
-    fail("RoPE scaling of the type '", scaling, "' is not supported");
-  }
+  metadata.set(shape.key("attention.sliding_window_pattern"),
+               Value::array(ValueType::kBool, pattern));
 }
 
 }  // namespace
@@ -89,19 +93,19 @@ void Hyperparameters::check_limits() const {
 
 Hyperparameters Hyperparameters::read(const Metadata& metadata) {
   const Architecture& architecture = architecture_named(metadata.text("general.architecture"));
-  const auto size = [&](std::string_view name, std::optional<int64_t> fallback = {}) {
-    return metadata.integer(key_of(architecture, name), 1, kMaxRowWeights, fallback);
-  };
-
   Hyperparameters shape;
   shape.architecture = &architecture;
-  shape.context = metadata.integer(key_of(architecture, "context_length"), 1, kMaxSize);
+  const auto size = [&](std::string_view name, std::optional<int64_t> fallback = {}) {
+    return metadata.integer(shape.key(name), 1, kMaxRowWeights, fallback);
+  };
+
+  shape.context = metadata.integer(shape.key("context_length"), 1, kMaxSize);
   shape.width = size("embedding_length");
-  shape.layers = metadata.integer(key_of(architecture, "block_count"), 1, kMaxLayers);
-  shape.experts = metadata.integer(key_of(architecture, "expert_count"), 0, kMaxExperts, 0);
+  shape.layers = metadata.integer(shape.key("block_count"), 1, kMaxLayers);
+  shape.experts = metadata.integer(shape.key("expert_count"), 0, kMaxExperts, 0);
   if (shape.experts > 0) {
     if (!architecture.may_have_experts) fail("a ", architecture.name, " model cannot have experts");
-    shape.experts_used = metadata.integer(key_of(architecture, "expert_used_count"), 1,
+    shape.experts_used = metadata.integer(shape.key("expert_used_count"), 1,
                                           std::min(shape.experts, kMaxExpertsUsed));
   }
   const bool has_own_size = architecture.sizes_experts && shape.experts > 0;
@@ -113,18 +117,16 @@ Hyperparameters Hyperparameters::read(const Metadata& metadata) {
     fail("keys and values of different lengths are not supported");
   }
   shape.check_limits();
-  shape.epsilon = metadata.positive_real(epsilon_key(architecture));
-  if (architecture.positions != Positions::kLearned) read_rope(metadata, shape);
-  if (architecture.may_slide) {
-    shape.window =
-        metadata.integer(key_of(architecture, "attention.sliding_window"), 0, kMaxSize, 0);
-  }
+  shape.epsilon = metadata.positive_real(epsilon_key(shape));
+  shape.causal = metadata.flag(shape.key("attention.causal"), true);
+  if (architecture.positions != Positions::kLearned) read_rope_keys(metadata, shape);
+  read_window(metadata, shape);
   return shape;
 }
 
 void Hyperparameters::write(Metadata& metadata) const {
   const auto set = [&](std::string_view name, Value value) {
-    metadata.set(key_of(*architecture, name), std::move(value));
+    metadata.set(key(name), std::move(value));
   };
   metadata.set("general.architecture", Value::text(architecture->name));
   set("block_count", Value::u32(layers));
@@ -140,24 +142,15 @@ void Hyperparameters::write(Metadata& metadata) const {
     if (architecture->sizes_experts) set("expert_feed_forward_length", Value::u32(feed_forward));
   }
   set("attention.head_count", Value::u32(heads));
-  metadata.set(epsilon_key(*architecture), Value::f32(epsilon));
+  metadata.set(epsilon_key(*this), Value::f32(epsilon));
+  if (!causal) set("attention.causal", Value::flag(false));
   if (architecture->positions == Positions::kLearned) return;
 
   set("attention.head_count_kv", Value::u32(kv_heads));
   set("attention.key_length", Value::u32(head_size));
   set("attention.value_length", Value::u32(head_size));
-  // ik_llama.cpp requires the key of phi3.
-  if (window > 0 || architecture->name == "phi3")
-    set("attention.sliding_window", Value::u32(window));
-  set("rope.dimension_count", Value::u32(head_size - unrotated));
-  set("rope.freq_base", Value::f32(rope_base));
-  if (rope_linear_factor != 1) {
-    set("rope.scaling.type", Value::text("linear"));
-    set("rope.scaling.factor", Value::f32(rope_linear_factor));
-  }
-  if (original_context > 0)
-    set("rope.scaling.original_context_length", Value::u32(original_context));
-  if (rope_magnitude != 1) set("rope.scaling.attn_factor", Value::f32(rope_magnitude));
+  write_window(*this, metadata);
+  write_rope_keys(*this, metadata);
 }
 
 }  // namespace tileq

@@ -1,14 +1,24 @@
 #include "tools/models/model_graph.h"
 
-#include <cmath>
+#include <cstring>
+#include <deque>
 #include <set>
 
 #include "tools/models/architecture.h"
+#include "tools/models/rope.h"
 
 namespace tileq {
 namespace {
 
 using Positions = Architecture::Positions;
+
+Tensor zeros_like(const Tensor& tensor) {
+  return {tensor.name, &format_named("F32"), tensor.shape,
+          [row_bytes = tensor.columns() * sizeof(float)](int64_t /*first*/, int64_t count,
+                                                         uint8_t* out) {
+            std::memset(out, 0, count * row_bytes);
+          }};
+}
 
 class ModelGraphBuilder {
  public:
@@ -26,12 +36,14 @@ class ModelGraphBuilder {
       x = graph_.add(
           x, graph_.embed({tensor("position_embd.weight", shape_.width, shape_.context), true}));
     } else {
-      angles_ = graph_.angles(rope_frequencies(context), static_cast<float>(shape_.rope_magnitude));
+      op::Angles angles = rope_angles(shape_, context, rope_divisors(context));
+      angles_ = graph_.angles(std::move(angles.frequencies), angles.magnitude);
     }
     for (int64_t layer = 0; layer < shape_.layers; ++layer) {
       graph_.begin_layer(x);
       const std::string prefix = concat("blk.", layer, '.');
-      NodeId attended = attention(prefix, norm(prefix + "attn_norm", x, shape_.width));
+      NodeId attended =
+          attention(prefix, norm(prefix + "attn_norm", x, shape_.width), shape_.window_of(layer));
       // Once the last keys and values are stored, only the tokens with outputs matter.
       if (layer == shape_.layers - 1) {
         attended = graph_.output_rows(attended);
@@ -53,20 +65,25 @@ class ModelGraphBuilder {
     return std::move(graph_);
   }
 
+  void check() && {
+    only_checking_ = true;
+    std::move(*this).build(1);
+  }
+
  private:
   bool has(const std::string& name) const { return model_.find(name) != nullptr; }
 
   const Tensor* tensor(const std::string& name, int64_t columns, int64_t rows = 1,
                        int64_t matrices = 1) {
     const Tensor& found = model_.tensor(name);
-    found.check_decodable();
+    if (!only_checking_) found.check_decodable();
     if (found.columns() != columns || found.matrix_rows() != rows || found.matrices() != matrices) {
       fail("tensor ", name, " is ", shape_text(found.shape), ", but the model's settings call for ",
            columns, rows * matrices == 1 ? "" : concat(" x ", rows),
            matrices == 1 ? "" : concat(" x ", matrices));
     }
     used_.insert(&found);
-    return &found;
+    return found.format->is_foreign ? &stand_ins_.emplace_back(zeros_like(found)) : &found;
   }
 
   const Tensor* bias(const std::string& stem, int64_t length, bool required) {
@@ -97,7 +114,7 @@ class ModelGraphBuilder {
     return matmul({matrix, bias(stem, rows, needs_bias)}, x);
   }
 
-  std::vector<float> rope_divisors(const std::string& name) {
+  std::vector<float> positive_vector(const std::string& name) {
     std::vector<float> divisors = finite_vector(tensor(name, shape_.rope_pairs()));
     for (const float divisor : divisors) {
       if (divisor <= 0) fail("tensor ", name, " holds ", divisor, ", but must be positive");
@@ -107,30 +124,21 @@ class ModelGraphBuilder {
 
   // One set serves the whole run, since keys in the cache cannot be turned again.
   std::vector<float> long_rope_divisors(int64_t context) {
-    const auto short_factors = rope_divisors("rope_factors_short.weight");
-    const auto long_factors = rope_divisors("rope_factors_long.weight");
+    const auto short_factors = positive_vector("rope_factors_short.weight");
+    const auto long_factors = positive_vector("rope_factors_long.weight");
     if (shape_.original_context == 0) {
       fail("LongRoPE needs the key ", architecture_.name, ".rope.scaling.original_context_length");
     }
     return context > shape_.original_context ? long_factors : short_factors;
   }
 
-  std::vector<float> rope_frequencies(int64_t context) {
-    const int64_t pairs = shape_.rope_pairs();
-    std::vector<float> divisors(pairs, 1);
+  std::vector<float> rope_divisors(int64_t context) {
     if (has("rope_factors_long.weight") || has("rope_factors_short.weight") ||
-        model_.metadata.text(concat(architecture_.name, ".rope.scaling.type"), "") == "longrope") {
-      divisors = long_rope_divisors(context);
-    } else if (has("rope_freqs.weight")) {
-      divisors = rope_divisors("rope_freqs.weight");
+        shape_.rope_scaling == RopeScaling::kLongRope) {
+      return long_rope_divisors(context);
     }
-    std::vector<float> frequencies;
-    for (int64_t i = 0; i < pairs; ++i) {
-      const double plain =
-          std::pow(shape_.rope_base, -static_cast<double>(i) / static_cast<double>(pairs));
-      frequencies.push_back(static_cast<float>(plain / divisors[i] / shape_.rope_linear_factor));
-    }
-    return frequencies;
+    return has("rope_freqs.weight") ? positive_vector("rope_freqs.weight")
+                                    : std::vector<float>(shape_.rope_pairs(), 1);
   }
 
   NodeId position_heads(const std::string& norm_stem, NodeId x) {
@@ -140,14 +148,16 @@ class ModelGraphBuilder {
                        angles_);
   }
 
-  NodeId attention(const std::string& prefix, NodeId x) {
+  NodeId attention(const std::string& prefix, NodeId x, int64_t window) {
     const int64_t query_width = shape_.heads * shape_.head_size;
     const int64_t key_width = shape_.kv_heads * shape_.head_size;
     NodeId queries = 0;
     NodeId keys = 0;
     NodeId values = 0;
-    if (architecture_.fused_qkv) {
-      const NodeId all = linear(prefix + "attn_qkv", x, query_width + 2 * key_width);
+    if (has(prefix + "attn_qkv.weight") ||
+        (architecture_.fused_qkv && !has(prefix + "attn_q.weight"))) {
+      const NodeId all =
+          linear(prefix + "attn_qkv", x, query_width + 2 * key_width, architecture_.needs_qkv_bias);
       queries = graph_.columns({0, query_width}, all);
       keys = graph_.columns({query_width, key_width}, all);
       values = graph_.columns({query_width + key_width, key_width}, all);
@@ -158,7 +168,7 @@ class ModelGraphBuilder {
     }
     queries = position_heads(prefix + "attn_q_norm", queries);
     keys = position_heads(prefix + "attn_k_norm", keys);
-    return graph_.attention({shape_.head_size, shape_.window}, queries, keys, values);
+    return graph_.attention({shape_.head_size, window}, queries, keys, values);
   }
 
   NodeId hidden_units(const std::string& prefix, NodeId x) {
@@ -206,12 +216,20 @@ class ModelGraphBuilder {
   Graph graph_;
   NodeId angles_ = 0;
   std::set<const Tensor*> used_;
+  bool only_checking_ = false;
+  std::deque<Tensor> stand_ins_;  // For tensors that cannot be decoded, while checking.
 };
 
 }  // namespace
 
 Graph build_model_graph(const ModelData& model, int64_t context, const Watcher& watcher) {
+  if (const Hyperparameters shape = Hyperparameters::read(model.metadata); !shape.causal) {
+    fail("the model is not causal (", shape.key("attention.causal"),
+         ", or is_causal in config.json, is false), so tileq can quantize it but not run it");
+  }
   return ModelGraphBuilder(model, watcher).build(context);
 }
+
+void check_tensors(const ModelData& model) { ModelGraphBuilder(model, {}).check(); }
 
 }  // namespace tileq

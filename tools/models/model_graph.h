@@ -21,4 +21,8 @@ using Watcher = std::function<std::optional<op::Watch>(const Tensor& matrix, Mat
 // positions that it will run with, which chooses between LongRoPE's factors.
 Graph build_model_graph(const ModelData& model, int64_t context = 1, const Watcher& watcher = {});
 
+// Refuses the same faults of the tensors, but passes a sound model that tileq cannot run: one that
+// is not causal, or has types that tileq cannot decode.
+void check_tensors(const ModelData& model);
+
 }  // namespace tileq

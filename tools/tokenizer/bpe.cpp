@@ -1,5 +1,7 @@
 #include "tools/tokenizer/bpe.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace tileq {
@@ -44,7 +46,7 @@ std::string unspell_bytes(std::string_view spelling) {
 }
 
 Bpe::Bpe(const std::vector<std::string>& tokens, const std::vector<std::string>& merges,
-         bool ignore_merges) {
+         bool ignore_merges, int32_t unknown) {
   std::unordered_map<std::string, int32_t> ids(tokens.size());
   for (size_t id = 0; id < tokens.size(); ++id) ids.emplace(tokens[id], id);
   const auto id_of = [&](const std::string& token) {
@@ -52,6 +54,7 @@ Bpe::Bpe(const std::vector<std::string>& tokens, const std::vector<std::string>&
     return found == ids.end() ? kNone : found->second;
   };
   for (int byte = 0; byte < 256; ++byte) byte_ids_[byte] = id_of(byte_spellings()[byte]);
+  std::ranges::replace(byte_ids_, kNone, unknown);
 
   for (size_t rank = 0; rank < merges.size(); ++rank) {
     const size_t space = merges[rank].find(' ', 1);

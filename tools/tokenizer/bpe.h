@@ -18,11 +18,12 @@ std::string unspell_bytes(std::string_view spelling);
 
 class Bpe {
  public:
-  // Tokens as spelled, by id. Each merge is two of them with a space between, best first.
+  // Tokens as spelled, by id. Each merge is two of them with a space between, best first. As in
+  // Hugging Face's, a byte that has no token becomes `unknown`, or is dropped if that is -1.
   Bpe(const std::vector<std::string>& tokens, const std::vector<std::string>& merges,
-      bool ignore_merges);
+      bool ignore_merges, int32_t unknown);
 
-  // Takes n log n time for n bytes. A byte that has no token is dropped, as Hugging Face drops it.
+  // Takes n log n time for n bytes.
   void append_tokens(std::string_view word, std::vector<int32_t>& out) const;
 
  private:

@@ -3,15 +3,28 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "tools/text/text.h"
 
 namespace tileq {
 namespace {
 
+constexpr const char* kContractions = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+constexpr const char* kThreeDigits = R"(\p{N}{1,3})";
+
 std::string llama_3_pattern(std::string_view digits) {
-  return concat(R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|)", digits,
+  return concat(kContractions, R"(|[^\r\n\p{L}\p{N}]?\p{L}+|)", digits,
                 R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)");
+}
+
+// Cuts words where lower case turns to upper.
+std::string cased_pattern(std::string_view ending, std::string_view digits) {
+  const char* start = R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])";
+  const char* lower = R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])";
+  return concat(start, '*', lower, '+', ending, '|', start, '+', lower, '*', ending, '|', digits,
+                R"(| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)");
 }
 
 // To Hugging Face, \s is Unicode's White_Space. PCRE2's has U+180E too.
@@ -28,17 +41,46 @@ PCRE2_SPTR units_of(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>
 
 const std::vector<PreTokenizerKind>& pre_tokenizer_kinds() {
   static const std::vector<PreTokenizerKind> kinds = {
-      {.names = {"gpt-2"}, .patterns = {kByteLevelPattern}},
-      {.names = {"smollm"}, .patterns = {kDigitPattern, kByteLevelPattern}},
-      {.names = {"llama-bpe", "llama3", "llama-v3"},
-       .patterns = {llama_3_pattern(R"(\p{N}{1,3})")},
+      {.names = {"gpt-2", "phi-2", "mpt", "olmo", "jais", "trillion", "granite-docling", "gigachat",
+                 "a.x-4.0", "mellum", "exaone4", "modern-bert", "roberta-bpe", "jina-es", "jina-de",
+                 "jina-v1-en", "jina-v2-es", "jina-v2-de", "jina-v2-code"},
+       .patterns = {kByteLevelPattern}},
+      {.names = {"smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b",
+                 "mellum2"},
+       .patterns = {kDigitPattern, kByteLevelPattern}},
+      {.names = {"llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2",
+                 "jina-v5-nano"},
+       .patterns = {llama_3_pattern(kThreeDigits)},
        .ignore_merges = true,
        .add_bos = true},
+      {.names = {"dbrx", "smaug-bpe", "chatglm-bpe"}, .patterns = {llama_3_pattern(kThreeDigits)}},
+      {.names = {"glm4", "glm5"},
+       .patterns = {llama_3_pattern(kThreeDigits)},
+       .ignore_merges = true},
       {.names = {"qwen2", "deepseek-r1-qwen"},
        .patterns = {llama_3_pattern(kDigitPattern)},
        .nfc = true},
+      {.names = {"stablelm2", "megrez", "hunyuan", "solar-open", "grok-2", "kormo", "f2llmv2",
+                 "domyn-edge"},
+       .patterns = {llama_3_pattern(kDigitPattern)}},
+      {.names = {"tekken", "pixtral"},
+       .patterns = {cased_pattern("", kDigitPattern)},
+       .ignore_merges = true,
+       .add_bos = true},
+      {.names = {"gpt-4o", "llama4", "kanana2", "talkie", "minimax-m2"},
+       .patterns = {cased_pattern(concat(kContractions, '?'), kThreeDigits)}},
+      {.names = {"deepseek-coder"},
+       .patterns = {"[\r\n]", R"(\s?\p{L}+)", R"(\s?\p{P}+)",
+                    "[\u4E00-\u9FA5\u0800-\u4E00\uAC00-\uD7FF]+", kDigitPattern}},
   };
   return kinds;
+}
+
+const PreTokenizerKind* find_pre_tokenizer(const std::string& name) {
+  for (const PreTokenizerKind& kind : pre_tokenizer_kinds()) {
+    if (std::ranges::count(kind.names, name) > 0) return &kind;
+  }
+  return nullptr;
 }
 
 std::string pre_tokenizer_names() {

@@ -26,6 +26,9 @@ inline constexpr const char* kDigitPattern = R"(\p{N})";
 
 const std::vector<PreTokenizerKind>& pre_tokenizer_kinds();
 
+// By any of its names. Null if there is none.
+const PreTokenizerKind* find_pre_tokenizer(const std::string& name);
+
 // The first name of each, for messages.
 std::string pre_tokenizer_names();
 

@@ -25,11 +25,6 @@ std::vector<int32_t> ranks_of(const std::vector<double>& scores) {
   }
   std::vector<double> sorted = scores;
   std::ranges::sort(sorted, std::greater());
-  if (!sorted.empty() && sorted.front() == sorted.back()) {
-    fail(
-        "all of tokenizer.ggml.scores are equal, so the order of merges is lost. Convert the "
-        "model again");
-  }
   std::vector<int32_t> ranks;
   ranks.reserve(scores.size());
   for (const double score : scores) {

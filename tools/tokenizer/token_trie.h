@@ -21,15 +21,22 @@ class TokenTrie {
     if (!ids_[node]) ids_[node] = id;
   }
 
+  struct Match {
+    int32_t id;
+    size_t bytes;
+  };
+
   template <class Filter>
-  std::optional<int32_t> longest(std::string_view text, const Filter& wanted) const {
-    std::optional<int32_t> found;
+  std::optional<Match> longest(std::string_view text, const Filter& wanted) const {
+    std::optional<Match> found;
     size_t node = 0;
+    size_t bytes = 0;
     for (const char byte : text) {
+      ++bytes;
       const auto next = edges_.find(edge(node, byte));
       if (next == edges_.end()) break;
       node = next->second;
-      if (const auto id = ids_[node]; id && wanted(*id)) found = id;
+      if (const auto id = ids_[node]; id && wanted(*id)) found = Match{*id, bytes};
     }
     return found;
   }

@@ -17,9 +17,7 @@ const PreTokenizerKind& pre_tokenizer_of(const Metadata& metadata) {
         "model again");
   }
   const std::string name = metadata.text("tokenizer.ggml.pre");
-  for (const PreTokenizerKind& kind : pre_tokenizer_kinds()) {
-    if (std::ranges::count(kind.names, name) > 0) return kind;
-  }
+  if (const PreTokenizerKind* kind = find_pre_tokenizer(name)) return *kind;
   fail("the pre-tokenizer '", name, "' (tokenizer.ggml.pre) is unknown; tileq has ",
        pre_tokenizer_names());
 }
@@ -35,16 +33,44 @@ std::vector<int64_t> read_types(const Metadata& metadata, size_t count) {
   return types;
 }
 
+std::set<int64_t> id_set(const Metadata& metadata, const char* key) {
+  if (metadata.find(key) == nullptr) return {};
+  const auto ids = metadata.integers(key, kMaxVocabulary);
+  return {ids.begin(), ids.end()};
+}
+
 }  // namespace
+
+bool is_usual_ending(std::string_view token) {
+  constexpr std::string_view kEndings[] = {
+      "<|endoftext|>", "<|end_of_text|>",
+      "<|end|>",       "<|im_end|>",
+      "<|eot_id|>",    "<|eom_id|>",
+      "<end_of_turn>", "<\uFF5Cend\u2581of\u2581sentence\uFF5C>"};
+  return std::ranges::count(kEndings, token) > 0;
+}
+
+bool lacks_merge_order(const Metadata& metadata) {
+  try {
+    if (metadata.text("tokenizer.ggml.model", "") != "llama") return false;
+    const auto scores = metadata.reals("tokenizer.ggml.scores", kMaxVocabulary);
+    return std::ranges::adjacent_find(scores, std::not_equal_to()) == scores.end();
+  } catch (const Error&) {
+    return false;  // The tokenizer names the fault, if it is ever needed.
+  }
+}
 
 Tokenizer::Kind Tokenizer::read_kind(const Metadata& metadata) const {
   const std::string model = metadata.text("tokenizer.ggml.model");
   if (model == "gpt2") {
     const PreTokenizerKind& kind = pre_tokenizer_of(metadata);
-    return ByteLevel{PreTokenizer(kind),
-                     Bpe(tokens_, metadata.texts("tokenizer.ggml.merges", kMaxVocabulary),
-                         metadata.flag(kIgnoreMergesKey, kind.ignore_merges)),
-                     metadata.flag(kNfcKey, kind.nfc), kind.add_bos};
+    return ByteLevel{
+        PreTokenizer(kind),
+        Bpe(tokens_, metadata.texts("tokenizer.ggml.merges", kMaxVocabulary),
+            metadata.flag(kIgnoreMergesKey, kind.ignore_merges),
+            static_cast<int32_t>(metadata.integer(kUnknownByteKey, -1, size() - 1, -1))),
+        metadata.flag(kNfcKey, metadata.flag("tokenizer.ggml.normalizer.nfc", kind.nfc)),
+        metadata.flag(kBytePrefixKey, false), kind.add_bos};
   }
   if (model != "llama") {
     fail("the tokenizer is of the kind '", model,
@@ -68,48 +94,72 @@ Tokenizer::Kind Tokenizer::read_kind(const Metadata& metadata) const {
 Tokenizer::Tokenizer(const Metadata& metadata)
     : tokens_(metadata.texts("tokenizer.ggml.tokens", kMaxVocabulary)),
       types_(read_types(metadata, tokens_.size())),
-      kind_(read_kind(metadata)),
-      add_bos_(metadata.flag(
-          "tokenizer.ggml.add_bos_token",
-          std::holds_alternative<Pieces>(kind_) || std::get<ByteLevel>(kind_).add_bos)) {
+      kind_(read_kind(metadata)) {
+  read_special_tokens(metadata);
+  read_added_tokens(metadata);
+}
+
+void Tokenizer::read_special_tokens(const Metadata& metadata) {
   const auto special = [&](std::string_view role) -> std::optional<int32_t> {
     const std::string key = concat("tokenizer.ggml.", role, "_token_id");
     if (metadata.find(key) == nullptr) return {};
     return metadata.integer(key, 0, size() - 1);
   };
+  const auto* bytes = std::get_if<ByteLevel>(&kind_);
   bos_ = special("bos");
-  eos_ = special("eos");
-  eot_ = special("eot");
+  add_bos_ = metadata.flag("tokenizer.ggml.add_bos_token", bytes == nullptr || bytes->add_bos);
   if (add_bos_ && !bos_) {
     fail("the tokenizer adds a BOS token, but tokenizer.ggml.bos_token_id is missing");
   }
-
-  for (int32_t id = 0; id < size(); ++id) {
-    if (!is_added(id)) continue;
-    concerning(concat("token ", id), [&] {
-      if (tokens_[id].size() > kMaxAddedTokenBytes) {
-        fail("it has ", tokens_[id].size(), " bytes, above the limit of ", kMaxAddedTokenBytes);
-      }
-      check_utf8(tokens_[id]);
-    });
-    added_.add(tokens_[id], id);
+  if (metadata.flag("tokenizer.ggml.add_eos_token", false)) added_eos_ = special("eos");
+  parses_special_ = !metadata.flag(kSplitSpecialKey, false);
+  stop_ids_ = id_set(metadata, kStopIdsKey);
+  for (const char* role : {"eos", "eot", "eom"}) {
+    if (const auto id = special(role)) stop_ids_.insert(*id);
   }
-  read_rstrip(metadata);
 }
 
-void Tokenizer::read_rstrip(const Metadata& metadata) {
-  if (metadata.find(kRstripKey) != nullptr) {
-    const auto ids = metadata.integers(kRstripKey, kMaxVocabulary);
-    rstrip_.insert(ids.begin(), ids.end());
-  } else if (std::holds_alternative<Pieces>(kind_) &&
-             metadata.text("general.architecture", "") == "phi3") {
-    // Other converters drop the setting, so these are Phi-3's own.
-    for (int32_t id = 0; id < size(); ++id) {
-      const std::string& text = tokens_[id];
-      if (is_added(id) && text != "<unk>" && text != "<s>" && text != "<|endoftext|>")
-        rstrip_.insert(id);
+void Tokenizer::read_added_tokens(const Metadata& metadata) {
+  const auto lstrip = id_set(metadata, kLstripKey);
+  const auto rstrip = rstrip_ids(metadata);
+  const auto single_word = id_set(metadata, kSingleWordKey);
+  const auto normalized = id_set(metadata, kNormalizedKey);
+  const auto* pieces = std::get_if<Pieces>(&kind_);
+  for (int32_t id = 0; id < size(); ++id) {
+    if (!is_added(id)) continue;
+    const std::string& text = tokens_[id];
+    concerning(concat("token ", id), [&] {
+      if (text.size() > kMaxAddedTokenBytes) {
+        fail("it has ", text.size(), " bytes, above the limit of ", kMaxAddedTokenBytes);
+      }
+      check_utf8(text);
+    });
+    const AddedTokens::Rules rules{lstrip.contains(id), rstrip.contains(id),
+                                   single_word.contains(id)};
+    if (pieces == nullptr && normalized.contains(id)) {
+      in_normalized_text_.add(normalize(text, false), id, rules);
+    } else if (pieces != nullptr && pieces->prefix_after == PrefixAfter::kControl &&
+               types_[id] == kUserToken && !rules.lstrip && !rules.rstrip) {
+      // SentencePiece itself looks for its user-defined pieces only after it has marked the spaces.
+      in_normalized_text_.add(text, id, rules);
+    } else {
+      in_raw_text_.add(text, id, rules);
     }
   }
+}
+
+std::set<int64_t> Tokenizer::rstrip_ids(const Metadata& metadata) const {
+  if (metadata.find(kRstripKey) != nullptr || !std::holds_alternative<Pieces>(kind_) ||
+      metadata.text("general.architecture", "") != "phi3") {
+    return id_set(metadata, kRstripKey);
+  }
+  // Other converters drop the setting, so these are Phi-3's own.
+  std::set<int64_t> ids;
+  for (int32_t id = 0; id < size(); ++id) {
+    const std::string& text = tokens_[id];
+    if (is_added(id) && text != "<unk>" && text != "<s>" && text != "<|endoftext|>") ids.insert(id);
+  }
+  return ids;
 }
 
 bool Tokenizer::is_control(int32_t id) const {
@@ -120,64 +170,47 @@ bool Tokenizer::is_added(int32_t id) const {
   return (is_control(id) || types_[id] == kUserToken) && !tokens_[id].empty();
 }
 
-// SentencePiece itself looks for its user-defined pieces only after it has marked the spaces.
-bool Tokenizer::lies_within_text(int32_t id) const {
-  const auto* pieces = std::get_if<Pieces>(&kind_);
-  return pieces != nullptr && pieces->prefix_after == PrefixAfter::kControl &&
-         types_[id] == kUserToken && !rstrip_.contains(id);
-}
-
-// Appends the wanted added tokens, and hands on the text between them, where there is any.
-void Tokenizer::split_at_added(std::string_view text, const Filter& wanted, const OnPlain& on_plain,
-                               std::vector<int32_t>& out) const {
-  size_t done = 0;
-  for (size_t i = 0; i < text.size(); i = std::max(i + 1, done)) {
-    if (const auto added = added_.longest(text.substr(i), wanted)) {
-      if (i > done) on_plain(text.substr(done, i - done), done == 0);
-      out.push_back(*added);
-      done = i + tokens_[*added].size();
-      if (rstrip_.contains(*added)) done += leading_space(text.substr(done));
-    }
-  }
-  if (done < text.size()) on_plain(text.substr(done), done == 0);
-}
-
-void Tokenizer::encode_plain(std::string_view text, bool is_first,
-                             std::vector<int32_t>& out) const {
+std::string Tokenizer::normalize(std::string_view text, bool is_first) const {
   if (const auto* bytes = std::get_if<ByteLevel>(&kind_)) {
-    const std::string normalized = bytes->nfc ? to_nfc(text) : std::string();
-    return bytes->pre_tokenizer.split(bytes->nfc ? normalized : text, [&](std::string_view word) {
-      bytes->bpe.append_tokens(word, out);
-    });
+    return bytes->nfc ? to_nfc(text) : std::string(text);
   }
   const auto& pieces = std::get<Pieces>(kind_);
   std::string marked = replace_all(text, " ", kSpaceMark);
   if (pieces.space_prefix && (is_first || pieces.prefix_after != PrefixAfter::kNone)) {
     marked.insert(0, kSpaceMark);
   }
-  split_at_added(
-      marked, [&](int32_t id) { return lies_within_text(id); },
-      [&](std::string_view part, bool /*is_first*/) { pieces.model.append_tokens(part, out); },
-      out);
+  return marked;
+}
+
+void Tokenizer::encode_normalized(std::string_view text, std::vector<int32_t>& out) const {
+  const auto* bytes = std::get_if<ByteLevel>(&kind_);
+  if (bytes == nullptr) return std::get<Pieces>(kind_).model.append_tokens(text, out);
+  if (bytes->space_prefix && !text.starts_with(' ')) {
+    return encode_normalized(std::string(" ").append(text), out);
+  }
+  bytes->pre_tokenizer.split(text,
+                             [&](std::string_view word) { bytes->bpe.append_tokens(word, out); });
 }
 
 std::vector<int32_t> Tokenizer::encode(std::string_view text, const Options& options) const {
   check_utf8(text);
   std::vector<int32_t> ids;
   if (const auto first = added_bos(); first && options.add_bos) ids.push_back(*first);
-  split_at_added(
-      text,
-      [&](int32_t id) { return is_control(id) ? options.parse_special : !lies_within_text(id); },
-      [&](std::string_view plain, bool is_first) { encode_plain(plain, is_first, ids); }, ids);
+  const auto wanted = [&](int32_t id) {
+    return !is_control(id) || (options.parse_special && parses_special_);
+  };
+  const auto encode_plain = [&](std::string_view plain, bool is_first) {
+    in_normalized_text_.split(
+        normalize(plain, is_first), wanted,
+        [&](std::string_view part, bool /*is_first*/) { encode_normalized(part, ids); }, ids);
+  };
+  in_raw_text_.split(text, wanted, encode_plain, ids);
+  if (added_eos_ && options.add_eos) ids.push_back(*added_eos_);
   return ids;
 }
 
-// A file names one EOS, but a chat model may still write its base model's, or Phi-3's end of turn.
 bool Tokenizer::ends_text(int32_t id) const {
-  if (id == eos_ || id == eot_) return true;
-  return id >= 0 && id < size() &&
-         (tokens_[id] == "<|endoftext|>" || tokens_[id] == "<|end_of_text|>" ||
-          tokens_[id] == "<|end|>");
+  return stop_ids_.contains(id) || (id >= 0 && id < size() && is_usual_ending(tokens_[id]));
 }
 
 std::string Tokenizer::decode(int32_t id, bool starts_text) const {

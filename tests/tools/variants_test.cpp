@@ -1,0 +1,84 @@
+// data/variants.json changes the checkpoints' settings, and has what transformers then computes.
+#include "backends/cpu/backend.h"
+#include "ggml/gguf.h"
+#include "tests/tools/edited_weights.h"
+#include "tools/checkpoint/checkpoint.h"
+#include "tools/tokenizer/tokenizer.h"
+
+namespace tileq::test {
+namespace {
+
+void apply(const fs::path& folder, const Json& edit) {
+  const fs::path path = folder / edit[0].get<std::string>();
+  const Json::json_pointer place(edit[1].get<std::string>());
+  const bool removes = edit.size() == 2;
+  if (!place.empty()) {
+    edit_json(path, [&](Json& json) {
+      if (removes) {
+        json[place.parent_pointer()].erase(place.back());
+      } else {
+        json[place] = edit[2];
+      }
+    });
+  } else if (removes) {
+    fs::remove(path);
+  } else {
+    write_file(path, edit[2].is_string() ? edit[2].get<std::string>() : edit[2].dump());
+  }
+}
+
+// By way of a file, so that every setting has to find a key.
+ModelData converted(const Folder& folder, const Json& variant) {
+  const fs::path path = folder.copy_checkpoint(variant["base"].get<std::string>());
+  for (const Json& edit : variant["edits"]) apply(path, edit);
+  write_gguf(open_model(path, Need::kWholeFile), folder / "model.gguf");
+  return read_gguf(folder / "model.gguf");
+}
+
+TEST_SUITE_BEGIN("checkpoint");
+
+TEST_CASE("each setting of a config does what it does in transformers") {
+  const Json variants = read_json(data_path("variants.json"))["models"];
+  REQUIRE(!variants.empty());
+  const auto backend = cpu::make_backend({});
+  for (const Json& variant : variants) {
+    CAPTURE(variant["name"].get<std::string>());
+    const fs::path base = data_path("checkpoints") / variant["base"].get<std::string>();
+    const auto tokens = read_json(base / "expected.json")["tokens"].get<std::vector<int32_t>>();
+    const Folder folder;
+    const auto logits = logits_of(converted(folder, variant), *backend, tokens, 1, 64);
+    if (variant.contains("logits")) {
+      // Both round keys and values to fp16, though a near tie may fall either way.
+      CHECK(relative_difference(logits, variant["logits"].get<std::vector<float>>()) < 1e-3);
+    } else {
+      CHECK(logits == logits_of(open_model(base, Need::kWeights), *backend, tokens, 1, 64));
+    }
+  }
+}
+
+TEST_SUITE_END();
+TEST_SUITE_BEGIN("tokenizer");
+
+TEST_CASE("each setting of a tokenizer does what it does in transformers") {
+  const Json all = read_json(data_path("variants.json"));
+  REQUIRE(!all["tokenizers"].empty());
+  for (const Json& variant : all["tokenizers"]) {
+    const auto name = variant["name"].get<std::string>();
+    CAPTURE(name);
+    const Folder folder;
+    const Metadata keys = converted(folder, variant).metadata;
+    if (find_pre_tokenizer(name) != nullptr) CHECK(keys.text("tokenizer.ggml.pre") == name);
+    const Tokenizer tokenizer(keys);
+    for (size_t i = 0; i < all["texts"].size(); ++i) {
+      const auto text = all["texts"][i].get<std::string>();
+      CHECK_MESSAGE(tokenizer.encode(text, {.add_eos = true}) ==
+                        variant["ids"][i].get<std::vector<int32_t>>(),
+                    text);
+    }
+  }
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tileq::test

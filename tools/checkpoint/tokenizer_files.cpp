@@ -1,0 +1,119 @@
+#include "tools/checkpoint/tokenizer_files.h"
+
+#include <algorithm>
+#include <sstream>
+
+#include "base/placeholder.h"
+#include "tools/checkpoint/tokenizer_json.h"
+#include "tools/text/text.h"
+#include "tools/tokenizer/pre_tokenizer.h"
+
+namespace tileq {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string class_of(const Json& settings, const Json& config) {
+  std::string name =
+      value_or(settings, "tokenizer_class", value_or<std::string>(config, "tokenizer_class", ""));
+  if (name.ends_with("Fast")) name.resize(name.size() - 4);
+  if (!name.empty()) return name;
+  const auto model_type = value_or<std::string>(config, "model_type", "");
+  if (model_type.starts_with("qwen")) return "Qwen2Tokenizer";
+  return model_type == "gpt2" ? "GPT2Tokenizer" : "";
+}
+
+bool is_sentence_piece(const Json& tokenizer) {
+  const Json& model = tokenizer.at("model");
+  const auto steps = steps_of(member(tokenizer, "pre_tokenizer"), "pretokenizers");
+  return is_plain_bpe(model) && value_or(model, "byte_fallback", false) &&
+         (steps.empty() || type_of(*steps.back()) != "ByteLevel");
+}
+
+Json read_merges(const fs::path& path) {
+  const std::string text = read_text(path);
+  Json merges = Json::array();
+  concerning(path.string(), [&] {
+    refuse_placeholder(text);
+    std::istringstream lines(replace_all(text, "\r\n", "\n"));
+    for (std::string line; std::getline(lines, line);) {
+      if (line.empty() || line.starts_with("#version")) continue;
+      if (std::ranges::count(line, ' ') != 1)
+        fail("the merge '", line.substr(0, 100), "' is not two tokens");
+      if (std::ssize(merges) == kMaxVocabulary) fail("there are over ", kMaxVocabulary, " merges");
+      merges.push_back(line);
+    }
+  });
+  return merges;
+}
+
+// vocab.json and merges.txt leave all else to the class.
+void read_plain_bpe(const fs::path& vocabulary, const fs::path& merges, TokenizerFiles& files) {
+  const bool is_qwen = files.class_name == "Qwen2Tokenizer";
+  if (!is_qwen && files.class_name != "GPT2Tokenizer") {
+    fail(vocabulary.string(),
+         ": without tokenizer.json, 'tokenizer_class' must be GPT2Tokenizer or "
+         "Qwen2Tokenizer, not '",
+         files.class_name, "'; save the tokenizer again with transformers");
+  }
+  Json& tokenizer = files.tokenizer;
+  tokenizer["model"]["vocab"] = read_json(vocabulary);
+  tokenizer["model"]["merges"] = read_merges(merges);
+  Json& steps = tokenizer["pre_tokenizer"]["pretokenizers"];
+  if (is_qwen) {
+    steps.push_back({{"type", "Split"},
+                     {"behavior", "Isolated"},
+                     {"pattern", {{"Regex", find_pre_tokenizer("qwen2")->patterns[0]}}}});
+    tokenizer["normalizer"]["type"] = "NFC";
+  }
+  steps.push_back({{"type", "ByteLevel"}, {"use_regex", !is_qwen}});
+  tokenizer["pre_tokenizer"]["type"] = "Sequence";
+  for (const char* role : {is_qwen ? "pad_token" : "bos_token", "eos_token", "unk_token"}) {
+    files.settings.emplace(role, "<|endoftext|>");
+  }
+}
+
+}  // namespace
+
+TokenizerFiles read_tokenizer_files(const fs::path& folder, const Json& config,
+                                    std::vector<fs::path>& paths) {
+  const auto path_of = [&](const char* name) { return paths.emplace_back(folder / name); };
+  const fs::path json_path = path_of("tokenizer.json");
+  const fs::path pieces_path = path_of("tokenizer.model");
+  const fs::path vocabulary_path = path_of("vocab.json");
+  const fs::path settings_path = path_of("tokenizer_config.json");
+
+  TokenizerFiles files;
+  files.settings = is_present(settings_path) ? read_json(settings_path) : Json::object();
+  // This key took the place of two older files.
+  const bool is_old = !files.settings.contains("added_tokens_decoder");
+  if (const fs::path path = path_of("special_tokens_map.json"); is_old && is_present(path)) {
+    files.settings.update(read_json(path));
+  }
+  if (is_old || !is_present(json_path))
+    files.old_added = read_json_if_present(path_of("added_tokens.json"));
+  files.class_name = concerning(folder.string(), [&] { return class_of(files.settings, config); });
+
+  if (is_present(json_path)) {
+    files.source = json_path;
+    files.tokenizer = read_json(json_path);
+    files.is_byte_level =
+        !concerning_json(json_path, [&] { return is_sentence_piece(files.tokenizer); });
+  } else if (is_present(pieces_path)) {
+    files.source = pieces_path;
+  } else if (is_present(vocabulary_path)) {
+    files.source = vocabulary_path;
+    files.is_byte_level = true;
+    read_plain_bpe(vocabulary_path, path_of("merges.txt"), files);
+  } else {
+    fail(folder.string(), ": it has neither tokenizer.json nor tokenizer.model, nor vocab.json",
+         is_present(folder / "tekken.json")
+             ? ". tileq does not read tekken.json; save the tokenizer again with transformers"
+             : "");
+  }
+  // Beside a byte-level tokenizer.json, a tokenizer.model is of another format.
+  if (!files.is_byte_level && is_present(pieces_path)) files.pieces = read_piece_model(pieces_path);
+  return files;
+}
+
+}  // namespace tileq
