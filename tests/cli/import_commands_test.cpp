@@ -69,8 +69,9 @@ TEST_CASE("quantize and verify both name a tensor that a file lacks") {
     for (const Outcome& outcome : {run_tileq({"verify", work.model}),
                                    run_tileq({"quantize", work.model, work.out, "Q8_0"})}) {
       CHECK(outcome.status == 0);
-      check_contains(outcome.log,
-                     concat("warning: this file will not run: the model has no tensor ", named));
+      check_contains(
+          outcome.log,
+          concat("warning: tileq cannot run this file: the model has no tensor ", named));
     }
   }
 }

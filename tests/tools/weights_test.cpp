@@ -171,6 +171,15 @@ TEST_CASE("a model that is not causal converts, and is refused only when it is r
   check_refused("is_causal", [&] { build_model_graph(model); });
 }
 
+TEST_CASE("experts in groups, and weights saved for rotated activations, are refused") {
+  const Copy copy("qwen3-moe");
+  ModelData model = copy.open();
+  model.metadata.set("qwen3moe.expert_group_count", Value::u32(2));
+  check_refused("expert_group_count", [&] { build_model_graph(model); });
+  write_file(copy.path / "hadamard_packing.json", "{}");
+  check_refused("cannot rotate activations", [&] { copy.open(); });
+}
+
 TEST_SUITE_END();
 
 }  // namespace

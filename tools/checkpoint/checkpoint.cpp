@@ -79,7 +79,7 @@ void warn_of_unfit_tensors(ModelData& model) {
   try {
     check_tensors(model);
   } catch (const Error& error) {
-    model.warnings.push_back(concat("this file will not run: ", error.what()));
+    model.warnings.push_back(concat("tileq cannot run this file: ", error.what()));
   }
 }
 

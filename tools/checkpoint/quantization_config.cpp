@@ -150,6 +150,9 @@ QuantizationConfig read_quantization_config(const fs::path& folder, const Json& 
   if (member(config, "quantization").contains("bits")) {
     refuse_mlx((folder / "config.json").string() + ": 'quantization' is set");
   }
+  if (const fs::path path = folder / "hadamard_packing.json"; is_present(path)) {
+    fail(path.string(), ": tileq cannot rotate activations; use a checkpoint without it");
+  }
   Json settings = member(config, "quantization_config");
   // The key of compressed-tensors before 0.7.
   if (settings.is_null()) settings = member(config, "compression_config");

@@ -125,7 +125,7 @@ class SpecialTokens {
     }
     const auto is_unusual = [&](int32_t id) { return !is_usual_ending(list_.text(id)); };
     if (others.size() > 2) {
-      std::ranges::stable_partition(others, is_unusual);
+      std::ranges::sort(others, {}, [&](int32_t id) { return std::pair(!is_unusual(id), id); });
       model_.metadata.set(kStopIdsKey, Value::array(others));
       if (is_unusual(others[2])) {
         model_.warnings.push_back(

@@ -220,13 +220,26 @@ class ModelGraphBuilder {
   std::deque<Tensor> stand_ins_;  // For tensors that cannot be decoded, while checking.
 };
 
-}  // namespace
-
-Graph build_model_graph(const ModelData& model, int64_t context, const Watcher& watcher) {
-  if (const Hyperparameters shape = Hyperparameters::read(model.metadata); !shape.causal) {
+// Keys that change what llama.cpp computes, in ways that the graph cannot follow.
+void refuse_unrunnable(const Metadata& metadata) {
+  const Hyperparameters shape = Hyperparameters::read(metadata);
+  if (!shape.causal) {
     fail("the model is not causal (", shape.key("attention.causal"),
          ", or is_causal in config.json, is false), so tileq can quantize it but not run it");
   }
+  if (const std::string key = shape.key("expert_group_count");
+      shape.experts > 0 && metadata.integer(key, 0, kMaxExperts, 0) > 1) {
+    fail("key ", key, ": choosing experts by groups is not supported");
+  }
+  if (metadata.find("prism.hadamard.version") != nullptr) {
+    fail("key prism.hadamard.version: weights that need rotated activations are not supported");
+  }
+}
+
+}  // namespace
+
+Graph build_model_graph(const ModelData& model, int64_t context, const Watcher& watcher) {
+  refuse_unrunnable(model.metadata);
   return ModelGraphBuilder(model, watcher).build(context);
 }
 

@@ -8,9 +8,9 @@ namespace tileq {
 namespace {
 
 std::string_view last_character(std::string_view text) {
-  size_t start = text.size();
-  while (start > 0 && (text[--start] & 0xC0) == 0x80) {
-  }
+  if (text.empty()) return text;
+  size_t start = text.size() - 1;
+  while (start > 0 && (text[start] & 0xC0) == 0x80) --start;
   return text.substr(start);
 }
 
