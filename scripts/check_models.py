@@ -71,7 +71,7 @@ class Checks(Report):
     def against_ik(self, peer: Path) -> None:
         for name in ("IQ4_K", "IQ5_K", "IQ6_K"):
             for maker, command in (
-                ("our", (TILEQ, "quantize")),
+                ("our", (TILEQ, "quantize", "--engine", "ik")),
                 ("its", (peer / "llama-quantize",)),
             ):
                 run(*command, self.base, self.quant, name, THREADS)

@@ -56,7 +56,8 @@ class Comparison:
     def quantize(self, way: str, name: str, path: Path) -> float:
         """Returns the seconds that it took."""
         is_peer = way.startswith("ik-")
-        words: list[object] = [self.peer / "llama-quantize"] if is_peer else [TILEQ, "quantize"]
+        ours: list[object] = [TILEQ, "quantize", "--engine", "ik"]
+        words: list[object] = [self.peer / "llama-quantize"] if is_peer else ours
         if way.endswith("imatrix"):
             words += ["--imatrix", self.imatrix()]
         if way in ("calibrated", "budgeted"):

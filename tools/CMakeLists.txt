@@ -11,7 +11,7 @@ add_library(tileq_tools STATIC
   tokenizer/added_tokens.cpp tokenizer/bpe.cpp tokenizer/merge_table.cpp tokenizer/pre_tokenizer.cpp
   tokenizer/sentence_piece.cpp tokenizer/tokenizer.cpp
   models/architecture.cpp models/model.cpp models/model_graph.cpp models/random_model.cpp
-  models/random_weights.cpp models/rope.cpp
+  models/random_weights.cpp models/rope.cpp models/engines.cpp
   checkpoint/bitsandbytes.cpp checkpoint/checkpoint.cpp checkpoint/config.cpp
   checkpoint/experts.cpp checkpoint/fused_gates.cpp checkpoint/gptq.cpp checkpoint/json_file.cpp
   checkpoint/module_parts.cpp checkpoint/places.cpp

@@ -167,3 +167,17 @@ def test_a_name_that_c_would_cut_short_is_refused(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"hidden", b"\0idden"))
     with pytest.raises(tileq.Error, match="zero byte"):
         tileq.read(path)
+
+
+def test_a_model_shows_as_one_short_line(data):
+    assert len(repr(tileq.read(data / "written-by-0.1.gguf"))) < 100
+
+
+def test_a_file_that_was_overwritten_in_place_is_refused(tmp_path, noise):
+    tileq.write(tileq.Model({}, {"w": tileq.quantize(noise(64, 512), "Q8_0")}), tmp_path / "f")
+    model = tileq.read(tmp_path / "f")
+    (tmp_path / "f").write_bytes(b"cut short")
+    with pytest.raises(tileq.Error, match="changed while"):
+        model.tensors["w"].decode()
+    with pytest.raises(tileq.Error, match="changed while"):
+        tileq.write(model, tmp_path / "copy")

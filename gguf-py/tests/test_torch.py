@@ -1,3 +1,8 @@
+import copy
+import re
+import shutil
+import subprocess
+
 import pytest
 
 import tileq
@@ -51,3 +56,52 @@ def test_saving_a_swapped_model_is_refused_and_spares_the_checkpoint(data, tmp_p
     with pytest.raises(RuntimeError, match="cannot be saved"):
         model.save_pretrained(tmp_path)
     assert (tmp_path / "model.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "qwen3", "phi3", "mixtral"])
+@pytest.mark.parametrize("preset", ["IQ4_K", "Q3_K_M"])
+def test_swapping_gives_the_types_that_the_command_gives(data, tmp_path, name, preset):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.AutoConfig.from_pretrained(data / "checkpoints" / name)
+    config.hidden_size = 256
+    config.intermediate_size = 512
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(tmp_path)
+    shutil.copy(data / "checkpoints" / "llama" / "tokenizer.json", tmp_path)
+    subprocess.run(["tileq", "quantize", tmp_path, tmp_path / "out", preset], check=True)
+    tensors = tileq.read(tmp_path / "out").tensors
+    head = tensors.get("output.weight", tensors["token_embd.weight"])
+    is_swapped = re.compile(r"blk\.\d+\.(attn_(q|k|v|qkv|output)|ffn_(gate|up|down))\.weight").match
+    expected = [head.type, *(tensor.type for key, tensor in tensors.items() if is_swapped(key))]
+    assert sorted(swap_linears(model, preset).values()) == sorted(expected)
+
+
+def test_a_pure_swap_has_one_type():
+    model = torch.nn.ModuleDict({"lm_head": torch.nn.Linear(256, 4)})
+    assert swap_linears(copy.deepcopy(model), "IQ4_K") == {"lm_head": "Q6_K"}
+    assert swap_linears(model, "IQ4_K", pure=True) == {"lm_head": "IQ4_K"}
+
+
+def test_bf16_tensors_and_parameters_are_taken(noise):
+    weights = torch.from_numpy(noise(4, 256)).bfloat16()
+    expected = tileq.quantize(weights.float().numpy(), "IQ4_K").data
+    for given in (weights, torch.nn.Parameter(weights)):
+        assert (tileq.quantize(given, "IQ4_K").data == expected).all()
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
+def test_queries_and_keys_come_back_in_the_order_of_transformers(data, tmp_path, name):
+    safetensors = pytest.importorskip("safetensors.torch")
+    folder = data / "checkpoints" / name
+    subprocess.run(["tileq", "convert", folder, tmp_path / "out"], check=True)
+    model, stored = (
+        tileq.read(tmp_path / "out"),
+        safetensors.load_file(folder / "model.safetensors"),
+    )
+    for role in "qkv":
+        for ending in ("weight", "bias"):
+            if (
+                expected := stored.get(f"model.layers.1.self_attn.{role}_proj.{ending}")
+            ) is not None:
+                tensor = tileq.transformers_tensor(model, f"blk.1.attn_{role}.{ending}")
+                assert (tensor.decode() == expected.float().numpy()).all()

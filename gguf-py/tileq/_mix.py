@@ -5,10 +5,11 @@ from ctypes import c_uint32
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tileq import _library as c
 from tileq.files import Model, to_handle
-from tileq.tensor import Tensor, type_name
+from tileq.tensor import Tensor, as_floats, type_name
 
 # How transformers' names end, and GGUF's for them. The first that fits holds.
 _ROLES = {
@@ -47,7 +48,7 @@ def _keys_of(config: Any) -> dict[str, Any]:
 class Mix:
     def __init__(self, network: Any, preset: str) -> None:
         self._preset = c.to_name(preset)
-        self._head = getattr(network, "lm_head", None)
+        self._head: Any = getattr(network, "lm_head", None)
         self._head_name = "output.weight"
         if hasattr(network, "get_output_embeddings"):
             self._head = network.get_output_embeddings()
@@ -55,11 +56,23 @@ class Mix:
         if head is not None and hasattr(network, "get_input_embeddings"):
             is_tied = network.get_input_embeddings().weight is head
             self._head_name = "token_embd.weight" if is_tied else "output.weight"
+        norms = [each for each in network.modules() if type(each).__name__.endswith("Norm")]
+        self._gains = getattr(norms[-1], "weight", None) if norms else None
         # Of these, a mix asks only whether they are there, and for the size of the vocabulary.
         column = Tensor.from_array(np.zeros((1 if head is None else len(head), 1), np.float16))
         tensors = dict.fromkeys(("token_embd.weight", self._head_name), column)
         self._model = Model(_keys_of(getattr(network, "config", None)), tensors)
         self._file = to_handle(self._model)
+
+    def importance(self, module: Any) -> NDArray[np.float32] | None:
+        """The command's guess for the output matrix, from the gains of the norm before it."""
+        if module is not self._head or self._gains is None:
+            return None
+        squares = as_floats(self._gains) ** 2
+        if squares.shape != module.weight.shape[1:]:
+            return None
+        importance: NDArray[np.float32] = np.maximum(squares, np.median(squares))
+        return importance
 
     def type_of(self, name: str, module: Any, columns: int) -> str | None:
         """None for a router of experts, which is never quantized."""

@@ -90,7 +90,10 @@ def swap_linears(
         if wanted is None:
             continue
         fitting = type_for_rows(wanted, weights.shape[1])
-        tensor = quantize(weights, fitting, effort=effort, threads=torch.get_num_threads())
+        importance = None if mix is None else mix.importance(module)
+        tensor = quantize(
+            weights, fitting, importance=importance, effort=effort, threads=torch.get_num_threads()
+        )
         layers[name] = Linear(tensor, module.bias, exact=exact).train(module.training)
     for name, layer in layers.items():
         parent, _, own = name.rpartition(".")

@@ -13,7 +13,7 @@ TEST_SUITE_BEGIN("interruptions");
 // A shell prefix. It runs `action` on the process $p once `mark` is in the process's output.
 std::string once_printed(const std::string& mark, const std::string& action) {
   return concat(
-      R"(env --default-signal bash -mc 'f=$(mktemp); "$0" "$@" >$f & p=$!; until grep -qF ")", mark,
+      R"(bash -c 'f=$(mktemp); env --default-signal "$0" "$@" >$f & p=$!; until grep -qF ")", mark,
       R"(" $f || ! kill -0 $p; do sleep 0.01; done; )", action, R"(; rm $f; wait $p')");
 }
 

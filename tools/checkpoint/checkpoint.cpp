@@ -6,6 +6,7 @@
 #include "tools/checkpoint/model_card.h"
 #include "tools/checkpoint/vocabulary.h"
 #include "tools/checkpoint/weights.h"
+#include "tools/models/engines.h"
 #include "tools/models/model_graph.h"
 #include "tools/text/text.h"
 #include "tools/tokenizer/tokenizer.h"
@@ -64,6 +65,7 @@ ModelData import_checkpoint(const fs::path& folder, Need need) {
   concerning(folder.string() + ": its tokenizer", [&] { return Tokenizer(model.metadata); });
   for (const auto& [key, value] : generation.sampling.entries()) model.metadata.set(key, value);
   import_model_card(folder, json, model);
+  avoid_reserved_name(model.metadata);
   if (config.shape.architecture->fused_gate) model = fuse_gates(model);
   return model;
 }
@@ -89,8 +91,8 @@ ModelData open_gguf(const fs::path& path, Need need) {
   if (need != Need::kWeights && lacks_merge_order(model.metadata)) {
     model.warnings.emplace_back(
         "all of tokenizer.ggml.scores are equal, so text is cut as llama.cpp cuts it, and not as "
-        "the "
-        "model was trained. 'tileq convert' keeps the order of merges, given the model's folder");
+        "the model was trained. 'tileq convert' keeps the order of merges, given the model's "
+        "folder");
   }
   return model;
 }

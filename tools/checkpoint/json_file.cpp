@@ -78,6 +78,7 @@ Json read_json(const std::filesystem::path& path) {
     refuse_placeholder(file.text());
     refuse_utf16(file.text());
     Json json = parse_json(file.text(), &file);
+    file.check_unchanged();
     if (!json.is_object()) fail("it does not hold a JSON object");
     return json;
   });

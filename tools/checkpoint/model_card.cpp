@@ -149,6 +149,7 @@ Metadata read_card(const fs::path& path, int64_t weights) {
   return concerning(path.string(), [&] {
     try {
       const YAML::Node card = YAML::Load(front_matter(file.text()));
+      file.check_unchanged();
       return card.IsMap() ? CardReader(card, weights).read() : Metadata();
     } catch (const YAML::Exception& error) {
       fail(error.what());

@@ -119,7 +119,9 @@ PieceModel parse_model(std::string_view bytes) {
 
 PieceModel read_piece_model(const std::filesystem::path& path) {
   const MappedFile file(path);
-  return concerning(path.string(), [&] { return parse_model(file.text()); });
+  auto model = concerning(path.string(), [&] { return parse_model(file.text()); });
+  file.check_unchanged();
+  return model;
 }
 
 }  // namespace tileq

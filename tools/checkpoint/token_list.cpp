@@ -44,7 +44,7 @@ void TokenList::define(int64_t id, const std::string& text, TokenType type) {
 void TokenList::define_vocabulary(const Json& tokenizer,
                                   const std::function<TokenType(const std::string&)>& type_for) {
   const Json& vocabulary = tokenizer.at("model").at("vocab");
-  if (!vocabulary.is_object() || vocabulary.empty()) fail("'vocab' does not map tokens to ids");
+  if (!vocabulary.is_object()) fail("'vocab' does not map tokens to ids");
   const auto added = added_ids(tokenizer);
   for (const auto& entry : vocabulary.items()) {
     const int64_t id = integer_of(entry.value());

@@ -7,6 +7,7 @@
 
 #include "ggml/gguf.h"
 #include "tools/cli/common.h"
+#include "tools/models/engines.h"
 
 namespace tileq::cli {
 namespace {
@@ -100,18 +101,9 @@ void log_plan(const Quantization& quantization, const Recipe& recipe, const Mode
 
 std::string engines_line(const Quantization& quantization, const ModelData& source) {
   const ModelData& result = quantization.result();
-  const std::string family = result.metadata.text("general.architecture", "");
-  // Both peers want Phi-3's gates fused, and ik_llama.cpp aborts on GPT-2.
-  const bool has_loose_gates =
-      family == "phi3" && std::ranges::any_of(result.tensors(), [](const Tensor& tensor) {
-        return tensor_role(tensor.name) == "ffn_gate";
-      });
   std::vector<std::string_view> names;
   for (const Engine engine : {Engine::kLlamaCpp, Engine::kIk}) {
-    const auto is_read = [&](const Tensor& tensor) { return reads(engine, *tensor.format); };
-    if (std::ranges::all_of(result.tensors(), is_read) && !has_loose_gates &&
-        (engine != Engine::kIk || family != "gpt2"))
-      names.push_back(engine_name(engine));
+    if (runs_in(engine, result)) names.push_back(engine_name(engine));
   }
   const bool is_known = can_run(source);
   if (is_known && std::ranges::none_of(result.tensors(), [](const Tensor& tensor) {

@@ -1,0 +1,58 @@
+"""Kills the command at each step at which it changes a file's name or length."""
+
+import itertools
+import re
+import shutil
+import subprocess
+
+import pytest
+
+STEPS = ["rename", "unlink", "ftruncate", "fsync", "fallocate"]
+
+
+def can_trace():
+    return (
+        shutil.which("strace") and subprocess.run(["strace", "-o/dev/null", "true"]).returncode == 0
+    )
+
+
+pytestmark = pytest.mark.skipif(not can_trace(), reason="strace cannot run here")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("split", [[], ["--split-max-tensors", "8"]], ids=["one", "shards"])
+def test_a_kill_loses_neither_the_older_output_nor_finished_tensors(data, tmp_path, split, step):
+    def quantize(folder, kind, *prefix):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        files = [data / "checkpoints" / "llama", tmp_path / folder / "out.gguf"]
+        command = [*prefix, "tileq", "quantize", "--resume", "-t", "1", *split, *files, kind]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    quantize("old", "Q8_0")
+    quantize("new", "Q4_0")
+    old, new = contents(tmp_path / "old"), contents(tmp_path / "new")
+    for count in itertools.count(1):
+        work = shutil.copytree(tmp_path / "old", tmp_path / str(count))
+        calls = f"/^{step}"
+        kill = [
+            "strace",
+            "-o/dev/null",
+            f"-etrace={calls}",
+            f"-einject={calls}:signal=KILL:when={count}",
+        ]
+        killed = quantize(work.name, "Q4_0", *kill)
+        if killed.returncode == 0:
+            break
+        left = contents(work)
+        outputs = {name: left.get(name) for name in old}
+        assert outputs == new or set(old.values()) <= set(left.values())
+        assert outputs in (old, new) or outputs[min(old)] is None, "a mixed set would open"
+        resumed = quantize(work.name, "Q4_0")
+        if "100%" in killed.stderr and outputs != new:
+            assert re.search(r"reused (\d+) of \1 ", resumed.stderr)
+        assert contents(work) == new
+    assert count > 1
