@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "base/letters.h"
+#include "quants/foreign.h"
 
 namespace tileq {
 namespace {
@@ -207,6 +208,8 @@ uint32_t facts_of(const ModelData& model, const Tensor& tensor, bool guided) {
 }  // namespace
 
 const Format& target_named(std::string_view name) {
+  if (const Format* foreign = find_foreign_format(name))
+    fail("tileq can copy ", foreign->name, " weights, but does not make them; choose another type");
   const Format& format = format_named(name);
   if (format.is_grouped()) {
     fail("tileq imports ", format.name, " weights, but does not make them; choose another type");
@@ -234,7 +237,8 @@ std::optional<Preset> find_preset(std::string_view name) {
 
 Preset preset_named(std::string_view name) {
   if (const auto preset = find_preset(name)) return *preset;
-  if (find_format(name) != nullptr) target_named(name);  // It refuses an imported type.
+  // It refuses a type that is only imported or copied.
+  if (find_format(name) != nullptr || find_foreign_format(name) != nullptr) target_named(name);
   std::string known;
   for (const Format& format : all_formats()) known += concat(format.name, ", ");
   for (const NamedPreset& preset : kPresets) {

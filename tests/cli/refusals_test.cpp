@@ -226,6 +226,7 @@ TEST_CASE("bad usage has its own status") {
   check_refusal(work, {"quantize", work.model, work.out, "IQ9_K"}, "unknown type 'IQ9_K'", 2);
   check_refusal(work, {"quantize", "--output-tensor-type", "q6", work.model, work.out, "Q4_0"},
                 "unknown type 'q6'", 2);
+  check_refusal(work, {"quantize", work.model, work.out, "iq2_ks"}, "can copy IQ2_KS weights", 2);
   check_refusal(work, {"quantize", work.model, work.out}, "TYPE is required", 2);
   check_refusal(work, {"quantize", work.model}, "TYPE is required", 2);
   check_refusal(work, {"quantize", "--efort", "1", work.model, work.out, "Q4_0"}, "--efort", 2);

@@ -77,13 +77,16 @@ constexpr PeerOptions kPeerOptions[] = {
      "--offline -cb --cont-batching -nocb --no-cont-batching --metrics --jinja --no-jinja -no-cnv "
      "--no-conversation -st --single-turn -mli --multiline-input -ger --grouped-expert-routing "
      "-dsa --dsa -fidx --fused-indexer-topk -mtp --multi-token-prediction -no-mtp "
-     "--no-multi-token-prediction -bs --backend-sampling",
+     "--no-multi-token-prediction -bs --backend-sampling --skip-chat-parsing "
+     "--no-skip-chat-parsing --prompt-cache-all --prompt-cache-ro -rea --reasoning",
      kSwitch, "*", kOtherPrograms},
     {kRunning,
      "-a --alias --host --port --api-key -to --timeout --threads-http -cram --cache-ram -hft "
      "--hf-token --reasoning-format -md --model-draft -ngld --gpu-layers-draft -cd -td -ctkd -ctvd "
      "--draft --draft-max --draft-min --draft-p-min -ictk --indexer-cache-type-k -dsatk "
-     "--dsa-top-k --hellaswag-tasks --winogrande-tasks --multiple-choice-tasks",
+     "--dsa-top-k --hellaswag-tasks --winogrande-tasks --multiple-choice-tasks --spec-draft-type-k "
+     "--spec-draft-type-v --cache-type-k-draft --cache-type-v-draft --reasoning-budget "
+     "--reasoning-budget-message -hfv -hfrv --hf-repo-v -hffv --hf-file-v",
      1, "*", kOtherPrograms},
 
     {kRunning, "-ctk --cache-type-k -ctv --cache-type-v", 1, "f16", "tileq's KV cache is f16"},
@@ -99,8 +102,10 @@ constexpr PeerOptions kPeerOptions[] = {
     {kRunning, "--lora --lora-scaled --control-vector --control-vector-scaled "
      "--control-vector-layer-range --mmproj --image --audio",
      1, "", "tileq runs a text model alone"},
-    {kRunning, "-hf -hfr --hf-repo -hff --hf-file -mu --model-url --docker-repo",
+    {kRunning, "-hf -hfr --hf-repo -hff --hf-file -mu --model-url -dr --docker-repo",
      1, "", "tileq downloads nothing; name a file or a folder with -m"},
+    {kRunning, "--version --license -cl --cache-list --completion-bash --list-devices",
+     0, "", "it prints facts of another program; see tileq --version"},
     {kRunning, "-embd --embedding --embeddings", kSwitch, "0", "tileq computes logits, not embeddings"},
 
     {kScoring, "--hellaswag --winogrande --multiple-choice", 0, "", kWholeText},
@@ -115,7 +120,7 @@ constexpr PeerOptions kPeerOptions[] = {
      "--mirostat-lr --mirostat-ent --xtc-probability --xtc-threshold --dry-multiplier --dry-base "
      "--dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker --adaptive-target "
      "--adaptive-decay --samplers --sampling-seq --sampler-seq -l --logit-bias --chat-template "
-     "--chat-template-file",
+     "--chat-template-file --grammar --grammar-file -j --json-schema -jf --json-schema-file",
      1, "*", kNoSampling},
     {"imatrix", "--output-tensor-name", 1, "output.weight token_embd.weight",
      "--process-output covers the output matrix, tied or not"},
@@ -168,6 +173,7 @@ constexpr std::pair<std::string_view, std::string_view> kOwnNames[] = {
     {"-nr", "--no-repack"},     {"-ofreq", "--output-frequency"}, {"-okv", "--override-kv"},
     {"-pg", "--prompt-gen"},    {"-gp", "--gen-after-prompt"},    {"--predict", "--n-predict"},
     {"-bf", "--file"},          {"--binary-file", "--file"},      {"--temperature", "--temp"},
+    {"--usage", "--help"},
 };
 // clang-format on
 
