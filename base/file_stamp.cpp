@@ -1,5 +1,8 @@
 #include "base/file_stamp.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <tuple>
 
 #include "base/error.h"
@@ -24,16 +27,24 @@ FileStamp::FileStamp(const std::filesystem::path& path, int descriptor) {
   std::error_code ignored;
   path_ = std::filesystem::absolute(path, ignored);
   fstat(descriptor, &status_);
+  // A model may have more shards than a process may have descriptors. The rest go by their names.
+  const int own = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+  if (own < 0) return;
+  descriptor_ = {new int(own), [](const int* held) {
+                   close(*held);
+                   delete held;
+                 }};
+  if (own > sysconf(_SC_OPEN_MAX) / 4) descriptor_.reset();
 }
 
-// By name, since a model may have more shards than a process may have descriptors.
 void FileStamp::check() const {
+  if (!S_ISREG(status_.st_mode)) return;
   struct stat now {};
-  if (!S_ISREG(status_.st_mode) || stat(path_.c_str(), &now) != 0) return;
-  if (identity(now) != identity(status_)) return;
+  const bool has_its_name = stat(path_.c_str(), &now) == 0 && identity(now) == identity(status_);
+  if (!has_its_name && (!descriptor_ || fstat(*descriptor_, &now) != 0)) return;
   // `cp -p` can put the modification time back, but not the time of the last change.
-  const bool is_unexplained =
-      last_change(now) != last_change(status_) && attributes(now) == attributes(status_);
+  const bool is_unexplained = has_its_name && last_change(now) != last_change(status_) &&
+                              attributes(now) == attributes(status_);
   if (contents(now) != contents(status_) || is_unexplained) {
     throw SystemError(concat(path_.string(), " changed while it was being read"));
   }

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 
 namespace tileq {
 
@@ -22,6 +23,7 @@ class FileStamp {
  private:
   std::filesystem::path path_;
   struct stat status_ {};
+  std::shared_ptr<const int> descriptor_;  // Its own, unless the process is short of them.
 };
 
 }  // namespace tileq

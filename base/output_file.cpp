@@ -55,6 +55,7 @@ bool is_locked(const fs::path& path) {
 
 // Only the holder of a draft's lock may take its name away, so two runs never share one.
 void remove_if_abandoned(const fs::path& draft) {
+  if (std::error_code ignored; fs::is_symlink(draft, ignored)) unlink(draft.c_str());
   const int descriptor = open(draft.c_str(), O_WRONLY | O_NONBLOCK | O_CLOEXEC);
   if (descriptor < 0) return;
   if (try_lock(descriptor, LOCK_EX) && is_open_as(draft, descriptor)) unlink(draft.c_str());

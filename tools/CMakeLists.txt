@@ -20,6 +20,7 @@ add_library(tileq_tools STATIC
   checkpoint/vocabulary.cpp checkpoint/byte_vocabulary.cpp checkpoint/special_tokens.cpp
   checkpoint/chat_templates.cpp checkpoint/tokenizer_files.cpp checkpoint/generation_config.cpp
   checkpoint/model_card.cpp checkpoint/model_id.cpp checkpoint/rope_config.cpp checkpoint/weights.cpp
+  checkpoint/holes.cpp
   calibrate/cholesky.cpp calibrate/covariance.cpp calibrate/coverage.cpp calibrate/imatrix.cpp
   calibrate/imatrix_file.cpp calibrate/walk.cpp
   quantize/budget.cpp quantize/cook.cpp quantize/overrides.cpp

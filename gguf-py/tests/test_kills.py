@@ -56,3 +56,21 @@ def test_a_kill_loses_neither_the_older_output_nor_finished_tensors(data, tmp_pa
             assert re.search(r"reused (\d+) of \1 ", resumed.stderr)
         assert contents(work) == new
     assert count > 1
+
+
+@pytest.mark.parametrize("step", ["rename", "fsync"])
+def test_an_error_while_renaming_puts_the_older_shards_back(data, tmp_path, step):
+    def convert(kind, *prefix):
+        files = [data / "checkpoints" / "llama", tmp_path / "out.gguf"]
+        options = ["--split-max-tensors", "8", "--outtype", kind, "-t", "1"]
+        return subprocess.run([*prefix, "tileq", "convert", *files, *options]).returncode
+
+    for count in range(1, 7):
+        convert("f16")
+        old = contents(tmp_path)
+        calls = f"/^{step}"
+        fault = f"-einject={calls}:error=EIO:when={count}"
+        if convert("f32", "strace", "-o/dev/null", f"-etrace={calls}", fault) != 0:
+            assert contents(tmp_path) == old
+        else:
+            assert step == "fsync", "only the flush of a folder may fail unnoticed"

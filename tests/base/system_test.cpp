@@ -63,6 +63,8 @@ TEST_CASE("a mapped file may be replaced, linked or protected, but not written t
   fs::create_hard_link(folder / "file", folder / "link");
   fs::permissions(folder / "file", fs::perms::owner_all);
   CHECK(refusal(MappedFile::check_all_unchanged) == "accepted");
+  fs::rename(folder / "file", folder / "moved");
+  CHECK(refusal(MappedFile::check_all_unchanged) == "accepted");
   std::ofstream(folder / "link", std::ios::app) << "er";
   check_refused("file changed", MappedFile::check_all_unchanged);
   check_refused("file changed", [&] { MappedFile::check_unchanged_at(file.data() + 2); });

@@ -40,10 +40,31 @@ TEST_CASE("a badly resumed or unfinished download shows without checksums") {
   const Workspace work;
   edit_file(work.model, "tileq.checksums", "other.checksums");
   const std::string whole = read_file(work.model);
+  write_file(work / "whole", whole);
   write_file(work.model, with_middle_repeated(whole, 1 << 16));
   check_refusal(work, {"verify", work.model}, concat("its tensors end at byte ", whole.size()));
-  write_file(work.model, with_tail_zeroed(whole, 400000));
+  const auto bytes = static_cast<size_t>(read_gguf(work / "whole").tensor("output.weight").bytes());
+  write_file(work.model, with_tail_zeroed(whole, bytes));
   check_contains(run_tileq({"verify", work.model}).log, "output.weight, holds zeros");
+}
+
+TEST_CASE("a hole in a GGUF or safetensors file is refused, but rows of zeros are not") {
+  const Workspace work;
+  edit_file(work.model, "tileq.checksums", "other.checksums");
+  const fs::path folder = work.copy_checkpoint("llama");
+  const std::string gguf = read_file(work.model);
+  const std::string stored = read_file(folder / "model.safetensors");
+  std::mt19937 engine(3);
+  for (int i = 0; i < 6; ++i) {
+    const size_t at = gguf.size() / 8192 * 4096 + size_t{4096} * (engine() % 200);
+    write_file(work.model, std::string(gguf).replace(at, 1 << 16, 1 << 16, '\0'));
+    check_refusal(work, {"quantize", work.model, work.out, "Q8_0"}, "are zeros");
+  }
+  write_file(folder / "model.safetensors", with_tail_zeroed(stored, stored.size() / 10));
+  check_refusal(work, {"verify", folder}, "are zeros");
+  check_refusal(work, {"convert", folder, work.out}, "are zeros");
+  write_file(work.model, with_tail_zeroed(gguf, size_t{40} * 256 * sizeof(float)));
+  check_contains(output_of({"verify", work.model}), "OK");
 }
 
 TEST_CASE("a base file with zeros or repeats anywhere in its records is refused") {
@@ -54,6 +75,7 @@ TEST_CASE("a base file with zeros or repeats anywhere in its records is refused"
   constexpr size_t kRecordBytes = 8 + 300 * 2;
   std::vector<std::string> damaged = {with_tail_zeroed(whole, 5000), with_tail_zeroed(whole, 200),
                                       with_middle_repeated(whole, kRecordBytes)};
+  damaged.push_back(std::string(whole).replace(512, 512, 512, '\0'));  // Among the tokens.
   std::mt19937 engine(1);
   for (int i = 0; i < 5; ++i)
     damaged.push_back(std::string(whole).replace(4096 + engine() % 60000, 512, 512, '\0'));

@@ -100,6 +100,8 @@ TEST_CASE("an overridden key gets the type that engines expect") {
   for (const auto& [key, text, value] : std::vector<std::tuple<std::string, std::string, Value>>{
            {"tokenizer.ggml.eot_token_id", "int:5", Value::u32(5)},
            {"general.sampling.top_k", "int:5", Value::integer(ValueType::kI32, 5)},
+           {"llama.attention.causal", "int:1", Value::flag(true)},
+           {"own.b", "str:x,y,own.b=str:y,z", Value::text("y,z")},
            {"own.offset", "int:-5", Value::integer(ValueType::kI32, -5)},
            {"llama.rope.freq_base", "int:5", Value::f32(5)},
            {"llama.rope.scaling.factor", "int:5", Value::f32(5)},
@@ -111,6 +113,10 @@ TEST_CASE("an overridden key gets the type that engines expect") {
       work,
       {"quantize", "--override-kv", "llama.block_count=float:2", work.model, work.out, "COPY"},
       "the type u32");
+  for (const char* key : {"tokenizer.ggml.eot_token_id=float:5",
+                          "tokenizer.ggml.eot_token_id=int:-1", "general.name=int:3"})
+    check_refusal(work, {"quantize", "--override-kv", key, work.model, work.out, "COPY"},
+                  "--override-kv");
 }
 
 TEST_CASE("a path in Latin-1 is valid UTF-8 in a file") {

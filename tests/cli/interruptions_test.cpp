@@ -40,9 +40,19 @@ TEST_CASE("a stopped imatrix spares the older one, and can be continued") {
     const std::string partial = work.out + ".tileq-partial";
     const int64_t done = read_imatrix(partial).chunks;
     CHECK(done >= (signal == "INT" ? 3 : 2));
-    if (signal == "INT") check_contains(stopped.log, concat("--from-chunk ", done, " goes on"));
-    output_of(command({"--in-file", partial, "--from-chunk", concat(done), "--chunks", "1"}));
-    CHECK(read_imatrix(work.out).chunks == done + 1);
+    if (signal == "INT") check_contains(stopped.log, concat("goes on from the ", done, " chunks"));
+    check_contains(run_tileq(command({"--resume", "-c", "32"})).log,
+                   "another model, text or options");
+    const Folder other;
+    const std::vector<std::string> rest = {"--in-file", work.out, "--chunks", concat(done + 2),
+                                           "--resume"};
+    output_of(
+        command({"--in-file", work.out, "--chunks", concat(done + 2), "-o", other / "whole"}));
+    CHECK(number_after(run_tileq(command(rest)).log, "reused ") == done);
+    const Imatrix resumed = read_imatrix(work.out);
+    CHECK(resumed.chunks == done + 3);
+    for (const auto& [name, entry] : read_imatrix(other / "whole").entries)
+      CHECK(relative_difference(resumed.entries.at(name).means(), entry.means()) < 1e-6);
     CHECK(work.listing() == listing);
   }
 }

@@ -47,11 +47,20 @@ TEST_CASE("those that would change it are refused by name") {
     check({"quantize", work.model, work.out, "Q4_0"}, line);
 }
 
+TEST_CASE("convert names its output as llama.cpp's converter lets it") {
+  const Folder folder;
+  const fs::path source = folder.copy_checkpoint("llama");
+  output_of({"convert", source, "--outtype", "f16", "--split-max-size", "0"});
+  CHECK(fs::exists(source / "ggml-model-f16.gguf"));
+  output_of({"convert", source, "--outtype", "q8_0", "--outfile", folder / "m-{ftype}.gguf"});
+  CHECK(fs::exists(folder / "m-q8_0.gguf"));
+}
+
 TEST_CASE("bench takes lists and ranges") {
   const Workspace work;
   const auto records = nlohmann::json::parse(output_of(
       plus({"bench", "-m", work.model},
-           "-r 1 -o json -fa 0,1 -mmp 0 -rtr 1 -b 4,8 -ngl 0,99 -n 0 -p 1-2,4-16*4,20-29+9 "
+           "-r 1 -o json -fa on,off -mmp 0 -rtr 1 -b 4,8 -ngl 0,99 -n 0 -p 1-2,4-16*4,20-29+9 "
            "-gp 5,3")));
   std::string tests;
   for (size_t i = 0; i < 7; ++i) tests += records[i]["test"].get<std::string>() + ';';

@@ -103,6 +103,7 @@ struct ImatrixArguments : ScoringArguments {
   int64_t first_chunk = 0;
   int64_t save_every = 10;
   int64_t copy_every = 0;
+  bool resume = false;
   bool process_output = false;
   bool parse_special = false;
   bool no_perplexity = false;

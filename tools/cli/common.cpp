@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
+#include <regex>
 
 #include <nlohmann/json.hpp>
 
@@ -14,6 +15,7 @@
 #include "backends/cuda/emulator/emulator.h"
 #include "ggml/checksums.h"
 #include "ggml/split_backend.h"
+#include "tools/checkpoint/holes.h"
 #include "tools/models/architecture.h"
 #include "tools/text/text.h"
 
@@ -83,28 +85,38 @@ ModelData open_and_warn(const std::string& path, Need need) {
   return data;
 }
 
-void check_checksums(const ModelData& data, const std::string& path,
-                     const BackendArguments& arguments) {
-  if (arguments.ignore_checksums || data.metadata.find(kChecksumsKey) == nullptr) return;
-  const Verification result =
-      concerning(path, [&] { return verify_checksums(data, arguments.threads); });
-  if (result.problems.empty()) return;
-  fail(path, ": ", result.problems[0],
-       ". If another program changed the tensors, as merging a LoRA does, use --ignore-checksums");
+void refuse_damage(const ModelData& data, const std::string& path,
+                   const BackendArguments& arguments) {
+  if (arguments.ignore_checksums) return;
+  Verification result;
+  concerning(path, [&] {
+    if (data.metadata.find(kChecksumsKey) != nullptr)
+      result = verify_checksums(data, arguments.threads);
+    if (!result.problems.empty()) {
+      fail(result.problems[0],
+           ". If another program changed the tensors, as merging a LoRA does, use "
+           "--ignore-checksums");
+    }
+    if (result.matched < std::ssize(data.tensors())) refuse_holes(data);
+  });
 }
 
 std::vector<Override> parse_overrides(const BackendArguments& arguments) {
   std::vector<Override> overrides;
-  overrides.reserve(arguments.overrides.size());
-  for (const std::string& text : arguments.overrides)
-    overrides.push_back(as_usage([&] { return Override::parse(text); }));
+  // llama.cpp takes a comma list. A comma that no KEY=TYPE: follows belongs to a text.
+  const std::regex comma(R"(,(?=[\w.-]{1,200}=(int|float|bool|str):))");
+  for (const std::string& list : arguments.overrides) {
+    for (std::sregex_token_iterator text(list.begin(), list.end(), comma, -1), end; text != end;
+         ++text)
+      overrides.push_back(as_usage([&] { return Override::parse(*text); }));
+  }
   return overrides;
 }
 
 ModelData open_to_run(const std::string& path, const BackendArguments& arguments) {
   ModelData data = open_and_warn(path, Need::kTokenizer);
   for (const Override& each : parse_overrides(arguments)) each.apply(data.metadata);
-  check_checksums(data, path, arguments);
+  refuse_damage(data, path, arguments);
   return data;
 }
 

@@ -54,9 +54,9 @@ cpu::Options cpu_options(const BackendArguments& arguments);
 // Null for the CPU.
 std::shared_ptr<cuda::Device> open_device(const BackendArguments& arguments);
 ModelData open_and_warn(const std::string& path, Need need);
-// Refuses a tensor that does not match its checksum, unless the arguments say not to.
-void check_checksums(const ModelData& data, const std::string& path,
-                     const BackendArguments& arguments);
+// Refuses a tensor that does not match its checksum, or has holes, unless the arguments say not to.
+void refuse_damage(const ModelData& data, const std::string& path,
+                   const BackendArguments& arguments);
 std::vector<Override> parse_overrides(const BackendArguments& arguments);
 // With its tokenizer, that check and those keys.
 ModelData open_to_run(const std::string& path, const BackendArguments& arguments);

@@ -4,6 +4,7 @@
 #include "base/output_file.h"
 #include "ggml/checksums.h"
 #include "tools/checkpoint/checkpoint.h"
+#include "tools/checkpoint/holes.h"
 #include "tools/cli/common.h"
 #include "tools/text/table.h"
 #include "tools/text/text.h"
@@ -102,6 +103,7 @@ void verify(const FileArguments& arguments) {
     fail(arguments.model, ": damage in ", result.problems.size(), " of ", model.tensors().size(),
          " tensors");
   }
+  if (result.unchecked > 0) concerning(arguments.model, [&] { refuse_holes(model); });
   const auto foreign = std::ranges::count_if(
       model.tensors(), [](const Tensor& tensor) { return tensor.format->is_foreign; });
   print(fmt::format(
@@ -117,8 +119,9 @@ void dump(const FileArguments& arguments) {
   tensor.check_decodable();
   ModelData alone;
   alone.metadata = model.metadata;
+  alone.files = model.files;
   alone.add(tensor);
-  check_checksums(alone, arguments.model, {.ignore_checksums = arguments.ignore_checksums});
+  refuse_damage(alone, arguments.model, {.ignore_checksums = arguments.ignore_checksums});
   const int64_t row_bytes = tensor.columns() * int64_t{sizeof(float)};
   OutputFile file(arguments.output, tensor.rows() * row_bytes, model.files);
   for (int64_t first = 0; first < tensor.rows(); first += tensor.rows_per_piece()) {

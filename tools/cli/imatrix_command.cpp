@@ -1,4 +1,5 @@
 #include "base/output_file.h"
+#include "ggml/checksums.h"
 #include "tools/calibrate/imatrix_watcher.h"
 #include "tools/cli/common.h"
 #include "tools/cli/process.h"
@@ -40,61 +41,72 @@ void run_chunk(Model& model, std::span<const int32_t> tokens, int threads, Mean*
   for (int64_t i = context / 2 + 1; loss != nullptr && i < context; ++i) loss->add(losses[i]);
 }
 
+// Stands for all that the sums depend on. A row of each tensor is enough to tell models apart.
+std::string fingerprint(const ImatrixArguments& arguments, const ModelData& data,
+                        const Chunks& chunks, int64_t done) {
+  Hasher hasher;
+  hasher.add(concat(chunks.context, ' ', arguments.process_output));
+  for (const Tensor& tensor : data.tensors()) hasher.add(tensor.read(0, 1));
+  for (int64_t i = 0; i < done; ++i) hasher.add(chunks.chunk(arguments.first_chunk + i));
+  return concat("hash ", hasher.hash());
+}
+
 // Keeps the chunks that are done beside the output, so that an older imatrix stays until the end.
+// That file is an imatrix of this run's chunks alone, with their fingerprint as its dataset.
 class Progress {
  public:
-  Progress(const ImatrixArguments& arguments, const Imatrix& earlier, std::vector<fs::path> inputs)
-      : arguments_(arguments), earlier_(earlier), inputs_(std::move(inputs)) {
+  Progress(const ImatrixArguments& arguments, const ModelData& data, const Chunks& chunks)
+      : arguments_(arguments), data_(data), chunks_(chunks) {
     refuse_other_file(path_);
-    check_writable(path_, inputs_);
-    const auto is_it = [&](const std::string& input) { return fs::equivalent(input, path_); };
-    if (fs::exists(path_) && std::ranges::none_of(arguments.earlier, is_it))
-      log("warning: starting afresh; --in-file and --from-chunk would have reused {}", path_);
+    check_writable(path_, data.files);
+    if (!fs::exists(path_)) return;
+    if (!arguments.resume) {
+      log("warning: starting afresh; --resume would have reused {}", path_);
+      return;
+    }
+    resumed_ = read_imatrix(path_);
+    if (arguments.first_chunk + resumed_.chunks > chunks.count() ||
+        resumed_.datasets != std::vector{fingerprint(arguments, data, chunks, resumed_.chunks)}) {
+      fail(path_, " is of another model, text or options; leave out --resume to start afresh");
+    }
+    log("reused {} chunks", resumed_.chunks);
   }
 
+  // `own` is what this process has collected.
   void set(const Imatrix& own) {
     const auto lock = lock_drafts();
     done_ = own;
+    done_.merge(resumed_);
+    done_.datasets = own.datasets;
   }
+  const Imatrix& done() const { return done_; }
 
   // Any thread may call it. It returns advice for going on.
-  std::string save() {
+  std::string save() const {
     const auto lock = lock_drafts();
     if (done_.chunks == 0) return "";
-    save_as(path_);
-    return fmt::format("--in-file {} --from-chunk {} goes on from there", path_,
-                       arguments_.first_chunk + done_.chunks);
+    Imatrix saved = done_;
+    saved.datasets = {fingerprint(arguments_, data_, chunks_, done_.chunks)};
+    write_imatrix(saved, path_, ImatrixForm::kGguf);
+    return fmt::format("--resume goes on from the {} chunks in {}", done_.chunks, path_);
   }
 
-  void save_as(const std::string& path) const { write(merged(), arguments_, path, inputs_); }
-
-  void finish() {
+  void remove() {
     const auto lock = lock_drafts();
-    save_as(arguments_.output);
     fs::remove(path_);
-    done_.chunks = 0;
-  }
-
-  Imatrix merged() const {
-    Imatrix all = done_;
-    concerning("--in-file", [&] { all.merge(earlier_); });
-    return all;
+    done_ = {};
   }
 
  private:
   const ImatrixArguments& arguments_;
-  const Imatrix& earlier_;
-  std::vector<fs::path> inputs_;
+  const ModelData& data_;
+  const Chunks& chunks_;
   std::string path_ = beside(arguments_.output, kPartialEnding);
+  Imatrix resumed_;
   Imatrix done_;
 };
 
-void collect(const ImatrixArguments& arguments, const Imatrix& earlier) {
-  const ModelData data = open_to_run(arguments.model, arguments);
-  std::vector<fs::path> inputs = data.files;
-  inputs.emplace_back(arguments.file);
-  OutputFile claim(arguments.output, 0, inputs);  // Its lock keeps other runs away.
-  Progress progress(arguments, earlier, inputs);
+Chunks load_chunks(const ImatrixArguments& arguments, const ModelData& data) {
   const Tokenizer tokenizer(data.metadata);
   const int64_t end = arguments.chunks > 0 ? arguments.first_chunk + arguments.chunks : -1;
   Chunks chunks = cut_chunks(
@@ -103,39 +115,62 @@ void collect(const ImatrixArguments& arguments, const Imatrix& earlier) {
   chunks.start_each_with(tokenizer.added_bos());
   if (arguments.first_chunk >= chunks.count())
     fail("the text has ", chunks.count(), " chunks, so none is left after ", arguments.first_chunk);
+  return chunks;
+}
+
+// Room for the output and the progress file, so that a full disk shows before the work.
+void check_room(OutputFile& file, const Imatrix& imatrix) {
+  size_t values = 0;
+  for (const auto& entry : imatrix.entries) values += entry.second.sums.size();
+  file.reserve(static_cast<int64_t>(2 * sizeof(float) * values));
+  file.cut(0);
+}
+
+void collect(const ImatrixArguments& arguments, const Imatrix& earlier) {
+  ModelData data = open_to_run(arguments.model, arguments);
+  data.files.emplace_back(arguments.file);
+  OutputFile claim(arguments.output, 0, data.files);  // Its lock keeps other runs away.
+  const Chunks chunks = load_chunks(arguments, data);
+  Progress progress(arguments, data, chunks);
 
   Imatrix own{.entries = {}, .datasets = {arguments.file}, .chunk_size = chunks.context};
   const int64_t batch = std::min(arguments.batch, arguments.micro_batch);
   Model model = load_model(data, arguments, {batch, batch, chunks.context},
                            imatrix_watcher(own, arguments.process_output));
   progress.set(own);
-  progress.merged();  // Refuses one for another model before the work.
+  const auto merged = [&] {
+    Imatrix all = progress.done();
+    concerning("--in-file", [&] { all.merge(earlier); });
+    return all;
+  };
+  check_room(claim, merged());  // That also refuses an imatrix of another model.
 
-  log("collecting over {} chunks of {} tokens", chunks.count() - arguments.first_chunk,
-      chunks.context);
+  const int64_t first = arguments.first_chunk + progress.done().chunks;
+  log("collecting over {} chunks of {} tokens", chunks.count() - first, chunks.context);
   const OnStop on_stop([&] { return progress.save(); });
   Mean loss;
-  for (int64_t i = arguments.first_chunk; i < chunks.count(); ++i) {
+  for (int64_t i = first; i < chunks.count(); ++i) {
     run_chunk(model, chunks.chunk(i), arguments.threads, arguments.no_perplexity ? nullptr : &loss);
     MappedFile::check_all_unchanged();
     ++own.chunks;
     progress.set(own);
-    const auto is_due = [&](int64_t every) { return every > 0 && own.chunks % every == 0; };
+    const int64_t done = progress.done().chunks;
+    const auto is_due = [&](int64_t every) { return every > 0 && done % every == 0; };
     if (is_due(arguments.copy_every))
-      progress.save_as(concat(arguments.output, ".at_", own.chunks));
+      write(merged(), arguments, concat(arguments.output, ".at_", done), data.files);
     if (is_due(arguments.save_every)) progress.save();
     try {
-      if (!arguments.no_perplexity)
-        print(fmt::format("[{}]{:.4f},", own.chunks, std::exp(loss.value())));
+      if (!arguments.no_perplexity) print(fmt::format("[{}]{:.4f},", done, std::exp(loss.value())));
     } catch (const SystemError&) {
       log_line(progress.save());
       throw;
     }
   }
-  const Imatrix all = progress.merged();
+  const Imatrix all = merged();
   claim.discard();
-  progress.finish();
-  if (!arguments.no_perplexity) print(concat('\n', final_estimate(loss)));
+  write(all, arguments, arguments.output, data.files);
+  progress.remove();
+  if (loss.count() > 0) print(concat('\n', final_estimate(loss)));
   log_experts(all.coverage());
   log("wrote {}: {} entries", arguments.output, all.entries.size());
 }

@@ -70,7 +70,8 @@ void add_model(CLI::App& command, std::string& model) {
 }
 
 void add_threads(CLI::App& command, int& threads) {
-  command.add_option("-t,--threads", threads, "CPU threads")->transform(thread_count());
+  command.add_option("-t,--threads", threads, "CPU threads")
+      ->transform(any_of_as({"0"}, -1) & thread_count());
 }
 
 void add_device(CLI::App& command, BackendArguments& a) {
@@ -95,7 +96,7 @@ void add_no_repack(CLI::App& command, BackendArguments& a) {
 
 void add_ignore_checksums(CLI::App& command, bool& ignore) {
   command.add_flag("--ignore-checksums", ignore,
-                   "Take a model as it is, though another program changed its tensors");
+                   "Take a model as it is, though its tensors look damaged or changed");
 }
 
 // An option that may be given many times, with one value each.
@@ -229,12 +230,12 @@ void add_split_options(CLI::App& command, QuantizeArguments& a) {
   command.option_defaults()->group("Splitting");
   command
       .add_option("--split-max-size", a.shard_bytes,
-                  "Write shards of at most this size, such as 50G")
+                  "Write shards of at most this size, such as 50G; 0 for no limit")
       ->transform(size_in_bytes())
-      ->check(between(1, 1e16))
+      ->check(between(0, 1e16))
       ->default_str("");
   command.add_option("--split-max-tensors", a.shard_tensors, "Or of at most this many tensors")
-      ->check(count_from(1))
+      ->check(count_from(0))
       ->default_str("");
   command.add_flag("--keep-split", a.keep_split, "Or shards with the same tensors as those of IN")
       ->excludes("--split-max-size")
@@ -275,6 +276,7 @@ void add_imatrix(CLI::App& app) {
   add_scoring(command, a);
   command.add_option("--chunk,--from-chunk", a.first_chunk, "How many chunks to skip")
       ->check(count_from(0));
+  command.add_flag("--resume", a.resume, "Go on from the chunks that an interrupted run finished");
   command.add_flag("--process-output", a.process_output, "Cover the output matrix too");
   command.add_flag("--no-ppl,!--ppl", a.no_perplexity, "Print no perplexity");
   command.add_option("--output-frequency", a.save_every, "Chunks between saves (-ofreq)")
@@ -310,7 +312,9 @@ void add_convert(CLI::App& app) {
       add_command(app, "convert", "Write a Hugging Face folder as GGUF, without loss", convert);
   a.type = "auto";
   command.add_option("FOLDER", a.input, "A Hugging Face folder")->required();
-  command.add_option("OUT,--outfile", a.output, "The GGUF file to write")->required();
+  command.add_option(
+      "OUT,--outfile", a.output,
+      "The GGUF file to write, or a folder for ggml-model-TYPE.gguf; if left out, FOLDER");
   command.add_option("--outtype", a.type, "The type of the matrices; auto keeps each as it is")
       ->transform(one_of({"auto", "f32", "f16", "bf16", "q8_0"}));
   add_threads(command, a.threads);

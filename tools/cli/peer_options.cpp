@@ -53,7 +53,7 @@ constexpr PeerOptions kPeerOptions[] = {
      "--numa -tb --threads-batch -C --cpu-mask -Cr --cpu-range -Cb --cpu-mask-batch -Crb "
      "--cpu-range-batch --cpu-strict --cpu-strict-batch --prio --prio-batch --poll --poll-batch "
      "--prefetch-experts-threads -dt --defrag-thold -mea --max-extra-alloc -wgt "
-     "--worst-graph-tokens -np --parallel --keep --delay -b --batch-size",
+     "--worst-graph-tokens -np --parallel --keep --delay -lm --load-mode -b --batch-size",
      1, "*", kOwnMemory},
     {kRunning,
      "-nkvo --no-kv-offload -kvo --kv-offload -cmoe --cpu-moe -fit --fit --op-offload -nopo "
@@ -95,10 +95,10 @@ constexpr PeerOptions kPeerOptions[] = {
      1, "", "tileq's KV cache is f16"},
     {kRunning, "-ser --smart-expert-reduction", 1, "-1 0", "tileq runs every expert that a token chooses"},
     {kRunning, "--rope-freq-base --yarn-orig-ctx", 1, "0", kOwnRope},
-    {kRunning, "--rope-freq-scale --rope-scale --rope-scaling --yarn-ext-factor --yarn-attn-factor "
-     "--yarn-beta-fast --yarn-beta-slow -gaw --grp-attn-w",
-     1, "", kOwnRope},
+    {kRunning, "--rope-freq-scale --rope-scale --rope-scaling", 1, "", kOwnRope},
+    {kRunning, "--yarn-ext-factor --yarn-attn-factor --yarn-beta-fast --yarn-beta-slow", 1, "-1", kOwnRope},
     {kRunning, "-gan --grp-attn-n", 1, "1", kOwnRope},
+    {kRunning, "-gaw --grp-attn-w", 1, "*", kOwnRope},
     {kRunning, "--lora --lora-scaled --control-vector --control-vector-scaled "
      "--control-vector-layer-range --mmproj --image --audio",
      1, "", "tileq runs a text model alone"},
@@ -138,7 +138,7 @@ constexpr PeerOptions kPeerOptions[] = {
     {"generate", "--samplers --sampling-seq --sampler-seq -l --logit-bias --grammar --grammar-file "
      "-j --json-schema -jf --json-schema-file",
      1, "", kFewSamplers},
-    {"generate", "--ignore-eos", 0, "", kFewSamplers},
+    {"generate", "--ignore-eos", 0, "", "tileq stops where the model ends its text"},
     {"generate", "-cnv --conversation -i --interactive -if --interactive-first -sp --special "
      "--in-prefix-bos",
      0, "", kNoChat},

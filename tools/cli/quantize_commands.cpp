@@ -1,4 +1,5 @@
 // The commands that write a GGUF file.
+#include "base/letters.h"
 #include "tools/checkpoint/fused_gates.h"
 #include "tools/cli/common.h"
 #include "tools/cli/process.h"
@@ -10,6 +11,7 @@
 #include "tools/quantize/prior.h"
 #include "tools/quantize/splitting.h"
 #include "tools/quantize/target.h"
+#include "tools/text/text.h"
 
 namespace tileq::cli {
 namespace {
@@ -230,23 +232,39 @@ QuantizeArguments with_output_named(QuantizeArguments arguments) {
   return arguments;
 }
 
-void quantize_file(const QuantizeArguments& arguments) {
-  QuantizeJob job(arguments);
+ModelData open_source(const QuantizeArguments& arguments) {
   ModelData source = open_and_warn(arguments.input, Need::kWholeFile);
   // Damage would otherwise come out with fresh checksums.
-  if (!arguments.dry_run) check_checksums(source, arguments.input, arguments);
-  job.run(std::move(source));
+  if (!arguments.dry_run) refuse_damage(source, arguments.input, arguments);
+  return source;
+}
+
+// llama.cpp's converter takes a folder, or a name with a place for the type.
+std::string converted_name(const QuantizeArguments& arguments, const ModelData& source) {
+  const Tensor* embeddings = source.find("token_embd.weight");
+  const std::string type =
+      to_lower(arguments.type == "auto" && embeddings != nullptr ? embeddings->format->name
+                                                                 : arguments.type);
+  const fs::path name = arguments.output.empty() ? arguments.input : arguments.output;
+  if (fs::is_directory(name)) return name / concat("ggml-model-", type, ".gguf");
+  return replace_all(replace_all(name.string(), "{ftype}", type), "{outtype}", type);
 }
 
 }  // namespace
 
-void quantize(const QuantizeArguments& arguments) { quantize_file(with_output_named(arguments)); }
+void quantize(const QuantizeArguments& arguments) {
+  const QuantizeArguments settings = with_output_named(arguments);
+  QuantizeJob job(settings);  // Bad usage is refused before the source is read.
+  job.run(open_source(settings));
+}
 
 void convert(const QuantizeArguments& arguments) {
+  ModelData source = open_source(arguments);
   QuantizeArguments settings = arguments;
+  settings.output = converted_name(arguments, source);
   settings.pure = true;
   if (settings.type == "auto") settings.type = "COPY";
-  quantize_file(settings);
+  QuantizeJob(settings).run(std::move(source));
 }
 
 void write_speed_model(const QuantizeArguments& arguments) {

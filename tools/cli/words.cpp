@@ -21,10 +21,9 @@ bool looks_like_option(const std::string& word) {
 }
 
 bool is_switch_value(const std::string& word) {
-  constexpr std::string_view kWords[] = {"on",    "off",     "auto",    "true",
-                                         "false", "enabled", "disabled"};
-  return std::ranges::count(kWords, word) > 0 ||
-         (!word.empty() && word.find_first_not_of("01,") == std::string::npos);
+  constexpr size_t kLongest = 64;
+  const std::regex list("((0|1|on|off|auto|true|false|enabled|disabled),?)+");
+  return word.size() < kLongest && std::regex_match(word, list);
 }
 
 // llama-bench's FIRST-LAST, FIRST-LAST+STEP and FIRST-LAST*FACTOR, anywhere in a comma list.

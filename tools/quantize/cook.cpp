@@ -71,7 +71,10 @@ class Cook {
   uint64_t hash_calibration() {
     Hasher hasher;
     for (size_t i = 0; i < source_hashes_.size(); ++i) hasher.add(std::array{source_hash(i)});
+    const std::string family = source_.metadata.text("general.architecture", "");
     for (const auto& [key, value] : source_.metadata.entries()) {
+      // The others, such as a licence, do not change what the model computes.
+      if (!key.starts_with(family + '.') && !key.starts_with("tileq.rope.")) continue;
       std::string bytes = key;
       value.append_to(bytes);
       hasher.add(bytes);

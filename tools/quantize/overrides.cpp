@@ -30,16 +30,22 @@ Value value_of(const std::string& type, const std::string& text) {
   return Value::text(text);
 }
 
+constexpr std::string_view kCounts[] = {"_token_id", "_count", "_length"};
+
 // What the engines expect of a key that the file does not have yet.
 ValueType usual_type(const std::string& key, int64_t value) {
-  constexpr std::string_view kReal[] = {"factor",    "freq_base",      "epsilon",     "_scale",
-                                        "beta_fast", "beta_slow",      "softcapping", ".temp",
-                                        "_p",        ".penalty_repeat"};
+  constexpr std::string_view kReal[] = {
+      "factor",    "freq_base",   "epsilon", "_scale", "scale_linear",   "beta_fast",
+      "beta_slow", "softcapping", ".temp",   "_p",     ".penalty_repeat"};
   constexpr std::string_view kSigned[] = {"sampling.top_k", "sampling.penalty_last_n",
                                           "sampling.mirostat"};
+  constexpr std::string_view kFlags[] = {".causal", ".finetuned", "_whitespaces", "_weights_norm",
+                                         "_residual"};
   const auto ends_key = [&](std::string_view ending) { return key.ends_with(ending); };
   if (std::ranges::any_of(kReal, ends_key)) return ValueType::kF32;
-  if (key.starts_with("tokenizer.ggml.add_")) return ValueType::kBool;
+  if (key.starts_with("tokenizer.ggml.add_") || std::ranges::any_of(kFlags, ends_key))
+    return ValueType::kBool;
+  if (std::ranges::any_of(kCounts, ends_key)) return ValueType::kU32;
   return value < 0 || std::ranges::any_of(kSigned, ends_key) ? ValueType::kI32 : ValueType::kU32;
 }
 
@@ -67,20 +73,23 @@ Override Override::parse(const std::string& text) {
 
 void Override::apply(Metadata& metadata) const {
   const Value* old = metadata.find(key);
-  const bool keeps_type =
-      old != nullptr && is_packed(old->type()) && old->type() != ValueType::kF64;
+  std::optional<ValueType> expected;
+  if (std::ranges::any_of(kCounts, [&](auto ending) { return key.ends_with(ending); }))
+    expected = ValueType::kU32;
+  if (old != nullptr && old->type() != ValueType::kArray) expected = old->type();
+  const std::string group = key.substr(0, key.find('.'));
+  const bool is_read_by_engines = group == "general" || group == "tokenizer" ||
+                                  group == metadata.text("general.architecture", "");
   concerning("--override-kv " + key, [&] {
+    Value typed = value;
     if (is_integer(value.type())) {
-      const int64_t number = value.as_integer();
-      return metadata.set(key,
-                          number_as(keeps_type ? old->type() : usual_type(key, number), number));
+      const bool fits = expected && *expected != ValueType::kString && *expected != ValueType::kF64;
+      typed = number_as(old != nullptr && fits ? *expected : usual_type(key, value.as_integer()),
+                        value.as_integer());
     }
-    const bool is_read_by_engines =
-        key.starts_with("tokenizer.") ||
-        key.starts_with(metadata.text("general.architecture", "") + '.');
-    if (keeps_type && is_read_by_engines && old->type() != value.type())
-      fail("engines expect a value of the type ", value_type_name(old->type()));
-    metadata.set(key, value);
+    if (is_read_by_engines && expected && *expected != typed.type())
+      fail("engines expect a value of the type ", value_type_name(*expected));
+    metadata.set(key, typed);
   });
 }
 

@@ -111,7 +111,8 @@ PartialFile::PartialFile(const ModelData& model, const fs::path& output, const S
     const Trailer trailer{file.count};
     const int64_t end = record_at(file, file.first + file.count);
     inputs.refuse(path);
-    inputs.refuse(beside(output, kDraftEnding, shard));
+    for (const std::string_view ending : {kDraftEnding, kPartialEnding})
+      inputs.refuse(beside(output, ending, shard));
     files_.emplace_back(path, output, shard);
     // With the lock held, and before the room that they take is needed.
     if (shard == 0) remove_further_shards(output, kDraftEnding, 1);
@@ -163,15 +164,35 @@ void PartialFile::commit() {
 // last, so old and new ones never pass for a set, and neither set is gone before the other is
 // whole.
 void PartialFile::rename_all() {
-  const bool is_set = files_.size() > 1;
-  for (const OutputFile& file : files_) {
-    if (is_set && fs::exists(file.path())) fs::rename(file.path(), beside(file.path(), kOldEnding));
-  }
-  for (size_t shard = files_.size(); shard-- > 0;) {
+  const auto rename = [&](size_t shard) {
     files_[shard].cut(writer_.files()[shard].bytes);
     files_[shard].commit();
+  };
+  if (files_.size() == 1) return rename(0);
+  // Outputs of other names, such as NAME and NAME.gguf, have the same shards but not the same lock.
+  const OutputFile claim(beside(files_[0].path(), ".tileq-set"), 0);
+  size_t vacated = 0;
+  try {
+    for (; vacated < files_.size(); ++vacated) {
+      const fs::path& path = files_[vacated].path();
+      if (fs::exists(path)) fs::rename(path, beside(path, kOldEnding));
+    }
+    for (size_t shard = files_.size(); shard-- > 0;) rename(shard);
+  } catch (...) {
+    undo_renames(vacated);
+    throw;
   }
   for (const OutputFile& file : files_) fs::remove(beside(file.path(), kOldEnding));
+}
+
+void PartialFile::undo_renames(size_t shards) {
+  std::error_code ignored;
+  for (size_t shard = 0; shard < shards; ++shard) {
+    if (is_kept_) fs::rename(files_[shard].path(), partial_path(output_, shard), ignored);
+    fs::remove(files_[shard].path(), ignored);
+  }
+  for (size_t shard = shards; shard-- > 0;)
+    fs::rename(beside(files_[shard].path(), kOldEnding), files_[shard].path(), ignored);
 }
 
 void PartialFile::discard() {

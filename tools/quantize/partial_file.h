@@ -72,6 +72,7 @@ class PartialFile {
   // The first file stays open, since its lock guards them all.
   void rest(size_t shard);
   void rename_all();
+  void undo_renames(size_t shards);
 
   std::filesystem::path output_;
   bool is_kept_ = false;
