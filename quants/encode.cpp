@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "base/arithmetic.h"
 #include "base/error.h"
 #include "quants/decode.h"
 #include "quants/grouped.h"
@@ -31,24 +32,46 @@ ErrorSums error_of(const Format& format, const uint8_t* bytes, std::span<const f
   return {error, weights};
 }
 
-// Scaled to at most 1, with a floor that keeps every weight in the fit.
-std::vector<float> normalized(std::span<const float> importance, int64_t row_weights) {
+// Each is raised to a millionth of the largest in its own group, which keeps every weight in the
+// fit and leaves the other groups as they are.
+std::vector<float> floored(std::span<const float> importance, int64_t row_weights,
+                           int64_t group_weights) {
   constexpr float kFloor = 1e-6F;
   std::vector<float> result(row_weights, 1);
   if (importance.empty()) return result;
   if (std::ssize(importance) != row_weights) {
     fail("there are ", importance.size(), " importances for rows of ", row_weights);
   }
-  float largest = 0;
-  for (size_t j = 0; j < importance.size(); ++j) {
+  std::vector<float> largest(ceil_div(row_weights, group_weights));
+  for (int64_t j = 0; j < row_weights; ++j) {
     if (!std::isfinite(importance[j]) || importance[j] < 0) {
       fail("the importance of column ", j, " is ", importance[j]);
     }
-    largest = std::max(largest, importance[j]);
+    largest[j / group_weights] = std::max(largest[j / group_weights], importance[j]);
   }
-  if (largest == 0) return result;
-  for (size_t j = 0; j < result.size(); ++j) result[j] = std::max(importance[j] / largest, kFloor);
+  // A group of zeros takes the floor of the least important other one.
+  float least = std::ranges::max(largest);
+  if (least == 0) return result;
+  for (const float each : largest) least = each > 0 ? std::min(least, each) : least;
+  for (int64_t j = 0; j < row_weights; ++j) {
+    result[j] = std::max({importance[j], kFloor * std::max(largest[j / group_weights], least),
+                          std::numeric_limits<float>::denorm_min()});
+  }
   return result;
+}
+
+std::vector<float> as_shares_of_largest(std::vector<float> values) {
+  const float largest = std::ranges::max(values);
+  for (float& value : values) value = std::max(value / largest, std::numeric_limits<float>::min());
+  return values;
+}
+
+int64_t checked_length(const Format& format, int64_t row_weights) {
+  if (row_weights <= 0 || !format.fits(row_weights)) {
+    fail(format.name, " needs rows that are a multiple of ", format.block_weights, " long, not ",
+         row_weights);
+  }
+  return row_weights;
 }
 
 // The largest weight that comes back finite and unclipped, of either sign.
@@ -73,15 +96,12 @@ Encoder::Encoder(const Format& format, int64_t row_weights, const EncodeOptions&
                 options.isa),
       format_(format),
       feedback_(options.feedback),
-      importance_(normalized(
-          options.feedback != nullptr ? options.feedback->importance() : options.importance,
-          row_weights)),
-      largest_weight_(largest_weight(format)) {
-  if (row_weights <= 0 || !format.fits(row_weights)) {
-    fail(format.name, " needs rows that are a multiple of ", format.block_weights, " long, not ",
-         row_weights);
-  }
-}
+      importance_(
+          floored(options.feedback != nullptr ? options.feedback->importance() : options.importance,
+                  checked_length(format, row_weights),
+                  format.is_coded() ? format.coding.group_weights : kUnitWeights)),
+      shares_(as_shares_of_largest(importance_)),
+      largest_weight_(largest_weight(format)) {}
 
 void Encoder::check_row(std::span<const float> row, int64_t index) const {
   const auto is_bad = [&](float weight) { return !(std::fabs(weight) <= largest_weight_); };

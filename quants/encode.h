@@ -46,8 +46,8 @@ class Encoder {
   // finite or that the format cannot reach, naming its row as counted from `first_row`.
   ErrorSums encode(std::span<const float> weights, uint8_t* out, int64_t first_row = 0) const;
 
-  // As it weighs the columns: all positive.
-  std::span<const float> importance() const { return importance_; }
+  // As it weighs the columns: all positive, and at most 1.
+  std::span<const float> importance() const { return shares_; }
 
  private:
   void check_row(std::span<const float> row, int64_t index) const;
@@ -59,6 +59,7 @@ class Encoder {
   const Format& format_;
   const Feedback* feedback_;
   std::vector<float> importance_;
+  std::vector<float> shares_;
   float largest_weight_;
 };
 

@@ -14,7 +14,6 @@ FeedbackSearch::FeedbackSearch(const Settings& settings, const Feedback& feedbac
       feedback_(feedback),
       columns_(std::ssize(importance)),
       spans_(ceil_div(columns_, kSpanWeights)),
-      cost_scale_(1 / std::ranges::max(feedback.costs)),
       plain_(settings, importance),
       errors_(columns_) {}
 
@@ -34,6 +33,7 @@ std::span<const Terms> FeedbackSearch::fit(std::span<const float> rows) {
 // Loads the values that would make up for all earlier errors, if they needed no rounding.
 void FeedbackSearch::load_group(std::span<const float> rows, int64_t first) {
   const int size = coding_.group_weights;
+  const float largest_cost = std::ranges::max(std::span(feedback_.costs).subspan(first, size));
   Columns moves;
   for (int j = 0; j < size; j += Feedback::kPanelColumns) {
     settings_.kernels.pull(std::span(errors_).first(first),
@@ -50,7 +50,7 @@ void FeedbackSearch::load_group(std::span<const float> rows, int64_t first) {
     for (int64_t r = 0; r < std::ssize(rows) / columns_; ++r) {
       groups_.x[j][r] = rows[r * columns_ + feedback_.order[first + j]] + move[r];
     }
-    groups_.w[j].fill(feedback_.costs[first + j] * cost_scale_);
+    groups_.w[j].fill(feedback_.costs[first + j] / largest_cost);
   }
   settings_.kernels.fit_freely(settings_, groups_);
 }

@@ -32,7 +32,6 @@ class FeedbackSearch {
   const Feedback& feedback_;
   int64_t columns_;
   int64_t spans_;
-  float cost_scale_;
   RowSearch plain_;
 
   std::vector<Lanes> errors_;  // In the order of rounding.

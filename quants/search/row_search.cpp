@@ -7,6 +7,21 @@
 #include "base/half.h"
 
 namespace tileq::search {
+namespace {
+
+// Each as a share of the largest among its `count`, and not so small that errors would underflow.
+std::vector<float> shares_within(std::span<const float> importance, size_t count) {
+  constexpr float kLeastShare = 1e-18F;
+  std::vector<float> shares;
+  for (size_t first = 0; first < importance.size(); first += count) {
+    const auto own = importance.subspan(first, count);
+    const float largest = std::ranges::max(own);
+    for (const float each : own) shares.push_back(std::max(each / largest, kLeastShare));
+  }
+  return shares;
+}
+
+}  // namespace
 
 RowSearch::RowSearch(const Settings& settings, std::span<const float> importance)
     : settings_(settings),
@@ -19,8 +34,11 @@ RowSearch::RowSearch(const Settings& settings, std::span<const float> importance
       minimum_units_(groups_.size()),
       fits_(groups_.size()),
       terms_(ceil_div(std::ssize(importance), kSpanWeights)) {
+  // Only groups under a common scale are weighed against each other.
+  const size_t together = coding_.has_integer_scales() ? unit_groups_ : 1;
+  const std::vector<float> shares = shares_within(importance, together * coding_.group_weights);
   for (size_t b = 0; b < groups_.size(); ++b) {
-    settings.kernels.deal(part_of(importance, b), coding_.group_weights, groups_[b].w);
+    settings.kernels.deal(part_of(shares, b), coding_.group_weights, groups_[b].w);
   }
 }
 
@@ -115,8 +133,13 @@ void RowSearch::keep_if_better(size_t first_group, size_t end_group) {
   }
   float unit = units_[first_group / kGroupLanes][first_group % kGroupLanes];
   float refitted = square > 0 && unit != 0 ? static_cast<float>(unit + slope / square) : unit;
-  if (coding_.scale_kind == ScaleKind::kHalfPerSpan)
+  if (coding_.scale_kind == ScaleKind::kHalfPerSpan) {
     refitted = to_float(to_half(std::clamp(refitted, -kMaxHalf, kMaxHalf)));
+  } else {
+    // One very important weight would pull a row's scale away from all the other blocks.
+    const float reach = std::fabs(unit) / static_cast<float>(2 * coding_.scales.last());
+    refitted = std::clamp(refitted, unit - reach, unit + reach);
+  }
   const double move = double{refitted} - unit;
   const double change = move * (move * square - 2 * slope);
   if (change < 0) {

@@ -141,6 +141,42 @@ TEST_CASE("important columns are fitted more closely") {
   }
 }
 
+// The weighted squared error from column 256 on, where `importance` is the true one.
+double later_cost(std::span<const float> decoded, std::span<const float> weights,
+                  std::span<const float> importance) {
+  double sum = 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    if (i % kColumns >= kSpanWeights)
+      sum += importance[i % kColumns] * std::pow(decoded[i] - weights[i], 2);
+  }
+  return sum;
+}
+
+TEST_CASE("one huge importance leaves the other blocks their own, with feedback too") {
+  const auto weights = gaussian(16 * kColumns, 4);
+  std::vector<float> importance = gaussian(kColumns, 5);
+  for (float& each : importance) each = std::exp(2 * each) / 100;
+  Feedback feedback = chained_feedback();
+  std::ranges::fill(feedback.pulls, 0.0F);
+  for (const Format* format : coded_formats()) {
+    for (const bool feeds_back : {false, true}) {
+      CAPTURE(concat(format->name, feeds_back ? " with feedback" : ""));
+      const auto cost = [&](float huge) {
+        std::vector<float> given = importance;
+        given[5] = huge;
+        for (int64_t j = 0; j < kColumns; ++j) feedback.costs[j] = given[feedback.order[j]];
+        const EncodeOptions options{.importance = given,
+                                    .feedback = feeds_back ? &feedback : nullptr};
+        return later_cost(round_trip(*format, weights, options), weights, importance);
+      };
+      const double usual = cost(importance[5]);
+      // A scale for the whole row has to serve that column too.
+      const double slack = format->coding.scale_kind == ScaleKind::kFloatPerRow ? 0.05 * usual : 0;
+      for (const float huge : {1e8F, 1e30F}) CHECK(std::fabs(cost(huge) - usual) <= slack);
+    }
+  }
+}
+
 TEST_CASE("weights of zero importance are not erased") {
   const auto weights = gaussian(8 * kColumns, 5);
   std::vector<float> importance(kColumns, 0);
