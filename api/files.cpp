@@ -49,16 +49,26 @@ ValueType type_of(int32_t kind) {
   return static_cast<ValueType>(kind);
 }
 
+// GGUF allows only 0 and 1.
+Value with_valid_bools(Value value, ValueType type) {
+  for (const char byte : type == ValueType::kBool ? value.packed() : std::string_view()) {
+    if (byte != 0 && byte != 1) fail("a bool must be 0 or 1, not ", +static_cast<uint8_t>(byte));
+  }
+  return value;
+}
+
 Value value_of(const tileq_value& value, int depth) {
   const ValueType type = type_of(value.kind);
-  if (is_packed(type)) return Value::number(type, given(value.data, "data"));
+  if (is_packed(type))
+    return with_valid_bools(Value::number(type, given(value.data, "data")), type);
   if (value.count < 0) fail("its count is ", value.count);
   const void* data = value.count == 0 ? "" : given(value.data, "data");
   if (type == ValueType::kString)
     return Value::text({static_cast<const char*>(data), static_cast<size_t>(value.count)});
   if (depth == kMaxNesting) fail("arrays are nested more than ", kMaxNesting, " deep");
   const ValueType element = type_of(value.element_kind);
-  if (is_packed(element)) return Value::numbers(element, data, value.count);
+  if (is_packed(element))
+    return with_valid_bools(Value::numbers(element, data, value.count), element);
   std::vector<Value> elements;
   for (int64_t i = 0; i < value.count; ++i)
     elements.push_back(value_of(static_cast<const tileq_value*>(data)[i], depth + 1));
@@ -71,6 +81,20 @@ Value settable(const std::string& key, const tileq_value& view) {
   if (key.starts_with(kColumnOrderPrefix) || (key == kShardCountKey && value.as_integer() != 0))
     fail("it describes a file's layout, so only tileq sets it");
   return value;
+}
+
+// One that a file can hold.
+std::string valid_name(const char* name, const char* owner) {
+  std::string result = given(name, "name");
+  if (result.empty()) fail("a ", owner, " has an empty name");
+  if (std::ssize(result) > kMaxNameBytes)
+    fail("a ", owner, "'s name has ", result.size(), " bytes, above the limit of ", kMaxNameBytes);
+  return result;
+}
+
+const char* valid_path(const char* path) {
+  if (*given(path, "path") == 0) fail("the path is empty");
+  return path;
 }
 
 // C would see it cut short, and a copy made through the API would lose or rename things.
@@ -90,7 +114,7 @@ struct tileq_file {  // NOLINT(readability-identifier-naming)
 tileq_status tileq_file_open(const char* path, tileq_file** file) {
   return created(file, [&] {
     auto result = std::make_unique<tileq_file>();
-    result->model = read_gguf(given(path, "path"));
+    result->model = read_gguf(valid_path(path));
     concerning(path, [&] {
       for (const auto& entry : result->model.metadata.entries()) refuse_zero_byte(entry.first);
       for (const Tensor& tensor : result->model.tensors()) refuse_zero_byte(tensor.name);
@@ -124,11 +148,14 @@ tileq_status tileq_file_key(const tileq_file* file, const char* name, tileq_valu
 tileq_status tileq_file_set_key(tileq_file* file, const char* name, const tileq_value* value) {
   return guarded([&] {
     Metadata& metadata = given(file, "file")->model.metadata;
-    const std::string key = given(name, "name");
+    const std::string key = valid_name(name, "key");
     if (value == nullptr) {
       metadata.erase(key);
     } else {
-      metadata.set(key, concerning("key " + key, [&] { return settable(key, *value); }));
+      Metadata alone;
+      alone.set(key, concerning("key " + key, [&] { return settable(key, *value); }));
+      gguf_alignment(alone);  // Refuses a bad one, if that is the key.
+      metadata.set(key, *alone.find(key));
     }
     file->views.erase(key);
   });
@@ -147,7 +174,7 @@ tileq_status tileq_file_tensor(const tileq_file* file, const char* name, tileq_t
 
 tileq_status tileq_file_add_tensor(tileq_file* file, const tileq_tensor* tensor) {
   return guarded([&] {
-    given(given(tensor, "tensor")->name, "name");
+    valid_name(given(tensor, "tensor")->name, "tensor");
     given(file, "file")->model.add(tensor_of(tensor));
   });
 }
@@ -161,7 +188,7 @@ tileq_status tileq_file_verify(const tileq_file* file) {
 
 tileq_status tileq_file_write(const tileq_file* file, const char* path) {
   return guarded([&] {
-    if (names_a_shard(given(path, "path")))
+    if (names_a_shard(valid_path(path)))
       fail(path, ": a whole model under a shard's name would break its set; choose another name");
     write_gguf(given(file, "file")->model, path);
   });

@@ -32,8 +32,11 @@ tileq_status tileq_row_bytes(tileq_type type, int64_t columns, int64_t* bytes) {
 }
 
 tileq_status tileq_type_for_rows(tileq_type type, int64_t columns, tileq_type* fitting) {
-  return guarded(
-      [&] { *given(fitting, "fitting") = fitting_format(format_of(type), columns).gguf_id; });
+  return guarded([&] {
+    if (columns < 1 || columns > kMaxRowWeights)
+      fail("a row must have from 1 to ", kMaxRowWeights, " columns, not ", columns);
+    *given(fitting, "fitting") = fitting_format(format_of(type), columns).gguf_id;
+  });
 }
 
 tileq_status tileq_quantize(tileq_type type, int64_t rows, int64_t columns, const float* weights,

@@ -11,6 +11,8 @@ using namespace tileq::api;
 struct tileq_matrix {  // NOLINT(readability-identifier-naming)
   std::unique_ptr<CpuProduct> on_cpu;
   std::unique_ptr<CudaProduct> on_gpu;
+  int64_t rows = 0;
+  int64_t columns = 0;
 };
 
 namespace {
@@ -36,6 +38,24 @@ void check(const tileq_product& product, bool on_gpu) {
   }
 }
 
+// Of a product that has been checked. The quantizing step goes without, since it ignores `out`.
+void check_no_overlap(const tileq_product& product) {
+  const auto overlap = [](const void* a, int64_t a_bytes, const void* b, int64_t b_bytes) {
+    const auto distance =
+        static_cast<int64_t>(reinterpret_cast<uintptr_t>(b) - reinterpret_cast<uintptr_t>(a));
+    return distance < a_bytes && distance > -b_bytes;
+  };
+  const int64_t x_bytes = product.tokens * product.matrix->columns * int64_t{sizeof(float)};
+  const int64_t out_bytes =
+      checked_product(product.tokens * int64_t{sizeof(float)}, product.matrix->rows);
+  if (overlap(product.x, x_bytes, product.out, out_bytes)) fail("`x` and `out` overlap");
+  const int64_t used = workspace_bytes(product.matrix, product.tokens, product.threads);
+  if (overlap(product.workspace, used, product.x, x_bytes) ||
+      overlap(product.workspace, used, product.out, out_bytes)) {
+    fail("the workspace overlaps `x` or `out`");
+  }
+}
+
 const CpuProduct& checked_for_step(const tileq_product* product, int32_t thread) {
   check_threads(given(product, "product")->threads);
   if (thread < 0 || thread >= product->threads) {
@@ -54,6 +74,8 @@ tileq_status tileq_matrix_create(const tileq_tensor* weights, uint32_t flags, in
     const Tensor tensor = tensor_of(weights);
     check_matrix(tensor);
     auto result = std::make_unique<tileq_matrix>();
+    result->rows = tensor.rows();
+    result->columns = tensor.columns();
     if (wanted.cuda) {
       result->on_gpu = std::make_unique<CudaProduct>(cuda::open_gpu(), tensor, wanted.precision,
                                                      threads_of(threads));
@@ -86,6 +108,7 @@ tileq_status tileq_multiply(const tileq_product* product) {
       whole.workspace = kept.data();
     }
     check(whole, false);
+    check_no_overlap(whole);
 #pragma omp parallel num_threads(whole.threads)
     {
       tileq_product own = whole;
@@ -102,12 +125,17 @@ tileq_status tileq_step_quantize(const tileq_product* product, int32_t thread) {
 }
 
 tileq_status tileq_step_multiply(const tileq_product* product, int32_t thread) {
-  return guarded([&] { checked_for_step(product, thread).multiply(*product, thread); });
+  return guarded([&] {
+    const CpuProduct& matrix = checked_for_step(product, thread);
+    check_no_overlap(*product);
+    matrix.multiply(*product, thread);
+  });
 }
 
 tileq_status tileq_multiply_cuda(const tileq_product* product, void* stream) {
   return guarded([&] {
     check(*given(product, "product"), true);
+    check_no_overlap(*product);
     product->matrix->on_gpu->multiply(*product, stream);
   });
 }

@@ -20,6 +20,7 @@ BatchCheck::BatchCheck(const Graph& graph, const Limits& limits) : limits_(limit
       }
       input_width_ = node.width;
     }
+    has_cache_ |= std::holds_alternative<op::Attention>(node.op);
     const auto* embed = std::get_if<op::Embed>(&node.op);
     if (embed == nullptr) continue;
     const int64_t rows = embed->table->rows();
@@ -32,7 +33,7 @@ BatchCheck::BatchCheck(const Graph& graph, const Limits& limits) : limits_(limit
   }
 }
 
-void BatchCheck::operator()(const Batch& batch) const {
+void BatchCheck::operator()(const Batch& batch) {
   if (batch.count < 1 || batch.count > limits_.batch) {
     fail("a batch must have 1 to ", limits_.batch, " tokens, not ", batch.count);
   }
@@ -47,7 +48,15 @@ void BatchCheck::operator()(const Batch& batch) const {
   if (std::ssize(batch.rows) != batch.count * input_width_) {
     fail("the batch needs ", batch.count * input_width_, " input values, not ", batch.rows.size());
   }
-  if (vocabulary_ == 0) return;
+  if (vocabulary_ != 0) check_tokens(batch);
+  if (has_cache_ && batch.position > cached_) {
+    fail("a batch at position ", batch.position, " leaves a gap, since the sequence so far has ",
+         cached_, " tokens");
+  }
+  cached_ = batch.position + batch.count;
+}
+
+void BatchCheck::check_tokens(const Batch& batch) const {
   if (std::ssize(batch.tokens) != batch.count) {
     fail("the batch needs ", batch.count, " tokens, not ", batch.tokens.size());
   }

@@ -9,8 +9,6 @@
 
 namespace tileq {
 
-inline constexpr int64_t kMaxContext = 1 << 24;
-
 enum class Precision {
   kFast,   // Quantized matrices multiply activations that are rounded to int8.
   kExact,  // They are unpacked to floats, and activations stay as they are.
@@ -23,7 +21,8 @@ struct Limits {
   int64_t context = 1;  // Positions.
 };
 
-// Consecutive tokens of one sequence. Earlier positions are whatever was last run there.
+// Consecutive tokens of one sequence. If the graph has attention, they continue the sequence or
+// replace it from their position on, and may not start beyond its end.
 struct Batch {
   int64_t count = 0;
   int64_t position = 0;               // Of the first token.
@@ -68,12 +67,17 @@ class BatchCheck {
  public:
   // Refuses limits that make no sense, or that the graph cannot meet.
   BatchCheck(const Graph& graph, const Limits& limits);
-  void operator()(const Batch& batch) const;
+  // Refuses a batch, or else takes it as run.
+  void operator()(const Batch& batch);
 
  private:
+  void check_tokens(const Batch& batch) const;
+
   Limits limits_;
   int64_t vocabulary_ = 0;   // Zero if the graph takes no tokens.
   int64_t input_width_ = 0;  // Zero if it takes no rows.
+  bool has_cache_ = false;
+  int64_t cached_ = 0;  // The length of the sequence so far.
 };
 
 }  // namespace tileq

@@ -1,5 +1,7 @@
 #include "ggml/graph.h"
 
+#include <cmath>
+
 #include "base/arithmetic.h"
 #include "ggml/kernel_form.h"
 
@@ -87,6 +89,8 @@ NodeId Graph::embed(const op::Embed& embed) {
 }
 
 NodeId Graph::norm(const op::Norm& norm, NodeId x) {
+  if (!std::isfinite(norm.epsilon) || norm.epsilon < 0)
+    fail("norm: epsilon is ", norm.epsilon, ", but must be finite and not negative");
   const int64_t piece = norm.gain->columns();
   check_vector(norm.gain, width(x) % piece == 0 ? piece : width(x));
   check_vector(norm.bias, piece);
@@ -173,6 +177,12 @@ NodeId Graph::swiglu(NodeId gate, NodeId up) {
 }
 
 NodeId Graph::angles(std::vector<float> frequencies, float magnitude) {
+  for (size_t i = 0; i < frequencies.size(); ++i) {
+    // Otherwise the angle of a late position would be infinite.
+    if (!std::isfinite(frequencies[i] * static_cast<float>(kMaxContext)))
+      fail("angles: frequency ", i, " is ", frequencies[i]);
+  }
+  if (!std::isfinite(magnitude)) fail("angles: the magnitude is ", magnitude);
   const int64_t rotated = 2 * std::ssize(frequencies);
   return append(op::Angles{std::move(frequencies), magnitude}, {}, rotated);
 }

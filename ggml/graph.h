@@ -15,6 +15,7 @@ namespace tileq {
 
 using NodeId = int;
 
+inline constexpr int64_t kMaxContext = 1 << 24;
 inline constexpr int64_t kMaxHeadSize = 512;
 inline constexpr int64_t kMaxExperts = 4096;
 inline constexpr int64_t kMaxExpertsUsed = 256;
@@ -78,8 +79,9 @@ struct Rope {
   int64_t head_size = 0;  // Graph::rope makes 0 into 2n.
 };
 
-// Stores the second and third inputs as fp16 keys and values at their positions, and attends from
-// the first to all positions up to its own. Query heads share key heads evenly.
+// Stores the second and third inputs as keys and values at their positions, with the precision of
+// fp16 and the range of fp32. It attends from the first to all positions up to its own. Query heads
+// share key heads evenly.
 struct Attention {
   int64_t head_size;
   int64_t window = 0;  // Unless 0, a token sees only this many positions, its own included.

@@ -66,7 +66,7 @@ tileq_status tileq_decode(const tileq_tensor* tensor, int64_t first_row, int64_t
 enum {
   TILEQ_EXACT = 1,  /* Multiplies in floats, without rounding activations to int8. */
   TILEQ_BORROW = 2, /* Uses the bytes where they are, so they must outlive the handle. Slower. */
-  TILEQ_CUDA = 4    /* Uploads to the current GPU, which must be current for later calls too. */
+  TILEQ_CUDA = 4    /* Uploads to the current GPU. No call changes which GPU is current. */
 };
 
 typedef struct tileq_matrix tileq_matrix;
@@ -77,8 +77,8 @@ tileq_status tileq_matrix_create(const tileq_tensor* weights, uint32_t flags, in
                                  tileq_matrix** matrix);
 void tileq_matrix_free(tileq_matrix* matrix);
 
-/* out[t][r] = dot(x[t], row r). Rows of x and out are dense, and do not overlap. Results do not
- * depend on the number of threads. */
+/* out[t][r] = dot(x[t], row r). Rows of x and out are dense. Neither may overlap the other or the
+ * workspace. Results do not depend on the number of threads. */
 typedef struct tileq_product {
   const tileq_matrix* matrix;
   int64_t tokens;
@@ -102,8 +102,9 @@ tileq_status tileq_multiply(const tileq_product* product);
 tileq_status tileq_step_quantize(const tileq_product* product, int32_t thread);
 tileq_status tileq_step_multiply(const tileq_product* product, int32_t thread);
 
-/* Queues it on a cudaStream_t, and neither waits nor allocates. x, out and the workspace are device
- * memory. */
+/* Queues it on a cudaStream_t, and neither waits nor allocates: tileq_matrix_create has loaded the
+ * kernels. x, out and the workspace are memory of the matrix's GPU, and the stream is one of its.
+ */
 tileq_status tileq_multiply_cuda(const tileq_product* product, void* stream);
 
 /* ---- Files --------------------------------------------------------------------------------- */
@@ -138,7 +139,7 @@ void tileq_file_free(tileq_file* file);
 const char* tileq_file_key_name(const tileq_file* file, int64_t index);
 /* Valid until that key is set or erased. Numbers are aligned, and a zero byte follows a string. */
 tileq_status tileq_file_key(const tileq_file* file, const char* name, tileq_value* value);
-/* NULL erases it. */
+/* NULL erases it. Refuses a name or a value that no file could hold. */
 tileq_status tileq_file_set_key(tileq_file* file, const char* name, const tileq_value* value);
 
 /* Likewise in order. These names, and the views, are valid until the file is freed. */
@@ -167,7 +168,8 @@ void tileq_graph_free(tileq_graph* graph);
  * A `bias` may be NULL. */
 tileq_node tileq_input(tileq_graph* graph, int64_t width);
 tileq_node tileq_embed(tileq_graph* graph, const tileq_tensor* table, int32_t by_position);
-/* An RMS norm, or a layer norm if `centered`, of each piece of a row as long as `gain`. */
+/* An RMS norm, or a layer norm if `centered`, of each piece of a row as long as `gain`. Epsilon
+ * must be finite and not negative. */
 tileq_node tileq_norm(tileq_graph* graph, tileq_node x, const tileq_tensor* gain,
                       const tileq_tensor* bias, float epsilon, int32_t centered);
 tileq_node tileq_matmul(tileq_graph* graph, tileq_node x, const tileq_tensor* matrix,
@@ -176,7 +178,8 @@ tileq_node tileq_add(tileq_graph* graph, tileq_node a, tileq_node b);
 tileq_node tileq_gelu(tileq_graph* graph, tileq_node x);
 tileq_node tileq_swiglu(tileq_graph* graph, tileq_node gate, tileq_node up);
 tileq_node tileq_columns(tileq_graph* graph, tileq_node x, int64_t first, int64_t count);
-/* RoPE turns the pairs (2i, 2i + 1) of each head if `adjacent`, and otherwise (i, i + pairs). */
+/* RoPE turns the pairs (2i, 2i + 1) of each head if `adjacent`, and otherwise (i, i + pairs). The
+ * frequencies must be finite. */
 tileq_node tileq_angles(tileq_graph* graph, const float* frequencies, int64_t pairs);
 tileq_node tileq_rope(tileq_graph* graph, tileq_node x, tileq_node angles, int64_t head_size,
                       int32_t adjacent);
@@ -201,7 +204,8 @@ tileq_status tileq_program_create(const tileq_graph* graph, int64_t batch, int64
                                   tileq_program** program);
 void tileq_program_free(tileq_program* program);
 
-/* Consecutive tokens of one sequence. */
+/* Consecutive tokens of one sequence. If the graph has attention, they continue the sequence or
+ * replace it from `position` on. A position beyond the end of the latest batch is refused. */
 typedef struct tileq_batch {
   int64_t count;
   int64_t position;      /* Of the first. */

@@ -77,8 +77,8 @@ TEST_CASE("batches beyond the limits are refused") {
   const Tensor table = gaussian_tensor("table", 8, 10, 1);
   Graph graph;
   graph.add(graph.embed({&table}), graph.embed({&table, true}));
-  check_refused("only 10 positions", [&] { const BatchCheck check(graph, {2, 1, 11}); });
-  const BatchCheck check(graph, {2, 1, 10});
+  check_refused("only 10 positions", [&] { BatchCheck check(graph, {2, 1, 11}); });
+  BatchCheck check(graph, {2, 1, 10});
   const std::vector<int32_t> good = {0, 9};
   const std::vector<int32_t> bad = {0, 10};
   check_refused("accepted", [&] { check({2, 8, 1, good}); });
