@@ -125,6 +125,8 @@ struct BenchMatmulArguments : BackendArguments {
   std::vector<int64_t> tokens = {1, 4, 16, 64, 512};
   std::string method = "auto";
   bool act_order = false;
+  int64_t outliers = 0;
+  float outlier_size = 1000;
   int64_t mebibytes = 256;
   int repetitions = 5;
   std::string output = "md";

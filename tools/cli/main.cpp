@@ -347,8 +347,11 @@ void add_bench_matmul(CLI::App& app) {
   add_list(command, "--shape,--shapes", a.shapes, "Matrices, as ROWSxCOLUMNS");
   add_list(command, "-n,--tokens", a.tokens, "Token counts")->check(count_from(1));
   command.add_option("--method", a.method, "Force a kernel, where the type has it")
-      ->transform(one_of({"auto", "direct", "folded", "float", "cublas"}));
+      ->transform(one_of({"auto", "direct", "folded", "float", "cublas", "cublas-f16"}));
   command.add_flag("--act-order", a.act_order, "Shuffle the columns of imported types");
+  command.add_option("--outliers", a.outliers, "Channels with large activations and small weights")
+      ->check(count_from(0));
+  command.add_option("--outlier-size", a.outlier_size, "How many times as large those are");
   command
       .add_option("--memory", a.mebibytes,
                   "MiB of copies to rotate through; set it well above the cache")
