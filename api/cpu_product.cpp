@@ -13,6 +13,15 @@ T* part(const tileq_product& product, int64_t offset) {
   return reinterpret_cast<T*>(static_cast<uint8_t*>(product.workspace) + padding + offset);
 }
 
+cpu::Multiplier multiplier_of(const Tensor& matrix, const cpu::Options& options) {
+  const auto energies = std::make_shared<ColumnEnergies>(matrix, options.threads);
+  return {
+      {{std::make_shared<const cpu::Matrix>(matrix, options.isa, options.threads, options.repack)}},
+      energies,
+      cpu::FusedMatmul::Finish::kNone,
+      options};
+}
+
 }  // namespace
 
 CpuProduct::CpuProduct(const Tensor& weights, const cpu::Options& options)
@@ -21,9 +30,7 @@ CpuProduct::CpuProduct(const Tensor& weights, const cpu::Options& options)
 CpuProduct::CpuProduct(const Tensor& weights, KernelForm form, const cpu::Options& options)
     : columns_(weights.columns()),
       sources_(std::move(form.sources)),
-      multiplier_({{std::make_shared<const cpu::Matrix>(form.matrix.value_or(weights), options.isa,
-                                                        options.threads, options.repack)}},
-                  cpu::FusedMatmul::Finish::kNone, options) {}
+      multiplier_(multiplier_of(form.matrix.value_or(weights), options)) {}
 
 int64_t CpuProduct::scratch_bytes() const {
   return int64_t{sizeof(cpu::BlockScratch)} + multiplier_.room_bytes();

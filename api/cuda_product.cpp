@@ -14,12 +14,12 @@ constexpr int64_t kAlignment = 256;
 void check_once(const std::shared_ptr<cuda::Device>& device, const Format& format,
                 const cuda::Choices& choices) {
   static std::mutex mutex;
-  static std::set<std::tuple<std::string, uint32_t, Precision>> checked;
+  static std::set<std::tuple<int, uint32_t, Precision>> checked;
   const std::lock_guard lock(mutex);
-  const std::tuple use(device->info().name, format.gguf_id, choices.precision);
+  const std::tuple use(device->info().ordinal, format.gguf_id, choices.precision);
   if (checked.contains(use)) return;
   cuda::check_against_cpu(device, format, cuda::Use::kPlain, choices);
-  checked.insert(use);
+  if (device->info().ordinal >= 0) checked.insert(use);
 }
 
 }  // namespace
@@ -37,7 +37,9 @@ CudaProduct::CudaProduct(std::shared_ptr<cuda::Device> device, const Tensor& wei
   if (const int64_t bytes = std::ssize(form.sources) * int64_t{sizeof(int32_t)}; bytes > 0) {
     sources_ = device_->allocate(bytes);
     device_->upload(sources_.get(), form.sources.data(), bytes);
+    device_->load(device_->kernels().gather);
   }
+  cuda::Multiplier(*device_, choices_).load_kernels(*matrix_);
   device_->finish();
 }
 

@@ -1,4 +1,5 @@
 add_library(tileq_backends STATIC
+  outliers.cpp
   cpu/activation_buffer.cpp cpu/attention.cpp cpu/backend.cpp cpu/block_product.cpp cpu/experts.cpp
   cpu/fusion.cpp cpu/matmul.cpp cpu/matrix.cpp cpu/multiplier.cpp cpu/panel.cpp cpu/plan.cpp
   cpu/row_steps.cpp cpu/team.cpp

@@ -5,7 +5,7 @@ add_executable(tileq_tests
   base/half_test.cpp
   quants/encode_test.cpp quants/format_test.cpp
   backends/experts_test.cpp backends/fusion_test.cpp backends/matmul_test.cpp backends/ops_test.cpp
-  backends/panel_test.cpp backends/subject.cpp backends/threads_test.cpp)
+  backends/outliers_test.cpp backends/panel_test.cpp backends/subject.cpp backends/threads_test.cpp)
 target_link_libraries(tileq_tests PRIVATE doctest::doctest)
 target_compile_definitions(tileq_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 set_source_files_properties(support.cpp PROPERTIES
@@ -70,7 +70,6 @@ endforeach()
 add_test(NAME large.cuda-gpu COMMAND tileq_tests --test-suite=large)
 set_tests_properties(large.cuda-gpu PROPERTIES ENVIRONMENT TILEQ_TEST_DEVICE=gpu SKIP_RETURN_CODE 77)
 
-# Against an emulator, `primitives` shows only that its own code runs and does not depend on order.
 foreach(device forward backward shuffled gpu small-gpu)
   foreach(suite matmul ops device primitives)
     add_test(NAME ${suite}.cuda-${device} COMMAND tileq_tests --test-suite=${suite})

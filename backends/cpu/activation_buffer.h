@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
+#include <span>
 
 #include "backends/cpu/activations.h"
 #include "backends/cpu/kernels/kernels.h"
@@ -12,35 +12,32 @@ namespace tileq::cpu {
 // meets its tokens one after another.
 //
 // Real models have a few activations hundreds of times the size of their neighbours, which a shared
-// scale would round to zero. Such a span gets a second one, of what rounding left behind.
+// scale would round to zero. Such outliers are taken out of their span and kept as floats, as in
+// LLM.int8() (Dettmers et al., 2022).
 class ActivationBuffer {
  public:
   static int64_t bytes(int64_t spans);
   // It borrows that much memory, aligned to 64 bytes.
   ActivationBuffer(uint8_t* memory, int64_t spans)
       : spans_(reinterpret_cast<ActivationSpan*>(memory)),
-        remainders_(spans_ + spans),
-        has_remainder_(reinterpret_cast<char*>(remainders_ + spans)) {}
+        outliers_(reinterpret_cast<OutlierList*>(spans_ + spans)),
+        has_outliers_(reinterpret_cast<uint8_t*>(outliers_ + spans)) {}
 
-  // Different threads may fill different indices.
-  void fill(const Kernels& kernels, const ActivationSpec& spec, const float* x, int count,
-            int64_t index) const;
+  // `energies` are those of the columns of x. Different threads may fill different indices.
+  void fill(const Kernels& kernels, const ActivationSpec& spec, const float* x,
+            const float* energies, int count, int64_t index) const;
 
   const ActivationSpan* spans(int64_t index) const { return spans_ + index; }
+  const OutlierList* outliers(int64_t index) const { return outliers_ + index; }
 
-  // Calls body(i, remainder) for those of the `count` spans from `index` that have one.
-  template <class Body>
-  void for_each_remainder(int64_t index, int64_t count, const Body& body) const {
-    const std::string_view flags(has_remainder_ + index, count);
-    for (size_t i = flags.find(1); i != std::string_view::npos; i = flags.find(1, i + 1)) {
-      body(static_cast<int64_t>(i), remainders_ + index + i);
-    }
-  }
+  // Which of the spans from `index` have outliers, counted from there. `room` has a place for each
+  // span to look at. Only those spans' lists are valid.
+  std::span<const uint16_t> find_outliers(int64_t index, std::span<uint16_t> room) const;
 
  private:
   ActivationSpan* spans_;
-  ActivationSpan* remainders_;
-  char* has_remainder_;
+  OutlierList* outliers_;
+  uint8_t* has_outliers_;
 };
 
 }  // namespace tileq::cpu

@@ -17,6 +17,7 @@ struct ActivationSpec {
   bool guarded = false;   // See needs_guard.
   int sum_weights = 0;    // How many share a minimum, if there are any.
   bool biased = false;    // Sums start from kSumBias.
+  float weight_step = 0;  // See BlockPowers.
 
   // The place in ActivationSpan::sums of the minimum that activation j meets.
   int sum_index(int j) const {
@@ -40,6 +41,30 @@ struct alignas(64) ActivationSpan {
   std::array<int32_t, kSpanWeights / 8> starts;
   // Scaled, at the first group of each minimum, and otherwise 0.
   std::array<float, kMaxSpanGroups> sums;
+};
+
+// An activation that is multiplied as a float. Its last 8 bits give way to its column in the span.
+class Outlier {
+ public:
+  Outlier(float value, int column)
+      : bits_((std::bit_cast<uint32_t>(value) & ~kColumnMask) | static_cast<uint32_t>(column)) {}
+
+  float value() const { return std::bit_cast<float>(bits_ & ~kColumnMask); }
+  int column() const { return static_cast<int>(bits_ & kColumnMask); }
+
+ private:
+  static constexpr uint32_t kColumnMask = kSpanWeights - 1;
+  uint32_t bits_;
+};
+
+// Those of one span of one token. Copies of zero pad them to whole batches, so that the loop over
+// them nearly always runs once, and is predicted.
+struct OutlierList {
+  static constexpr int kBatch = 2;
+
+  uint64_t steps;  // A bit for each step of the span that has any.
+  int count;
+  std::array<Outlier, kSpanWeights + kBatch - 1> items;
 };
 
 // AVX2 sums a chain in two 16-bit halves, each of which takes half of its products. Narrow levels

@@ -11,6 +11,7 @@ namespace tileq::cpu {
 namespace {
 
 constexpr int64_t kPieceQueries = 48;
+constexpr int64_t kAhead = 4;  // How many positions early keys and values are fetched.
 
 struct Scratch {
   float queries[kPieceQueries * kMaxHeadSize];
@@ -18,6 +19,18 @@ struct Scratch {
   float scores[kPieceQueries * kScoreTile];
   Softmax states[kPieceQueries];
 };
+
+// What a tile's halves are to be multiplied by, for each position: see backends/half_range.h.
+struct TileScales {
+  std::array<float, kScoreTile> keys;
+  std::array<float, kScoreTile> values;
+  bool matter;  // Whether any has been other than 1.
+};
+
+// One head's vectors lie a whole row apart, further than the hardware looks ahead.
+void prefetch(const float* vector, int64_t size) {
+  for (int64_t i = 0; i < size; i += 16) __builtin_prefetch(vector + i, 0, 2);
+}
 
 class AttentionStep {
  public:
@@ -32,7 +45,9 @@ class AttentionStep {
         kernels_(builder.kernels.floats) {
     cache_ = std::make_shared<Buffer>(
         checked_product(key_heads_ * tiles_, tile_halves() * int64_t{sizeof(Half)}));
+    scales_ = std::make_shared<Buffer>(key_heads_ * tiles_ * int64_t{sizeof(TileScales)});
     builder.memory.cache += cache_->size();
+    builder.memory.buffers += scales_->size();
   }
 
   void operator()(const Pass& pass) const {
@@ -59,42 +74,55 @@ class AttentionStep {
     return cache_->data<Half>() + (head * tiles_ + tile) * tile_halves();
   }
   Half* values(int64_t head, int64_t tile) const { return keys(head, tile) + size_ * kScoreTile; }
+  TileScales& scales(int64_t head, int64_t tile) const {
+    return scales_->data<TileScales>()[head * tiles_ + tile];
+  }
 
   void store(const Pass& pass, int64_t head, int64_t tile) const {
     const int64_t start = pass.batch.position;
     const int64_t end = std::min(start + pass.rows, (tile + 1) * kScoreTile);
     std::array<Half, kMaxHeadSize> key;
+    TileScales& own = scales(head, tile);
     for (int64_t position = std::max(start, tile * kScoreTile); position < end; ++position) {
       const int64_t source = ((position - start) * key_heads_ + head) * size_;
       const int64_t slot = position % kScoreTile;
-      kernels_.to_halves(pass.in[1] + source, size_, key.data());
+      if (position + kAhead < end) {
+        prefetch(pass.in[1] + source + kAhead * key_heads_ * size_, size_);
+        prefetch(pass.in[2] + source + kAhead * key_heads_ * size_, size_);
+      }
+      own.keys[slot] = kernels_.to_halves(pass.in[1] + source, size_, key.data());
       Half* column = keys(head, tile) + slot;
       for (int64_t i = 0; i < size_; ++i) column[i * kScoreTile] = key[i];
-      kernels_.to_halves(pass.in[2] + source, size_, values(head, tile) + slot * padded_size_);
+      own.values[slot] =
+          kernels_.to_halves(pass.in[2] + source, size_, values(head, tile) + slot * padded_size_);
+      own.matter |= own.keys[slot] != 1 || own.values[slot] != 1;
     }
   }
 
   void attend(const Pass& pass, int64_t head, int64_t first, int64_t count) const {
     auto& scratch = pass.thread.scratch_as<Scratch>();
-    const auto offset_of = [&](int64_t q) {
-      return (first + q) / sharing_ * width_ + (head * sharing_ + (first + q) % sharing_) * size_;
-    };
-    const auto visible_to = [&](int64_t q) {
-      return pass.batch.position + (first + q) / sharing_ + 1;
-    };
+    // Once, since divisions for each tile would show.
+    std::array<int64_t, kPieceQueries> offsets;
+    std::array<int64_t, kPieceQueries> visible_to;
+    for (int64_t q = 0; q < count; ++q) {
+      const int64_t token = (first + q) / sharing_;
+      offsets[q] = token * width_ + (head * sharing_ + (first + q) % sharing_) * size_;
+      visible_to[q] = pass.batch.position + token + 1;
+      prefetch(pass.in[0] + offsets[q], size_);
+    }
     const auto visible_from = [&](int64_t q) {
-      return std::max<int64_t>(0, visible_to(q) - window_);
+      return std::max<int64_t>(0, visible_to[q] - window_);
     };
 
     const float scale = 1 / std::sqrt(static_cast<float>(size_));
     for (int64_t q = 0; q < count; ++q) {
-      const float* query = pass.in[0] + offset_of(q);
+      const float* query = pass.in[0] + offsets[q];
       for (int64_t i = 0; i < size_; ++i) scratch.queries[q * size_ + i] = query[i] * scale;
       scratch.states[q] = {std::numeric_limits<float>::lowest(), 0};
     }
     std::fill_n(scratch.results, count * padded_size_, 0.0F);
 
-    const int64_t end = visible_to(count - 1);
+    const int64_t end = visible_to[count - 1];
     for (int64_t tile = visible_from(0) / kScoreTile; tile * kScoreTile < end; ++tile) {
       const auto slots_before = [&](int64_t position) {
         return static_cast<int>(std::clamp<int64_t>(position - tile * kScoreTile, 0, kScoreTile));
@@ -111,11 +139,17 @@ class AttentionStep {
                              .width = round_up(positions, 16),
                              .depth = size_,
                              .ahead = size_ * kScoreTile});
+      const TileScales& own = scales(head, tile);
       for (int64_t q = 0; q < count; ++q) {
+        if ((tile + 1) * kScoreTile >= end) prefetch(pass.out + offsets[q], size_);
         float* scores = scratch.scores + q * kScoreTile;
-        std::fill_n(scores, slots_before(visible_from(q)), -std::numeric_limits<float>::infinity());
-        kernels_.softmax_step(scores, slots_before(visible_to(q)), scratch.states[q],
-                              scratch.results + q * padded_size_, padded_size_);
+        const int from = slots_before(visible_from(q));
+        const int to = slots_before(visible_to[q]);
+        for (int i = from; own.matter && i < to; ++i) scores[i] *= own.keys[i];
+        std::fill_n(scores, from, -std::numeric_limits<float>::infinity());
+        kernels_.softmax_step(scores, to, scratch.states[q], scratch.results + q * padded_size_,
+                              padded_size_);
+        for (int i = from; own.matter && i < to; ++i) scores[i] *= own.values[i];
       }
       kernels_.multiply_f16({.w = values(head, tile),
                              .w_stride = padded_size_,
@@ -131,7 +165,7 @@ class AttentionStep {
 
     for (int64_t q = 0; q < count; ++q) {
       const float inverse = 1 / scratch.states[q].sum;
-      float* out = pass.out + offset_of(q);
+      float* out = pass.out + offsets[q];
       for (int64_t i = 0; i < size_; ++i) out[i] = scratch.results[q * padded_size_ + i] * inverse;
     }
   }
@@ -145,6 +179,7 @@ class AttentionStep {
   int64_t tiles_;
   FloatKernels kernels_;
   std::shared_ptr<Buffer> cache_;
+  std::shared_ptr<Buffer> scales_;
 };
 
 }  // namespace

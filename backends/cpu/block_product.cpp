@@ -1,30 +1,54 @@
 #include "backends/cpu/block_product.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/arithmetic.h"
 
 namespace tileq::cpu {
 namespace {
 
+// The outliers of a piece's tokens in the span at column `first`.
+class SpanOutliers {
+ public:
+  SpanOutliers(const BlockProduct& p, int64_t first) : p_(p), first_(first) {
+    const int64_t index = first / kSpanWeights * p.batch_tokens + p.first_token;
+    lists_ = p.quantized.outliers(index);
+    tokens_ = p.quantized.find_outliers(index, std::span(room_).first(p.tokens));
+    for (const uint16_t token : tokens_) steps_ |= lists_[token].steps;
+  }
+  SpanOutliers(const SpanOutliers&) = delete;
+  SpanOutliers& operator=(const SpanOutliers&) = delete;
+
+  // Their weights are exact, even where the others' are folded. It overwrites the tile.
+  void multiply(const Block& block, float* sums) const {
+    if (tokens_.empty()) return;
+    for (uint64_t left = steps_; left != 0; left &= left - 1)
+      p_.unpackers.step_to_floats(block, first_, std::countr_zero(left), p_.scratch.floats);
+    p_.kernels.floats.add_outliers(p_.scratch.floats, lists_, tokens_, sums);
+  }
+
+ private:
+  static_assert(kSpanSteps == 64);
+
+  const BlockProduct& p_;
+  int64_t first_;
+  const OutlierList* lists_;
+  std::array<uint16_t, kMaxPieceTokens> room_;
+  std::span<const uint16_t> tokens_;
+  uint64_t steps_ = 0;  // Tokens mostly have their outliers in the same few.
+};
+
 void multiply_direct(const BlockProduct& p, const Block& block, float* sums) {
-  const auto multiply = [&](int64_t first, int64_t end, const ActivationSpan* spans, int64_t token,
-                            int64_t tokens) {
-    p.unpackers.multiply_direct(block, first, end, spans, p.batch_tokens, static_cast<int>(tokens),
-                                sums + token * kBlockRows);
-  };
   // Equal runs, since the kernel is slowest for the fewest tokens.
   const int64_t run = even_share(p.tokens, p.kernels.direct_tokens);
   for (int64_t t = 0; t < p.tokens; t += run) {
-    multiply(0, block.columns, p.quantized.spans(p.first_token + t), t,
-             std::min(run, p.tokens - t));
+    p.unpackers.multiply_direct(block, p.quantized.spans(p.first_token + t), p.batch_tokens,
+                                static_cast<int>(std::min(run, p.tokens - t)),
+                                sums + t * kBlockRows);
   }
-  for (int64_t first = 0, index = p.first_token; first < block.columns;
-       first += kSpanWeights, index += p.batch_tokens) {
-    p.quantized.for_each_remainder(index, p.tokens, [&](int64_t t, const ActivationSpan* rest) {
-      multiply(first, first + kSpanWeights, rest, t, 1);
-    });
-  }
+  for (int64_t first = 0; first < block.columns; first += kSpanWeights)
+    SpanOutliers(p, first).multiply(block, sums);
 }
 
 void multiply_tile(const Kernels& kernels, const TileProduct& product) {
@@ -51,14 +75,13 @@ void multiply_tiled(const BlockProduct& p) {
   for (int64_t first = 0, index = p.first_token; first < columns;
        first += kSpanWeights, index += p.batch_tokens) {
     const int count = span_weights(columns, first);
+    const SpanOutliers outliers(p, first);
     for (int64_t b = 0; b < std::ssize(p.blocks); ++b) {
       fill(p.blocks[b], first, tile);
       const bool ends = first + count == columns && b < std::ssize(p.at_end);
       multiply_tile(p.kernels, {tile, count, spec, p.quantized.spans(index), p.tokens, p.sums(b),
                                 ends ? p.at_end[b] : p.blocks[b].after(first)});
-      p.quantized.for_each_remainder(index, p.tokens, [&](int64_t t, const ActivationSpan* rest) {
-        multiply_tile(p.kernels, {tile, count, spec, rest, 1, p.sums(b) + t * kBlockRows});
-      });
+      outliers.multiply(p.blocks[b], p.sums(b));
     }
   }
 }

@@ -24,7 +24,7 @@ struct Run {
 class ExpertsStep {
  public:
   ExpertsStep(const FusedMatmul& fused, const Node& node, Builder& builder)
-      : multiplier_(builder.multiplier(fused)),
+      : multiplier_(builder.multiplier(fused, std::make_shared<ColumnEnergies>())),
         experts_(fused.factors[0].matrix->matrices()),
         used_(builder.graph.experts_used(node.inputs[1])),
         sharing_(used_ * multiplier_.columns() / builder.graph.width(node.inputs[0])),

@@ -39,9 +39,10 @@ class Grid {
 
 }  // namespace
 
-Multiplier::Multiplier(std::vector<Factor> factors, Finish finish, const Options& options,
-                       bool sensitive)
+Multiplier::Multiplier(std::vector<Factor> factors, std::shared_ptr<const ColumnEnergies> energies,
+                       Finish finish, const Options& options, bool sensitive)
     : factors_(std::move(factors)),
+      energies_(std::move(energies)),
       finish_(finish),
       options_(options),
       kernels_(kernels_for(options.isa)),
@@ -62,9 +63,10 @@ Plan Multiplier::plan(int64_t tokens) const {
 
 void Multiplier::quantize(const Operands& operands, int64_t token, const float* row,
                           int64_t first_span, int64_t spans) const {
+  const float* energies = &energies_->values()[operands.expert * columns()];
   for (int64_t span = first_span; span < std::min(spans_, first_span + spans); ++span) {
     const int64_t column = span * kSpanWeights;
-    operands.quantized.fill(kernels_, operands.plan.activations, row + column,
+    operands.quantized.fill(kernels_, operands.plan.activations, row + column, energies + column,
                             span_weights(columns(), column), span * operands.tokens + token);
   }
 }

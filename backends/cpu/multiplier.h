@@ -46,8 +46,9 @@ struct PieceScratch {
 
 class Multiplier {
  public:
-  Multiplier(std::vector<Factor> factors, FusedMatmul::Finish finish, const Options& options,
-             bool sensitive = false);
+  // `energies` must be no higher than any factor's.
+  Multiplier(std::vector<Factor> factors, std::shared_ptr<const ColumnEnergies> energies,
+             FusedMatmul::Finish finish, const Options& options, bool sensitive = false);
 
   int64_t rows() const { return first().rows(); }
   int64_t columns() const { return first().columns(); }
@@ -72,6 +73,7 @@ class Multiplier {
                      int64_t first_row) const;
 
   std::vector<Factor> factors_;
+  std::shared_ptr<const ColumnEnergies> energies_;
   FusedMatmul::Finish finish_;
   Options options_;
   Kernels kernels_;

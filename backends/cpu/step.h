@@ -52,6 +52,8 @@ struct Builder {
   Options options;
   Kernels kernels;
   std::map<const Tensor*, std::shared_ptr<const Matrix>> matrices{};
+  // Of all the matrices that multiply a node, since they may share its rounding.
+  std::map<NodeId, std::shared_ptr<ColumnEnergies>> input_energies{};
   Program::Memory memory{};
   int64_t common_bytes = 0;
   int64_t room_bytes = 0;  // For the blocks of matrices in place.
@@ -59,7 +61,8 @@ struct Builder {
   std::shared_ptr<const Matrix> matrix(const Tensor& tensor);
   // Empty for null.
   std::vector<float> vector(const Tensor* tensor);
-  Multiplier multiplier(const FusedMatmul& fused);
+  // It lowers `energies` to those of the factors.
+  Multiplier multiplier(const FusedMatmul& fused, const std::shared_ptr<ColumnEnergies>& energies);
 };
 
 // body(pass, row, the row's place in the output)

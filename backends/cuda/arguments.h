@@ -66,8 +66,9 @@ inline constexpr int kHighBytesTable = 8;
 // neighbouring tokens fall in different banks.
 //
 // Real models have a few activations hundreds of times the size of their neighbours, which int8
-// would round to zero. Such a record has negative scales, and a second one in `remainders`, of what
-// rounding left behind.
+// would round to zero. They are then rounded into a second record, in `outliers`, and the first has
+// what that left behind, under negative scales. A folded record needs only its first scale, and its
+// second is negative only if the outliers must meet weights that are not folded.
 constexpr int record_values_bytes(Method method) {
   return kTileColumns * (method == Method::kFloat ? 2 : 1);
 }
@@ -77,14 +78,17 @@ inline constexpr int kQuantizeWarps = 4;
 
 struct QuantizeArguments {
   const float* x;
+  const float* energies;  // See ColumnEnergies.
   uint8_t* records;
-  uint8_t* remainders;
+  uint8_t* outliers;
   int tokens;
   int columns;
   int tile_columns;
   Method method;
   const int32_t* pairs = nullptr;  // Unless null, token t is row pairs[t] / sharing of x.
   int sharing = 1;
+  const float* routes = nullptr;  // With pairs: they name the experts.
+  int used = 1;
 };
 
 // Stream-k: the steps of all patches of the output are dealt to the blocks in consecutive runs that
@@ -133,7 +137,7 @@ struct WorkSplit {
 struct MatmulArguments {
   MatrixView matrix;
   const uint8_t* records;
-  const uint8_t* remainders;
+  const uint8_t* outliers;
   const float* bias;  // Or null.
   float* out;
   float* workspace;
@@ -231,6 +235,16 @@ inline constexpr int kAttentionWarps = 4;
 inline constexpr int kAttentionPositions = 32;  // At a time.
 inline constexpr int kMaxHeadSize = 256;
 
+// Of one key head at one position: see backends/half_range.h.
+struct alignas(4) CacheExponents {
+  static constexpr int16_t kNotFinite = INT16_MAX;  // As `key`, for a key or a value.
+
+  int16_t key;
+  int16_t value;
+};
+
+inline constexpr int kStoreWarps = 4;
+
 // The cache is [key head][position][padded_size] of fp16. It starts zeroed and stays finite, so
 // what lies beyond the last position can be multiplied by zero.
 struct AttentionArguments {
@@ -239,6 +253,7 @@ struct AttentionArguments {
   const float* values;
   uint16_t* key_cache;
   uint16_t* value_cache;
+  CacheExponents* exponents;
   RunState state;
   float* out;
   float* workspace;  // [split][token][head] of head_size sums, their largest score and total.

@@ -6,10 +6,18 @@ namespace tileq::cuda {
 std::shared_ptr<const Matrix> Builder::matrix(const Tensor& tensor) {
   std::shared_ptr<Matrix>& held = matrices_[&tensor];
   if (!held) {
-    held = std::make_shared<Matrix>(tensor);
+    held = std::make_shared<Matrix>(tensor, threads_);
     load_order_.push_back(&tensor);
   }
   return held;
+}
+
+std::shared_ptr<const Matrix> Builder::factor(const Tensor& tensor, NodeId input) {
+  auto result = matrix(tensor);
+  Matrix& own = *matrices_.at(&tensor);
+  for (Matrix* other : factors_[input]) own.share_input_with(*other);
+  factors_[input].push_back(&own);
+  return result;
 }
 
 std::shared_ptr<Reservation> Builder::reserve(int64_t bytes, int64_t Program::Memory::*account) {
@@ -45,7 +53,7 @@ std::shared_ptr<const Reservation> Builder::scratch(int64_t bytes) {
   return scratch_;
 }
 
-Program::Memory Builder::load(int threads) {
+Program::Memory Builder::load() {
   Program::Memory memory{.buffers = multiplier_.bytes()};
   int64_t total = device().reserved_bytes + device().taken_by(memory.buffers);
   const auto count = [&](int64_t& account, int64_t bytes) {
@@ -73,7 +81,7 @@ Program::Memory Builder::load(int threads) {
       device_.upload(reservation.memory.get(), each.values.data(), reservation.bytes);
     }
   }
-  for (const Tensor* tensor : load_order_) matrices_[tensor]->upload(*tensor, device_, threads);
+  for (const Tensor* tensor : load_order_) matrices_[tensor]->upload(*tensor, device_, threads_);
   device_.finish();
   return memory;
 }

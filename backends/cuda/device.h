@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -19,6 +20,7 @@ struct DeviceInfo {
   int shared_bytes = 0;    // The most for one block.
   int64_t page_bytes = 1;  // Larger allocations are rounded up to it, and smaller ones share it.
   int64_t reserved_bytes = 0;  // For kernels' code and recordings.
+  int ordinal = -1;            // Tells GPUs of one kind apart. An emulator has none.
 
   int64_t taken_by(int64_t bytes) const {
     return 2 * bytes > page_bytes ? round_up(bytes, page_bytes) : bytes;
@@ -43,7 +45,8 @@ using Allocation = std::shared_ptr<uint8_t>;
 // By kernel name.
 using LaunchCounts = std::map<std::string_view, int64_t>;
 
-// Work is queued in order, and done by the time finish() returns. One thread at a time.
+// Work is queued in order, and done by the time finish() returns. One thread at a time. No call
+// changes which GPU is that thread's current one.
 class Device {
  public:
   virtual ~Device() = default;
@@ -63,8 +66,19 @@ class Device {
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;
   virtual void finish() = 0;
 
+  // CUDA loads a kernel at its first launch, which may allocate and wait for the whole GPU. This
+  // does that beforehand.
+  void load(const KernelCode& code) {
+    if (loaded_.contains(code.entry)) return;
+    load_code(code);
+    loaded_.insert(code.entry);
+    launch_counts_.try_emplace(code.name);  // So that counting its launches allocates nothing.
+  }
+  int64_t loaded_kernels() const { return std::ssize(loaded_); }
+
   template <class Arguments>
   void launch(const Kernel<Arguments>& kernel, const Launch& shape, const Arguments& arguments) {
+    load(kernel);
     ++launch_counts_[kernel.name];
     launch_code(kernel, shape, static_cast<const void*>(&arguments), sizeof(arguments));
   }
@@ -89,11 +103,13 @@ class Device {
   virtual void use_stream(void* stream) = 0;
 
  private:
+  virtual void load_code(const KernelCode& code) = 0;
   virtual void launch_code(const KernelCode& code, const Launch& shape, const void* arguments,
                            size_t bytes) = 0;
   virtual std::function<void()> capture(const std::function<void()>& launches) = 0;
 
   LaunchCounts launch_counts_;
+  std::set<const void*> loaded_;
 };
 
 // The calling thread's current GPU, which is the first unless it has chosen another. Refuses, with

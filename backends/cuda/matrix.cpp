@@ -143,9 +143,20 @@ Piece pack(const Tensor& tensor, const Layout& layout, int64_t first_row, int64_
   return piece;
 }
 
+// FP4's least level is 0.6 as an int8. That is harmless unless a column has nothing larger.
+bool rounded_levels_spoil(const Coding& coding, const ColumnEnergies& energies) {
+  const auto is_coarse = [&](float level) {
+    const float scaled = std::fabs(level * coding.table_unit);
+    return std::fabs(std::round(scaled) - scaled) > kMaxRoundingError * scaled;
+  };
+  return std::ranges::any_of(coding.exact_table, is_coarse) &&
+         BlockPowers{.signal = std::ranges::min(energies.values()), .squares = 1}.is_too_coarse(
+             1 / coding.table_unit);
+}
+
 }  // namespace
 
-Matrix::Matrix(const Tensor& tensor) : layout_(Layout::of(*tensor.format)) {
+Matrix::Matrix(const Tensor& tensor, int threads) : layout_(Layout::of(*tensor.format)) {
   const int64_t rows = tensor.matrices() * round_up(tensor.matrix_rows(), kStripRows);
   if (rows > kMaxRows) {
     fail("tensor ", tensor.name, " has ", tensor.rows(), " rows, but CUDA's limit is ", kMaxRows);
@@ -166,6 +177,14 @@ Matrix::Matrix(const Tensor& tensor) : layout_(Layout::of(*tensor.format)) {
     set(kLowBytesTable, level.bits & 255);
     set(kHighBytesTable, level.bits >> 8);
   }
+  energies_ = {tensor, threads};
+  needs_real_levels_ = rounded_levels_spoil(coding, energies_);
+}
+
+void Matrix::share_input_with(Matrix& other) {
+  if (!layout_.is_coded() || energies_.values().size() != other.energies_.values().size()) return;
+  energies_.lower_to(other.energies_);
+  other.energies_ = energies_;
 }
 
 void Matrix::allocate(Device& device) {
@@ -176,6 +195,9 @@ void Matrix::allocate(Device& device) {
 
 void Matrix::upload(const Tensor& tensor, Device& device, int threads) {
   allocate(device);
+  if (layout_.is_coded())
+    device.upload(memory_.get() + energies_at(), energies_.values().data(),
+                  bytes() - energies_at());
   std::mutex turn;
   const int64_t step = round_up(tensor.rows_per_piece(), kStripRows);
   const int64_t pieces = ceil_div(view_.rows, step);

@@ -1,15 +1,20 @@
 #pragma once
 
 #include "backends/cuda/device.h"
+#include "backends/outliers.h"
 #include "ggml/tensor.h"
 
 namespace tileq::cuda {
 
-// A tensor on the device, in the tiles of layout.h, followed by any row scales.
+// A tensor on the device, in the tiles of layout.h, followed by any row scales and the energies
+// of its columns.
 class Matrix {
  public:
   // Only measures it.
-  explicit Matrix(const Tensor& tensor);
+  explicit Matrix(const Tensor& tensor, int threads = 1);
+
+  // Before either is uploaded, lets both use activations that were rounded for the other.
+  void share_input_with(Matrix& other);
 
   // Packs it a few megabytes at a time. Refuses weights that are not finite.
   void upload(const Tensor& tensor, Device& device, int threads);
@@ -19,18 +24,24 @@ class Matrix {
   const Layout& layout() const { return layout_; }
   const MatrixView& view() const { return view_; }
   int matrices() const { return matrices_; }
-  int64_t bytes() const {
-    return tiles_bytes_ + (has_row_scales() ? int64_t{4} * matrices_ * view_.padded_rows() : 0);
-  }
+  int64_t bytes() const { return energies_at() + std::ssize(std::as_bytes(energies_.values())); }
+  const float* energies() const { return reinterpret_cast<float*>(memory_.get() + energies_at()); }
+  // Whether rounding its levels to int8 would spoil the product of some column.
+  bool needs_real_levels() const { return needs_real_levels_; }
 
  private:
   bool has_row_scales() const { return layout_.scale_kind == ScaleKind::kFloatPerRow; }
+  int64_t energies_at() const {
+    return tiles_bytes_ + (has_row_scales() ? int64_t{4} * matrices_ * view_.padded_rows() : 0);
+  }
   void allocate(Device& device);
 
   Layout layout_;
   MatrixView view_{};
   int matrices_;
   int64_t tiles_bytes_;
+  ColumnEnergies energies_;
+  bool needs_real_levels_ = false;
   Allocation memory_;
 };
 

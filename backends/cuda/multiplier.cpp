@@ -17,21 +17,35 @@ Kernel<MatmulArguments> kernel_for(const MatmulPlan& plan, const Layout& layout,
 
 }  // namespace
 
+Method Multiplier::method_for(const Matrix& matrix, int64_t tokens, bool sensitive) const {
+  if (matrix.needs_real_levels() && !choices_.method) return Method::kFloat;
+  return choose_method(matrix.layout(), choices_, tokens, sensitive);
+}
+
+void Multiplier::load_kernels(const Matrix& matrix) {
+  const KernelTable& kernels = device_.kernels();
+  device_.load(kernels.quantize);
+  device_.load(kernels.add_partial_sums);
+  // Any more tokens take the same kernel as the last of these.
+  for (int64_t tokens = 1; tokens <= kFewTokens + 1; ++tokens)
+    device_.load(kernel_for(plan(matrix, tokens), matrix.layout(), kernels));
+}
+
 MatmulPlan Multiplier::plan(const Matrix& matrix, int64_t tokens, bool sensitive) const {
-  const Method method = choose_method(matrix.layout(), choices_, tokens, sensitive);
+  const Method method = method_for(matrix, tokens, sensitive);
   return plan_matmul(matrix.layout(), matrix.view(), tokens, method, device_.info());
 }
 
 MatmulPlan Multiplier::plan(const Matrix& stack, const Routing& routing) const {
-  const Method method = choose_method(stack.layout(), choices_, routing.expected_tokens(), false);
+  const Method method = method_for(stack, routing.expected_tokens(), false);
   return plan_experts(stack.layout(), stack.view(), routing, method, device_.info());
 }
 
 void Multiplier::reserve(const Matrix& matrix, const MatmulPlan& plan, int64_t tokens) {
-  // Remainders are read eight tokens at a time, so up to seven past the end.
+  // Outliers are read eight tokens at a time, so up to seven past the end.
   const int64_t records = tokens * matrix.view().tile_columns + 7;
   parts_[kRecords].need(records * record_bytes(plan.method));
-  parts_[kRemainders].need(records * record_bytes(plan.method));
+  parts_[kOutliers].need(records * record_bytes(plan.method));
   parts_[kPartialSums].need(plan.workspace_bytes());
   parts_[kRuns].need(plan.most_runs * int64_t{sizeof(Run)});
 }
@@ -71,18 +85,27 @@ void Multiplier::borrow(uint8_t* memory) {
   }
 }
 
-void Multiplier::quantize(const Matrix& matrix, Method method, const float* x, int64_t tokens) {
-  quantize(matrix, method, x, tokens, nullptr, 1);
+QuantizeArguments Multiplier::quantize_arguments(const Matrix& matrix, Method method,
+                                                 const float* x, int64_t tokens) const {
+  return {x,
+          matrix.energies(),
+          at(kRecords),
+          at(kOutliers),
+          static_cast<int>(tokens),
+          matrix.view().columns,
+          matrix.view().tile_columns,
+          method};
 }
 
-void Multiplier::quantize(const Matrix& matrix, Method method, const float* x, int64_t tokens,
-                          const int32_t* pairs, int sharing) {
-  const MatrixView& view = matrix.view();
-  device_.launch(
-      device_.kernels().quantize,
-      {{tokens, ceil_div(view.tile_columns, kQuantizeWarps)}, kQuantizeWarps * kWarpLanes},
-      {x, at(kRecords), at(kRemainders), static_cast<int>(tokens), view.columns, view.tile_columns,
-       method, pairs, sharing});
+void Multiplier::quantize(const QuantizeArguments& arguments) {
+  device_.launch(device_.kernels().quantize,
+                 {{arguments.tokens, ceil_div(arguments.tile_columns, kQuantizeWarps)},
+                  kQuantizeWarps * kWarpLanes},
+                 arguments);
+}
+
+void Multiplier::quantize(const Matrix& matrix, Method method, const float* x, int64_t tokens) {
+  quantize(quantize_arguments(matrix, method, x, tokens));
 }
 
 void Multiplier::sort_and_quantize(const Matrix& stack, const MatmulPlan& plan,
@@ -93,14 +116,19 @@ void Multiplier::sort_and_quantize(const Matrix& stack, const MatmulPlan& plan,
                  {routes, at<int32_t>(kPairs), at<Run>(kRuns), static_cast<int>(routing.tokens),
                   routing.experts, routing.used, stack.view().padded_rows(), plan.run_tokens(),
                   plan.most_runs});
-  quantize(stack, plan.method, x, routing.pairs(), at<int32_t>(kPairs), sharing);
+  QuantizeArguments arguments = quantize_arguments(stack, plan.method, x, routing.pairs());
+  arguments.pairs = at<int32_t>(kPairs);
+  arguments.sharing = sharing;
+  arguments.routes = routes;
+  arguments.used = routing.used;
+  quantize(arguments);
 }
 
 void Multiplier::multiply(const Matrix& matrix, const MatmulPlan& plan, int64_t tokens,
                           const float* bias, float* out) {
   MatmulArguments arguments{matrix.view(),
                             at(kRecords),
-                            at(kRemainders),
+                            at(kOutliers),
                             bias,
                             out,
                             at<float>(kPartialSums),

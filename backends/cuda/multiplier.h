@@ -20,6 +20,9 @@ class Multiplier {
   void allocate();
   void borrow(uint8_t* memory);
 
+  // All that a plain product with the matrix may launch: see Device::load.
+  void load_kernels(const Matrix& matrix);
+
   // See op::Matmul for `sensitive`.
   MatmulPlan plan(const Matrix& matrix, int64_t tokens, bool sensitive = false) const;
   MatmulPlan plan(const Matrix& stack, const Routing& routing) const;
@@ -43,15 +46,17 @@ class Multiplier {
 
     void need(int64_t least) { bytes = std::max(bytes, least); }
   };
-  enum PartName { kRecords, kRemainders, kPartialSums, kRuns, kPairs, kParts };
+  enum PartName { kRecords, kOutliers, kPartialSums, kRuns, kPairs, kParts };
 
   template <class T = uint8_t>
   T* at(PartName name) const {
     return reinterpret_cast<T*>(parts_[name].start);
   }
   void reserve(const Matrix& matrix, const MatmulPlan& plan, int64_t tokens);
-  void quantize(const Matrix& matrix, Method method, const float* x, int64_t tokens,
-                const int32_t* pairs, int sharing);
+  Method method_for(const Matrix& matrix, int64_t tokens, bool sensitive) const;
+  QuantizeArguments quantize_arguments(const Matrix& matrix, Method method, const float* x,
+                                       int64_t tokens) const;
+  void quantize(const QuantizeArguments& arguments);
 
   Device& device_;
   Choices choices_;

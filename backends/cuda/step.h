@@ -53,8 +53,13 @@ struct Reservation {
 // model that does not fit is refused at once.
 class Builder {
  public:
-  Builder(Device& device, Multiplier& multiplier, const Graph& graph, const Limits& limits)
-      : device_(device), multiplier_(multiplier), graph_(graph), limits_(limits) {}
+  Builder(Device& device, Multiplier& multiplier, const Graph& graph, const Limits& limits,
+          int threads)
+      : device_(device),
+        multiplier_(multiplier),
+        graph_(graph),
+        limits_(limits),
+        threads_(threads) {}
 
   const DeviceInfo& device() const { return device_.info(); }
   const Limits& limits() const { return limits_; }
@@ -65,6 +70,8 @@ class Builder {
   Multiplier& multiplier() { return multiplier_; }
 
   std::shared_ptr<const Matrix> matrix(const Tensor& tensor);
+  // The same, for one that multiplies `input`.
+  std::shared_ptr<const Matrix> factor(const Tensor& tensor, NodeId input);
   // Null memory for no values, or for a null tensor.
   std::shared_ptr<const Reservation> constants(std::span<const std::byte> bytes);
   std::shared_ptr<const Reservation> floats(const std::vector<float>& values);
@@ -74,7 +81,7 @@ class Builder {
   // One for all steps, as large as any has asked.
   std::shared_ptr<const Reservation> scratch(int64_t bytes);
 
-  Program::Memory load(int threads);
+  Program::Memory load();
 
  private:
   struct Pending {
@@ -89,7 +96,9 @@ class Builder {
   Multiplier& multiplier_;
   const Graph& graph_;
   Limits limits_;
+  int threads_;
   std::map<const Tensor*, std::shared_ptr<Matrix>> matrices_;
+  std::map<NodeId, std::vector<Matrix*>> factors_;
   std::vector<const Tensor*> load_order_;
   std::deque<Pending> pending_;
   std::shared_ptr<Reservation> scratch_;

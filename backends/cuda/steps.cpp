@@ -76,7 +76,7 @@ Step step_for(const op::Norm& norm, const Node& node, Builder& builder) {
 }
 
 Step step_for(const op::Matmul& matmul, const Node& node, Builder& builder) {
-  const auto matrix = builder.matrix(*matmul.matrix);
+  const auto matrix = builder.factor(*matmul.matrix, node.inputs[0]);
   builder.multiplier().reserve(*matrix, builder.most_rows(node), matmul.sensitive);
   return [matrix, bias = builder.vector(matmul.bias), input = node.inputs[0],
           sensitive = matmul.sensitive](const Pass& pass) {
@@ -98,7 +98,7 @@ Step step_for(const op::Route& route, const Node& node, Builder& builder) {
 }
 
 Step step_for(const op::Experts& experts, const Node& node, Builder& builder) {
-  const auto stack = builder.matrix(*experts.stack);
+  const auto stack = builder.factor(*experts.stack, node.inputs[0]);
   const int used = builder.width(node.inputs[1]) / 2;
   builder.multiplier().reserve(*stack, {builder.most_rows(node), stack->matrices(), used});
   const int sharing = builder.width(node.inputs[0]) == stack->view().columns ? used : 1;
@@ -163,31 +163,35 @@ Step step_for(const op::Attention& attention, const Node& node, Builder& builder
     slots = std::max(slots, splits * shape.tokens * shape.heads);
   }
   const int64_t cache_bytes = int64_t{2} * shape.key_heads * shape.positions * shape.padded_size;
-  return
-      [shape, keys = builder.zeroed_cache(cache_bytes), values = builder.zeroed_cache(cache_bytes),
-       workspace = builder.scratch(slots * (shape.head_size + 2) * 4)](const Pass& pass) {
-        AttentionArguments a = shape;
-        a.queries = pass.in[0];
-        a.keys = pass.in[1];
-        a.values = pass.in[2];
-        a.key_cache = keys->as<uint16_t>();
-        a.value_cache = values->as<uint16_t>();
-        a.state = pass.state;
-        a.out = pass.out;
-        a.workspace = workspace->as<float>();
-        a.tokens = static_cast<int>(pass.rows);
-        const AttentionPlan plan = plan_attention(a, pass.device.info());
-        a.query_warps = plan.query_warps;
-        a.splits = static_cast<int>(plan.launch.grid.z);
-        const KernelTable& kernels = pass.device.kernels();
-        pass.device.launch(kernels.store_in_cache,
-                           plan_each_value(pass.rows, a.key_heads * a.head_size), a);
-        pass.device.launch(kernels.attend(a.padded_size), plan.launch, a);
-        if (a.splits > 1) {
-          pass.device.launch(kernels.merge_attention,
-                             plan_each_value(pass.rows * a.heads, a.head_size), a);
-        }
-      };
+  return [shape, keys = builder.zeroed_cache(cache_bytes),
+          values = builder.zeroed_cache(cache_bytes),
+          exponents = builder.zeroed_cache(int64_t{sizeof(CacheExponents)} * shape.key_heads *
+                                           shape.positions),
+          workspace = builder.scratch(slots * (shape.head_size + 2) * 4)](const Pass& pass) {
+    AttentionArguments a = shape;
+    a.queries = pass.in[0];
+    a.keys = pass.in[1];
+    a.values = pass.in[2];
+    a.key_cache = keys->as<uint16_t>();
+    a.value_cache = values->as<uint16_t>();
+    a.exponents = exponents->as<CacheExponents>();
+    a.state = pass.state;
+    a.out = pass.out;
+    a.workspace = workspace->as<float>();
+    a.tokens = static_cast<int>(pass.rows);
+    const AttentionPlan plan = plan_attention(a, pass.device.info());
+    a.query_warps = plan.query_warps;
+    a.splits = static_cast<int>(plan.launch.grid.z);
+    const KernelTable& kernels = pass.device.kernels();
+    pass.device.launch(kernels.store_in_cache,
+                       {{pass.rows, ceil_div(a.key_heads, kStoreWarps)}, kStoreWarps * kWarpLanes},
+                       a);
+    pass.device.launch(kernels.attend(a.padded_size), plan.launch, a);
+    if (a.splits > 1) {
+      pass.device.launch(kernels.merge_attention, plan_each_value(pass.rows * a.heads, a.head_size),
+                         a);
+    }
+  };
 }
 
 Step step_for(const op::Watch& watch, const Node& node, Builder& builder) {

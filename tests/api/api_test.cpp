@@ -7,6 +7,7 @@
 #include "api/boundary.h"
 #include "api/cuda_product.h"
 #include "backends/cpu/backend.h"
+#include "backends/cuda/emulator/emulator.h"
 #include "ggml/gguf.h"
 #include "tests/backends/subject.h"
 #include "tests/support.h"
@@ -236,6 +237,138 @@ TEST_CASE("misuse gets a status and a message, which each thread has for itself"
   require_ok(tileq_file_set_key(file, "word", nullptr));
   check_status(tileq_file_key(file, "word", &found), "is missing");
   tileq_file_free(file);
+}
+
+// What tileq_program_create says of the graph that `build` makes from an input of 4.
+tileq_status status_of_graph(const std::function<void(tileq_graph*, tileq_node)>& build) {
+  tileq_graph* graph = nullptr;
+  require_ok(tileq_graph_create(&graph));
+  build(graph, tileq_input(graph, 4));
+  tileq_program* program = nullptr;
+  const tileq_status status = tileq_program_create(graph, 1, 1, 1, 0, 1, &program);
+  tileq_program_free(program);
+  tileq_graph_free(graph);
+  return status;
+}
+
+TEST_CASE("an epsilon or a frequency that would spoil every result is refused") {
+  const Held gain(tensor_in_memory("gain", {4}, std::vector<float>(4, 1)));
+  const auto with_epsilon = [&](float epsilon) {
+    return status_of_graph([&](tileq_graph* graph, tileq_node x) {
+      tileq_norm(graph, x, &gain.view, nullptr, epsilon, 0);
+    });
+  };
+  const auto with_frequency = [](float frequency) {
+    const std::array frequencies = {1.0F, frequency};
+    return status_of_graph(
+        [&](tileq_graph* graph, tileq_node /*x*/) { tileq_angles(graph, frequencies.data(), 2); });
+  };
+  for (const float bad : {NAN, INFINITY, -INFINITY, -1e38F}) {
+    check_status(with_epsilon(bad), "epsilon is");
+    check_status(with_frequency(bad), "frequency 1 is");
+  }
+  check_status(with_epsilon(-1e-5F), "epsilon is");
+  require_ok(with_epsilon(0));
+  require_ok(with_frequency(0));
+}
+
+TEST_CASE("a batch may continue the sequence or replace its end, but leave no gap") {
+  tileq_graph* graph = nullptr;
+  require_ok(tileq_graph_create(&graph));
+  const tileq_node x = tileq_input(graph, 4);
+  tileq_attention(graph, x, x, x, 4, 0);
+  tileq_program* program = nullptr;
+  require_ok(tileq_program_create(graph, 4, 1, 16, 0, 1, &program));
+  const std::vector<float> rows = gaussian(16, 1);
+  const auto run = [&](int64_t position, int64_t count) {
+    const tileq_batch batch{count, position, 0, nullptr, rows.data()};
+    const float* result = nullptr;
+    int64_t floats = 0;
+    return tileq_program_run(program, &batch, &result, &floats);
+  };
+  check_status(run(1, 1), "leaves a gap");
+  require_ok(run(0, 4));
+  check_status(run(5, 4), "so far has 4 tokens");
+  require_ok(run(4, 4));
+  require_ok(run(2, 1));
+  check_status(run(4, 1), "so far has 3 tokens");
+  require_ok(run(3, 1));
+  tileq_program_free(program);
+  tileq_graph_free(graph);
+}
+
+TEST_CASE("what no file could hold is refused when it is given") {
+  tileq_file* file = nullptr;
+  check_status(tileq_file_open("", &file), "path is empty");
+  require_ok(tileq_file_create(&file));
+  const uint32_t three = 3;
+  const tileq_value number{TILEQ_U32, 0, 1, &three};
+  const std::string too_long(2000, 'a');
+  check_status(tileq_file_set_key(file, "", &number), "empty name");
+  check_status(tileq_file_set_key(file, "", nullptr), "empty name");
+  check_status(tileq_file_set_key(file, too_long.c_str(), &number), "2000 bytes");
+  check_status(tileq_file_set_key(file, "general.alignment", &number), "not a power of two");
+  for (const int32_t kind : {TILEQ_BOOL, TILEQ_ARRAY}) {
+    const tileq_value flag{kind, TILEQ_BOOL, 1, &three};
+    check_status(tileq_file_set_key(file, "flag", &flag), "0 or 1, not 3");
+  }
+  CHECK(tileq_file_key_name(file, 0) == nullptr);
+  Held held(some_matrices()[1]);
+  for (const std::string& name : {std::string(), too_long}) {
+    held.view.name = name.c_str();
+    check_status(tileq_file_add_tensor(file, &held.view), "name");
+  }
+  check_status(tileq_file_write(file, ""), "path is empty");
+  tileq_file_free(file);
+  tileq_type type = 0;
+  for (const int64_t columns : {0, -256})
+    check_status(tileq_type_for_rows(139, columns, &type), "columns, not");
+}
+
+TEST_CASE("a product whose parts overlap is refused, and one whose parts only touch is not") {
+  const Held held(some_matrices()[0]);
+  const auto matrix = held.matrix(0);
+  int64_t bytes = 0;
+  require_ok(tileq_workspace_bytes(matrix.get(), 1, 1, &bytes));
+  std::vector<float> memory(512 + 200 + bytes / 4 + 1);
+  const auto multiply = [&](int64_t x, int64_t out, int64_t workspace) {
+    const tileq_product product{matrix.get(),       1,    &memory[x], &memory[out], 1,
+                                &memory[workspace], bytes};
+    return tileq_multiply(&product);
+  };
+  require_ok(multiply(0, 512, 712));
+  require_ok(multiply(200, 0, 712));
+  check_status(multiply(0, 511, 712), "`x` and `out` overlap");
+  check_status(multiply(199, 0, 712), "`x` and `out` overlap");
+  check_status(multiply(0, 512, 711), "the workspace overlaps");
+}
+
+TEST_CASE("a product on a stream loads no kernel, whatever its number of tokens") {
+  for (const Tensor& tensor : some_matrices()) {
+    const auto device = cuda::emulator::open();
+    const api::CudaProduct on_device(device, tensor, Precision::kFast, 1);
+    const int64_t bytes = on_device.workspace_bytes(40);
+    const auto x = device->allocate(tensor.columns() * 40 * 4);
+    const auto out = device->allocate(tensor.rows() * 40 * 4);
+    const auto workspace = device->allocate(bytes);
+    const int64_t loaded = device->loaded_kernels();
+    for (const int64_t tokens : {1, 9, 40}) {
+      on_device.multiply({nullptr, tokens, reinterpret_cast<float*>(x.get()),
+                          reinterpret_cast<float*>(out.get()), 0, workspace.get(), bytes},
+                         nullptr);
+    }
+    CHECK(device->loaded_kernels() == loaded);
+  }
+}
+
+TEST_CASE("each device is checked against the CPU, even beside another of its name") {
+  const Tensor tensor = some_matrices()[0];
+  const auto prepare = [&](const cuda::emulator::Faults& faults) {
+    const api::CudaProduct product(cuda::emulator::open({.faults = faults}), tensor,
+                                   Precision::kFast, 1);
+  };
+  prepare({});
+  check_refused("disagrees with the CPU", [&] { prepare({.swapped_registers = true}); });
 }
 
 TEST_SUITE_END();

@@ -191,10 +191,55 @@ TEST_CASE("attention matches the definition however the tokens are batched, on a
   }
 }
 
-TEST_CASE("keys and values beyond fp16 are clamped, not made infinite") {
+TEST_CASE("attention is as exact for queries, keys and values beyond fp16, large or small") {
+  constexpr int64_t kTokens = 70;
+  for (const AttentionCase test : {AttentionCase{2, 1, 24}, {1, 1, 208, 9}}) {
+    const auto x = gaussian(kTokens * test.width(), 7);
+    const auto program = test.compile(kTokens);
+    for (const auto& [for_keys, for_values] : {std::pair(0x1p20F, 1.0F),
+                                               {0x1p-30F, 0x1p17F},
+                                               {1.0F, 0x1p-40F},
+                                               {0x1p90F, 0x1p100F},
+                                               {1.0F, 1.0F}}) {
+      CAPTURE(concat(for_keys, ' ', for_values));
+      std::vector<float> scaled = x;
+      for (int64_t i = 0; i < std::ssize(x); ++i) {
+        const int64_t head = i % test.width() / test.size;
+        scaled[i] *= head < test.heads ? 1 / for_keys : head == test.heads ? for_keys : for_values;
+      }
+      std::vector<float> expected = test.reference(x);
+      for (float& value : expected) value *= for_values;
+      CHECK(relative_difference(program->run({.count = kTokens, .rows = scaled}), expected) <
+            1e-6 + half_rounding());
+      const auto last = program->run(
+          {.count = 1, .position = kTokens - 1, .rows = std::span(scaled).last(test.width())});
+      CHECK(relative_difference(last, std::span(expected).last(last.size())) <
+            1e-6 + half_rounding());
+    }
+  }
+}
+
+TEST_CASE("one position's value may be far beyond the others'") {
   const AttentionCase test{1, 1, 16};
-  const auto program = test.compile(1);
-  CHECK(program->run({.count = 1, .rows = std::vector<float>(test.width(), 1e6F)})[0] == kMaxHalf);
+  std::vector<float> x(3 * test.width());
+  for (int64_t t = 0; t < 3; ++t) x[t * test.width() + 32] = t == 1 ? 0x3p20F : 6;
+  const auto program = test.compile(3);
+  const auto result = program->run({.count = 3, .rows = x});
+  for (const auto& [at, mean] : {std::pair(0, 6.0), {16, 0x3p19 + 3}, {32, 0x1p20 + 4}})
+    CHECK(std::fabs(result[at] / mean - 1) < 1e-6);
+}
+
+TEST_CASE("a key or value that is not finite spoils the tokens that see it, and no others") {
+  const AttentionCase test{1, 1, 16, 2};
+  const auto program = test.compile(5);
+  for (const float bad : {INFINITY, NAN}) {
+    for (const int64_t column : {16, 40}) {
+      auto x = gaussian(5 * test.width(), 9);
+      x[test.width() + column] = bad;
+      const auto result = program->run({.count = 5, .rows = x});
+      for (int64_t t = 0; t < 5; ++t) CHECK(std::isfinite(result[16 * t]) == (t != 1 && t != 2));
+    }
+  }
 }
 
 TEST_CASE("embeddings by token and by position, for the output rows only") {

@@ -68,6 +68,7 @@ TEST_CASE("quantized activations stay within what 16-bit sums can hold") {
       auto x = gaussian(kSpanWeights, engine(), trial % 2 == 0 ? 1 : 0.02F);
       for (float& value : x) value += static_cast<float>(trial % 3 - 1);
       ActivationSpan span{};
+      kernels.choose_scales(spec, x.data(), kSpanWeights, span);
       kernels.quantize(spec, x.data(), kSpanWeights, span);
       std::vector<int> halves(2 * kSpanWeights / spec.chain_weights);
       for (int j = 0; j < kSpanWeights; ++j) {

@@ -31,10 +31,12 @@ class CpuBench final : public MatmulBench {
   CpuBench(const cpu::Options& options, const Tensor& matrix, const BenchSize& size)
       : options_(options),
         matrix_(matrix),
+        outliers_(size.outliers),
         copies_(size.copies(matrix)),
         input_(checked_product(size.tokens, matrix.columns())),
         memory_(round_up(size.bytes, int64_t{256} * options.threads)) {
     fill_activations(input_, 0);
+    outliers_.enlarge(input_, matrix.columns());
     std::memset(memory_.data(), 1, memory_.size());
     const std::deque<Tensor> copies(copies_, matrix);
     Graph graph;
@@ -44,7 +46,9 @@ class CpuBench final : public MatmulBench {
   }
 
   std::string_view method(int64_t tokens) const override { return method_name(chosen(tokens)); }
-  double error(int64_t tokens) override { return relative_error(*program_, matrix_, tokens); }
+  double error(int64_t tokens) override {
+    return relative_error(*program_, matrix_, tokens, outliers_);
+  }
 
   double seconds(int64_t tokens) override {
     const Stopwatch watch;
@@ -81,6 +85,7 @@ class CpuBench final : public MatmulBench {
 
   cpu::Options options_;
   const Tensor& matrix_;
+  OutlierChannels outliers_;
   int64_t copies_;
   std::vector<float> input_;
   Buffer memory_;

@@ -48,6 +48,7 @@ DeviceBench::DeviceBench(std::shared_ptr<cuda::Device> device, const Tensor& mat
                          const BenchSize& size, int threads)
     : device_(std::move(device)),
       matrix_(matrix),
+      outliers_(size.outliers),
       scratch_bytes_(
           std::max(size.bytes, int64_t{4} * kSpinThreads * device_->info().multiprocessors)),
       scratch_(device_->allocate(2 * scratch_bytes_)),
@@ -60,13 +61,13 @@ DeviceBench::DeviceBench(std::shared_ptr<cuda::Device> device, const Tensor& mat
   while (std::ssize(copies_) < size.copies(matrix)) copies_.push_back(first_copy().copy(*device_));
   std::vector<float> x(size.tokens * matrix.columns());
   fill_activations(x, 0);
+  outliers_.enlarge(x, matrix.columns());
   device_->upload(input_.get(), x.data(), 4 * std::ssize(x));
   device_->clear(scratch_.get(), 2 * scratch_bytes_);
 }
 
 void DeviceBench::multiply_input(const cuda::Matrix& matrix, int64_t tokens) {
-  multiply(matrix, reinterpret_cast<const float*>(input_.get()), tokens,
-           reinterpret_cast<float*>(output_.get()));
+  multiply(matrix, input(), tokens, reinterpret_cast<float*>(output_.get()));
 }
 
 double DeviceBench::time(const std::function<void()>& launches) const {
@@ -84,15 +85,17 @@ double DeviceBench::error(int64_t tokens) {
   std::vector<float> result(tokens * matrix_.rows());
   const auto through_device = [&](std::span<const float> x) {
     device_->upload(input_.get(), x.data(), 4 * std::ssize(x));
+    prepare(input(), tokens);
     multiply_input(copies_.back(), tokens);
     device_->download(result.data(), output_.get(), 4 * std::ssize(result));
     device_->finish();
     return std::span<const float>(result);
   };
-  return relative_error(through_device, matrix_, tokens);
+  return relative_error(through_device, matrix_, tokens, outliers_);
 }
 
 double DeviceBench::seconds(int64_t tokens) {
+  prepare(input(), tokens);
   const std::function<void()> launches = [&] {
     for (const cuda::Matrix& copy : copies_) multiply_input(copy, tokens);
   };

@@ -28,14 +28,18 @@ class DeviceBench : public MatmulBench {
  private:
   virtual bool multiplies_halves(int64_t tokens) const = 0;
   virtual bool can_be_recorded() const = 0;
+  // What comes before multiply(), and is not timed.
+  virtual void prepare(const float* /*x*/, int64_t /*tokens*/) {}
   virtual void multiply(const cuda::Matrix& matrix, const float* x, int64_t tokens, float* out) = 0;
 
   // Of one call, averaged over enough to hide the cost of waiting.
   double time(const std::function<void()>& launches) const;
+  const float* input() const { return reinterpret_cast<const float*>(input_.get()); }
   void multiply_input(const cuda::Matrix& matrix, int64_t tokens);
 
   std::shared_ptr<cuda::Device> device_;
   const Tensor& matrix_;
+  OutlierChannels outliers_;
   std::vector<cuda::Matrix> copies_;
   int64_t scratch_bytes_;
   cuda::Allocation scratch_;

@@ -11,16 +11,28 @@
 
 namespace tileq {
 
+void OutlierChannels::enlarge(std::span<float> activations, int64_t columns) const {
+  for (int64_t first = 0; first < std::ssize(activations); first += columns) {
+    for (int64_t i = 0; i < count; ++i)
+      activations[first + i * columns / count + 7 * (i + 1) % (columns / count)] *= size;
+  }
+}
+
+void OutlierChannels::shrink(std::span<float> weights, int64_t columns) const {
+  OutlierChannels{count, 1 / size}.enlarge(weights, columns);
+}
+
 Tensor gaussian_matrix(const Format& format, int64_t rows, int64_t columns, int threads,
-                       uint32_t seed) {
+                       uint32_t seed, const OutlierChannels& outliers) {
   const Tensor source = gaussian_tensor("matrix", columns, rows, seed);
   check_shape(source);
   const Encoder encoder(format, columns, {.effort = 0});
   std::vector<uint8_t> bytes(rows * format.row_bytes(columns));
   const int64_t piece = source.rows_per_piece();
   parallel_for(threads, ceil_div(rows, piece), [&](int64_t i) {
-    encoder.encode(source.decode(i * piece, std::min(piece, rows - i * piece)),
-                   &bytes[i * piece * format.row_bytes(columns)]);
+    std::vector<float> weights = source.decode(i * piece, std::min(piece, rows - i * piece));
+    outliers.shrink(weights, columns);
+    encoder.encode(weights, &bytes[i * piece * format.row_bytes(columns)]);
   });
   return tensor_in_memory(source.name, format, source.shape, std::move(bytes));
 }
@@ -38,7 +50,8 @@ Tensor with_act_order(Tensor matrix) {
   return matrix;
 }
 
-double relative_error(const Multiply& multiply, const Tensor& matrix, int64_t tokens) {
+double relative_error(const Multiply& multiply, const Tensor& matrix, int64_t tokens,
+                      const OutlierChannels& outliers) {
   constexpr int64_t kLeastOutputs = 4096;
   const int64_t columns = matrix.columns();
   const int64_t enough = std::clamp<int64_t>(16 * kLeastOutputs / tokens, 8, 64);
@@ -57,6 +70,7 @@ double relative_error(const Multiply& multiply, const Tensor& matrix, int64_t to
   for (int64_t outputs = 0; outputs < kLeastOutputs;
        outputs += rows * ceil_div(tokens, token_step)) {
     fill_activations(x, static_cast<uint32_t>(outputs));
+    outliers.enlarge(x, columns);
     const auto result = multiply(x);
     for (int64_t t = 0; t < tokens; t += token_step) {
       for (int64_t r = 0; r < rows; ++r) {
@@ -71,10 +85,11 @@ double relative_error(const Multiply& multiply, const Tensor& matrix, int64_t to
   return std::sqrt(squared_error / squared_product);
 }
 
-double relative_error(Program& program, const Tensor& matrix, int64_t tokens) {
+double relative_error(Program& program, const Tensor& matrix, int64_t tokens,
+                      const OutlierChannels& outliers) {
   return relative_error(
       [&](std::span<const float> x) { return program.run({.count = tokens, .rows = x}); }, matrix,
-      tokens);
+      tokens, outliers);
 }
 
 int64_t BenchSize::copies(const Tensor& matrix) const {

@@ -78,14 +78,14 @@ TILEQ_INLINE void multiply_units(const Unpacker<S, kLayout>& weights, int unit, 
 }
 
 template <class S, PanelLayout kLayout, int kTokens>
-void multiply_direct(const Block& block, int64_t first, int64_t end, const ActivationSpan* x,
-                     int64_t stride, int tokens, float* sums) {
+void multiply_direct(const Block& block, const ActivationSpan* x, int64_t stride, int tokens,
+                     float* sums) {
   if constexpr (kTokens > 1) {
     if (tokens < kTokens) {
-      return multiply_direct<S, kLayout, kTokens - 1>(block, first, end, x, stride, tokens, sums);
+      return multiply_direct<S, kLayout, kTokens - 1>(block, x, stride, tokens, sums);
     }
   }
-  for (; first < end; first += kSpanWeights, x += stride) {
+  for (int64_t first = 0; first < block.columns; first += kSpanWeights, x += stride) {
     Lookahead lookahead = block.after(first);
     for (int row = 0; row < kBlockRows; row += S::kLanes) {
       const Unpacker<S, kLayout> weights(block, first, row);

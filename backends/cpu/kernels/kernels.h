@@ -5,9 +5,11 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 
 #include "backends/cpu/activations.h"
 #include "backends/cpu/panel.h"
+#include "backends/outliers.h"
 #include "base/cpu.h"
 #include "base/half.h"
 
@@ -55,16 +57,17 @@ constexpr int run_piece_weights(const Coding& coding) {
 
 // The kernels that know a layout. `sums` has kBlockRows floats for each token.
 struct Unpackers {
-  // Adds the products of columns `first` to `end`, which are whole spans, to the sums.
-  // x[s * stride + t] is the s-th of those spans of token t, and there are at most
-  // Kernels::direct_tokens tokens.
-  void (*multiply_direct)(const Block& block, int64_t first, int64_t end, const ActivationSpan* x,
-                          int64_t stride, int tokens, float* sums);
+  // Adds the block's products to the sums. x[s * stride + t] is span s of token t, and there are at
+  // most Kernels::direct_tokens tokens.
+  void (*multiply_direct)(const Block& block, const ActivationSpan* x, int64_t stride, int tokens,
+                          float* sums);
   // Both fill a tile with the span that starts at column `first`. Null where they cannot.
   void (*copy)(const Block& block, int64_t first, Tile& tile);
   void (*fold)(const Block& block, int64_t first, Tile& tile);
   // Writes that span as kBlockRows floats for each column. They equal decode_row's.
   void (*to_floats)(const Block& block, int64_t first, float* out);
+  // The same for the four columns of one of its steps alone. `out` is still the whole span's.
+  void (*step_to_floats)(const Block& block, int64_t first, int step, float* out);
 };
 
 // Adds the products of a tile's first `count` columns with x[0] to x[tokens - 1] to their sums,
@@ -104,6 +107,12 @@ struct Softmax {
   float sum;
 };
 
+struct SpanSizes {
+  float largest = 0;
+  float crest = 0;       // The largest size over the mean size.
+  BlockPowers powers{};  // In a unit that keeps them within range.
+};
+
 struct FloatKernels {
   void (*multiply_f32)(const FloatProduct<float>& product);
   void (*multiply_f16)(const FloatProduct<Half>& product);
@@ -117,10 +126,20 @@ struct FloatKernels {
   void (*swiglu)(const float* gate, const float* up, int64_t count, float* out);
   // One head, by `pairs` cosines followed by as many sines.
   void (*rotate)(const float* x, const float* angles, int64_t pairs, bool adjacent, float* out);
-  // Clamps to the finite halves.
-  void (*to_halves)(const float* x, int64_t count, Half* out);
-  // The largest size over the mean size.
-  float (*crest)(const float* x, int64_t count);
+  // Returns what the halves are to be multiplied by: see backends/half_range.h. That is NaN, and
+  // they are finite, if x is not finite.
+  float (*to_halves)(const float* x, int64_t count, Half* out);
+  // Of whole units of activations that are to be rounded to `scales`. All is zero if the largest
+  // scale is zero, subnormal or infinite.
+  SpanSizes (*measure_span)(const float* x, const float* energies, int count, const float* scales,
+                            int scale_weights);
+  // Adds the values above `limit` in size to the list, and copies x with zeros in their places to
+  // `rest`, which may be x.
+  void (*take_outliers)(const float* x, int count, float limit, float* rest, OutlierList& list);
+  // For each t in `tokens`, adds the outliers of lists[t] times their columns of `w`, which is as
+  // to_floats leaves it, to that token's sums.
+  void (*add_outliers)(const float* w, const OutlierList* lists, std::span<const uint16_t> tokens,
+                       float* sums);
   // Turns the first `valid` of a tile's scores into unnormalized probabilities, and the rest into
   // zeros. Rescales `out`, of `width` (a multiple of 16), to match.
   void (*softmax_step)(float* scores, int valid, Softmax& state, float* out, int64_t width);
@@ -134,6 +153,8 @@ struct Kernels {
   FloatKernels floats;
 
   // `count` is whole units, at most a span. A NaN or infinity makes its scale infinite.
+  void (*choose_scales)(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out);
+  // Fills in the rest of the span, by those scales.
   void (*quantize)(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out);
   Unpackers (*unpackers)(const PanelLayout& layout);
   int direct_tokens;

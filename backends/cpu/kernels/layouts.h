@@ -11,7 +11,7 @@ namespace tileq::cpu {
 template <class S, PanelLayout kLayout>
 Unpackers unpackers_of() {
   Unpackers result{multiply_direct<S, kLayout, kDirectTokens<S>>, nullptr, nullptr,
-                   unpack_to_floats<S, kLayout>};
+                   unpack_to_floats<S, kLayout>, unpack_step_to_floats<S, kLayout>};
   if constexpr (can_copy(kLayout, S::kSplitSums)) result.copy = copy_values<S, kLayout>;
   if constexpr (can_fold(kLayout, S::kSplitSums)) {
     if constexpr (S::kSplitSums) {

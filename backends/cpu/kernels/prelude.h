@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "backends/cpu/kernels/kernels.h"
+#include "backends/half_range.h"
 #include "base/arithmetic.h"
 #include "base/simd/target.h"
 #include "quants/format_list.h"

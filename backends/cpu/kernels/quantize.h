@@ -29,7 +29,7 @@ float guarded_scale(const float* x, int count, int chain_weights) {
 }
 
 template <class S>
-void round_activations(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out) {
+void choose_scales(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out) {
   const auto infinity = S::splat(std::numeric_limits<float>::infinity());
   for (int first = 0, piece = 0; first < count; first += spec.scale_weights, ++piece) {
     const int end = std::min(count, first + spec.scale_weights);
@@ -43,11 +43,19 @@ void round_activations(const ActivationSpec& spec, const float* x, int count, Ac
         scale = std::max(scale, guarded_scale<S>(x + first, end - first, spec.chain_weights));
       }
     }
+    out.scales[piece] = scale;
+  }
+}
+
+template <class S>
+void round_activations(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out) {
+  for (int first = 0, piece = 0; first < count; first += spec.scale_weights, ++piece) {
+    const float scale = out.scales[piece];
     const float inverse = scale < std::numeric_limits<float>::min() ? 0 : 1 / scale;
+    const int end = std::min(count, first + spec.scale_weights);
     for (int i = first; i < end; i += S::kLanes) {
       S::store_signed_bytes(&out.values[i], S::round(S::load(x + i) * inverse));
     }
-    out.scales[piece] = scale;
   }
 }
 

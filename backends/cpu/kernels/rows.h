@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/float_product.h"
+#include "backends/cpu/kernels/outliers.h"
 #include "backends/cpu/kernels/prelude.h"
 
 namespace tileq::cpu {
@@ -120,22 +121,19 @@ struct Rows {
     }
   }
 
-  static void to_halves(const float* x, int64_t count, Half* out) {
-    for (int64_t i = 0; i < count; i += S::kLanes) {
-      put(out, i, count, clamp(get(x, i, count), kMaxHalf));
+  static float to_halves(const float* x, int64_t count, Half* out) {
+    Floats sizes{};
+    for (int64_t i = 0; i < count; i += S::kLanes)
+      sizes = S::max(sizes, S::min(S::abs(get(x, i, count)), S::splat(kInfinity)));
+    const float largest = S::max_lane(sizes);
+    if (largest == kInfinity) {
+      std::fill_n(out, count, Half{});
+      return std::numeric_limits<float>::quiet_NaN();
     }
-  }
-
-  static float crest(const float* x, int64_t count) {
-    Floats largest{};
-    Floats sum{};
-    for (int64_t i = 0; i < count; i += S::kLanes) {
-      const Floats size = S::abs(get(x, i, count));
-      largest = S::max(largest, size);
-      sum += size;
-    }
-    const float total = S::sum_lanes(sum);
-    return total > 0 ? S::max_lane(largest) / total * static_cast<float>(count) : 1;
+    const int exponent = half_range_exponent(std::bit_cast<uint32_t>(largest));
+    const auto inverse = std::bit_cast<float>(power_of_two_bits(-exponent));
+    for (int64_t i = 0; i < count; i += S::kLanes) put(out, i, count, get(x, i, count) * inverse);
+    return std::bit_cast<float>(power_of_two_bits(exponent));
   }
 
   static void softmax_step(float* scores, int valid, Softmax& state, float* out, int64_t width) {
@@ -167,7 +165,9 @@ struct Rows {
                                             swiglu,
                                             rotate,
                                             to_halves,
-                                            crest,
+                                            Outliers<S>::measure_span,
+                                            Outliers<S>::take,
+                                            Outliers<S>::add,
                                             softmax_step};
 };
 

@@ -8,13 +8,19 @@
 namespace tileq::cpu {
 namespace {
 
-void quantize(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out) {
-  out = {};
+void choose_scales(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out) {
+  out.scales = {};
   for (int j = 0; j < count; ++j) {
     float& scale = out.scales[j / spec.scale_weights];
     scale = std::isnan(x[j]) ? std::numeric_limits<float>::infinity()
                              : std::max(scale, std::fabs(x[j]) / 127);
   }
+}
+
+void quantize(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out) {
+  out.values = {};
+  out.starts = {};
+  out.sums = {};
   for (int j = 0; j < count; ++j) {
     const float scale = out.scales[j / spec.scale_weights];
     const int value = std::isnormal(scale) ? simd::Scalar::round(x[j] * (1 / scale)) : 0;
@@ -43,12 +49,12 @@ int zero_less_offset(const Levels& levels, const Terms& terms, int group) {
   return levels.coding.has_zeros ? terms.zeros[group] - levels.offset : 0;
 }
 
-void multiply_direct(const Block& block, int64_t first, int64_t end, const ActivationSpan* x,
-                     int64_t stride, int tokens, float* sums) {
+void multiply_direct(const Block& block, const ActivationSpan* x, int64_t stride, int tokens,
+                     float* sums) {
   const Levels& levels = *block.levels;
   const Coding& coding = levels.coding;
   const int size = coding.group_weights;
-  for (; first < end; first += kSpanWeights, x += stride) {
+  for (int64_t first = 0; first < block.columns; first += kSpanWeights, x += stride) {
     for (int row = 0; row < kBlockRows; ++row) {
       const Terms terms = unpack_span(block, row, first);
       for (int g = 0, j = 0; j < span_weights(block.columns, first); ++g, j += size) {
@@ -126,6 +132,15 @@ void to_floats(const Block& block, int64_t first, float* out) {
   }
 }
 
+void step_to_floats(const Block& block, int64_t first, int step, float* out) {
+  for (int row = 0; row < kBlockRows; ++row) {
+    const auto weights = decode_span(block, row, first);
+    for (int j = step * kStepWeights; j < (step + 1) * kStepWeights; ++j) {
+      out[j * kBlockRows + row] = weights[j];
+    }
+  }
+}
+
 void multiply_tile(const TileProduct& product) {
   const Tile& tile = product.tile;
   const int size = product.spec.scale_weights;
@@ -166,7 +181,8 @@ void read_memory(const uint8_t* bytes, int64_t count) {
 
 Unpackers unpackers(const PanelLayout& layout) {
   const auto fold_scales = layout.folds_exactly ? fold_exactly : fold;
-  return {multiply_direct, nullptr, layout.has_uniform_runs() ? copy_runs : fold_scales, to_floats};
+  return {multiply_direct, nullptr, layout.has_uniform_runs() ? copy_runs : fold_scales, to_floats,
+          step_to_floats};
 }
 
 }  // namespace
@@ -185,6 +201,7 @@ Kernels kernels_for([[maybe_unused]] Isa isa) {
   if (isa == Isa::kNeon) return neon_kernels();
 #endif
   return {Rows<simd::Scalar>::kKernels,
+          choose_scales,
           quantize,
           unpackers,
           64,

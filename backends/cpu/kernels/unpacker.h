@@ -236,4 +236,16 @@ void unpack_to_floats(const Block& block, int64_t first, float* out) {
   }
 }
 
+template <class S, PanelLayout kLayout>
+void unpack_step_to_floats(const Block& block, int64_t first, int step, float* out) {
+  float* columns = out + int64_t{step} * kStepWeights * kBlockRows;
+  for (int64_t row = 0; row < kBlockRows; row += S::kLanes) {
+    const Unpacker<S, kLayout> weights(block, first, static_cast<int>(row));
+    typename S::Floats four[kStepWeights];
+    weights.decode(step / kUnitSteps, step & (kUnitSteps - 1), four);
+    TILEQ_UNROLL
+    for (int64_t j = 0; j < kStepWeights; ++j) S::store(columns + j * kBlockRows + row, four[j]);
+  }
+}
+
 }  // namespace tileq::cpu

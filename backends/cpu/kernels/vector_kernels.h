@@ -11,8 +11,8 @@ namespace tileq::cpu {
 
 // F is the wrapper for floats, where two instruction sets have the same.
 template <class S, class F = S>
-inline constexpr Kernels kVectorKernels = {Rows<F>::kKernels, quantize<S>,      find_unpackers<S>,
-                                           kDirectTokens<S>,  multiply_tile<S>, spin_multipliers<S>,
-                                           read_memory<F>};
+inline constexpr Kernels kVectorKernels = {Rows<F>::kKernels,   choose_scales<S>, quantize<S>,
+                                           find_unpackers<S>,   kDirectTokens<S>, multiply_tile<S>,
+                                           spin_multipliers<S>, read_memory<F>};
 
 }  // namespace tileq::cpu

@@ -62,6 +62,8 @@ class EmulatedDevice final : public Device {
     return at;
   }
 
+  void load_code(const KernelCode& /*code*/) override {}
+
   void launch_code(const KernelCode& code, const Launch& shape, const void* arguments,
                    size_t bytes) override {
     const Grid& grid = shape.grid;

@@ -2,8 +2,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include <set>
-
 #include "base/error.h"
 
 namespace tileq::cuda {
@@ -24,6 +22,23 @@ int current_gpu() {
   return ordinal;
 }
 
+// Makes a GPU the thread's current one for a while.
+class UsingGpu {
+ public:
+  explicit UsingGpu(int ordinal) : ordinal_(ordinal) {
+    if (ordinal_ != earlier_) check(cudaSetDevice(ordinal_), "use GPU ", ordinal_);
+  }
+  ~UsingGpu() {
+    if (ordinal_ != earlier_) cudaSetDevice(earlier_);
+  }
+  UsingGpu(const UsingGpu&) = delete;
+  UsingGpu& operator=(const UsingGpu&) = delete;
+
+ private:
+  int ordinal_;
+  int earlier_ = current_gpu();
+};
+
 DeviceInfo choose_device(int most_multiprocessors, int most_shared_bytes) {
   int driver = 0;
   check(cudaDriverGetVersion(&driver), "find the driver's version");
@@ -42,7 +57,8 @@ DeviceInfo choose_device(int most_multiprocessors, int most_shared_bytes) {
           .shared_bytes =
               std::min(static_cast<int>(properties.sharedMemPerBlockOptin), most_shared_bytes),
           .page_bytes = 2 << 20,
-          .reserved_bytes = 64 << 20};
+          .reserved_bytes = 64 << 20,
+          .ordinal = current_gpu()};
 }
 
 class Gpu final : public Device {
@@ -62,6 +78,7 @@ class Gpu final : public Device {
   }
 
   int64_t free_bytes() const override {
+    const UsingGpu own(info_.ordinal);
     size_t free = 0;
     size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "measure the GPU's memory");
@@ -69,40 +86,55 @@ class Gpu final : public Device {
   }
 
   Allocation allocate(int64_t bytes) override {
+    const UsingGpu own(info_.ordinal);
     void* start = nullptr;
     check(cudaMalloc(&start, bytes), "allocate ", bytes, " bytes on ", info_.name);
     return {static_cast<uint8_t*>(start), cudaFree};
   }
   Allocation allocate_on_host(int64_t bytes) override {
+    const UsingGpu own(info_.ordinal);
     void* start = nullptr;
     check(cudaMallocHost(&start, bytes), "pin ", bytes, " bytes of host memory");
     return {static_cast<uint8_t*>(start), cudaFreeHost};
   }
 
   void clear(void* to, int64_t bytes) override {
+    const UsingGpu own(info_.ordinal);
     check(cudaMemsetAsync(to, 0, bytes, stream_.get()), "clear memory");
   }
   // The runtime stages pageable memory before it returns.
   void upload(void* to, const void* from, int64_t bytes) override {
-    check(cudaSetDevice(ordinal_), "use a GPU");  // Threads that pack weights start on the first.
+    const UsingGpu own(info_.ordinal);
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream_.get()), "upload");
   }
   void download(void* to, const void* from, int64_t bytes) override {
+    const UsingGpu own(info_.ordinal);
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream_.get()), "download");
   }
   void copy(void* to, const void* from, int64_t bytes) override {
+    const UsingGpu own(info_.ordinal);
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_.get()), "copy");
   }
-  void finish() override { check(cudaStreamSynchronize(stream_.get()), "finish its work"); }
+  void finish() override {
+    const UsingGpu own(info_.ordinal);
+    check(cudaStreamSynchronize(stream_.get()), "finish its work");
+  }
 
  private:
+  void load_code(const KernelCode& code) override {
+    const UsingGpu own(info_.ordinal);
+    // Asking for its attributes is the documented way to load a kernel without launching it.
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, code.entry), "load the kernel '", code.name, "' on ",
+          info_.name);
+    check(cudaFuncSetAttribute(code.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               info_.shared_bytes),
+          "give the kernel '", code.name, "' its shared memory");
+  }
+
   void launch_code(const KernelCode& code, const Launch& shape, const void* arguments,
                    size_t /*bytes*/) override {
-    if (prepared_.insert(code.entry).second) {
-      check(cudaFuncSetAttribute(code.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 info_.shared_bytes),
-            "load the kernel '", code.name, "' on ", info_.name);
-    }
+    const UsingGpu own(info_.ordinal);
     const Grid& grid = shape.grid;
     void* only = const_cast<void*>(arguments);
     check(cudaLaunchKernel(code.entry, dim3(grid.x, grid.y, grid.z), dim3(shape.threads), &only,
@@ -111,6 +143,7 @@ class Gpu final : public Device {
   }
 
   std::function<void()> capture(const std::function<void()>& launches) override {
+    const UsingGpu own(info_.ordinal);
     check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeRelaxed), "record a graph");
     std::exception_ptr thrown;
     try {
@@ -125,17 +158,17 @@ class Gpu final : public Device {
     check(ended, "record a graph");
     cudaGraphExec_t ready = nullptr;
     check(cudaGraphInstantiateWithFlags(&ready, graph, 0), "prepare a graph");
-    return [stream = stream_, held = std::shared_ptr<CUgraphExec_st>(ready, cudaGraphExecDestroy)] {
+    return [ordinal = info_.ordinal, stream = stream_,
+            held = std::shared_ptr<CUgraphExec_st>(ready, cudaGraphExecDestroy)] {
+      const UsingGpu replaying(ordinal);
       check(cudaGraphLaunch(held.get(), stream.get()), "replay a graph");
     };
   }
 
   DeviceInfo info_;
-  int ordinal_ = current_gpu();
   KernelTable kernels_ = hardware::kernel_table();
   std::shared_ptr<CUstream_st> own_stream_;
   std::shared_ptr<CUstream_st> stream_;
-  std::set<const void*> prepared_;
 };
 
 }  // namespace

@@ -6,28 +6,68 @@
 #pragma once
 
 #include "backends/cuda/kernels/simt.h"
-#include "base/half.h"
+#include "backends/half_range.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
 
-// NaN becomes finite too.
-TILEQ_DEVICE float within_half(float value) { return fminf(fmaxf(value, -kMaxHalf), kMaxHalf); }
+TILEQ_DEVICE float two_to(int exponent) { return as_float(power_of_two_bits(exponent)); }
 
-// For EachValue.
+// For a warp: the exponent of a vector of which each lane holds some values.
+template <int kCount>
+TILEQ_DEVICE int exponent_of(const float (&x)[kCount]) {
+  float largest = 0;
+  TILEQ_UNROLLED
+  for (const float value : x) largest = fmaxf(largest, fminf(fabsf(value), INFINITY));
+  largest = max_of_lanes(largest, kWarpLanes);
+  return largest < INFINITY ? half_range_exponent(as_bits(largest)) : CacheExponents::kNotFinite;
+}
+
+// What the halves of a vector with that exponent are to be multiplied by.
+TILEQ_DEVICE float scale_of(int exponent) {
+  return exponent == CacheExponents::kNotFinite ? NAN : two_to(exponent);
+}
+
+// A value of that vector, in the range of fp16.
+TILEQ_DEVICE float within_half(float value, int exponent) {
+  return exponent == CacheExponents::kNotFinite ? 0 : value * two_to(-exponent);
+}
+
+// Block (x, y) takes token x, and each warp one of its key heads.
 struct StoreInCache {
   using Arguments = AttentionArguments;
   static constexpr const char* kName = "store in cache";
-  static TILEQ_DEVICE int width(const Arguments& a) { return a.key_heads * a.head_size; }
+  static constexpr int kThreads = kStoreWarps * kWarpLanes;
+  static constexpr int kBlocks = 1;
 
-  static TILEQ_DEVICE void at(const Arguments& a, int64_t token, int column) {
-    const int64_t from = token * width(a) + column;
-    const int64_t row =
-        int64_t{column / a.head_size} * a.positions + load<int32_t>(a.state) + token;
-    const int64_t to = row * a.padded_size + column % a.head_size;
-    const uint32_t both = pack_halves(within_half(load<float>(a.keys + from)),
-                                      within_half(load<float>(a.values + from)));
-    store(a.key_cache + to, static_cast<uint16_t>(both));
-    store(a.value_cache + to, static_cast<uint16_t>(both >> 16));
+  static TILEQ_DEVICE void run(const Arguments& a) {
+    constexpr int kEach = kMaxHeadSize / kWarpLanes;
+    const int head = block_y() * kStoreWarps + warp_index();
+    if (head >= a.key_heads) return;
+    const int64_t from = (int64_t{block_x()} * a.key_heads + head) * a.head_size;
+    const int64_t row = int64_t{head} * a.positions + load<int32_t>(a.state) + block_x();
+    float key[kEach];
+    float value[kEach];
+    TILEQ_UNROLLED
+    for (int i = 0; i < kEach; ++i) {
+      const int j = i * kWarpLanes + lane_index();
+      key[i] = j < a.head_size ? load<float>(a.keys + from + j) : 0;
+      value[i] = j < a.head_size ? load<float>(a.values + from + j) : 0;
+    }
+    const int of_key = exponent_of(key);
+    const int of_value = exponent_of(value);
+    TILEQ_UNROLLED
+    for (int i = 0; i < kEach; ++i) {
+      const int j = i * kWarpLanes + lane_index();
+      if (j >= a.head_size) break;
+      const uint32_t both =
+          pack_halves(within_half(key[i], of_key), within_half(value[i], of_value));
+      store(a.key_cache + row * a.padded_size + j, static_cast<uint16_t>(both));
+      store(a.value_cache + row * a.padded_size + j, static_cast<uint16_t>(both >> 16));
+    }
+    if (lane_index() != 0) return;
+    const bool finite = of_value != CacheExponents::kNotFinite;
+    store(a.exponents + row, CacheExponents{static_cast<int16_t>(finite ? of_key : of_value),
+                                            static_cast<int16_t>(finite ? of_value : 0)});
   }
 };
 
@@ -84,6 +124,8 @@ class QueryBlock {
   static TILEQ_DEVICE uint8_t* query_row(int query) {
     return shared_memory() + (4 * kPositions + query / 16 * 32 + query % 16) * kPitch;
   }
+  // In the padding of its row.
+  static TILEQ_DEVICE uint8_t* query_scale(int query) { return query_row(query) + 2 * kSize; }
 
   TILEQ_DEVICE void fetch(int step) const {
     const int64_t first = (int64_t{block_y()} * a_.positions + step * kPositions) * kSize;
@@ -103,12 +145,20 @@ class QueryBlock {
     TILEQ_ROLLED
     for (int query = warp_index(); query < (queries_ + 15) / 16 * 16; query += kAttentionWarps) {
       const int64_t first = head_of(query) * a_.head_size;
+      float own[kSize / kWarpLanes];
       TILEQ_UNROLLED
-      for (int i = 0; i < kSize; i += kWarpLanes) {
-        const int j = i + lane_index();
-        const float value = query < queries_ && j < a_.head_size
-                                ? within_half(load<float>(a_.queries + first + j) * a_.score_scale)
-                                : 0;
+      for (int i = 0; i < kSize / kWarpLanes; ++i) {
+        const int j = i * kWarpLanes + lane_index();
+        own[i] = query < queries_ && j < a_.head_size
+                     ? load<float>(a_.queries + first + j) * a_.score_scale
+                     : 0;
+      }
+      const int exponent = exponent_of(own);
+      if (lane_index() == 0) store(query_scale(query), scale_of(exponent));
+      TILEQ_UNROLLED
+      for (int i = 0; i < kSize / kWarpLanes; ++i) {
+        const int j = i * kWarpLanes + lane_index();
+        const float value = within_half(own[i], exponent);
         const uint32_t both = pack_halves(value, value - half_to_float(pack_halves(value, 0)));
         store(query_row(query) + 2 * j, static_cast<uint16_t>(both));
         store(query_row(query) + 16 * kPitch + 2 * j, static_cast<uint16_t>(both >> 16));
@@ -136,8 +186,27 @@ class QueryBlock {
     }
   }
 
+  // Undoes the scaling of queries and keys. A value's exponent joins its score, which keeps its
+  // weight within fp16, and `shares` then take it out of the total of the weights.
+  TILEQ_DEVICE void apply_exponents(const CacheExponents* exponents,
+                                    float (&scores)[kPositions / 8][4],
+                                    float (&shares)[kPositions / 4]) const {
+    TILEQ_UNROLLED
+    for (int i = 0; i < kPositions / 4; ++i) {
+      const auto own = load<CacheExponents>(exponents + i / 2 * 8 + 2 * lane_column() + i % 2);
+      shares[i] = two_to(-own.value);
+      TILEQ_UNROLLED
+      for (int h = 0; h < 2; ++h) {
+        const auto scale = load<float>(query_scale(16 * warp_index() + lane_row() + 8 * h));
+        float& value = scores[i / 2][2 * h + i % 2];
+        value = fmaf(value, scale * scale_of(own.key), static_cast<float>(own.value));
+      }
+    }
+  }
+
   // Turns the scores of query g + 8h into weights, and rescales what came before.
-  TILEQ_DEVICE void weigh(int step, int h, float (&scores)[kPositions / 8][4]) {
+  TILEQ_DEVICE void weigh(int step, int h, float (&scores)[kPositions / 8][4],
+                          const float (&shares)[kPositions / 4]) {
     const int last =
         position_of(16 * warp_index() + lane_row() + 8 * h) - step * kPositions - 2 * lane_column();
     float largest = largest_[h];
@@ -157,17 +226,24 @@ class QueryBlock {
     for (int i = 0; i < kPositions / 4; ++i) {
       float& value = scores[i / 2][2 * h + i % 2];
       value = power_of_two(value - largest);
-      totals_[h] += value;
+      totals_[h] = fmaf(value, shares[i], totals_[h]);
     }
     TILEQ_UNROLLED
     for (int i = 0; i < kSize / 4; ++i) sums_[i / 2][2 * h + i % 2] *= fade;
   }
 
   TILEQ_DEVICE void attend(int step) {
+    static_assert(kPositions == kWarpLanes);
+    const CacheExponents* exponents =
+        a_.exponents + int64_t{block_y()} * a_.positions + step * kPositions;
+    const bool is_scaled = load<uint32_t>(exponents + lane_index()) != 0 ||
+                           load<float>(query_scale(16 * warp_index() + lane_index() % 16)) != 1;
     float scores[kPositions / 8][4] = {};
     score(step, scores);
-    weigh(step, 0, scores);
-    weigh(step, 1, scores);
+    float shares[kPositions / 4] = {1, 1, 1, 1, 1, 1, 1, 1};
+    if (ballot(is_scaled) != 0) apply_exponents(exponents, scores, shares);
+    weigh(step, 0, scores, shares);
+    weigh(step, 1, scores, shares);
     const uint8_t* value = values(step) + lane_index() % 16 * kPitch + lane_index() / 16 * 16;
     TILEQ_UNROLLED
     for (int n = 0; n < kPositions / 8; n += 2) {

@@ -18,7 +18,7 @@ struct Gemv {
   static constexpr int kTileBytes = L::layout().tile_bytes();
   static constexpr int kStripBytes = L::layout().strip_bytes();
 
-  // Returns whether the record has a remainder.
+  // Returns whether the record has outliers.
   static TILEQ_DEVICE bool add(const uint32_t (&quads)[2][8], const UnitScales<L>& scales,
                                const uint8_t* record, float (&sums)[2]) {
     const uint8_t* own = record + lane_column() * kUnitColumns;
@@ -77,7 +77,7 @@ struct Gemv {
         const int at =
             (column * a.tokens + own.first_token + token) * record_bytes(Method::kDirect);
         if (add(quads, scales, a.records + at, sums[token])) {
-          add(quads, scales, a.remainders + at, sums[token]);
+          add(quads, scales, a.outliers + at, sums[token]);
         }
       }
     }

@@ -32,6 +32,7 @@ class DirectProduct {
   using Source = L;
   static constexpr Method kMethod = Method::kDirect;
   static constexpr const char* kName = "direct";
+  static constexpr bool kRoundsToBytes = false;
   static constexpr int kSweep = L::layout().unit_groups() > 1 || L::layout().has_minimums ? 8 : 16;
 
   TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* tile, int index) {
@@ -133,11 +134,12 @@ class FoldedProduct {
   using Source = L;
   static constexpr Method kMethod = Method::kFolded;
   static constexpr const char* kName = "folded";
+  // With one scale for the whole tile column, there is nothing to round.
+  static constexpr bool kRoundsToBytes = L::layout().scale_units != kTileUnits;
   static constexpr int kSweep = 32;
 
   TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* tile, int index) {
-    // With one scale for the whole tile column, there is nothing to round.
-    if constexpr (L::layout().scale_units == kTileUnits) {
+    if constexpr (!kRoundsToBytes) {
       const UnitScales<L> scales(tile, 0);
       TILEQ_UNROLLED
       for (int h = 0; h < 2; ++h) {
@@ -198,6 +200,7 @@ class HalfProduct {
   using Source = L;
   static constexpr Method kMethod = Method::kFloat;
   static constexpr const char* kName = "fp16";
+  static constexpr bool kRoundsToBytes = false;
   static constexpr int kSweep = 16;
 
   TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* tile, int index) {

@@ -38,7 +38,7 @@ KernelTable kernel_table() {
           .gather = kernel_of<EachValue<Gather>>(),
           .angles = kernel_of<EachValue<Angles>>(),
           .rope = kernel_of<EachValue<Rope>>(),
-          .store_in_cache = kernel_of<EachValue<StoreInCache>>(),
+          .store_in_cache = kernel_of<StoreInCache>(),
           .attend = attention_kernel,
           .merge_attention = kernel_of<EachValue<MergeAttention>>(),
           .dequantize = find_kernel<Dequantizers, DequantizeArguments>,

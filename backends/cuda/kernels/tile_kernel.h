@@ -122,14 +122,20 @@ class Patch {
   // Tokens past the last multiply whatever the stage holds. Their sums are never written.
   TILEQ_DEVICE void multiply(const Unpacker<L>& unpacker, int column, const uint8_t* from) {
     const uint8_t* records = from + a_.split.row_warps * kStripBytes;
-    const uint32_t marked = kMethod == Method::kFloat ? 0 : eights_with_remainders(records);
-    Product product;
-    TILEQ_UNROLLED
-    for (int index = 0; index < kStripTiles; ++index) {
-      product.unpack(unpacker, from + strip_ * kStripBytes + index * kTileBytes, index);
+    const uint8_t* strip = from + strip_ * kStripBytes;
+    uint32_t marked = kMethod == Method::kFloat ? 0 : marked_eights(records, 0);
+    if constexpr (Product::kRoundsToBytes) {
+      if (ballot(marked != 0) != 0 && ballot(marked_eights(records, 1) != 0) != 0) {
+        DirectProduct<L> exact;
+        unpack(unpacker, strip, exact);
+        add_outliers(exact, column, marked);
+        marked = 0;
+      }
     }
+    Product product;
+    unpack(unpacker, strip, product);
     if constexpr (kMethod != Method::kFloat) {
-      if (ballot(marked != 0) != 0) add_remainders(product, column, marked);
+      if (ballot(marked != 0) != 0) add_outliers(product, column, marked);
     }
     TILEQ_UNROLLED
     for (int first = 0; first < kTokens; first += kSweep) {
@@ -140,26 +146,37 @@ class Patch {
     }
   }
 
-  // A bit for each eight tokens. Each lane knows only of its own tokens.
-  TILEQ_DEVICE uint32_t eights_with_remainders(const uint8_t* records) const {
+  template <class AnyProduct>
+  static TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* strip,
+                                  AnyProduct& product) {
+    TILEQ_UNROLLED
+    for (int index = 0; index < kStripTiles; ++index) {
+      product.unpack(unpacker, strip + index * kTileBytes, index);
+    }
+  }
+
+  // A bit for each eight tokens, set if the scale of that unit is negative for one of them. Each
+  // lane knows only of its own tokens.
+  TILEQ_DEVICE uint32_t marked_eights(const uint8_t* records, int unit) const {
     uint32_t marked = 0;
     TILEQ_UNROLLED
     for (int first = 0; first < kTokens; first += kWarpLanes) {
       const int token = first + lane_index();
       const uint32_t scale = load<uint32_t>(records + std::min(token, tokens_ - 1) * kRecordBytes +
-                                            record_values_bytes(kMethod));
+                                            record_values_bytes(kMethod) + 4 * unit);
       marked |= scale >> 31 << (token / 8);
     }
     return marked;
   }
 
   // They are rare, so they come straight from global memory, through one copy of the code.
-  TILEQ_DEVICE void add_remainders(const Product& product, int column, uint32_t marked) {
+  template <class AnyProduct>
+  TILEQ_DEVICE void add_outliers(const AnyProduct& product, int column, uint32_t marked) {
     TILEQ_ROLLED
     for (int eight = 0; 8 * eight < tokens_; ++eight) {
       if (ballot((marked >> eight & 1) != 0) == 0) continue;
       StripSums extra = {};
-      product.template add<false>(a_.remainders + records_at(column) + 8 * eight * kRecordBytes,
+      product.template add<false>(a_.outliers + records_at(column) + 8 * eight * kRecordBytes,
                                   extra);
       TILEQ_UNROLLED
       for (int i = 0; i < kSums; ++i) sum(i) += i / 8 == eight ? extra[i / 4 % 2][i % 4] : 0;

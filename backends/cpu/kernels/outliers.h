@@ -1,0 +1,96 @@
+// Finding the spans that have outliers, and multiplying those. See ActivationBuffer.
+#pragma once
+
+#include "backends/cpu/kernels/prelude.h"
+
+namespace tileq::cpu {
+
+template <class S>
+struct Outliers {
+  using Floats = typename S::Floats;
+
+  static SpanSizes measure_span(const float* x, const float* energies, int count,
+                                const float* scales, int scale_weights) {
+    const int scale_bits = std::countr_zero(static_cast<unsigned>(scale_weights));
+    float unit = 0;
+    for (int piece = 0; piece <= (count - 1) >> scale_bits; ++piece)
+      unit = std::max(unit, scales[piece]);
+    if (!std::isnormal(unit)) return {};
+    const float inverse = 1 / unit;
+
+    Floats largest{};
+    Floats total{};
+    Floats signal{};
+    Floats steps{};
+    Floats squares{};
+    for (int first = 0; first < count; first += kUnitWeights) {
+      const float step = scales[first >> scale_bits] * inverse;
+      Floats unit_energies{};
+      TILEQ_UNROLL
+      for (int i = 0; i < kUnitWeights; i += S::kLanes) {
+        const Floats energy = S::load(energies + first + i);
+        const Floats size = S::abs(S::load(x + first + i));
+        const Floats in_units = size * inverse;
+        largest = S::max(largest, size);
+        total += in_units;
+        squares = S::fma(in_units, in_units, squares);
+        signal = S::fma(energy * in_units, in_units, signal);
+        unit_energies = i == 0 ? energy : unit_energies + energy;
+      }
+      steps = S::fma(unit_energies, S::splat(step * step), steps);
+    }
+    const float most = S::max_lane(largest);
+    return {most,
+            most * inverse * static_cast<float>(count) / S::sum_lanes(total),
+            {S::sum_lanes(signal), S::sum_lanes(steps), S::sum_lanes(squares)}};
+  }
+
+  static void take(const float* x, int count, float limit, float* rest, OutlierList& list) {
+    for (int first = 0; first < count; first += kUnitWeights) {
+      uint32_t large = 0;
+#pragma omp simd reduction(| : large)
+      for (int j = 0; j < kUnitWeights; ++j)
+        large |= (std::fabs(x[first + j]) > limit ? 1U : 0U) << j;
+      for (; large != 0; large &= large - 1) {
+        const int column = first + std::countr_zero(large);
+        list.items[list.count++] = Outlier(x[column], column);
+        list.steps |= uint64_t{1} << (column / kStepWeights);
+      }
+    }
+    for (int i = 0; i < count; i += S::kLanes) {
+      const Floats value = S::load(x + i);
+      S::store(rest + i, S::abs(value) > limit ? Floats{} : value);
+    }
+  }
+
+  // kVectors of a token's sums, with the same rows of the weights.
+  template <int kVectors>
+  TILEQ_INLINE static void add_to_rows(const float* w, const OutlierList& list, float* sums) {
+    Floats own[kVectors];
+    TILEQ_UNROLL
+    for (int64_t v = 0; v < kVectors; ++v) own[v] = S::load(sums + v * S::kLanes);
+    for (int first = 0; first < list.count; first += OutlierList::kBatch) {
+      TILEQ_UNROLL
+      for (int i = 0; i < OutlierList::kBatch; ++i) {
+        const Outlier outlier = list.items[first + i];
+        const float* column = w + int64_t{outlier.column()} * kBlockRows;
+        TILEQ_UNROLL
+        for (int64_t v = 0; v < kVectors; ++v)
+          own[v] = S::fma(S::load(column + v * S::kLanes), S::splat(outlier.value()), own[v]);
+      }
+    }
+    TILEQ_UNROLL
+    for (int64_t v = 0; v < kVectors; ++v) S::store(sums + v * S::kLanes, own[v]);
+  }
+
+  static void add(const float* w, const OutlierList* lists, std::span<const uint16_t> tokens,
+                  float* sums) {
+    constexpr int kVectors = std::min(kBlockRows / S::kLanes, 8);
+    for (const int64_t token : tokens) {
+      for (int row = 0; row < kBlockRows; row += kVectors * S::kLanes)
+        add_to_rows<kVectors>(w + row, lists[token], sums + token * kBlockRows + row);
+    }
+  }
+};
+
+}  // namespace tileq::cpu

@@ -1,0 +1,55 @@
+// When activations cannot share an int8 scale. Every backend asks this of each block that it
+// rounds.
+//
+// Their sizes alone do not tell. A large activation that meets large weights outweighs the error
+// that it causes in its neighbours. One that meets small weights, as outlier channels often do,
+// does not.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace tileq {
+
+struct Tensor;
+
+// What rounding may cost of a block's product. Gaussian operands lose 1%, and this leaves room
+// below 3% for chance in the energies.
+inline constexpr float kMaxRoundingError = 0.023F;
+
+// Sums over a block of activations x, whose columns have the energies e.
+struct BlockPowers {
+  float signal = 0;   // Of e x^2.
+  float steps = 0;    // Of e scale^2, for the scale that x is rounded to.
+  float squares = 0;  // Of x^2.
+
+  // Whether rounding is expected to cost too much of the block's product. `weight_step` is what
+  // the kernel rounds weights to, as a share of the largest, or 0 if it keeps them exact.
+  constexpr bool is_too_coarse(float weight_step) const {
+    // Rounding to a step adds a twelfth of its square.
+    return steps + weight_step * weight_step * squares >
+           12 * kMaxRoundingError * kMaxRoundingError * signal;
+  }
+};
+
+// A column's energy is the mean square of its weights, each as a share of the largest in its span
+// of the row. It is estimated from a sample of the rows.
+class ColumnEnergies {
+ public:
+  ColumnEnergies() = default;
+  // Empty for a matrix of floats.
+  ColumnEnergies(const Tensor& matrix, int threads);
+
+  // Matrices that share their rounded activations need the least of their energies. Both must be of
+  // the same size, unless one is empty.
+  void lower_to(const ColumnEnergies& other);
+
+  // A row's length for each matrix of a stack.
+  std::span<const float> values() const { return values_; }
+
+ private:
+  std::vector<float> values_;
+};
+
+}  // namespace tileq
