@@ -63,10 +63,27 @@ TEST_CASE("the benchmarks name the device and its kernels") {
     CHECK(records[i]["error"].get<double>() > 0.0001);
     CHECK(records[i]["error"].get<double>() < 0.012);
   }
-  CHECK(run_tileq({"bench-matmul", "--method", "cublas"}).status == 2);
+  for (const char* baseline : {"cublas", "cublas-f16"})
+    CHECK(run_tileq({"bench-matmul", "--method", baseline}).status == 2);
   const Outcome layered = run_tileq({"bench-matmul", "--type", "q4_0", "--shape", "16x256", "-n",
                                      "1", "--memory", "1", "-r", "1", "-ngl", "1"});
   check_contains(layered.log, "-ngl has no effect");
+}
+
+TEST_CASE("bench-matmul measures outlier channels on both backends") {
+  for (const char* backend : {"cpu", "cuda-emulated"}) {
+    const auto record = [&](const char* outliers) {
+      return Json::parse(output_of({"bench-matmul", "--type", "iq6_k", "--shape", "256x2048", "-n",
+                                    "20", "--memory", "1", "-r", "1", "-o", "json", "--backend",
+                                    backend, "--outliers", outliers}))[0];
+    };
+    const Json with = record("64");
+    CHECK(with["outliers"] == 64);
+    CHECK(with["error"].get<double>() < 0.03);
+    CHECK(with["error"] != record("0")["error"]);
+  }
+  CHECK(run_tileq({"bench-matmul", "--shape", "16x256", "--outliers", "257"}).status == 2);
+  CHECK(run_tileq({"bench-matmul", "--outlier-size", "nan"}).status == 2);
 }
 
 TEST_SUITE_END();

@@ -19,16 +19,22 @@ struct MatmulCase {
   const Format* format;
   int64_t rows = 0;
   int64_t columns = 0;
+  OutlierChannels outliers{};
 };
 
-MatmulCase parse_case(const std::string& type, const std::string& shape) {
-  MatmulCase result{&format_named(type)};
+MatmulCase parse_case(const std::string& type, const std::string& shape,
+                      const OutlierChannels& outliers) {
+  MatmulCase result{.format = &format_named(type), .outliers = outliers};
   const char* end = shape.data() + shape.size();
   const char* cross = std::from_chars(shape.data(), end, result.rows).ptr;
   if (*cross != 'x' || std::from_chars(cross + 1, end, result.columns).ptr != end) {
     fail("the shape '", shape, "' is not ROWSxCOLUMNS");
   }
   check_shape({shape, result.format, {result.columns, result.rows}, {}});
+  if (outliers.count > result.columns)
+    fail(outliers.count, " outliers do not fit in ", result.columns, " columns");
+  if (!(outliers.size >= 1 && outliers.size <= 1e9F))
+    fail("the size of outliers is ", outliers.size, ", but must be from 1 to 1e9");
   return result;
 }
 
@@ -64,11 +70,14 @@ Record describe(const MatmulCase& test, const Timings& timings) {
   const double time = median(seconds);
   const double operations =
       2.0 * static_cast<double>(test.rows * test.columns) * static_cast<double>(tokens) / time;
-  const double bytes = static_cast<double>(test.rows * test.format->row_bytes(test.columns)) / time;
+  const double bytes = static_cast<double>(bench.weight_bytes().value_or(
+                           test.rows * test.format->row_bytes(test.columns))) /
+                       time;
   return {{"type", test.format->name},
           {"rows", test.rows},
           {"columns", test.columns},
           {"tokens", tokens},
+          {"outliers", test.outliers.count},
           {"method", bench.method(tokens)},
           {"shared_bytes", bench.shared_bytes(tokens)},
           {"microseconds", 1e6 * time},
@@ -100,40 +109,48 @@ Table matmul_table(const Record& records) {
   return table;
 }
 
+OutlierChannels outliers_of(const BenchMatmulArguments& arguments) {
+  return {arguments.outliers, arguments.outlier_size};
+}
+
 Benches make_benches(const BenchMatmulArguments& arguments,
                      const std::shared_ptr<cuda::Device>& device, const Tensor& matrix,
-                     bool has_cublas) {
+                     std::span<const CublasBaseline> baselines) {
   cpu::Options options = cpu_options(arguments);
   for (const Method method : kMethods) {
     if (method_name(method) == arguments.method) options.method = method;
   }
-  const BenchSize size{std::ranges::max(arguments.tokens), arguments.mebibytes << 20};
+  const BenchSize size{std::ranges::max(arguments.tokens), arguments.mebibytes << 20,
+                       outliers_of(arguments)};
   Benches benches;
   if (!device) {
     benches.push_back(make_cpu_bench(options, matrix, size));
-  } else if (arguments.method != "cublas") {
+  } else if (!arguments.method.starts_with("cublas")) {
     benches.push_back(make_device_bench(device, {options.precision, options.method}, matrix, size,
                                         options.threads));
   }
-  if (has_cublas && (matrix.format->is_coded() || benches.empty()))
-    benches.push_back(make_cublas_bench(device, matrix, size, options.threads));
+  if (!matrix.format->is_coded() && !benches.empty()) return benches;
+  for (const CublasBaseline baseline : baselines)
+    benches.push_back(make_cublas_bench(device, baseline, matrix, size, options.threads));
   return benches;
 }
 
-// On a GPU, the baseline comes too unless a method is forced.
-bool wants_cublas(const BenchMatmulArguments& arguments) {
-  if (arguments.backend != "cuda") {
-    if (arguments.method == "cublas") throw UsageError("--method cublas needs --backend cuda");
-    return false;
+// On a GPU, both come too unless a method is forced.
+std::vector<CublasBaseline> wanted_baselines(const BenchMatmulArguments& arguments) {
+  for (const CublasBaseline baseline : kCublasBaselines) {
+    if (method_name(baseline) != arguments.method) continue;
+    if (arguments.backend != "cuda")
+      throw UsageError(concat("--method ", arguments.method, " needs --backend cuda"));
+    return {baseline};
   }
-  if (arguments.method != "auto") return arguments.method == "cublas";
+  if (arguments.backend != "cuda" || arguments.method != "auto") return {};
   try {
     load_cublas();
   } catch (const Error& error) {
     log("warning: there is no baseline: {}", error.what());
-    return false;
+    return {};
   }
-  return true;
+  return {kCublasBaselines.begin(), kCublasBaselines.end()};
 }
 
 }  // namespace
@@ -142,12 +159,12 @@ void bench_matmul(const BenchMatmulArguments& arguments) {
   std::vector<MatmulCase> cases;
   for (const std::string& shape : arguments.shapes) {
     for (const std::string& type : arguments.types) {
-      cases.push_back(as_usage([&] { return parse_case(type, shape); }));
+      cases.push_back(as_usage([&] { return parse_case(type, shape, outliers_of(arguments)); }));
     }
   }
   if (arguments.gpu_layers >= 0) log("warning: -ngl has no effect here: --backend decides");
   const auto device = open_device(arguments);
-  const bool has_cublas = wants_cublas(arguments);
+  const std::vector<CublasBaseline> baselines = wanted_baselines(arguments);
   const cpu::Options options = cpu_options(arguments);
   const auto backend =
       device ? cuda::make_backend(device, {options.precision}) : cpu::make_backend(options);
@@ -158,10 +175,11 @@ void bench_matmul(const BenchMatmulArguments& arguments) {
     ProgressBar bar(std::ssize(cases) * arguments.repetitions);
     int64_t done = 0;
     for (const MatmulCase& test : cases) {
-      Tensor matrix = gaussian_matrix(*test.format, test.rows, test.columns, arguments.threads);
+      Tensor matrix = gaussian_matrix(*test.format, test.rows, test.columns, arguments.threads, 1,
+                                      test.outliers);
       if (arguments.act_order && test.format->is_grouped())
         matrix = with_act_order(std::move(matrix));
-      const Benches benches = make_benches(arguments, device, matrix, has_cublas);
+      const Benches benches = make_benches(arguments, device, matrix, baselines);
       std::vector<Timings> all;
       for (const int64_t tokens : arguments.tokens) {
         for (const auto& bench : benches) all.emplace_back(test, tokens, *bench);
