@@ -9,14 +9,19 @@
 namespace tileq::search {
 namespace {
 
-// Each as a share of the largest among its `count`, and not so small that errors would underflow.
-std::vector<float> shares_within(std::span<const float> importance, size_t count) {
-  constexpr float kLeastShare = 1e-18F;
+// Each as a share of the largest among its `count`. A group whose errors would then underflow is
+// raised as a whole.
+std::vector<float> shares_within(std::span<const float> importance, size_t count,
+                                 size_t group_weights) {
+  constexpr float kLeastShare = 1e-12F;
   std::vector<float> shares;
   for (size_t first = 0; first < importance.size(); first += count) {
-    const auto own = importance.subspan(first, count);
-    const float largest = std::ranges::max(own);
-    for (const float each : own) shares.push_back(std::max(each / largest, kLeastShare));
+    const float largest = std::ranges::max(importance.subspan(first, count));
+    for (size_t j = first; j < first + count; j += group_weights) {
+      const auto group = importance.subspan(j, group_weights);
+      const float whole = std::min(largest, std::ranges::max(group) / kLeastShare);
+      for (const float each : group) shares.push_back(each / whole);
+    }
   }
   return shares;
 }
@@ -36,7 +41,8 @@ RowSearch::RowSearch(const Settings& settings, std::span<const float> importance
       terms_(ceil_div(std::ssize(importance), kSpanWeights)) {
   // Only groups under a common scale are weighed against each other.
   const size_t together = coding_.has_integer_scales() ? unit_groups_ : 1;
-  const std::vector<float> shares = shares_within(importance, together * coding_.group_weights);
+  const std::vector<float> shares =
+      shares_within(importance, together * coding_.group_weights, coding_.group_weights);
   for (size_t b = 0; b < groups_.size(); ++b) {
     settings.kernels.deal(part_of(shares, b), coding_.group_weights, groups_[b].w);
   }
