@@ -8,6 +8,7 @@ instructions per mma (gemv: per dp4a).
 import argparse
 import json
 import re
+import sys
 from collections.abc import Iterator
 
 from programs import TILEQ, print_headings, print_row, run
@@ -48,8 +49,18 @@ def branches(code: Code) -> Iterator[tuple[int, int]]:
             yield address, int(found[1], 16)
 
 
+def compares_floats(code: Code, branch: int) -> bool:
+    """Whether the branch's predicate was last written by a comparison of floats."""
+    predicate = code[branch].split()[0].lstrip("@!")
+    writer = re.compile(rf"(@\S+ )?(\S+) (\w+, )?{predicate},")
+    for address in sorted((earlier for earlier in code if earlier < branch), reverse=True):
+        if found := writer.match(code[address]):
+            return found[2].startswith("FSETP")
+    return False
+
+
 def instructions_per_product(code: Code) -> float:
-    """Over one step of the main loop, with its fetching and unpacking, but no remainders."""
+    """Over one step of the main loop, with its fetching and unpacking, but no outliers."""
 
     def products(addresses: set[int]) -> int:
         return sum(PRODUCT.search(code[address]) is not None for address in addresses)
@@ -59,9 +70,18 @@ def instructions_per_product(code: Code) -> float:
 
     loops = [between(target, source) for source, target in branches(code) if target < source]
     step = min((loop for loop in loops if 2 * products(loop) > products(set(code))), key=len)
-    for loop in loops:
-        if loop < step and products(loop) > 0:
-            step = step - loop
+    in_inner_loops = set[int]().union(*(loop for loop in loops if loop < step))
+    # A tile kernel multiplies outliers in inner loops, and gemv if a scale is negative.
+    for_outliers: set[int] = set()
+    for source, target in branches(code):
+        skipped = between(source + 1, target - 1)
+        if not skipped < step or products(skipped) == 0:
+            continue
+        if products(skipped - in_inner_loops) == 0 or compares_floats(code, source):
+            for_outliers |= skipped
+    if not for_outliers and not any("HMMA" in text for text in code.values()):
+        sys.exit("an int8 kernel's pass for outliers was not found, so its count would be wrong")
+    step -= for_outliers
     return len(step) / products(step)
 
 
