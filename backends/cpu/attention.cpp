@@ -46,8 +46,7 @@ class AttentionStep {
     cache_ = std::make_shared<Buffer>(
         checked_product(key_heads_ * tiles_, tile_halves() * int64_t{sizeof(Half)}));
     scales_ = std::make_shared<Buffer>(key_heads_ * tiles_ * int64_t{sizeof(TileScales)});
-    builder.memory.cache += cache_->size();
-    builder.memory.buffers += scales_->size();
+    builder.memory.cache += cache_->size() + scales_->size();
   }
 
   void operator()(const Pass& pass) const {

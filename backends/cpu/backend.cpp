@@ -26,7 +26,7 @@ class CpuProgram final : public Program {
     room_bytes_ = builder.room_bytes;
     rooms_ = Buffer(checked_product(options.threads, room_bytes_));
     memory_ = builder.memory;
-    memory_.buffers += arena_.size() + scratch_.size() + rooms_.size() + common_.size();
+    memory_.buffers = arena_.size() + scratch_.size() + rooms_.size() + common_.size();
   }
 
   std::span<const float> run(const Batch& batch) override {

@@ -6,7 +6,7 @@ namespace tileq::cuda {
 std::shared_ptr<const Matrix> Builder::matrix(const Tensor& tensor) {
   std::shared_ptr<Matrix>& held = matrices_[&tensor];
   if (!held) {
-    held = std::make_shared<Matrix>(tensor, threads_);
+    held = std::make_shared<Matrix>(tensor);
     load_order_.push_back(&tensor);
   }
   return held;
@@ -14,9 +14,7 @@ std::shared_ptr<const Matrix> Builder::matrix(const Tensor& tensor) {
 
 std::shared_ptr<const Matrix> Builder::factor(const Tensor& tensor, NodeId input) {
   auto result = matrix(tensor);
-  Matrix& own = *matrices_.at(&tensor);
-  for (Matrix* other : factors_[input]) own.share_input_with(*other);
-  factors_[input].push_back(&own);
+  factors_[input].push_back(matrices_.at(&tensor).get());
   return result;
 }
 
@@ -53,7 +51,7 @@ std::shared_ptr<const Reservation> Builder::scratch(int64_t bytes) {
   return scratch_;
 }
 
-Program::Memory Builder::load() {
+Program::Memory Builder::load(int threads) {
   Program::Memory memory{.buffers = multiplier_.bytes()};
   int64_t total = device().reserved_bytes + device().taken_by(memory.buffers);
   const auto count = [&](int64_t& account, int64_t bytes) {
@@ -81,7 +79,13 @@ Program::Memory Builder::load() {
       device_.upload(reservation.memory.get(), each.values.data(), reservation.bytes);
     }
   }
-  for (const Tensor* tensor : load_order_) matrices_[tensor]->upload(*tensor, device_, threads_);
+  for (const Tensor* tensor : load_order_) matrices_[tensor]->sample(*tensor, threads);
+  for (const auto& [input, factors] : factors_) {
+    for (size_t i = 0; i < factors.size(); ++i) {
+      for (size_t j = 0; j < i; ++j) factors[i]->share_input_with(*factors[j]);
+    }
+  }
+  for (const Tensor* tensor : load_order_) matrices_[tensor]->upload(*tensor, device_, threads);
   device_.finish();
   return memory;
 }

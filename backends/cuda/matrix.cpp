@@ -143,20 +143,9 @@ Piece pack(const Tensor& tensor, const Layout& layout, int64_t first_row, int64_
   return piece;
 }
 
-// FP4's least level is 0.6 as an int8. That is harmless unless a column has nothing larger.
-bool rounded_levels_spoil(const Coding& coding, const ColumnEnergies& energies) {
-  const auto is_coarse = [&](float level) {
-    const float scaled = std::fabs(level * coding.table_unit);
-    return std::fabs(std::round(scaled) - scaled) > kMaxRoundingError * scaled;
-  };
-  return std::ranges::any_of(coding.exact_table, is_coarse) &&
-         BlockPowers{.signal = std::ranges::min(energies.values()), .squares = 1}.is_too_coarse(
-             1 / coding.table_unit);
-}
-
 }  // namespace
 
-Matrix::Matrix(const Tensor& tensor, int threads) : layout_(Layout::of(*tensor.format)) {
+Matrix::Matrix(const Tensor& tensor) : layout_(Layout::of(*tensor.format)) {
   const int64_t rows = tensor.matrices() * round_up(tensor.matrix_rows(), kStripRows);
   if (rows > kMaxRows) {
     fail("tensor ", tensor.name, " has ", tensor.rows(), " rows, but CUDA's limit is ", kMaxRows);
@@ -176,9 +165,16 @@ Matrix::Matrix(const Tensor& tensor, int threads) : layout_(Layout::of(*tensor.f
     const Half level = to_half(coding.exact_table[code] * coding.table_unit);
     set(kLowBytesTable, level.bits & 255);
     set(kHighBytesTable, level.bits >> 8);
+    has_coarse_levels_ |= std::fabs(static_cast<float>(coding.table[code]) - to_float(level)) >
+                          kMaxRoundingError * std::fabs(to_float(level));
   }
+}
+
+void Matrix::sample(const Tensor& tensor, int threads) {
   energies_ = {tensor, threads};
-  needs_real_levels_ = rounded_levels_spoil(coding, energies_);
+  if (!has_coarse_levels_) return;
+  const BlockPowers weakest{.signal = std::ranges::min(energies_.values()), .squares = 1};
+  needs_real_levels_ = weakest.is_too_coarse(1 / tensor.format->coding.table_unit);
 }
 
 void Matrix::share_input_with(Matrix& other) {
@@ -194,6 +190,7 @@ void Matrix::allocate(Device& device) {
 }
 
 void Matrix::upload(const Tensor& tensor, Device& device, int threads) {
+  if (energies_.values().empty()) sample(tensor, threads);
   allocate(device);
   if (layout_.is_coded())
     device.upload(memory_.get() + energies_at(), energies_.values().data(),

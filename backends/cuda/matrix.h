@@ -11,9 +11,11 @@ namespace tileq::cuda {
 class Matrix {
  public:
   // Only measures it.
-  explicit Matrix(const Tensor& tensor, int threads = 1);
+  explicit Matrix(const Tensor& tensor);
 
-  // Before either is uploaded, lets both use activations that were rounded for the other.
+  // Estimates the energies of its columns. upload() does so, unless it has been done.
+  void sample(const Tensor& tensor, int threads);
+  // Between those two, this lets both matrices use activations that were rounded for the other.
   void share_input_with(Matrix& other);
 
   // Packs it a few megabytes at a time. Refuses weights that are not finite.
@@ -24,9 +26,13 @@ class Matrix {
   const Layout& layout() const { return layout_; }
   const MatrixView& view() const { return view_; }
   int matrices() const { return matrices_; }
-  int64_t bytes() const { return energies_at() + std::ssize(std::as_bytes(energies_.values())); }
+  int64_t bytes() const {
+    return energies_at() + (layout_.is_coded() ? int64_t{4} * matrices_ * view_.columns : 0);
+  }
   const float* energies() const { return reinterpret_cast<float*>(memory_.get() + energies_at()); }
-  // Whether rounding its levels to int8 would spoil the product of some column.
+  // Whether int8 is far off one of its levels, as it is off FP4's least...
+  bool has_coarse_levels() const { return has_coarse_levels_; }
+  // ...and, once it is sampled, whether some column has too little else to hide that.
   bool needs_real_levels() const { return needs_real_levels_; }
 
  private:
@@ -41,6 +47,7 @@ class Matrix {
   int matrices_;
   int64_t tiles_bytes_;
   ColumnEnergies energies_;
+  bool has_coarse_levels_ = false;
   bool needs_real_levels_ = false;
   Allocation memory_;
 };

@@ -55,13 +55,23 @@ void Multiplier::reserve(const Matrix& matrix, int64_t tokens, bool sensitive) {
   for (int64_t multiple = 8; multiple < tokens + 8; multiple += 8) {
     const int64_t count = std::min(multiple, tokens);
     reserve(matrix, plan(matrix, count, sensitive), count);
+    // Whether it will need them as fp16 may not be known yet.
+    if (matrix.has_coarse_levels())
+      reserve(matrix,
+              plan_matmul(matrix.layout(), matrix.view(), count, Method::kFloat, device_.info()),
+              count);
   }
 }
 
 void Multiplier::reserve(const Matrix& stack, Routing routing) {
   parts_[kPairs].need(routing.pairs() * int64_t{sizeof(int32_t)});
-  for (; routing.tokens > 0; --routing.tokens)
+  for (; routing.tokens > 0; --routing.tokens) {
     reserve(stack, plan(stack, routing), routing.pairs());
+    if (stack.has_coarse_levels())
+      reserve(stack,
+              plan_experts(stack.layout(), stack.view(), routing, Method::kFloat, device_.info()),
+              routing.pairs());
+  }
 }
 
 int64_t Multiplier::bytes() const {

@@ -17,7 +17,7 @@ class CudaProgram final : public Program {
         check_(graph, limits),
         plan_(plan_memory(graph, limits)),
         multiplier_(*device_, choices) {
-    Builder builder(*device_, multiplier_, graph, limits, threads);
+    Builder builder(*device_, multiplier_, graph, limits);
     int64_t input_bytes = 0;
     for (const Node& node : graph.nodes()) {
       if (node.width > kMaxWidth)
@@ -28,7 +28,7 @@ class CudaProgram final : public Program {
     input_ = builder.buffer(input_bytes);
     state_ = builder.buffer((1 + limits.batch) * int64_t{sizeof(int32_t)});
     arena_ = builder.buffer(plan_.bytes);
-    memory_ = builder.load();
+    memory_ = builder.load(threads);
     host_state_.resize(1 + limits.batch);
     results_ = device_->allocate_on_host(node_bytes(graph.nodes().back(), limits));
     // A recording cannot stop for the host.

@@ -53,13 +53,8 @@ struct Reservation {
 // model that does not fit is refused at once.
 class Builder {
  public:
-  Builder(Device& device, Multiplier& multiplier, const Graph& graph, const Limits& limits,
-          int threads)
-      : device_(device),
-        multiplier_(multiplier),
-        graph_(graph),
-        limits_(limits),
-        threads_(threads) {}
+  Builder(Device& device, Multiplier& multiplier, const Graph& graph, const Limits& limits)
+      : device_(device), multiplier_(multiplier), graph_(graph), limits_(limits) {}
 
   const DeviceInfo& device() const { return device_.info(); }
   const Limits& limits() const { return limits_; }
@@ -81,7 +76,7 @@ class Builder {
   // One for all steps, as large as any has asked.
   std::shared_ptr<const Reservation> scratch(int64_t bytes);
 
-  Program::Memory load();
+  Program::Memory load(int threads);
 
  private:
   struct Pending {
@@ -96,7 +91,6 @@ class Builder {
   Multiplier& multiplier_;
   const Graph& graph_;
   Limits limits_;
-  int threads_;
   std::map<const Tensor*, std::shared_ptr<Matrix>> matrices_;
   std::map<NodeId, std::vector<Matrix*>> factors_;
   std::vector<const Tensor*> load_order_;

@@ -171,7 +171,7 @@ TEST_CASE("too little memory is refused with the sizes, before any weight is rea
   const NodeId x = graph.matmul({&matrix}, graph.input(4096));
   graph.attention({128}, x, x, x);
   check_refused(
-      "needs 49 MiB on the GPU (weights 32 MiB, KV cache 16 MiB, buffers 1 MiB), but emulated GPU "
+      "needs 49 MiB on the GPU (weights 32 MiB, KV cache 17 MiB, buffers 1 MiB), but emulated GPU "
       "has 40 MiB free",
       [&] {
         make_backend(open({.memory_bytes = 40 << 20}))->compile(graph, {1, 1, 1024});

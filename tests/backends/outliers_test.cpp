@@ -94,7 +94,7 @@ TEST_CASE("each expert has outlier channels of its own") {
   for (int64_t e = 0; e < kExperts; ++e)
     outliers[e].shrink(std::span(weights).subspan(e * kRows * kColumns, kRows * kColumns),
                        kColumns);
-  for (const char* type : {"IQ6_K", "Q8_0"}) {
+  for (const char* type : {"IQ6_K", "Q8_0", "FP4"}) {
     Tensor stack = encoded(format_named(type), kColumns, weights);
     stack.shape = {kColumns, kRows, kExperts};
     Graph graph;
