@@ -33,6 +33,8 @@ tileq_status tileq_row_bytes(tileq_type type, int64_t columns, int64_t* bytes) {
 
 tileq_status tileq_type_for_rows(tileq_type type, int64_t columns, tileq_type* fitting) {
   return guarded([&] {
+    if (columns < 1 || columns > kMaxRowWeights)
+      fail("a row must have from 1 to ", kMaxRowWeights, " columns, not ", columns);
     const Format& wanted = format_of(type);
     *given(fitting, "fitting") = fitting_format(wanted, columns, engine_for(wanted)).gguf_id;
   });

@@ -12,6 +12,12 @@ std::shared_ptr<const Matrix> Builder::matrix(const Tensor& tensor) {
   return held;
 }
 
+std::shared_ptr<const Matrix> Builder::factor(const Tensor& tensor, NodeId input) {
+  auto result = matrix(tensor);
+  factors_[input].push_back(matrices_.at(&tensor).get());
+  return result;
+}
+
 std::shared_ptr<Reservation> Builder::reserve(int64_t bytes, int64_t Program::Memory::*account) {
   pending_.push_back({std::make_shared<Reservation>(Reservation{bytes}), account});
   return pending_.back().reservation;
@@ -71,6 +77,12 @@ Program::Memory Builder::load(int threads) {
       device_.clear(reservation.memory.get(), reservation.bytes);
     } else if (!each.values.empty()) {
       device_.upload(reservation.memory.get(), each.values.data(), reservation.bytes);
+    }
+  }
+  for (const Tensor* tensor : load_order_) matrices_[tensor]->sample(*tensor, threads);
+  for (const auto& [input, factors] : factors_) {
+    for (size_t i = 0; i < factors.size(); ++i) {
+      for (size_t j = 0; j < i; ++j) factors[i]->share_input_with(*factors[j]);
     }
   }
   for (const Tensor* tensor : load_order_) matrices_[tensor]->upload(*tensor, device_, threads);

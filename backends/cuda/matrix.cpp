@@ -165,7 +165,22 @@ Matrix::Matrix(const Tensor& tensor) : layout_(Layout::of(*tensor.format)) {
     const Half level = to_half(coding.exact_table[code] * coding.table_unit);
     set(kLowBytesTable, level.bits & 255);
     set(kHighBytesTable, level.bits >> 8);
+    has_coarse_levels_ |= std::fabs(static_cast<float>(coding.table[code]) - to_float(level)) >
+                          kMaxRoundingError * std::fabs(to_float(level));
   }
+}
+
+void Matrix::sample(const Tensor& tensor, int threads) {
+  energies_ = {tensor, threads};
+  if (!has_coarse_levels_) return;
+  const BlockPowers weakest{.signal = std::ranges::min(energies_.values()), .squares = 1};
+  needs_real_levels_ = weakest.is_too_coarse(1 / tensor.format->coding.table_unit);
+}
+
+void Matrix::share_input_with(Matrix& other) {
+  if (!layout_.is_coded() || energies_.values().size() != other.energies_.values().size()) return;
+  energies_.lower_to(other.energies_);
+  other.energies_ = energies_;
 }
 
 void Matrix::allocate(Device& device) {
@@ -175,7 +190,11 @@ void Matrix::allocate(Device& device) {
 }
 
 void Matrix::upload(const Tensor& tensor, Device& device, int threads) {
+  if (energies_.values().empty()) sample(tensor, threads);
   allocate(device);
+  if (layout_.is_coded())
+    device.upload(memory_.get() + energies_at(), energies_.values().data(),
+                  bytes() - energies_at());
   std::mutex turn;
   const int64_t step = round_up(tensor.rows_per_piece(), kStripRows);
   const int64_t pieces = ceil_div(view_.rows, step);

@@ -1,15 +1,22 @@
 #pragma once
 
 #include "backends/cuda/device.h"
+#include "backends/outliers.h"
 #include "ggml/tensor.h"
 
 namespace tileq::cuda {
 
-// A tensor on the device, in the tiles of layout.h, followed by any row scales.
+// A tensor on the device, in the tiles of layout.h, followed by any row scales and the energies
+// of its columns.
 class Matrix {
  public:
   // Only measures it.
   explicit Matrix(const Tensor& tensor);
+
+  // Estimates the energies of its columns. upload() does so, unless it has been done.
+  void sample(const Tensor& tensor, int threads);
+  // Between those two, this lets both matrices use activations that were rounded for the other.
+  void share_input_with(Matrix& other);
 
   // Packs it a few megabytes at a time. Refuses weights that are not finite.
   void upload(const Tensor& tensor, Device& device, int threads);
@@ -20,17 +27,28 @@ class Matrix {
   const MatrixView& view() const { return view_; }
   int matrices() const { return matrices_; }
   int64_t bytes() const {
-    return tiles_bytes_ + (has_row_scales() ? int64_t{4} * matrices_ * view_.padded_rows() : 0);
+    return energies_at() + (layout_.is_coded() ? int64_t{4} * matrices_ * view_.columns : 0);
   }
+  const float* energies() const { return reinterpret_cast<float*>(memory_.get() + energies_at()); }
+  // Whether int8 is far off one of its levels, as it is off FP4's least...
+  bool has_coarse_levels() const { return has_coarse_levels_; }
+  // ...and, once it is sampled, whether some column has too little else to hide that.
+  bool needs_real_levels() const { return needs_real_levels_; }
 
  private:
   bool has_row_scales() const { return layout_.scale_kind == ScaleKind::kFloatPerRow; }
+  int64_t energies_at() const {
+    return tiles_bytes_ + (has_row_scales() ? int64_t{4} * matrices_ * view_.padded_rows() : 0);
+  }
   void allocate(Device& device);
 
   Layout layout_;
   MatrixView view_{};
   int matrices_;
   int64_t tiles_bytes_;
+  ColumnEnergies energies_;
+  bool has_coarse_levels_ = false;
+  bool needs_real_levels_ = false;
   Allocation memory_;
 };
 

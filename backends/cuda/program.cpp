@@ -75,6 +75,7 @@ class CudaProgram final : public Program {
     int64_t total = 0;
     std::string list;
     for (const auto& [name, count] : launch_counts_) {
+      if (count == 0) continue;
       total += count;
       list += concat(list.empty() ? "" : ", ", name, ' ', count);
     }

@@ -65,6 +65,8 @@ class Builder {
   Multiplier& multiplier() { return multiplier_; }
 
   std::shared_ptr<const Matrix> matrix(const Tensor& tensor);
+  // The same, for one that multiplies `input`.
+  std::shared_ptr<const Matrix> factor(const Tensor& tensor, NodeId input);
   // Null memory for no values, or for a null tensor.
   std::shared_ptr<const Reservation> constants(std::span<const std::byte> bytes);
   std::shared_ptr<const Reservation> floats(const std::vector<float>& values);
@@ -90,6 +92,7 @@ class Builder {
   const Graph& graph_;
   Limits limits_;
   std::map<const Tensor*, std::shared_ptr<Matrix>> matrices_;
+  std::map<NodeId, std::vector<Matrix*>> factors_;
   std::vector<const Tensor*> load_order_;
   std::deque<Pending> pending_;
   std::shared_ptr<Reservation> scratch_;

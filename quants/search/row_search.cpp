@@ -7,6 +7,26 @@
 #include "base/half.h"
 
 namespace tileq::search {
+namespace {
+
+// Each as a share of the largest among its `count`. A group whose errors would then underflow is
+// raised as a whole.
+std::vector<float> shares_within(std::span<const float> importance, size_t count,
+                                 size_t group_weights) {
+  constexpr float kLeastShare = 1e-12F;
+  std::vector<float> shares;
+  for (size_t first = 0; first < importance.size(); first += count) {
+    const float largest = std::ranges::max(importance.subspan(first, count));
+    for (size_t j = first; j < first + count; j += group_weights) {
+      const auto group = importance.subspan(j, group_weights);
+      const float whole = std::min(largest, std::ranges::max(group) / kLeastShare);
+      for (const float each : group) shares.push_back(each / whole);
+    }
+  }
+  return shares;
+}
+
+}  // namespace
 
 RowSearch::RowSearch(const Settings& settings, std::span<const float> importance)
     : settings_(settings),
@@ -19,8 +39,12 @@ RowSearch::RowSearch(const Settings& settings, std::span<const float> importance
       minimum_units_(groups_.size()),
       fits_(groups_.size()),
       terms_(ceil_div(std::ssize(importance), kSpanWeights)) {
+  // Only groups under a common scale are weighed against each other.
+  const size_t together = coding_.has_integer_scales() ? unit_groups_ : 1;
+  const std::vector<float> shares =
+      shares_within(importance, together * coding_.group_weights, coding_.group_weights);
   for (size_t b = 0; b < groups_.size(); ++b) {
-    settings.kernels.deal(part_of(importance, b), coding_.group_weights, groups_[b].w);
+    settings.kernels.deal(part_of(shares, b), coding_.group_weights, groups_[b].w);
   }
 }
 
@@ -115,8 +139,13 @@ void RowSearch::keep_if_better(size_t first_group, size_t end_group) {
   }
   float unit = units_[first_group / kGroupLanes][first_group % kGroupLanes];
   float refitted = square > 0 && unit != 0 ? static_cast<float>(unit + slope / square) : unit;
-  if (coding_.scale_kind == ScaleKind::kHalfPerSpan)
+  if (coding_.scale_kind == ScaleKind::kHalfPerSpan) {
     refitted = to_float(to_half(std::clamp(refitted, -kMaxHalf, kMaxHalf)));
+  } else {
+    // One very important weight would pull a row's scale away from all the other blocks.
+    const float reach = std::fabs(unit) / static_cast<float>(2 * coding_.scales.last());
+    refitted = std::clamp(refitted, unit - reach, unit + reach);
+  }
   const double move = double{refitted} - unit;
   const double change = move * (move * square - 2 * slope);
   if (change < 0) {
