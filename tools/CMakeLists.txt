@@ -44,7 +44,7 @@ add_executable(tileq_command
   cli/bench_command.cpp cli/bench_matmul_command.cpp cli/common.cpp cli/compare_command.cpp
   cli/file_commands.cpp cli/imatrix_command.cpp cli/main.cpp cli/perplexity_command.cpp
   cli/quantize_commands.cpp cli/quantize_inputs.cpp cli/quantize_report.cpp cli/text_commands.cpp
-  cli/text_input.cpp cli/process.cpp cli/peer_options.cpp cli/words.cpp)
+  cli/text_input.cpp cli/process.cpp cli/peer_options.cpp cli/words.cpp cli/options.cpp)
 target_link_libraries(tileq_command PRIVATE tileq_tools CLI11::CLI11)
 target_compile_definitions(tileq_command PRIVATE TILEQ_VERSION="${PROJECT_VERSION}")
 set_target_properties(tileq_command PROPERTIES OUTPUT_NAME tileq)

@@ -62,10 +62,11 @@ Program::Memory Builder::load(int threads) {
   for (const Pending& each : pending_) count(memory.*each.account, each.reservation->bytes);
   if (const int64_t free = device_.free_bytes(); total > free) {
     const auto mebibytes = [](int64_t bytes) { return concat(ceil_div(bytes, 1 << 20), " MiB"); };
-    fail("this needs ", mebibytes(total), " on the GPU (weights ", mebibytes(memory.weights),
-         ", KV cache ", mebibytes(memory.cache), ", buffers ", mebibytes(memory.buffers), "), but ",
-         device().name, " has ", free >> 20,
-         " MiB free; use fewer layers on it, a shorter context or a smaller batch");
+    throw SystemError(
+        concat("this needs ", mebibytes(total), " on the GPU (weights ", mebibytes(memory.weights),
+               ", KV cache ", mebibytes(memory.cache), ", buffers ", mebibytes(memory.buffers),
+               "), but ", device().name, " has ", free >> 20,
+               " MiB free; use fewer layers on it, a shorter context or a smaller batch"));
   }
 
   multiplier_.allocate();

@@ -11,7 +11,7 @@ template <class... Parts>
 void check(cudaError_t status, const Parts&... action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Or the next user of the runtime would inherit it.
-  fail("CUDA cannot ", action..., ": ", cudaGetErrorString(status));
+  throw SystemError(concat("CUDA cannot ", action..., ": ", cudaGetErrorString(status)));
 }
 
 std::string version_text(int version) { return concat(version / 1000, '.', version % 1000 / 10); }
