@@ -93,7 +93,7 @@ fs::path destination(const fs::path& path) {
   return fs::canonical(path);
 }
 
-const fs::path& unless_input(const fs::path& path, std::span<const fs::path> inputs) {
+fs::path unless_input(const fs::path& path, std::span<const fs::path> inputs) {
   Inputs(inputs).refuse(path);
   Inputs(inputs).refuse(beside(path, kDraftEnding));
   return path;

@@ -50,7 +50,7 @@ void on_signal(int signal) {
              Clock::now() - kSameSignal > caught_at.load()) {
     die_of(signal);
   }
-  while (signal == SIGBUS) pause();  // Returning would touch the missing page again.
+  if (signal == SIGBUS) wait_if_stopping();  // Returning would touch the missing page again.
 }
 
 std::string cause_of_bus_error() {

@@ -1,5 +1,6 @@
 #include "tools/text/text_file.h"
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstring>
