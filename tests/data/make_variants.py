@@ -26,6 +26,7 @@ TEXTS = [
     "theFerry THEriver'sWork?/\n/ 12345 \u01c5a",
     "a \t<think> \u3000b<think>_ (<think>) \u00e9<think>  <think>  <|end|> x",
     "<tool>the<pad> he\u0301<|end|>",
+    "<a> <b><c>the<d>",
 ]
 
 Edit = list[Any]
@@ -106,6 +107,17 @@ CHANGING_MODELS: dict[str, Variant] = {
         config(norm_topk_prob=False, num_experts_per_tok=6),
     ),
     "GPT-2's other names": ("gpt2", without("n_head") + config(num_attention_heads=4)),
+    "Mistral's endless window": ("mistral", config(sliding_window=10**9)),
+    "LongRoPE stretched to the longest context": (
+        "phi3-long",
+        config(max_position_embeddings=2**31 - 1),
+    ),
+}
+
+# These differ from their base by less than the tests' tolerance.
+NEAR_MODELS: dict[str, Variant] = {
+    "no epsilon": ("llama", config(rms_norm_eps=0.0)),
+    "no epsilon for GPT-2": ("gpt2", config(layer_norm_epsilon=0.0)),
 }
 
 # Settings that take no effect.
@@ -119,6 +131,9 @@ UNCHANGED_MODELS: dict[str, Variant] = {
     "a dense layer past the last": ("qwen3-moe", config(mlp_only_layers=[5])),
     "defaults": ("mixtral", without("num_experts_per_tok", "rms_norm_eps", "rope_parameters")),
     "biases that are not stored": ("llama", config(attention_bias=True)),
+    "Qwen's biases that are not stored": ("qwen3", config(attention_bias=True)),
+    "a window longer than any context": ("mixtral", config(sliding_window=10**9)),
+    "the longest context": ("llama", config(max_position_embeddings=2**31 - 1)),
 }
 
 
@@ -239,6 +254,57 @@ def tokenizer_variants() -> dict[str, Variant]:
     }
 
 
+def naming(own: dict[str, Any], older: dict[str, Any] | None = None) -> Variant:
+    """The files are given as texts, which keep the order of their keys."""
+    edits = [[SETTINGS, "", json.dumps({"bos_token": "<|begin|>", "eos_token": "<|end|>", **own})]]
+    if older:
+        edits.append(["special_tokens_map.json", "", json.dumps(older)])
+    return "llama-linear", edits
+
+
+EXTRA, ADDITIONAL = "extra_special_tokens", "additional_special_tokens"
+SPECIFIC = "model_specific_special_tokens"
+UNSORTED = {"z_token": "<b>", "a_token": "<a>"}
+NO_PREFIX = settings(add_prefix_space=False, tokenizer_class="LlamaTokenizer")
+
+# Which settings count, and in which order. These may give the ids of their base.
+COMPETING_SETTINGS: dict[str, Variant] = {
+    "a list in both files": naming({ADDITIONAL: ["<b>"]}, {ADDITIONAL: ["<a>"]}),
+    "a list in the map alone": naming({}, {ADDITIONAL: ["<b>", "<a>"]}),
+    "an empty list hides the map's": naming({ADDITIONAL: []}, {ADDITIONAL: ["<a>"]}),
+    "the map lengthens a list": naming({ADDITIONAL: ["<b>"]}, {EXTRA: ["<a>", "<b>"]}),
+    "the map's roles replace a list": naming({EXTRA: ["<c>"]}, {EXTRA: UNSORTED}),
+    "a list under both names": naming({ADDITIONAL: ["<a>"], EXTRA: ["<b>"]}),
+    "an empty list under the newer name": naming({ADDITIONAL: ["<a>"], EXTRA: []}),
+    "roles under the newer name": naming({ADDITIONAL: ["<c>"], EXTRA: UNSORTED}),
+    "roles in the order of the file": naming({**UNSORTED, "pad_token": "<c>"}),
+    "roles in both files": naming(UNSORTED, {"y_token": "<d>", "b_token": {"content": "<c>"}}),
+    "a role in both files": naming(UNSORTED, {"a_token": "<c>"}),
+    "roles as objects": naming(
+        {
+            "z_token": "<a>",
+            "y_token": {"__type": "AddedToken", "content": "<b>"},
+            "x_token": {"content": "<c>"},
+        }
+    ),
+    "the model's own roles": naming({SPECIFIC: UNSORTED, EXTRA: ["<c>"]}),
+    "a role hides the model's own": naming({SPECIFIC: UNSORTED, "c_token": "<c>"}),
+    "Mistral keeps its prefix": ("mistral", NO_PREFIX),
+    "Mixtral keeps its prefix": ("mixtral", NO_PREFIX),
+    "phi3 keeps its prefix": ("phi3", NO_PREFIX),
+    "Llama's class drops the prefix": ("mistral", NO_PREFIX + config(model_type="llama")),
+    "without a class, the prefix stays": (
+        "mistral",
+        settings(add_prefix_space=False) + config(model_type="llama"),
+    ),
+    "Mistral gets no prefix from GPT-2's class": (
+        "llama",
+        settings(add_prefix_space=True, tokenizer_class="GPT2Tokenizer")
+        + config(model_type="mistral"),
+    ),
+}
+
+
 def apply(folder: Path, edit: Edit) -> None:
     path, pointer, value = folder / edit[0], edit[1], copy.deepcopy(edit[2:])
     if not pointer and not value:
@@ -288,6 +354,10 @@ def ids_of(base: str, edits: list[Edit]) -> list[list[int]]:
         return [tokenizer.encode(text) for text in TEXTS]
 
 
+def rounded(logits: torch.Tensor) -> list[float]:
+    return [round(logit, 4) for logit in logits.tolist()]
+
+
 def model_records() -> Iterator[dict[str, Any]]:
     seen = [last_logits(base, []) for base in {base for base, _ in CHANGING_MODELS.values()}]
     for name, (base, edits) in CHANGING_MODELS.items():
@@ -295,8 +365,10 @@ def model_records() -> Iterator[dict[str, Any]]:
         # Five times the tests' tolerance.
         assert all((logits - other).norm() > 5e-3 * logits.norm() for other in seen), name
         seen.append(logits)
-        rounded = [round(logit, 4) for logit in logits.tolist()]
-        yield {"name": name, "base": base, "edits": edits, "logits": rounded}
+        yield {"name": name, "base": base, "edits": edits, "logits": rounded(logits)}
+    for name, (base, edits) in NEAR_MODELS.items():
+        logits = last_logits(base, edits)
+        yield {"name": name, "base": base, "edits": edits, "logits": rounded(logits)}
     for name, (base, edits) in UNCHANGED_MODELS.items():
         assert torch.allclose(last_logits(base, edits), last_logits(base, []), atol=1e-4), name
         yield {"name": name, "base": base, "edits": edits}
@@ -307,6 +379,8 @@ def tokenizer_records() -> Iterator[dict[str, Any]]:
         ids = ids_of(base, edits)
         assert ids != ids_of(base, []), name
         yield {"name": name, "base": base, "edits": edits, "ids": ids}
+    for name, (base, edits) in COMPETING_SETTINGS.items():
+        yield {"name": name, "base": base, "edits": edits, "ids": ids_of(base, edits)}
 
 
 def main() -> None:

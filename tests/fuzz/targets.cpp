@@ -145,7 +145,8 @@ void run_tokenizer(std::string_view input) {
   model.metadata.set("general.name", Value::text("tiny-1b7-chat"));
   const Json config = {{"eos_token_id", 2}};
   import_vocabulary(folder / "", config,
-                    read_generation_config(folder / "", config, model).stop_ids, model);
+                    read_generation_config(folder / "", config, model).stop_ids, Need::kWholeFile,
+                    model);
   import_model_card(folder / "", config, model);
   use_tokenizer(model.metadata, files["text"]);
 }

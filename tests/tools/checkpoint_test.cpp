@@ -93,6 +93,14 @@ TEST_CASE("a chat template with CRLF is the same template, and a config in UTF-1
   check_refused("config.json: it is UTF-16", [&] { open_model(path, Need::kWeights); });
 }
 
+TEST_CASE("a chat template in Latin-1 stops only the writing of a file") {
+  const Folder folder;
+  const fs::path path = folder.copy_checkpoint("llama");
+  write_file(path / "chat_template.jinja", "caf\xE9");
+  CHECK(open_model(path, Need::kTokenizer).warnings.empty());
+  check_refused("chat_template.jinja", [&] { open_model(path, Need::kWholeFile); });
+}
+
 TEST_CASE("checkpoints that are broken or unsupported are refused, naming the cause") {
   const std::vector<std::array<std::string, 5>> cases = {
       {"llama", "config.json", R"("llama")", R"("bert")", "the architecture 'bert' is unknown"},
@@ -120,7 +128,7 @@ TEST_CASE("checkpoints that are broken or unsupported are refused, naming the ca
       {"llama-3", "model.safetensors.index.json", R"(: "model-00001)", R"(: "model-00009)",
        "model-00009"},
       {"llama-3", "model.safetensors.index.json", R"(: "model-00001)", R"(: "../model-00001)",
-       "not in the same folder"},
+       "outside the model's folder"},
       {"qwen2", "tokenizer_config.json", "{", R"({"add_prefix_space": true,)", "add_prefix_space"},
       {"gpt2", "tokenizer.json", R"("dropout":null)", R"("dropout":0.1)", "'dropout'"},
       {"gpt2", "tokenizer.json", R"("merges":[)", R"("merges":[["no","such"],)",

@@ -8,7 +8,7 @@
 namespace tileq::test {
 namespace {
 
-void apply(const fs::path& folder, const Json& edit) {
+void apply_edit(const fs::path& folder, const Json& edit) {
   const fs::path path = folder / edit[0].get<std::string>();
   const Json::json_pointer place(edit[1].get<std::string>());
   const bool removes = edit.size() == 2;
@@ -27,11 +27,23 @@ void apply(const fs::path& folder, const Json& edit) {
   }
 }
 
+fs::path edited(const Folder& folder, const Json& variant) {
+  fs::path path = folder.copy_checkpoint(variant["base"].get<std::string>());
+  for (const Json& edit : variant["edits"]) apply_edit(path, edit);
+  return path;
+}
+
+fs::path edited_tokenizer(const Folder& folder, const std::string& name) {
+  const Json variants = read_json(data_path("variants.json"))["tokenizers"];
+  const auto found =
+      std::ranges::find_if(variants, [&](const Json& variant) { return variant["name"] == name; });
+  REQUIRE(found != variants.end());
+  return edited(folder, *found);
+}
+
 // By way of a file, so that every setting has to find a key.
 ModelData converted(const Folder& folder, const Json& variant) {
-  const fs::path path = folder.copy_checkpoint(variant["base"].get<std::string>());
-  for (const Json& edit : variant["edits"]) apply(path, edit);
-  write_gguf(open_model(path, Need::kWholeFile), folder / "model.gguf");
+  write_gguf(open_model(edited(folder, variant), Need::kWholeFile), folder / "model.gguf");
   return read_gguf(folder / "model.gguf");
 }
 
@@ -76,6 +88,36 @@ TEST_CASE("each setting of a tokenizer does what it does in transformers") {
                     text);
     }
   }
+}
+
+TEST_CASE("a merges.txt that is cut short is refused, unless hardly any token is lost") {
+  const Folder folder;
+  const fs::path path = edited_tokenizer(folder, "vocab.json for GPT-2");
+  const std::string whole = read_file(path / "merges.txt");
+  const auto open_cut = [&](size_t length) {
+    write_file(path / "merges.txt", whole.substr(0, whole.rfind('\n', length) + 1));
+    return open_model(path, Need::kTokenizer);
+  };
+  CHECK(open_cut(whole.size()).warnings.empty());
+  check_contains(open_cut(whole.size() - 2).warnings.at(0), "no merge for 1 of the");
+  for (const size_t length : {size_t{0}, whole.size() / 2, whole.size() * 9 / 10}) {
+    check_refused("cut short or of another model", [&] { open_cut(length); });
+  }
+}
+
+TEST_CASE("writing a file that appends EOS draws a warning") {
+  const auto check_warning = [](const fs::path& path, bool transformers_appends) {
+    CHECK(open_model(path, Need::kTokenizer).warnings.empty());
+    const std::string warning = open_model(path, Need::kWholeFile).warnings.at(0);
+    check_contains(warning, "--override-kv tokenizer.ggml.add_eos_token=bool:false");
+    CHECK((warning.find("transformers 5 ignores") == std::string::npos) == transformers_appends);
+  };
+  const Folder folder;
+  check_warning(edited_tokenizer(folder, "EOS from the post-processor"), true);
+  check_warning(edited_tokenizer(folder, "vocab.json for Qwen"), true);
+  const fs::path path = folder.copy_checkpoint("mistral");
+  edit_file(path / "tokenizer_config.json", "{", R"({"add_eos_token": true,)");
+  check_warning(path, false);
 }
 
 TEST_SUITE_END();

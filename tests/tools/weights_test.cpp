@@ -1,8 +1,11 @@
 // Which of a checkpoint's tensors count, and how its files must hold them.
+#include <bit>
+
 #include "backends/cpu/backend.h"
 #include "ggml/gguf.h"
 #include "tests/tools/edited_weights.h"
 #include "tools/checkpoint/checkpoint.h"
+#include "tools/models/engines.h"
 #include "tools/models/model_graph.h"
 
 namespace tileq::test {
@@ -93,6 +96,88 @@ TEST_CASE("a bias that the config calls for and the checkpoint lacks is zero, wi
   const ModelData model = copy.open();
   CHECK(model.tensor("blk.1.attn_k.bias").decode(0, 1) == std::vector<float>(16));
   check_contains(model.warnings.at(0), "blk.1.attn_k.bias: config.json calls for a bias");
+}
+
+TEST_CASE("a bias of zeros never keeps llama.cpp from loading a model") {
+  for (const std::string name : {"qwen3", "qwen3-moe"}) {
+    const Copy copy(name);
+    edit_json(copy.path / "config.json", [](Json& json) { json["attention_bias"] = true; });
+    const auto warns_of_llama_cpp = [](const std::vector<std::string>& warnings) {
+      return std::ranges::any_of(warnings, [](const std::string& warning) {
+        return warning.find("llama.cpp cannot load") != std::string::npos;
+      });
+    };
+    const auto store_bias = [&](char byte) {
+      copy.edit_weights([&](EditedWeights& weights) {
+        weights.add("model.layers.0.self_attn.o_proj.bias", "F32", 32, std::string(128, byte));
+      });
+    };
+    CHECK(!warns_of_llama_cpp(copy.check_unchanged()));
+    store_bias(0);
+    CHECK(!warns_of_llama_cpp(copy.check_unchanged()));
+    CHECK(runs_in(Engine::kLlamaCpp, copy.open()));
+    store_bias(0x3C);
+    CHECK(warns_of_llama_cpp(copy.open().warnings));
+    CHECK(!runs_in(Engine::kLlamaCpp, copy.open()));
+  }
+}
+
+TEST_CASE("F64 tensors become F32") {
+  // One has interleaved rows, and the other transposed matrices.
+  for (const std::string name : {"llama", "gpt2"}) {
+    const Copy copy(name);
+    const ModelData original = open_model(data_path("checkpoints") / name, Need::kWeights);
+    copy.edit_weights([](EditedWeights& weights) {
+      for (Json& entry : weights.header) {
+        const auto [begin, end] = entry["data_offsets"].get<std::pair<size_t, size_t>>();
+        const Format& format = format_named(entry["dtype"].get<std::string>());
+        const std::string bytes = weights.data.substr(begin, end - begin);
+        const Tensor stored{"",
+                            &format,
+                            {std::ssize(bytes) / format.block_bytes},
+                            [&](int64_t /*first*/, int64_t /*count*/, uint8_t* out) {
+                              std::ranges::copy(bytes, out);
+                            }};
+        const size_t start = weights.data.size();
+        for (const double value : stored.decode(0, 1)) {
+          const auto wide = std::bit_cast<std::array<char, sizeof value>>(value);
+          weights.data.append(wide.data(), wide.size());
+        }
+        entry["dtype"] = "F64";
+        entry["data_offsets"] = {start, weights.data.size()};
+      }
+    });
+    const ModelData model = copy.open();
+    for (const Tensor& tensor : original.tensors()) {
+      const Tensor& narrowed = model.tensor(tensor.name);
+      CHECK(narrowed.format->name == "F32");
+      CHECK(narrowed.decode(0, tensor.rows()) == tensor.decode(0, tensor.rows()));
+    }
+  }
+}
+
+TEST_CASE("shards and their index may lie in a subfolder") {
+  const Copy copy("llama-3");
+  fs::create_directory(copy.path / "parts");
+  copy.edit_index([&](Json& shards) {
+    for (Json& shard : shards) {
+      const auto name = shard.get<std::string>();
+      if (fs::exists(copy.path / name)) fs::rename(copy.path / name, copy.path / "parts" / name);
+      shard = "parts/" + name;
+    }
+  });
+  CHECK(copy.check_unchanged().empty());
+  const std::string index = "parts/model.safetensors.index.json";
+  fs::rename(copy.path / "model.safetensors.index.json", copy.path / index);
+  const auto name_weights = [&](const std::string& name) {
+    edit_json(copy.path / "config.json", [&](Json& json) { json["transformers_weights"] = name; });
+  };
+  name_weights(index);
+  CHECK(copy.check_unchanged().empty());
+  for (const fs::path& outside : {copy.path / index, fs::path("parts/../../model.safetensors")}) {
+    name_weights(outside);
+    check_refused("outside the model's folder", [&] { copy.open(); });
+  }
 }
 
 TEST_CASE("a mixture with experts in no layer is its dense model") {

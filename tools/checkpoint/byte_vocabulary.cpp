@@ -81,6 +81,15 @@ void import_unknown_byte(const Json& model, const TokenList& list, Metadata& met
   metadata.set(kUnknownByteKey, Value::u32(*unknown));
 }
 
+bool joins_two_tokens(const std::string& text, const TokenList& list) {
+  constexpr size_t kLongest = 256;  // Trying every cut takes the square of the length.
+  if (text.size() > kLongest) return false;
+  for (size_t cut = 1; cut < text.size(); ++cut) {
+    if (list.find(text.substr(0, cut)) && list.find(text.substr(cut))) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 void import_byte_level(const TokenizerFiles& files, TokenList& list, Metadata& metadata) {
@@ -110,6 +119,31 @@ void import_byte_level(const TokenizerFiles& files, TokenList& list, Metadata& m
                          [](const std::string& /*token*/) { return kNormalToken; });
   import_unknown_byte(model, list, metadata);
   metadata.set("tokenizer.ggml.merges", Value::array(merges_of(model)));
+}
+
+void check_merges_file(const TokenizerFiles& files, const TokenList& list,
+                       std::vector<std::string>& warnings) {
+  std::unordered_set<std::string> made;
+  for (std::string& merge : merges_of(files.tokenizer.at("model"))) {
+    std::erase(merge, ' ');
+    made.insert(std::move(merge));
+  }
+  // Real vocabularies have thousands of placeholders that no merge makes, but hardly any of them
+  // is two tokens joined: at most 21 in 50,000, in GPT-NeoX's.
+  std::vector<int64_t> lost;
+  for (int64_t id = 0; id < list.size(); ++id) {
+    if (list.type(id) == kNormalToken && !made.contains(list.text(id)) &&
+        joins_two_tokens(list.text(id), list)) {
+      lost.push_back(id);
+    }
+  }
+  if (lost.empty()) return;
+  const std::string fault = concat("merges.txt has no merge for ", lost.size(), " of the ",
+                                   list.next_id(), " tokens, such as '", list.text(lost[0]), "'");
+  if (std::ssize(lost) * 100 > list.next_id()) {
+    fail(fault, "; it is cut short or of another model, so fetch it again");
+  }
+  warnings.push_back(fault + "; it may be cut short");
 }
 
 }  // namespace tileq

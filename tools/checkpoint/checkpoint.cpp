@@ -58,7 +58,7 @@ ModelData import_checkpoint(const fs::path& folder, Need need) {
   if (need == Need::kWeights) return model;
 
   const GenerationConfig generation = read_generation_config(folder, json, model);
-  import_vocabulary(folder, json, generation.stop_ids, model);
+  import_vocabulary(folder, json, generation.stop_ids, need, model);
   if (need == Need::kTokenizer) return model;
 
   // No file should be written with a tokenizer that is refused when it is used.

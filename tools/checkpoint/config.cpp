@@ -1,6 +1,7 @@
 #include "tools/checkpoint/config.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "ggml/tensor.h"
 #include "tools/checkpoint/rope_config.h"
@@ -14,6 +15,20 @@ int64_t read_size(const Json& json, const std::string& key, std::optional<int64_
     fail("'", key, "' is ", size, ", but must be from 1 to ", kMaxRowWeights);
   }
   return size;
+}
+
+// A number of positions has no upper limit, since configs write a huge one to mean "any".
+int64_t read_length(const Json& json, const std::string& key, int64_t fallback) {
+  const int64_t length = value_or(json, key, fallback);
+  if (length < 1) fail("'", key, "' is ", length, ", but must be positive");
+  return length;
+}
+
+// Engines need a positive one. The least normal float vanishes beside any real mean square.
+double read_epsilon(const Json& json, const std::string& key, double fallback) {
+  const double epsilon = value_or(json, key, fallback);
+  if (epsilon < 0) fail("'", key, "' is ", epsilon, ", but must not be negative");
+  return std::max<double>(epsilon, std::numeric_limits<float>::min());
 }
 
 template <class T>
@@ -45,7 +60,7 @@ void parse_gpt2(const Json& json, Config& config) {
   shape.heads = shape.kv_heads =
       read_size(json, spelling(json, "n_head", "num_attention_heads"), 12);
   shape.head_size = shape.width / shape.heads;
-  shape.epsilon = value_or(json, "layer_norm_epsilon", 1e-5);
+  shape.epsilon = read_epsilon(json, "layer_norm_epsilon", 1e-5);
   config.tied_embeddings = value_or(json, "tie_word_embeddings", true);
   config.biased = {"attn_norm", "attn_qkv", "attn_output", "ffn_norm",
                    "ffn_up",    "ffn_down", "output_norm"};
@@ -71,7 +86,7 @@ struct Defaults {
 // The keys that all of Llama's descendants share.
 void parse_decoder(const Json& json, const Defaults& defaults, Config& config) {
   Hyperparameters& shape = config.shape;
-  shape.context = read_size(json, "max_position_embeddings", defaults.context);
+  shape.context = read_length(json, "max_position_embeddings", defaults.context);
   shape.width = read_size(json, "hidden_size", defaults.width);
   shape.layers = read_size(json, "num_hidden_layers", defaults.layers);
   shape.feed_forward = read_size(json, "intermediate_size", defaults.feed_forward);
@@ -83,18 +98,22 @@ void parse_decoder(const Json& json, const Defaults& defaults, Config& config) {
       read_size(json, "num_key_value_heads", takes_default ? defaults.kv_heads : shape.heads);
   shape.head_size = read_size(
       json, "head_dim", defaults.head_size > 0 ? defaults.head_size : shape.width / shape.heads);
-  shape.epsilon = value_or(json, "rms_norm_eps", defaults.epsilon);
+  shape.epsilon = read_epsilon(json, "rms_norm_eps", defaults.epsilon);
   shape.rope_base = defaults.rope_base;
   shape.check_limits();
   config.tied_embeddings = value_or(json, "tie_word_embeddings", false);
   expect_activation(json, "hidden_act", {"silu", "swish"});
   parse_rope(json, config);
+  // Only now, since RoPE may take its factor from the whole length.
+  shape.context = std::min(shape.context, kMaxRowWeights);
 }
 
-// Null means no window, unlike absence.
+// Null means no window, unlike absence. Nor does one count that is longer than any context.
 int64_t read_window(const Json& json, int64_t fallback) {
   if (!json.contains("sliding_window")) return fallback;
-  return json.at("sliding_window").is_null() ? 0 : read_size(json, "sliding_window");
+  if (json.at("sliding_window").is_null()) return 0;
+  const int64_t window = read_length(json, "sliding_window", fallback);
+  return window > kMaxRowWeights ? 0 : window;
 }
 
 // Without layer_types, the layers from `first` on have the window.
@@ -119,11 +138,8 @@ void choose_sliding_layers(const Json& json, int64_t first, Hyperparameters& sha
 }
 
 void parse_attention_bias(const Json& json, Config& config) {
-  if (!value_or(json, "attention_bias", false)) return;
-  config.biased.insert({"attn_q", "attn_k", "attn_v", "attn_output"});
-  if (const auto name = config.shape.architecture->name; name != "llama") {
-    config.warnings.push_back(
-        concat("llama.cpp cannot load a ", name, " model with 'attention_bias'"));
+  if (value_or(json, "attention_bias", false)) {
+    config.biased.insert({"attn_q", "attn_k", "attn_v", "attn_output"});
   }
 }
 

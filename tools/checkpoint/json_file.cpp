@@ -88,4 +88,20 @@ Json read_json_if_present(const std::filesystem::path& path) {
   return is_present(path) ? read_json(path) : Json();
 }
 
+std::vector<std::string> read_keys_in_order(const std::filesystem::path& path,
+                                            const std::string& parent) {
+  std::vector<std::string> keys;
+  bool in_parent = false;
+  const auto note_key = [&](int depth, Json::parse_event_t event, const Json& parsed) {
+    if (event == Json::parse_event_t::key) {
+      if (depth == 1) in_parent = parsed == parent;
+      if (parent.empty() ? depth == 1 : depth == 2 && in_parent) keys.push_back(parsed);
+    }
+    return false;  // No value is kept.
+  };
+  const MappedFile file(path);
+  concerning_json(path, [&] { return Json::parse(with_names_quoted(file.text()), note_key); });
+  return keys;
+}
+
 }  // namespace tileq

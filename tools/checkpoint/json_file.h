@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <string>
+#include <vector>
 
 #include <nlohmann/json.hpp>
 
@@ -38,6 +39,10 @@ Json parse_json(std::string_view text, const MappedFile* file = nullptr,
 Json read_json(const std::filesystem::path& path);
 // Null if there is no such file.
 Json read_json_if_present(const std::filesystem::path& path);
+// Json sorts keys. These are in the file's order: those of its object, or of that one's member
+// `parent`. The file must be one that read_json accepts.
+std::vector<std::string> read_keys_in_order(const std::filesystem::path& path,
+                                            const std::string& parent = "");
 
 // Checkpoints use null and absence alike, so both give null.
 inline const Json& member(const Json& object, const std::string& key) {

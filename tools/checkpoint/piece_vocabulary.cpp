@@ -150,8 +150,10 @@ void import_pieces(const TokenizerFiles& files, TokenList& list, Metadata& metad
   metadata.set("tokenizer.ggml.model", Value::text("llama"));
   metadata.set("tokenizer.ggml.pre", Value::text("default"));
   metadata.set("tokenizer.ggml.scores", Value::array(scores));
-  metadata.set("tokenizer.ggml.add_space_prefix",
-               Value::flag(spacing.prefix && value_or(settings, "add_prefix_space", true)));
+  // Only a class that builds its own steps reads this setting.
+  const bool drops_prefix =
+      !files.class_name.empty() && !value_or(settings, "add_prefix_space", true);
+  metadata.set("tokenizer.ggml.add_space_prefix", Value::flag(spacing.prefix && !drops_prefix));
   if (!spacing.scheme.empty()) {
     metadata.set("tokenizer.ggml.metaspace.prepend_scheme", Value::text(spacing.scheme));
   }

@@ -99,8 +99,14 @@ fs::path weights_file(const fs::path& folder) {
        "pickle format have to be saved as safetensors first");
 }
 
-// Like transformers, this takes from the index only the names of the shards.
-Safetensors read_shards(const fs::path& index_path) {
+bool leaves_folder(const fs::path& name) {
+  return name.is_absolute() ||
+         std::any_of(name.begin(), name.end(), [](const fs::path& part) { return part == ".."; });
+}
+
+// Like transformers, this takes from the index only the names of the shards, and those start from
+// the model's folder wherever the index lies.
+Safetensors read_shards(const fs::path& folder, const fs::path& index_path) {
   const Json index = read_json(index_path);
   Safetensors result{.files = {index_path}};
   result.absent = concerning_json(index_path, [&] {
@@ -109,9 +115,9 @@ Safetensors read_shards(const fs::path& index_path) {
   std::map<std::string, std::string> shards;  // Each with a tensor that it should hold.
   for (const auto& [name, shard] : result.absent) shards.emplace(shard, name);
   for (const auto& [shard, example] : shards) {
-    const fs::path path = index_path.parent_path() / shard;
-    if (fs::path(shard).has_parent_path()) {
-      fail(index_path.string(), ": the shard ", shard, " is not in the same folder");
+    const fs::path path = folder / shard;
+    if (leaves_folder(shard)) {
+      fail(index_path.string(), ": the shard ", shard, " is outside the model's folder");
     }
     if (!fs::exists(path)) {
       fail(index_path.string(), ": the shard ", shard, ", which holds ", example,
@@ -132,11 +138,12 @@ Safetensors read_shards(const fs::path& index_path) {
 }  // namespace
 
 Safetensors read_safetensors(const fs::path& folder, const std::string& name) {
-  if (fs::path(name).has_parent_path()) {
-    fail(folder.string(), ": its weights, ", name, ", are not in the same folder");
+  if (leaves_folder(name)) {
+    fail(folder.string(), ": its weights, ", name, ", are outside the model's folder");
   }
   const fs::path path = name.empty() ? weights_file(folder) : folder / name;
-  return path.extension() == ".json" ? read_shards(path) : Safetensors{read_file(path), {path}};
+  return path.extension() == ".json" ? read_shards(folder, path)
+                                     : Safetensors{read_file(path), {path}};
 }
 
 }  // namespace tileq

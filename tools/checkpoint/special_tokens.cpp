@@ -13,21 +13,6 @@ std::string text_of(const Json& named) {
   return named.is_string() ? named.get<std::string>() : value_or<std::string>(named, "content", "");
 }
 
-// In the order that gives the ids of those that are new. Some come twice.
-std::vector<const Json*> named_tokens(const Json& settings) {
-  std::vector<const Json*> tokens;
-  for (const char* role : {"bos", "eos", "unk", "sep", "pad", "cls", "mask"}) {
-    tokens.push_back(&member(settings, concat(role, "_token")));
-  }
-  for (const auto& entry : settings.items()) {
-    if (entry.key().ends_with("_token")) tokens.push_back(&entry.value());
-  }
-  for (const char* key : {"extra_special_tokens", "additional_special_tokens"}) {
-    for (const Json& named : member(settings, key)) tokens.push_back(&named);
-  }
-  return tokens;
-}
-
 void define_named_token(const Json& named, TokenList& list) {
   const std::string text = text_of(named);
   if (const auto id = list.find(text); id && list.type(*id) != kNormalToken) return;
@@ -150,14 +135,27 @@ class SpecialTokens {
 
 }  // namespace
 
-std::set<std::string> named_token_texts(const Json& settings) {
+std::set<std::string> named_token_texts(const TokenizerFiles& files) {
   std::set<std::string> texts;
-  for (const Json* named : named_tokens(settings)) texts.insert(text_of(*named));
+  for (const Json& named : files.named) texts.insert(text_of(named));
   return texts;
 }
 
-void define_named_tokens(const Json& settings, TokenList& list) {
-  for (const Json* named : named_tokens(settings)) define_named_token(*named, list);
+void define_named_tokens(const TokenizerFiles& files, TokenList& list) {
+  for (const Json& named : files.named) define_named_token(named, list);
+}
+
+void warn_of_appended_eos(const TokenizerFiles& files, ModelData& model) {
+  const std::string key = "tokenizer.ggml.add_eos_token";
+  if (!model.metadata.flag(key)) return;
+  const bool is_ignored =
+      files.source.filename() == "tokenizer.json" && frame_of(files.tokenizer).after.empty();
+  model.warnings.push_back(concat(
+      "the tokenizer appends EOS to each text, which makes llama-perplexity abort; --override-kv ",
+      key, "=bool:false turns that off",
+      is_ignored ? ". Only add_eos_token in tokenizer_config.json asks for it, which transformers "
+                   "5 ignores beside a tokenizer.json"
+                 : ""));
 }
 
 void import_special_tokens(const TokenizerFiles& files, const Json& config,

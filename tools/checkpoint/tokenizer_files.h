@@ -17,9 +17,13 @@ struct TokenizerFiles {
   Json tokenizer;
   std::optional<PieceModel> pieces;  // tokenizer.model.
   bool is_byte_level = false;
-  Json settings;           // tokenizer_config.json, with special_tokens_map.json where that counts.
-  Json old_added;          // added_tokens.json.
-  std::string class_name;  // Of transformers' class for it, without "Fast". It may be empty.
+  Json settings;   // tokenizer_config.json, with special_tokens_map.json where that counts.
+  Json old_added;  // added_tokens.json.
+  // The special tokens that the settings name, each by a text or an object, in the order that
+  // gives the ids of those that are new. Some may come twice, or be null.
+  std::vector<Json> named;
+  // Of transformers' class for it, without "Fast". Empty for one that takes the files as they are.
+  std::string class_name;
 };
 
 // `config` is config.json. Every path that counts is added to `paths`, whether it exists or not.

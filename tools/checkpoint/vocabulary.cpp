@@ -26,19 +26,19 @@ void define_added_tokens(const TokenizerFiles& files, TokenList& list) {
       list.define_added(id, entry.value());
     }
   }
-  const std::set<std::string> special = named_token_texts(files.settings);
+  const std::set<std::string> special = named_token_texts(files);
   for (const auto& entry : files.old_added.items()) {
     if (const auto id = integer_of(entry.value()); is_free(id) && !list.find(entry.key())) {
       list.define_added(id, {{"content", entry.key()}, {"special", special.contains(entry.key())}});
     }
   }
-  define_named_tokens(files.settings, list);
+  define_named_tokens(files, list);
 }
 
 }  // namespace
 
 void import_vocabulary(const std::filesystem::path& folder, const Json& config,
-                       std::span<const int64_t> stop_ids, ModelData& model) {
+                       std::span<const int64_t> stop_ids, Need need, ModelData& model) {
   const TokenizerFiles files = read_tokenizer_files(folder, config, model.files);
   concerning_json(files.source, [&] {
     if (value_or(member(files.tokenizer, "model"), "dropout", 0.0) > 0) {
@@ -47,6 +47,7 @@ void import_vocabulary(const std::filesystem::path& folder, const Json& config,
     TokenList list(model.tensor("token_embd.weight").rows());
     (files.is_byte_level ? import_byte_level : import_pieces)(files, list, model.metadata);
     define_added_tokens(files, list);
+    if (files.source.filename() == "vocab.json") check_merges_file(files, list, model.warnings);
     if (!list.left_out().empty()) {
       model.warnings.push_back(
           concat("added tokens without an embedding are left out: ", list.left_out().size(),
@@ -62,6 +63,8 @@ void import_vocabulary(const std::filesystem::path& folder, const Json& config,
       cleans.is_boolean()) {
     model.metadata.set("tokenizer.ggml.clean_spaces", Value::flag(cleans.get<bool>()));
   }
+  if (need != Need::kWholeFile) return;
+  warn_of_appended_eos(files, model);
   import_chat_templates(folder, files.settings, model);
 }
 

@@ -4,8 +4,10 @@
 #include <cstring>
 
 #include "base/arithmetic.h"
+#include "quants/foreign.h"
 #include "tools/checkpoint/experts.h"
 #include "tools/checkpoint/quantized.h"
+#include "tools/models/engines.h"
 #include "tools/models/model_graph.h"
 
 namespace tileq {
@@ -46,6 +48,20 @@ Tensor::ReadRows interleaving_reader(const Tensor& tensor, int64_t head_size) {
   };
 }
 
+// No engine computes with F64.
+Tensor narrowed(const Tensor& doubles) {
+  return {doubles.name, &format_named("F32"), doubles.shape,
+          [doubles](int64_t first, int64_t count, uint8_t* out) {
+            const auto stored = doubles.read(first, count);
+            for (size_t i = 0; i < stored.size() / sizeof(double); ++i) {
+              double exact = 0;
+              std::memcpy(&exact, &stored[i * sizeof exact], sizeof exact);
+              const auto rounded = static_cast<float>(exact);
+              std::memcpy(out + i * sizeof rounded, &rounded, sizeof rounded);
+            }
+          }};
+}
+
 Tensor widened(const Tensor& tensor, std::vector<int64_t> shape) {
   return tensor_in_memory(tensor.name, std::move(shape), tensor.decode(0, tensor.rows()));
 }
@@ -60,9 +76,10 @@ Tensor with_paired_rows(Tensor tensor, const Place& place, const Hyperparameters
 }
 
 Tensor import_tensor(const Place& place, const StoredTensor& stored, const Hyperparameters& shape) {
-  const Format* format = find_format(stored.dtype);
-  if (format == nullptr || format->is_coded()) {
-    fail("its type is ", stored.dtype, ", but tileq reads F32, F16 and BF16");
+  const bool is_double = stored.dtype == "F64";
+  const Format* format = is_double ? find_foreign_format(stored.dtype) : find_format(stored.dtype);
+  if (format == nullptr || (format->is_coded() && !is_double)) {
+    fail("its type is ", stored.dtype, ", but tileq reads F64, F32, F16 and BF16");
   }
   if (stored.shape.empty() || stored.shape.size() > 2) {
     fail("its rank is ", stored.shape.size(), ", not 1 or 2");
@@ -84,6 +101,7 @@ Tensor import_tensor(const Place& place, const StoredTensor& stored, const Hyper
     tensor.shape = stored.shape;
     tensor.read_rows = transposed_reader(stored, format->block_bytes);
   }
+  if (is_double) tensor = narrowed(tensor);
   tensor = with_paired_rows(std::move(tensor), place, shape);
   // Other engines add and multiply by these only as F32.
   if (is_vector) return widened(tensor, stored.shape);
@@ -158,17 +176,36 @@ PlacedTensors place_tensors(const Safetensors& source,
   return tensors;
 }
 
-// transformers starts a bias at zero. Returns the names of those added.
-Names add_missing_biases(const Config& config, PlacedTensors& tensors) {
-  Names added;
+// transformers starts a bias at zero, which needs a tensor only where a loader insists on one.
+// Returns the names of those that are missing.
+Names settle_missing_biases(const Config& config, PlacedTensors& tensors) {
+  const Architecture& architecture = *config.shape.architecture;
+  Names missing;
   for (const auto& [place, tensor] : tensors) {
     const Place bias{place.layer, place.module, true};
     if (!config.biased.contains(place.module->gguf) || tensors.contains(bias)) continue;
+    missing.push_back(bias.name());
+    if (!architecture.needs_qkv_bias && !architecture.layer_norm) continue;
     const int64_t length = tensor.shape.back();
-    tensors.emplace(bias, tensor_in_memory(added.emplace_back(bias.name()), {length},
-                                           std::vector<float>(length)));
+    tensors.emplace(bias, tensor_in_memory(bias.name(), {length}, std::vector<float>(length)));
   }
-  return added;
+  return missing;
+}
+
+// Drops those of zeros, and returns the names of the rest.
+Names settle_biases_that_engines_refuse(const Architecture& architecture, PlacedTensors& tensors) {
+  Names kept;
+  for (auto entry = tensors.begin(); entry != tensors.end();) {
+    const auto& [place, tensor] = *entry;
+    const bool is_refused = place.is_bias && engines_refuse(architecture.name, tensor.name);
+    if (is_refused && is_zero(tensor)) {
+      entry = tensors.erase(entry);
+      continue;
+    }
+    if (is_refused) kept.push_back(tensor.name);
+    ++entry;
+  }
+  return kept;
 }
 
 // Tied matrices may be saved under either name, or under both.
@@ -215,7 +252,8 @@ void import_weights(Safetensors source, const Config& config,
   if (config.shape.experts > 0) split_fused_experts(source.tensors, config.shape.experts);
   Names left_out;
   PlacedTensors tensors = place_tensors(source, quantized, config, left_out);
-  const Names zeroed = add_missing_biases(config, tensors);
+  const Names zeroed = settle_missing_biases(config, tensors);
+  const Names refused = settle_biases_that_engines_refuse(*config.shape.architecture, tensors);
   stack_experts(tensors, config.shape.experts, model.warnings);
   try {
     tie_embeddings(config.tied_embeddings, tensors);
@@ -235,6 +273,7 @@ void import_weights(Safetensors source, const Config& config,
   };
   warn(left_out, "left out, since the model that config.json describes has no such tensor");
   warn(zeroed, "config.json calls for a bias that the checkpoint lacks, so it is zero");
+  warn(refused, "llama.cpp cannot load a model of this architecture with such a bias");
   warn(source.misplaced, "not where the index says, so the shards may be of another revision");
 
   const Tensor& embeddings = model.tensor("token_embd.weight");

@@ -5,22 +5,19 @@
 #include "base/letters.h"
 
 namespace tileq {
-namespace {
 
-// Their loaders refuse a tensor that they do not expect.
-bool is_unexpected(const std::string& family, const std::string& name) {
-  if (family == "phi3") return name.ends_with(".ffn_gate.weight");
+bool engines_refuse(std::string_view family, std::string_view tensor) {
+  if (family == "phi3")
+    return tensor.ends_with(".ffn_gate.weight") || tensor == "rope_freqs.weight";
   if (family != "qwen2" && family != "qwen3" && family != "qwen3moe") return false;
-  return name.starts_with("rope_") || name.ends_with("attn_output.bias");
+  return tensor.starts_with("rope_") || tensor.ends_with("attn_output.bias");
 }
-
-}  // namespace
 
 bool runs_in(Engine engine, const ModelData& model) {
   const std::string family = model.metadata.text("general.architecture", "");
   if (engine == Engine::kIk && family == "gpt2") return false;  // It aborts.
   return std::ranges::all_of(model.tensors(), [&](const Tensor& tensor) {
-    return reads(engine, *tensor.format) && !is_unexpected(family, tensor.name);
+    return reads(engine, *tensor.format) && !engines_refuse(family, tensor.name);
   });
 }
 

@@ -6,6 +6,9 @@
 
 namespace tileq {
 
+// Whether their loaders do not expect a tensor of that name in the architecture `family`.
+bool engines_refuse(std::string_view family, std::string_view tensor);
+
 // For an architecture that tileq does not know, this goes by the types alone.
 bool runs_in(Engine engine, const ModelData& model);
 
