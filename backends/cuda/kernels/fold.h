@@ -5,6 +5,28 @@
 
 namespace tileq::cuda::TILEQ_TARGET {
 
+// The four weights that a group of 2-bit codes can have, as fp16. A minimum can cancel nearly all
+// of a scaled level, so it is taken off in fp32.
+class FourWeights {
+ public:
+  TILEQ_DEVICE FourWeights(float scale, float minimum, float inverse, float addend) {
+    const auto weight = [&](float code) {
+      return fmaf(fmaf(code, scale, -minimum), inverse, addend);
+    };
+    lower_ = pack_halves(weight(0), weight(1));
+    upper_ = pack_halves(weight(2), weight(3));
+  }
+
+  TILEQ_DEVICE Words<2> of_quad(uint32_t codes) const {
+    const uint32_t selectors = codes * 0x22 + 0x10 * kEachByte;  // Bytes 2 * code and the next.
+    return {{permute(lower_, upper_, selectors), permute(lower_, upper_, selectors >> 16)}};
+  }
+
+ private:
+  uint32_t lower_;
+  uint32_t upper_;
+};
+
 // Calls emit(h, q, first two, second two) with quad q of row g + 8h as fp16: weight / scale[h] +
 // addend, where the quotient is within +-127.
 template <class L, class Emit>
@@ -13,6 +35,9 @@ TILEQ_DEVICE void fold_codes(const Unpacker<L>& unpacker, const uint8_t* tile, f
   constexpr Layout kLayout = L::layout();
   constexpr int kGroups = kLayout.unit_groups();
   constexpr bool kRealLevels = kLayout.is_grouped() && kLayout.has_table;
+  // A zero point comes off the codes, where that is exact, even if int8 needs it as a minimum.
+  constexpr int kShift = kLayout.has_zeros ? 1 : kLayout.shift;
+  constexpr bool kMinimums = kLayout.has_minimums && !kLayout.has_zeros;
   // A byte under this is the fp16 number 1024 + byte.
   constexpr uint32_t kExponent = 0x64;
   constexpr uint32_t kMinusOffsets = (0xE400 + kLayout.offset) * 0x10001U;
@@ -37,23 +62,32 @@ TILEQ_DEVICE void fold_codes(const Unpacker<L>& unpacker, const uint8_t* tile, f
     }
     TILEQ_UNROLLED
     for (int group = 0; group < kGroups; ++group) {
-      const float ratio = scales.scale[h][group] * inverse;
-      const float start =
-          kLayout.has_minimums ? addend - scales.minimum[h][group] * inverse : addend;
-      const uint32_t ratios = pack_halves(ratio, ratio);
-      const uint32_t starts = pack_halves(start, start);
-      const uint32_t to_level =
-          kMinusOffsets - scales.shifted[h][group] * (kLayout.shift * 0x10001U);
-      TILEQ_UNROLLED
-      for (int q = group * 8 / kGroups; q < (group + 1) * 8 / kGroups; ++q) {
-        const auto pair = [&](uint32_t first) {
-          const uint32_t levels =
-              kRealLevels
-                  ? permute(quads[q], high_bytes[q], 0x5140 + first * 0x1111)
-                  : add_halves(permute(quads[q], kExponent, 0x4140 + first * 0x0101), to_level);
-          return fma_halves(levels, ratios, starts);
-        };
-        emit(h, q, pair(0), pair(2));
+      if constexpr (kMinimums && kLayout.code_bits == 2) {
+        static_assert(kLayout.offset == 0 && kShift == 0);
+        const FourWeights weights(scales.scale[h][group], scales.minimum[h][group], inverse,
+                                  addend);
+        TILEQ_UNROLLED
+        for (int q = group * 8 / kGroups; q < (group + 1) * 8 / kGroups; ++q) {
+          const Words<2> pairs = weights.of_quad(quads[q]);
+          emit(h, q, pairs.at[0], pairs.at[1]);
+        }
+      } else {
+        const float ratio = scales.scale[h][group] * inverse;
+        const float start = kMinimums ? addend - scales.minimum[h][group] * inverse : addend;
+        const uint32_t ratios = pack_halves(ratio, ratio);
+        const uint32_t starts = pack_halves(start, start);
+        const uint32_t to_level = kMinusOffsets - scales.shifted[h][group] * (kShift * 0x10001U);
+        TILEQ_UNROLLED
+        for (int q = group * 8 / kGroups; q < (group + 1) * 8 / kGroups; ++q) {
+          const auto pair = [&](uint32_t first) {
+            const uint32_t levels =
+                kRealLevels
+                    ? permute(quads[q], high_bytes[q], 0x5140 + first * 0x1111)
+                    : add_halves(permute(quads[q], kExponent, 0x4140 + first * 0x0101), to_level);
+            return fma_halves(levels, ratios, starts);
+          };
+          emit(h, q, pair(0), pair(2));
+        }
       }
     }
   }

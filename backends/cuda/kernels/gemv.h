@@ -36,8 +36,10 @@ struct Gemv {
           product = dot4(quads[h][q], x[q / 4].at[q % 4], product);
           if (L::layout().has_minimums) total = dot4(kEachByte, x[q / 4].at[q % 4], total);
         }
+        // A zero point can cancel nearly all of the product, so it comes off in integers.
+        if (L::layout().has_zeros) product += static_cast<int>(scales.shifted[h][group]) * total;
         unit = fmaf(static_cast<float>(product), scales.scale[h][group], unit);
-        if (L::layout().has_minimums) {
+        if (L::layout().has_minimums && !L::layout().has_zeros) {
           unit = fmaf(static_cast<float>(-total), scales.minimum[h][group], unit);
         }
       }

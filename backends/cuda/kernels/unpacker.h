@@ -24,7 +24,8 @@ struct UnitScales {
 
   float scale[2][kGroups];
   float minimum[2][kGroups];
-  uint32_t shifted[2][kGroups];  // How many times to add Layout::shift.
+  // How many times to add Layout::shift. With zero points, the offset less the group's.
+  uint32_t shifted[2][kGroups];
 
   TILEQ_DEVICE UnitScales(const uint8_t* tile, int unit) {
     if constexpr (L::layout().is_grouped()) {
@@ -45,7 +46,7 @@ struct UnitScales {
       const int below_offset = kLayout.offset - static_cast<int>(zeros >> (8 * h) & 255);
       scale[h][0] = as_float(own.at[h]);
       minimum[h][0] = kLayout.has_minimums ? scale[h][0] * static_cast<float>(-below_offset) : 0;
-      shifted[h][0] = kLayout.shift != 0 ? below_offset : 0;
+      shifted[h][0] = kLayout.has_zeros ? below_offset : 0;
     }
   }
 
