@@ -12,6 +12,7 @@ namespace tileq {
 namespace {
 
 constexpr int64_t kSampledRows = 32;  // An energy is then within about a quarter.
+constexpr float kMostRowSize = 3;     // Times the median.
 
 float largest_size(std::span<const float> weights) {
   float largest = 0;
@@ -20,32 +21,55 @@ float largest_size(std::span<const float> weights) {
   return std::isfinite(largest) ? largest : 0;  // Such a matrix is refused when it is packed.
 }
 
+// The largest weight that the span's scales allow. Folding gives a byte's range to that, and with
+// few levels it can be twice the largest that is there.
+float reach_of(const Coding& coding, const Terms& terms, int count) {
+  if (coding.is_grouped() || coding.has_minimums()) return 0;  // Folded by other means.
+  float largest = 0;
+  for (int g = 0; g < count / coding.group_weights; ++g)
+    largest = std::max(largest, std::fabs(terms.scale * coding.group_scale(terms, g)));
+  return std::isfinite(largest) ? largest * static_cast<float>(coding.largest_level()) : 0;
+}
+
+using SpanValues = std::array<float, kSpanWeights>;
+
+// A row counts by its size, as it does in a product's error, but only up to `limit`.
+SpanValues mean_squares(std::span<const SpanValues> rows, std::span<const float> sizes,
+                        float limit) {
+  SpanValues sums{};
+  float total = 0;
+  for (size_t r = 0; r < rows.size(); ++r) {
+    if (!std::isnormal(sizes[r])) continue;
+    const float inverse = 1 / std::max(sizes[r], limit);
+    total += (sizes[r] * inverse) * (sizes[r] * inverse);
+    for (size_t j = 0; j < sums.size(); ++j)
+      sums[j] += (rows[r][j] * inverse) * (rows[r][j] * inverse);
+  }
+  for (float& sum : sums) sum = total == 0 ? 1 : sum / total;
+  return sums;
+}
+
 // Of the span at column `first`.
 void estimate_span(const Format& format, std::span<const uint8_t* const> rows, int64_t first,
                    std::span<float> energies) {
-  std::array<std::array<float, kSpanWeights>, kSampledRows> weights;
-  std::array<float, kSampledRows> largest{};
+  const auto count = static_cast<int>(energies.size());
+  std::array<SpanValues, kSampledRows> weights{};
+  std::array<float, kSampledRows> sizes{};
   for (size_t r = 0; r < rows.size(); ++r) {
-    const auto own = std::span(weights[r]).first(energies.size());
-    decode_terms(format.coding, format.read_terms(rows[r], first, static_cast<int>(own.size())),
-                 own);
-    largest[r] = largest_size(own);
+    const auto own = std::span(weights[r]).first(count);
+    const Terms terms = format.read_terms(rows[r], first, count);
+    decode_terms(format.coding, terms, own);
+    sizes[r] = std::max(largest_size(own), reach_of(format.coding, terms, count));
   }
-  // A row counts by its size, as it does in a product's error. But none counts for more than the
-  // median one, or a few would be the whole sample.
-  auto sorted = largest;
+  auto sorted = sizes;
   std::ranges::nth_element(sorted, sorted.begin() + std::ssize(rows) / 2, std::greater());
   const float median = sorted[rows.size() / 2];
-  float total = 0;
-  for (size_t r = 0; r < rows.size(); ++r) {
-    if (!std::isnormal(largest[r])) continue;
-    const float inverse = 1 / std::max(largest[r], median);
-    total += (largest[r] * inverse) * (largest[r] * inverse);
-    for (size_t j = 0; j < energies.size(); ++j)
-      energies[j] += (weights[r][j] * inverse) * (weights[r][j] * inverse);
-  }
-  if (total == 0) std::ranges::fill(energies, total = 1);
-  for (float& energy : energies) energy /= total;
+  // With a high limit, a few large rows can be the whole sample. A low one overstates the columns
+  // beside one that sets its rows' sizes alone. Too much energy hides outliers, so the lower
+  // counts.
+  const SpanValues even = mean_squares(weights, sizes, median);
+  const SpanValues by_size = mean_squares(weights, sizes, 3 * median);
+  for (int j = 0; j < count; ++j) energies[j] = std::min(even[j], by_size[j]);
 }
 
 // In the order of the stored columns. `energies` start as zeros.

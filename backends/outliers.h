@@ -33,8 +33,8 @@ struct BlockPowers {
   }
 };
 
-// A column's energy is the mean square of its weights, each as a share of the largest in its span
-// of the row. It is estimated from a sample of the rows.
+// A column's energy is the mean square of its weights, each as a share of the largest that its span
+// of the row can hold. It is estimated from a sample of the rows.
 class ColumnEnergies {
  public:
   ColumnEnergies() = default;

@@ -293,7 +293,8 @@ TEST_CASE("matrices of different formats can follow one another on one input") {
   const auto x = gaussian(int64_t{256} * 20, 11);
   for (const Method method : kMethods) {
     for (const char* first : {"IQ4_K", "Q4_0", "Q4_K"}) {
-      const Tensor before = random_bits(format_named(first), 256, 5, 12);
+      // Other weights could change which of the shared activations count as outliers.
+      const Tensor before = encoded(format_named(first), 256, std::vector<float>(size_t{256} * 5));
       for (const Format* format : unpacked_formats()) {
         const Tensor matrix = random_bits(*format, 256, 5, 13);
         Graph graph;

@@ -56,6 +56,19 @@ TEST_CASE("so does any number of them, of any size" * doctest::skip(cpu_is_slowe
   }
 }
 
+TEST_CASE("so do outliers in all channels but one, whose weights set every scale") {
+  const auto check = [](const char* type, float size) {
+    const OutlierChannels outliers{kColumns - 1, size};
+    check_product(gaussian_matrix(format_named(type), 256, kColumns, 1, 1, outliers), outliers);
+  };
+  check("IQ2_K", 15);   // Its largest weight may be far below its largest level.
+  check("GPTQ4", 100);  // Its rows differ in size as much as that channel's weights do.
+  // Their other weights are what is left of a level after a minimum or a zero point.
+  for (const char* type : {"Q2_K", "GPTQ8_G128_Z"}) {
+    for (const float size : {1000.0F, 1e6F}) check(type, size);
+  }
+}
+
 TEST_CASE("and so do outliers that meet ordinary weights") {
   const Tensor matrix = gaussian_matrix(format_named("IQ4_K"), kRows, kColumns, 1);
   for (const OutlierChannels outliers : {OutlierChannels{1, 25}, {2, 1000}, {40, 1000}})
