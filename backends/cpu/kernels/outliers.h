@@ -15,8 +15,13 @@ struct Outliers {
     float unit = 0;
     for (int piece = 0; piece <= (count - 1) >> scale_bits; ++piece)
       unit = std::max(unit, scales[piece]);
-    if (!std::isnormal(unit)) return {};
-    const float inverse = 1 / unit;
+    // Only extreme values need a unit to keep their squares within range. The others are then
+    // measured without waiting for their scales.
+    float inverse = 1;
+    if (!(unit > 0x1p-20F && unit < 0x1p20F)) [[unlikely]] {
+      if (!std::isnormal(unit)) return {};
+      inverse = 1 / unit;
+    }
 
     Floats largest{};
     Floats total{};

@@ -28,14 +28,24 @@ float guarded_scale(const float* x, int count, int chain_weights) {
   return S::max_lane(S::max(pairs * (1.0F / 126), halves * per_limit));
 }
 
+// A NaN counts as infinite.
+template <class S>
+TILEQ_INLINE typename S::Floats load_sizes(const float* x) {
+  return S::min(S::abs(S::load(x)), S::splat(std::numeric_limits<float>::infinity()));
+}
+
 template <class S>
 void choose_scales(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out) {
-  const auto infinity = S::splat(std::numeric_limits<float>::infinity());
   for (int first = 0, piece = 0; first < count; first += spec.scale_weights, ++piece) {
     const int end = std::min(count, first + spec.scale_weights);
     typename S::Floats largest{};
-    for (int i = first; i < end; i += S::kLanes) {
-      largest = S::max(largest, S::min(S::abs(S::load(x + i)), infinity));
+    // A unit at a time, which shortens the chain of maxima.
+    for (int unit = first; unit < end; unit += kUnitWeights) {
+      auto own = load_sizes<S>(x + unit);
+      TILEQ_UNROLL
+      for (int i = S::kLanes; i < kUnitWeights; i += S::kLanes)
+        own = S::max(own, load_sizes<S>(x + unit + i));
+      largest = S::max(largest, own);
     }
     float scale = S::max_lane(largest) / 127;
     if constexpr (S::kSplitSums) {
