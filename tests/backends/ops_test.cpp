@@ -201,7 +201,8 @@ TEST_CASE("attention is as exact for queries, keys and values beyond fp16, large
                                                {1.0F, 0x1p-40F},
                                                {0x1p90F, 0x1p100F},
                                                {1.0F, 1.0F}}) {
-      CAPTURE(concat(for_keys, ' ', for_values));
+      const std::string factors = concat(for_keys, ' ', for_values);
+      CAPTURE(factors);
       std::vector<float> scaled = x;
       for (int64_t i = 0; i < std::ssize(x); ++i) {
         const int64_t head = i % test.width() / test.size;

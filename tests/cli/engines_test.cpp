@@ -107,7 +107,8 @@ TEST_CASE("an overridden key gets the type that engines expect") {
            {"llama.rope.scaling.factor", "int:5", Value::f32(5)},
            {"tokenizer.ggml.add_bos_token", "int:0", Value::flag(false)}}) {
     output_of({"quantize", "--override-kv", concat(key, '=', text), work.model, work.out, "COPY"});
-    CHECK_MESSAGE(*read_gguf(work.out).metadata.find(key) == value, key);
+    const std::string name = key;
+    CHECK_MESSAGE(*read_gguf(work.out).metadata.find(key) == value, name);
   }
   check_refusal(
       work,

@@ -162,7 +162,8 @@ TEST_CASE("a model's name gives its basename, size, finetune and version") {
   };
   for (const auto& [name, weights, expected] : cases) {
     const ModelId id = parse_model_id(name, std::llround(weights));
-    CHECK_MESSAGE((Texts{id.basename, id.size_label, id.finetune, id.version} == expected), name);
+    const std::string shown = name;
+    CHECK_MESSAGE((Texts{id.basename, id.size_label, id.finetune, id.version} == expected), shown);
   }
 }
 

@@ -88,7 +88,7 @@ TEST_CASE("llama.cpp's other names for a pre-tokenizer give its ids") {
       const auto text = sample["text"].get<std::string>();
       if (text.find("ferry") != std::string::npos) continue;
       CHECK_MESSAGE(tokenizer.encode(text, {}) == sample["ids"].get<std::vector<int32_t>>(),
-                    std::string(alias));
+                    keys.text("tokenizer.ggml.pre"));
     }
   }
 }
