@@ -68,7 +68,7 @@ void estimate_span(const Format& format, std::span<const uint8_t* const> rows, i
   // beside one that sets its rows' sizes alone. Too much energy hides outliers, so the lower
   // counts.
   const SpanValues even = mean_squares(weights, sizes, median);
-  const SpanValues by_size = mean_squares(weights, sizes, 3 * median);
+  const SpanValues by_size = mean_squares(weights, sizes, kMostRowSize * median);
   for (int j = 0; j < count; ++j) energies[j] = std::min(even[j], by_size[j]);
 }
 
