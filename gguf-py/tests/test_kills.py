@@ -74,3 +74,21 @@ def test_an_error_while_renaming_puts_the_older_shards_back(data, tmp_path, step
             assert contents(tmp_path) == old
         else:
             assert step == "fsync", "only the flush of a folder may fail unnoticed"
+
+
+def test_finished_shards_outlast_renames_that_keep_failing(data, tmp_path):
+    def quantize(kind, *prefix):
+        files = [data / "checkpoints" / "llama", tmp_path / "out.gguf"]
+        options = ["--resume", "--split-max-tensors", "8", "-t", "1"]
+        command = [*prefix, "tileq", "quantize", *options, *files, kind]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    for count in itertools.count(1):
+        quantize("Q8_0")
+        fault = f"-einject=/^rename:error=EIO:when={count}+"
+        failed = quantize("Q4_0", "strace", "-o/dev/null", "-etrace=/^rename", fault)
+        if failed.returncode == 0:
+            break
+        if "100%" in failed.stderr:
+            assert re.search(r"reused (\d+) of \1 ", quantize("Q4_0").stderr)
+    assert count > 1

@@ -188,8 +188,12 @@ void PartialFile::rename_all() {
 void PartialFile::undo_renames(size_t shards) {
   std::error_code ignored;
   for (size_t shard = 0; shard < shards; ++shard) {
-    if (is_kept_) fs::rename(files_[shard].path(), partial_path(output_, shard), ignored);
-    fs::remove(files_[shard].path(), ignored);
+    const fs::path& path = files_[shard].path();
+    if (is_kept_) {
+      fs::rename(path, partial_path(output_, shard), ignored);
+      if (fs::exists(path, ignored)) return;  // Both sets then stay, as after a kill.
+    }
+    fs::remove(path, ignored);
   }
   for (size_t shard = shards; shard-- > 0;)
     fs::rename(beside(files_[shard].path(), kOldEnding), files_[shard].path(), ignored);
