@@ -37,4 +37,10 @@ void refuse_placeholder(std::string_view contents) {
   }
 }
 
+std::optional<size_t> find_zeroed_sector(std::string_view contents) {
+  constexpr size_t kSector = 512;
+  const size_t at = contents.find(std::string(kSector, '\0'));
+  return at == std::string_view::npos ? std::nullopt : std::optional(at);
+}
+
 }  // namespace tileq

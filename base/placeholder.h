@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string_view>
 
 namespace tileq {
@@ -14,5 +15,8 @@ void refuse_pointer(std::string_view contents);
 
 // Refuses those, and a server's error page. For files that are not free text.
 void refuse_placeholder(std::string_view contents);
+
+// Where a disk sector's worth of zeros starts, if anywhere.
+std::optional<size_t> find_zeroed_sector(std::string_view contents);
 
 }  // namespace tileq

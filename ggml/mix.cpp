@@ -279,8 +279,7 @@ const Format& mixed_type(const Preset& preset, Engine engine, const ModelData& m
        {is_ik ? Rules(kIkRules) : Rules(kLlamaCppRules), Rules(kFeedForwardRules)}) {
     for (const MixRule& rule : rules) {
       if (rule.role != role || (rule.facts & ~facts) != 0) continue;
-      if (rule.presets.empty() ||
-          concat(' ', rule.presets, ' ').find(concat(' ', preset.name, ' ')) != std::string::npos) {
+      if (rule.presets.empty() || is_listed(rule.presets, preset.name)) {
         return rule.type.empty() ? *preset.format : format_named(rule.type);
       }
     }

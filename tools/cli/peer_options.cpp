@@ -177,10 +177,6 @@ constexpr std::pair<std::string_view, std::string_view> kOwnNames[] = {
 };
 // clang-format on
 
-bool is_listed(std::string_view list, std::string_view word) {
-  return concat(' ', list, ' ').find(concat(' ', word, ' ')) != std::string::npos;
-}
-
 // So that 1.0 is 1.
 std::string plainly(const std::string& value) {
   char* end = nullptr;

@@ -94,9 +94,7 @@ void LogitsReader::parse_header() {
   }
   const std::string_view tokens =
       reader.take(checked_product(count * chunks_.context, sizeof(int32_t)));
-  constexpr size_t kSector = 512;
-  if (tokens.find(std::string(kSector, '\0')) != std::string_view::npos)
-    fail("it is damaged: its tokens hold a run of zeros");
+  if (find_zeroed_sector(tokens)) fail("it is damaged: its tokens hold a run of zeros");
   chunks_.tokens.resize(count * chunks_.context);
   std::memcpy(chunks_.tokens.data(), tokens.data(), tokens.size());
   if (const int64_t needed = file_bytes(chunks_, vocabulary_); file_.size() != needed) {

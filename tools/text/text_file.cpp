@@ -19,9 +19,8 @@ void refuse_zeros(std::string_view text) {
   if (opening.size() == kLookedAt && std::ranges::count(opening, '\0') == kLookedAt / 2) {
     fail("every other byte is zero, as in UTF-16; save it as UTF-8");
   }
-  constexpr size_t kSector = 512;
-  if (const size_t at = text.find(std::string(kSector, '\0')); at != std::string_view::npos) {
-    fail("it has a run of zeros from byte ", at, ", as an unfinished download does");
+  if (const auto at = find_zeroed_sector(text)) {
+    fail("it has a run of zeros from byte ", *at, ", as an unfinished download does");
   }
 }
 
