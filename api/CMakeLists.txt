@@ -1,5 +1,5 @@
-add_library(tileq_api OBJECT
-  boundary.cpp cpu_product.cpp cuda_product.cpp files.cpp formats.cpp graphs.cpp matmul.cpp)
+add_library(tileq_api OBJECT)
+add_sources_in(tileq_api .)
 target_include_directories(tileq_api PUBLIC include)
 target_link_libraries(tileq_api PUBLIC tileq_backends)
 set_source_files_properties(boundary.cpp PROPERTIES COMPILE_DEFINITIONS TILEQ_VERSION="${PROJECT_VERSION}")
@@ -34,6 +34,20 @@ foreach(target tileq tileq_static)
   set_target_properties(${target} PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 endforeach()
+
+# It holds all of libtileq too, whose C++ symbols are hidden.
+if(TILEQ_BUILD_TOOLS)
+  add_library(tileq_models_api OBJECT)
+  add_sources_in(tileq_models_api models)
+  target_link_libraries(tileq_models_api PUBLIC tileq_api tileq_pipeline)
+
+  add_library(tileq-models SHARED)
+  target_link_libraries(tileq-models PRIVATE tileq_api tileq_models_api)
+  target_link_options(tileq-models PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  set_target_properties(tileq-models PROPERTIES
+    VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+endif()
 
 if(TILEQ_INSTALL)
   include(install.cmake)

@@ -75,7 +75,7 @@ void CpuProduct::multiply(const tileq_product& product, int thread) const {
   const Parts at = parts(product.tokens, product.threads);
   auto* scratch = part<cpu::BlockScratch>(product, at.scratch + thread * scratch_bytes());
   multiplier_.multiply(operands(product, at),
-                       cpu::Shares{part<cpu::Counter>(product, 0), thread, product.threads},
+                       cpu::WorkQueue{part<cpu::Counter>(product, 0), thread, product.threads},
                        {*scratch, reinterpret_cast<uint8_t*>(scratch + 1)});
 }
 

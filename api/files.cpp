@@ -2,9 +2,9 @@
 #include <mutex>
 
 #include "api/boundary.h"
+#include "api/files.h"
 #include "ggml/checksums.h"
 #include "ggml/gguf.h"
-#include "ggml/mix.h"
 
 using namespace tileq;
 using namespace tileq::api;
@@ -112,6 +112,8 @@ struct tileq_file {  // NOLINT(readability-identifier-naming)
   mutable std::map<std::string, ValueView> views;  // Of the keys that have been asked for.
 };
 
+const ModelData& api::data_of(const tileq_file* file) { return given(file, "file")->model; }
+
 tileq_status tileq_file_open(const char* path, tileq_file** file) {
   return created(file, [&] {
     auto result = std::make_unique<tileq_file>();
@@ -177,19 +179,6 @@ tileq_status tileq_file_add_tensor(tileq_file* file, const tileq_tensor* tensor)
   return guarded([&] {
     valid_name(given(tensor, "tensor")->name, "tensor");
     given(file, "file")->model.add(tensor_of(tensor));
-  });
-}
-
-tileq_status tileq_file_mixed_type(const tileq_file* file, const char* preset, const char* name,
-                                   int64_t columns, tileq_type* type) {
-  return guarded([&] {
-    const Preset mix = preset_named(given(preset, "preset"));
-    if (mix.format == nullptr) fail("COPY has no types of its own");
-    const Tensor matrix{given(name, "name"), &format_named("F32"), {columns}, {}};
-    check_shape(matrix);
-    const Engine engine = engine_for(*mix.format);
-    const Format& wanted = mixed_type(mix, engine, given(file, "file")->model, matrix, false);
-    *given(type, "type") = fitting_format(wanted, columns, engine).gguf_id;
   });
 }
 

@@ -23,10 +23,10 @@ constexpr std::string_view method_name(Method method) {
 
 // Folding and its coarser activations add about as much KL divergence as 6-bit weights do. It is
 // spent where ik_llama.cpp spends it, so that no type is less accurate here than there.
-// A tile takes GPTQ's weights as they are, and pays if their scales outlast a unit.
+// A tile takes GPTQ's weights as they are, and pays if their scales outlast a slice.
 constexpr bool folds_by_default(const Coding& coding) {
   if (coding.is_grouped()) {
-    return !coding.table.empty() || (coding.code_bits < 8 && coding.scale_weights > kUnitWeights);
+    return !coding.table.empty() || (coding.code_bits < 8 && coding.scale_weights > kSliceWeights);
   }
   return coding.has_integer_scales() && (!coding.table.empty() || coding.code_bits < 4);
 }

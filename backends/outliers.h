@@ -25,7 +25,7 @@ struct BlockPowers {
   float squares = 0;  // Of x^2.
 
   // Whether rounding is expected to cost too much of the block's product. `weight_step` is what
-  // the kernel rounds weights to, as a share of the largest, or 0 if it keeps them exact.
+  // the kernel rounds weights to, as a fraction of the largest, or 0 if it keeps them exact.
   constexpr bool is_too_coarse(float weight_step) const {
     // Rounding to a step adds a twelfth of its square.
     return steps + weight_step * weight_step * squares >
@@ -33,8 +33,8 @@ struct BlockPowers {
   }
 };
 
-// A column's energy is the mean square of its weights, each as a share of the largest that its span
-// of the row can hold. It is estimated from a sample of the rows.
+// A column's energy is the mean square of its weights, each as a fraction of the largest that its
+// span of the row can hold. It is estimated from a sample of the rows.
 class ColumnEnergies {
  public:
   ColumnEnergies() = default;

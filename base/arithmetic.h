@@ -9,7 +9,7 @@ namespace tileq {
 constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
 // The size of the parts, when `total` is cut evenly into as few of at most `most` as will do.
-constexpr int64_t even_share(int64_t total, int64_t most) {
+constexpr int64_t even_part(int64_t total, int64_t most) {
   return ceil_div(total, ceil_div(total, most));
 }
 

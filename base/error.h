@@ -1,16 +1,27 @@
 #pragma once
 
 #include <cstdint>
-#include <sstream>
+#include <initializer_list>
+#include <ostream>
 #include <stdexcept>
 #include <string>
 
 namespace tileq {
 
 // A refusal: bad input, or something the system would not give us. The message is for the user.
+// Code that must tell refusals apart catches a subclass, and never reads the message.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+
+  // Puts "subject: " in front of the message.
+  void add_subject(const std::string& subject);
+};
+
+// Options that make no sense, whatever the files hold.
+class UsageError : public Error {
+ public:
+  using Error::Error;
 };
 
 // One that the same request might not meet again: memory or disk ran out, a device failed, or
@@ -20,16 +31,37 @@ class SystemError : public Error {
   using Error::Error;
 };
 
+// The caller asked a long call to stop.
+class Cancelled : public SystemError {
+ public:
+  Cancelled() : SystemError("cancelled") {}
+};
+
+// Anything that a stream can print. Erasing its type spares the compiler a function for each
+// sequence of types that some message has.
+struct MessagePart {
+  MessagePart(const char* text);
+  template <class T>
+  MessagePart(const T& part)
+      : value(&part), print([](std::ostream& out, const void* erased) {
+          out << *static_cast<const T*>(erased);
+        }) {}
+
+  const void* value;
+  void (*print)(std::ostream& out, const void* value);
+};
+
+std::string concat_parts(std::initializer_list<MessagePart> parts);
+[[noreturn]] void fail_with_parts(std::initializer_list<MessagePart> parts);
+
 template <class... Parts>
 std::string concat(const Parts&... parts) {
-  std::ostringstream text;
-  (text << ... << parts);
-  return text.str();
+  return concat_parts({parts...});
 }
 
 template <class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
-  throw Error(concat(parts...));
+  fail_with_parts({parts...});
 }
 
 // Calls `work`, and puts `subject` (a file, a tensor) in front of any refusal.
@@ -37,10 +69,9 @@ template <class Work>
 decltype(auto) concerning(const std::string& subject, const Work& work) {
   try {
     return work();
-  } catch (const SystemError& error) {
-    throw SystemError(concat(subject, ": ", error.what()));
-  } catch (const Error& error) {
-    fail(subject, ": ", error.what());
+  } catch (Error& error) {
+    error.add_subject(subject);
+    throw;
   }
 }
 

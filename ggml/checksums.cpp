@@ -7,6 +7,7 @@
 #include <iomanip>
 #include <map>
 #include <mutex>
+#include <sstream>
 
 #include "base/parallel.h"
 #include "ggml/gguf.h"
@@ -15,8 +16,9 @@ namespace tileq {
 namespace {
 
 std::string checksum_entry(const Tensor& tensor, uint64_t hash) {
-  return concat(tensor.format->name, ':', std::hex, std::setfill('0'), std::setw(16), hash, ':',
-                tensor.name);
+  std::ostringstream digits;
+  digits << std::hex << std::setfill('0') << std::setw(16) << hash;
+  return concat(tensor.format->name, ':', digits.str(), ':', tensor.name);
 }
 
 std::map<std::string, std::string> entries_by_name(const Metadata& metadata) {

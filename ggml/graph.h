@@ -48,7 +48,8 @@ struct Matmul {
 };
 
 // Picks the `used` largest of a token's scores, one for each expert. A tie goes to the first. Its
-// row is their indices, best first, and then their shares, which are the softmax of those scores.
+// row is their indices, best first, and then their routing weights, which are the softmax of those
+// scores.
 struct Route {
   int64_t used;
 };
@@ -59,7 +60,7 @@ struct Experts {
   const Tensor* stack;
 };
 
-// The sum of the experts' rows, each times its share in the second input, a Route.
+// The sum of the experts' rows, each times its routing weight in the second input, a Route.
 struct Blend {};
 
 struct Add {};

@@ -8,17 +8,17 @@
 namespace tileq {
 namespace {
 
-// Padding smaller groups to a unit would take more memory than floats do.
+// Padding smaller groups to a slice would take more memory than floats do.
 constexpr int kLeastPaddedGroup = 8;
 
 KernelForm padded(const Tensor& matrix) {
   const int64_t group = matrix.format->block_weights;
   Grouping grouping = grouping_of(*matrix.format);
-  grouping.group_weights = static_cast<int>(round_up(group, kUnitWeights));
+  grouping.group_weights = static_cast<int>(round_up(group, kSliceWeights));
   const auto place = [=](int64_t j) { return j / group * grouping.group_weights + j % group; };
 
   const Format& format = grouped_format(grouping);
-  const int64_t columns = round_up(place(matrix.columns() - 1) + 1, kUnitWeights);
+  const int64_t columns = round_up(place(matrix.columns() - 1) + 1, kSliceWeights);
   std::vector<int32_t> sources(columns, -1);
   for (int32_t j = 0; j < matrix.columns(); ++j) {
     sources[place(j)] = matrix.column_order.empty() ? j : matrix.column_order[j];
@@ -52,7 +52,7 @@ void check_matrix(const Tensor& tensor) {
 }
 
 KernelForm kernel_form(const Tensor& matrix) {
-  if (matrix.format->has_whole_units(matrix.columns())) return {matrix.column_order, {}};
+  if (matrix.format->has_whole_slices(matrix.columns())) return {matrix.column_order, {}};
   if (matrix.format->block_weights < kLeastPaddedGroup) return {{}, as_floats(matrix)};
   return padded(matrix);
 }

@@ -1,4 +1,4 @@
-// Kernels take a matrix whose groups are whole units, in the order of its input. An imported one
+// Kernels take a matrix whose groups are whole slices, in the order of its input. An imported one
 // may have its columns sorted by group, or groups of any size. A gather of the activations mends
 // both.
 #pragma once

@@ -13,14 +13,15 @@
 
 namespace tileq {
 
-// A plane of kBits-wide fields. The first kRun values take the lowest bits of kRun consecutive
-// bytes, the next kRun the bits above them, and so on until those bytes are full. Plane<4, 4> is
+// A plane of kBits-wide fields. The first kStride values take the lowest bits of kStride
+// consecutive bytes, the next kStride the bits above them, and so on until those bytes are full.
+// Plane<4, 4> is
 //
 //   byte:  0        1        2        3        4
 //          v4 | v0  v5 | v1  v6 | v2  v7 | v3  v12 | v8
 //
-// kRun is 1 or a multiple of 4. The fields are bits kValueBit and up of their values.
-template <int kBits, int kRun, int kValueBit = 0>
+// kStride is 1 or a multiple of 4. The fields are bits kValueBit and up of their values.
+template <int kBits, int kStride, int kValueBit = 0>
 struct Plane {};
 
 // The fields of each possible byte, one to a byte.
@@ -38,11 +39,11 @@ inline constexpr auto kSpreadFields = [] {
 // Both directions OR bits into a zeroed destination. Reading is most of a model's load time, so it
 // takes whole words of values at once.
 struct BlockReader {
-  template <int kBits, int kRun, int kValueBit, size_t kBytes>
-  static void plane(Plane<kBits, kRun, kValueBit> /*layout*/, const uint8_t (&bytes)[kBytes],
+  template <int kBits, int kStride, int kValueBit, size_t kBytes>
+  static void plane(Plane<kBits, kStride, kValueBit> /*layout*/, const uint8_t (&bytes)[kBytes],
                     uint8_t* values) {
     constexpr int kPerByte = 8 / kBits;
-    if constexpr (kRun == 1) {
+    if constexpr (kStride == 1) {
       static_assert(kBytes % kBits == 0);
       for (size_t first = 0; first < kBytes; first += kBits, values += 8) {
         uint64_t eight = 0;
@@ -53,15 +54,16 @@ struct BlockReader {
       }
     } else {
       using Pair = uint64_t __attribute__((vector_size(16)));
-      using Word = std::conditional_t<kRun % 16 == 0, Pair,
-                                      std::conditional_t<kRun % 8 == 0, uint64_t, uint32_t>>;
-      static_assert(kRun % sizeof(Word) == 0);
+      using Word = std::conditional_t<kStride % 16 == 0, Pair,
+                                      std::conditional_t<kStride % 8 == 0, uint64_t, uint32_t>>;
+      static_assert(kStride % sizeof(Word) == 0);
       constexpr uint64_t kMask = ((1U << kBits) - 1) * 0x0101010101010101U;
       for (size_t first = 0; first < kBytes; first += sizeof(Word)) {
         const auto word = load_as<Word>(bytes + first);
 #pragma GCC unroll 8
         for (size_t slot = 0; slot < kPerByte; ++slot) {
-          uint8_t* to = values + first / kRun * kRun * kPerByte + slot * kRun + first % kRun;
+          uint8_t* to =
+              values + first / kStride * kStride * kPerByte + slot * kStride + first % kStride;
           store_as<Word>(to, load_as<Word>(to) | (word >> (slot * kBits) & kMask) << kValueBit);
         }
       }
@@ -87,16 +89,16 @@ struct BlockReader {
 };
 
 struct BlockWriter {
-  template <int kBits, int kRun, int kValueBit, size_t kBytes>
-  static void plane(Plane<kBits, kRun, kValueBit> /*layout*/, uint8_t (&bytes)[kBytes],
+  template <int kBits, int kStride, int kValueBit, size_t kBytes>
+  static void plane(Plane<kBits, kStride, kValueBit> /*layout*/, uint8_t (&bytes)[kBytes],
                     const uint8_t* values) {
     constexpr int kPerByte = 8 / kBits;
-    for (size_t first = 0; first < kBytes; first += kRun) {
+    for (size_t first = 0; first < kBytes; first += kStride) {
 #pragma GCC unroll 8
       for (int slot = 0; slot < kPerByte; ++slot) {
-        for (int i = 0; i < kRun; ++i) {
-          field(kBits, bytes[first + i], slot * kBits, values[first * kPerByte + slot * kRun + i],
-                kValueBit);
+        for (int i = 0; i < kStride; ++i) {
+          field(kBits, bytes[first + i], slot * kBits,
+                values[first * kPerByte + slot * kStride + i], kValueBit);
         }
       }
     }

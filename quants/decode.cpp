@@ -82,7 +82,7 @@ void decode_row(const Format& format, const uint8_t* row, std::span<float> out) 
 bool is_finite(const Terms& terms) {
   float total = std::fabs(terms.scale) + std::fabs(terms.minimum_scale);
 #pragma omp simd reduction(+ : total)
-  for (int g = 0; g < kSpanUnits; ++g) {
+  for (int g = 0; g < kSpanSlices; ++g) {
     total += std::fabs(terms.float_scales[g]) + std::fabs(terms.float_minimums[g]);
   }
   return total <= kLargestScale;

@@ -60,7 +60,7 @@ std::vector<float> floored(std::span<const float> importance, int64_t row_weight
   return result;
 }
 
-std::vector<float> as_shares_of_largest(std::vector<float> values) {
+std::vector<float> relative_to_largest(std::vector<float> values) {
   const float largest = std::ranges::max(values);
   for (float& value : values) value = std::max(value / largest, std::numeric_limits<float>::min());
   return values;
@@ -99,8 +99,8 @@ Encoder::Encoder(const Format& format, int64_t row_weights, const EncodeOptions&
       importance_(
           floored(options.feedback != nullptr ? options.feedback->importance() : options.importance,
                   checked_length(format, row_weights),
-                  format.is_coded() ? format.coding.group_weights : kUnitWeights)),
-      shares_(as_shares_of_largest(importance_)),
+                  format.is_coded() ? format.coding.group_weights : kSliceWeights)),
+      relative_importance_(relative_to_largest(importance_)),
       largest_weight_(largest_weight(format)) {}
 
 void Encoder::check_row(std::span<const float> row, int64_t index) const {

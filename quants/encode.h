@@ -47,7 +47,7 @@ class Encoder {
   ErrorSums encode(std::span<const float> weights, uint8_t* out, int64_t first_row = 0) const;
 
   // As it weighs the columns: all positive, and at most 1.
-  std::span<const float> importance() const { return shares_; }
+  std::span<const float> importance() const { return relative_importance_; }
 
  private:
   void check_row(std::span<const float> row, int64_t index) const;
@@ -59,7 +59,7 @@ class Encoder {
   const Format& format_;
   const Feedback* feedback_;
   std::vector<float> importance_;
-  std::vector<float> shares_;
+  std::vector<float> relative_importance_;
   float largest_weight_;
 };
 

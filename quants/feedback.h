@@ -15,12 +15,12 @@ namespace tileq {
 struct Feedback {
   static constexpr int kPanelColumns = 16;
 
-  // The column that is rounded j-th. Aligned runs of 16 and of 32 columns stay together.
+  // The column that is rounded j-th. Aligned groups of 16 and of 32 columns stay together.
   std::vector<int32_t> order;
-  std::vector<float> costs;  // D, which is positive.
-  std::vector<float> pulls;  // U, in panels that each reach down to the diagonal.
+  std::vector<float> costs;   // D, which is positive.
+  std::vector<float> factor;  // U, in panels that each reach down to the diagonal.
 
-  static constexpr int64_t pull_at(int64_t k, int64_t j) {
+  static constexpr int64_t factor_at(int64_t k, int64_t j) {
     const int64_t panel = j / kPanelColumns;
     return (panel * (panel + 1) / 2 * kPanelColumns + k) * kPanelColumns + j % kPanelColumns;
   }

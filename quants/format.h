@@ -20,8 +20,8 @@ namespace tileq {
 inline constexpr int kSpanWeights = 256;
 inline constexpr int kMaxSpanGroups = 16;
 // Kernels take a row this many weights at a time.
-inline constexpr int kUnitWeights = 32;
-inline constexpr int kSpanUnits = kSpanWeights / kUnitWeights;
+inline constexpr int kSliceWeights = 32;
+inline constexpr int kSpanSlices = kSpanWeights / kSliceWeights;
 
 enum class Element { kCoded, kFloat32, kFloat16, kBfloat16 };
 
@@ -31,7 +31,7 @@ enum class ScaleKind {
   kHalfPerGroup,   // Each group has an fp16 scale, and there is none above it.
   kHalfPerSpan,    // Groups have integer scales, under one fp16 for the span.
   kFloatPerRow,    // Groups have integer scales, under one fp32 for the row.
-  kFloatPerGroup,  // One float, and perhaps a zero point, serves a run of units: see grouped.h.
+  kFloatPerGroup,  // One float, and perhaps a zero point, serves several slices: see grouped.h.
 };
 
 constexpr bool has_integer_scales(ScaleKind kind) {
@@ -42,8 +42,8 @@ constexpr bool has_integer_scales(ScaleKind kind) {
 struct Terms {
   float scale = 1;
   float minimum_scale = 0;
-  std::array<float, kSpanUnits> float_scales{};
-  std::array<float, kSpanUnits> float_minimums{};
+  std::array<float, kSpanSlices> float_scales{};
+  std::array<float, kSpanSlices> float_minimums{};
   std::array<uint8_t, kMaxSpanGroups> scale_codes{};  // See IntegerScales.
   std::array<uint8_t, kMaxSpanGroups> minimums{};
   std::array<uint8_t, kMaxSpanGroups> shifted{};  // 0 or 1.
@@ -82,13 +82,13 @@ struct Coding {
   int first_encoded_code = 0;
   int first_encoded_scale_code = 0;
 
-  // For kFloatPerGroup, where a group is a unit.
+  // For kFloatPerGroup, where a group is a slice.
   Element scale_type = Element::kFloat16;
-  int scale_weights = 0;   // Each aligned run of this many, up to a span, has the same terms.
+  int scale_weights = 0;   // Each aligned range of this many, up to a span, has the same terms.
   bool has_zeros = false;  // They may differ from zero_code.
-  std::span<const float> exact_table{};  // `table` is this times table_unit, rounded.
-  float table_unit = 1;
-  float narrow_table_unit = 1;  // For kernels that want levels within +-63.
+  std::span<const float> exact_table{};  // `table` is this times table_scale, rounded.
+  float table_scale = 1;
+  float narrow_table_scale = 1;  // For kernels that want levels within +-63.
 
   constexpr int last_code() const { return (1 << code_bits) - 1; }
   constexpr int level(int code) const { return table.empty() ? code - zero_code : table[code]; }
@@ -133,7 +133,7 @@ struct Format : Identity {
 
   // The rest is for coded formats. `first` counts weights from the start of the row and is a
   // multiple of kSpanWeights; `count` is whole blocks, at most one span. A grouped format has no
-  // writer, and reads terms only from rows that are whole units.
+  // writer, and reads terms only from rows that are whole slices.
   Coding coding{};
   Terms (*reader)(const Format& format, const uint8_t* row, int64_t first, int count) = nullptr;
   void (*write_terms)(const Terms& terms, int64_t first, int count, uint8_t* row) = nullptr;
@@ -154,8 +154,9 @@ struct Format : Identity {
     return is_grouped() || row_weights % block_weights == 0;
   }
   // Whether kernels can take such rows as they are.
-  constexpr bool has_whole_units(int64_t row_weights) const {
-    return !is_grouped() || (row_weights % kUnitWeights == 0 && block_weights % kUnitWeights == 0);
+  constexpr bool has_whole_slices(int64_t row_weights) const {
+    return !is_grouped() ||
+           (row_weights % kSliceWeights == 0 && block_weights % kSliceWeights == 0);
   }
   constexpr int group_header_bytes() const {
     return element_bytes(coding.scale_type) + (coding.has_zeros ? 1 : 0);

@@ -140,9 +140,10 @@ Terms formats::read_grouped_terms(const Format& format, const uint8_t* row, int6
   for (int j = 0; j < count; j += coding.scale_weights) {
     const uint8_t* block = row + (first + j) / format.block_weights * format.block_bytes;
     const int length = std::min(coding.scale_weights, count - j);
-    const int units = length / kUnitWeights;
-    std::fill_n(&terms.float_scales[j / kUnitWeights], units, load_float(coding.scale_type, block));
-    std::fill_n(&terms.zeros[j / kUnitWeights], units,
+    const int slices = length / kSliceWeights;
+    std::fill_n(&terms.float_scales[j / kSliceWeights], slices,
+                load_float(coding.scale_type, block));
+    std::fill_n(&terms.zeros[j / kSliceWeights], slices,
                 coding.has_zeros ? block[header - 1] & coding.last_code() : coding.zero_code);
     unpack_fields(block + header + (first + j) % format.block_weights * coding.code_bits / 8,
                   coding.code_bits, std::span(terms.codes).subspan(j, length));

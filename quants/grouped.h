@@ -1,5 +1,5 @@
 // The formats that imported checkpoints land in. Their group size and type of scale vary by tensor,
-// so they are made on demand and are not in the list. A row, of any length, is a run of blocks:
+// so they are made on demand and are not in the list. A row, of any length, is a series of blocks:
 //
 //   block:  scale  [zero point, one byte]  codes, from the lowest bit up, padded to a byte
 //

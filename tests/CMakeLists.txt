@@ -17,7 +17,7 @@ precompile_common_headers(tileq_tests)
 # Those are the kernels' tests. They need no library built for the target, so they cross-compile.
 if(NOT TILEQ_BUILD_TOOLS)
   target_sources(tileq_tests PRIVATE
-    ../tools/evaluate/matmul_bench.cpp ../tools/models/random_weights.cpp)
+    ../tools/bench/matmul_bench.cpp ../models/random_weights.cpp)
   target_link_libraries(tileq_tests PRIVATE tileq_backends)
   foreach(suite base formats encode panel matmul ops threads)
     add_test(NAME ${suite} COMMAND tileq_tests --test-suite=${suite})
@@ -33,16 +33,10 @@ target_sources(tileq_tests PRIVATE
   ggml/gguf_test.cpp ggml/graph_test.cpp
   backends/cuda_plan_test.cpp backends/device_test.cpp backends/emulator_test.cpp
   backends/primitives_test.cpp
-  tools/checkpoint_test.cpp tools/evaluate_test.cpp tools/model_test.cpp tools/quantize_test.cpp
-  tools/phi3_test.cpp tools/sentence_piece_test.cpp tools/text_test.cpp tools/tokenizer_test.cpp
-  tools/metadata_test.cpp tools/variants_test.cpp tools/weights_test.cpp
-  cli/command.cpp cli/commands_test.cpp cli/cuda_test.cpp cli/refusals_test.cpp
-  cli/shards_test.cpp cli/strangers_test.cpp cli/damage_test.cpp cli/engines_test.cpp
-  cli/interruptions_test.cpp cli/peer_options_test.cpp
-  cli/cooking_test.cpp cli/import_commands_test.cpp tools/calibrate_test.cpp tools/import_test.cpp
-  tools/mixture_test.cpp cli/limits_test.cpp api/api_test.cpp fuzz/replay_test.cpp ${fuzz_targets})
+  tools/text_test.cpp fuzz/replay_test.cpp ${fuzz_targets})
+add_sources_in(tileq_tests api cli models pipeline)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
-target_link_libraries(tileq_tests PRIVATE tileq_api tileq_tools PkgConfig::XXHASH)
+target_link_libraries(tileq_tests PRIVATE tileq_api tileq_models_api tileq_tools PkgConfig::XXHASH)
 target_compile_definitions(tileq_tests PRIVATE
   TILEQ_HAS_EMULATOR TILEQ_COMMAND="$<TARGET_FILE:tileq_command>")
 add_dependencies(tileq_tests tileq_command)
@@ -51,13 +45,13 @@ if(TILEQ_FUZZ)
   add_executable(tileq_fuzz fuzz/fuzzer.cpp support.cpp ${fuzz_targets})
   target_link_libraries(tileq_fuzz PRIVATE tileq_tools doctest::doctest -fsanitize=fuzzer)
   # Tracing the kernels would slow them, and guide nothing.
-  foreach(target tileq_ggml tileq_tools)
+  foreach(target tileq_ggml tileq_models tileq_pipeline)
     target_compile_options(${target} PRIVATE -fsanitize=fuzzer-no-link)
   endforeach()
 endif()
 
 foreach(suite base formats gguf graph checkpoint tokenizer text quantize evaluate commands refusals
-              calibrate cooking shards strangers import cuda-plan emulator cuda-commands
+              calibrate quantizing shards strangers import cuda-plan emulator cuda-commands
               threads mixture limits api replay damage engines interruptions peer-options)
   add_test(NAME ${suite} COMMAND tileq_tests --test-suite=${suite})
 endforeach()

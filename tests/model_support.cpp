@@ -1,7 +1,7 @@
 // The helpers in support.h that need the tools.
+#include "models/context.h"
+#include "models/random_model.h"
 #include "tests/support.h"
-#include "tools/models/model.h"
-#include "tools/models/random_model.h"
 
 namespace tileq::test {
 
@@ -19,7 +19,7 @@ ModelData small_llama() {
 
 std::vector<float> logits_of(const ModelData& data, const Backend& backend,
                              std::span<const int32_t> tokens, int64_t outputs, int64_t batch) {
-  Model model(data, backend, {batch, 4, std::ssize(tokens)});
+  Context model(data, backend, {batch, 4, std::ssize(tokens)});
   std::vector<float> logits;
   model.evaluate(tokens, 0, outputs, [&](int64_t first, std::span<const float> rows) {
     CHECK(first * model.vocabulary() == std::ssize(logits));

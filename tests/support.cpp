@@ -6,9 +6,9 @@
 #include <random>
 
 #include "base/mapped_file.h"
+#include "models/random_weights.h"
 #include "quants/encode.h"
 #include "quants/grouped.h"
-#include "tools/models/random_weights.h"
 
 namespace tileq::test {
 

@@ -149,12 +149,6 @@ tileq_status tileq_file_tensor(const tileq_file* file, const char* name, tileq_t
 /* The data must outlive the file. */
 tileq_status tileq_file_add_tensor(tileq_file* file, const tileq_tensor* tensor);
 
-/* The type that `tileq quantize` gives a matrix of that GGUF name in this model, under a type or a
- * preset such as "Q4_K_M". The file need hold only the model's keys, embeddings and output matrix.
- */
-tileq_status tileq_file_mixed_type(const tileq_file* file, const char* preset, const char* name,
-                                   int64_t columns, tileq_type* type);
-
 /* Refuses a tensor that is not finite, or does not match its checksum. */
 tileq_status tileq_file_verify(const tileq_file* file);
 /* One file, with fresh checksums. It appears only when whole, and may replace the one opened,

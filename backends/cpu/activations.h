@@ -9,7 +9,7 @@
 
 namespace tileq::cpu {
 
-// A chain is the run of products that is summed before any scale is applied.
+// A chain is the series of products that is summed before any scale is applied.
 struct ActivationSpec {
   int scale_weights = 0;  // How many activations share a scale: 32 to 256.
   int chain_weights = 0;  // 8 to scale_weights.
@@ -21,7 +21,7 @@ struct ActivationSpec {
 
   // The place in ActivationSpan::sums of the minimum that activation j meets.
   int sum_index(int j) const {
-    return sum_weights < kUnitWeights ? j / 16 : (j & -sum_weights) / kUnitWeights;
+    return sum_weights < kSliceWeights ? j / 16 : (j & -sum_weights) / kSliceWeights;
   }
   bool operator==(const ActivationSpec&) const = default;
 };
@@ -35,7 +35,7 @@ static_assert(kSpanWeights * 128 * 127 < 1 << 22);
 // One span of one token. A short span's tail is never read.
 struct alignas(64) ActivationSpan {
   std::array<int8_t, kSpanWeights> values;  // Within +-127.
-  std::array<float, kSpanUnits> scales;
+  std::array<float, kSpanSlices> scales;
   // What each chain's sum starts from, to cancel the weights' offset: -offset * (sum of its
   // values). Where sums are split, it is two 16-bit halves, like them.
   std::array<int32_t, kSpanWeights / 8> starts;
@@ -77,7 +77,7 @@ constexpr bool needs_guard(const PanelLayout& layout, int chain_weights) {
 // The direct kernel's chain: a whole group where that is safe. Real levels have to be rounded
 // anyway, and with split sums they are rounded to 7 bits, so that a guard can make it safe.
 constexpr int direct_chain_weights(const PanelLayout& layout, bool split_sums) {
-  if (layout.has_real_levels()) return kUnitWeights;
+  if (layout.has_real_levels()) return kSliceWeights;
   if (!split_sums || !needs_guard(layout, layout.group_weights)) return layout.group_weights;
   return needs_guard(layout, 16) ? 8 : 16;
 }

@@ -10,14 +10,14 @@
 namespace tileq::cpu {
 namespace {
 
-constexpr int64_t kPieceQueries = 48;
+constexpr int64_t kItemQueries = 48;
 constexpr int64_t kAhead = 4;  // How many positions early keys and values are fetched.
 
 struct Scratch {
-  float queries[kPieceQueries * kMaxHeadSize];
-  float results[kPieceQueries * kMaxHeadSize];
-  float scores[kPieceQueries * kScoreTile];
-  Softmax states[kPieceQueries];
+  float queries[kItemQueries * kMaxHeadSize];
+  float results[kItemQueries * kMaxHeadSize];
+  float scores[kItemQueries * kScoreTile];
+  Softmax states[kItemQueries];
 };
 
 // What a tile's halves are to be multiplied by, for each position: see backends/half_range.h.
@@ -52,16 +52,16 @@ class AttentionStep {
   void operator()(const Pass& pass) const {
     const int64_t first_tile = pass.batch.position / kScoreTile;
     const int64_t touched = ceil_div(pass.batch.position + pass.rows, kScoreTile) - first_tile;
-    pass.thread.worker.share(key_heads_ * touched, [&](int64_t item) {
+    pass.thread.worker.for_each(key_heads_ * touched, [&](int64_t item) {
       store(pass, item / touched, first_tile + item % touched);
     });
 
     // A key head's queries are numbered by token, and then by query head.
     const int64_t queries = pass.rows * sharing_;
-    const int64_t pieces = ceil_div(queries, kPieceQueries);
-    pass.thread.worker.share(key_heads_ * pieces, [&](int64_t item) {
-      const int64_t first = item % pieces * kPieceQueries;
-      attend(pass, item / pieces, first, std::min(kPieceQueries, queries - first));
+    const int64_t parts = ceil_div(queries, kItemQueries);
+    pass.thread.worker.for_each(key_heads_ * parts, [&](int64_t item) {
+      const int64_t first = item % parts * kItemQueries;
+      attend(pass, item / parts, first, std::min(kItemQueries, queries - first));
     });
   }
 
@@ -101,8 +101,8 @@ class AttentionStep {
   void attend(const Pass& pass, int64_t head, int64_t first, int64_t count) const {
     auto& scratch = pass.thread.scratch_as<Scratch>();
     // Once, since divisions for each tile would show.
-    std::array<int64_t, kPieceQueries> offsets;
-    std::array<int64_t, kPieceQueries> visible_to;
+    std::array<int64_t, kItemQueries> offsets;
+    std::array<int64_t, kItemQueries> visible_to;
     for (int64_t q = 0; q < count; ++q) {
       const int64_t token = (first + q) / sharing_;
       offsets[q] = token * width_ + (head * sharing_ + (first + q) % sharing_) * size_;

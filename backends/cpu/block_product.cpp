@@ -8,7 +8,7 @@
 namespace tileq::cpu {
 namespace {
 
-// The outliers of a piece's tokens in the span at column `first`.
+// The outliers of a work item's tokens in the span at column `first`.
 class SpanOutliers {
  public:
   SpanOutliers(const BlockProduct& p, int64_t first) : p_(p), first_(first) {
@@ -34,17 +34,17 @@ class SpanOutliers {
   const BlockProduct& p_;
   int64_t first_;
   const OutlierList* lists_;
-  std::array<uint16_t, kMaxPieceTokens> room_;
+  std::array<uint16_t, kMaxItemTokens> room_;
   std::span<const uint16_t> tokens_;
   uint64_t steps_ = 0;  // Tokens mostly have their outliers in the same few.
 };
 
 void multiply_direct(const BlockProduct& p, const Block& block, float* sums) {
-  // Equal runs, since the kernel is slowest for the fewest tokens.
-  const int64_t run = even_share(p.tokens, p.kernels.direct_tokens);
-  for (int64_t t = 0; t < p.tokens; t += run) {
+  // Equal steps, since the kernel is slowest for the fewest tokens.
+  const int64_t step_tokens = even_part(p.tokens, p.kernels.direct_tokens);
+  for (int64_t t = 0; t < p.tokens; t += step_tokens) {
     p.unpackers.multiply_direct(block, p.quantized.spans(p.first_token + t), p.batch_tokens,
-                                static_cast<int>(std::min(run, p.tokens - t)),
+                                static_cast<int>(std::min(step_tokens, p.tokens - t)),
                                 sums + t * kBlockRows);
   }
   for (int64_t first = 0; first < block.columns; first += kSpanWeights)
@@ -63,7 +63,7 @@ void multiply_tile(const Kernels& kernels, const TileProduct& product) {
        .out_stride = kBlockRows,
        .tokens = product.tokens,
        .width = kBlockRows,
-       .depth = product.count / std::min(product.spec.sum_weights, kUnitWeights)});
+       .depth = product.count / std::min(product.spec.sum_weights, kSliceWeights)});
 }
 
 // All the blocks take a span of activations while it is in the second-level cache.
@@ -86,12 +86,12 @@ void multiply_tiled(const BlockProduct& p) {
   }
 }
 
-// `w` holds `count` columns, from `first`. They are taken in slices that fit the first-level cache.
+// `w` holds `count` columns, from `first`. They are taken in parts that fit the first-level cache.
 template <class Element>
 void add_floats(const BlockProduct& p, const void* w, int64_t first, int64_t count, float* sums) {
-  constexpr int64_t kSlice = 128;
+  constexpr int64_t kDepth = 128;
   const int64_t columns = p.blocks[0].columns;
-  for (int64_t k = 0; k < count; k += kSlice) {
+  for (int64_t k = 0; k < count; k += kDepth) {
     p.kernels.floats.multiply(
         FloatProduct<Element>{.w = static_cast<const Element*>(w) + k * kBlockRows,
                               .w_stride = kBlockRows,
@@ -101,8 +101,8 @@ void add_floats(const BlockProduct& p, const void* w, int64_t first, int64_t cou
                               .out_stride = kBlockRows,
                               .tokens = p.tokens,
                               .width = kBlockRows,
-                              .depth = std::min(kSlice, count - k),
-                              .ahead = p.format.is_coded() ? 0 : kSlice / 4 * kBlockRows});
+                              .depth = std::min(kDepth, count - k),
+                              .ahead = p.format.is_coded() ? 0 : kDepth / 4 * kBlockRows});
   }
 }
 

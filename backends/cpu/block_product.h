@@ -1,4 +1,4 @@
-// One thread's piece of a matmul: a few blocks of rows times a run of tokens, summed over all
+// One thread's work item of a matmul: a few blocks of rows times a range of tokens, summed over all
 // columns in order.
 #pragma once
 
@@ -11,11 +11,11 @@
 
 namespace tileq::cpu {
 
-inline constexpr int64_t kMaxPieceTokens = 512;
-inline constexpr int64_t kMaxPieceBlocks = 2;
+inline constexpr int64_t kMaxItemTokens = 512;
+inline constexpr int64_t kMaxItemBlocks = 2;
 
 struct BlockScratch {
-  float sums[kMaxPieceBlocks * kMaxPieceTokens * kBlockRows];
+  float sums[kMaxItemBlocks * kMaxItemTokens * kBlockRows];
   union {
     Tile tile;
     float floats[kSpanWeights * kBlockRows];

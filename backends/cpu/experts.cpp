@@ -15,7 +15,7 @@ struct Group {
   Operands operands;
 };
 
-struct Run {
+struct Segment {
   int32_t group;
   int32_t first_token;
   int32_t tokens;
@@ -38,19 +38,19 @@ class ExpertsStep {
     sorting_->ends.resize(experts_);
     sorting_->pairs.resize(pairs);
     sorting_->groups.reserve(experts_);
-    sorting_->runs.reserve(experts_ + pairs / kMaxPieceTokens);
+    sorting_->segments.reserve(experts_ + pairs / kMaxItemTokens);
   }
 
   void operator()(const Pass& pass) const {
     Thread& thread = pass.thread;
     thread.quantized_node = -1;
-    thread.worker.share(1, [&](int64_t /*item*/) { sort(pass); });
-    thread.worker.share(pass.rows * used_, [&](int64_t position) { gather(pass, position); });
+    thread.worker.for_each(1, [&](int64_t /*item*/) { sort(pass); });
+    thread.worker.for_each(pass.rows * used_, [&](int64_t position) { gather(pass, position); });
     const int64_t blocks = multiplier_.blocks();
-    thread.worker.share(std::ssize(sorting_->runs) * blocks, [&](int64_t item) {
-      const Run& run = sorting_->runs[item / blocks];
-      multiplier_.multiply(sorting_->groups[run.group].operands,
-                           Piece{item % blocks, 1, run.first_token, run.tokens},
+    thread.worker.for_each(std::ssize(sorting_->segments) * blocks, [&](int64_t item) {
+      const Segment& segment = sorting_->segments[item / blocks];
+      multiplier_.multiply(sorting_->groups[segment.group].operands,
+                           WorkItem{item % blocks, 1, segment.first_token, segment.tokens},
                            thread.multiplier_scratch());
     });
   }
@@ -61,7 +61,7 @@ class ExpertsStep {
     std::vector<int32_t> ends;   // Of each expert's pairs.
     std::vector<int32_t> pairs;  // token * used + slot.
     std::vector<Group> groups;   // Of the experts that have any.
-    std::vector<Run> runs;
+    std::vector<Segment> segments;
   };
 
   void sort(const Pass& pass) const {
@@ -75,7 +75,7 @@ class ExpertsStep {
     std::ranges::fill(s.ends, 0);
     for_each_pair([&](int64_t /*pair*/, size_t expert) { ++s.ends[expert]; });
     s.groups.clear();
-    s.runs.clear();
+    s.segments.clear();
     for (int32_t expert = 0, first = 0; expert < experts_; ++expert) {
       const int32_t count = std::exchange(s.ends[expert], first);
       if (count > 0) add_group(pass, expert, first, count);
@@ -88,10 +88,10 @@ class ExpertsStep {
 
   void add_group(const Pass& pass, int64_t expert, int64_t first, int32_t count) const {
     Sorting& s = *sorting_;
-    const auto run = static_cast<int32_t>(even_share(count, kMaxPieceTokens));
-    for (int32_t token = 0; token < count; token += run)
-      s.runs.push_back(
-          {static_cast<int32_t>(s.groups.size()), token, std::min(run, count - token)});
+    const auto most = static_cast<int32_t>(even_part(count, kMaxItemTokens));
+    for (int32_t token = 0; token < count; token += most)
+      s.segments.push_back(
+          {static_cast<int32_t>(s.groups.size()), token, std::min(most, count - token)});
     uint8_t* memory = pass.thread.common + first * pair_bytes_;
     s.groups.push_back({first,
                         {.plan = multiplier_.plan(count),
@@ -124,24 +124,26 @@ class ExpertsStep {
 };
 
 // A NaN ranks last, so that there are always `used` different experts.
-void route_token(std::span<const float> scores, std::span<float> chosen, std::span<float> shares) {
+void route_token(std::span<const float> scores, std::span<float> chosen,
+                 std::span<float> routing_weights) {
   const auto rank_of = [](float score) { return std::isnan(score) ? -INFINITY : score; };
   const size_t used = chosen.size();
   for (size_t expert = 0; expert < scores.size(); ++expert) {
     size_t slot = std::min(expert, used);
-    for (; slot > 0 && rank_of(scores[expert]) > rank_of(shares[slot - 1]); --slot) {
+    for (; slot > 0 && rank_of(scores[expert]) > rank_of(routing_weights[slot - 1]); --slot) {
       if (slot == used) continue;
       chosen[slot] = chosen[slot - 1];
-      shares[slot] = shares[slot - 1];
+      routing_weights[slot] = routing_weights[slot - 1];
     }
     if (slot == used) continue;
     chosen[slot] = static_cast<float>(expert);
-    shares[slot] = scores[expert];
+    routing_weights[slot] = scores[expert];
   }
-  const float best = shares[0];
+  const float best = routing_weights[0];
   float total = 0;
-  for (float& share : shares) total += share = std::exp(share - best);
-  for (float& share : shares) share /= total;
+  for (float& routing_weight : routing_weights)
+    total += routing_weight = std::exp(routing_weight - best);
+  for (float& routing_weight : routing_weights) routing_weight /= total;
 }
 
 }  // namespace
@@ -162,9 +164,9 @@ Step make_step(const op::Blend& /*blend*/, const Node& node, Builder& builder) {
                                 const Pass& pass, int64_t row, std::span<float> out) {
     std::ranges::fill(out, 0.0F);
     for (int64_t slot = 0; slot < used; ++slot) {
-      const float share = pass.in[1][(2 * row + 1) * used + slot];
+      const float routing_weight = pass.in[1][(2 * row + 1) * used + slot];
       const float* x = pass.in[0] + (row * used + slot) * std::ssize(out);
-      for (size_t j = 0; j < out.size(); ++j) out[j] += share * x[j];
+      for (size_t j = 0; j < out.size(); ++j) out[j] += routing_weight * x[j];
     }
   });
 }

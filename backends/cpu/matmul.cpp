@@ -35,10 +35,10 @@ Step make_step(const FusedMatmul& fused, const Node& node, Builder& builder) {
         (thread.quantized_node != input || thread.quantized_spec != plan.activations)) {
       thread.quantized_node = input;
       thread.quantized_spec = plan.activations;
-      multiplier.quantize(operands, thread.worker.shares());
+      multiplier.quantize(operands, thread.worker.queue());
       thread.worker.finish_phase();
     }
-    multiplier.multiply(operands, thread.worker.shares(), thread.multiplier_scratch());
+    multiplier.multiply(operands, thread.worker.queue(), thread.multiplier_scratch());
     thread.worker.finish_phase();
   };
 }

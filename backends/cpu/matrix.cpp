@@ -14,9 +14,10 @@ Matrix::Matrix(const Tensor& tensor, Isa isa, int threads, bool repack)
       format_(*tensor.format),
       rows_(tensor.matrix_rows()),
       columns_(tensor.columns()),
-      strip_bytes_(format_.is_coded() ? levels_.layout.strip_bytes(columns_, levels_.runs.bytes)
-                                      : kPanelRows * tensor.row_bytes()),
-      block_bytes_(levels_.layout.strips_at() + kBlockStrips * strip_bytes_),
+      row_panel_bytes_(format_.is_coded()
+                           ? levels_.layout.row_panel_bytes(columns_, levels_.float_groups.bytes)
+                           : kPanelRows * tensor.row_bytes()),
+      block_bytes_(levels_.layout.row_panels_at() + kBlockRowPanels * row_panel_bytes_),
       in_place_(repack ? nullptr : tensor.in_place()),
       keeper_(is_in_place() ? tensor.read_rows : nullptr),
       memory_(is_in_place() ? 0 : checked_product(tensor.matrices() * blocks(), block_bytes_)) {
@@ -47,7 +48,7 @@ Block Matrix::block(int64_t index, uint8_t* room) const {
   if (!is_in_place()) return block(index);
   if (rows_in(index) < kBlockRows) std::memset(room, 0, block_bytes_);
   pack(in_place_ + first_row(index) * format_.row_bytes(columns_), index, room);
-  return {room, columns_, strip_bytes_, &levels_};
+  return {room, columns_, row_panel_bytes_, &levels_};
 }
 
 bool Matrix::pack(const uint8_t* rows, int64_t index, uint8_t* block) const {
@@ -59,22 +60,22 @@ bool Matrix::pack(const uint8_t* rows, int64_t index, uint8_t* block) const {
   }
   bool finite = true;
   for (int row = 0; format_.is_coded() && row < count; row += kPanelRows) {
-    finite &= pack_strip(rows + row * format_.row_bytes(columns_), row,
-                         std::min(kPanelRows, static_cast<int>(count) - row), block);
+    finite &= pack_row_panel(rows + row * format_.row_bytes(columns_), row,
+                             std::min(kPanelRows, static_cast<int>(count) - row), block);
   }
   return finite;
 }
 
-bool Matrix::pack_strip(const uint8_t* rows, int row, int count, uint8_t* block) const {
+bool Matrix::pack_row_panel(const uint8_t* rows, int row, int count, uint8_t* block) const {
   const int64_t stride = format_.row_bytes(columns_);
   const int64_t span_bytes = format_.row_bytes(kSpanWeights);
-  const uint8_t* next_strip = rows + kPanelRows * stride;
+  const uint8_t* next_row_panel = rows + kPanelRows * stride;
   std::array<Terms, kPanelRows> terms;
   bool finite = true;
   for (int64_t first = 0; first < columns_; first += kSpanWeights) {
-    for (int r = 0; r < count; ++r, next_strip += span_bytes) {
+    for (int r = 0; r < count; ++r, next_row_panel += span_bytes) {
       for (int64_t line = 0; line < span_bytes; line += 64)
-        __builtin_prefetch(next_strip + line, 0, 2);
+        __builtin_prefetch(next_row_panel + line, 0, 2);
       // In place, to save a copy.
       new (&terms[r])
           Terms(format_.read_terms(rows + r * stride, first, span_weights(columns_, first)));
@@ -87,9 +88,9 @@ bool Matrix::pack_strip(const uint8_t* rows, int row, int count, uint8_t* block)
 
 template <class Bits>
 void Matrix::pack_floats(const uint8_t* rows, int64_t count, Bits* block) const {
-  constexpr int64_t kStrip = 32;  // Columns at a time, so that both sides stay in the cache.
-  for (int64_t left = 0; left < columns_; left += kStrip) {
-    const int64_t right = std::min(left + kStrip, columns_);
+  constexpr int64_t kColumns = 32;  // Columns at a time, so that both sides stay in the cache.
+  for (int64_t left = 0; left < columns_; left += kColumns) {
+    const int64_t right = std::min(left + kColumns, columns_);
     for (int64_t r = 0; r < count; ++r) {
       const uint8_t* row = rows + r * columns_ * sizeof(Bits);
       for (int64_t j = left; j < right; ++j) {

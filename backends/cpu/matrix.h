@@ -12,7 +12,7 @@ namespace tileq::cpu {
 
 // A tensor rearranged for the kernels, in blocks of 64 rows. The last is padded with zeros, as is
 // the last of each matrix in a stack, whose blocks are numbered straight through. A quantized block
-// is strips of panels. A float block is transposed: 64 values for each column.
+// is row panels of panels. A float block is transposed: 64 values for each column.
 class Matrix {
  public:
   // Refuses weights that are not finite. Without `repack`, a tensor that is mapped or borrowed
@@ -30,7 +30,7 @@ class Matrix {
 
   // Of a matrix that is not in place.
   Block block(int64_t index) const {
-    return {memory_.data() + index * block_bytes_, columns_, strip_bytes_, &levels_};
+    return {memory_.data() + index * block_bytes_, columns_, row_panel_bytes_, &levels_};
   }
   // Of any. One in place builds it in `room`, which then needs block_bytes().
   Block block(int64_t index, uint8_t* room) const;
@@ -46,7 +46,7 @@ class Matrix {
   // Packs block `index`, and says if its scales are finite. It writes every byte that kernels read,
   // but for the padding of a last block, which must be zeroed already.
   bool pack(const uint8_t* rows, int64_t index, uint8_t* block) const;
-  bool pack_strip(const uint8_t* rows, int row, int count, uint8_t* block) const;
+  bool pack_row_panel(const uint8_t* rows, int row, int count, uint8_t* block) const;
   template <class Bits>
   void pack_floats(const uint8_t* rows, int64_t count, Bits* block) const;
   template <class Element>
@@ -56,7 +56,7 @@ class Matrix {
   const Format& format_;
   int64_t rows_;
   int64_t columns_;
-  int64_t strip_bytes_;
+  int64_t row_panel_bytes_;
   int64_t block_bytes_;
   const uint8_t* in_place_;
   Tensor::ReadRows keeper_;  // Of the file that in_place_ points into.

@@ -7,24 +7,25 @@ namespace {
 
 using Finish = FusedMatmul::Finish;
 
-constexpr int64_t kShortRun = 128;  // Tokens.
+constexpr int64_t kFewTokens = 128;  // Tokens.
 
-// A range of blocks and all the tokens, cut into equal pieces of at most the given size.
+// A range of blocks and all the tokens, cut into equal work items of at most the given size.
 class Grid {
  public:
-  Grid(int64_t first_block, int64_t end_block, int64_t group, int64_t tokens, int64_t run)
+  Grid(int64_t first_block, int64_t end_block, int64_t group, int64_t tokens, int64_t most_tokens)
       : first_block_(first_block),
         end_block_(end_block),
         group_(group),
         tokens_(tokens),
-        run_(even_share(tokens, run)) {}
+        item_tokens_(even_part(tokens, most_tokens)) {}
 
-  int64_t size() const { return groups() * ceil_div(tokens_, run_); }
-  Piece operator[](int64_t index) const {
-    const int64_t runs = ceil_div(tokens_, run_);
-    const int64_t block = first_block_ + index / runs * group_;
-    const int64_t token = index % runs * run_;
-    return {block, std::min(group_, end_block_ - block), token, std::min(run_, tokens_ - token)};
+  int64_t size() const { return groups() * ceil_div(tokens_, item_tokens_); }
+  WorkItem operator[](int64_t index) const {
+    const int64_t ranges = ceil_div(tokens_, item_tokens_);
+    const int64_t block = first_block_ + index / ranges * group_;
+    const int64_t token = index % ranges * item_tokens_;
+    return {block, std::min(group_, end_block_ - block), token,
+            std::min(item_tokens_, tokens_ - token)};
   }
 
  private:
@@ -34,7 +35,7 @@ class Grid {
   int64_t end_block_;
   int64_t group_;
   int64_t tokens_;
-  int64_t run_;
+  int64_t item_tokens_;
 };
 
 }  // namespace
@@ -71,40 +72,40 @@ void Multiplier::quantize(const Operands& operands, int64_t token, const float* 
   }
 }
 
-void Multiplier::quantize(const Operands& operands, const Shares& shares) const {
-  constexpr int64_t kPieceSpans = 16;
-  const int64_t pieces = ceil_div(spans_, kPieceSpans);
-  shares.take(operands.tokens * pieces, [&](int64_t item) {
-    const int64_t token = item / pieces;
-    quantize(operands, token, operands.x + token * columns(), item % pieces * kPieceSpans,
-             kPieceSpans);
+void Multiplier::quantize(const Operands& operands, const WorkQueue& queue) const {
+  constexpr int64_t kItemSpans = 16;
+  const int64_t parts = ceil_div(spans_, kItemSpans);
+  queue.take(operands.tokens * parts, [&](int64_t item) {
+    const int64_t token = item / parts;
+    quantize(operands, token, operands.x + token * columns(), item % parts * kItemSpans,
+             kItemSpans);
   });
 }
 
-void Multiplier::multiply(const Operands& operands, const Shares& shares,
-                          const PieceScratch& scratch) const {
+void Multiplier::multiply(const Operands& operands, const WorkQueue& queue,
+                          const ItemScratch& scratch) const {
   // Few tokens are bound by memory, so each thread streams through consecutive blocks.
-  if (operands.tokens <= kShortRun) {
-    return shares.take(blocks(), [&](int64_t block) {
-      multiply(operands, Piece{block, 1, 0, operands.tokens}, scratch);
+  if (operands.tokens <= kFewTokens) {
+    return queue.take(blocks(), [&](int64_t block) {
+      multiply(operands, WorkItem{block, 1, 0, operands.tokens}, scratch);
     });
   }
-  // Large pieces repay unpacking and the fetching of activations, but the threads end together
+  // Large work items repay unpacking and the fetching of activations, but the threads end together
   // only if the last are small. A block in place would be packed again for each.
-  const int64_t group = operands.plan.tiled ? kMaxPieceBlocks / std::ssize(factors_) : 1;
-  const int64_t last = block_room_ > 0 ? 0 : std::min(blocks(), group * shares.count);
-  const Grid large(0, blocks() - last, group, operands.tokens, kMaxPieceTokens);
-  const Grid small(blocks() - last, blocks(), 1, operands.tokens, kShortRun);
-  shares.take_in_order(large.size() + small.size(), [&](int64_t item) {
+  const int64_t group = operands.plan.tiled ? kMaxItemBlocks / std::ssize(factors_) : 1;
+  const int64_t last = block_room_ > 0 ? 0 : std::min(blocks(), group * queue.count);
+  const Grid large(0, blocks() - last, group, operands.tokens, kMaxItemTokens);
+  const Grid small(blocks() - last, blocks(), 1, operands.tokens, kFewTokens);
+  queue.take_in_order(large.size() + small.size(), [&](int64_t item) {
     multiply(operands, item < large.size() ? large[item] : small[item - large.size()], scratch);
   });
 }
 
-void Multiplier::multiply(const Operands& operands, const Piece& piece,
-                          const PieceScratch& scratch) const {
-  std::array<Block, kMaxPieceBlocks> taken;
+void Multiplier::multiply(const Operands& operands, const WorkItem& item,
+                          const ItemScratch& scratch) const {
+  std::array<Block, kMaxItemBlocks> taken;
   size_t count = 0;
-  for (int64_t b = piece.first_block; b < piece.first_block + piece.blocks; ++b) {
+  for (int64_t b = item.first_block; b < item.first_block + item.blocks; ++b) {
     for (const Factor& factor : factors_) {
       taken[count] =
           factor.matrix->block(operands.expert * blocks() + b, scratch.room + count * block_room_);
@@ -112,14 +113,14 @@ void Multiplier::multiply(const Operands& operands, const Piece& piece,
     }
   }
   // Fetching the places of many tokens' results takes long enough to be worth hiding.
-  std::array<Lookahead, kMaxPieceBlocks> places;
+  std::array<Lookahead, kMaxItemBlocks> places;
   const int64_t hidden =
-      operands.tokens > kShortRun && operands.places == nullptr ? piece.blocks : 0;
+      operands.tokens > kFewTokens && operands.places == nullptr ? item.blocks : 0;
   const int64_t stride = rows() * int64_t{sizeof(float)};
   for (int64_t b = 0; b < hidden; ++b) {
-    const auto* start = reinterpret_cast<const uint8_t*>(operands.out + piece.first_token * rows() +
-                                                         (piece.first_block + b) * kBlockRows);
-    places[b] = {start, start + piece.tokens * stride, 64, stride};
+    const auto* start = reinterpret_cast<const uint8_t*>(operands.out + item.first_token * rows() +
+                                                         (item.first_block + b) * kBlockRows);
+    places[b] = {start, start + item.tokens * stride, 64, stride};
   }
   const BlockProduct product{.kernels = kernels_,
                              .unpackers = unpackers_,
@@ -129,12 +130,12 @@ void Multiplier::multiply(const Operands& operands, const Piece& piece,
                              .x = operands.x,
                              .quantized = operands.quantized,
                              .batch_tokens = operands.tokens,
-                             .first_token = piece.first_token,
-                             .tokens = piece.tokens,
+                             .first_token = item.first_token,
+                             .tokens = item.tokens,
                              .scratch = scratch.blocks,
                              .at_end = std::span(places).first(hidden)};
   cpu::multiply(product);
-  write_results(operands, product, piece.first_block * kBlockRows);
+  write_results(operands, product, item.first_block * kBlockRows);
 }
 
 void Multiplier::write_results(const Operands& operands, const BlockProduct& product,

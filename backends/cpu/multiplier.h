@@ -10,7 +10,7 @@
 #include "backends/cpu/block_product.h"
 #include "backends/cpu/fusion.h"
 #include "backends/cpu/matrix.h"
-#include "backends/cpu/shares.h"
+#include "backends/cpu/work_queue.h"
 
 namespace tileq::cpu {
 
@@ -31,7 +31,7 @@ struct Operands {
   const int32_t* places = nullptr;  // Unless null, the row of `out` for each token.
 };
 
-struct Piece {
+struct WorkItem {
   int64_t first_block;
   int64_t blocks;  // Of each factor.
   int64_t first_token;
@@ -39,7 +39,7 @@ struct Piece {
 };
 
 // One thread's own memory.
-struct PieceScratch {
+struct ItemScratch {
   BlockScratch& blocks;
   uint8_t* room;  // Of Multiplier::room_bytes, aligned to 64.
 };
@@ -55,17 +55,17 @@ class Multiplier {
   int64_t blocks() const { return first().blocks(); }
   // Of quantized activations, for each token.
   int64_t spans() const { return first().format().is_coded() ? spans_ : 0; }
-  int64_t room_bytes() const { return kMaxPieceBlocks * block_room_; }
+  int64_t room_bytes() const { return kMaxItemBlocks * block_room_; }
   Plan plan(int64_t tokens) const;
 
   // Quantizes `row`, or up to `spans` of its spans from `first_span`, as one of the tokens.
   void quantize(const Operands& operands, int64_t token, const float* row, int64_t first_span = 0,
                 int64_t spans = INT32_MAX) const;
-  void multiply(const Operands& operands, const Piece& piece, const PieceScratch& scratch) const;
+  void multiply(const Operands& operands, const WorkItem& item, const ItemScratch& scratch) const;
 
   // The same for all of the operands, shared among threads.
-  void quantize(const Operands& operands, const Shares& shares) const;
-  void multiply(const Operands& operands, const Shares& shares, const PieceScratch& scratch) const;
+  void quantize(const Operands& operands, const WorkQueue& queue) const;
+  void multiply(const Operands& operands, const WorkQueue& queue, const ItemScratch& scratch) const;
 
  private:
   const Matrix& first() const { return *factors_[0].matrix; }

@@ -9,14 +9,14 @@
 namespace tileq::cpu {
 namespace {
 
-// `plane` is the first unit's. A row's lanes are made side by side, which vectorizes, and only then
-// spread out.
+// `plane` is the first slice's. A row's lanes are made side by side, which vectorizes, and only
+// then spread out.
 template <int kBits>
-void pack_plane(std::span<const Terms> rows, int code_bit, int64_t units, int unit_bytes,
+void pack_plane(std::span<const Terms> rows, int code_bit, int64_t slices, int slice_bytes,
                 uint8_t* plane) {
   constexpr uint32_t kMask = ((1U << kBits) - 1) * 0x01010101U;
   constexpr int kSlots = 8 / kBits;
-  std::array<std::array<uint32_t, size_t{kSpanUnits} * kBits>, kPanelRows> lanes;
+  std::array<std::array<uint32_t, size_t{kSpanSlices} * kBits>, kPanelRows> lanes;
   std::fill(lanes.begin() + std::ssize(rows), lanes.end(), typename decltype(lanes)::value_type{});
   for (size_t row = 0; row < rows.size(); ++row) {
     const uint8_t* codes = rows[row].codes.data();
@@ -30,8 +30,8 @@ void pack_plane(std::span<const Terms> rows, int code_bit, int64_t units, int un
       lanes[row][i] = lane;
     }
   }
-  for (int64_t i = 0; i < units * kBits; ++i) {
-    uint8_t* vector = plane + i / kBits * unit_bytes + i % kBits * kVectorBytes;
+  for (int64_t i = 0; i < slices * kBits; ++i) {
+    uint8_t* vector = plane + i / kBits * slice_bytes + i % kBits * kVectorBytes;
     for (int64_t row = 0; row < kPanelRows; ++row) store_as(vector + 4 * row, lanes[row][i]);
   }
 }
@@ -48,11 +48,11 @@ using GroupBytes = std::array<uint8_t, kMaxSpanGroups>;
 
 // `to` is one row's place in the first group.
 void spread(GroupBytes bytes, const PanelLayout& layout, uint8_t* to) {
-  for (size_t u = 0; layout.has_nibble_scales && u < kSpanUnits; ++u) {
+  for (size_t u = 0; layout.has_nibble_scales && u < kSpanSlices; ++u) {
     bytes[u] = static_cast<uint8_t>(bytes[2 * u] | bytes[2 * u + 1] << 4);
   }
-  for (int64_t half = 0; half < layout.scale_bytes(); half += kSpanUnits) {
-    for (int64_t g = half; g < half + kSpanUnits; ++g) to[g * kPanelRows] = bytes[g];
+  for (int64_t half = 0; half < layout.scale_bytes(); half += kSpanSlices) {
+    for (int64_t g = half; g < half + kSpanSlices; ++g) to[g * kPanelRows] = bytes[g];
   }
 }
 
@@ -86,13 +86,13 @@ void pack_integer_scales(const Levels& levels, std::span<const Terms> rows, uint
     std::memcpy(panel + layout.shifts_at(), shifts.data(), size_t{2} * groups);
 }
 
-void pack_float_scales(const Levels& levels, const Terms& terms, int64_t row, int units,
+void pack_float_scales(const Levels& levels, const Terms& terms, int64_t row, int slices,
                        uint8_t* panel) {
   const Coding& coding = levels.coding;
-  const Runs& runs = levels.runs;
+  const FloatGroups& float_groups = levels.float_groups;
   if (!coding.is_grouped()) {
-    const int64_t stride = levels.layout.unit_bytes();
-    for (int u = 0; u < units; ++u) {
+    const int64_t stride = levels.layout.slice_bytes();
+    for (int u = 0; u < slices; ++u) {
       uint8_t* scale = panel + u * stride + 2 * row;
       store_as(scale, to_half(terms.float_scales[u]));
       if (coding.has_half_minimums)
@@ -100,10 +100,10 @@ void pack_float_scales(const Levels& levels, const Terms& terms, int64_t row, in
     }
     return;
   }
-  for (int u = 0; u < units; u += 1 << runs.unit_bits) {
+  for (int u = 0; u < slices; u += 1 << float_groups.slice_bits) {
     store_float(coding.scale_type, terms.float_scales[u],
-                panel + runs.at(u) + row * element_bytes(coding.scale_type));
-    if (coding.has_zeros) panel[runs.at(u) + runs.zeros_at + row] = terms.zeros[u];
+                panel + float_groups.at(u) + row * element_bytes(coding.scale_type));
+    if (coding.has_zeros) panel[float_groups.at(u) + float_groups.zeros_at + row] = terms.zeros[u];
   }
 }
 
@@ -115,24 +115,25 @@ uint32_t read_step(int bits, const uint8_t* plane, int64_t step) {
 
 }  // namespace
 
-Runs::Runs(const Coding& coding) {
+FloatGroups::FloatGroups(const Coding& coding) {
   if (!coding.is_grouped()) return;
-  unit_bits = std::countr_zero(static_cast<unsigned>(coding.scale_weights / kUnitWeights));
+  slice_bits = std::countr_zero(static_cast<unsigned>(coding.scale_weights / kSliceWeights));
   zeros_at = kPanelRows * element_bytes(coding.scale_type);
   stride = zeros_at + (coding.has_zeros ? kPanelRows : 0);
-  bytes = at(kSpanUnits);
+  bytes = at(kSpanSlices);
 }
 
 Levels::Levels(const Coding& source, Isa isa)
     : offset(offset_of(source)),
-      unit(isa == Isa::kAvx2 ? source.narrow_table_unit : source.table_unit),
+      table_scale(isa == Isa::kAvx2 ? source.narrow_table_scale : source.table_scale),
       coding(source),
       layout(PanelLayout::of(source)),
-      runs(source) {
+      float_groups(source) {
   for (int i = 0; i < std::ssize(table); ++i) {
     const int code = i & coding.last_code();
-    const int64_t level = coding.exact_table.empty() ? coding.level(code)
-                                                     : std::lround(coding.exact_table[code] * unit);
+    const int64_t level = coding.exact_table.empty()
+                              ? coding.level(code)
+                              : std::lround(coding.exact_table[code] * table_scale);
     table[i] = static_cast<uint8_t>(level + offset);
   }
 }
@@ -140,29 +141,32 @@ Levels::Levels(const Coding& source, Isa isa)
 void pack_panel(const Levels& levels, std::span<const Terms> rows, int row, int64_t first,
                 int64_t columns, uint8_t* block) {
   const PanelLayout& layout = levels.layout;
-  const int runs_bytes = levels.runs.bytes;
-  const int units = span_weights(columns, first) / kUnitWeights;
+  const int groups_bytes = levels.float_groups.bytes;
+  const int slices = span_weights(columns, first) / kSliceWeights;
   uint8_t* panel =
-      block + layout.panel_at(row, first, layout.strip_bytes(columns, runs_bytes), runs_bytes);
+      block +
+      layout.panel_at(row, first, layout.row_panel_bytes(columns, groups_bytes), groups_bytes);
   if (layout.has_integer_scales()) pack_integer_scales(levels, rows, panel);
   for (int64_t r = 0; r < std::ssize(rows); ++r) {
     if (layout.scale_kind == ScaleKind::kFloatPerRow)
       store_as(block + 4 * (row + r), rows[r].scale);
-    if (!layout.has_integer_scales()) pack_float_scales(levels, rows[r], r, units, panel);
+    if (!layout.has_integer_scales()) pack_float_scales(levels, rows[r], r, slices, panel);
   }
-  uint8_t* unit = panel + runs_bytes + layout.units_at();
-  pack_plane(layout.low_bits(), rows, 0, units, layout.unit_bytes(), unit + layout.low_plane_at());
-  pack_plane(layout.high_bits(), rows, layout.low_bits(), units, layout.unit_bytes(),
-             unit + layout.high_plane_at());
+  uint8_t* slice = panel + groups_bytes + layout.slices_at();
+  pack_plane(layout.low_bits(), rows, 0, slices, layout.slice_bytes(),
+             slice + layout.low_plane_at());
+  pack_plane(layout.high_bits(), rows, layout.low_bits(), slices, layout.slice_bytes(),
+             slice + layout.high_plane_at());
 }
 
 Terms unpack_span(const Block& block, int row, int64_t first) {
   const Coding& coding = block.levels->coding;
   const PanelLayout layout = block.levels->layout;
   const int64_t lane = row % kPanelRows;
-  const Runs& runs = block.levels->runs;
-  const int units = span_weights(block.columns, first) / kUnitWeights;
-  const uint8_t* panel = block.bytes + layout.panel_at(row, first, block.strip_bytes, runs.bytes);
+  const FloatGroups& float_groups = block.levels->float_groups;
+  const int slices = span_weights(block.columns, first) / kSliceWeights;
+  const uint8_t* panel =
+      block.bytes + layout.panel_at(row, first, block.row_panel_bytes, float_groups.bytes);
   const auto half_of = [&](const uint8_t* halves) {
     return to_float(load_as<Half>(halves + 2 * lane));
   };
@@ -187,23 +191,24 @@ Terms unpack_span(const Block& block, int row, int64_t first) {
     if (layout.has_minimums)
       terms.minimums[g] = group_field(layout, panel + layout.minimums_at() + lane, g);
   }
-  for (int64_t u = 0; u < units; ++u) {
-    const uint8_t* unit = panel + runs.bytes + layout.units_at() + u * layout.unit_bytes();
-    if (layout.scale_kind == ScaleKind::kHalfPerGroup) terms.float_scales[u] = half_of(unit);
-    if (coding.has_half_minimums) terms.float_minimums[u] = half_of(unit + kHalvesBytes);
-    if (layout.has_runs()) {
-      const uint8_t* run = panel + runs.at(static_cast<int>(u));
+  for (int64_t u = 0; u < slices; ++u) {
+    const uint8_t* slice =
+        panel + float_groups.bytes + layout.slices_at() + u * layout.slice_bytes();
+    if (layout.scale_kind == ScaleKind::kHalfPerGroup) terms.float_scales[u] = half_of(slice);
+    if (coding.has_half_minimums) terms.float_minimums[u] = half_of(slice + kHalvesBytes);
+    if (layout.has_float_groups()) {
+      const uint8_t* float_group = panel + float_groups.at(static_cast<int>(u));
       terms.float_scales[u] =
-          load_float(coding.scale_type, run + lane * element_bytes(coding.scale_type));
-      terms.zeros[u] =
-          coding.has_zeros ? run[runs.zeros_at + lane] : static_cast<uint8_t>(coding.zero_code);
+          load_float(coding.scale_type, float_group + lane * element_bytes(coding.scale_type));
+      terms.zeros[u] = coding.has_zeros ? float_group[float_groups.zeros_at + lane]
+                                        : static_cast<uint8_t>(coding.zero_code);
     }
-    for (int64_t step = 0; step < kUnitSteps; ++step) {
+    for (int64_t step = 0; step < kSliceSteps; ++step) {
       const uint32_t low =
-          read_step(layout.low_bits(), unit + layout.low_plane_at() + 4 * lane, step);
+          read_step(layout.low_bits(), slice + layout.low_plane_at() + 4 * lane, step);
       const uint32_t high =
-          read_step(layout.high_bits(), unit + layout.high_plane_at() + 4 * lane, step);
-      store_as(&terms.codes[u * kUnitWeights + step * kStepWeights],
+          read_step(layout.high_bits(), slice + layout.high_plane_at() + 4 * lane, step);
+      store_as(&terms.codes[u * kSliceWeights + step * kStepWeights],
                low | high << layout.low_bits());
     }
   }

@@ -1,16 +1,17 @@
 // A panel is a span of 16 rows of a quantized matrix, interleaved without loss so that a 32-bit
-// lane is a row. A strip is those rows from end to end, and a block is four strips. Kernels read
-// the four side by side, since a core fetches several streams faster than one: by 22% on Ice Lake.
+// lane is a row. A row panel is those rows from end to end, and a row block is four row panels.
+// Kernels read the four side by side, since a core fetches several streams faster than one: by 22%
+// on Ice Lake.
 //
-//   block:  [fp32 scale x 64]  strip x 4
-//   strip:  panel  panel ...
-//   panel:  [fp16 scale x 16] [fp16 minimum scale x 16] [16 shift bits x groups]
-//           [int8 scale x 16 x groups] [minimum x 16 x groups]  [run ...]  unit x 8
-//   run:    float scale x 16  [zero point x 16]
-//   unit:   [fp16 scale x 16] [fp16 minimum x 16]  low plane  [high plane]
+//   row block:    [fp32 scale x 64]  row panel x 4
+//   row panel:    panel  panel ...
+//   panel:        [fp16 scale x 16] [fp16 minimum scale x 16] [16 shift bits x groups]
+//                 [int8 scale x 16 x groups] [minimum x 16 x groups] [float group ...] slice x 8
+//   float group:  float scale x 16  [zero point x 16]
+//   slice:        [fp16 scale x 16] [fp16 minimum x 16]  low plane  [high plane]
 //
 // Bracketed parts exist where the coding has them. Integer scales and minimums of four bits are
-// kept as codes, a unit's two in one byte. A unit is 32 weights of each row, in 8 steps of
+// kept as codes, a slice's two in one byte. A slice is 32 weights of each row, in 8 steps of
 // 4. A plane is vectors of 64 bytes, in which byte 4 r + j serves weight j of a step of row r. One
 // byte holds the fields of consecutive steps, from the lowest bits up. With a 4-bit plane:
 //
@@ -28,14 +29,14 @@
 namespace tileq::cpu {
 
 inline constexpr int kPanelRows = 16;
-inline constexpr int kBlockStrips = 4;
-inline constexpr int kBlockRows = kBlockStrips * kPanelRows;
+inline constexpr int kBlockRowPanels = 4;
+inline constexpr int kBlockRows = kBlockRowPanels * kPanelRows;
 inline constexpr int kStepWeights = 4;
-inline constexpr int kUnitSteps = kUnitWeights / kStepWeights;
+inline constexpr int kSliceSteps = kSliceWeights / kStepWeights;
 inline constexpr int kHalvesBytes = 2 * kPanelRows;
 inline constexpr int kVectorBytes = kPanelRows * kStepWeights;
 
-// What kernels are compiled for: the shape of a coding, without its table or its runs of scales.
+// What kernels are compiled for: the shape of a coding, without its table or its float groups.
 // Offsets are in bytes.
 struct PanelLayout {
   int code_bits = 0;
@@ -77,10 +78,10 @@ struct PanelLayout {
   constexpr bool operator==(const PanelLayout&) const = default;
 
   constexpr bool has_integer_scales() const { return tileq::has_integer_scales(scale_kind); }
-  constexpr bool has_runs() const { return scale_kind == ScaleKind::kFloatPerGroup; }
-  constexpr bool has_real_levels() const { return has_runs() && has_table; }
-  // A tile takes these unrounded, a piece to a run.
-  constexpr bool has_uniform_runs() const { return has_runs() && !has_table; }
+  constexpr bool has_float_groups() const { return scale_kind == ScaleKind::kFloatPerGroup; }
+  constexpr bool has_real_levels() const { return has_float_groups() && has_table; }
+  // A tile takes these unrounded, a piece to a float group.
+  constexpr bool has_uniform_groups() const { return has_float_groups() && !has_table; }
   constexpr int groups() const { return kSpanWeights / group_weights; }
   constexpr bool has_shift_bits() const { return has_shifts && !has_shifts_in_scales; }
   constexpr bool has_integer_minimums() const { return has_minimums && has_integer_scales(); }
@@ -100,7 +101,7 @@ struct PanelLayout {
   constexpr int minimums_at() const {
     return scales_at() + (has_integer_scales() ? kPanelRows * scale_bytes() : 0);
   }
-  constexpr int units_at() const {
+  constexpr int slices_at() const {
     return minimums_at() + (has_integer_minimums() ? kPanelRows * scale_bytes() : 0);
   }
 
@@ -108,23 +109,24 @@ struct PanelLayout {
     return scale_kind == ScaleKind::kHalfPerGroup ? (has_minimums ? 2 : 1) * kHalvesBytes : 0;
   }
   constexpr int high_plane_at() const { return low_plane_at() + low_bits() * kVectorBytes; }
-  constexpr int unit_bytes() const { return low_plane_at() + code_bits * kVectorBytes; }
+  constexpr int slice_bytes() const { return low_plane_at() + code_bits * kVectorBytes; }
 
   // Only spans without integer scales can be short.
-  constexpr int panel_bytes(int units, int runs_bytes) const {
-    return units == 0 ? 0 : runs_bytes + units_at() + units * unit_bytes();
+  constexpr int panel_bytes(int slices, int groups_bytes) const {
+    return slices == 0 ? 0 : groups_bytes + slices_at() + slices * slice_bytes();
   }
-  constexpr int strips_at() const {
+  constexpr int row_panels_at() const {
     return scale_kind == ScaleKind::kFloatPerRow ? 4 * kBlockRows : 0;
   }
-  constexpr int64_t strip_bytes(int64_t columns, int runs_bytes) const {
-    return columns / kSpanWeights * panel_bytes(kSpanUnits, runs_bytes) +
-           panel_bytes(static_cast<int>(columns % kSpanWeights / kUnitWeights), runs_bytes);
+  constexpr int64_t row_panel_bytes(int64_t columns, int groups_bytes) const {
+    return columns / kSpanWeights * panel_bytes(kSpanSlices, groups_bytes) +
+           panel_bytes(static_cast<int>(columns % kSpanWeights / kSliceWeights), groups_bytes);
   }
   // The panel of a row, for the span that starts at column `first`.
-  constexpr int64_t panel_at(int row, int64_t first, int64_t strip_bytes, int runs_bytes) const {
-    return strips_at() + row / kPanelRows * strip_bytes +
-           first / kSpanWeights * panel_bytes(kSpanUnits, runs_bytes);
+  constexpr int64_t panel_at(int row, int64_t first, int64_t row_panel_bytes,
+                             int groups_bytes) const {
+    return row_panels_at() + row / kPanelRows * row_panel_bytes +
+           first / kSpanWeights * panel_bytes(kSpanSlices, groups_bytes);
   }
   // Whether level + offset can be 128 or more.
   constexpr bool has_wide_values() const {
@@ -132,13 +134,13 @@ struct PanelLayout {
   }
 };
 
-// Where a grouped format's scales lie in a panel. Other formats have no runs.
-struct Runs {
-  explicit Runs(const Coding& coding);
+// Where a grouped format's scales lie in a panel. Other formats have no float groups.
+struct FloatGroups {
+  explicit FloatGroups(const Coding& coding);
 
-  int at(int unit) const { return (unit >> unit_bits) * stride; }
+  int at(int slice) const { return (slice >> slice_bits) * stride; }
 
-  int unit_bits = 0;  // A run is 2^this units.
+  int slice_bits = 0;  // A float group is 2^this slices.
   int zeros_at = 0;
   int stride = 0;
   int bytes = 0;
@@ -157,10 +159,10 @@ struct Levels {
 
   alignas(64) std::array<uint8_t, 64> table{};  // Repeated to fill it.
   int offset;
-  float unit;  // What real levels were multiplied by, or 1. See direct_chain_weights.
+  float table_scale;  // What real levels were multiplied by, or 1. See direct_chain_weights.
   Coding coding;
   PanelLayout layout;
-  Runs runs;
+  FloatGroups float_groups;
 };
 
 // Four streams of memory that will be needed soon, to be asked for bit by bit while a kernel works.
@@ -172,13 +174,13 @@ struct Lookahead {
   int64_t step = 64;   // From one line of a stream to its next.
 
   TILEQ_INLINE void fetch_line() {
-    for (int s = 0; s < kBlockStrips; ++s) __builtin_prefetch(next + s * stride);
+    for (int s = 0; s < kBlockRowPanels; ++s) __builtin_prefetch(next + s * stride);
     next += step;
   }
   // At least the next `bytes` of streams whose lines are adjacent.
   TILEQ_INLINE void fetch(int bytes) {
     for (int line = 0; line < bytes; line += 64) {
-      for (int s = 0; s < kBlockStrips; ++s) __builtin_prefetch(next + s * stride + line);
+      for (int s = 0; s < kBlockRowPanels; ++s) __builtin_prefetch(next + s * stride + line);
     }
     next += bytes;
   }
@@ -187,17 +189,17 @@ struct Lookahead {
 struct Block {
   const uint8_t* bytes;
   int64_t columns;
-  int64_t strip_bytes;
+  int64_t row_panel_bytes;
   const Levels* levels;
 
   // The span after the one that starts at column `first`, or else the next block's first.
   TILEQ_INLINE Lookahead after(int64_t first) const {
     const PanelLayout& layout = levels->layout;
-    const int panel_bytes = layout.panel_bytes(kSpanUnits, levels->runs.bytes);
-    const uint8_t* next = bytes + layout.strips_at() +
+    const int panel_bytes = layout.panel_bytes(kSpanSlices, levels->float_groups.bytes);
+    const uint8_t* next = bytes + layout.row_panels_at() +
                           (first + kSpanWeights < columns ? (first / kSpanWeights + 1) * panel_bytes
-                                                          : kBlockStrips * strip_bytes);
-    return {next, next + panel_bytes, strip_bytes};
+                                                          : kBlockRowPanels * row_panel_bytes);
+    return {next, next + panel_bytes, row_panel_bytes};
   }
 };
 

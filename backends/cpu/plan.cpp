@@ -18,14 +18,14 @@ int64_t too_few_to_fold(const PanelLayout& layout, Isa isa) {
 // See BlockPowers. Real levels are rounded to integers by every int8 kernel.
 float level_step(const Coding& coding, bool split_sums) {
   if (coding.exact_table.empty()) return 0;
-  return 1 / (split_sums ? coding.narrow_table_unit : coding.table_unit);
+  return 1 / (split_sums ? coding.narrow_table_scale : coding.table_scale);
 }
 
 // With split sums, only float scales are rounded. Otherwise a byte's range is given to the layout's
 // bound on the levels, which a table may not reach. See tile_fill.h.
 float folding_step(const Coding& coding, const PanelLayout& layout, bool split_sums) {
   if (split_sums) return layout.has_integer_scales() ? 0 : 1.0F / 4095;
-  if (layout.folds_exactly || layout.has_uniform_runs()) return 0;
+  if (layout.folds_exactly || layout.has_uniform_groups()) return 0;
   return static_cast<float>(layout.largest_level) /
          static_cast<float>(127 * coding.largest_level());
 }
@@ -52,13 +52,13 @@ Plan choose_plan(const Format& format, Isa isa, Precision precision, int64_t tok
     const int sum_weights = format.coding.has_zeros ? format.coding.scale_weights : minimum_weights;
     const bool tiled = isa != Isa::kScalar && can_copy(layout, split_sums) && tokens > kFewTokens;
     return {Method::kDirect,
-            {kUnitWeights, chain, offset, guarded, sum_weights, tiled && biased,
+            {kSliceWeights, chain, offset, guarded, sum_weights, tiled && biased,
              level_step(format.coding, split_sums)},
             tiled};
   }
   ActivationSpec spec{kSpanWeights, kSpanWeights, kTileOffset - flip};
-  if (layout.has_uniform_runs()) {
-    spec = {run_piece_weights(format.coding), run_piece_weights(format.coding), offset};
+  if (layout.has_uniform_groups()) {
+    spec = {group_piece_weights(format.coding), group_piece_weights(format.coding), offset};
   } else if (split_sums) {
     spec = {kSplitTileScaleWeights, kSplitTileChain, offset, needs_guard(layout, kSplitTileChain)};
   }

@@ -10,12 +10,12 @@ namespace {
 
 // body(pass, first value, count)
 template <class Body>
-Step for_each_run(const Node& node, Body body) {
+Step for_each_range(const Node& node, Body body) {
   return [width = node.width, body](const Pass& pass) {
-    constexpr int64_t kRun = 2048;
+    constexpr int64_t kRange = 2048;
     const int64_t total = pass.rows * width;
-    pass.thread.worker.share(ceil_div(total, kRun), [&](int64_t i) {
-      body(pass, i * kRun, std::min(kRun, total - i * kRun));
+    pass.thread.worker.for_each(ceil_div(total, kRange), [&](int64_t i) {
+      body(pass, i * kRange, std::min(kRange, total - i * kRange));
     });
   };
 }
@@ -43,22 +43,22 @@ Step make_step(const op::Norm& norm, const Node& node, Builder& builder) {
 }
 
 Step make_step(const op::Add& /*add*/, const Node& node, Builder& builder) {
-  return for_each_run(
+  return for_each_range(
       node, [add = builder.kernels.floats.add](const Pass& pass, int64_t first, int64_t count) {
         add(pass.in[0] + first, pass.in[1] + first, count, pass.out + first);
       });
 }
 
 Step make_step(const op::Gelu& /*gelu*/, const Node& node, Builder& builder) {
-  return for_each_run(
+  return for_each_range(
       node, [gelu = builder.kernels.floats.gelu](const Pass& pass, int64_t first, int64_t count) {
         gelu(pass.in[0] + first, count, pass.out + first);
       });
 }
 
 Step make_step(const op::Swiglu& /*swiglu*/, const Node& node, Builder& builder) {
-  return for_each_run(node, [swiglu = builder.kernels.floats.swiglu](const Pass& pass,
-                                                                     int64_t first, int64_t count) {
+  return for_each_range(node, [swiglu = builder.kernels.floats.swiglu](
+                                  const Pass& pass, int64_t first, int64_t count) {
     swiglu(pass.in[0] + first, pass.in[1] + first, count, pass.out + first);
   });
 }
@@ -113,7 +113,7 @@ Step make_step(const op::Watch& watch, const Node& node, Builder& builder) {
   return [watch, width = builder.graph.width(node.inputs[0]),
           route_width =
               node.inputs.size() > 1 ? builder.graph.width(node.inputs[1]) : 0](const Pass& pass) {
-    pass.thread.worker.share(1, [&](int64_t /*item*/) {
+    pass.thread.worker.for_each(1, [&](int64_t /*item*/) {
       watch.show(pass.rows, std::span(pass.in[0], pass.rows * width),
                  std::span(pass.in[1], pass.rows * route_width));
     });

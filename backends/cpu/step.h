@@ -30,7 +30,7 @@ struct Thread {
     static_assert(sizeof(T) <= kScratchBytes);
     return *static_cast<T*>(scratch);
   }
-  PieceScratch multiplier_scratch() const { return {scratch_as<BlockScratch>(), room}; }
+  ItemScratch multiplier_scratch() const { return {scratch_as<BlockScratch>(), room}; }
 };
 
 // One thread's view of one node in one run.
@@ -69,7 +69,7 @@ struct Builder {
 template <class Body>
 Step for_each_row(const Node& node, Body body) {
   return [width = node.width, body = std::move(body)](const Pass& pass) {
-    pass.thread.worker.share(
+    pass.thread.worker.for_each(
         pass.rows, [&](int64_t row) { body(pass, row, std::span(pass.out + row * width, width)); });
   };
 }

@@ -9,7 +9,7 @@ namespace tileq::cpu {
 void Team::Worker::finish_phase() {
   constexpr int kSpins = 1000;
   const int64_t next = ++phase_;
-  shares().cursors[index_].value.store(0, std::memory_order_relaxed);
+  queue().cursors[index_].value.store(0, std::memory_order_relaxed);
   if (team_.arrived_.value.fetch_add(1, std::memory_order_acq_rel) == count_ - 1) {
     team_.arrived_.value.store(0, std::memory_order_relaxed);
     team_.phase_.value.store(next, std::memory_order_release);

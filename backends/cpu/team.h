@@ -6,7 +6,7 @@
 
 #include <omp.h>
 
-#include "backends/cpu/shares.h"
+#include "backends/cpu/work_queue.h"
 
 namespace tileq::cpu {
 
@@ -22,7 +22,7 @@ class Team {
   void run(const Work& work);
 
  private:
-  // How many items have been taken from each thread's share. Odd and even phases have their own, so
+  // How many items have been taken from each thread's range. Odd and even phases have their own, so
   // that one set can be reset while the other is in use.
   std::vector<Counter> cursors_;
   Counter arrived_;
@@ -38,14 +38,16 @@ class Team::Worker {
   int count() const { return count_; }
 
   // For one dealing, after which all workers call finish_phase.
-  Shares shares() const { return {&team_.cursors_[phase_ % 2 * team_.threads()], index_, count_}; }
+  WorkQueue queue() const {
+    return {&team_.cursors_[phase_ % 2 * team_.threads()], index_, count_};
+  }
   // Waits for the others.
   void finish_phase();
 
   // All workers call this together. It returns when body(0) to body(items - 1) are done.
   template <class Body>
-  void share(int64_t items, const Body& body) {
-    shares().take(items, body);
+  void for_each(int64_t items, const Body& body) {
+    queue().take(items, body);
     finish_phase();
   }
 

@@ -1,6 +1,3 @@
-target_sources(tileq_backends PRIVATE
-  backend.cpp builder.cpp matrix.cpp multiplier.cpp plan.cpp program.cpp steps.cpp)
-
 set(kernels kernels/direct.cpp kernels/folded.cpp kernels/gemv.cpp kernels/halves.cpp kernels/table.cpp)
 
 if(TILEQ_HAS_CUDA)

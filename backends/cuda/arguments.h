@@ -11,20 +11,22 @@ namespace tileq::cuda {
 struct MatrixView {
   const uint8_t* tiles;
   const float* row_scales;  // Null unless the format has them.
-  int rows;                 // Of one matrix. In a stack, each is padded to whole strips.
+  int rows;                 // Of one matrix. In a stack, each is padded to whole row panels.
   int columns;
   int tile_columns;
   uint32_t table[16];  // level + Layout::offset, a byte for each code.
 
-  constexpr int padded_rows() const { return (rows + kStripRows - 1) / kStripRows * kStripRows; }
+  constexpr int padded_rows() const {
+    return (rows + kRowPanelHeight - 1) / kRowPanelHeight * kRowPanelHeight;
+  }
 };
 
 // A pair is one token's use of one expert, and is numbered token * used + slot. Pairs are sorted by
-// expert and then take the place of tokens. They are cut into runs that each fit a patch.
-struct alignas(16) Run {
+// expert and then take the place of tokens. They are cut into segments that each fit a patch.
+struct alignas(16) Segment {
   int first_row;  // Of the expert, in the stack.
   int first_token;
-  int tokens;  // 0 past the last run.
+  int tokens;  // 0 past the last segment.
   int unused = 0;
 };
 
@@ -40,13 +42,13 @@ inline constexpr int kSortThreads = 512;
 struct SortArguments {
   const float* routes;
   int32_t* pairs;
-  Run* runs;
+  Segment* segments;
   int tokens;
   int experts;
   int used;
   int expert_rows;  // With their padding.
-  int run_tokens;
-  int most_runs;
+  int segment_tokens;
+  int most_segments;
 };
 
 struct BlendArguments {
@@ -61,9 +63,9 @@ struct BlendArguments {
 inline constexpr int kLowBytesTable = 4;
 inline constexpr int kHighBytesTable = 8;
 
-// Activations are cut like tiles. A record is 128 of one token's, then a scale for each unit.
-// Records run by tile column and then by token. Their size is an odd multiple of 16 bytes, so that
-// neighbouring tokens fall in different banks.
+// Activations are cut like tiles. A record is 128 of one token's, then a scale for each slice.
+// Records are ordered by tile column and then by token. Their size is an odd multiple of 16 bytes,
+// so that neighbouring tokens fall in different banks.
 //
 // Real models have a few activations hundreds of times the size of their neighbours, which int8
 // would round to zero. They are then rounded into a second record, in `outliers`, and the first has
@@ -72,7 +74,7 @@ inline constexpr int kHighBytesTable = 8;
 constexpr int record_values_bytes(Method method) {
   return kTileColumns * (method == Method::kFloat ? 2 : 1);
 }
-constexpr int record_bytes(Method method) { return record_values_bytes(method) + 4 * kTileUnits; }
+constexpr int record_bytes(Method method) { return record_values_bytes(method) + 4 * kTileSlices; }
 
 inline constexpr int kQuantizeWarps = 4;
 
@@ -91,45 +93,45 @@ struct QuantizeArguments {
   int used = 1;
 };
 
-// Stream-k: the steps of all patches of the output are dealt to the blocks in consecutive runs that
-// differ in length by one at most. A block that gets part of a patch leaves its sums in one of its
-// two slots of the workspace.
+// Stream-k: the steps of all patches of the output are dealt to the blocks in consecutive ranges
+// that differ in length by one at most. A block that gets part of a patch leaves its sums in one of
+// its two slots of the workspace.
 //
 //   patch:  |0 0 0 0 0|1 1 1 1 1|2 2 2 2 2|
 //   block:  |0 0 0 0|1 1 1 1|2 2 2 2|3 3 3|
 struct WorkSplit {
-  int row_warps;     // A patch has this many strips,
+  int row_warps;     // A patch has this many row panels,
   int depth_warps;   // and a step this many tile columns.
   int patch_tokens;  // A multiple of the kernel's stride.
   int token_patches;
   int patches;
   int patch_steps;
   int blocks;
-  int run;        // Steps for each block,
-  int long_runs;  // and one more for this many.
-  int stages;     // Of the pipeline: 2 to 4.
+  int range;        // Steps for each block,
+  int long_ranges;  // and one more for this many.
+  int stages;       // Of the pipeline: 2 to 4.
 
   constexpr void deal(int among) {
     blocks = among;
-    run = patches * patch_steps / blocks;
-    long_runs = patches * patch_steps % blocks;
+    range = patches * patch_steps / blocks;
+    long_ranges = patches * patch_steps % blocks;
   }
-  constexpr int patch_rows() const { return row_warps * kStripRows; }
+  constexpr int patch_rows() const { return row_warps * kRowPanelHeight; }
   constexpr int first_row(int patch) const { return patch / token_patches * patch_rows(); }
   constexpr int first_token(int patch) const { return patch % token_patches * patch_tokens; }
-  constexpr int first_step(int block) const { return block * run + std::min(block, long_runs); }
+  constexpr int first_step(int block) const { return block * range + std::min(block, long_ranges); }
   constexpr int owner(int step) const {
-    return step < long_runs * (run + 1) ? step / (run + 1) : (step - long_runs) / run;
+    return step < long_ranges * (range + 1) ? step / (range + 1) : (step - long_ranges) / range;
   }
-  constexpr bool splits_patches() const { return long_runs != 0 || run % patch_steps != 0; }
+  constexpr bool splits_patches() const { return long_ranges != 0 || range % patch_steps != 0; }
   // In floats.
   constexpr int64_t slot_at(int block, int patch) const {
     const int slot = 2 * block + (first_step(block) / patch_steps == patch ? 0 : 1);
     return int64_t{slot} * patch_tokens * patch_rows();
   }
   // Of shared memory, for one tile column.
-  constexpr int column_bytes(int strip_bytes, Method method) const {
-    return row_warps * strip_bytes + patch_tokens * record_bytes(method);
+  constexpr int column_bytes(int row_panel_bytes, Method method) const {
+    return row_warps * row_panel_bytes + patch_tokens * record_bytes(method);
   }
 };
 
@@ -143,9 +145,9 @@ struct MatmulArguments {
   float* workspace;
   int tokens;
   WorkSplit split;
-  // Null unless the matrix is a stack. Runs then stand for the patches of tokens, and token t's
+  // Null unless the matrix is a stack. Segments then stand for the patches of tokens, and token t's
   // results go to row pairs[t].
-  const Run* runs = nullptr;
+  const Segment* segments = nullptr;
   const int32_t* pairs = nullptr;
 };
 

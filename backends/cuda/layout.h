@@ -1,12 +1,13 @@
 // How a matrix lies on the device. It is cut without loss into tiles of 16 rows by 128 columns, and
 // padded with zeros. Two tiles, one above the other, are a warp's work and lie together:
 //
-//   matrix:  strip of 32 rows, ...      strip:  upper tile, lower tile, upper, lower, ...
-//   tile:    low plane  [high plane]  group scales  [minimums or zero points]  [fp16 scales]
-//            [shift bits]
+//   matrix:     row panel of 32 rows, ...
+//   row panel:  upper tile, lower tile, upper, lower, ...
+//   tile:       low plane  [high plane]  group scales  [minimums or zero points]  [fp16 scales]
+//               [shift bits]
 //
-// A unit is 32 columns of a row. Its octet t is columns 4t to 4t + 3 and the four 16 further on,
-// which is what lane t of a row gives to one mma. A plane of b bits has b words for each unit. The
+// A slice is 32 columns of a row. Its octet t is columns 4t to 4t + 3 and the four 16 further on,
+// which is what lane t of a row gives to one mma. A plane of b bits has b words for each slice. The
 // eight fields of octet t lie in word t % b, one in each nibble, from bit t / b * b of it.
 //
 // A lane serves rows g and g + 8, so their scales lie side by side.
@@ -23,10 +24,10 @@ namespace tileq::cuda {
 inline constexpr int kWarpLanes = 32;
 inline constexpr int kTileRows = 16;
 inline constexpr int kTileColumns = 128;
-inline constexpr int kUnitColumns = 32;
-inline constexpr int kTileUnits = kTileColumns / kUnitColumns;
-inline constexpr int kStripTiles = 2;
-inline constexpr int kStripRows = kStripTiles * kTileRows;
+inline constexpr int kSliceColumns = 32;
+inline constexpr int kTileSlices = kTileColumns / kSliceColumns;
+inline constexpr int kRowPanelTiles = 2;
+inline constexpr int kRowPanelHeight = kRowPanelTiles * kTileRows;
 
 // What kernels are compiled for: the shape of a format, without its table. Offsets are in bytes
 // from the start of a tile.
@@ -41,7 +42,7 @@ struct Layout {
   bool has_table = false;
   bool has_minimums = false;
   bool folds = false;
-  int scale_units = 1;  // How many units share a scale.
+  int scale_slices = 1;  // How many slices share a scale.
   bool has_zeros = false;
   bool has_nibble_scales = false;  // They and their minimums are then kept as codes...
   int first_scale = 0;             // ...which count from this.
@@ -66,24 +67,25 @@ struct Layout {
             .has_shifts_in_scales = coding.has_shifts_in_scales()};
   }
   // To keep the kernels few, scales are always fp32, uniform codes always have zero points, and
-  // only the common runs of scales are told apart. A narrow code's zero point is a shift of offset
+  // only the common sizes of float group are told apart. A narrow code's zero point is a shift of
+  // offset
   // - zero point, and an 8-bit one's is a minimum.
   static constexpr Layout of_grouped(const Coding& coding) {
     const bool tabled = !coding.table.empty();
     const bool narrow = coding.code_bits < 8;
-    int units = std::min(coding.scale_weights / kUnitColumns, tabled ? 2 : kTileUnits);
-    if (units == 2 && coding.code_bits != 4) units = 1;
+    int slices = std::min(coding.scale_weights / kSliceColumns, tabled ? 2 : kTileSlices);
+    if (slices == 2 && coding.code_bits != 4) slices = 1;
     const int offset = tabled || !narrow ? 128 : coding.last_code();
     return {.code_bits = coding.code_bits,
-            .group_weights = kUnitColumns,
+            .group_weights = kSliceColumns,
             .offset = offset,
             .largest_level = tabled ? 127 : offset,
             .shift = narrow && !tabled ? 1 : 0,
             .scale_kind = coding.scale_kind,
             .has_table = tabled,
             .has_minimums = !narrow,
-            .folds = tabled ? units > 1 : narrow && units == kTileUnits,
-            .scale_units = units,
+            .folds = tabled ? slices > 1 : narrow && slices == kTileSlices,
+            .scale_slices = slices,
             .has_zeros = !tabled};
   }
   constexpr bool operator==(const Layout&) const = default;
@@ -93,10 +95,10 @@ struct Layout {
     if (is_coded()) return shifts_at() + (has_shift_bits() ? kTileRows : 0);
     return normalizers_at() + (element == Element::kFloat16 ? 0 : 4 * kTileRows);
   }
-  constexpr int strip_bytes() const { return kStripTiles * tile_bytes(); }
+  constexpr int row_panel_bytes() const { return kRowPanelTiles * tile_bytes(); }
   constexpr int64_t tile_at(int64_t row, int64_t tile_column, int64_t tile_columns) const {
-    return (row / kStripRows * tile_columns + tile_column) * strip_bytes() +
-           row / kTileRows % kStripTiles * tile_bytes();
+    return (row / kRowPanelHeight * tile_columns + tile_column) * row_panel_bytes() +
+           row / kTileRows % kRowPanelTiles * tile_bytes();
   }
   static constexpr int paired(int row) { return row % 8 * 2 + row / 8; }
 
@@ -108,11 +110,11 @@ struct Layout {
   constexpr int nibble_of(int field) const {
     return has_selectors() ? field : field % 4 * 2 + field / 4;
   }
-  // Units are shuffled so that eight rows' copies of one unit fall in different banks.
-  static constexpr int unit_slot(int row, int unit) { return row * 4 + (unit ^ (row / 2 % 4)); }
-  constexpr int low_at(int row, int unit) const { return unit_slot(row, unit) * 4 * low_bits(); }
-  constexpr int high_at(int row, int unit) const {
-    return plane_bytes(low_bits()) + unit_slot(row, unit) * 4 * high_bits();
+  // Slices are shuffled so that eight rows' copies of one slice fall in different banks.
+  static constexpr int slice_slot(int row, int slice) { return row * 4 + (slice ^ (row / 2 % 4)); }
+  constexpr int low_at(int row, int slice) const { return slice_slot(row, slice) * 4 * low_bits(); }
+  constexpr int high_at(int row, int slice) const {
+    return plane_bytes(low_bits()) + slice_slot(row, slice) * 4 * high_bits();
   }
 
   constexpr bool has_integer_scales() const { return tileq::has_integer_scales(scale_kind); }
@@ -121,15 +123,15 @@ struct Layout {
     return shift != 0 && !has_zeros && !has_shifts_in_scales;
   }
   constexpr bool has_minimum_scales() const { return has_minimums && has_integer_scales(); }
-  constexpr int unit_groups() const { return kUnitColumns / group_weights; }
-  // Two scales and two minimums for each unit leave no registers for many tokens' sums.
+  constexpr int slice_groups() const { return kSliceColumns / group_weights; }
+  // Two scales and two minimums for each slice leave no registers for many tokens' sums.
   constexpr bool has_wide_direct_kernel() const {
-    return is_coded() && !(has_minimums && unit_groups() > 1);
+    return is_coded() && !(has_minimums && slice_groups() > 1);
   }
-  constexpr int group_slot(int row, int unit, int group) const {
-    return ((row % 8 * kTileUnits + unit) / scale_units * 2 + row / 8) * unit_groups() + group;
+  constexpr int group_slot(int row, int slice, int group) const {
+    return ((row % 8 * kTileSlices + slice) / scale_slices * 2 + row / 8) * slice_groups() + group;
   }
-  constexpr int groups() const { return kTileRows * kTileUnits * unit_groups() / scale_units; }
+  constexpr int groups() const { return kTileRows * kTileSlices * slice_groups() / scale_slices; }
   constexpr int scale_bits() const {
     if (has_integer_scales()) return has_nibble_scales ? 4 : 8;
     return is_grouped() ? 32 : 16;
@@ -149,8 +151,8 @@ struct Layout {
   // each row, a power of two that brings it into the range of fp16.
   constexpr int element_bytes() const { return element == Element::kFloat32 ? 4 : 2; }
   constexpr int element_at(int row, int column) const {
-    const int byte = column % kUnitColumns * element_bytes();
-    const int lane = row % 8 * kTileUnits + column / kUnitColumns;
+    const int byte = column % kSliceColumns * element_bytes();
+    const int lane = row % 8 * kTileSlices + column / kSliceColumns;
     return ((byte / 16 * 2 + row / 8) * kWarpLanes + lane) * 16 + byte % 16;
   }
   constexpr int normalizers_at() const { return plane_bytes(8 * element_bytes()); }

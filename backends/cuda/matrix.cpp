@@ -44,7 +44,7 @@ std::pair<uint32_t, uint32_t> group_fields(const Layout& layout, const Coding& c
             terms.minimums[g]};
   }
   if (layout.is_grouped()) {
-    return {std::bit_cast<uint32_t>(terms.float_scales[g] / coding.table_unit), terms.zeros[g]};
+    return {std::bit_cast<uint32_t>(terms.float_scales[g] / coding.table_scale), terms.zeros[g]};
   }
   return {to_half(terms.float_scales[g]).bits, to_half(terms.float_minimums[g]).bits};
 }
@@ -65,21 +65,21 @@ void pack_terms(const Layout& layout, const Coding& coding, const Terms& terms, 
   if (layout.has_minimum_scales()) {
     store_as(tile + layout.minimum_scales_at() + 2 * paired, to_half(terms.minimum_scale));
   }
-  const int groups = layout.unit_groups();
-  for (int unit = 0, g = first / layout.group_weights; unit < count / kUnitColumns; ++unit) {
-    const uint8_t* codes = &terms.codes[first + unit * kUnitColumns];
-    pack_plane(layout, codes, 0, layout.low_bits(), tile + layout.low_at(row, unit));
+  const int groups = layout.slice_groups();
+  for (int slice = 0, g = first / layout.group_weights; slice < count / kSliceColumns; ++slice) {
+    const uint8_t* codes = &terms.codes[first + slice * kSliceColumns];
+    pack_plane(layout, codes, 0, layout.low_bits(), tile + layout.low_at(row, slice));
     if (layout.high_bits() > 0) {
       pack_plane(layout, codes, layout.low_bits(), layout.high_bits(),
-                 tile + layout.high_at(row, unit));
+                 tile + layout.high_at(row, slice));
     }
     for (int group = 0; group < groups; ++group, ++g) {
-      const int slot = layout.group_slot(row, unit, group);
+      const int slot = layout.group_slot(row, slice, group);
       const auto [scale, minimum] = group_fields(layout, coding, terms, g);
       set_field(tile + layout.group_scales_at(), slot, layout.scale_bits(), scale);
       set_field(tile + layout.minimums_at(), slot, layout.minimum_bits(), minimum);
       if (layout.has_shift_bits()) {
-        tile[layout.shifts_at() + paired] |= terms.shifted[g] << (unit * groups + group);
+        tile[layout.shifts_at() + paired] |= terms.shifted[g] << (slice * groups + group);
       }
     }
   }
@@ -106,7 +106,7 @@ void pack_floats(const Layout& layout, const uint8_t* values, int count, int row
            size == 4 ? normalizer<float>(values, count) : normalizer<Bfloat>(values, count));
 }
 
-// Whole strips, from `first_row`.
+// Whole row panels, from `first_row`.
 struct Piece {
   std::vector<uint8_t> tiles;
   std::vector<float> row_scales;
@@ -118,8 +118,9 @@ Piece pack(const Tensor& tensor, const Layout& layout, int64_t first_row, int64_
   const int64_t tile_columns = ceil_div(columns, kTileColumns);
   const std::vector<uint8_t> bytes = tensor.read(first_row, rows);
   if (!format.is_coded()) tensor.check_finite(bytes, first_row);
-  Piece piece{std::vector<uint8_t>(layout.tile_at(round_up(rows, kStripRows), 0, tile_columns)),
-              std::vector<float>(rows)};
+  Piece piece{
+      std::vector<uint8_t>(layout.tile_at(round_up(rows, kRowPanelHeight), 0, tile_columns)),
+      std::vector<float>(rows)};
   for (int64_t r = 0; r < rows; ++r) {
     const uint8_t* source = &bytes[r * tensor.row_bytes()];
     const auto row = static_cast<int>(r % kTileRows);
@@ -146,7 +147,7 @@ Piece pack(const Tensor& tensor, const Layout& layout, int64_t first_row, int64_
 }  // namespace
 
 Matrix::Matrix(const Tensor& tensor) : layout_(Layout::of(*tensor.format)) {
-  const int64_t rows = tensor.matrices() * round_up(tensor.matrix_rows(), kStripRows);
+  const int64_t rows = tensor.matrices() * round_up(tensor.matrix_rows(), kRowPanelHeight);
   if (rows > kMaxRows) {
     fail("tensor ", tensor.name, " has ", tensor.rows(), " rows, but CUDA's limit is ", kMaxRows);
   }
@@ -162,7 +163,7 @@ Matrix::Matrix(const Tensor& tensor) : layout_(Layout::of(*tensor.format)) {
     };
     set(0, coding.table[code] + layout_.offset);
     if (coding.exact_table.empty()) continue;
-    const Half level = to_half(coding.exact_table[code] * coding.table_unit);
+    const Half level = to_half(coding.exact_table[code] * coding.table_scale);
     set(kLowBytesTable, level.bits & 255);
     set(kHighBytesTable, level.bits >> 8);
     has_coarse_levels_ |= std::fabs(static_cast<float>(coding.table[code]) - to_float(level)) >
@@ -174,7 +175,7 @@ void Matrix::sample(const Tensor& tensor, int threads) {
   energies_ = {tensor, threads};
   if (!has_coarse_levels_) return;
   const BlockPowers weakest{.signal = std::ranges::min(energies_.values()), .squares = 1};
-  needs_real_levels_ = weakest.is_too_coarse(1 / tensor.format->coding.table_unit);
+  needs_real_levels_ = weakest.is_too_coarse(1 / tensor.format->coding.table_scale);
 }
 
 void Matrix::share_input_with(Matrix& other) {
@@ -196,7 +197,7 @@ void Matrix::upload(const Tensor& tensor, Device& device, int threads) {
     device.upload(memory_.get() + energies_at(), energies_.values().data(),
                   bytes() - energies_at());
   std::mutex turn;
-  const int64_t step = round_up(tensor.rows_per_piece(), kStripRows);
+  const int64_t step = round_up(tensor.rows_per_piece(), kRowPanelHeight);
   const int64_t pieces = ceil_div(view_.rows, step);
   parallel_for(threads, matrices_ * pieces, [&](int64_t i) {
     const int64_t within = i % pieces * step;

@@ -47,7 +47,7 @@ void Multiplier::reserve(const Matrix& matrix, const MatmulPlan& plan, int64_t t
   parts_[kRecords].need(records * record_bytes(plan.method));
   parts_[kOutliers].need(records * record_bytes(plan.method));
   parts_[kPartialSums].need(plan.workspace_bytes());
-  parts_[kRuns].need(plan.most_runs * int64_t{sizeof(Run)});
+  parts_[kSegments].need(plan.most_segments * int64_t{sizeof(Segment)});
 }
 
 void Multiplier::reserve(const Matrix& matrix, int64_t tokens, bool sensitive) {
@@ -123,9 +123,9 @@ void Multiplier::sort_and_quantize(const Matrix& stack, const MatmulPlan& plan,
                                    int sharing) {
   const auto threads = std::min<int64_t>(kSortThreads, round_up(routing.experts, kWarpLanes));
   device_.launch(device_.kernels().sort_pairs, {{}, static_cast<int>(threads), 4 * routing.experts},
-                 {routes, at<int32_t>(kPairs), at<Run>(kRuns), static_cast<int>(routing.tokens),
-                  routing.experts, routing.used, stack.view().padded_rows(), plan.run_tokens(),
-                  plan.most_runs});
+                 {routes, at<int32_t>(kPairs), at<Segment>(kSegments),
+                  static_cast<int>(routing.tokens), routing.experts, routing.used,
+                  stack.view().padded_rows(), plan.segment_tokens(), plan.most_segments});
   QuantizeArguments arguments = quantize_arguments(stack, plan.method, x, routing.pairs());
   arguments.pairs = at<int32_t>(kPairs);
   arguments.sharing = sharing;
@@ -144,8 +144,8 @@ void Multiplier::multiply(const Matrix& matrix, const MatmulPlan& plan, int64_t 
                             at<float>(kPartialSums),
                             static_cast<int>(tokens),
                             plan.split};
-  if (plan.most_runs > 0) {
-    arguments.runs = at<Run>(kRuns);
+  if (plan.most_segments > 0) {
+    arguments.segments = at<Segment>(kSegments);
     arguments.pairs = at<int32_t>(kPairs);
   }
   device_.launch(kernel_for(plan, matrix.layout(), device_.kernels()), plan.launch, arguments);

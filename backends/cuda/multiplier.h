@@ -34,7 +34,7 @@ class Multiplier {
                 float* out);
 
   // For a stack, this takes the place of quantize(), and multiply() is then given the pairs as its
-  // tokens. Its plan's runs and its rows must be the same. `sharing` pairs read each row of x.
+  // tokens. Its plan's segments and its rows must be the same. `sharing` pairs read each row of x.
   void sort_and_quantize(const Matrix& stack, const MatmulPlan& plan, const Routing& routing,
                          const float* routes, const float* x, int sharing);
 
@@ -46,7 +46,7 @@ class Multiplier {
 
     void need(int64_t least) { bytes = std::max(bytes, least); }
   };
-  enum PartName { kRecords, kOutliers, kPartialSums, kRuns, kPairs, kParts };
+  enum PartName { kRecords, kOutliers, kPartialSums, kSegments, kPairs, kParts };
 
   template <class T = uint8_t>
   T* at(PartName name) const {

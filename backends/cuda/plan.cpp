@@ -8,26 +8,26 @@
 namespace tileq::cuda {
 namespace {
 
-int ceil_share(int64_t value, int64_t step) { return static_cast<int>(ceil_div(value, step)); }
+int ceil_div32(int64_t value, int64_t step) { return static_cast<int>(ceil_div(value, step)); }
 int power_of_two_above(int value) {
   return static_cast<int>(std::bit_ceil(static_cast<unsigned>(value)));
 }
 
 int stage_bytes(const WorkSplit& split, const Layout& layout, Method method) {
-  return split.depth_warps * split.column_bytes(layout.strip_bytes(), method);
+  return split.depth_warps * split.column_bytes(layout.row_panel_bytes(), method);
 }
 
-// Strips share the activations that a block fetches, so more tokens call for more strips. So does a
-// tall matrix, since a block that changes patches has to refill its pipeline.
+// Row panels share the activations that a block fetches, so more tokens call for more row panels.
+// So does a tall matrix, since a block that changes patches has to refill its pipeline.
 void shape_patch(const Layout& layout, const MatrixView& matrix, Method method,
                  const DeviceInfo& device, WorkSplit& split) {
-  const int strips = ceil_share(matrix.rows, kStripRows);
+  const int row_panels = ceil_div32(matrix.rows, kRowPanelHeight);
   const int for_tokens = split.patch_tokens <= kFewTokens ? split.patch_tokens / 8
                          : split.patch_tokens <= 64 && split.token_patches == 1 ? 4
                                                                                 : kTileKernelWarps;
-  const int for_rows = ceil_share(strips, device.multiprocessors);
+  const int for_rows = ceil_div32(row_panels, device.multiprocessors);
   split.row_warps =
-      power_of_two_above(std::min({std::max(for_tokens, for_rows), strips, kTileKernelWarps}));
+      power_of_two_above(std::min({std::max(for_tokens, for_rows), row_panels, kTileKernelWarps}));
   split.depth_warps = std::min(kTileKernelWarps / split.row_warps, matrix.tile_columns);
   const int room = device.shared_bytes - kTableBytes;
   while (2 * stage_bytes(split, layout, method) > room) {
@@ -72,10 +72,10 @@ MatmulPlan plan_matmul(const Layout& layout, const MatrixView& matrix, int64_t t
                        Method method, const DeviceInfo& device) {
   if (method == Method::kDirect && tokens <= kGemvTokens) {
     // Two tiles or more for each warp, and no more warps than fill the device twice over.
-    const int blocks = ceil_share(matrix.rows, kTileRows);
-    const int filling = ceil_share(int64_t{4} * kGemvWarps * device.multiprocessors, blocks);
+    const int blocks = ceil_div32(matrix.rows, kTileRows);
+    const int filling = ceil_div32(int64_t{4} * kGemvWarps * device.multiprocessors, blocks);
     const int warps =
-        std::min({kGemvWarps, power_of_two_above(filling), ceil_share(matrix.tile_columns, 2)});
+        std::min({kGemvWarps, power_of_two_above(filling), ceil_div32(matrix.tile_columns, 2)});
     return {method,
             MatmulPlan::Kind::kGemv,
             {{blocks}, warps * kWarpLanes, kTableBytes + warps * kGemvTokens * kTileRows * 4}};
@@ -86,9 +86,9 @@ MatmulPlan plan_matmul(const Layout& layout, const MatrixView& matrix, int64_t t
   WorkSplit split{};
   split.patch_tokens =
       static_cast<int>(round_up(ceil_div(tokens, ceil_div(tokens, most)), token_stride(most)));
-  split.token_patches = ceil_share(tokens, split.patch_tokens);
+  split.token_patches = ceil_div32(tokens, split.patch_tokens);
   shape_patch(layout, matrix, method, device, split);
-  split.patch_steps = ceil_share(matrix.tile_columns, split.depth_warps);
+  split.patch_steps = ceil_div32(matrix.tile_columns, split.depth_warps);
   const int64_t patches = ceil_div(matrix.rows, split.patch_rows()) * split.token_patches;
   if (patches * split.patch_steps > INT32_MAX) {
     fail(tokens, " tokens at once are too many for a matrix of ", matrix.rows, " x ",
@@ -108,24 +108,25 @@ MatmulPlan plan_matmul(const Layout& layout, const MatrixView& matrix, int64_t t
 
 MatmulPlan plan_experts(const Layout& layout, const MatrixView& matrix, const Routing& routing,
                         Method method, const DeviceInfo& device) {
-  constexpr int64_t kMostRuns = 65535;  // The height of a grid.
+  constexpr int64_t kMostSegments = 65535;  // The height of a grid.
   MatmulPlan plan = plan_matmul(layout, matrix, routing.expected_tokens(), method, device);
   const int64_t busy = std::min<int64_t>(routing.experts, routing.pairs());
-  const int64_t runs = busy + (routing.pairs() - busy) / plan.run_tokens();
+  const int64_t segments = busy + (routing.pairs() - busy) / plan.segment_tokens();
   WorkSplit& split = plan.split;
   const bool is_gemv = plan.kind == MatmulPlan::Kind::kGemv;
-  const int64_t patches = is_gemv ? 0 : runs * ceil_div(matrix.rows, split.patch_rows());
+  const int64_t patches = is_gemv ? 0 : segments * ceil_div(matrix.rows, split.patch_rows());
   const int64_t records_bytes = routing.pairs() * matrix.tile_columns * record_bytes(method);
-  if (runs > kMostRuns || (is_gemv ? records_bytes : patches * split.patch_steps) > INT32_MAX) {
+  if (segments > kMostSegments ||
+      (is_gemv ? records_bytes : patches * split.patch_steps) > INT32_MAX) {
     fail(routing.tokens, " tokens at once are too many for experts of ", matrix.rows, " x ",
          matrix.columns);
   }
-  plan.most_runs = static_cast<int>(runs);
+  plan.most_segments = static_cast<int>(segments);
   if (is_gemv) {
-    plan.launch.grid.y = runs;
+    plan.launch.grid.y = segments;
     return plan;
   }
-  split.token_patches = plan.most_runs;
+  split.token_patches = plan.most_segments;
   split.patches = static_cast<int>(patches);
   split.deal(split.patches);
   plan.launch.grid.x = patches;

@@ -21,10 +21,10 @@ struct MatmulPlan {
   Method method = Method::kFloat;
   Kind kind = Kind::kGemv;
   Launch launch{};
-  WorkSplit split{};  // Not for gemv.
-  int most_runs = 0;  // For experts.
+  WorkSplit split{};      // Not for gemv.
+  int most_segments = 0;  // For experts.
 
-  int run_tokens() const { return kind == Kind::kGemv ? kGemvTokens : split.patch_tokens; }
+  int segment_tokens() const { return kind == Kind::kGemv ? kGemvTokens : split.patch_tokens; }
 
   bool needs_second_pass() const { return kind != Kind::kGemv && split.splits_patches(); }
   int64_t workspace_bytes() const;
@@ -40,11 +40,11 @@ struct Routing {
   int used;
 
   int64_t pairs() const { return tokens * used; }
-  // What an expert's kernel is chosen for: twice the mean, so that most have one run.
+  // What an expert's kernel is chosen for: twice the mean, so that most have one segment.
   int64_t expected_tokens() const { return std::min(tokens, ceil_div(2 * pairs(), experts)); }
 };
 
-// The host does not know the runs, so it launches blocks for as many as there can be.
+// The host does not know the segments, so it launches blocks for as many as there can be.
 MatmulPlan plan_experts(const Layout& layout, const MatrixView& matrix, const Routing& routing,
                         Method method, const DeviceInfo& device);
 

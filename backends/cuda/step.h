@@ -18,7 +18,7 @@ struct Quantized {
   // For experts.
   NodeId route = -1;
   int rows = 0;
-  int run_tokens = 0;
+  int segment_tokens = 0;
   int sharing = 0;
 
   bool operator==(const Quantized&) const = default;

@@ -105,8 +105,8 @@ Step step_for(const op::Experts& experts, const Node& node, Builder& builder) {
   return [=, inputs = node.inputs](const Pass& pass) {
     const Routing routing{pass.rows, stack->matrices(), used};
     const MatmulPlan plan = pass.multiplier.plan(*stack, routing);
-    const Quantized needed{inputs[0],          plan.method,       inputs[1],
-                           stack->view().rows, plan.run_tokens(), sharing};
+    const Quantized needed{inputs[0],          plan.method,           inputs[1],
+                           stack->view().rows, plan.segment_tokens(), sharing};
     if (std::exchange(pass.quantized, needed) != needed) {
       pass.multiplier.sort_and_quantize(*stack, plan, routing, pass.in[1], pass.in[0], sharing);
     }

@@ -8,22 +8,22 @@
 
 namespace tileq::formats {
 
-// bitsandbytes' levels, which no int8 holds. Integer kernels take them times `unit`, rounded.
+// bitsandbytes' levels, which no int8 holds. Integer kernels take them times `scale`, rounded.
 struct RealLevels {
   constexpr RealLevels(const std::array<float, 16>& levels, float to_8_bits, float to_7_bits)
-      : exact(levels), unit(to_8_bits), narrow_unit(to_7_bits) {
+      : exact(levels), scale(to_8_bits), narrow_scale(to_7_bits) {
     for (size_t i = 0; i < exact.size(); ++i) {
-      rounded[i] = static_cast<int8_t>(exact[i] * unit + (exact[i] < 0 ? -0.5F : 0.5F));
+      rounded[i] = static_cast<int8_t>(exact[i] * scale + (exact[i] < 0 ? -0.5F : 0.5F));
     }
   }
 
   std::array<float, 16> exact;
-  float unit;
-  float narrow_unit;
+  float scale;
+  float narrow_scale;
   std::array<int8_t, 16> rounded{};
 };
 
-// On Gaussian weights these units cost 0.49% and 0.98%. Their errors also average to nearly zero,
+// On Gaussian weights these scales cost 0.49% and 0.98%. Their errors also average to nearly zero,
 // or they would add up along a row whose activations are mostly of one sign.
 inline constexpr RealLevels kNf4({-1.0F, -0.6961928009986877F, -0.5250730514526367F,
                                   -0.39491748809814453F, -0.28444138169288635F,
@@ -53,17 +53,17 @@ constexpr uint32_t grouped_id(const Grouping& grouping) {
 constexpr Coding grouped_coding(const Grouping& grouping) {
   Coding coding{
       .code_bits = kCodebookBits[static_cast<size_t>(grouping.codebook)],
-      .group_weights = kUnitWeights,
+      .group_weights = kSliceWeights,
       .scale_kind = ScaleKind::kFloatPerGroup,
       .scale_type = grouping.scale_type,
-      .scale_weights = std::max(std::gcd(grouping.group_weights, kSpanWeights), kUnitWeights),
+      .scale_weights = std::max(std::gcd(grouping.group_weights, kSpanWeights), kSliceWeights),
       .has_zeros = grouping.has_zeros};
   if (grouping.codebook >= Codebook::kNf4) {
     const RealLevels& levels = grouping.codebook == Codebook::kNf4 ? kNf4 : kFp4;
     coding.table = levels.rounded;
     coding.exact_table = levels.exact;
-    coding.table_unit = levels.unit;
-    coding.narrow_table_unit = levels.narrow_unit;
+    coding.table_scale = levels.scale;
+    coding.narrow_table_scale = levels.narrow_scale;
   } else {
     coding.zero_code = 1 << (coding.code_bits - 1);
   }

@@ -5,7 +5,7 @@
 namespace tileq::formats {
 
 // 6.625 bits: groups of 16 with 8-bit scales, each free to shift the 64 levels by 1.
-// ik_llama.cpp multiplies with this table but decodes with a cubic, which is up to half a unit
+// ik_llama.cpp multiplies with this table but decodes with a cubic, which is up to half a level
 // away. Here the table holds everywhere.
 struct Iq6K {
   static constexpr int8_t kLevels[64] = {

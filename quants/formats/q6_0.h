@@ -21,9 +21,10 @@ struct Q6_0 {
     io.half(block.scale, scale);
     io.plane(Plane<4, 16>{}, block.low, codes);
     // From the lowest bits up, byte i serves weights i, i + 16, i + 8 and i + 24.
-    constexpr int kBitOfRun[] = {0, 4, 2, 6};
-    for (int run = 0; run < 4; ++run) {
-      for (int i = 0; i < 8; ++i) io.field(2, block.high[i], kBitOfRun[run], codes[8 * run + i], 4);
+    constexpr int kBitOfQuarter[] = {0, 4, 2, 6};
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      for (int i = 0; i < 8; ++i)
+        io.field(2, block.high[i], kBitOfQuarter[quarter], codes[8 * quarter + i], 4);
     }
   }
 };

@@ -36,14 +36,15 @@ void FeedbackSearch::load_group(std::span<const float> rows, int64_t first) {
   const float largest_cost = std::ranges::max(std::span(feedback_.costs).subspan(first, size));
   Columns moves;
   for (int j = 0; j < size; j += Feedback::kPanelColumns) {
-    settings_.kernels.pull(std::span(errors_).first(first),
-                           &feedback_.pulls[Feedback::pull_at(0, first + j)], &moves[j]);
+    settings_.kernels.feed_back(std::span(errors_).first(first),
+                                &feedback_.factor[Feedback::factor_at(0, first + j)], &moves[j]);
   }
   for (int j = 0; j < size; ++j) {
     Lanes move = moves[j];
     for (int k = 0; k < j; ++k) {
-      const float pull = pulls_[j][k] = feedback_.pulls[Feedback::pull_at(first + k, first + j)];
-      for (int i = 0; i < kGroupLanes; ++i) move[i] -= moves[k][i] * pull;
+      const float coefficient = factor_[j][k] =
+          feedback_.factor[Feedback::factor_at(first + k, first + j)];
+      for (int i = 0; i < kGroupLanes; ++i) move[i] -= moves[k][i] * coefficient;
     }
     moves[j] = move;
     groups_.x[j] = {};
@@ -70,7 +71,7 @@ FreeFit FeedbackSearch::fit_halves() const {
         if (coding_.has_minimums()) line.offset[i] = -settings_.storable(free.minimum[i] * factor);
       }
       Rounded rounded;
-      settings_.kernels.round(settings_, groups_, &pulls_, line, rounded);
+      settings_.kernels.round(settings_, groups_, &factor_, line, rounded);
       for (int i = 0; i < kGroupLanes; ++i) {
         if (!(rounded.error[i] < best.error[i])) continue;
         best.scale[i] = line.scale[i];
@@ -89,14 +90,14 @@ void FeedbackSearch::fit_group(std::span<const float> rows, int64_t first) {
     return terms_[r * spans_ + feedback_.order[first] / kSpanWeights];
   };
   if (coding_.has_integer_scales()) {
-    Lanes unit{};
-    Lanes minimum_unit{};
+    Lanes block_scale{};
+    Lanes block_minimum{};
     for (int64_t r = 0; r < count; ++r) {
-      unit[r] = terms_of(r).scale;
-      minimum_unit[r] = terms_of(r).minimum_scale;
+      block_scale[r] = terms_of(r).scale;
+      block_minimum[r] = terms_of(r).minimum_scale;
     }
     IntegerFit fit;
-    settings_.kernels.fit_integers(settings_, groups_, &pulls_, unit, minimum_unit, fit);
+    settings_.kernels.fit_integers(settings_, groups_, &factor_, block_scale, block_minimum, fit);
     for (int r = 0; r < count; ++r) fit.store(r, group, terms_of(r));
   } else {
     const FreeFit fit = fit_halves();
@@ -109,7 +110,7 @@ void FeedbackSearch::fit_group(std::span<const float> rows, int64_t first) {
   Line line;
   for (int r = 0; r < count; ++r) line.set(r, coding_, terms_of(r), group);
   Rounded rounded;
-  settings_.kernels.round(settings_, groups_, &pulls_, line, rounded);
+  settings_.kernels.round(settings_, groups_, &factor_, line, rounded);
   for (int64_t r = 0; r < count; ++r) {
     Terms& terms = terms_of(r);
     std::array<uint8_t, kMaxGroupWeights> codes;

@@ -36,7 +36,7 @@ class FeedbackSearch {
 
   std::vector<Lanes> errors_;  // In the order of rounding.
   std::vector<Terms> terms_;
-  GroupPulls pulls_{};
+  GroupFactor factor_{};
   ErrorSums sums_;
 };
 

@@ -38,7 +38,7 @@ Settings::Settings(const Coding& source, int effort, Isa isa)
   }
   integer_reach = std::min(integer_reach, coding.scales.count / 2);
   feedback_reach = std::max(integer_reach, reach);
-  unit_trials = std::array{1, 1, 3, 5}[effort];
+  block_scale_trials = std::array{1, 1, 3, 5}[effort];
 }
 
 // Subnormal halves are coarse. Rounding one down would clip the weights, so it is rounded up. But a

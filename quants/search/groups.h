@@ -38,8 +38,8 @@ struct Groups {
   }
 };
 
-// The best stored integers, and their weighted squared error. With the codes fixed, and the unit
-// changed by c, that would change by c (c square - 2 slope).
+// The best stored integers, and their weighted squared error. With the codes fixed, and the block
+// scale changed by c, that would change by c (c square - 2 slope).
 struct IntegerFit {
   Lanes scale_code;
   Lanes minimum;
@@ -80,25 +80,25 @@ struct Rounded {
   }
 };
 
-// Feedback::pulls within one group, as [j][k].
-using GroupPulls = std::array<std::array<float, kMaxGroupWeights>, kMaxGroupWeights>;
+// Feedback::factor within one group, as [j][k].
+using GroupFactor = std::array<std::array<float, kMaxGroupWeights>, kMaxGroupWeights>;
 
 struct Settings;
 
-// Every instruction set gives the same bits. Where `pulls` is not null, weights are rounded in turn
-// under error feedback.
+// Every instruction set gives the same bits. Where `factor` is not null, weights are rounded in
+// turn under error feedback.
 struct Kernels {
   // Deals up to 16 consecutive groups into lanes, and zeros into the rest.
   void (*deal)(std::span<const float> values, int group_weights, Columns& out);
   void (*fit_freely)(const Settings& settings, Groups& groups);
-  // Searches near the free fits, in multiples of each lane's units. With `pulls` it finds no square
-  // or slope.
-  void (*fit_integers)(const Settings& settings, const Groups& groups, const GroupPulls* pulls,
-                       const Lanes& unit, const Lanes& minimum_unit, IntegerFit& out);
-  void (*round)(const Settings& settings, const Groups& groups, const GroupPulls* pulls,
+  // Searches near the free fits, in multiples of each lane's block scales. With `factor` it finds
+  // no square or slope.
+  void (*fit_integers)(const Settings& settings, const Groups& groups, const GroupFactor* factor,
+                       const Lanes& block_scale, const Lanes& block_minimum, IntegerFit& out);
+  void (*round)(const Settings& settings, const Groups& groups, const GroupFactor* factor,
                 const Line& line, Rounded& out);
-  // out[j] = sum over k of errors[k] * panel[k][j], for one panel of Feedback::pulls.
-  void (*pull)(std::span<const Lanes> errors, const float* panel, Lanes* out);
+  // out[j] = sum over k of errors[k] * panel[k][j], for one panel of Feedback::factor.
+  void (*feed_back)(std::span<const Lanes> errors, const float* panel, Lanes* out);
 };
 
 Kernels avx2_kernels(int cells);
@@ -114,11 +114,11 @@ struct Settings {
   Coding coding;
   Rounding rounding;
   Kernels kernels;
-  float step;             // The distance between candidates, in levels at the outermost weight.
-  int free_reach = 0;     // Candidates on each side of the first guess, for float scales...
-  int integer_reach = 0;  // ...for stored integer ones...
-  int feedback_reach;     // ...and for stored ones under error feedback.
-  int unit_trials;        // Candidates for the scale above the groups.
+  float step;              // The distance between candidates, in levels at the outermost weight.
+  int free_reach = 0;      // Candidates on each side of the first guess, for float scales...
+  int integer_reach = 0;   // ...for stored integer ones...
+  int feedback_reach;      // ...and for stored ones under error feedback.
+  int block_scale_trials;  // Candidates for the scale above the groups.
 };
 
 // Sums over the weights that were encoded.

@@ -42,19 +42,19 @@ class LaneSearch {
     }
   }
 
-  void fit_integers(const GroupPulls* pulls, const Lanes& units, const Lanes& minimum_units,
-                    IntegerFit& out) const {
-    const Floats unit = get(units);
-    const Floats minimum_unit = get(minimum_units);
+  void fit_integers(const GroupFactor* factor, const Lanes& block_scales,
+                    const Lanes& block_minimums, IntegerFit& out) const {
+    const Floats block_scale = get(block_scales);
+    const Floats block_minimum = get(block_minimums);
     const auto first = static_cast<float>(coding_.scales.first);
     const auto step = static_cast<float>(coding_.scales.step);
-    const int reach = pulls == nullptr ? settings_.integer_reach : settings_.feedback_reach;
+    const int reach = factor == nullptr ? settings_.integer_reach : settings_.feedback_reach;
     const int last_code = coding_.scales.count - 1;
     const int minimum_reach = coding_.has_minimums() ? 1 : 0;
     Integers best;
     best.error = S::splat(std::numeric_limits<float>::infinity());
     for (int end = 0; end < (coding_.has_minimums() ? 1 : 2); ++end) {
-      const Floats integer = ratio(get(groups_.free[end].scale), unit);
+      const Floats integer = ratio(get(groups_.free[end].scale), block_scale);
       const Floats stride = S::max(
           S::abs(integer) * (settings_.step / (step * static_cast<float>(coding_.largest_level()))),
           S::splat(1.0F));
@@ -65,14 +65,14 @@ class LaneSearch {
           S::min(S::max((integer - first) / step, margin), static_cast<float>(last_code) - margin),
           0, last_code);
       const Floats minimum =
-          stored(ratio(get(groups_.free[end].minimum), minimum_unit), 0, coding_.largest_minimum);
+          stored(ratio(get(groups_.free[end].minimum), block_minimum), 0, coding_.largest_minimum);
       for (int k = -reach; k <= reach; ++k) {
         const Floats code = stored(centre + stride * static_cast<float>(k),
                                    coding_.first_encoded_scale_code, last_code);
         for (int m = -minimum_reach; m <= minimum_reach; ++m) {
-          try_integers(pulls,
+          try_integers(factor,
                        {code, stored(minimum + static_cast<float>(m), 0, coding_.largest_minimum)},
-                       unit * (first + step * code), minimum_unit, best);
+                       block_scale * (first + step * code), block_minimum, best);
         }
       }
     }
@@ -80,18 +80,18 @@ class LaneSearch {
     put(out.minimum, best.minimum);
     put(out.shifted, best.shifted);
     put(out.error, best.error);
-    if (pulls != nullptr) return;
+    if (factor != nullptr) return;
 
     const Floats integer = first + step * best.code;
-    const Floats minimum = minimum_unit * best.minimum;
+    const Floats minimum = block_minimum * best.minimum;
     const Moments sums =
-        measure(unit * integer, minimum, best.shifted * static_cast<float>(coding_.shift));
+        measure(block_scale * integer, minimum, best.shifted * static_cast<float>(coding_.shift));
     put(out.square, integer * integer * sums.qq);
-    put(out.slope, integer * (sums.xq + minimum * sums.q - unit * integer * sums.qq));
+    put(out.slope, integer * (sums.xq + minimum * sums.q - block_scale * integer * sums.qq));
   }
 
-  void round(const GroupPulls* pulls, const Line& line, Rounded& out) const {
-    put(out.error, round_in_turn(pulls, get(line.scale), get(line.offset), &out));
+  void round(const GroupFactor* factor, const Line& line, Rounded& out) const {
+    put(out.error, round_in_turn(factor, get(line.scale), get(line.offset), &out));
   }
 
  private:
@@ -204,7 +204,7 @@ class LaneSearch {
   }
 
   // The weighted squared error, under any feedback. It fills in the rest of `out`, if there is one.
-  TILEQ_INLINE Floats round_in_turn(const GroupPulls* pulls, Floats scale, Floats offset,
+  TILEQ_INLINE Floats round_in_turn(const GroupFactor* factor, Floats scale, Floats offset,
                                     Rounded* out) const {
     const Floats inverse = ratio(S::splat(kCellsPerLevel), scale);
     Floats errors[kMaxGroupWeights];
@@ -215,7 +215,7 @@ class LaneSearch {
     for (int j = 0; j < coding_.group_weights; ++j) {
       const Floats x = get(groups_.x[j]) - offset;
       Floats target = x;
-      for (int k = 0; pulls != nullptr && k < j; ++k) target += errors[k] * (*pulls)[j][k];
+      for (int k = 0; factor != nullptr && k < j; ++k) target += errors[k] * (*factor)[j][k];
       const Floats level = nearest(target * inverse) * (1 / kCellsPerLevel);
       errors[j] = x - level * scale;
       const Floats left = target - level * scale;
@@ -234,19 +234,19 @@ class LaneSearch {
     return sum;
   }
 
-  TILEQ_INLINE void try_integers(const GroupPulls* pulls, const Integers& trial, Floats scale,
-                                 Floats minimum_unit, Integers& best) const {
-    const Floats minimum = minimum_unit * trial.minimum;
+  TILEQ_INLINE void try_integers(const GroupFactor* factor, const Integers& trial, Floats scale,
+                                 Floats block_minimum, Integers& best) const {
+    const Floats minimum = block_minimum * trial.minimum;
     // Only tables have shifts, and they have no minimums.
     const bool shifts = kCells > 0 && coding_.shift != 0;
     Floats errors[2] = {};
-    if (pulls == nullptr)
+    if (factor == nullptr)
       shifts ? find_errors<true>(scale, minimum, errors)
              : find_errors<false>(scale, minimum, errors);
     for (int shifted = 0; shifted <= (shifts ? 1 : 0); ++shifted) {
       const Floats offset = scale * static_cast<float>(shifted * coding_.shift) - minimum;
       const Floats error =
-          pulls == nullptr ? errors[shifted] : round_in_turn(pulls, scale, offset, nullptr);
+          factor == nullptr ? errors[shifted] : round_in_turn(factor, scale, offset, nullptr);
       const auto is_better = error < best.error;
       best = {is_better ? trial.code : best.code, is_better ? trial.minimum : best.minimum,
               is_better ? S::splat(static_cast<float>(shifted)) : best.shifted,

@@ -9,21 +9,21 @@
 namespace tileq::search {
 namespace {
 
-// Each as a share of the largest among its `count`. A group whose errors would then underflow is
+// Each as a fraction of the largest among its `count`. A group whose errors would then underflow is
 // raised as a whole.
-std::vector<float> shares_within(std::span<const float> importance, size_t count,
-                                 size_t group_weights) {
-  constexpr float kLeastShare = 1e-12F;
-  std::vector<float> shares;
+std::vector<float> relative_within(std::span<const float> importance, size_t count,
+                                   size_t group_weights) {
+  constexpr float kLeastFraction = 1e-12F;
+  std::vector<float> relative;
   for (size_t first = 0; first < importance.size(); first += count) {
     const float largest = std::ranges::max(importance.subspan(first, count));
     for (size_t j = first; j < first + count; j += group_weights) {
       const auto group = importance.subspan(j, group_weights);
-      const float whole = std::min(largest, std::ranges::max(group) / kLeastShare);
-      for (const float each : group) shares.push_back(each / whole);
+      const float whole = std::min(largest, std::ranges::max(group) / kLeastFraction);
+      for (const float each : group) relative.push_back(each / whole);
     }
   }
-  return shares;
+  return relative;
 }
 
 }  // namespace
@@ -33,18 +33,18 @@ RowSearch::RowSearch(const Settings& settings, std::span<const float> importance
       coding_(settings.coding),
       row_groups_(importance.size() / coding_.group_weights),
       span_groups_(kSpanWeights / coding_.group_weights),
-      unit_groups_(coding_.scale_kind == ScaleKind::kFloatPerRow ? row_groups_ : span_groups_),
+      block_groups_(coding_.scale_kind == ScaleKind::kFloatPerRow ? row_groups_ : span_groups_),
       groups_(ceil_div(static_cast<int64_t>(row_groups_), kGroupLanes)),
-      units_(groups_.size()),
-      minimum_units_(groups_.size()),
+      block_scales_(groups_.size()),
+      block_minimums_(groups_.size()),
       fits_(groups_.size()),
       terms_(ceil_div(std::ssize(importance), kSpanWeights)) {
   // Only groups under a common scale are weighed against each other.
-  const size_t together = coding_.has_integer_scales() ? unit_groups_ : 1;
-  const std::vector<float> shares =
-      shares_within(importance, together * coding_.group_weights, coding_.group_weights);
+  const size_t together = coding_.has_integer_scales() ? block_groups_ : 1;
+  const std::vector<float> relative =
+      relative_within(importance, together * coding_.group_weights, coding_.group_weights);
   for (size_t b = 0; b < groups_.size(); ++b) {
-    settings.kernels.deal(part_of(shares, b), coding_.group_weights, groups_[b].w);
+    settings.kernels.deal(part_of(relative, b), coding_.group_weights, groups_[b].w);
   }
 }
 
@@ -60,13 +60,14 @@ std::span<const float> RowSearch::part_of(std::span<const float> row, size_t bat
 std::span<const Terms> RowSearch::fit(std::span<const float> row) {
   load(row);
   if (coding_.has_integer_scales()) {
-    best_errors_.assign(row_groups_ / unit_groups_, std::numeric_limits<double>::infinity());
-    // Units spread over the distance that moves the largest group's scale by about two integers.
-    for (int trial = 0; trial < settings_.unit_trials; ++trial) {
+    best_errors_.assign(row_groups_ / block_groups_, std::numeric_limits<double>::infinity());
+    // Block scales spread over the distance that moves the largest group's scale by about two
+    // integers.
+    for (int trial = 0; trial < settings_.block_scale_trials; ++trial) {
       const float stride = 2.0F * static_cast<float>(coding_.scales.step) /
-                           static_cast<float>(coding_.scales.last() * settings_.unit_trials);
+                           static_cast<float>(coding_.scales.last() * settings_.block_scale_trials);
       const int distance = trial % 2 == 0 ? -trial / 2 : (trial + 1) / 2;
-      try_units(1 + static_cast<float>(distance) * stride);
+      try_block_scales(1 + static_cast<float>(distance) * stride);
     }
   } else {
     choose_float_scales();
@@ -94,13 +95,13 @@ void RowSearch::choose_float_scales() {
 }
 
 // Gives the largest group the integer scale of largest size, times `factor`, and searches under it.
-void RowSearch::try_units(float factor) {
+void RowSearch::try_block_scales(float factor) {
   const int lowest = coding_.scales.value(coding_.first_encoded_scale_code);
   const int end_integer = -lowest > coding_.scales.last() ? lowest : coding_.scales.last();
-  for (size_t first = 0; first < row_groups_; first += unit_groups_) {
+  for (size_t first = 0; first < row_groups_; first += block_groups_) {
     float scale = 0;
     float minimum = 0;
-    for (size_t g = first; g < first + unit_groups_; ++g) {
+    for (size_t g = first; g < first + block_groups_; ++g) {
       // Without branches, which would be mispredicted.
       const auto& [one, other] = groups_[g / kGroupLanes].free;
       const size_t lane = g % kGroupLanes;
@@ -109,24 +110,25 @@ void RowSearch::try_units(float factor) {
       scale = std::array{scale, own}[std::fabs(own) > std::fabs(scale) ? 1 : 0];
       minimum = std::max(minimum, one.minimum[lane]);
     }
-    const float unit = settings_.storable(factor * scale / static_cast<float>(end_integer));
-    const float minimum_unit =
+    const float block_scale = settings_.storable(factor * scale / static_cast<float>(end_integer));
+    const float block_minimum =
         settings_.storable(minimum / static_cast<float>(std::max(coding_.largest_minimum, 1)));
-    for (size_t g = first; g < first + unit_groups_; ++g) {
-      units_[g / kGroupLanes][g % kGroupLanes] = unit;
-      minimum_units_[g / kGroupLanes][g % kGroupLanes] = minimum_unit;
+    for (size_t g = first; g < first + block_groups_; ++g) {
+      block_scales_[g / kGroupLanes][g % kGroupLanes] = block_scale;
+      block_minimums_[g / kGroupLanes][g % kGroupLanes] = block_minimum;
     }
   }
   for (size_t b = 0; b < groups_.size(); ++b) {
-    settings_.kernels.fit_integers(settings_, groups_[b], nullptr, units_[b], minimum_units_[b],
-                                   fits_[b]);
+    settings_.kernels.fit_integers(settings_, groups_[b], nullptr, block_scales_[b],
+                                   block_minimums_[b], fits_[b]);
   }
-  for (size_t first = 0; first < row_groups_; first += unit_groups_) {
-    keep_if_better(first, first + unit_groups_);
+  for (size_t first = 0; first < row_groups_; first += block_groups_) {
+    keep_if_better(first, first + block_groups_);
   }
 }
 
-// Solves for the unit that best suits the integers found, and compares with the earlier trials.
+// Solves for the block scale that best suits the integers found, and compares with the earlier
+// trials.
 void RowSearch::keep_if_better(size_t first_group, size_t end_group) {
   double square = 0;
   double slope = 0;
@@ -137,30 +139,31 @@ void RowSearch::keep_if_better(size_t first_group, size_t end_group) {
     slope += fit.slope[g % kGroupLanes];
     error += fit.error[g % kGroupLanes];
   }
-  float unit = units_[first_group / kGroupLanes][first_group % kGroupLanes];
-  float refitted = square > 0 && unit != 0 ? static_cast<float>(unit + slope / square) : unit;
+  float block_scale = block_scales_[first_group / kGroupLanes][first_group % kGroupLanes];
+  float refitted = square > 0 && block_scale != 0 ? static_cast<float>(block_scale + slope / square)
+                                                  : block_scale;
   if (coding_.scale_kind == ScaleKind::kHalfPerSpan) {
     refitted = to_float(to_half(std::clamp(refitted, -kMaxHalf, kMaxHalf)));
   } else {
     // One very important weight would pull a row's scale away from all the other blocks.
-    const float reach = std::fabs(unit) / static_cast<float>(2 * coding_.scales.last());
-    refitted = std::clamp(refitted, unit - reach, unit + reach);
+    const float reach = std::fabs(block_scale) / static_cast<float>(2 * coding_.scales.last());
+    refitted = std::clamp(refitted, block_scale - reach, block_scale + reach);
   }
-  const double move = double{refitted} - unit;
+  const double move = double{refitted} - block_scale;
   const double change = move * (move * square - 2 * slope);
   if (change < 0) {
-    unit = refitted;
+    block_scale = refitted;
     error += change;
   }
-  double& best_error = best_errors_[first_group / unit_groups_];
+  double& best_error = best_errors_[first_group / block_groups_];
   if (error >= best_error) return;
   best_error = error;
 
   for (size_t g = first_group; g < end_group; ++g) {
     const auto lane = static_cast<int>(g % kGroupLanes);
     Terms& terms = terms_of(g);
-    terms.scale = unit;
-    terms.minimum_scale = minimum_units_[g / kGroupLanes][lane];
+    terms.scale = block_scale;
+    terms.minimum_scale = block_minimums_[g / kGroupLanes][lane];
     fits_[g / kGroupLanes].store(lane, place_of(g), terms);
   }
 }

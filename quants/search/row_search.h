@@ -21,7 +21,7 @@ class RowSearch {
  private:
   void load(std::span<const float> row);
   void choose_float_scales();
-  void try_units(float factor);
+  void try_block_scales(float factor);
   void keep_if_better(size_t first_group, size_t end_group);
   void choose_codes();
   Terms& terms_of(size_t group) { return terms_[group * coding_.group_weights / kSpanWeights]; }
@@ -33,12 +33,12 @@ class RowSearch {
   const Coding& coding_;
   size_t row_groups_;
   size_t span_groups_;
-  size_t unit_groups_;  // How many groups share a unit: a span's, or the row's.
+  size_t block_groups_;  // How many groups share a block scale: a span's, or the row's.
 
   // A batch is 16 groups.
   std::vector<Groups> groups_;
-  std::vector<Lanes> units_;
-  std::vector<Lanes> minimum_units_;
+  std::vector<Lanes> block_scales_;
+  std::vector<Lanes> block_minimums_;
   std::vector<IntegerFit> fits_;
   std::vector<double> best_errors_;
   std::vector<Terms> terms_;

@@ -59,22 +59,23 @@ void fit_freely(const Settings& settings, Groups& groups) {
 }
 
 template <class S, int kCells>
-void fit_integers(const Settings& settings, const Groups& groups, const GroupPulls* pulls,
-                  const Lanes& unit, const Lanes& minimum_unit, IntegerFit& out) {
+void fit_integers(const Settings& settings, const Groups& groups, const GroupFactor* factor,
+                  const Lanes& block_scale, const Lanes& block_minimum, IntegerFit& out) {
   for (int lane = 0; lane < kGroupLanes; lane += S::kLanes) {
-    LaneSearch<S, kCells>(settings, groups, lane).fit_integers(pulls, unit, minimum_unit, out);
+    LaneSearch<S, kCells>(settings, groups, lane)
+        .fit_integers(factor, block_scale, block_minimum, out);
   }
 }
 
 template <class S, int kCells>
-void round(const Settings& settings, const Groups& groups, const GroupPulls* pulls,
+void round(const Settings& settings, const Groups& groups, const GroupFactor* factor,
            const Line& line, Rounded& out) {
   for (int lane = 0; lane < kGroupLanes; lane += S::kLanes)
-    LaneSearch<S, kCells>(settings, groups, lane).round(pulls, line, out);
+    LaneSearch<S, kCells>(settings, groups, lane).round(factor, line, out);
 }
 
 template <class S>
-void pull(std::span<const Lanes> errors, const float* panel, Lanes* out) {
+void feed_back(std::span<const Lanes> errors, const float* panel, Lanes* out) {
   constexpr int kAtOnce = S::kRegisters / 2;
   for (int lane = 0; lane < kGroupLanes; lane += S::kLanes) {
     for (int first = 0; first < Feedback::kPanelColumns; first += kAtOnce) {
@@ -96,7 +97,7 @@ Kernels vector_kernels(int cells) {
   if constexpr (kCells < Rounding::kMaxCells) {
     if (cells > kCells) return vector_kernels<S, std::max(32, 2 * kCells)>(cells);
   }
-  return {deal<S>, fit_freely<S, kCells>, fit_integers<S, kCells>, round<S, kCells>, pull<S>};
+  return {deal<S>, fit_freely<S, kCells>, fit_integers<S, kCells>, round<S, kCells>, feed_back<S>};
 }
 
 }  // namespace tileq::search

@@ -9,11 +9,11 @@
 #include "backends/cpu/backend.h"
 #include "backends/cuda/emulator/emulator.h"
 #include "ggml/gguf.h"
+#include "models/checkpoint/checkpoint.h"
+#include "models/checkpoint/json_file.h"
 #include "tests/backends/subject.h"
 #include "tests/support.h"
-#include "tools/checkpoint/checkpoint.h"
-#include "tools/checkpoint/json_file.h"
-#include "tools/evaluate/matmul_bench.h"
+#include "tools/bench/matmul_bench.h"
 
 namespace tileq::test {
 namespace {

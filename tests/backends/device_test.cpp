@@ -10,13 +10,13 @@
 #include "base/arithmetic.h"
 #include "base/half.h"
 #include "ggml/split_backend.h"
+#include "models/checkpoint/checkpoint.h"
+#include "models/checkpoint/json_file.h"
+#include "models/context.h"
+#include "pipeline/quantize/quantize.h"
 #include "tests/backends/subject.h"
 #include "tests/support.h"
-#include "tools/checkpoint/checkpoint.h"
-#include "tools/checkpoint/json_file.h"
-#include "tools/evaluate/matmul_bench.h"
-#include "tools/models/model.h"
-#include "tools/quantize/quantize.h"
+#include "tools/bench/matmul_bench.h"
 
 namespace tileq::test {
 namespace {
@@ -61,7 +61,7 @@ TEST_CASE("a quantized model gives the CPU's logits, on the device and split wit
 
 TEST_CASE("one token replays a recording, and matrices with the same input quantize it once") {
   const Quantization quantized(small_llama(), {preset_named("IQ4_K")}, {.effort = 0});
-  Model model(quantized.result(), subject(), {1, 1, 32});
+  Context model(quantized.result(), subject(), {1, 1, 32});
   model.evaluate(std::vector<int32_t>{5, 6, 7}, 0, 3);
   // Two layers of 7 matrices with 4 inputs, and the output.
   for (const char* part :

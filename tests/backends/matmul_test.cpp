@@ -6,7 +6,7 @@
 #include "quants/grouped.h"
 #include "tests/backends/subject.h"
 #include "tests/support.h"
-#include "tools/evaluate/matmul_bench.h"
+#include "tools/bench/matmul_bench.h"
 
 namespace tileq::test {
 namespace {
@@ -50,7 +50,7 @@ double reach(const Tensor& matrix, int64_t row, int64_t first, int count) {
   for (int g = 0; g < count / coding.group_weights; ++g) {
     const double level = coding.is_grouped() && coding.table.empty()
                              ? coding.last_code() + 1
-                             : coding.largest_level() / coding.table_unit;
+                             : coding.largest_level() / coding.table_scale;
     largest =
         std::max<double>(largest, level * std::fabs(terms.scale * coding.group_scale(terms, g)) +
                                       std::fabs(coding.minimum(terms, g)));
@@ -133,7 +133,7 @@ TEST_CASE("ragged shapes, with every bit of the format in use") {
   for (const Format* each : kernel_formats()) {
     const Format& format = *each;
     for (const int64_t rows : {1, 7, 15, 17, 63, 65, 130}) {
-      const int step = format.is_grouped() ? kUnitWeights : format.block_weights;
+      const int step = format.is_grouped() ? kSliceWeights : format.block_weights;
       const auto steps = static_cast<int64_t>(1 + engine() % (800 / step));
       const int64_t columns = rows == 7 && format.fits(576) ? 576 : steps * step;
       const auto tokens = static_cast<int64_t>(1 + engine() % 20);
@@ -226,8 +226,8 @@ TEST_CASE("integer sums are exact with the outermost codes and scales, at +127 a
         for (int i = 0; i < 4 * tokens; ++i) expected[i] = matrix.decode(i % 4, 1)[0] * 256 * value;
         // NF4's outermost levels are rounded too.
         const bool narrow = !subject_device() && default_isa() == Isa::kAvx2;
-        const float unit = narrow ? coding.narrow_table_unit : coding.table_unit;
-        for (float& each : expected) each *= std::round(unit) / unit;
+        const float table_scale = narrow ? coding.narrow_table_scale : coding.table_scale;
+        for (float& each : expected) each *= std::round(table_scale) / table_scale;
         CHECK(relative_difference(multiply(matrix, Method::kDirect, x), expected) < 1e-6);
         check_within_bound(matrix, Method::kFolded, x);
       }

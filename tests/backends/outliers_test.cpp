@@ -3,7 +3,7 @@
 
 #include "tests/backends/subject.h"
 #include "tests/support.h"
-#include "tools/evaluate/matmul_bench.h"
+#include "tools/bench/matmul_bench.h"
 
 namespace tileq::test {
 namespace {

@@ -27,7 +27,7 @@ TEST_CASE("repacking loses nothing, and adds at most 4%") {
     CAPTURE(std::string(format.name));
     const Tensor tensor = random_bits(format, ragged_columns(format), 128, 1);
     const Matrix matrix(tensor, default_isa(), 2);
-    // A scale is repeated for each span, or for each unit if its group is no power of two.
+    // A scale is repeated for each span, or for each slice if its group is no power of two.
     const bool repeats = format.is_grouped() && format.block_weights > format.coding.scale_weights;
     CHECK(static_cast<double>(matrix.bytes()) <=
           (repeats ? 1.09 : 1.04) * static_cast<double>(tensor.bytes()));

@@ -5,7 +5,7 @@
 #include <cstdlib>
 
 #include "ggml/gguf.h"
-#include "tools/text/text.h"
+#include "models/text/text.h"
 
 namespace tileq::test {
 namespace {

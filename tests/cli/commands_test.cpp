@@ -2,10 +2,10 @@
 #include <cstring>
 
 #include "ggml/gguf.h"
+#include "models/checkpoint/json_file.h"
+#include "models/text/text.h"
 #include "tests/cli/command.h"
 #include "tests/support.h"
-#include "tools/checkpoint/json_file.h"
-#include "tools/text/text.h"
 
 namespace tileq::test {
 namespace {

@@ -1,7 +1,7 @@
 #include <random>
 
+#include "models/checkpoint/json_file.h"
 #include "tests/cli/command.h"
-#include "tools/checkpoint/json_file.h"
 
 namespace tileq::test {
 namespace {

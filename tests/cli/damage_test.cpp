@@ -2,8 +2,8 @@
 #include <random>
 
 #include "ggml/gguf.h"
+#include "models/text/text.h"
 #include "tests/cli/command.h"
-#include "tools/text/text.h"
 
 namespace tileq::test {
 namespace {

@@ -1,8 +1,8 @@
 
 #include "ggml/gguf.h"
-#include "ggml/mix.h"
+#include "models/mix.h"
+#include "models/random_model.h"
 #include "tests/cli/command.h"
-#include "tools/models/random_model.h"
 
 namespace tileq::test {
 namespace {

@@ -1,8 +1,8 @@
 #include <cmath>
 
 #include "ggml/gguf.h"
+#include "models/checkpoint/checkpoint.h"
 #include "tests/cli/command.h"
-#include "tools/checkpoint/checkpoint.h"
 
 namespace tileq::test {
 namespace {

@@ -1,9 +1,9 @@
 // Signals, kills and streams.
 #include <nlohmann/json.hpp>
 
+#include "models/text/text.h"
+#include "pipeline/calibrate/imatrix.h"
 #include "tests/cli/command.h"
-#include "tools/calibrate/imatrix.h"
-#include "tools/text/text.h"
 
 namespace tileq::test {
 namespace {

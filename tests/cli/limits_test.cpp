@@ -3,9 +3,9 @@
 
 #include "base/arithmetic.h"
 #include "ggml/gguf.h"
+#include "models/tokenizer/token_type.h"
+#include "pipeline/quantize/quantize.h"
 #include "tests/cli/command.h"
-#include "tools/quantize/quantize.h"
-#include "tools/tokenizer/token_type.h"
 
 namespace tileq::test {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "pipeline/calibrate/imatrix.h"
 #include "tests/cli/command.h"
-#include "tools/calibrate/imatrix.h"
 
 namespace tileq::test {
 namespace {

@@ -1,10 +1,10 @@
 #include <cmath>
 
 #include "ggml/gguf.h"
+#include "models/text/text.h"
+#include "pipeline/calibrate/imatrix.h"
 #include "tests/cli/command.h"
 #include "tests/support.h"
-#include "tools/calibrate/imatrix.h"
-#include "tools/text/text.h"
 
 namespace tileq::test {
 namespace {

@@ -1,13 +1,13 @@
 // Small, valid inputs, from tileq's own writers and the fixtures.
 #include "ggml/gguf.h"
+#include "models/checkpoint/checkpoint.h"
+#include "models/checkpoint/json_file.h"
+#include "models/random_model.h"
+#include "pipeline/calibrate/imatrix.h"
+#include "pipeline/evaluate/logits_file.h"
 #include "tests/fuzz/targets.h"
 #include "tests/support.h"
-#include "tools/calibrate/imatrix.h"
-#include "tools/checkpoint/checkpoint.h"
-#include "tools/checkpoint/json_file.h"
-#include "tools/evaluate/logits_file.h"
-#include "tools/evaluate/matmul_bench.h"
-#include "tools/models/random_model.h"
+#include "tools/bench/matmul_bench.h"
 
 namespace tileq::test::fuzz {
 namespace {

@@ -6,16 +6,16 @@
 #include "backends/cpu/backend.h"
 #include "ggml/checksums.h"
 #include "ggml/gguf.h"
+#include "models/checkpoint/checkpoint.h"
+#include "models/checkpoint/generation_config.h"
+#include "models/checkpoint/model_card.h"
+#include "models/checkpoint/vocabulary.h"
+#include "models/context.h"
+#include "models/tokenizer/tokenizer.h"
+#include "pipeline/calibrate/imatrix.h"
+#include "pipeline/evaluate/logits_file.h"
+#include "pipeline/quantize/quantize.h"
 #include "tests/support.h"
-#include "tools/calibrate/imatrix.h"
-#include "tools/checkpoint/checkpoint.h"
-#include "tools/checkpoint/generation_config.h"
-#include "tools/checkpoint/model_card.h"
-#include "tools/checkpoint/vocabulary.h"
-#include "tools/evaluate/logits_file.h"
-#include "tools/models/model.h"
-#include "tools/quantize/quantize.h"
-#include "tools/tokenizer/tokenizer.h"
 
 namespace tileq::test::fuzz {
 namespace {
@@ -59,9 +59,9 @@ void run_gguf(std::string_view input) {
   }
   write_gguf(model, folder / "copy");
   expect(refusal([&] { read_gguf(folder / "copy"); }) == "accepted", "what is written can be read");
-  const Quantization cooked(model, {.preset = preset_named("Q4_K_M"), .allow_requantize = true},
-                            {.effort = 0});
-  for (const Tensor& tensor : cooked.result().tensors()) tensor.read(tensor.rows() - 1, 1);
+  const Quantization quantized(model, {.preset = preset_named("Q4_K_M"), .allow_requantize = true},
+                               {.effort = 0});
+  for (const Tensor& tensor : quantized.result().tensors()) tensor.read(tensor.rows() - 1, 1);
 }
 
 void save_files(const Folder& folder, const Bundle& files) {
@@ -193,7 +193,7 @@ void run_model(std::string_view input) {
   });
   const auto backend = cpu::make_backend(
       {.threads = 1, .precision = is_exact ? Precision::kExact : Precision::kFast});
-  Model(data, *backend, {9, 2, 16}).evaluate(tokens, 0, std::min<int64_t>(3, std::ssize(tokens)));
+  Context(data, *backend, {9, 2, 16}).evaluate(tokens, 0, std::min<int64_t>(3, std::ssize(tokens)));
 }
 
 }  // namespace

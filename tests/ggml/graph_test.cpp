@@ -3,9 +3,9 @@
 #include "backends/cpu/backend.h"
 #include "ggml/memory_plan.h"
 #include "ggml/split_backend.h"
+#include "models/model_graph.h"
+#include "models/random_model.h"
 #include "tests/support.h"
-#include "tools/models/model_graph.h"
-#include "tools/models/random_model.h"
 
 namespace tileq::test {
 namespace {

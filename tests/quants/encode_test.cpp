@@ -85,14 +85,14 @@ TEST_CASE("no other code would bring a weight closer") {
   }
 }
 
-// An error is handed on to the next column, and to the one a unit later.
+// An error is handed on to the next column, and to the one a slice later.
 Feedback chained_feedback() {
   Feedback feedback{std::vector<int32_t>(kColumns), std::vector<float>(kColumns, 1),
-                    std::vector<float>(Feedback::pull_at(0, kColumns))};
+                    std::vector<float>(Feedback::factor_at(0, kColumns))};
   for (int32_t j = 0; j < kColumns; ++j) {
     feedback.order[j] = kColumns - 1 - j;
-    if (j >= 1) feedback.pulls[Feedback::pull_at(j - 1, j)] = 0.4F;
-    if (j >= 32) feedback.pulls[Feedback::pull_at(j - 32, j)] = -0.4F;
+    if (j >= 1) feedback.factor[Feedback::factor_at(j - 1, j)] = 0.4F;
+    if (j >= 32) feedback.factor[Feedback::factor_at(j - 32, j)] = -0.4F;
   }
   return feedback;
 }
@@ -157,7 +157,7 @@ TEST_CASE("one huge importance leaves the other blocks their own, with feedback 
   std::vector<float> importance = gaussian(kColumns, 5);
   for (float& each : importance) each = std::exp(2 * each) / 100;
   Feedback feedback = chained_feedback();
-  std::ranges::fill(feedback.pulls, 0.0F);
+  std::ranges::fill(feedback.factor, 0.0F);
   for (const Format* format : coded_formats()) {
     for (const bool feeds_back : {false, true}) {
       CAPTURE(concat(format->name, feeds_back ? " with feedback" : ""));

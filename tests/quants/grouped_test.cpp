@@ -5,7 +5,7 @@
 #include "ggml/checksums.h"
 #include "ggml/gguf.h"
 #include "tests/support.h"
-#include "tools/evaluate/matmul_bench.h"
+#include "tools/bench/matmul_bench.h"
 
 namespace tileq::test {
 namespace {

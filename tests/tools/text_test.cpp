@@ -1,8 +1,8 @@
 #include <nlohmann/json.hpp>
 
+#include "models/text/text.h"
 #include "tests/support.h"
-#include "tools/text/table.h"
-#include "tools/text/text.h"
+#include "tools/report/table.h"
 
 namespace tileq::test {
 namespace {

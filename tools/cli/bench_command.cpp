@@ -4,12 +4,12 @@
 #include <fmt/chrono.h>
 #include <nlohmann/json.hpp>
 
-#include "tools/checkpoint/checkpoint.h"
+#include "models/architecture.h"
+#include "models/checkpoint/checkpoint.h"
+#include "models/model_graph.h"
+#include "tools/bench/model_bench.h"
 #include "tools/cli/common.h"
-#include "tools/evaluate/model_bench.h"
-#include "tools/models/architecture.h"
-#include "tools/models/model_graph.h"
-#include "tools/text/table.h"
+#include "tools/report/table.h"
 
 namespace tileq::cli {
 namespace {
@@ -165,7 +165,7 @@ void bench(const BenchArguments& arguments) {
   for (const std::string& path : arguments.models) {
     const ModelData data = open_and_warn(path, Need::kWeights);
     for (const Setup& setup : list_setups(arguments)) {
-      Model model = load_model(
+      Context model = load_model(
           data, setup, {std::min({setup.micro_batch, setup.batch, longest_prompt}), 1, context});
       const Record run = describe_run(setup, path, data);
       for (const SpeedTest& test : tests) {

@@ -4,10 +4,10 @@
 #include <nlohmann/json.hpp>
 
 #include "backends/cuda/backend.h"
+#include "tools/bench/cpu_bench.h"
+#include "tools/bench/cublas_baseline.h"
+#include "tools/bench/device_bench.h"
 #include "tools/cli/common.h"
-#include "tools/evaluate/cpu_bench.h"
-#include "tools/evaluate/cublas_baseline.h"
-#include "tools/evaluate/device_bench.h"
 
 namespace tileq::cli {
 namespace {

@@ -3,20 +3,15 @@
 
 #include <array>
 #include <optional>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "base/error.h"
 #include "base/parallel.h"
-#include "ggml/mix.h"
-#include "tools/evaluate/sampler.h"
+#include "models/mix.h"
+#include "models/sampler.h"
 
 namespace tileq::cli {
-
-// Bad arguments, as opposed to bad files.
-struct UsageError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 struct BackendArguments {
   std::string backend = "cpu";

@@ -15,9 +15,9 @@
 #include "backends/cuda/emulator/emulator.h"
 #include "ggml/checksums.h"
 #include "ggml/split_backend.h"
-#include "tools/checkpoint/holes.h"
-#include "tools/models/architecture.h"
-#include "tools/text/text.h"
+#include "models/architecture.h"
+#include "models/checkpoint/holes.h"
+#include "models/text/text.h"
 
 namespace tileq::cli {
 namespace {
@@ -126,8 +126,8 @@ std::unique_ptr<Backend> open_backend(const BackendArguments& arguments, const M
   return backend;
 }
 
-Model load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits,
-                 const Watcher& watcher) {
+Context load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits,
+                   const Watcher& watcher) {
   const Hyperparameters shape = Hyperparameters::read(data.metadata);
   const auto backend = open_backend(arguments, data);
   if (arguments.no_repack && std::ranges::none_of(data.tensors(), &Tensor::mapped)) {
@@ -135,7 +135,7 @@ Model load_model(const ModelData& data, const BackendArguments& arguments, const
   }
   malloc_trim(0);  // Building a tokenizer leaves more behind than a small model can hide.
   const Stopwatch watch;
-  Model model(build_model_graph(data, limits.context, watcher), *backend, limits);
+  Context model(build_model_graph(data, limits.context, watcher), *backend, limits);
   const Program::Memory memory = model.memory();
   log("model: {}, loaded in {:.2f} s: weights {}, KV cache {}, buffers {}",
       shape.architecture->name, watch.seconds(), size_text(memory.weights), size_text(memory.cache),
@@ -147,7 +147,7 @@ Model load_model(const ModelData& data, const BackendArguments& arguments, const
   return model;
 }
 
-void log_activity(const Model& model) {
+void log_activity(const Context& model) {
   if (const std::string activity = model.activity(); !activity.empty()) log("gpu: {}", activity);
 }
 

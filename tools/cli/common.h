@@ -7,14 +7,14 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/cuda/device.h"
-#include "tools/calibrate/coverage.h"
-#include "tools/checkpoint/checkpoint.h"
+#include "models/checkpoint/checkpoint.h"
+#include "models/context.h"
+#include "models/model_graph.h"
+#include "pipeline/calibrate/coverage.h"
+#include "pipeline/evaluate/statistics.h"
+#include "pipeline/quantize/overrides.h"
 #include "tools/cli/commands.h"
-#include "tools/evaluate/statistics.h"
-#include "tools/models/model.h"
-#include "tools/models/model_graph.h"
-#include "tools/quantize/overrides.h"
-#include "tools/text/table.h"
+#include "tools/report/table.h"
 
 namespace tileq::cli {
 
@@ -62,9 +62,9 @@ std::vector<Override> parse_overrides(const BackendArguments& arguments);
 ModelData open_to_run(const std::string& path, const BackendArguments& arguments);
 // These log what was chosen.
 std::unique_ptr<Backend> open_backend(const BackendArguments& arguments, const ModelData& data);
-Model load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits,
-                 const Watcher& watcher = {});
-void log_activity(const Model& model);
+Context load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits,
+                   const Watcher& watcher = {});
+void log_activity(const Context& model);
 void log_experts(const Coverage& coverage);
 
 // A bar on a terminal, and a line for every tenth in a log.

@@ -3,10 +3,10 @@
 #include <nlohmann/json.hpp>
 
 #include "base/output_file.h"
+#include "pipeline/evaluate/perplexity.h"
 #include "tools/cli/common.h"
 #include "tools/cli/text_input.h"
-#include "tools/evaluate/perplexity.h"
-#include "tools/text/plot.h"
+#include "tools/report/plot.h"
 
 namespace tileq::cli {
 namespace {
@@ -130,7 +130,7 @@ void compare(const CompareArguments& arguments) {
                           batch);
   for (Entrant& each : std::span(entrants).subspan(1)) {
     log("scoring {}", each.path);
-    Model model = load_model(each.data, arguments, {batch, chunks.scored(), chunks.context});
+    Context model = load_model(each.data, arguments, {batch, chunks.scored(), chunks.context});
     const Scorer scorer{model, bos, arguments.threads, nullptr, &base};
     ProgressBar bar(chunks.count());
     for (int64_t i = 0; i < chunks.count(); ++i) {

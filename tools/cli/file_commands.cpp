@@ -3,11 +3,11 @@
 
 #include "base/output_file.h"
 #include "ggml/checksums.h"
-#include "tools/checkpoint/checkpoint.h"
-#include "tools/checkpoint/holes.h"
+#include "models/checkpoint/checkpoint.h"
+#include "models/checkpoint/holes.h"
+#include "models/text/text.h"
 #include "tools/cli/common.h"
-#include "tools/text/table.h"
-#include "tools/text/text.h"
+#include "tools/report/table.h"
 
 namespace tileq::cli {
 namespace {

@@ -1,10 +1,10 @@
 #include "base/output_file.h"
 #include "ggml/checksums.h"
-#include "tools/calibrate/imatrix_watcher.h"
+#include "pipeline/calibrate/imatrix_watcher.h"
+#include "pipeline/evaluate/perplexity.h"
 #include "tools/cli/common.h"
 #include "tools/cli/process.h"
 #include "tools/cli/text_input.h"
-#include "tools/evaluate/perplexity.h"
 
 namespace tileq::cli {
 namespace {
@@ -25,7 +25,7 @@ void write(const Imatrix& imatrix, const ImatrixArguments& arguments, const std:
 }
 
 // Every token counts towards the imatrix, but only the second half towards the perplexity.
-void run_chunk(Model& model, std::span<const int32_t> tokens, int threads, Mean* loss) {
+void run_chunk(Context& model, std::span<const int32_t> tokens, int threads, Mean* loss) {
   const int64_t context = std::ssize(tokens);
   std::vector<double> losses(context);
   model.evaluate(tokens, 0, context, [&](int64_t first, std::span<const float> rows) {
@@ -135,8 +135,8 @@ void collect(const ImatrixArguments& arguments, const Imatrix& earlier) {
 
   Imatrix own{.entries = {}, .datasets = {arguments.file}, .chunk_size = chunks.context};
   const int64_t batch = std::min(arguments.batch, arguments.micro_batch);
-  Model model = load_model(data, arguments, {batch, batch, chunks.context},
-                           imatrix_watcher(own, arguments.process_output));
+  Context model = load_model(data, arguments, {batch, batch, chunks.context},
+                             imatrix_watcher(own, arguments.process_output));
   progress.set(own);
   const auto merged = [&] {
     Imatrix all = progress.done();

@@ -9,7 +9,7 @@ int main(int count, char** words) {
   try {
     guard_process();
     return run_command({words + 1, words + count}) ? 0 : kBadUsage;
-  } catch (const UsageError& error) {
+  } catch (const tileq::UsageError& error) {
     log_line(std::string("tileq: ") + error.what());
     log_line("See tileq --help, or tileq COMMAND --help.");
     return kBadUsage;

@@ -6,10 +6,10 @@
 #include <CLI/CLI.hpp>
 #include <memory>
 
+#include "pipeline/quantize/recipe.h"
 #include "quants/encode.h"
 #include "tools/cli/common.h"
 #include "tools/cli/words.h"
-#include "tools/quantize/recipe.h"
 
 namespace tileq::cli {
 namespace {

@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include "tools/checkpoint/checkpoint.h"
+#include "models/checkpoint/checkpoint.h"
 #include "tools/cli/common.h"
 #include "tools/cli/text_input.h"
-#include "tools/evaluate/divergence_report.h"
+#include "tools/report/divergence_report.h"
 
 namespace tileq::cli {
 
@@ -21,7 +21,7 @@ void perplexity(const PerplexityArguments& arguments) {
   }();
   const int64_t count =
       arguments.chunks > 0 ? std::min(arguments.chunks, chunks.count()) : chunks.count();
-  Model model = load_model(
+  Context model = load_model(
       data, arguments,
       {std::min(arguments.batch, arguments.micro_batch), chunks.scored(), chunks.context});
   log("scoring {} chunks of {} tokens{}", count, chunks.context,

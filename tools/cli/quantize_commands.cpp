@@ -1,17 +1,17 @@
 // The commands that write a GGUF file.
 #include "base/letters.h"
-#include "tools/checkpoint/fused_gates.h"
+#include "models/checkpoint/fused_gates.h"
+#include "models/random_model.h"
+#include "models/text/text.h"
+#include "pipeline/quantize/partial_file.h"
+#include "pipeline/quantize/prior.h"
+#include "pipeline/quantize/splitting.h"
+#include "pipeline/quantize/target.h"
+#include "pipeline/quantize/write.h"
 #include "tools/cli/common.h"
 #include "tools/cli/process.h"
 #include "tools/cli/quantize_inputs.h"
 #include "tools/cli/quantize_report.h"
-#include "tools/models/random_model.h"
-#include "tools/quantize/cook.h"
-#include "tools/quantize/partial_file.h"
-#include "tools/quantize/prior.h"
-#include "tools/quantize/splitting.h"
-#include "tools/quantize/target.h"
-#include "tools/text/text.h"
 
 namespace tileq::cli {
 namespace {
@@ -178,21 +178,22 @@ class QuantizeJob {
     try {
       ProgressBar bar(source_.weights());
       // Only running the model depends on how it is computed.
-      cook(source_, *quantization_, arguments_.output,
-           {.threads = arguments_.threads,
-            .calibration = calibration_ ? &*calibration_ : nullptr,
-            .resumable = arguments_.resumable,
-            .resume = arguments_.resume,
-            .circumstances = calibration_ ? concat(TILEQ_VERSION, ' ', arguments_.backend, ' ',
-                                                   arguments_.precision, ' ', isa)
-                                          : TILEQ_VERSION,
-            .shards = shards,
-            .progress = [&](int64_t weights) { bar.show(done += weights); },
-            .on_reused =
-                [&](int64_t tensors) {
-                  log("reused {} of {} tensors", tensors, source_.tensors().size());
-                },
-            .on_calibrated = [&](const Coverage& seen) { coverage = seen; }});
+      write_quantized(
+          source_, *quantization_, arguments_.output,
+          {.threads = arguments_.threads,
+           .calibration = calibration_ ? &*calibration_ : nullptr,
+           .resumable = arguments_.resumable,
+           .resume = arguments_.resume,
+           .circumstances = calibration_ ? concat(TILEQ_VERSION, ' ', arguments_.backend, ' ',
+                                                  arguments_.precision, ' ', isa)
+                                         : TILEQ_VERSION,
+           .shards = shards,
+           .progress = [&](int64_t weights) { bar.show(done += weights); },
+           .on_reused =
+               [&](int64_t tensors) {
+                 log("reused {} of {} tensors", tensors, source_.tensors().size());
+               },
+           .on_calibrated = [&](const Coverage& seen) { coverage = seen; }});
     } catch (const std::exception&) {
       if (done > 0 && can_resume()) log_line(resume_advice());
       throw;

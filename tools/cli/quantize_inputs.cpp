@@ -4,11 +4,11 @@
 
 #include "base/arithmetic.h"
 #include "base/placeholder.h"
+#include "models/architecture.h"
+#include "models/text/text.h"
+#include "models/tokenizer/tokenizer.h"
 #include "tools/cli/common.h"
 #include "tools/cli/text_input.h"
-#include "tools/models/architecture.h"
-#include "tools/text/text.h"
-#include "tools/tokenizer/tokenizer.h"
 
 namespace tileq::cli {
 namespace {

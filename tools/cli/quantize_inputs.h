@@ -1,10 +1,10 @@
 // Turns quantize's options into what it works from, refusing and warning before any work.
 #pragma once
 
-#include "tools/calibrate/imatrix.h"
+#include "pipeline/calibrate/imatrix.h"
+#include "pipeline/evaluate/chunks.h"
+#include "pipeline/quantize/quantize.h"
 #include "tools/cli/commands.h"
-#include "tools/evaluate/chunks.h"
-#include "tools/quantize/quantize.h"
 
 namespace tileq::cli {
 

@@ -6,8 +6,8 @@
 #include <set>
 
 #include "ggml/gguf.h"
+#include "models/engines.h"
 #include "tools/cli/common.h"
-#include "tools/models/engines.h"
 
 namespace tileq::cli {
 namespace {

@@ -1,7 +1,7 @@
 // What quantize says about its plan and its result.
 #pragma once
 
-#include "tools/quantize/quantize.h"
+#include "pipeline/quantize/quantize.h"
 
 namespace tileq::cli {
 

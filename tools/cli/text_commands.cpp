@@ -1,11 +1,11 @@
 #include <fmt/ranges.h>
 
-#include "tools/checkpoint/checkpoint.h"
+#include "models/architecture.h"
+#include "models/checkpoint/checkpoint.h"
+#include "models/text/text.h"
+#include "models/tokenizer/tokenizer.h"
 #include "tools/cli/common.h"
 #include "tools/cli/text_input.h"
-#include "tools/models/architecture.h"
-#include "tools/text/text.h"
-#include "tools/tokenizer/tokenizer.h"
 
 namespace tileq::cli {
 namespace {
@@ -49,8 +49,8 @@ void generate(const GenerateArguments& arguments) {
   }
   const int64_t count = arguments.count < 0 ? room : arguments.count;
   const int64_t context = std::min(room, std::ssize(tokens) + count);
-  Model model = load_model(data, arguments,
-                           {std::min(arguments.micro_batch, std::ssize(tokens)), 1, context});
+  Context model = load_model(data, arguments,
+                             {std::min(arguments.micro_batch, std::ssize(tokens)), 1, context});
 
   if (arguments.shows_prompt) print_text(prompt);
   Sampler sampler(arguments.sampler);

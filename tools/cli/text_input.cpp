@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "models/text/text.h"
 #include "tools/cli/common.h"
-#include "tools/text/text.h"
 
 namespace tileq::cli {
 

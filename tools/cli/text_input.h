@@ -1,9 +1,9 @@
 // The text that -f or --calibration names.
 #pragma once
 
+#include "models/text/text_file.h"
+#include "models/tokenizer/tokenizer.h"
 #include "tools/cli/commands.h"
-#include "tools/text/text_file.h"
-#include "tools/tokenizer/tokenizer.h"
 
 namespace tileq::cli {
 

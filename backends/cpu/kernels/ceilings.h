@@ -27,12 +27,12 @@ int64_t spin_multipliers(int64_t rounds) {
 template <class S>
 void read_memory(const uint8_t* bytes, int64_t count) {
   constexpr int64_t kDistance = 2048;
-  const int64_t stride = count / kBlockStrips;
+  const int64_t stride = count / kBlockRowPanels;
   Lookahead lookahead{bytes + kDistance, nullptr, stride};
   for (int64_t line = 0; line < stride; line += 64) {
     lookahead.fetch_line();
     TILEQ_UNROLL
-    for (int s = 0; s < kBlockStrips; ++s) {
+    for (int s = 0; s < kBlockRowPanels; ++s) {
       for (size_t i = 0; i < 64; i += sizeof(typename S::Ints)) {
         asm volatile("" : : TILEQ_VECTOR_REGISTER(S::load_ints(bytes + s * stride + line + i)));
       }

@@ -40,35 +40,35 @@ void multiply_float_tile(const FloatProduct<Element>& product, int64_t token, in
 }
 
 template <class S, class Element, int kVectors, int kTokens>
-void multiply_float_strip(const FloatProduct<Element>& product, int64_t token, int64_t column) {
+void multiply_all_tokens(const FloatProduct<Element>& product, int64_t token, int64_t column) {
   for (; token + kTokens <= product.tokens; token += kTokens) {
     multiply_float_tile<S, Element, kVectors, kTokens>(product, token, column);
   }
   if constexpr (kTokens > 1) {
-    multiply_float_strip<S, Element, kVectors, kTokens - 1>(product, token, column);
+    multiply_all_tokens<S, Element, kVectors, kTokens - 1>(product, token, column);
   }
 }
 
 template <class S, class Element, int kVectors, int kTokens>
-void multiply_float_strips(const FloatProduct<Element>& product, int64_t column) {
+void multiply_all_columns(const FloatProduct<Element>& product, int64_t column) {
   constexpr int kWidth = kVectors * S::kLanes;
   for (; column + kWidth <= product.width; column += kWidth) {
-    multiply_float_strip<S, Element, kVectors, kTokens>(product, 0, column);
+    multiply_all_tokens<S, Element, kVectors, kTokens>(product, 0, column);
   }
   if constexpr (kWidth > 16) {
-    multiply_float_strips<S, Element, kVectors / 2, kTokens>(product, column);
+    multiply_all_columns<S, Element, kVectors / 2, kTokens>(product, column);
   }
 }
 
 template <class S, class Element>
 void multiply_floats(const FloatProduct<Element>& product) {
   if constexpr (S::kLanes == 1) {
-    multiply_float_strips<S, Element, 16, 2>(product, 0);
+    multiply_all_columns<S, Element, 16, 2>(product, 0);
   } else if (product.tokens == 1) {
-    multiply_float_strips<S, Element, 8, 1>(product, 0);
+    multiply_all_columns<S, Element, 8, 1>(product, 0);
   } else {
     // Six tokens' sums fill three quarters of the registers.
-    multiply_float_strips<S, Element, S::kRegisters / 8, 6>(product, 0);
+    multiply_all_columns<S, Element, S::kRegisters / 8, 6>(product, 0);
   }
 }
 

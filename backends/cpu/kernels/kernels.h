@@ -22,7 +22,7 @@ inline constexpr int kSpanSteps = kSpanWeights / kStepWeights;
 //   copied:          weight = scale * (value - Levels::offset), a piece to a chain
 //   folded:          weight ~ scale * (value - kTileOffset), with the group scale rounded in
 //   folded on AVX2:  weight = scale * multiplier * (value - Levels::offset)
-//   uniform runs:    weight = scale * (value - Levels::offset), with the zero point in the value
+//   uniform groups:    weight = scale * (value - Levels::offset), with the zero point in the value
 //
 // Minimums come off those. AVX2 has to widen its 16-bit sums after every chain, and multiplies
 // while it does so for free.
@@ -39,19 +39,19 @@ inline constexpr int kSplitTileChain = 16;
 inline constexpr int kSplitTileScaleWeights = 128;
 
 // Beside a minimum, whose weights it leaves far from zero, rounding costs too much. It would cost
-// 8-bit codes as much as their own rounding did. With split sums, runs of scales are copied
+// 8-bit codes as much as their own rounding did. With split sums, float groups are copied
 // instead.
 constexpr bool can_fold(const PanelLayout& layout, bool split_sums) {
   return (!layout.has_minimums || layout.folds_exactly) && layout.code_bits < 8 &&
-         !(split_sums && layout.has_runs());
+         !(split_sums && layout.has_float_groups());
 }
 
 // With split sums, the chains of wide levels are too short to end in floats.
 constexpr bool can_copy(const PanelLayout& layout, bool split_sums) {
-  return !split_sums || direct_chain_weights(layout, true) == kUnitWeights;
+  return !split_sums || direct_chain_weights(layout, true) == kSliceWeights;
 }
 
-constexpr int run_piece_weights(const Coding& coding) {
+constexpr int group_piece_weights(const Coding& coding) {
   return std::min(coding.scale_weights, 128);
 }
 
@@ -110,7 +110,7 @@ struct Softmax {
 struct SpanSizes {
   float largest = 0;
   float crest = 0;       // The largest size over the mean size.
-  BlockPowers powers{};  // In a unit that keeps them within range.
+  BlockPowers powers{};  // Scaled to keep them within range.
 };
 
 struct FloatKernels {
@@ -129,7 +129,7 @@ struct FloatKernels {
   // Returns what the halves are to be multiplied by: see backends/half_range.h. That is NaN, and
   // they are finite, if x is not finite.
   float (*to_halves)(const float* x, int64_t count, Half* out);
-  // Of whole units of activations that are to be rounded to `scales`. All is zero if the largest
+  // Of whole slices of activations that are to be rounded to `scales`. All is zero if the largest
   // scale is zero, subnormal or infinite.
   SpanSizes (*measure_span)(const float* x, const float* energies, int count, const float* scales,
                             int scale_weights);
@@ -152,7 +152,7 @@ struct FloatKernels {
 struct Kernels {
   FloatKernels floats;
 
-  // `count` is whole units, at most a span. A NaN or infinity makes its scale infinite.
+  // `count` is whole slices, at most a span. A NaN or infinity makes its scale infinite.
   void (*choose_scales)(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out);
   // Fills in the rest of the span, by those scales.
   void (*quantize)(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out);

@@ -16,8 +16,8 @@ Unpackers unpackers_of() {
   if constexpr (can_fold(kLayout, S::kSplitSums)) {
     if constexpr (S::kSplitSums) {
       result.fold = fold_into_multipliers<S, kLayout>;
-    } else if constexpr (kLayout.has_uniform_runs()) {
-      result.fold = copy_runs<S, kLayout>;
+    } else if constexpr (kLayout.has_uniform_groups()) {
+      result.fold = copy_groups<S, kLayout>;
     } else if constexpr (kLayout.folds_exactly) {
       result.fold = fold_exactly<S, kLayout>;
     } else {

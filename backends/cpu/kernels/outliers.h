@@ -12,15 +12,15 @@ struct Outliers {
   static SpanSizes measure_span(const float* x, const float* energies, int count,
                                 const float* scales, int scale_weights) {
     const int scale_bits = std::countr_zero(static_cast<unsigned>(scale_weights));
-    float unit = 0;
+    float largest_scale = 0;
     for (int piece = 0; piece <= (count - 1) >> scale_bits; ++piece)
-      unit = std::max(unit, scales[piece]);
-    // Only extreme values need a unit to keep their squares within range. The others are then
+      largest_scale = std::max(largest_scale, scales[piece]);
+    // Only extreme values need scaling to keep their squares within range. The others are then
     // measured without waiting for their scales.
     float inverse = 1;
-    if (!(unit > 0x1p-20F && unit < 0x1p20F)) [[unlikely]] {
-      if (!std::isnormal(unit)) return {};
-      inverse = 1 / unit;
+    if (!(largest_scale > 0x1p-20F && largest_scale < 0x1p20F)) [[unlikely]] {
+      if (!std::isnormal(largest_scale)) return {};
+      inverse = 1 / largest_scale;
     }
 
     Floats largest{};
@@ -28,21 +28,21 @@ struct Outliers {
     Floats signal{};
     Floats steps{};
     Floats squares{};
-    for (int first = 0; first < count; first += kUnitWeights) {
+    for (int first = 0; first < count; first += kSliceWeights) {
       const float step = scales[first >> scale_bits] * inverse;
-      Floats unit_energies{};
+      Floats slice_energies{};
       TILEQ_UNROLL
-      for (int i = 0; i < kUnitWeights; i += S::kLanes) {
+      for (int i = 0; i < kSliceWeights; i += S::kLanes) {
         const Floats energy = S::load(energies + first + i);
         const Floats size = S::abs(S::load(x + first + i));
-        const Floats in_units = size * inverse;
+        const Floats relative = size * inverse;
         largest = S::max(largest, size);
-        total += in_units;
-        squares = S::fma(in_units, in_units, squares);
-        signal = S::fma(energy * in_units, in_units, signal);
-        unit_energies = i == 0 ? energy : unit_energies + energy;
+        total += relative;
+        squares = S::fma(relative, relative, squares);
+        signal = S::fma(energy * relative, relative, signal);
+        slice_energies = i == 0 ? energy : slice_energies + energy;
       }
-      steps = S::fma(unit_energies, S::splat(step * step), steps);
+      steps = S::fma(slice_energies, S::splat(step * step), steps);
     }
     const float most = S::max_lane(largest);
     return {most,
@@ -51,10 +51,10 @@ struct Outliers {
   }
 
   static void take(const float* x, int count, float limit, float* rest, OutlierList& list) {
-    for (int first = 0; first < count; first += kUnitWeights) {
+    for (int first = 0; first < count; first += kSliceWeights) {
       uint32_t large = 0;
 #pragma omp simd reduction(| : large)
-      for (int j = 0; j < kUnitWeights; ++j)
+      for (int j = 0; j < kSliceWeights; ++j)
         large |= (std::fabs(x[first + j]) > limit ? 1U : 0U) << j;
       for (; large != 0; large &= large - 1) {
         const int column = first + std::countr_zero(large);

@@ -39,12 +39,12 @@ void choose_scales(const ActivationSpec& spec, const float* x, int count, Activa
   for (int first = 0, piece = 0; first < count; first += spec.scale_weights, ++piece) {
     const int end = std::min(count, first + spec.scale_weights);
     typename S::Floats largest{};
-    // A unit at a time, which shortens the chain of maxima.
-    for (int unit = first; unit < end; unit += kUnitWeights) {
-      auto own = load_sizes<S>(x + unit);
+    // A slice at a time, which shortens the chain of maxima.
+    for (int slice = first; slice < end; slice += kSliceWeights) {
+      auto own = load_sizes<S>(x + slice);
       TILEQ_UNROLL
-      for (int i = S::kLanes; i < kUnitWeights; i += S::kLanes)
-        own = S::max(own, load_sizes<S>(x + unit + i));
+      for (int i = S::kLanes; i < kSliceWeights; i += S::kLanes)
+        own = S::max(own, load_sizes<S>(x + slice + i));
       largest = S::max(largest, own);
     }
     float scale = S::max_lane(largest) / 127;
@@ -71,13 +71,13 @@ void round_activations(const ActivationSpec& spec, const float* x, int count, Ac
 
 // Sums neighbours in pairs, in place, until each of the first entries is the sum of `count`.
 template <class S, int kEntries = kSpanSteps>
-TILEQ_INLINE void sum_in_runs(int32_t (&sums)[kSpanSteps], int count) {
+TILEQ_INLINE void sum_pairwise(int32_t (&sums)[kSpanSteps], int count) {
   if constexpr (kEntries > 1) {
     if (count == 1) return;
     int32_t pairs[kEntries / 2];
     for (int64_t i = 0; i < kEntries / 2; ++i) pairs[i] = sums[2 * i] + sums[2 * i + 1];
     std::memcpy(sums, pairs, sizeof(pairs));
-    sum_in_runs<S, kEntries / 2>(sums, count / 2);
+    sum_pairwise<S, kEntries / 2>(sums, count / 2);
   }
 }
 
@@ -86,8 +86,8 @@ void sum_for_minimums(const ActivationSpec& spec, const int32_t (&step_sums)[kSp
                       ActivationSpan& out) {
   int32_t sums[kSpanSteps];
   std::memcpy(sums, step_sums, sizeof(sums));
-  const int size = std::min(spec.sum_weights, kUnitWeights);
-  sum_in_runs<S>(sums, size / kStepWeights);
+  const int size = std::min(spec.sum_weights, kSliceWeights);
+  sum_pairwise<S>(sums, size / kStepWeights);
   const int scale_bits = std::countr_zero(static_cast<unsigned>(spec.scale_weights));
   out.sums = {};
   for (int first = 0, g = 0; first < count; first += size, ++g) {
@@ -110,7 +110,7 @@ void quantize(const ActivationSpec& spec, const float* x, int count, ActivationS
     S::store_ints(sums + s, S::kSplitSums ? sum - ((sum & 0x8000) << 1) : sum);
   }
   if (spec.sum_weights != 0) sum_for_minimums<S>(spec, sums, count, out);
-  sum_in_runs<S>(sums, spec.chain_weights / kStepWeights);
+  sum_pairwise<S>(sums, spec.chain_weights / kStepWeights);
   const int offset = spec.offset;
   const int32_t bias = spec.biased ? kSumBias : 0;
   for (size_t chain = 0; chain < out.starts.size(); ++chain) {

@@ -58,30 +58,30 @@ void multiply_direct(const Block& block, const ActivationSpan* x, int64_t stride
     for (int row = 0; row < kBlockRows; ++row) {
       const Terms terms = unpack_span(block, row, first);
       for (int g = 0, j = 0; j < span_weights(block.columns, first); ++g, j += size) {
-        std::array<uint8_t, kUnitWeights> values;
+        std::array<uint8_t, kSliceWeights> values;
         for (int i = 0; i < size; ++i)
           values[i] = static_cast<uint8_t>(value_of(levels, terms, j + i));
-        const float scale = terms.scale * coding.group_scale(terms, g) / coding.table_unit;
+        const float scale = terms.scale * coding.group_scale(terms, g) / coding.table_scale;
         const float minimum = coding.minimum(terms, g) +
                               scale * static_cast<float>(zero_less_offset(levels, terms, g));
         for (int t = 0; t < tokens; ++t) {
           const auto product =
               static_cast<float>(x[t].starts[g] + dot(values.data(), &x[t].values[j], size));
           sums[t * kBlockRows + row] +=
-              product * scale * x[t].scales[j / kUnitWeights] - minimum * x[t].sums[g];
+              product * scale * x[t].scales[j / kSliceWeights] - minimum * x[t].sums[g];
         }
       }
     }
   }
 }
 
-void copy_runs(const Block& block, int64_t first, Tile& tile) {
+void copy_groups(const Block& block, int64_t first, Tile& tile) {
   const Levels& levels = *block.levels;
   for (int row = 0; row < kBlockRows; ++row) {
     const Terms terms = unpack_span(block, row, first);
     for (int j = 0; j < span_weights(block.columns, first); ++j) {
-      const int g = j / kUnitWeights;
-      tile.scales[j / run_piece_weights(levels.coding)][row] = terms.float_scales[g];
+      const int g = j / kSliceWeights;
+      tile.scales[j / group_piece_weights(levels.coding)][row] = terms.float_scales[g];
       tile.values[j / kStepWeights][row * kStepWeights + j % kStepWeights] =
           static_cast<uint8_t>(value_of(levels, terms, j) - zero_less_offset(levels, terms, g));
     }
@@ -181,8 +181,8 @@ void read_memory(const uint8_t* bytes, int64_t count) {
 
 Unpackers unpackers(const PanelLayout& layout) {
   const auto fold_scales = layout.folds_exactly ? fold_exactly : fold;
-  return {multiply_direct, nullptr, layout.has_uniform_runs() ? copy_runs : fold_scales, to_floats,
-          step_to_floats};
+  return {multiply_direct, nullptr, layout.has_uniform_groups() ? copy_groups : fold_scales,
+          to_floats, step_to_floats};
 }
 
 }  // namespace

@@ -23,14 +23,14 @@ TILEQ_INLINE void store_scale(Tile& tile, int piece, int row, typename S::Floats
 }
 
 template <class S>
-TILEQ_INLINE void store_values(Tile& tile, int64_t unit, int step, int64_t row,
+TILEQ_INLINE void store_values(Tile& tile, int64_t slice, int step, int64_t row,
                                typename S::Ints values) {
-  S::store_ints(&tile.values[unit * kUnitSteps + step][row * kStepWeights], values);
+  S::store_ints(&tile.values[slice * kSliceSteps + step][row * kStepWeights], values);
 }
 
 template <class S, PanelLayout kLayout>
 TILEQ_INLINE void store_minimums(Tile& tile, int row, const Unpacker<S, kLayout>& weights) {
-  for (int g = 0; weights.has_minimums() && g < weights.group_of(weights.units(), 0); ++g) {
+  for (int g = 0; weights.has_minimums() && g < weights.group_of(weights.slices(), 0); ++g) {
     S::store(&tile.negated_minimums[g][row], -weights.minimum(g));
   }
 }
@@ -42,34 +42,34 @@ void copy_values(const Block& block, int64_t first, Tile& tile) {
     const Unpacker<S, kLayout> weights(block, first, row);
     const auto scale = weights.scale();
     store_minimums<S>(tile, row, weights);
-    for (int unit = 0; unit < weights.units(); ++unit) {
+    for (int slice = 0; slice < weights.slices(); ++slice) {
       TILEQ_UNROLL
-      for (int step = 0; step < kUnitSteps; step += kLayout.group_weights / kStepWeights) {
-        const int group = weights.group_of(unit, step);
+      for (int step = 0; step < kSliceSteps; step += kLayout.group_weights / kStepWeights) {
+        const int group = weights.group_of(slice, step);
         store_scale<S>(tile, group, row, scale * weights.group_scale(group));
       }
       TILEQ_UNROLL
-      for (int step = 0; step < kUnitSteps; ++step) {
-        store_values<S>(tile, unit, step, row, weights.values(unit, step));
+      for (int step = 0; step < kSliceSteps; ++step) {
+        store_values<S>(tile, slice, step, row, weights.values(slice, step));
       }
     }
   }
 }
 
-// A piece lies within one run, so nothing is rounded.
+// A piece lies within one float group, so nothing is rounded.
 template <class S, PanelLayout kLayout>
-void copy_runs(const Block& block, int64_t first, Tile& tile) {
-  const int piece_units = run_piece_weights(block.levels->coding) / kUnitWeights;
+void copy_groups(const Block& block, int64_t first, Tile& tile) {
+  const int piece_slices = group_piece_weights(block.levels->coding) / kSliceWeights;
   for (int row = 0; row < kBlockRows; row += S::kLanes) {
     const Unpacker<S, kLayout> weights(block, first, row);
-    for (int unit = 0, piece = 0; unit < weights.units(); ++piece) {
-      store_scale<S>(tile, piece, row, weights.group_scale(unit));
-      const auto to_level = -weights.zero_less_offset(unit) * kEachByte;
-      for (const int end = std::min(unit + piece_units, weights.units()); unit < end; ++unit) {
+    for (int slice = 0, piece = 0; slice < weights.slices(); ++piece) {
+      store_scale<S>(tile, piece, row, weights.group_scale(slice));
+      const auto to_level = -weights.zero_less_offset(slice) * kEachByte;
+      for (const int end = std::min(slice + piece_slices, weights.slices()); slice < end; ++slice) {
         TILEQ_UNROLL
-        for (int step = 0; step < kUnitSteps; ++step) {
-          store_values<S>(tile, unit, step, row,
-                          S::add_bytes(weights.values(unit, step), to_level));
+        for (int step = 0; step < kSliceSteps; ++step) {
+          store_values<S>(tile, slice, step, row,
+                          S::add_bytes(weights.values(slice, step), to_level));
         }
       }
     }
@@ -94,13 +94,13 @@ void fold_into_multipliers(const Block& block, int64_t first, Tile& tile) {
     for (int piece = 0; piece < kSpanWeights / kSplitTileScaleWeights; ++piece) {
       store_scale<S>(tile, piece, row, scale);
     }
-    for (int unit = 0; unit < weights.units(); ++unit) {
+    for (int slice = 0; slice < weights.slices(); ++slice) {
       TILEQ_UNROLL
-      for (int step = 0; step < kUnitSteps; ++step) {
-        store_values<S>(tile, unit, step, row, weights.values(unit, step));
+      for (int step = 0; step < kSliceSteps; ++step) {
+        store_values<S>(tile, slice, step, row, weights.values(slice, step));
         if (step % kChainSteps != 0) continue;
-        const int group = weights.group_of(unit, step);
-        S::store_ints(&tile.multipliers[(unit * kUnitSteps + step) / kChainSteps][row],
+        const int group = weights.group_of(slice, step);
+        S::store_ints(&tile.multipliers[(slice * kSliceSteps + step) / kChainSteps][row],
                       kLayout.has_integer_scales()
                           ? weights.multiplier(group)
                           : S::in_both_halves(S::round(weights.group_scale(group) * inverse)));
@@ -120,18 +120,18 @@ void fold_exactly(const Block& block, int64_t first, Tile& tile) {
     const Unpacker<S, kLayout> weights(block, first, row);
     store_scale<S>(tile, 0, row, -weights.scale());
     store_minimums<S>(tile, row, weights);
-    for (int unit = 0; unit < weights.units(); ++unit) {
+    for (int slice = 0; slice < weights.slices(); ++slice) {
       Ints factor{};
       Ints addend{};
       TILEQ_UNROLL
-      for (int step = 0; step < kUnitSteps; ++step) {
+      for (int step = 0; step < kSliceSteps; ++step) {
         if (step * kStepWeights % kLayout.group_weights == 0) {
-          factor = S::in_both_halves(-weights.integer_scale(weights.group_of(unit, step)));
+          factor = S::in_both_halves(-weights.integer_scale(weights.group_of(slice, step)));
           addend = S::multiply_add_halves(factor, S::in_both_halves(S::splat(-offset * 0x0101)),
                                           S::splat(kTopBits));
         }
-        const Ints values = S::multiply_add_halves(weights.values(unit, step), factor, addend);
-        store_values<S>(tile, unit, step, row, values ^ (S::kSignedDots ? kTopBits : 0));
+        const Ints values = S::multiply_add_halves(weights.values(slice, step), factor, addend);
+        store_values<S>(tile, slice, step, row, values ^ (S::kSignedDots ? kTopBits : 0));
       }
     }
   }
@@ -154,19 +154,19 @@ void fold_into_values(const Block& block, int64_t first, Tile& tile) {
     const auto to_fraction = ratio_or_zero<S>(kLargestFraction, largest);
     store_scale<S>(tile, 0, row,
                    weights.scale() * largest * (32768 / kLargestFraction / (1 << kStretch)));
-    for (int unit = 0; unit < weights.units(); ++unit) {
+    for (int slice = 0; slice < weights.slices(); ++slice) {
       Ints fraction{};
       Ints addend{};
       TILEQ_UNROLL
-      for (int step = 0; step < kUnitSteps; ++step) {
+      for (int step = 0; step < kSliceSteps; ++step) {
         if (step * kStepWeights % kLayout.group_weights == 0) {
-          const int group = weights.group_of(unit, step);
+          const int group = weights.group_of(slice, step);
           fraction = S::in_both_halves(S::round(weights.group_scale(group) * to_fraction));
           addend = S::add_bytes(to_signed, weights.shifts(group));
         }
-        const Ints levels = S::add_bytes(weights.unshifted(unit, step), addend);
+        const Ints levels = S::add_bytes(weights.unshifted(slice, step), addend);
         store_values<S>(
-            tile, unit, step, row,
+            tile, slice, step, row,
             S::scale_bytes(levels, kStretch, fraction) ^ (S::kSignedDots ? 0 : kTopBits));
       }
     }

@@ -15,7 +15,7 @@ class Unpacker {
   using Floats = typename S::Floats;
   using Ints = typename S::Ints;
 
-  static_assert(kLayout.group_weights == kUnitWeights ||
+  static_assert(kLayout.group_weights == kSliceWeights ||
                 (kLayout.group_weights == 16 && kLayout.has_integer_scales()));
   static_assert(!kLayout.has_minimums || kLayout.scale_kind != ScaleKind::kFloatPerRow);
   static_assert(kLayout.high_bits() <= 2 && (!kLayout.has_table || kLayout.code_bits <= 6));
@@ -26,10 +26,10 @@ class Unpacker {
   TILEQ_INLINE Unpacker(const Block& block, int64_t first, int row)
       : shift_(S::splat(block.levels->coding.shift * kEachByte)),
         levels_(*block.levels),
-        units_(kLayout.has_integer_scales() ? kSpanUnits
-                                            : span_weights(block.columns, first) / kUnitWeights),
+        slices_(kLayout.has_integer_scales() ? kSpanSlices
+                                             : span_weights(block.columns, first) / kSliceWeights),
         row_scales_(reinterpret_cast<const float*>(block.bytes) + row),
-        panel_(block.bytes + kLayout.panel_at(row, first, block.strip_bytes, runs_bytes())),
+        panel_(block.bytes + kLayout.panel_at(row, first, block.row_panel_bytes, groups_bytes())),
         row_(S::kLanes == kPanelRows ? 0 : row % kPanelRows) {
     TILEQ_UNROLL
     for (int64_t i = 0; i < kTables; ++i) {
@@ -37,21 +37,22 @@ class Unpacker {
     }
   }
 
-  TILEQ_INLINE int units() const { return units_; }
-  TILEQ_INLINE static int group_of(int unit, int step) {
-    return unit * (kUnitWeights / kLayout.group_weights) +
+  TILEQ_INLINE int slices() const { return slices_; }
+  TILEQ_INLINE static int group_of(int slice, int step) {
+    return slice * (kSliceWeights / kLayout.group_weights) +
            step * kStepWeights / kLayout.group_weights;
   }
 
   // The scale above the groups' scales.
   TILEQ_INLINE Floats scale() const {
-    if (kLayout.has_real_levels()) return S::splat(1 / levels_.unit);
+    if (kLayout.has_real_levels()) return S::splat(1 / levels_.table_scale);
     if (kLayout.scale_kind == ScaleKind::kFloatPerRow) return S::load(row_scales_);
     return kLayout.scale_kind == ScaleKind::kHalfPerSpan ? halves(panel_) : S::splat(1.0F);
   }
   TILEQ_INLINE Floats group_scale(int group) const {
-    if (kLayout.has_runs()) return run_scale(panel_ + levels_.runs.at(group));
-    if (!kLayout.has_integer_scales()) return halves(unit_bytes(group));
+    if (kLayout.has_float_groups())
+      return float_group_scale(panel_ + levels_.float_groups.at(group));
+    if (!kLayout.has_integer_scales()) return halves(slice_bytes(group));
     return S::to_floats(integer_scale(group));
   }
   TILEQ_INLINE Ints integer_scale(int group) const {
@@ -61,7 +62,8 @@ class Unpacker {
   }
   TILEQ_INLINE Floats largest_group_scale() const {
     Floats largest{};
-    for (int g = 0; g < group_of(units_, 0); ++g) largest = S::max(largest, S::abs(group_scale(g)));
+    for (int g = 0; g < group_of(slices_, 0); ++g)
+      largest = S::max(largest, S::abs(group_scale(g)));
     return largest;
   }
   // An integer group scale, as S::widen takes it.
@@ -73,29 +75,32 @@ class Unpacker {
   // What a zero point takes off a value, beyond Levels::offset.
   TILEQ_INLINE Ints zero_less_offset(int group) const {
     if (!has_zeros()) return Ints{};
-    const uint8_t* zeros = panel_ + levels_.runs.at(group) + levels_.runs.zeros_at + row_;
+    const uint8_t* zeros =
+        panel_ + levels_.float_groups.at(group) + levels_.float_groups.zeros_at + row_;
     return (S::load_signed_bytes(zeros) & 255) - levels_.offset;
   }
   // Zero points count as minimums.
   TILEQ_INLINE bool has_minimums() const { return kLayout.has_minimums || has_zeros(); }
-  TILEQ_INLINE int run_units() const {
-    return kLayout.has_runs() ? 1 << levels_.runs.unit_bits : 1;
+  TILEQ_INLINE int group_slices() const {
+    return kLayout.has_float_groups() ? 1 << levels_.float_groups.slice_bits : 1;
   }
   TILEQ_INLINE Floats minimum(int group) const {
-    if (kLayout.has_runs()) return group_scale(group) * S::to_floats(zero_less_offset(group));
-    if (!kLayout.has_integer_scales()) return halves(unit_bytes(group) + kHalvesBytes);
+    if (kLayout.has_float_groups())
+      return group_scale(group) * S::to_floats(zero_less_offset(group));
+    if (!kLayout.has_integer_scales()) return halves(slice_bytes(group) + kHalvesBytes);
     return halves(panel_ + kLayout.minimum_scale_at()) *
            S::to_floats(group_field(kLayout.minimums_at(), group));
   }
 
   // Four weights of each row, as (level + shift + offset) ^ kFlip. `step` should be a constant.
-  TILEQ_INLINE Ints values(int unit, int step) const {
-    if (!kLayout.has_shifts) return unshifted(unit, step);
-    return S::add_bytes(unshifted(unit, step), shifts(group_of(unit, step)));
+  TILEQ_INLINE Ints values(int slice, int step) const {
+    if (!kLayout.has_shifts) return unshifted(slice, step);
+    return S::add_bytes(unshifted(slice, step), shifts(group_of(slice, step)));
   }
   // The two terms of that.
-  TILEQ_INLINE Ints unshifted(int unit, int step) const {
-    return look_up(unit_bytes(unit) + row_ * kStepWeights, step) ^ (kLayout.has_table ? 0 : kFlip);
+  TILEQ_INLINE Ints unshifted(int slice, int step) const {
+    return look_up(slice_bytes(slice) + row_ * kStepWeights, step) ^
+           (kLayout.has_table ? 0 : kFlip);
   }
   TILEQ_INLINE Ints shifts(int group) const {
     if (!kLayout.has_shifts) return Ints{};
@@ -105,18 +110,18 @@ class Unpacker {
   }
 
   // The four weights of a step, as decode_row has them.
-  TILEQ_INLINE void decode(int unit, int step, Floats (&out)[kStepWeights]) const {
-    const int group = group_of(unit, step);
+  TILEQ_INLINE void decode(int slice, int step, Floats (&out)[kStepWeights]) const {
+    const int group = group_of(slice, step);
     if constexpr (kLayout.has_real_levels()) {
       static_assert(kLow == 4 && kHigh == 0);
-      const Ints codes = low_fields(unit_bytes(unit) + row_ * kStepWeights, step);
+      const Ints codes = low_fields(slice_bytes(slice) + row_ * kStepWeights, step);
       const Floats factor = group_scale(group);
       TILEQ_UNROLL
       for (int j = 0; j < kStepWeights; ++j) {
         out[j] = factor * S::look_up_floats(levels_.coding.exact_table.data(), codes >> (8 * j));
       }
     } else {
-      const Ints bytes = values(unit, step) ^ kFlip;
+      const Ints bytes = values(slice, step) ^ kFlip;
       const Ints zero = zero_less_offset(group) + levels_.offset;
       const Floats factor = scale() * group_scale(group);
       TILEQ_UNROLL
@@ -139,18 +144,20 @@ class Unpacker {
   TILEQ_INLINE Floats halves(const uint8_t* bytes) const {
     return S::load(reinterpret_cast<const Half*>(bytes) + row_);
   }
-  TILEQ_INLINE int runs_bytes() const { return kLayout.has_runs() ? levels_.runs.bytes : 0; }
+  TILEQ_INLINE int groups_bytes() const {
+    return kLayout.has_float_groups() ? levels_.float_groups.bytes : 0;
+  }
   TILEQ_INLINE bool has_zeros() const {
-    return kLayout.has_uniform_runs() && levels_.coding.has_zeros;
+    return kLayout.has_uniform_groups() && levels_.coding.has_zeros;
   }
-  TILEQ_INLINE Floats run_scale(const uint8_t* run) const {
+  TILEQ_INLINE Floats float_group_scale(const uint8_t* float_group) const {
     const Element type = levels_.coding.scale_type;
-    if (type == Element::kFloat16) return halves(run);
-    return type == Element::kFloat32 ? S::load(reinterpret_cast<const float*>(run) + row_)
-                                     : S::load(reinterpret_cast<const Bfloat*>(run) + row_);
+    if (type == Element::kFloat16) return halves(float_group);
+    return type == Element::kFloat32 ? S::load(reinterpret_cast<const float*>(float_group) + row_)
+                                     : S::load(reinterpret_cast<const Bfloat*>(float_group) + row_);
   }
-  TILEQ_INLINE const uint8_t* unit_bytes(int64_t unit) const {
-    return panel_ + runs_bytes() + kLayout.units_at() + unit * kLayout.unit_bytes();
+  TILEQ_INLINE const uint8_t* slice_bytes(int64_t slice) const {
+    return panel_ + groups_bytes() + kLayout.slices_at() + slice * kLayout.slice_bytes();
   }
   TILEQ_INLINE const uint8_t* group_bytes(int at, int64_t group) const {
     return panel_ + at + group * kPanelRows + row_;
@@ -166,14 +173,14 @@ class Unpacker {
   }
 
   // At the bottom of each byte, under whatever lies above them.
-  TILEQ_INLINE static Ints low_fields(const uint8_t* unit, int step) {
+  TILEQ_INLINE static Ints low_fields(const uint8_t* slice, int step) {
     const int64_t vector = step * kLow / 8;
-    return move_bit(S::load_ints(unit + kLayout.low_plane_at() + vector * kVectorBytes),
+    return move_bit(S::load_ints(slice + kLayout.low_plane_at() + vector * kVectorBytes),
                     step * kLow % 8, 0);
   }
 
-  TILEQ_INLINE Ints look_up(const uint8_t* unit, int step) const {
-    const Ints low = low_fields(unit, step);
+  TILEQ_INLINE Ints look_up(const uint8_t* slice, int step) const {
+    const Ints low = low_fields(slice, step);
     if constexpr (kHigh == 0) {
       // A table of 64 repeats itself, so it ignores the bits above the code.
       if constexpr (kLayout.has_table) {
@@ -183,7 +190,7 @@ class Unpacker {
     } else {
       const int64_t high_vector = step * kHigh / 8;
       const int high_bit = step * kHigh % 8;
-      const Ints high = S::load_ints(unit + kLayout.high_plane_at() + high_vector * kVectorBytes);
+      const Ints high = S::load_ints(slice + kLayout.high_plane_at() + high_vector * kVectorBytes);
       if constexpr (kTables > 1) {
         return look_up_in_parts(low & byte_mask(kLow), high, high_bit);
       } else if constexpr (S::kTableBytes == 64) {
@@ -213,7 +220,7 @@ class Unpacker {
   Ints tables_[std::max(kTables, 1)];
   Ints shift_;
   const Levels& levels_;
-  int units_;
+  int slices_;
   const float* row_scales_;
   const uint8_t* panel_;
   int64_t row_;  // Within the panel.
@@ -224,11 +231,11 @@ void unpack_to_floats(const Block& block, int64_t first, float* out) {
   for (int row = 0; row < kBlockRows; row += S::kLanes) {
     const Unpacker<S, kLayout> weights(block, first, row);
     float* column = out + row;
-    for (int unit = 0; unit < weights.units(); ++unit) {
+    for (int slice = 0; slice < weights.slices(); ++slice) {
       TILEQ_UNROLL
-      for (int step = 0; step < kUnitSteps; ++step) {
+      for (int step = 0; step < kSliceSteps; ++step) {
         typename S::Floats four[kStepWeights];
-        weights.decode(unit, step, four);
+        weights.decode(slice, step, four);
         TILEQ_UNROLL
         for (int j = 0; j < kStepWeights; ++j, column += kBlockRows) S::store(column, four[j]);
       }
@@ -242,7 +249,7 @@ void unpack_step_to_floats(const Block& block, int64_t first, int step, float* o
   for (int64_t row = 0; row < kBlockRows; row += S::kLanes) {
     const Unpacker<S, kLayout> weights(block, first, static_cast<int>(row));
     typename S::Floats four[kStepWeights];
-    weights.decode(step / kUnitSteps, step & (kUnitSteps - 1), four);
+    weights.decode(step / kSliceSteps, step & (kSliceSteps - 1), four);
     TILEQ_UNROLL
     for (int64_t j = 0; j < kStepWeights; ++j) S::store(columns + j * kBlockRows + row, four[j]);
   }

@@ -71,7 +71,7 @@ struct StoreInCache {
   }
 };
 
-// Scores are in units of log 2, and above this. It is finite so that differences are never NaN.
+// Scores are base-2 logarithms, and above this. It is finite so that differences are never NaN.
 inline constexpr float kLeastScore = -1e30F;
 
 template <int kSize>
@@ -90,9 +90,9 @@ class QueryBlock {
   TILEQ_DEVICE void run() {
     const int steps = position_of(queries_ - 1) / kPositions + 1;
     const int skipped = std::max(0, position_of(0) + 1 - a_.window) / kPositions;
-    const int share = (steps - skipped + a_.splits - 1) / a_.splits;
-    const int first = skipped + block_z() * share;
-    const int end = std::min(steps, first + share);
+    const int split_steps = (steps - skipped + a_.splits - 1) / a_.splits;
+    const int first = skipped + block_z() * split_steps;
+    const int end = std::min(steps, first + split_steps);
     if (first < end) {
       fetch(first);
       stage_queries();
@@ -187,14 +187,14 @@ class QueryBlock {
   }
 
   // Undoes the scaling of queries and keys. A value's exponent joins its score, which keeps its
-  // weight within fp16, and `shares` then take it out of the total of the weights.
+  // weight within fp16, and `corrections` then take it out of the total of the weights.
   TILEQ_DEVICE void apply_exponents(const CacheExponents* exponents,
                                     float (&scores)[kPositions / 8][4],
-                                    float (&shares)[kPositions / 4]) const {
+                                    float (&corrections)[kPositions / 4]) const {
     TILEQ_UNROLLED
     for (int i = 0; i < kPositions / 4; ++i) {
       const auto own = load<CacheExponents>(exponents + i / 2 * 8 + 2 * lane_column() + i % 2);
-      shares[i] = two_to(-own.value);
+      corrections[i] = two_to(-own.value);
       TILEQ_UNROLLED
       for (int h = 0; h < 2; ++h) {
         const auto scale = load<float>(query_scale(16 * warp_index() + lane_row() + 8 * h));
@@ -206,7 +206,7 @@ class QueryBlock {
 
   // Turns the scores of query g + 8h into weights, and rescales what came before.
   TILEQ_DEVICE void weigh(int step, int h, float (&scores)[kPositions / 8][4],
-                          const float (&shares)[kPositions / 4]) {
+                          const float (&corrections)[kPositions / 4]) {
     const int last =
         position_of(16 * warp_index() + lane_row() + 8 * h) - step * kPositions - 2 * lane_column();
     float largest = largest_[h];
@@ -226,7 +226,7 @@ class QueryBlock {
     for (int i = 0; i < kPositions / 4; ++i) {
       float& value = scores[i / 2][2 * h + i % 2];
       value = power_of_two(value - largest);
-      totals_[h] = fmaf(value, shares[i], totals_[h]);
+      totals_[h] = fmaf(value, corrections[i], totals_[h]);
     }
     TILEQ_UNROLLED
     for (int i = 0; i < kSize / 4; ++i) sums_[i / 2][2 * h + i % 2] *= fade;
@@ -240,10 +240,10 @@ class QueryBlock {
                            load<float>(query_scale(16 * warp_index() + lane_index() % 16)) != 1;
     float scores[kPositions / 8][4] = {};
     score(step, scores);
-    float shares[kPositions / 4] = {1, 1, 1, 1, 1, 1, 1, 1};
-    if (ballot(is_scaled) != 0) apply_exponents(exponents, scores, shares);
-    weigh(step, 0, scores, shares);
-    weigh(step, 1, scores, shares);
+    float corrections[kPositions / 4] = {1, 1, 1, 1, 1, 1, 1, 1};
+    if (ballot(is_scaled) != 0) apply_exponents(exponents, scores, corrections);
+    weigh(step, 0, scores, corrections);
+    weigh(step, 1, scores, corrections);
     const uint8_t* value = values(step) + lane_index() % 16 * kPitch + lane_index() / 16 * 16;
     TILEQ_UNROLLED
     for (int n = 0; n < kPositions / 8; n += 2) {

@@ -47,11 +47,11 @@ struct Route {
       choice = best_after(choice, scores, a.experts);
       const auto score = load<float>(scores + choice.expert);
       if (slot == 0) best = score;
-      const float share = expf(score - best);
-      total += share;
+      const float routing_weight = expf(score - best);
+      total += routing_weight;
       if (slot % kWarpLanes != lane_index()) continue;
       store(out + slot, static_cast<float>(choice.expert));
-      store(out + a.used + slot, share);
+      store(out + a.used + slot, routing_weight);
     }
     for (int slot = lane_index(); slot < a.used; slot += kWarpLanes) {
       store(out + a.used + slot, load<float>(out + a.used + slot) / total);
@@ -88,12 +88,12 @@ struct SortPairs {
     }
     sync_block();
     int first = 0;
-    int run = 0;
+    int segment = 0;
     int counted = 0;
     const auto count_up_to = [&](int end) {
       for (; counted < end; ++counted) {
         first += count_of(counted);
-        if (count_of(counted) > 0) run += (count_of(counted) - 1) / a.run_tokens + 1;
+        if (count_of(counted) > 0) segment += (count_of(counted) - 1) / a.segment_tokens + 1;
       }
     };
     for (int expert = thread_index(); expert < a.experts; expert += block_threads()) {
@@ -101,14 +101,15 @@ struct SortPairs {
       if (count == 0) continue;
       count_up_to(expert);
       find_pairs(a, expert, a.pairs + first);
-      for (int done = 0; done < count; done += a.run_tokens) {
-        store(a.runs + run + done / a.run_tokens,
-              Run{expert * a.expert_rows, first + done, std::min(a.run_tokens, count - done)});
+      for (int done = 0; done < count; done += a.segment_tokens) {
+        store(a.segments + segment + done / a.segment_tokens,
+              Segment{expert * a.expert_rows, first + done,
+                      std::min(a.segment_tokens, count - done)});
       }
     }
     count_up_to(a.experts);
-    for (int rest = run + thread_index(); rest < a.most_runs; rest += block_threads()) {
-      store(a.runs + rest, Run{});
+    for (int rest = segment + thread_index(); rest < a.most_segments; rest += block_threads()) {
+      store(a.segments + rest, Segment{});
     }
   }
 };

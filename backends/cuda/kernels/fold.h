@@ -1,4 +1,4 @@
-// Brings each row of a tile under one scale. Lane t takes the whole of unit t of its two rows.
+// Brings each row of a tile under one scale. Lane t takes the whole of slice t of its two rows.
 #pragma once
 
 #include "backends/cuda/kernels/unpacker.h"
@@ -33,7 +33,7 @@ template <class L, class Emit>
 TILEQ_DEVICE void fold_codes(const Unpacker<L>& unpacker, const uint8_t* tile, float addend,
                              float (&scale)[2], const Emit& emit) {
   constexpr Layout kLayout = L::layout();
-  constexpr int kGroups = kLayout.unit_groups();
+  constexpr int kGroups = kLayout.slice_groups();
   constexpr bool kRealLevels = kLayout.is_grouped() && kLayout.has_table;
   // A zero point comes off the codes, where that is exact, even if int8 needs it as a minimum.
   constexpr int kShift = kLayout.has_zeros ? 1 : kLayout.shift;
@@ -41,7 +41,7 @@ TILEQ_DEVICE void fold_codes(const Unpacker<L>& unpacker, const uint8_t* tile, f
   // A byte under this is the fp16 number 1024 + byte.
   constexpr uint32_t kExponent = 0x64;
   constexpr uint32_t kMinusOffsets = (0xE400 + kLayout.offset) * 0x10001U;
-  const UnitScales<L> scales(tile, lane_column());
+  const SliceScales<L> scales(tile, lane_column());
   TILEQ_UNROLLED
   for (int h = 0; h < 2; ++h) {
     float largest = 0;
@@ -51,14 +51,15 @@ TILEQ_DEVICE void fold_codes(const Unpacker<L>& unpacker, const uint8_t* tile, f
       if (kLayout.has_minimums) reach = fmaf(fabsf(scales.minimum[h][group]), 1.0F / 127, reach);
       largest = fmaxf(largest, reach);
     }
-    scale[h] = max_of_lanes(largest, kTileUnits);
+    scale[h] = max_of_lanes(largest, kTileSlices);
     const float inverse = reciprocal(fmaxf(scale[h], 0x1p-60F));
     uint32_t quads[8];
     uint32_t high_bytes[8];
     const int row = lane_row() + 8 * h;
-    unpacker.template whole_unit<kRealLevels ? kLowBytesTable : 0>(tile, row, lane_column(), quads);
+    unpacker.template whole_slice<kRealLevels ? kLowBytesTable : 0>(tile, row, lane_column(),
+                                                                    quads);
     if constexpr (kRealLevels) {
-      unpacker.template whole_unit<kHighBytesTable>(tile, row, lane_column(), high_bytes);
+      unpacker.template whole_slice<kHighBytesTable>(tile, row, lane_column(), high_bytes);
     }
     TILEQ_UNROLLED
     for (int group = 0; group < kGroups; ++group) {
@@ -110,7 +111,7 @@ TILEQ_DEVICE void fold_floats(const uint8_t* tile, float (&scale)[2], const Emit
     };
     TILEQ_UNROLLED
     for (int q = 0; q < 8; q += kQuadsAtOnce) {
-      auto words = load<Words<4>>(tile + kLayout.element_at(row, lane_column() * kUnitColumns) +
+      auto words = load<Words<4>>(tile + kLayout.element_at(row, lane_column() * kSliceColumns) +
                                   kLayout.element_at(0, 4 * q));
       if constexpr (kLayout.element == Element::kFloat32) {
         emit(h, q, narrow(words.at[0], words.at[1]), narrow(words.at[2], words.at[3]));

@@ -1,5 +1,5 @@
 // One or two tokens, with dp4a. A block takes 16 rows, and its warps take turns at the tile
-// columns, reading them straight from global memory: a lane has one unit of two rows.
+// columns, reading them straight from global memory: a lane has one slice of two rows.
 #pragma once
 
 #include "backends/cuda/kernels/output.h"
@@ -14,19 +14,19 @@ struct Gemv {
   static constexpr int kThreads = kGemvWarps * kWarpLanes;
   static constexpr int kBlocks = 2;
 
-  static constexpr int kGroups = L::layout().unit_groups();
+  static constexpr int kGroups = L::layout().slice_groups();
   static constexpr int kTileBytes = L::layout().tile_bytes();
-  static constexpr int kStripBytes = L::layout().strip_bytes();
+  static constexpr int kRowPanelBytes = L::layout().row_panel_bytes();
 
   // Returns whether the record has outliers.
-  static TILEQ_DEVICE bool add(const uint32_t (&quads)[2][8], const UnitScales<L>& scales,
+  static TILEQ_DEVICE bool add(const uint32_t (&quads)[2][8], const SliceScales<L>& scales,
                                const uint8_t* record, float (&sums)[2]) {
-    const uint8_t* own = record + lane_column() * kUnitColumns;
+    const uint8_t* own = record + lane_column() * kSliceColumns;
     const Words<4> x[2] = {load<Words<4>>(own), load<Words<4>>(own + 16)};
     const auto x_scale = load<float>(record + kTileColumns + 4 * lane_column());
     TILEQ_UNROLLED
     for (int h = 0; h < 2; ++h) {
-      float unit = 0;
+      float slice_sum = 0;
       TILEQ_UNROLLED
       for (int group = 0; group < kGroups; ++group) {
         int product = 0;
@@ -38,18 +38,18 @@ struct Gemv {
         }
         // A zero point can cancel nearly all of the product, so it comes off in integers.
         if (L::layout().has_zeros) product += static_cast<int>(scales.shifted[h][group]) * total;
-        unit = fmaf(static_cast<float>(product), scales.scale[h][group], unit);
+        slice_sum = fmaf(static_cast<float>(product), scales.scale[h][group], slice_sum);
         if (L::layout().has_minimums && !L::layout().has_zeros) {
-          unit = fmaf(static_cast<float>(-total), scales.minimum[h][group], unit);
+          slice_sum = fmaf(static_cast<float>(-total), scales.minimum[h][group], slice_sum);
         }
       }
-      sums[h] = fmaf(unit, x_scale, sums[h]);
+      sums[h] = fmaf(slice_sum, x_scale, sums[h]);
     }
     return x_scale < 0;
   }
 
   static TILEQ_DEVICE void run(const Arguments& a) {
-    const Run own = run_of(a, block_y(), kGemvTokens);
+    const Segment own = segment_of(a, block_y(), kGemvTokens);
     if (own.tokens == 0) return;
     const Unpacker<L> unpacker(a.matrix);
     const int first_row = block_x() * kTileRows;
@@ -59,15 +59,15 @@ struct Gemv {
     float sums[kGemvTokens][2] = {};
     TILEQ_ROLLED
     for (int column = warp_index(); column < columns; column += block_warps()) {
-      const uint8_t* tile = tiles + int64_t{column} * kStripBytes;
+      const uint8_t* tile = tiles + int64_t{column} * kRowPanelBytes;
       if (column + block_warps() < columns && 128 * lane_index() < kTileBytes) {
-        prefetch(tile + block_warps() * kStripBytes + 128 * lane_index());
+        prefetch(tile + block_warps() * kRowPanelBytes + 128 * lane_index());
       }
-      const UnitScales<L> scales(tile, lane_column());
+      const SliceScales<L> scales(tile, lane_column());
       uint32_t quads[2][8];
       TILEQ_UNROLLED
       for (int h = 0; h < 2; ++h) {
-        unpacker.whole_unit(tile, lane_row() + 8 * h, lane_column(), quads[h]);
+        unpacker.whole_slice(tile, lane_row() + 8 * h, lane_column(), quads[h]);
         TILEQ_UNROLLED
         for (int q = 0; q < 8; ++q) {
           quads[h][q] = Unpacker<L>::to_signed(quads[h][q], scales.shifted[h][q * kGroups / 8]);
@@ -88,12 +88,12 @@ struct Gemv {
     uint8_t* partial = shared_memory() + kTableBytes;
     TILEQ_UNROLLED
     for (int i = 0; i < 2 * kGemvTokens; ++i) {
-      const float sum = sum_of_lanes(sums[i / 2][i % 2], kTileUnits);
+      const float sum = sum_of_lanes(sums[i / 2][i % 2], kTileSlices);
       if (lane_column() == 0) store(partial + 4 * (32 * warp_index() + 8 * i + lane_row()), sum);
     }
     sync_block();
     // Reading it again is cheaper than the registers to keep it.
-    const Run again = run_of(a, block_y(), kGemvTokens);
+    const Segment again = segment_of(a, block_y(), kGemvTokens);
     const int token = thread_index() / kTileRows;
     const int row = first_row + thread_index() % kTileRows;
     if (token >= again.tokens || row >= a.matrix.rows) return;

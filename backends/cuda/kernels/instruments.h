@@ -20,25 +20,26 @@ struct Dequantize {
     const int column = block_y() * block_warps() + warp_index();
     if (column >= columns) return;
     float scale[2];
-    Words<4> runs[2][4];
+    Words<4> quads[2][4];
     fold_to_halves(unpacker, a.matrix.tiles + L::layout().tile_at(first_row, column, columns),
                    scale, [&](int h, int q, uint32_t first, uint32_t second) {
-                     runs[h][q / 2].at[q % 2 * 2] = first;
-                     runs[h][q / 2].at[q % 2 * 2 + 1] = second;
+                     quads[h][q / 2].at[q % 2 * 2] = first;
+                     quads[h][q / 2].at[q % 2 * 2 + 1] = second;
                    });
     TILEQ_UNROLLED
     for (int h = 0; h < 2; ++h) {
       const int64_t row = first_row + lane_row() + 8 * h;
       if (row >= a.matrix.rows) return;
       if (a.matrix.row_scales != nullptr) scale[h] *= load<float>(a.matrix.row_scales + row);
-      uint16_t* to = a.out + (row * columns + column) * kTileColumns + lane_column() * kUnitColumns;
+      uint16_t* to =
+          a.out + (row * columns + column) * kTileColumns + lane_column() * kSliceColumns;
       TILEQ_UNROLLED
       for (int i = 0; i < 4; ++i) {
         TILEQ_UNROLLED
-        for (uint32_t& pair : runs[h][i].at) {
+        for (uint32_t& pair : quads[h][i].at) {
           pair = pack_halves(half_to_float(pair) * scale[h], half_to_float(pair >> 16) * scale[h]);
         }
-        store(to + 8 * i, runs[h][i]);
+        store(to + 8 * i, quads[h][i]);
       }
     }
   }

@@ -5,8 +5,8 @@
 namespace tileq::cuda::TILEQ_TARGET {
 
 // The tokens of one of the patches, with a length of `patch_tokens`, that they are cut into.
-TILEQ_DEVICE Run run_of(const MatmulArguments& a, int index, int patch_tokens) {
-  if (a.runs != nullptr) return load<Run>(a.runs + index);
+TILEQ_DEVICE Segment segment_of(const MatmulArguments& a, int index, int patch_tokens) {
+  if (a.segments != nullptr) return load<Segment>(a.segments + index);
   return {0, index * patch_tokens, std::min(patch_tokens, a.tokens - index * patch_tokens)};
 }
 
@@ -33,7 +33,7 @@ struct RowFinish {
 struct AddPartialSums {
   using Arguments = MatmulArguments;
   static constexpr const char* kName = "add partial sums";
-  static constexpr int kThreads = kTileKernelWarps * kStripRows;
+  static constexpr int kThreads = kTileKernelWarps * kRowPanelHeight;
   static constexpr int kBlocks = 1;
 
   static TILEQ_DEVICE void run(const Arguments& a) {

@@ -1,5 +1,5 @@
-// A product holds one tile column of a warp's strip in registers, unpacked as the A operands of
-// mma instructions, and adds its share to the sums of eight tokens at a time. The compiler starts
+// A product holds one tile column of a warp's row panel in registers, unpacked as the A operands of
+// mma instructions, and adds its part to the sums of eight tokens at a time. The compiler starts
 // all mma between two branches early, so registers limit how many tokens, kSweep, may lie between
 // them.
 #pragma once
@@ -8,7 +8,7 @@
 
 namespace tileq::cuda::TILEQ_TARGET {
 
-using StripSums = float[kStripTiles][4];
+using RowPanelSums = float[kRowPanelTiles][4];
 
 // An int32 sum below 2^22 that starts from these bits reads as the float kSumBias + sum. Scales of
 // activations leave their last two bits clear, so that scale * kSumBias is exact, and one
@@ -33,48 +33,48 @@ class DirectProduct {
   static constexpr Method kMethod = Method::kDirect;
   static constexpr const char* kName = "direct";
   static constexpr bool kRoundsToBytes = false;
-  static constexpr int kSweep = L::layout().unit_groups() > 1 || L::layout().has_minimums ? 8 : 16;
+  static constexpr int kSweep = L::layout().slice_groups() > 1 || L::layout().has_minimums ? 8 : 16;
 
   TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* tile, int index) {
     TILEQ_UNROLLED
-    for (int unit = 0; unit < kTileUnits; ++unit) {
-      const UnitScales<L> scales(tile, unit);
+    for (int slice = 0; slice < kTileSlices; ++slice) {
+      const SliceScales<L> scales(tile, slice);
       TILEQ_UNROLLED
       for (int h = 0; h < 2; ++h) {
-        const Words<2> quads = unpacker.octet(tile, lane_row() + 8 * h, unit, lane_column());
+        const Words<2> quads = unpacker.octet(tile, lane_row() + 8 * h, slice, lane_column());
         TILEQ_UNROLLED
         for (int half = 0; half < 2; ++half) {
           const int group = half % kGroups;
-          values_[index][unit].at[2 * half + h] =
+          values_[index][slice].at[2 * half + h] =
               Unpacker<L>::to_signed(quads.at[half], scales.shifted[h][group]);
-          scales_[index][unit][group][h] = scales.scale[h][group];
-          minimums_[index][unit][group][h] = scales.minimum[h][group];
+          scales_[index][slice][group][h] = scales.scale[h][group];
+          minimums_[index][slice][group][h] = scales.minimum[h][group];
         }
       }
     }
   }
 
   template <bool kInSharedMemory>
-  TILEQ_DEVICE void add(const uint8_t* records, StripSums& sums) const {
+  TILEQ_DEVICE void add(const uint8_t* records, RowPanelSums& sums) const {
     const Words<4> x_scales[2] = {load<Words<4>>(scales_of_token(records, kMethod, 0)),
                                   load<Words<4>>(scales_of_token(records, kMethod, 1))};
     TILEQ_UNROLLED
-    for (int pair = 0; pair < kTileUnits; pair += 2) {
-      const Words<4> x = two_units<kInSharedMemory>(records + pair * kUnitColumns);
+    for (int pair = 0; pair < kTileSlices; pair += 2) {
+      const Words<4> x = two_slices<kInSharedMemory>(records + pair * kSliceColumns);
       TILEQ_UNROLLED
       for (int i = 0; i < 2; ++i) {
         const float x_scale[2] = {as_float(x_scales[0].at[pair + i]),
                                   as_float(x_scales[1].at[pair + i])};
-        add_unit(pair + i, {{x.at[2 * i], x.at[2 * i + 1]}}, x_scale, sums);
+        add_slice(pair + i, {{x.at[2 * i], x.at[2 * i + 1]}}, x_scale, sums);
       }
     }
   }
 
  private:
-  static constexpr int kGroups = L::layout().unit_groups();
+  static constexpr int kGroups = L::layout().slice_groups();
 
   template <bool kInSharedMemory>
-  static TILEQ_DEVICE Words<4> two_units(const uint8_t* values) {
+  static TILEQ_DEVICE Words<4> two_slices(const uint8_t* values) {
     constexpr int kPitch = record_bytes(kMethod);
     if constexpr (kInSharedMemory) {
       return load_matrices(values + lane_index() % 8 * kPitch + lane_index() / 8 * 16);
@@ -97,8 +97,8 @@ class DirectProduct {
     for (int i = 0; i < 4; ++i) out[i] = scaled_sum(sums[i], x_scale[i % 2]);
   }
 
-  TILEQ_DEVICE void add_unit(int unit, Words<2> x, const float (&x_scale)[2],
-                             StripSums& sums) const {
+  TILEQ_DEVICE void add_slice(int slice, Words<2> x, const float (&x_scale)[2],
+                              RowPanelSums& sums) const {
     constexpr bool kMinimums = L::layout().has_minimums;
     TILEQ_UNROLLED
     for (int group = 0; group < kGroups; ++group) {
@@ -108,26 +108,26 @@ class DirectProduct {
         group_sums({{kEachByte, kEachByte, kEachByte, kEachByte}}, x, group, x_scale, totals);
       }
       TILEQ_UNROLLED
-      for (int index = 0; index < kStripTiles; ++index) {
+      for (int index = 0; index < kRowPanelTiles; ++index) {
         float products[4];
-        group_sums(values_[index][unit], x, group, x_scale, products);
+        group_sums(values_[index][slice], x, group, x_scale, products);
         TILEQ_UNROLLED
         for (int i = 0; i < 4; ++i) {
           float& sum = sums[index][i];
-          sum = fmaf(products[i], scales_[index][unit][group][i / 2], sum);
-          if (kMinimums) sum = fmaf(-totals[i % 2], minimums_[index][unit][group][i / 2], sum);
+          sum = fmaf(products[i], scales_[index][slice][group][i / 2], sum);
+          if (kMinimums) sum = fmaf(-totals[i % 2], minimums_[index][slice][group][i / 2], sum);
         }
       }
     }
   }
 
-  Words<4> values_[kStripTiles][kTileUnits];
-  float scales_[kStripTiles][kTileUnits][kGroups][2];
-  float minimums_[kStripTiles][kTileUnits][kGroups][2];
+  Words<4> values_[kRowPanelTiles][kTileSlices];
+  float scales_[kRowPanelTiles][kTileSlices][kGroups][2];
+  float minimums_[kRowPanelTiles][kTileSlices][kGroups][2];
 };
 
 // Group scales are in the int8 values, so four mma run with no rescaling between them, whatever the
-// size of a group. The order of columns in an mma is then free, and lane t supplies unit t.
+// size of a group. The order of columns in an mma is then free, and lane t supplies slice t.
 template <class L>
 class FoldedProduct {
  public:
@@ -135,16 +135,16 @@ class FoldedProduct {
   static constexpr Method kMethod = Method::kFolded;
   static constexpr const char* kName = "folded";
   // With one scale for the whole tile column, there is nothing to round.
-  static constexpr bool kRoundsToBytes = L::layout().scale_units != kTileUnits;
+  static constexpr bool kRoundsToBytes = L::layout().scale_slices != kTileSlices;
   static constexpr int kSweep = 32;
 
   TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* tile, int index) {
     if constexpr (!kRoundsToBytes) {
-      const UnitScales<L> scales(tile, 0);
+      const SliceScales<L> scales(tile, 0);
       TILEQ_UNROLLED
       for (int h = 0; h < 2; ++h) {
         uint32_t quads[8];
-        unpacker.whole_unit(tile, lane_row() + 8 * h, lane_column(), quads);
+        unpacker.whole_slice(tile, lane_row() + 8 * h, lane_column(), quads);
         TILEQ_UNROLLED
         for (int q = 0; q < 8; ++q) {
           values_[index][q / 2].at[q % 2 * 2 + h] =
@@ -162,14 +162,14 @@ class FoldedProduct {
   }
 
   template <bool kInSharedMemory>
-  TILEQ_DEVICE void add(const uint8_t* records, StripSums& sums) const {
+  TILEQ_DEVICE void add(const uint8_t* records, RowPanelSums& sums) const {
     const uint8_t* own =
-        records + lane_row() * record_bytes(kMethod) + lane_column() * kUnitColumns;
+        records + lane_row() * record_bytes(kMethod) + lane_column() * kSliceColumns;
     const Words<4> x[2] = {load<Words<4>>(own), load<Words<4>>(own + 16)};
     const float x_scale[2] = {load<float>(scales_of_token(records, kMethod, 0)),
                               load<float>(scales_of_token(records, kMethod, 1))};
     TILEQ_UNROLLED
-    for (int index = 0; index < kStripTiles; ++index) {
+    for (int index = 0; index < kRowPanelTiles; ++index) {
       uint32_t chain[4] = {kSumBiasBits, kSumBiasBits, kSumBiasBits, kSumBiasBits};
       TILEQ_UNROLLED
       for (int k = 0; k < 4; ++k) {
@@ -185,13 +185,13 @@ class FoldedProduct {
   }
 
  private:
-  Words<4> values_[kStripTiles][4];
-  float scales_[kStripTiles][2];
+  Words<4> values_[kRowPanelTiles][4];
+  float scales_[kRowPanelTiles][2];
 };
 
-// Where quad q of a unit lies in an fp16 record, so that lanes read 16 bytes each without
+// Where quad q of a slice lies in an fp16 record, so that lanes read 16 bytes each without
 // conflicts.
-constexpr int half_quad_at(int unit, int q) { return q / 4 * 128 + unit * 32 + q % 4 * 8; }
+constexpr int half_quad_at(int slice, int q) { return q / 4 * 128 + slice * 32 + q % 4 * 8; }
 
 // Folded likewise, but into fp16. Both operands are scaled to fit its range.
 template <class L>
@@ -212,14 +212,14 @@ class HalfProduct {
   }
 
   template <bool kInSharedMemory>
-  TILEQ_DEVICE void add(const uint8_t* records, StripSums& sums) const {
+  TILEQ_DEVICE void add(const uint8_t* records, RowPanelSums& sums) const {
     const uint8_t* own = records + lane_row() * record_bytes(kMethod);
-    StripSums chains = {};
+    RowPanelSums chains = {};
     TILEQ_UNROLLED
     for (int q = 0; q < 8; q += 2) {
       const auto x = load<Words<4>>(own + half_quad_at(lane_column(), q));
       TILEQ_UNROLLED
-      for (int index = 0; index < kStripTiles; ++index) {
+      for (int index = 0; index < kRowPanelTiles; ++index) {
         mma_halves(values_[index][q], {{x.at[0], x.at[1]}}, chains[index]);
         mma_halves(values_[index][q + 1], {{x.at[2], x.at[3]}}, chains[index]);
       }
@@ -227,15 +227,15 @@ class HalfProduct {
     const float x_scale[2] = {load<float>(scales_of_token(records, kMethod, 0)),
                               load<float>(scales_of_token(records, kMethod, 1))};
     TILEQ_UNROLLED
-    for (int i = 0; i < 4 * kStripTiles; ++i) {
+    for (int i = 0; i < 4 * kRowPanelTiles; ++i) {
       float& sum = sums[i / 4][i % 4];
       sum = fmaf(chains[i / 4][i % 4] * x_scale[i % 2], scales_[i / 4][i % 4 / 2], sum);
     }
   }
 
  private:
-  Words<4> values_[kStripTiles][8];
-  float scales_[kStripTiles][2];
+  Words<4> values_[kRowPanelTiles][8];
+  float scales_[kRowPanelTiles][2];
 };
 
 }  // namespace tileq::cuda::TILEQ_TARGET

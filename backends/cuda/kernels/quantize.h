@@ -59,7 +59,7 @@ struct Quantize {
   }
 
   // What outliers leave behind can still dwarf their neighbours. That is dropped where its weights
-  // are so small that it hardly counts. `inverse` gives the unit of `signal`.
+  // are so small that it hardly counts. `inverse` gives the scale of `signal`.
   static TILEQ_DEVICE void drop_idle_remainders(float (&x)[4], const float (&energies)[4],
                                                 float inverse, float signal) {
     constexpr float kLarge = 3;          // Times the size of a typical activation.
@@ -79,7 +79,7 @@ struct Quantize {
   static TILEQ_DEVICE void round_to_records(const Arguments& a, float (&x)[4],
                                             const float (&energies)[4], int count, int64_t at) {
     const bool folded = a.method == Method::kFolded;
-    const int lanes = folded ? kWarpLanes : kUnitColumns / 4;
+    const int lanes = folded ? kWarpLanes : kSliceColumns / 4;
     const float largest = largest_of(x, lanes);
     const float inverse = 1 / fmaxf(max_of_lanes(largest, kWarpLanes), FLT_MIN);
     const float step = largest * inverse / 127;

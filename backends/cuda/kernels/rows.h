@@ -40,10 +40,10 @@ struct Embed {
   static TILEQ_DEVICE float decode(const Arguments& a, const uint8_t* tile, int row, int column,
                                    float scale) {
     const Layout& layout = a.layout;
-    const int unit = column / kUnitColumns;
-    const int j = column % kUnitColumns;
-    const uint32_t code = field(layout, tile + layout.low_at(row, unit), layout.low_bits(), j) |
-                          field(layout, tile + layout.high_at(row, unit), layout.high_bits(), j)
+    const int slice = column / kSliceColumns;
+    const int j = column % kSliceColumns;
+    const uint32_t code = field(layout, tile + layout.low_at(row, slice), layout.low_bits(), j) |
+                          field(layout, tile + layout.high_at(row, slice), layout.high_bits(), j)
                               << layout.low_bits();
     const uint32_t byte =
         layout.has_table ? a.matrix.table[code / 4] >> (code % 4 * 8) & 255 : code;
@@ -55,7 +55,7 @@ struct Embed {
     const auto half_at = [&](int start, int index) {
       return half_to_float(load<uint16_t>(tile + start + 2 * index));
     };
-    const int slot = layout.group_slot(row, unit, j / layout.group_weights);
+    const int slot = layout.group_slot(row, slice, j / layout.group_weights);
     if (layout.scale_kind == ScaleKind::kHalfPerSpan) {
       scale = half_at(layout.scales_at(), Layout::paired(row));
     }

@@ -37,7 +37,7 @@ TILEQ_DEVICE int block_warps() { return block_threads() / kWarpLanes; }
 TILEQ_DEVICE int lane_row() { return lane_index() / 4; }
 TILEQ_DEVICE int lane_column() { return lane_index() % 4; }
 
-// Over each aligned run of `lanes` lanes. All of them get the same bits.
+// Over each aligned set of `lanes` lanes. All of them get the same bits.
 TILEQ_DEVICE float sum_of_lanes(float value, int lanes) {
   TILEQ_UNROLLED
   for (int mask = 1; mask < lanes; mask *= 2) value += as_float(shuffle_xor(as_bits(value), mask));

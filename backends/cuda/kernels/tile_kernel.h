@@ -1,9 +1,10 @@
 // The tensor-core matmul, for any product and up to kTokens tokens at a time.
 //
-// A block works on a patch of the output. In each step, a warp unpacks one tile column of its strip
-// into registers and sweeps it over all the patch's tokens, while later steps' bytes arrive in
-// shared memory. With many tokens all warps take different strips, so that they share activations.
-// With few they also split the columns, as Marlin's do, so that a matrix yields enough patches.
+// A block works on a patch of the output. In each step, a warp unpacks one tile column of its row
+// panel into registers and sweeps it over all the patch's tokens, while later steps' bytes arrive
+// in shared memory. With many tokens all warps take different row panels, so that they share
+// activations. With few they also split the columns, as Marlin's do, so that a matrix yields enough
+// patches.
 #pragma once
 
 #include "backends/cuda/kernels/output.h"
@@ -16,21 +17,21 @@ class Patch {
   using L = typename Product::Source;
   static constexpr Method kMethod = Product::kMethod;
   static constexpr int kTileBytes = L::layout().tile_bytes();
-  static constexpr int kStripBytes = L::layout().strip_bytes();
+  static constexpr int kRowPanelBytes = L::layout().row_panel_bytes();
   static constexpr int kRecordBytes = record_bytes(kMethod);
   static constexpr int kStride = token_stride(kTokens);
   static constexpr int kSweep = std::min(kStride, Product::kSweep);
   static_assert(kTileBytes % 16 == 0 && kRecordBytes % 32 == 16 && kTokens % kStride == 0);
 
  public:
-  TILEQ_DEVICE Patch(const MatmulArguments& a, int patch, const Run& run)
+  TILEQ_DEVICE Patch(const MatmulArguments& a, int patch, const Segment& segment)
       : a_(a),
-        strip_(uniform(warp_index()) % a.split.row_warps),
+        row_panel_(uniform(warp_index()) % a.split.row_warps),
         depth_(uniform(warp_index()) / a.split.row_warps),
-        first_row_(a.split.first_row(patch) + strip_ * kStripRows),
-        first_in_stack_(uniform(run.first_row) + first_row_),
-        first_token_(uniform(run.first_token)),
-        tokens_(uniform(run.tokens)) {}
+        first_row_(a.split.first_row(patch) + row_panel_ * kRowPanelHeight),
+        first_in_stack_(uniform(segment.first_row) + first_row_),
+        first_token_(uniform(segment.first_token)),
+        tokens_(uniform(segment.tokens)) {}
 
   TILEQ_DEVICE void accumulate(const Unpacker<L>& unpacker, int first_step, int end_step) {
     const int stages = a_.split.stages;
@@ -62,9 +63,9 @@ class Patch {
   TILEQ_DEVICE void write(float* slot) const {
     if (depth_ != 0) return;
     const int rows = a_.matrix.rows - first_row_;
-    RowFinish finishes[kStripRows / 8];
+    RowFinish finishes[kRowPanelHeight / 8];
     TILEQ_UNROLLED
-    for (int eighth = 0; eighth < kStripRows / 8; ++eighth) {
+    for (int eighth = 0; eighth < kRowPanelHeight / 8; ++eighth) {
       const int row = 8 * eighth + lane_row();
       if (slot == nullptr && row < rows)
         finishes[eighth] = RowFinish::of(a_, first_in_stack_ + row);
@@ -73,10 +74,11 @@ class Patch {
     for (int i = 0; i < kTokens / 4; ++i) {
       const int token = i / 2 * 8 + 2 * lane_column() + i % 2;
       if (token >= tokens_) continue;
-      float* to = slot != nullptr ? slot + token * a_.split.patch_rows() + strip_ * kStripRows
-                                  : results_of(a_, first_token_ + token) + first_row_;
+      float* to = slot != nullptr
+                      ? slot + token * a_.split.patch_rows() + row_panel_ * kRowPanelHeight
+                      : results_of(a_, first_token_ + token) + first_row_;
       TILEQ_UNROLLED
-      for (int eighth = 0; eighth < kStripRows / 8; ++eighth) {
+      for (int eighth = 0; eighth < kRowPanelHeight / 8; ++eighth) {
         const int row = 8 * eighth + lane_row();
         const float sum = sums_[i / 2][eighth / 2][eighth % 2 * 2 + i % 2];
         if (row < rows) store(to + row, finishes[eighth](sum));
@@ -90,10 +92,10 @@ class Patch {
   TILEQ_DEVICE int64_t records_at(int column) const {
     return (int64_t{column} * a_.tokens + first_token_) * kRecordBytes;
   }
-  // The part of a stage for this warp's tile column: all the strips, and then the records.
+  // The part of a stage for this warp's tile column: all the row panels, and then the records.
   TILEQ_DEVICE uint8_t* stage(int index) const {
     return shared_memory() + kTableBytes +
-           (index * a_.split.depth_warps + depth_) * a_.split.column_bytes(kStripBytes, kMethod);
+           (index * a_.split.depth_warps + depth_) * a_.split.column_bytes(kRowPanelBytes, kMethod);
   }
 
   TILEQ_DEVICE void fetch(int column, uint8_t* to) const {
@@ -101,39 +103,40 @@ class Patch {
     if (column >= a_.matrix.tile_columns) return;
     const int own = 16 * lane_index();
     if (has_rows()) {
-      const uint8_t* strip =
+      const uint8_t* row_panel =
           a_.matrix.tiles +
-          (int64_t{first_in_stack_ / kStripRows} * a_.matrix.tile_columns + column) * kStripBytes;
+          (int64_t{first_in_stack_ / kRowPanelHeight} * a_.matrix.tile_columns + column) *
+              kRowPanelBytes;
       TILEQ_UNROLLED
-      for (int at = 0; at < kStripBytes; at += kWarpBytes) {
-        if (at + kWarpBytes <= kStripBytes || at + own < kStripBytes) {
-          copy_async(to + strip_ * kStripBytes + own + at, strip + own + at);
+      for (int at = 0; at < kRowPanelBytes; at += kWarpBytes) {
+        if (at + kWarpBytes <= kRowPanelBytes || at + own < kRowPanelBytes) {
+          copy_async(to + row_panel_ * kRowPanelBytes + own + at, row_panel + own + at);
         }
       }
     }
     const uint8_t* records = a_.records + records_at(column);
     TILEQ_ROLLED
-    for (int at = strip_ * kWarpBytes + own; at < tokens_ * kRecordBytes;
+    for (int at = row_panel_ * kWarpBytes + own; at < tokens_ * kRecordBytes;
          at += a_.split.row_warps * kWarpBytes) {
-      copy_async(to + a_.split.row_warps * kStripBytes + at, records + at);
+      copy_async(to + a_.split.row_warps * kRowPanelBytes + at, records + at);
     }
   }
 
   // Tokens past the last multiply whatever the stage holds. Their sums are never written.
   TILEQ_DEVICE void multiply(const Unpacker<L>& unpacker, int column, const uint8_t* from) {
-    const uint8_t* records = from + a_.split.row_warps * kStripBytes;
-    const uint8_t* strip = from + strip_ * kStripBytes;
+    const uint8_t* records = from + a_.split.row_warps * kRowPanelBytes;
+    const uint8_t* row_panel = from + row_panel_ * kRowPanelBytes;
     uint32_t marked = kMethod == Method::kFloat ? 0 : marked_eights(records, 0);
     if constexpr (Product::kRoundsToBytes) {
       if (ballot(marked != 0) != 0 && ballot(marked_eights(records, 1) != 0) != 0) {
         DirectProduct<L> exact;
-        unpack(unpacker, strip, exact);
+        unpack(unpacker, row_panel, exact);
         add_outliers(exact, column, marked);
         marked = 0;
       }
     }
     Product product;
-    unpack(unpacker, strip, product);
+    unpack(unpacker, row_panel, product);
     if constexpr (kMethod != Method::kFloat) {
       if (ballot(marked != 0) != 0) add_outliers(product, column, marked);
     }
@@ -147,23 +150,23 @@ class Patch {
   }
 
   template <class AnyProduct>
-  static TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* strip,
+  static TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* row_panel,
                                   AnyProduct& product) {
     TILEQ_UNROLLED
-    for (int index = 0; index < kStripTiles; ++index) {
-      product.unpack(unpacker, strip + index * kTileBytes, index);
+    for (int index = 0; index < kRowPanelTiles; ++index) {
+      product.unpack(unpacker, row_panel + index * kTileBytes, index);
     }
   }
 
-  // A bit for each eight tokens, set if the scale of that unit is negative for one of them. Each
+  // A bit for each eight tokens, set if the scale of that slice is negative for one of them. Each
   // lane knows only of its own tokens.
-  TILEQ_DEVICE uint32_t marked_eights(const uint8_t* records, int unit) const {
+  TILEQ_DEVICE uint32_t marked_eights(const uint8_t* records, int slice) const {
     uint32_t marked = 0;
     TILEQ_UNROLLED
     for (int first = 0; first < kTokens; first += kWarpLanes) {
       const int token = first + lane_index();
       const uint32_t scale = load<uint32_t>(records + std::min(token, tokens_ - 1) * kRecordBytes +
-                                            record_values_bytes(kMethod) + 4 * unit);
+                                            record_values_bytes(kMethod) + 4 * slice);
       marked |= scale >> 31 << (token / 8);
     }
     return marked;
@@ -175,7 +178,7 @@ class Patch {
     TILEQ_ROLLED
     for (int eight = 0; 8 * eight < tokens_; ++eight) {
       if (ballot((marked >> eight & 1) != 0) == 0) continue;
-      StripSums extra = {};
+      RowPanelSums extra = {};
       product.template add<false>(a_.outliers + records_at(column) + 8 * eight * kRecordBytes,
                                   extra);
       TILEQ_UNROLLED
@@ -188,7 +191,7 @@ class Patch {
     const int sums = a_.split.patch_tokens;
     const auto place = [&](int depth, int i) {
       return shared_memory() + kTableBytes +
-             4 * ((((depth - 1) * a_.split.row_warps + strip_) * sums + i) * kWarpLanes +
+             4 * ((((depth - 1) * a_.split.row_warps + row_panel_) * sums + i) * kWarpLanes +
                   lane_index());
     };
     if (depth_ != 0) {
@@ -208,17 +211,17 @@ class Patch {
     sync_block();  // Before the next patch is fetched over them.
   }
 
-  static constexpr int kSums = kTokens * kStripRows / kWarpLanes;
+  static constexpr int kSums = kTokens * kRowPanelHeight / kWarpLanes;
   TILEQ_DEVICE float& sum(int i) { return sums_[i / 8][i / 4 % 2][i % 4]; }
 
   const MatmulArguments& a_;
-  int strip_;
+  int row_panel_;
   int depth_;
   int first_row_;
   int first_in_stack_;
   int first_token_;
   int tokens_;
-  StripSums sums_[kTokens / 8] = {};
+  RowPanelSums sums_[kTokens / 8] = {};
 };
 
 template <class Product, int kTokens>
@@ -237,7 +240,7 @@ struct TileKernel {
       const int index = step / split.patch_steps;
       const int first = step % split.patch_steps;
       const int count = std::min(split.patch_steps - first, end - step);
-      const Run own = run_of(a, index % split.token_patches, split.patch_tokens);
+      const Segment own = segment_of(a, index % split.token_patches, split.patch_tokens);
       if (own.tokens == 0) return;  // Blocks of a stack have one patch each.
       Patch<Product, kTokens> patch(a, index, own);
       patch.accumulate(unpacker, first, first + count);

@@ -17,28 +17,28 @@ TILEQ_DEVICE float field_value(int bits, uint32_t word, int first) {
   return bits == 8 ? static_cast<float>(static_cast<int8_t>(word)) : half_to_float(word);
 }
 
-// The scales of one unit in the lane's two rows, without any row scale.
+// The scales of one slice in the lane's two rows, without any row scale.
 template <class L>
-struct UnitScales {
-  static constexpr int kGroups = L::layout().unit_groups();
+struct SliceScales {
+  static constexpr int kGroups = L::layout().slice_groups();
 
   float scale[2][kGroups];
   float minimum[2][kGroups];
   // How many times to add Layout::shift. With zero points, the offset less the group's.
   uint32_t shifted[2][kGroups];
 
-  TILEQ_DEVICE UnitScales(const uint8_t* tile, int unit) {
+  TILEQ_DEVICE SliceScales(const uint8_t* tile, int slice) {
     if constexpr (L::layout().is_grouped()) {
-      read_grouped(tile, unit);
+      read_grouped(tile, slice);
     } else {
-      read_fixed(tile, unit);
+      read_fixed(tile, slice);
     }
   }
 
  private:
-  TILEQ_DEVICE void read_grouped(const uint8_t* tile, int unit) {
+  TILEQ_DEVICE void read_grouped(const uint8_t* tile, int slice) {
     constexpr Layout kLayout = L::layout();
-    const int slot = kLayout.group_slot(lane_row(), unit, 0);
+    const int slot = kLayout.group_slot(lane_row(), slice, 0);
     const auto own = load<Words<2>>(tile + kLayout.group_scales_at() + 4 * slot);
     const uint32_t zeros = kLayout.has_zeros ? field<2>(tile + kLayout.minimums_at() + slot) : 0;
     TILEQ_UNROLLED
@@ -50,11 +50,11 @@ struct UnitScales {
     }
   }
 
-  TILEQ_DEVICE void read_fixed(const uint8_t* tile, int unit) {
+  TILEQ_DEVICE void read_fixed(const uint8_t* tile, int slice) {
     constexpr Layout kLayout = L::layout();
     constexpr int kBits = kLayout.scale_bits();
     const int g = lane_row();
-    const int slot = kLayout.group_slot(g, unit, 0);
+    const int slot = kLayout.group_slot(g, slice, 0);
     const uint32_t own =
         field<kGroups * kBits / 4>(tile + kLayout.group_scales_at() + slot * kBits / 8);
     uint32_t upper = 0x3C003C00;  // Ones.
@@ -71,7 +71,7 @@ struct UnitScales {
       minimum_scales = field<4>(tile + kLayout.minimum_scales_at() + 4 * g);
     }
     if constexpr (kLayout.has_shift_bits()) {
-      shifts = field<2>(tile + kLayout.shifts_at() + 2 * g) >> (unit * kGroups);
+      shifts = field<2>(tile + kLayout.shifts_at() + 2 * g) >> (slice * kGroups);
     }
     TILEQ_UNROLLED
     for (int i = 0; i < 2 * kGroups; ++i) {
@@ -110,26 +110,27 @@ class Unpacker {
     }
   }
 
-  // The two quads of octet t of a unit.
-  TILEQ_DEVICE Words<2> octet(const uint8_t* tile, int row, int unit, int t) const {
+  // The two quads of octet t of a slice.
+  TILEQ_DEVICE Words<2> octet(const uint8_t* tile, int row, int slice, int t) const {
     constexpr Layout kLayout = L::layout();
-    const uint32_t low = load<uint32_t>(tile + kLayout.low_at(row, unit) + t % kLow * 4);
+    const uint32_t low = load<uint32_t>(tile + kLayout.low_at(row, slice) + t % kLow * 4);
     uint32_t high = 0;
     if constexpr (kHigh > 0) {
       high =
-          load<uint32_t>(tile + kLayout.high_at(row, unit) + t % kHigh * 4) >> (t / kHigh * kHigh);
+          load<uint32_t>(tile + kLayout.high_at(row, slice) + t % kHigh * 4) >> (t / kHigh * kHigh);
     }
     return levels<0>(low >> (t / kLow * kLow), high);
   }
 
-  // All eight quads of a unit, in the order of their columns. The table starts at word kTable.
+  // All eight quads of a slice, in the order of their columns. The table starts at word kTable.
   template <int kTable = 0>
-  TILEQ_DEVICE void whole_unit(const uint8_t* tile, int row, int unit, uint32_t (&quads)[8]) const {
+  TILEQ_DEVICE void whole_slice(const uint8_t* tile, int row, int slice,
+                                uint32_t (&quads)[8]) const {
     constexpr Layout kLayout = L::layout();
     constexpr int kHighWords = kHigh > 0 ? kHigh : 1;
-    const auto low = load<Words<kLow>>(tile + kLayout.low_at(row, unit));
+    const auto low = load<Words<kLow>>(tile + kLayout.low_at(row, slice));
     Words<kHighWords> high{};
-    if constexpr (kHigh > 0) high = load<Words<kHigh>>(tile + kLayout.high_at(row, unit));
+    if constexpr (kHigh > 0) high = load<Words<kHigh>>(tile + kLayout.high_at(row, slice));
     TILEQ_UNROLLED
     for (int t = 0; t < 4; ++t) {
       const Words<2> pair =

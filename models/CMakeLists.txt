@@ -1,0 +1,12 @@
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
+pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
+pkg_check_modules(YAML_CPP REQUIRED IMPORTED_TARGET yaml-cpp)
+
+add_library(tileq_models STATIC)
+add_sources_in(tileq_models . checkpoint text tokenizer)
+target_link_libraries(tileq_models
+  PUBLIC tileq_backends fmt::fmt nlohmann_json::nlohmann_json
+  PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC PkgConfig::YAML_CPP)
+precompile_common_headers(tileq_models <fmt/format.h> <nlohmann/json.hpp>)

@@ -1,0 +1,115 @@
+#include "models/checkpoint/experts.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "ggml/gguf.h"
+
+namespace tileq {
+namespace {
+
+using StoredTensors = std::map<std::string, StoredTensor>;
+
+constexpr size_t kMaxStemBytes = 64;
+
+// Each expert's rows are those of all the modules, one after another.
+void split(const std::string& stem, const StoredTensor& fused, int64_t experts,
+           const std::vector<const char*>& modules, StoredTensors& stored) {
+  const auto parts = std::ssize(modules);
+  const std::vector<int64_t>& shape = fused.shape;
+  if (shape.size() != 3 || shape[0] != experts || experts < 1 || shape[1] % parts != 0 ||
+      fused.bytes == 0 || fused.bytes % (experts * parts) != 0) {
+    fail("its shape is ", shape_text(shape), ", which is not that of ", experts, " experts");
+  }
+  // Each part gets a name, so a small header could otherwise fill memory.
+  if (stem.size() > kMaxStemBytes) fail("tileq does not know where it belongs");
+  if (std::ssize(stored) + experts * parts > kMaxTensors) {
+    fail("with its experts, there are over ", kMaxTensors, " tensors");
+  }
+  const int64_t bytes = fused.bytes / shape[0] / parts;
+  for (int64_t i = 0; i < shape[0] * parts; ++i) {
+    const StoredTensor part{
+        fused.dtype, {shape[1] / parts, shape[2]}, fused.file, fused.offset + i * bytes, bytes};
+    if (!stored.emplace(concat(stem, i / parts, '.', modules[i % parts], ".weight"), part).second) {
+      fail("it occurs under two names");
+    }
+  }
+}
+
+Tensor stacked(std::vector<Tensor> parts) {
+  Tensor stack = parts[0];
+  stack.shape.push_back(std::ssize(parts));
+  stack.read_rows = [held = std::make_shared<const std::vector<Tensor>>(std::move(parts))](
+                        int64_t first, int64_t count, uint8_t* out) {
+    const int64_t rows = held->front().rows();
+    for (const int64_t end = first + count; first < end;) {
+      const Tensor& part = (*held)[first / rows];
+      const int64_t taken = std::min(end - first, rows - first % rows);
+      part.read_rows(first % rows, taken, out);
+      first += taken;
+      out += taken * part.row_bytes();
+    }
+  };
+  return stack;
+}
+
+}  // namespace
+
+void split_fused_experts(StoredTensors& stored, int64_t experts) {
+  StoredTensors fused;
+  for (const auto& [name, tensor] : stored) {
+    if (name.ends_with(".experts.gate_up_proj") || name.ends_with(".experts.down_proj"))
+      fused[name] = tensor;
+  }
+  for (const auto& entry : fused) {
+    const std::string& name = entry.first;
+    stored.erase(name);
+    concerning("tensor " + name, [&] {
+      split(name.substr(0, name.rfind('.') + 1), entry.second, experts,
+            name.ends_with("down_proj") ? std::vector{"down_proj"}
+                                        : std::vector{"gate_proj", "up_proj"},
+            stored);
+    });
+  }
+}
+
+void stack_experts(std::map<Place, Tensor>& tensors, int64_t experts,
+                   std::vector<std::string>& warnings) {
+  std::vector<std::string> decoded;
+  int64_t decoded_bytes = 0;
+  for (auto first = tensors.begin(); first != tensors.end(); ++first) {
+    if (first->first.expert < 0) continue;
+    const Tensor& model = first->second;
+    std::vector<Tensor> parts;
+    auto end = first;
+    for (; end != tensors.end() && end->second.name == model.name; ++end) {
+      if (end->first.expert != std::ssize(parts)) break;
+      if (end->second.shape != model.shape) {
+        fail("tensor ", model.name, ": expert ", parts.size(), " is ",
+             shape_text(end->second.shape), ", but the first is ", shape_text(model.shape));
+      }
+      parts.push_back(end->second);
+    }
+    if (std::ssize(parts) < experts)
+      fail("tensor ", model.name, ": expert ", parts.size(), " is missing");
+    if (std::ssize(parts) > experts || parts.empty())
+      fail("tensor ", model.name, ": the config gives only ", experts, " experts");
+    const auto differs = [&](const Tensor& part) {
+      return part.format != model.format || part.column_order != model.column_order;
+    };
+    if (std::ranges::any_of(parts, differs)) {
+      std::ranges::transform(parts, parts.begin(), as_floats);
+      decoded.push_back(model.name);
+      decoded_bytes += experts * parts[0].bytes();
+    }
+    first->second = stacked(std::move(parts));
+    tensors.erase(std::next(first), end);
+  }
+  if (!decoded.empty()) {
+    warnings.push_back(concat("the experts of ", decoded.size(), " tensors, such as ", decoded[0],
+                              ", differ in type or column order, so they are held as F32, in ",
+                              decoded_bytes >> 20, " MiB; quantize them anew to run them"));
+  }
+}
+
+}  // namespace tileq

@@ -1,0 +1,18 @@
+// Checkpoints have a matrix for each expert, and GGUF one stack of them all.
+#pragma once
+
+#include "ggml/tensor.h"
+#include "models/checkpoint/places.h"
+#include "models/checkpoint/safetensors.h"
+
+namespace tileq {
+
+// transformers 5 can save a layer's experts as two tensors. This cuts those into the usual ones.
+void split_fused_experts(std::map<std::string, StoredTensor>& stored, int64_t experts);
+
+// Refuses a stack that does not have `experts` matrices of one shape. Those that differ in type or
+// column order become F32, with a warning.
+void stack_experts(std::map<Place, Tensor>& tensors, int64_t experts,
+                   std::vector<std::string>& warnings);
+
+}  // namespace tileq

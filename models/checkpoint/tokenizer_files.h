@@ -1,0 +1,33 @@
+// The files that describe a folder's tokenizer, in any of their generations.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/checkpoint/json_file.h"
+#include "models/checkpoint/piece_model.h"
+
+namespace tileq {
+
+struct TokenizerFiles {
+  std::filesystem::path source;  // The one to blame for a fault in the vocabulary.
+  // tokenizer.json, or what vocab.json and merges.txt amount to. Null if there is only `pieces`.
+  Json tokenizer;
+  std::optional<PieceModel> pieces;  // tokenizer.model.
+  bool is_byte_level = false;
+  Json settings;   // tokenizer_config.json, with special_tokens_map.json where that counts.
+  Json old_added;  // added_tokens.json.
+  // The special tokens that the settings name, each by a text or an object, in the order that
+  // gives the ids of those that are new. Some may come twice, or be null.
+  std::vector<Json> named;
+  // Of transformers' class for it, without "Fast". Empty for one that takes the files as they are.
+  std::string class_name;
+};
+
+// `config` is config.json. Every path that counts is added to `paths`, whether it exists or not.
+TokenizerFiles read_tokenizer_files(const std::filesystem::path& folder, const Json& config,
+                                    std::vector<std::filesystem::path>& paths);
+
+}  // namespace tileq

@@ -1,0 +1,287 @@
+#include "models/checkpoint/weights.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/arithmetic.h"
+#include "models/checkpoint/experts.h"
+#include "models/checkpoint/quantized.h"
+#include "models/engines.h"
+#include "models/model_graph.h"
+#include "quants/foreign.h"
+
+namespace tileq {
+namespace {
+
+using PlacedTensors = std::map<Place, Tensor>;
+using Names = std::vector<std::string>;
+
+// Row r of the result is column r of what is stored.
+Tensor::ReadRows transposed_reader(const StoredTensor& stored, int64_t element_bytes) {
+  return [=](int64_t first, int64_t count, uint8_t* out) {
+    const int64_t length = stored.shape[0];
+    for (int64_t j = 0; j < length; ++j) {
+      const uint8_t* from =
+          stored.file->data() + stored.offset + (j * stored.shape[1] + first) * element_bytes;
+      for (int64_t r = 0; r < count; ++r) {
+        std::memcpy(out + (r * length + j) * element_bytes, from + r * element_bytes,
+                    element_bytes);
+      }
+    }
+    stored.file->release(stored.offset, stored.bytes);
+  };
+}
+
+// Rows 2i and 2i + 1 of each head of the result are its rows i and i + half.
+Tensor::ReadRows interleaving_reader(const Tensor& tensor, int64_t head_size) {
+  if (head_size % 2 != 0 || tensor.rows() % head_size != 0) {
+    fail("its ", tensor.rows(), " rows are not whole heads of ", head_size, " in pairs");
+  }
+  return [=, stride = tensor.row_bytes()](int64_t first, int64_t count, uint8_t* out) {
+    const int64_t start = first / head_size * head_size;
+    const auto heads = tensor.read(start, round_up(first + count, head_size) - start);
+    for (int64_t r = first; r < first + count; ++r) {
+      const int64_t within = r % head_size;
+      const int64_t source = r - within - start + within / 2 + within % 2 * head_size / 2;
+      std::memcpy(out + (r - first) * stride, &heads[source * stride], stride);
+    }
+  };
+}
+
+// No engine computes with F64.
+Tensor narrowed(const Tensor& doubles) {
+  return {doubles.name, &format_named("F32"), doubles.shape,
+          [doubles](int64_t first, int64_t count, uint8_t* out) {
+            const auto stored = doubles.read(first, count);
+            for (size_t i = 0; i < stored.size() / sizeof(double); ++i) {
+              double exact = 0;
+              std::memcpy(&exact, &stored[i * sizeof exact], sizeof exact);
+              const auto rounded = static_cast<float>(exact);
+              std::memcpy(out + i * sizeof rounded, &rounded, sizeof rounded);
+            }
+          }};
+}
+
+Tensor widened(const Tensor& tensor, std::vector<int64_t> shape) {
+  return tensor_in_memory(tensor.name, std::move(shape), tensor.decode(0, tensor.rows()));
+}
+
+// Puts the rows of queries and keys in the order that the architecture's RoPE takes.
+Tensor with_paired_rows(Tensor tensor, const Place& place, const Hyperparameters& shape) {
+  if (shape.architecture->positions == Architecture::Positions::kRopeAdjacent &&
+      (place.module->gguf == "attn_q" || place.module->gguf == "attn_k")) {
+    tensor.read_rows = interleaving_reader(tensor, shape.head_size);
+  }
+  return tensor;
+}
+
+Tensor import_tensor(const Place& place, const StoredTensor& stored, const Hyperparameters& shape) {
+  const bool is_double = stored.dtype == "F64";
+  const Format* format = is_double ? find_foreign_format(stored.dtype) : find_format(stored.dtype);
+  if (format == nullptr || (format->is_coded() && !is_double)) {
+    fail("its type is ", stored.dtype, ", but tileq reads F64, F32, F16 and BF16");
+  }
+  if (stored.shape.empty() || stored.shape.size() > 2) {
+    fail("its rank is ", stored.shape.size(), ", not 1 or 2");
+  }
+  // For now a vector is a column, so that its values move as its matrix's rows do.
+  const bool is_vector = stored.shape.size() == 1;
+  Tensor tensor{place.name(), format, {is_vector ? 1 : stored.shape[1], stored.shape[0]}, {}};
+  check_shape(tensor);
+  if (tensor.bytes() != stored.bytes) {
+    fail("it has ", stored.bytes, " bytes, but its shape needs ", tensor.bytes());
+  }
+  tensor.read_rows = [stored, stride = tensor.row_bytes()](int64_t first, int64_t count,
+                                                           uint8_t* out) {
+    stored.file->take(stored.offset + first * stride, count * stride, out);
+  };
+
+  const std::string_view module = place.module->gguf;
+  if (place.module->transposed && !is_vector) {
+    tensor.shape = stored.shape;
+    tensor.read_rows = transposed_reader(stored, format->block_bytes);
+  }
+  if (is_double) tensor = narrowed(tensor);
+  tensor = with_paired_rows(std::move(tensor), place, shape);
+  // Other engines add and multiply by these only as F32.
+  if (is_vector) return widened(tensor, stored.shape);
+  return module == "position_embd" || module == "ffn_gate_inp" ? widened(tensor, tensor.shape)
+                                                               : tensor;
+}
+
+bool same_bytes(const Tensor& a, const Tensor& b) {
+  if (a.format != b.format || a.shape != b.shape) return false;
+  for (int64_t first = 0; first < a.rows(); first += a.rows_per_piece()) {
+    const int64_t count = std::min(a.rows_per_piece(), a.rows() - first);
+    if (a.read(first, count) != b.read(first, count)) return false;
+  }
+  return true;
+}
+
+bool model_has_module(const Hyperparameters& shape, const Place& place) {
+  const Architecture& architecture = *shape.architecture;
+  const std::string_view module = place.module->gguf;
+  if (place.layer >= shape.layers && place.layer != INT64_MAX) return false;
+  if (module == "position_embd") return architecture.positions == Architecture::Positions::kLearned;
+  if (module == "attn_qkv") return architecture.fused_qkv;
+  if (module == "attn_q_norm" || module == "attn_k_norm") return architecture.needs_qk_norm;
+  if (module == "ffn_gate_inp" || place.expert >= 0) return shape.experts > 0;
+  if (module == "ffn_gate" || module == "ffn_up" || module == "ffn_down") return shape.experts == 0;
+  return true;
+}
+
+std::optional<Place> place_in(const Hyperparameters& shape, const std::string& name) {
+  const std::optional<Place> place = place_of(name);
+  return place && model_has_module(shape, *place) ? place : std::nullopt;
+}
+
+bool is_zero(const Tensor& vector) {
+  return std::ranges::all_of(vector.decode(0, 1), [](float value) { return value == 0; });
+}
+
+PlacedTensors place_tensors(const Safetensors& source,
+                            const std::map<std::string, Tensor>& quantized, const Config& config,
+                            Names& left_out) {
+  const Hyperparameters& shape = config.shape;
+  PlacedTensors tensors;
+  const auto add = [&](const Place& place, Tensor tensor) {
+    tensor.name = place.name();
+    if (!tensors.emplace(place, std::move(tensor)).second) fail("it occurs under two names");
+  };
+  for (const auto& entry : quantized) {
+    concerning("tensor " + entry.first, [&] {
+      const auto place = place_in(shape, entry.first);
+      if (!place) return left_out.push_back(entry.first);
+      add(*place, with_paired_rows(entry.second, *place, shape));
+    });
+  }
+  for (const auto& entry : source.tensors) {
+    const std::string& name = entry.first;
+    if (is_derived(name)) continue;
+    concerning("tensor " + name, [&] {
+      const auto place = place_in(shape, name);
+      const bool is_of_quantized = quantized.contains(name.substr(0, name.rfind('.')) + ".weight");
+      if (place && (!place->is_bias || config.biased.contains(place->module->gguf))) {
+        add(*place, import_tensor(*place, entry.second, shape));
+      } else if (!is_of_quantized) {
+        left_out.push_back(name);
+      } else if (!place) {
+        fail("it is a part of a quantized module that tileq does not know");
+      } else if (Tensor bias = import_tensor(*place, entry.second, shape); !is_zero(bias)) {
+        // AutoGPTQ gives every quantized module a bias, and adds it whatever the config says.
+        add(*place, std::move(bias));
+      }
+    });
+  }
+  return tensors;
+}
+
+// transformers starts a bias at zero, which needs a tensor only where a loader insists on one.
+// Returns the names of those that are missing.
+Names settle_missing_biases(const Config& config, PlacedTensors& tensors) {
+  const Architecture& architecture = *config.shape.architecture;
+  Names missing;
+  for (const auto& [place, tensor] : tensors) {
+    const Place bias{place.layer, place.module, true};
+    if (!config.biased.contains(place.module->gguf) || tensors.contains(bias)) continue;
+    missing.push_back(bias.name());
+    if (!architecture.needs_qkv_bias && !architecture.layer_norm) continue;
+    const int64_t length = tensor.shape.back();
+    tensors.emplace(bias, tensor_in_memory(bias.name(), {length}, std::vector<float>(length)));
+  }
+  return missing;
+}
+
+// Drops those of zeros, and returns the names of the rest.
+Names settle_biases_that_engines_refuse(const Architecture& architecture, PlacedTensors& tensors) {
+  Names kept;
+  for (auto entry = tensors.begin(); entry != tensors.end();) {
+    const auto& [place, tensor] = *entry;
+    const bool is_refused = place.is_bias && engines_refuse(architecture.name, tensor.name);
+    if (is_refused && is_zero(tensor)) {
+      entry = tensors.erase(entry);
+      continue;
+    }
+    if (is_refused) kept.push_back(tensor.name);
+    ++entry;
+  }
+  return kept;
+}
+
+// Tied matrices may be saved under either name, or under both.
+void tie_embeddings(bool tied, PlacedTensors& tensors) {
+  const auto named = [&](std::string_view name) {
+    return std::ranges::find_if(tensors,
+                                [&](const auto& each) { return each.second.name == name; });
+  };
+  const auto embeddings = named("token_embd.weight");
+  const auto output = named("output.weight");
+  if (output == tensors.end()) {
+    if (!tied) fail("lm_head.weight is missing, and tie_word_embeddings is not set");
+  } else if (tied && embeddings == tensors.end()) {
+    auto moved = tensors.extract(output);
+    moved.key() = embeddings_place();
+    moved.mapped().name = moved.key().name();
+    tensors.insert(std::move(moved));
+  } else if (tied && same_bytes(output->second, embeddings->second)) {
+    tensors.erase(output);  // Like transformers, keep one that differs, whatever the config says.
+  }
+}
+
+// Older versions of transformers listed a tied head, and constants, without saving them.
+void refuse_absent(const Safetensors& source) {
+  for (const auto& [name, shard] : source.absent) {
+    const bool in_layer = name.find("layers.") != std::string::npos || name.starts_with("h.") ||
+                          name.find(".h.") != std::string::npos;
+    if (in_layer && !is_derived(name)) {
+      fail(shard, ": tensor ", name, " is missing, though the index lists it");
+    }
+  }
+}
+
+std::string count_and_example(const Names& names) {
+  return names.size() == 1 ? names[0] : concat(names[0], " and ", names.size() - 1, " more");
+}
+
+}  // namespace
+
+void import_weights(Safetensors source, const Config& config,
+                    const QuantizationConfig& quantization, ModelData& model) {
+  refuse_absent(source);
+  const auto quantized = take_quantized(quantization, source.tensors, model.warnings);
+  if (config.shape.experts > 0) split_fused_experts(source.tensors, config.shape.experts);
+  Names left_out;
+  PlacedTensors tensors = place_tensors(source, quantized, config, left_out);
+  const Names zeroed = settle_missing_biases(config, tensors);
+  const Names refused = settle_biases_that_engines_refuse(*config.shape.architecture, tensors);
+  stack_experts(tensors, config.shape.experts, model.warnings);
+  try {
+    tie_embeddings(config.tied_embeddings, tensors);
+    for (const auto& [name, divisors] : config.rope_divisors) {
+      model.add(tensor_in_memory(name, {std::ssize(divisors)}, divisors));
+    }
+    for (auto& entry : tensors) model.add(std::move(entry.second));
+    check_tensors(model);
+  } catch (const Error& error) {
+    if (left_out.empty()) throw;
+    // What is missing may be there under a name that we do not know.
+    fail(error.what(), "; its config has no place for ", count_and_example(left_out));
+  }
+
+  const auto warn = [&](const Names& names, const char* doubt) {
+    if (!names.empty()) model.warnings.push_back(concat(count_and_example(names), ": ", doubt));
+  };
+  warn(left_out, "left out, since the model that config.json describes has no such tensor");
+  warn(zeroed, "config.json calls for a bias that the checkpoint lacks, so it is zero");
+  warn(refused, "llama.cpp cannot load a model of this architecture with such a bias");
+  warn(source.misplaced, "not where the index says, so the shards may be of another revision");
+
+  const Tensor& embeddings = model.tensor("token_embd.weight");
+  model.metadata.set(config.shape.key("vocab_size"), Value::u32(embeddings.rows()));
+  // No other engine reads grouped types, or has a number for them.
+  if (quantized.empty()) {
+    model.metadata.set("general.file_type", Value::u32(embeddings.format->file_type));
+  }
+}
+
+}  // namespace tileq

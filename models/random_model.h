@@ -1,0 +1,21 @@
+// Models of seeded noise, for measuring speed. No weight exists until it is read.
+#pragma once
+
+#include <cstdint>
+
+#include "ggml/model_data.h"
+#include "models/architecture.h"
+#include "models/random_weights.h"
+
+namespace tileq {
+
+// A llama or a Qwen 3, with or without experts, and with a vocabulary of bytes and fillers that
+// other engines accept too.
+ModelData random_llama(const Hyperparameters& shape, int64_t vocabulary);
+
+// Four layers of Llama 3.1 8B, with 32,000 tokens.
+ModelData standard_speed_model();
+// Two of Qwen3-30B-A3B, with as many.
+ModelData expert_speed_model();
+
+}  // namespace tileq

@@ -1,0 +1,142 @@
+#include "pipeline/calibrate/layerwise.h"
+
+#include "base/parallel.h"
+#include "models/model_graph.h"
+
+namespace tileq {
+namespace {
+
+// See Covariance::feedback. Tied embeddings are also looked up, where every direction counts.
+constexpr float kDamping = 0.01F;
+constexpr float kTiedDamping = 0.3F;
+// An expert's variances may come from a handful of tokens, so they are blended with this many that
+// favour no column.
+constexpr float kPriorTokens = 16;
+
+float damping(const Tensor& matrix, int64_t tokens) {
+  if (matrix.name == "token_embd.weight") return kTiedDamping;
+  return kDamping + (matrix.matrices() > 1 ? kPriorTokens / static_cast<float>(tokens) : 0);
+}
+
+}  // namespace
+
+StageRunner::StageRunner(const Graph& stage, const Calibration& calibration)
+    : calibration_(calibration), width_(stage.nodes().back().width) {
+  const int64_t context = calibration.text.context;
+  program_ = calibration.backend.compile(stage, {context, context, context});
+}
+
+void StageRunner::advance(std::vector<float>& rows, const std::function<void()>& after_chunk) {
+  const Chunks& text = calibration_.text;
+  const bool is_first = rows.empty();
+  rows.resize(text.tokens.size() * width_);
+  for (int64_t i = 0; i < text.count(); ++i) {
+    const auto own = std::span(rows).subspan(i * text.context * width_, text.context * width_);
+    std::ranges::copy(program_->run({.count = text.context,
+                                     .outputs = text.context,
+                                     .tokens = text.chunk(i),
+                                     .rows = own.first(is_first ? 0 : own.size())}),
+                      own.begin());
+    if (after_chunk) after_chunk();
+  }
+}
+
+LayerwiseCalibration::LayerwiseCalibration(const ModelData& model, const Calibration& calibration,
+                                           const std::set<std::string>& wanted)
+    : calibration_(calibration) {
+  const auto watcher = [&](const Tensor& matrix, MatrixInput from) -> std::optional<op::Watch> {
+    if (!wanted.contains(matrix.name)) return {};
+    Input& input = inputs_[{from.node, from.experts_used > 0}];
+    input.matrices.push_back(&matrix);
+    if (input.matrices.size() > 1) return {};
+    input.rows_per_token = std::max<int64_t>(1, from.experts_used);
+    const auto see = [&input](int64_t expert, std::span<const float> row) {
+      input.rows.insert(input.rows.end(), row.begin(), row.end());
+      input.experts.push_back(expert);
+    };
+    return op::Watch{see, matrix.columns()};
+  };
+  graph_ = build_model_graph(model, calibration.text.context, watcher);
+}
+
+void LayerwiseCalibration::Input::add_rows(int threads) {
+  const size_t width = matrices[0]->columns();
+  if (sums.size() == 1) {
+    sums[0].add(rows, threads);
+  } else {
+    parallel_for(threads, std::ssize(sums), [&](int64_t expert) {
+      std::vector<float> own;
+      for (size_t i = 0; i < experts.size(); ++i) {
+        const float* row = &rows[i * width];
+        if (experts[i] == expert) own.insert(own.end(), row, row + width);
+      }
+      if (!own.empty()) sums[expert].add(own, 1);
+    });
+  }
+  rows.clear();
+  experts.clear();
+}
+
+// They are at hand, and nothing needs the head's results.
+void LayerwiseCalibration::add_head_inputs(Input& input) const {
+  const size_t chunk = calibration_.text.context * input.matrices[0]->columns();
+  for (size_t first = 0; first < rows_.size(); first += chunk) {
+    input.sums[0].add(std::span(rows_).subspan(first, chunk), calibration_.threads);
+  }
+}
+
+LayerwiseCalibration::Feedbacks LayerwiseCalibration::factor(std::span<Input* const> inputs) {
+  std::vector<Stack> stacks;
+  std::vector<std::pair<size_t, size_t>> jobs;
+  for (const Input* input : inputs) {
+    std::vector<double> counts;
+    for (const Covariance& sums : input->sums) {
+      if (sums.tokens() > 0) jobs.emplace_back(stacks.size(), counts.size());
+      counts.push_back(static_cast<double>(sums.tokens()));
+    }
+    stacks.emplace_back(counts.size());
+    if (counts.size() > 1) coverage_[input->matrices[0]->name] = counts;
+  }
+  // The last is the widest, so it starts first.
+  parallel_for(calibration_.threads, std::ssize(jobs), [&](int64_t turn) {
+    const auto [i, expert] = jobs[jobs.size() - 1 - turn];
+    const Tensor& matrix = *inputs[i]->matrices[0];
+    const Covariance sums = std::move(inputs[i]->sums[expert]);
+    stacks[i][expert] = concerning("tensor " + matrix.name, [&] {
+      return std::make_shared<const Feedback>(sums.feedback(damping(matrix, sums.tokens())));
+    });
+  });
+  Feedbacks feedbacks;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    for (const Tensor* matrix : inputs[i]->matrices) feedbacks[matrix->name] = stacks[i];
+  }
+  return feedbacks;
+}
+
+LayerwiseCalibration::Feedbacks LayerwiseCalibration::advance() {
+  const Graph stage = graph_.stage(stage_++);
+  // Watches are in the order of their inputs.
+  std::vector<Input*> watched;
+  auto next = inputs_.begin();
+  for (const Node& node : stage.nodes()) {
+    if (!std::holds_alternative<op::Watch>(node.op)) continue;
+    Input& input = *watched.emplace_back(&next++->second);
+    const Tensor& matrix = *input.matrices[0];
+    const int64_t rows = calibration_.text.context * input.rows_per_token;
+    input.rows.reserve(rows * matrix.columns());
+    input.experts.reserve(rows);
+    for (int64_t i = 0; i < matrix.matrices(); ++i) input.sums.emplace_back(matrix.columns());
+  }
+  if (stage_ < graph_.stages()) {
+    StageRunner(stage, calibration_).advance(rows_, [&] {
+      for (Input* input : watched) input->add_rows(calibration_.threads);
+    });
+  } else {
+    for (Input* input : watched) add_head_inputs(*input);
+  }
+  Feedbacks feedbacks = factor(watched);
+  inputs_.erase(inputs_.begin(), next);
+  return feedbacks;
+}
+
+}  // namespace tileq

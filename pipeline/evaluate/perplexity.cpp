@@ -1,0 +1,94 @@
+#include "pipeline/evaluate/perplexity.h"
+
+#include <algorithm>
+
+#include "base/parallel.h"
+
+namespace tileq {
+namespace {
+
+struct TokenScore {
+  double loss = 0;
+  double base_loss = 0;
+  double divergence = 0;
+  bool same_top = false;
+  bool clipped = false;
+};
+
+void compare(std::span<const float> logits, double log_total, int64_t top,
+             const Baseline::Record& base, int32_t truth, TokenScore& score) {
+  constexpr float kNegligible = -16;  // llama-perplexity leaves out the same terms.
+  const std::vector<float>& expected = base.log_probabilities;
+  for (size_t i = 0; i < logits.size(); ++i) {
+    if (expected[i] > kNegligible) {
+      score.divergence += std::exp(expected[i]) * (expected[i] - (logits[i] - log_total));
+    }
+  }
+  const float best = std::ranges::max(expected);
+  score.base_loss = -expected[truth];
+  score.same_top = expected[top] == best;
+  score.clipped = expected[truth] == base.floor && best - base.floor > -kNegligible - 0.01F;
+}
+
+}  // namespace
+
+Chunks cut_chunks(std::vector<int32_t> tokens, int64_t context, int64_t max_chunks) {
+  if (context < kMinChunkTokens) {
+    fail("a context of ", context, " leaves nothing to score; the least is ", kMinChunkTokens);
+  }
+  Chunks chunks{context, std::move(tokens)};
+  if (chunks.count() < 2) {
+    fail("the text has ", chunks.tokens.size(), " tokens, but a context of ", context,
+         " needs at least ", 2 * context, ". Use a longer text, or a smaller -c");
+  }
+  chunks.tokens.resize(context *
+                       (max_chunks > 0 ? std::min(max_chunks, chunks.count()) : chunks.count()));
+  return chunks;
+}
+
+void Scorer::add_chunk(const Chunks& chunks, int64_t index, Scores& scores) const {
+  const int64_t vocabulary = model.vocabulary();
+  if (base != nullptr && base->vocabulary() != vocabulary) {
+    fail("the base file has a vocabulary of ", base->vocabulary(), ", but this model's is ",
+         vocabulary);
+  }
+  const std::vector<int32_t> inputs = chunks.inputs(index, bos);
+  const auto truths = chunks.chunk(index).last(chunks.scored());
+
+  std::vector<TokenScore> results(truths.size());
+  const auto score_token = [&](int64_t i, std::span<const float> logits) {
+    if (truths[i] < 0 || truths[i] >= vocabulary) {
+      fail("token ", truths[i], " is outside the vocabulary of ", vocabulary);
+    }
+    const int64_t top = std::ranges::max_element(logits) - logits.begin();
+    const double log_total = log_sum_exp(logits);
+    results[i].loss = log_total - logits[truths[i]];
+    if (!std::isfinite(results[i].loss)) {
+      fail("the model's logits are not finite in chunk ", index + 1);
+    }
+    const int64_t record = index * chunks.scored() + i;
+    if (save != nullptr) save->write(record, logits, log_total);
+    if (base != nullptr) compare(logits, log_total, top, base->read(record), truths[i], results[i]);
+  };
+  model.evaluate(inputs, 0, chunks.scored(), [&](int64_t first, std::span<const float> rows) {
+    if (base != nullptr)
+      base->prepare(index * chunks.scored() + first, std::ssize(rows) / vocabulary);
+    parallel_for(threads, std::ssize(rows) / vocabulary, [&](int64_t i) {
+      score_token(first + i, rows.subspan(i * vocabulary, vocabulary));
+    });
+  });
+
+  for (const TokenScore& result : results) {
+    scores.loss.add(result.loss);
+    if (base == nullptr) continue;
+    scores.base_loss.add(result.base_loss);
+    scores.extra_loss.add(result.loss - result.base_loss);
+    scores.divergence.add(result.divergence);
+    scores.same_top.add(result.same_top ? 1 : 0);
+    scores.divergences.push_back(result.divergence);
+    scores.probability_changes.push_back(std::exp(-result.loss) - std::exp(-result.base_loss));
+    scores.clipped += result.clipped ? 1 : 0;
+  }
+}
+
+}  // namespace tileq

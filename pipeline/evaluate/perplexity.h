@@ -1,0 +1,42 @@
+// Perplexity and KL divergence, by llama-perplexity's method.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/context.h"
+#include "pipeline/evaluate/chunks.h"
+#include "pipeline/evaluate/logits_file.h"
+#include "pipeline/evaluate/statistics.h"
+
+namespace tileq {
+
+// Keeps at most `max_chunks`, if that is positive.
+Chunks cut_chunks(std::vector<int32_t> tokens, int64_t context, int64_t max_chunks);
+
+struct Scores {
+  Mean loss;  // -ln p of the true token.
+
+  // The rest need a base.
+  Mean base_loss;
+  Mean extra_loss;
+  Mean divergence;
+  Mean same_top;
+  std::vector<double> divergences;
+  std::vector<double> probability_changes;  // Of the true token.
+  int64_t clipped = 0;  // True tokens whose base probability was below what the file holds.
+};
+
+struct Scorer {
+  Context& model;
+  std::optional<int32_t> bos;  // Replaces the first token of every chunk.
+  int threads = 1;
+  LogitsWriter* save = nullptr;
+  const Baseline* base = nullptr;
+
+  // Refuses logits that are not finite.
+  void add_chunk(const Chunks& chunks, int64_t index, Scores& scores) const;
+};
+
+}  // namespace tileq

@@ -1,0 +1,75 @@
+#include "pipeline/quantize/quantize.h"
+
+#include <algorithm>
+
+namespace tileq {
+
+EncodeOptions Guidance::applied(EncodeOptions options, int64_t matrix, int64_t columns) const {
+  if (!importance.empty())
+    options.importance = std::span(importance).subspan(matrix * columns, columns);
+  options.feedback = feedback.empty() ? nullptr : feedback[matrix].get();
+  return options;
+}
+
+ErrorSums encode_rows(const Tensor& source, int64_t first, std::span<const float> weights,
+                      const Format& format, const Guidance& guidance, const EncodeOptions& options,
+                      uint8_t* out) {
+  const int64_t columns = source.columns();
+  const int64_t matrix_rows = source.matrix_rows();
+  ErrorSums sums;
+  for (int64_t row = first, end = first + std::ssize(weights) / columns; row < end;) {
+    const int64_t matrix = row / matrix_rows;
+    const int64_t count = std::min(end, (matrix + 1) * matrix_rows) - row;
+    concerning("tensor " + source.name, [&] {
+      sums += Encoder(format, columns, guidance.applied(options, matrix, columns))
+                  .encode(weights.subspan((row - first) * columns, count * columns),
+                          out + (row - first) * format.row_bytes(columns), row);
+    });
+    row += count;
+  }
+  return sums;
+}
+
+Quantization::Quantization(const ModelData& source, const Recipe& recipe,
+                           const EncodeOptions& options)
+    : options_(options) {
+  result_.metadata = source.metadata;
+  result_.files = source.files;
+  if (const Format* base = base_type(recipe)) {
+    const uint32_t type = base == recipe.preset.format ? recipe.preset.file_type : base->file_type;
+    result_.metadata.set("general.file_type", Value::u32(type));
+    result_.metadata.set("general.quantization_version", Value::u32(2));
+  }
+  for (const Tensor& tensor : source.tensors()) {
+    Conversion& conversion =
+        conversions_.emplace_back(Conversion{{}, tensor, choose_type(recipe, source, tensor)});
+    result_.add(
+        {tensor.name, conversion.type.format, tensor.shape,
+         [this, &conversion](int64_t first, int64_t count, uint8_t* out) {
+           convert(conversion, first, count, out);
+         },
+         conversion.type.format == tensor.format ? tensor.column_order : std::vector<int32_t>()});
+  }
+}
+
+void Quantization::convert(Conversion& conversion, int64_t first, int64_t count, uint8_t* out) {
+  const Tensor& source = conversion.source;
+  const Format& format = *conversion.type.format;
+  if (&format == source.format) {
+    source.read_rows(first, count, out);
+    source.check_finite({out, static_cast<size_t>(count * source.row_bytes())}, first);
+    return;
+  }
+  const ErrorSums sums = encode_rows(source, first, source.decode(first, count), format,
+                                     conversion.guidance, options_, out);
+  const std::lock_guard lock(mutex_);
+  conversion += sums;
+}
+
+std::string tensor_role(std::string_view name) {
+  if (name.ends_with(".weight")) name.remove_suffix(std::string_view(".weight").size());
+  if (name.starts_with("blk.")) name.remove_prefix(name.find('.', 4) + 1);
+  return std::string(name);
+}
+
+}  // namespace tileq

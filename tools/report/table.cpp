@@ -1,0 +1,91 @@
+#include "tools/report/table.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <nlohmann/json.hpp>
+
+#include "models/text/text.h"
+
+namespace tileq {
+namespace {
+
+std::string csv_cell(const nlohmann::ordered_json& value) {
+  if (value.is_boolean()) return value.get<bool>() ? "1" : "0";
+  if (!value.is_string()) return value.dump();
+  const std::string text = printable(value.get<std::string>());
+  // A spreadsheet would run text that starts like a formula.
+  return fmt::format("\"{}{}\"", text.find_first_of("=+-@") == 0 ? "'" : "",
+                     replace_all(text, "\"", "\"\""));
+}
+
+}  // namespace
+
+Table::Table(std::vector<std::string> headings) {
+  for (std::string& heading : headings) {
+    right_aligned_.push_back(heading.ends_with(':'));
+    if (right_aligned_.back()) heading.pop_back();
+  }
+  add(std::move(headings));
+}
+
+void Table::add(std::vector<std::string> cells) {
+  for (std::string& cell : cells) {
+    cell = replace_all(replace_all(printable(cell), "|", "\\|"), "<", "\\<");
+  }
+  rows_.push_back(std::move(cells));
+}
+
+std::string Table::markdown() const {
+  constexpr size_t kMaxPaddedWidth = 100;
+  std::vector<size_t> widths(right_aligned_.size(), 3);
+  for (const auto& row : rows_) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      widths[i] = std::max(widths[i], std::min(text_length(row[i]), kMaxPaddedWidth));
+    }
+  }
+  std::string text;
+  for (const auto& row : rows_) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      const std::string padding(widths[i] - std::min(widths[i], text_length(row[i])), ' ');
+      text += fmt::format("| {} ", right_aligned_[i] ? padding + row[i] : row[i] + padding);
+    }
+    text += "|\n";
+    if (&row != &rows_.front()) continue;
+    for (size_t i = 0; i < row.size(); ++i) {
+      text +=
+          fmt::format("| {}{} ", std::string(widths[i] - 1, '-'), right_aligned_[i] ? ':' : '-');
+    }
+    text += "|\n";
+  }
+  return text;
+}
+
+std::string to_csv(const nlohmann::ordered_json& records) {
+  std::string text;
+  for (const auto& record : records) {
+    std::vector<std::string> keys;
+    std::vector<std::string> cells;
+    for (const auto& item : record.items()) {
+      if (item.value().is_array()) continue;
+      keys.push_back(item.key());
+      cells.push_back(csv_cell(item.value()));
+    }
+    if (text.empty()) text = fmt::format("{}\n", fmt::join(keys, ","));
+    text += fmt::format("{}\n", fmt::join(cells, ","));
+  }
+  return text;
+}
+
+std::string to_json(const nlohmann::ordered_json& value, int indent) {
+  return value.dump(indent, ' ', true, nlohmann::ordered_json::error_handler_t::replace) + "\n";
+}
+
+std::string size_text(int64_t bytes) {
+  const auto size = static_cast<double>(bytes);
+  if (bytes >= 1 << 30) return fmt::format("{:.2f} GiB", size / (1 << 30));
+  if (bytes >= 1 << 20) return fmt::format("{:.2f} MiB", size / (1 << 20));
+  return fmt::format("{:.2f} KiB", size / (1 << 10));
+}
+
+}  // namespace tileq
