@@ -18,7 +18,7 @@ cpu::Multiplier multiplier_of(const Tensor& matrix, const cpu::Options& options)
   return {
       {{std::make_shared<const cpu::Matrix>(matrix, options.isa, options.threads, options.repack)}},
       energies,
-      cpu::FusedMatmul::Finish::kNone,
+      std::nullopt,
       options};
 }
 

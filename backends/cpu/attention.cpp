@@ -39,9 +39,12 @@ class AttentionStep {
         window_(attention.window > 0 ? attention.window : builder.limits.context),
         padded_size_(round_up(size_, 16)),
         width_(node.width),
-        key_heads_(builder.graph.width(node.inputs[1]) / size_),
+        key_heads_(builder.width(node.inputs[1]) / size_),
         sharing_(width_ / size_ / key_heads_),
         tiles_(ceil_div(builder.limits.context, kScoreTile)),
+        scale_(attention.scale != 0 ? attention.scale : 1 / std::sqrt(static_cast<float>(size_))),
+        soft_cap_(attention.soft_cap),
+        sinks_(builder.vector(attention.sinks)),
         kernels_(builder.kernels.floats) {
     cache_ = std::make_shared<Buffer>(
         checked_product(key_heads_ * tiles_, tile_halves() * int64_t{sizeof(Half)}));
@@ -113,11 +116,12 @@ class AttentionStep {
       return std::max<int64_t>(0, visible_to[q] - window_);
     };
 
-    const float scale = 1 / std::sqrt(static_cast<float>(size_));
+    const float scale = scale_;
     for (int64_t q = 0; q < count; ++q) {
       const float* query = pass.in[0] + offsets[q];
       for (int64_t i = 0; i < size_; ++i) scratch.queries[q * size_ + i] = query[i] * scale;
-      scratch.states[q] = {std::numeric_limits<float>::lowest(), 0};
+      scratch.states[q] = sinks_.empty() ? Softmax{std::numeric_limits<float>::lowest(), 0}
+                                         : Softmax{sinks_[offsets[q] % width_ / size_], 1};
     }
     std::fill_n(scratch.results, count * padded_size_, 0.0F);
 
@@ -145,6 +149,8 @@ class AttentionStep {
         const int from = slots_before(visible_from(q));
         const int to = slots_before(visible_to[q]);
         for (int i = from; own.matter && i < to; ++i) scores[i] *= own.keys[i];
+        if (soft_cap_ != 0)
+          kernels_.map(Function::kSoftCap, soft_cap_, scores, scores, kScoreTile, scores);
         std::fill_n(scores, from, -std::numeric_limits<float>::infinity());
         kernels_.softmax_step(scores, to, scratch.states[q], scratch.results + q * padded_size_,
                               padded_size_);
@@ -176,6 +182,9 @@ class AttentionStep {
   int64_t key_heads_;
   int64_t sharing_;  // Query heads for each key head.
   int64_t tiles_;
+  float scale_;
+  float soft_cap_;
+  std::vector<float> sinks_;
   FloatKernels kernels_;
   std::shared_ptr<Buffer> cache_;
   std::shared_ptr<Buffer> scales_;

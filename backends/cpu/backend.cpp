@@ -2,6 +2,7 @@
 
 #include "backends/cpu/step.h"
 #include "base/error.h"
+#include "ggml/fusion.h"
 #include "ggml/memory_plan.h"
 
 namespace tileq::cpu {
@@ -11,15 +12,13 @@ class CpuProgram final : public Program {
  public:
   CpuProgram(const Graph& graph, const Limits& limits, const Options& options)
       : check_(graph, limits), team_(options.threads), scratch_(options.threads * kScratchBytes) {
-    const FusedGraph fused = fuse(graph);
-    plan_ = plan_memory(fused.nodes, limits);
+    const std::vector<Node> nodes =
+        fuse(graph, {.gated_gelu = true, .finished_matmul = true, .gated_matmuls = true});
+    plan_ = plan_memory(nodes, limits);
     arena_ = Buffer(plan_.bytes);
-    Builder builder{graph, limits, options, kernels_for(options.isa)};
-    for (NodeId id = 0; id < std::ssize(fused.nodes); ++id) {
-      const Node& node = fused.nodes[id];
-      const auto make = [&](const auto& op) { return make_step(op, node, builder); };
-      Step step =
-          fused.matmuls.contains(id) ? make(fused.matmuls.at(id)) : std::visit(make, node.op);
+    Builder builder{nodes, limits, options, kernels_for(options.isa)};
+    for (const Node& node : nodes) {
+      Step step = std::visit([&](const auto& op) { return make_step(op, node, builder); }, node.op);
       stages_.push_back({std::move(step), node.inputs, node.width, node.outputs_only});
     }
     common_ = Buffer(builder.common_bytes);

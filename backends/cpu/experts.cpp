@@ -23,11 +23,11 @@ struct Segment {
 
 class ExpertsStep {
  public:
-  ExpertsStep(const FusedMatmul& fused, const Node& node, Builder& builder)
-      : multiplier_(builder.multiplier(fused, std::make_shared<ColumnEnergies>())),
-        experts_(fused.factors[0].matrix->matrices()),
-        used_(builder.graph.experts_used(node.inputs[1])),
-        sharing_(used_ * multiplier_.columns() / builder.graph.width(node.inputs[0])),
+  ExpertsStep(const op::Experts& experts, const Node& node, Builder& builder)
+      : multiplier_(builder.multiplier({experts.stack}, node, std::make_shared<ColumnEnergies>())),
+        experts_(experts.stack->matrices()),
+        used_(builder.nodes[node.inputs[1]].experts_used()),
+        sharing_(used_ * multiplier_.columns() / builder.width(node.inputs[0])),
         pair_bytes_(multiplier_.plan(1).method == Method::kFloat
                         ? round_up(multiplier_.columns() * int64_t{sizeof(float)}, 64)
                         : ActivationBuffer::bytes(multiplier_.spans())),
@@ -148,19 +148,32 @@ void route_token(std::span<const float> scores, std::span<float> chosen,
 
 }  // namespace
 
-Step make_experts_step(const FusedMatmul& fused, const Node& node, Builder& builder) {
-  return ExpertsStep(fused, node, builder);
+Step make_step(const op::Experts& experts, const Node& node, Builder& builder) {
+  return ExpertsStep(experts, node, builder);
 }
 
 Step make_step(const op::Route& route, const Node& node, Builder& builder) {
-  return for_each_row(node, [used = route.used, experts = builder.graph.width(node.inputs[0])](
+  return for_each_row(node, [used = route.used, experts = builder.width(node.inputs[0])](
                                 const Pass& pass, int64_t row, std::span<float> out) {
     route_token(std::span(pass.in[0] + row * experts, experts), out.first(used), out.last(used));
   });
 }
 
+Step make_step(const op::GivenRoute& route, const Node& node, Builder& /*builder*/) {
+  return for_each_row(
+      node, [used = node.experts_used(), experts = static_cast<float>(route.experts)](
+                const Pass& pass, int64_t row, std::span<float> out) {
+        for (int64_t slot = 0; slot < used; ++slot) {
+          const float index = pass.in[0][row * used + slot];
+          const bool exists = index >= 0 && index < experts && index == std::floor(index);
+          out[slot] = exists ? index : 0;
+          out[used + slot] = exists ? pass.in[1][row * used + slot] : 0;
+        }
+      });
+}
+
 Step make_step(const op::Blend& /*blend*/, const Node& node, Builder& builder) {
-  return for_each_row(node, [used = builder.graph.experts_used(node.inputs[1])](
+  return for_each_row(node, [used = builder.nodes[node.inputs[1]].experts_used()](
                                 const Pass& pass, int64_t row, std::span<float> out) {
     std::ranges::fill(out, 0.0F);
     for (int64_t slot = 0; slot < used; ++slot) {

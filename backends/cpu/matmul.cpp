@@ -2,24 +2,24 @@
 
 namespace tileq::cpu {
 
-Multiplier Builder::multiplier(const FusedMatmul& fused,
+Multiplier Builder::multiplier(const op::Matmul& first, const Node& node,
                                const std::shared_ptr<ColumnEnergies>& energies) {
   std::vector<Factor> factors;
-  for (const op::Matmul& matmul : fused.factors) {
+  const auto load = [&](const op::Matmul& matmul) {
     energies->lower_to({*matmul.matrix, options.threads});
     factors.push_back({matrix(*matmul.matrix), vector(matmul.bias)});
-  }
-  Multiplier result(std::move(factors), energies, fused.finish, options,
-                    fused.factors[0].sensitive);
+  };
+  load(first);
+  if (node.second) load(*node.second);
+  Multiplier result(std::move(factors), energies, node.finish, options, first.sensitive);
   room_bytes = std::max(room_bytes, result.room_bytes());
   return result;
 }
 
-Step make_step(const FusedMatmul& fused, const Node& node, Builder& builder) {
-  if (fused.is_routed) return make_experts_step(fused, node, builder);
+Step make_step(const op::Matmul& matmul, const Node& node, Builder& builder) {
   std::shared_ptr<ColumnEnergies>& energies = builder.input_energies[node.inputs[0]];
   if (!energies) energies = std::make_shared<ColumnEnergies>();
-  const Multiplier multiplier = builder.multiplier(fused, energies);
+  const Multiplier multiplier = builder.multiplier(matmul, node, energies);
   const int64_t spans = checked_product(multiplier.spans(), builder.limits.batch);
   builder.common_bytes = std::max(builder.common_bytes, ActivationBuffer::bytes(spans));
   return [multiplier, input = node.inputs[0]](const Pass& pass) {

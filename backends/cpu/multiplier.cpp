@@ -5,8 +5,6 @@
 namespace tileq::cpu {
 namespace {
 
-using Finish = FusedMatmul::Finish;
-
 constexpr int64_t kFewTokens = 128;  // Tokens.
 
 // A range of blocks and all the tokens, cut into equal work items of at most the given size.
@@ -41,7 +39,7 @@ class Grid {
 }  // namespace
 
 Multiplier::Multiplier(std::vector<Factor> factors, std::shared_ptr<const ColumnEnergies> energies,
-                       Finish finish, const Options& options, bool sensitive)
+                       std::optional<op::Map> finish, const Options& options, bool sensitive)
     : factors_(std::move(factors)),
       energies_(std::move(energies)),
       finish_(finish),
@@ -155,22 +153,17 @@ void Multiplier::write_results(const Operands& operands, const BlockProduct& pro
         return sums;
       };
       float* out = operands.out + start + row;
-      switch (finish_) {
-        case Finish::kNone:
-          std::copy_n(biased(0), count, out);
-          break;
-        case Finish::kAdd:
-          // Each token's lie in another page, where the hardware would not look ahead.
-          for (int i = 0; i < kBlockRows; i += 16)
-            __builtin_prefetch(operands.addend + start + row + 4 * width + i);
-          floats.add(operands.addend + start + row, biased(0), count, out);
-          break;
-        case Finish::kGelu:
-          floats.gelu(biased(0), count, out);
-          break;
-        case Finish::kSwiglu:
-          floats.swiglu(biased(0), biased(1), count, out);
-          break;
+      const float* own = biased(0);
+      if (!finish_) {
+        std::copy_n(own, count, out);
+      } else if (finish_->function == Function::kAdd) {
+        // Each token's lie in another page, where the hardware would not look ahead.
+        for (int i = 0; i < kBlockRows; i += 16)
+          __builtin_prefetch(operands.addend + start + row + 4 * width + i);
+        floats.add(operands.addend + start + row, own, count, out);
+      } else {
+        floats.map(finish_->function, finish_->parameter, own, factors > 1 ? biased(1) : own, count,
+                   out);
       }
     }
   }

@@ -4,11 +4,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "backends/cpu/backend.h"
 #include "backends/cpu/block_product.h"
-#include "backends/cpu/fusion.h"
 #include "backends/cpu/matrix.h"
 #include "backends/cpu/work_queue.h"
 
@@ -26,7 +26,7 @@ struct Operands {
   const float* x;              // What a float plan reads.
   ActivationBuffer quantized;  // What the others do.
   float* out;
-  const float* addend = nullptr;    // For Finish::kAdd.
+  const float* addend = nullptr;    // For a finish that adds.
   int64_t expert = 0;               // Which of a stack.
   const int32_t* places = nullptr;  // Unless null, the row of `out` for each token.
 };
@@ -46,9 +46,9 @@ struct ItemScratch {
 
 class Multiplier {
  public:
-  // `energies` must be no higher than any factor's.
+  // `energies` must be no higher than any factor's. For `finish`, see Fusions.
   Multiplier(std::vector<Factor> factors, std::shared_ptr<const ColumnEnergies> energies,
-             FusedMatmul::Finish finish, const Options& options, bool sensitive = false);
+             std::optional<op::Map> finish, const Options& options, bool sensitive = false);
 
   int64_t rows() const { return first().rows(); }
   int64_t columns() const { return first().columns(); }
@@ -74,7 +74,7 @@ class Multiplier {
 
   std::vector<Factor> factors_;
   std::shared_ptr<const ColumnEnergies> energies_;
-  FusedMatmul::Finish finish_;
+  std::optional<op::Map> finish_;
   Options options_;
   Kernels kernels_;
   Unpackers unpackers_{};

@@ -6,21 +6,6 @@
 #include "ggml/kernel_form.h"
 
 namespace tileq::cpu {
-namespace {
-
-// body(pass, first value, count)
-template <class Body>
-Step for_each_range(const Node& node, Body body) {
-  return [width = node.width, body](const Pass& pass) {
-    constexpr int64_t kRange = 2048;
-    const int64_t total = pass.rows * width;
-    pass.thread.worker.for_each(ceil_div(total, kRange), [&](int64_t i) {
-      body(pass, i * kRange, std::min(kRange, total - i * kRange));
-    });
-  };
-}
-
-}  // namespace
 
 Step make_step(const op::Embed& embed, const Node& node, Builder& builder) {
   return for_each_row(node, [table = builder.matrix(*embed.table), by_position = embed.by_position](
@@ -42,25 +27,17 @@ Step make_step(const op::Norm& norm, const Node& node, Builder& builder) {
       });
 }
 
-Step make_step(const op::Add& /*add*/, const Node& node, Builder& builder) {
-  return for_each_range(
-      node, [add = builder.kernels.floats.add](const Pass& pass, int64_t first, int64_t count) {
-        add(pass.in[0] + first, pass.in[1] + first, count, pass.out + first);
-      });
-}
-
-Step make_step(const op::Gelu& /*gelu*/, const Node& node, Builder& builder) {
-  return for_each_range(
-      node, [gelu = builder.kernels.floats.gelu](const Pass& pass, int64_t first, int64_t count) {
-        gelu(pass.in[0] + first, count, pass.out + first);
-      });
-}
-
-Step make_step(const op::Swiglu& /*swiglu*/, const Node& node, Builder& builder) {
-  return for_each_range(node, [swiglu = builder.kernels.floats.swiglu](
-                                  const Pass& pass, int64_t first, int64_t count) {
-    swiglu(pass.in[0] + first, pass.in[1] + first, count, pass.out + first);
-  });
+Step make_step(const op::Map& map, const Node& node, Builder& builder) {
+  return [map, kernel = builder.kernels.floats.map, width = node.width,
+          last = node.inputs.size() - 1](const Pass& pass) {
+    constexpr int64_t kItemValues = 2048;
+    const int64_t total = pass.rows * width;
+    pass.thread.worker.for_each(ceil_div(total, kItemValues), [&](int64_t item) {
+      const int64_t first = item * kItemValues;
+      kernel(map.function, map.parameter, pass.in[0] + first, pass.in[last] + first,
+             std::min(kItemValues, total - first), pass.out + first);
+    });
+  };
 }
 
 Step make_step(const op::Angles& angles, const Node& node, Builder& /*builder*/) {
@@ -76,8 +53,8 @@ Step make_step(const op::Angles& angles, const Node& node, Builder& /*builder*/)
 
 Step make_step(const op::Rope& rope, const Node& node, Builder& builder) {
   return for_each_row(
-      node, [rotate = builder.kernels.floats.rotate, rotated = builder.graph.width(node.inputs[1]),
-             rope](const Pass& pass, int64_t row, std::span<float> out) {
+      node, [rotate = builder.kernels.floats.rotate, rotated = builder.width(node.inputs[1]), rope](
+                const Pass& pass, int64_t row, std::span<float> out) {
         for (int64_t i = 0; i < std::ssize(out); i += rope.head_size) {
           const float* head = pass.in[0] + row * std::ssize(out) + i;
           rotate(head, pass.in[1] + row * rotated, rotated / 2, rope.adjacent_pairs, &out[i]);
@@ -87,7 +64,7 @@ Step make_step(const op::Rope& rope, const Node& node, Builder& builder) {
 }
 
 Step make_step(const op::Columns& columns, const Node& node, Builder& builder) {
-  return for_each_row(node, [columns, stride = builder.graph.width(node.inputs[0])](
+  return for_each_row(node, [columns, stride = builder.width(node.inputs[0])](
                                 const Pass& pass, int64_t row, std::span<float> out) {
     std::copy_n(pass.in[0] + row * stride + columns.first, out.size(), out.begin());
   });
@@ -102,22 +79,21 @@ Step make_step(const op::OutputRows& /*output_rows*/, const Node& node, Builder&
 
 Step make_step(const op::Gather& gather, const Node& node, Builder& builder) {
   builder.memory.weights += node.width * int64_t{sizeof(int32_t)};
-  return for_each_row(node,
-                      [sources = gather.sources, stride = builder.graph.width(node.inputs[0])](
-                          const Pass& pass, int64_t row, std::span<float> out) {
-                        gather_row(sources, pass.in[0] + row * stride, out.data());
-                      });
+  return for_each_row(node, [sources = gather.sources, stride = builder.width(node.inputs[0])](
+                                const Pass& pass, int64_t row, std::span<float> out) {
+    gather_row(sources, pass.in[0] + row * stride, out.data());
+  });
 }
 
 Step make_step(const op::Watch& watch, const Node& node, Builder& builder) {
-  return [watch, width = builder.graph.width(node.inputs[0]),
-          route_width =
-              node.inputs.size() > 1 ? builder.graph.width(node.inputs[1]) : 0](const Pass& pass) {
-    pass.thread.worker.for_each(1, [&](int64_t /*item*/) {
-      watch.show(pass.rows, std::span(pass.in[0], pass.rows * width),
-                 std::span(pass.in[1], pass.rows * route_width));
-    });
-  };
+  return
+      [watch, width = builder.width(node.inputs[0]),
+       route_width = node.inputs.size() > 1 ? builder.width(node.inputs[1]) : 0](const Pass& pass) {
+        pass.thread.worker.for_each(1, [&](int64_t /*item*/) {
+          watch.show(pass.rows, std::span(pass.in[0], pass.rows * width),
+                     std::span(pass.in[1], pass.rows * route_width));
+        });
+      };
 }
 
 }  // namespace tileq::cpu

@@ -47,7 +47,7 @@ using Step = std::function<void(const Pass&)>;
 
 // What steps are built from. It loads each tensor once, and counts what they hold.
 struct Builder {
-  const Graph& graph;
+  std::span<const Node> nodes;
   Limits limits;
   Options options;
   Kernels kernels;
@@ -58,11 +58,13 @@ struct Builder {
   int64_t common_bytes = 0;
   int64_t room_bytes = 0;  // For the blocks of matrices in place.
 
+  int64_t width(NodeId id) const { return nodes[id].width; }
   std::shared_ptr<const Matrix> matrix(const Tensor& tensor);
   // Empty for null.
   std::vector<float> vector(const Tensor* tensor);
-  // It lowers `energies` to those of the factors.
-  Multiplier multiplier(const FusedMatmul& fused, const std::shared_ptr<ColumnEnergies>& energies);
+  // For a node's first matrix and all that is fused with it. It lowers `energies` to theirs.
+  Multiplier multiplier(const op::Matmul& first, const Node& node,
+                        const std::shared_ptr<ColumnEnergies>& energies);
 };
 
 // body(pass, row, the row's place in the output)
@@ -76,13 +78,12 @@ Step for_each_row(const Node& node, Body body) {
 
 Step make_step(const op::Embed& embed, const Node& node, Builder& builder);
 Step make_step(const op::Norm& norm, const Node& node, Builder& builder);
-Step make_step(const FusedMatmul& fused, const Node& node, Builder& builder);
-Step make_experts_step(const FusedMatmul& fused, const Node& node, Builder& builder);
+Step make_step(const op::Matmul& matmul, const Node& node, Builder& builder);
+Step make_step(const op::Map& map, const Node& node, Builder& builder);
 Step make_step(const op::Route& route, const Node& node, Builder& builder);
+Step make_step(const op::GivenRoute& route, const Node& node, Builder& builder);
+Step make_step(const op::Experts& experts, const Node& node, Builder& builder);
 Step make_step(const op::Blend& blend, const Node& node, Builder& builder);
-Step make_step(const op::Add& add, const Node& node, Builder& builder);
-Step make_step(const op::Gelu& gelu, const Node& node, Builder& builder);
-Step make_step(const op::Swiglu& swiglu, const Node& node, Builder& builder);
 Step make_step(const op::Angles& angles, const Node& node, Builder& builder);
 Step make_step(const op::Rope& rope, const Node& node, Builder& builder);
 Step make_step(const op::Attention& attention, const Node& node, Builder& builder);
@@ -90,14 +91,6 @@ Step make_step(const op::Columns& columns, const Node& node, Builder& builder);
 Step make_step(const op::OutputRows& output_rows, const Node& node, Builder& builder);
 Step make_step(const op::Gather& gather, const Node& node, Builder& builder);
 Step make_step(const op::Watch& watch, const Node& node, Builder& builder);
-
-inline Step make_step(const op::Matmul& matmul, const Node& node, Builder& builder) {
-  return make_step(FusedMatmul{{matmul}}, node, builder);
-}
-
-inline Step make_step(const op::Experts& experts, const Node& node, Builder& builder) {
-  return make_experts_step(FusedMatmul{{{experts.stack}}}, node, builder);
-}
 
 // The batch's rows are read where they are.
 inline Step make_step(const op::Input& /*input*/, const Node& /*node*/, Builder& /*builder*/) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "backends/cuda/layout.h"
+#include "ggml/function.h"
 
 namespace tileq::cuda {
 
@@ -32,6 +33,14 @@ struct alignas(16) Segment {
 
 struct RouteArguments {
   const float* scores;
+  float* out;
+  int experts;
+  int used;
+};
+
+struct GivenRouteArguments {
+  const float* indices;
+  const float* routing_weights;
   float* out;
   int experts;
   int used;
@@ -196,15 +205,22 @@ struct NormArguments {
 inline constexpr int kPieceThreads = 128;
 inline constexpr int kPieceColumns = 4 * kPieceThreads;
 
-enum class Function { kCopy, kAdd, kGelu, kSwiglu, kToHalf };
-
 struct MapArguments {
   const float* a;
-  const float* b;
+  const float* b;  // Null for a function of one value.
+  float* out;
+  int width;
+  Function function;
+  float parameter;
+};
+
+struct CopyArguments {
+  const float* x;
   void* out;
   int width;
-  int a_stride;
-  Function function;
+  int x_stride;
+  const int32_t* rows = nullptr;  // Unless null, the row of x for each row of out.
+  bool to_halves = false;
 };
 
 struct GatherArguments {
@@ -269,6 +285,8 @@ struct AttentionArguments {
   int query_warps;  // Each takes 16 queries that share a key head.
   int splits;       // Of the positions, among blocks.
   float score_scale;
+  float soft_cap;      // Of base-2 scores, or 0.
+  const float* sinks;  // Base-2 logits, or null.
 };
 
 constexpr int attention_pitch(int padded_size) { return 2 * padded_size + 16; }

@@ -24,12 +24,14 @@ struct KernelTable {
   Kernel<MatmulArguments> add_partial_sums;
 
   Kernel<RouteArguments> route;
+  Kernel<GivenRouteArguments> given_route;
   Kernel<SortArguments> sort_pairs;
   Kernel<BlendArguments> blend;
 
   Kernel<EmbedArguments> embed;
   Kernel<NormArguments> norm;
   Kernel<MapArguments> map;
+  Kernel<CopyArguments> copy;
   Kernel<GatherArguments> gather;
   Kernel<AnglesArguments> angles;
   Kernel<RopeArguments> rope;

@@ -8,41 +8,28 @@
 namespace tileq::cuda {
 namespace {
 
-// `first_column` and `stride` pick the first input's values out of wider rows.
-Step map_step(Function function, const Node& node, int64_t first_column, int stride) {
-  return [=, width = static_cast<int>(node.width)](const Pass& pass) {
+Step step_for(const op::Input& /*input*/, const Node& /*node*/, Builder& /*builder*/) { return {}; }
+
+Step step_for(const op::Map& map, const Node& node, Builder& /*builder*/) {
+  return [map, width = static_cast<int>(node.width)](const Pass& pass) {
     pass.device.launch(pass.device.kernels().map, plan_each_value(pass.rows, width),
-                       {pass.in[0] + first_column, pass.in[1], pass.out, width, stride, function});
+                       {pass.in[0], pass.in[1], pass.out, width, map.function, map.parameter});
   };
 }
 
-Step map_step(Function function, const Node& node) {
-  return map_step(function, node, 0, static_cast<int>(node.width));
-}
-
-Step step_for(const op::Input& /*input*/, const Node& /*node*/, Builder& /*builder*/) { return {}; }
-
-Step step_for(const op::Add& /*add*/, const Node& node, Builder& /*builder*/) {
-  return map_step(Function::kAdd, node);
-}
-
-Step step_for(const op::Gelu& /*gelu*/, const Node& node, Builder& /*builder*/) {
-  return map_step(Function::kGelu, node);
-}
-
-Step step_for(const op::Swiglu& /*swiglu*/, const Node& node, Builder& /*builder*/) {
-  return map_step(Function::kSwiglu, node);
-}
-
 Step step_for(const op::Columns& columns, const Node& node, Builder& builder) {
-  return map_step(Function::kCopy, node, columns.first, builder.width(node.inputs[0]));
+  return [first = columns.first, width = static_cast<int>(node.width),
+          stride = builder.width(node.inputs[0])](const Pass& pass) {
+    pass.device.launch(pass.device.kernels().copy, plan_each_value(pass.rows, width),
+                       {pass.in[0] + first, pass.out, width, stride});
+  };
 }
 
 Step step_for(const op::OutputRows& /*output_rows*/, const Node& node, Builder& /*builder*/) {
   return [width = static_cast<int>(node.width)](const Pass& pass) {
     const float* wanted = pass.in[0] + (pass.batch_rows - pass.rows) * width;
-    pass.device.launch(pass.device.kernels().map, plan_each_value(pass.rows, width),
-                       {wanted, nullptr, pass.out, width, width, Function::kCopy});
+    pass.device.launch(pass.device.kernels().copy, plan_each_value(pass.rows, width),
+                       {wanted, pass.out, width, width});
   };
 }
 
@@ -94,6 +81,14 @@ Step step_for(const op::Route& route, const Node& node, Builder& builder) {
           used = static_cast<int>(route.used)](const Pass& pass) {
     pass.device.launch(pass.device.kernels().route, {{pass.rows}, kWarpLanes},
                        {pass.in[0], pass.out, experts, used});
+  };
+}
+
+Step step_for(const op::GivenRoute& route, const Node& node, Builder& /*builder*/) {
+  return [experts = static_cast<int>(route.experts),
+          used = static_cast<int>(node.experts_used())](const Pass& pass) {
+    pass.device.launch(pass.device.kernels().given_route, plan_each_value(pass.rows, used),
+                       {pass.in[0], pass.in[1], pass.out, experts, used});
   };
 }
 
@@ -154,7 +149,11 @@ Step step_for(const op::Attention& attention, const Node& node, Builder& builder
   shape.window =
       static_cast<int>(attention.window > 0 ? std::min<int64_t>(attention.window, shape.positions)
                                             : shape.positions);
-  shape.score_scale = static_cast<float>(std::numbers::log2e / std::sqrt(shape.head_size));
+  const double scale = attention.scale != 0 ? attention.scale : 1 / std::sqrt(shape.head_size);
+  shape.score_scale = static_cast<float>(std::numbers::log2e * scale);
+  shape.soft_cap = std::numbers::log2e_v<float> * attention.soft_cap;
+  std::vector<float> sinks = finite_vector(attention.sinks);
+  for (float& sink : sinks) sink *= std::numbers::log2e_v<float>;
 
   int64_t slots = 0;
   for (shape.tokens = 1; shape.tokens <= builder.limits().batch; ++shape.tokens) {
@@ -163,7 +162,7 @@ Step step_for(const op::Attention& attention, const Node& node, Builder& builder
     slots = std::max(slots, splits * shape.tokens * shape.heads);
   }
   const int64_t cache_bytes = int64_t{2} * shape.key_heads * shape.positions * shape.padded_size;
-  return [shape, keys = builder.zeroed_cache(cache_bytes),
+  return [shape, sinks = builder.floats(sinks), keys = builder.zeroed_cache(cache_bytes),
           values = builder.zeroed_cache(cache_bytes),
           exponents = builder.zeroed_cache(int64_t{sizeof(CacheExponents)} * shape.key_heads *
                                            shape.positions),
@@ -175,6 +174,7 @@ Step step_for(const op::Attention& attention, const Node& node, Builder& builder
     a.key_cache = keys->as<uint16_t>();
     a.value_cache = values->as<uint16_t>();
     a.exponents = exponents->as<CacheExponents>();
+    a.sinks = sinks->as<float>();
     a.state = pass.state;
     a.out = pass.out;
     a.workspace = workspace->as<float>();

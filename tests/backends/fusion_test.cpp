@@ -1,4 +1,4 @@
-#include "backends/cpu/fusion.h"
+#include "ggml/fusion.h"
 
 #include <algorithm>
 
@@ -10,7 +10,10 @@ namespace {
 
 TEST_SUITE_BEGIN("panel");
 
-using Finish = cpu::FusedMatmul::Finish;
+int64_t fused_matmuls(const Graph& graph) {
+  return std::ranges::count_if(fuse(graph, {true, true, true}),
+                               [](const Node& node) { return node.finish.has_value(); });
+}
 
 struct Layer {
   static constexpr int64_t kColumns = 256;
@@ -21,17 +24,19 @@ struct Layer {
         bias(tensor_in_memory("bias", {rows}, gaussian(rows, 3))) {}
 
   // A second reader keeps a matmul from being fused.
-  Graph graph(Finish finish, bool fusable) const {
+  Graph graph(Function finish, bool fusable) const {
     Graph graph;
     const NodeId x = graph.input(kColumns);
     const NodeId a = graph.matmul({&first, &bias}, x);
-    const NodeId b = graph.matmul({&second, finish == Finish::kAdd ? &bias : nullptr}, x);
+    const NodeId b = graph.matmul({&second, finish == Function::kAdd ? &bias : nullptr}, x);
     for (const NodeId id : {a, b}) {
       if (!fusable) graph.add(id, id);
     }
-    if (finish == Finish::kAdd) graph.add(a, b);
-    if (finish == Finish::kGelu) graph.gelu(a);
-    if (finish == Finish::kSwiglu) graph.swiglu(b, a);
+    if (finish == Function::kAdd) graph.add(a, b);
+    if (finish == Function::kGelu) graph.gelu(a);
+    if (finish == Function::kSwiglu) graph.swiglu(b, a);
+    if (finish == Function::kGeglu) graph.multiply(b, graph.gelu(a));
+    if (finish == Function::kSoftCap) graph.soft_cap(3, a);
     return graph;
   }
 
@@ -48,11 +53,12 @@ TEST_CASE("fusing a matmul with its reader changes no bit") {
                                            {"F16", 130, 7}}) {
     const Layer layer(type, rows);
     const auto x = gaussian(Layer::kColumns * tokens, 4);
-    for (const Finish finish : {Finish::kAdd, Finish::kGelu, Finish::kSwiglu}) {
+    for (const Function finish : {Function::kAdd, Function::kGelu, Function::kSwiglu,
+                                  Function::kGeglu, Function::kSoftCap}) {
       const Graph together = layer.graph(finish, true);
       const Graph apart = layer.graph(finish, false);
-      REQUIRE(cpu::fuse(together).matmuls.size() == 1);
-      REQUIRE(cpu::fuse(apart).matmuls.empty());
+      REQUIRE(fused_matmuls(together) == 1);
+      REQUIRE(fused_matmuls(apart) == 0);
       const auto fused = cpu::make_backend({.threads = 3})->compile(together, {tokens, 1, tokens});
       const auto plain = cpu::make_backend({.threads = 1})->compile(apart, {tokens, 1, tokens});
       const Batch batch{.count = tokens, .rows = x};
@@ -72,7 +78,15 @@ TEST_CASE("a gate is fused only with a matrix of its format, on its input") {
   };
   gate(other.second, x);
   gate(layer.second, graph.gelu(x));
-  CHECK(cpu::fuse(graph).matmuls.empty());
+  CHECK(fused_matmuls(graph) == 0);
+}
+
+TEST_CASE("a backend gets only the fused steps that it declares") {
+  const Layer layer("IQ4_K", 64);
+  const Graph graph = layer.graph(Function::kGeglu, true);
+  CHECK(fuse(graph, {}).size() == 5);
+  CHECK(fuse(graph, {.gated_gelu = true}).size() == 4);
+  CHECK(fuse(graph, {.gated_gelu = true, .gated_matmuls = true}).size() == 2);
 }
 
 TEST_SUITE_END();

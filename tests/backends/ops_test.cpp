@@ -69,6 +69,27 @@ TEST_CASE("activation functions, far into their tails") {
   }
 }
 
+TEST_CASE("scaling, multiplying, soft caps and a gated GELU") {
+  auto x = gaussian(1001, 4, 20);
+  std::ranges::copy(std::array{0.0F, 7.4F, -7.6F, 1e15F, -1e15F, 1e-30F}, x.begin());
+  const auto results = [&](const auto& build) {
+    Graph graph;
+    build(graph, graph.input(1001));
+    return run(graph, {.count = 1, .rows = x});
+  };
+  const auto products = results([](Graph& g, NodeId in) { g.multiply(g.scale(-0.3F, in), in); });
+  const auto capped = results([](Graph& g, NodeId in) { g.soft_cap(30, in); });
+  const auto gelus = results([](Graph& g, NodeId in) { g.gelu(in); });
+  const auto gated = results([](Graph& g, NodeId in) { g.multiply(g.gelu(in), g.scale(3, in)); });
+  for (size_t i = 0; i < x.size(); ++i) {
+    CAPTURE(x[i]);
+    REQUIRE(products[i] == x[i] * -0.3F * x[i]);
+    REQUIRE(gated[i] == gelus[i] * (3 * x[i]));
+    const double expected = 30 * std::tanh(x[i] / 30.0);
+    REQUIRE(std::fabs(capped[i] - expected) <= 1e-6 * std::fabs(expected));
+  }
+}
+
 TEST_CASE("RoPE, with either pairing, on whole heads and magnified on part of each") {
   for (const auto& [pairs, size, magnitude] : {std::tuple<int64_t, int64_t, float>{1, 2, 1},
                                                {12, 24, 1},
@@ -107,6 +128,9 @@ struct AttentionCase {
   int64_t key_heads;
   int64_t size;
   int64_t window = 0;
+  float scale = 0;
+  float soft_cap = 0;
+  std::vector<float> sinks{};
 
   int64_t width() const { return (heads + 2 * key_heads) * size; }
 
@@ -115,8 +139,9 @@ struct AttentionCase {
     const NodeId x = graph.input(width());
     const NodeId queries = graph.columns({0, heads * size}, x);
     const NodeId keys = graph.columns({heads * size, key_heads * size}, x);
-    graph.attention({size, window}, queries, keys,
-                    graph.columns({(heads + key_heads) * size, key_heads * size}, x));
+    const Tensor logits = sinks.empty() ? Tensor{} : tensor_in_memory("sinks", {heads}, sinks);
+    graph.attention({size, window, scale, soft_cap, sinks.empty() ? nullptr : &logits}, queries,
+                    keys, graph.columns({(heads + key_heads) * size, key_heads * size}, x));
     return subject().compile(graph, {tokens, 1, tokens});
   }
 
@@ -131,12 +156,14 @@ struct AttentionCase {
         std::vector<double> scores(token + 1);
         for (int64_t past = 0; past <= token; ++past) {
           for (int64_t i = 0; i < size; ++i) {
-            scores[past] +=
-                x[token * width() + head * size + i] * cached(past, key_head, i) / std::sqrt(size);
+            scores[past] += x[token * width() + head * size + i] * cached(past, key_head, i);
           }
+          scores[past] *= scale != 0 ? scale : 1 / std::sqrt(size);
+          if (soft_cap != 0) scores[past] = soft_cap * std::tanh(scores[past] / soft_cap);
         }
         if (window > 0 && token >= window)
           std::fill_n(scores.begin(), token + 1 - window, -INFINITY);
+        if (!sinks.empty()) scores.push_back(sinks[head]);
         const double largest = std::ranges::max(scores);
         double total = 0;
         for (double& score : scores) total += score = std::exp(score - largest);
@@ -161,6 +188,11 @@ TEST_CASE("attention matches the definition however the tokens are batched, on a
     tests.push_back({1 + window % 3, 1, 24, window});
   }
   tests.insert(tests.end(), {{2, 2, 96, 47}, {1, 1, 208, 5}, {1, 1, 16, int64_t{1} << 40}});
+  // A scale, a soft cap and sinks, alone and together.
+  tests.insert(tests.end(), {{2, 1, 24, 0, 0.07F},
+                             {2, 1, 24, 0, 0, 2},
+                             {4, 2, 24, 0, 0, 0, {-3, 0, 5, 30}},
+                             {2, 1, 24, 40, 0.3F, 5, {1, 4}}});
   for (const AttentionCase& test : tests) {
     CAPTURE(test.window);
     for (const float deviation : {1.0F, 12.0F}) {
@@ -193,7 +225,7 @@ TEST_CASE("attention matches the definition however the tokens are batched, on a
 
 TEST_CASE("attention is as exact for queries, keys and values beyond fp16, large or small") {
   constexpr int64_t kTokens = 70;
-  for (const AttentionCase test : {AttentionCase{2, 1, 24}, {1, 1, 208, 9}}) {
+  for (const AttentionCase& test : {AttentionCase{2, 1, 24}, {1, 1, 208, 9}}) {
     const auto x = gaussian(kTokens * test.width(), 7);
     const auto program = test.compile(kTokens);
     for (const auto& [for_keys, for_values] : {std::pair(0x1p20F, 1.0F),

@@ -82,8 +82,8 @@ class CublasBench final : public DeviceBench {
 
   void prepare(const float* x, int64_t tokens) override {
     const int columns = first_copy().view().columns;
-    device().launch(device().kernels().map, cuda::plan_each_value(tokens, columns),
-                    {x, nullptr, activations_.get(), columns, columns, cuda::Function::kToHalf});
+    device().launch(device().kernels().copy, cuda::plan_each_value(tokens, columns),
+                    {x, activations_.get(), columns, columns, nullptr, true});
   }
 
   void multiply(const cuda::Matrix& matrix, const float* x, int64_t tokens, float* out) override {

@@ -1,6 +1,6 @@
 // Everything that is compiled once for each instruction set. Kernels hold no state, allocate
-// nothing and start no threads. Outputs need no alignment, and overlap no input, though `add` may
-// work in place.
+// nothing and start no threads. Outputs need no alignment, and overlap no input, though `add` and
+// `map` may work in place.
 #pragma once
 
 #include <array>
@@ -12,6 +12,7 @@
 #include "backends/outliers.h"
 #include "base/cpu.h"
 #include "base/half.h"
+#include "ggml/function.h"
 
 namespace tileq::cpu {
 
@@ -122,8 +123,9 @@ struct FloatKernels {
   void (*normalize)(const float* x, const float* gain, const float* bias, int64_t count,
                     float epsilon, bool centered, float* out);
   void (*add)(const float* a, const float* b, int64_t count, float* out);
-  void (*gelu)(const float* x, int64_t count, float* out);
-  void (*swiglu)(const float* gate, const float* up, int64_t count, float* out);
+  // For a function of one value, `b` is `a`.
+  void (*map)(Function function, float parameter, const float* a, const float* b, int64_t count,
+              float* out);
   // One head, by `pairs` cosines followed by as many sines.
   void (*rotate)(const float* x, const float* angles, int64_t pairs, bool adjacent, float* out);
   // Returns what the halves are to be multiplied by: see backends/half_range.h. That is NaN, and

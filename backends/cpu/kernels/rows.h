@@ -82,19 +82,47 @@ struct Rows {
   }
 
   // (1 + tanh u) / 2 is the sigmoid of 2u.
-  static void gelu(const float* x, int64_t count, float* out) {
-    for (int64_t i = 0; i < count; i += S::kLanes) {
-      const Floats value = get(x, i, count);
-      const Floats u =
-          value * S::fma(value * value, S::splat(0.044715F), S::splat(1.0F)) * 0.7978845608F;
-      put(out, i, count, value / (1.0F + exp(u * -2.0F)));
-    }
+  TILEQ_INLINE static Floats gelu(Floats x) {
+    const Floats u = x * S::fma(x * x, S::splat(0.044715F), S::splat(1.0F)) * 0.7978845608F;
+    return x / (1.0F + exp(u * -2.0F));
   }
 
-  static void swiglu(const float* gate, const float* up, int64_t count, float* out) {
+  // Near zero, where the exponential would cancel, tanh(u) / u is a series.
+  TILEQ_INLINE static Floats soft_cap(Floats x, float cap) {
+    const Floats u = x / cap;
+    constexpr float kSeries[] = {-17.0F / 315, 2.0F / 15, -1.0F / 3, 1};
+    Floats sum = S::splat(62.0F / 2835);
+    TILEQ_UNROLL
+    for (const float term : kSeries) sum = S::fma(sum, u * u, S::splat(term));
+    return S::abs(u) < 0.25F ? x * sum : (1.0F - 2.0F / (1.0F + exp(u * 2.0F))) * cap;
+  }
+
+  TILEQ_INLINE static Floats apply(Function function, float parameter, Floats a, Floats b) {
+    switch (function) {
+      case Function::kScale:
+        return a * parameter;
+      case Function::kSoftCap:
+        return soft_cap(a, parameter);
+      case Function::kGelu:
+        return gelu(a);
+      case Function::kAdd:
+        return a + b;
+      case Function::kMultiply:
+        return a * b;
+      case Function::kSwiglu:
+        return a / (1.0F + exp(-a)) * b;
+      case Function::kGeglu:
+        return gelu(a) * b;
+    }
+    return a;
+  }
+
+  // The branch is the same for every vector, so it costs next to nothing.
+  static void map(Function function, float parameter, const float* a, const float* b, int64_t count,
+                  float* out) {
+    if (function == Function::kAdd) return add(a, b, count, out);
     for (int64_t i = 0; i < count; i += S::kLanes) {
-      const Floats value = get(gate, i, count);
-      put(out, i, count, value / (1.0F + exp(-value)) * get(up, i, count));
+      put(out, i, count, apply(function, parameter, get(a, i, count), get(b, i, count)));
     }
   }
 
@@ -161,8 +189,7 @@ struct Rows {
                                             multiply_floats<S, Bfloat>,
                                             normalize,
                                             add,
-                                            gelu,
-                                            swiglu,
+                                            map,
                                             rotate,
                                             to_halves,
                                             Outliers<S>::measure_span,

@@ -186,8 +186,9 @@ class QueryBlock {
     }
   }
 
-  // Undoes the scaling of queries and keys. A value's exponent joins its score, which keeps its
-  // weight within fp16, and `corrections` then take it out of the total of the weights.
+  // Undoes the scaling of queries and keys, and applies any soft cap. A value's exponent joins its
+  // score, which keeps its weight within fp16, and `corrections` then take it out of the total of
+  // the weights.
   TILEQ_DEVICE void apply_exponents(const CacheExponents* exponents,
                                     float (&scores)[kPositions / 8][4],
                                     float (&corrections)[kPositions / 4]) const {
@@ -199,7 +200,9 @@ class QueryBlock {
       for (int h = 0; h < 2; ++h) {
         const auto scale = load<float>(query_scale(16 * warp_index() + lane_row() + 8 * h));
         float& value = scores[i / 2][2 * h + i % 2];
-        value = fmaf(value, scale * scale_of(own.key), static_cast<float>(own.value));
+        value *= scale * scale_of(own.key);
+        if (a_.soft_cap != 0) value = a_.soft_cap * tanhf(value * reciprocal(a_.soft_cap));
+        value += static_cast<float>(own.value);
       }
     }
   }
@@ -241,7 +244,7 @@ class QueryBlock {
     float scores[kPositions / 8][4] = {};
     score(step, scores);
     float corrections[kPositions / 4] = {1, 1, 1, 1, 1, 1, 1, 1};
-    if (ballot(is_scaled) != 0) apply_exponents(exponents, scores, corrections);
+    if (ballot(is_scaled) != 0 || a_.soft_cap != 0) apply_exponents(exponents, scores, corrections);
     weigh(step, 0, scores, corrections);
     weigh(step, 1, scores, corrections);
     const uint8_t* value = values(step) + lane_index() % 16 * kPitch + lane_index() / 16 * 16;
@@ -270,15 +273,22 @@ class QueryBlock {
       const int64_t slot = int64_t{block_z()} * a_.tokens * a_.heads + head_of(query);
       const bool whole = a_.splits == 1;
       float* to = whole ? a_.out + slot * a_.head_size : a_.workspace + slot * (a_.head_size + 2);
-      const float scale = whole ? 1 / totals[h] : 1;
+      // A sink joins last, where it cannot push the other weights below the range of fp16.
+      const float sink = a_.sinks == nullptr || block_z() != 0
+                             ? -INFINITY
+                             : load<float>(a_.sinks + head_of(query) % a_.heads);
+      const float largest = fmaxf(largest_[h], sink);
+      const float fade = power_of_two(largest_[h] - largest);
+      const float total = fmaf(totals[h], fade, power_of_two(sink - largest));
+      const float scale = whole ? fade / total : fade;
       TILEQ_UNROLLED
       for (int i = 0; i < kSize / 4; ++i) {
         const int j = i / 2 * 8 + 2 * lane_column() + i % 2;
         if (j < a_.head_size) store(to + j, sums_[i / 2][2 * h + i % 2] * scale);
       }
       if (!whole && lane_column() == 0) {
-        store(to + a_.head_size, largest_[h]);
-        store(to + a_.head_size + 1, totals[h]);
+        store(to + a_.head_size, largest);
+        store(to + a_.head_size + 1, total);
       }
     }
   }

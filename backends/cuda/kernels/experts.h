@@ -59,6 +59,22 @@ struct Route {
   }
 };
 
+// For EachValue.
+struct GivenRoute {
+  using Arguments = GivenRouteArguments;
+  static constexpr const char* kName = "given route";
+  static TILEQ_DEVICE int width(const Arguments& a) { return a.used; }
+
+  static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int slot) {
+    const auto index = load<float>(a.indices + row * a.used + slot);
+    const bool exists =
+        index >= 0 && index < static_cast<float>(a.experts) && index == floorf(index);
+    store(a.out + 2 * row * a.used + slot, exists ? index : 0);
+    store(a.out + (2 * row + 1) * a.used + slot,
+          exists ? load<float>(a.routing_weights + row * a.used + slot) : 0);
+  }
+};
+
 // One block, with a thread for each expert. Shared memory takes their counts.
 struct SortPairs {
   using Arguments = SortArguments;

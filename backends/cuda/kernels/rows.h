@@ -114,32 +114,54 @@ struct Gather {
   }
 };
 
+struct Copy {
+  using Arguments = CopyArguments;
+  static constexpr const char* kName = "copy";
+  static TILEQ_DEVICE int width(const Arguments& a) { return a.width; }
+
+  static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int column) {
+    const int64_t source = a.rows == nullptr ? row : load<int32_t>(a.rows + row);
+    const auto x = load<float>(a.x + source * a.x_stride + column);
+    const int64_t index = row * a.width + column;
+    if (!a.to_halves) return store(static_cast<float*>(a.out) + index, x);
+    store(static_cast<uint16_t*>(a.out) + index, static_cast<uint16_t>(pack_halves(x, 0)));
+  }
+};
+
 struct Map {
   using Arguments = MapArguments;
   static constexpr const char* kName = "map";
   static TILEQ_DEVICE int width(const Arguments& a) { return a.width; }
 
-  static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int column) {
-    constexpr float kGeluSlope = 1.5957691216F;  // 2 * sqrt(2 / pi)
-    const int64_t index = row * a.width + column;
-    auto x = load<float>(a.a + row * a.a_stride + column);
-    switch (a.function) {
-      case Function::kToHalf:
-        return store(static_cast<uint16_t*>(a.out) + index,
-                     static_cast<uint16_t>(pack_halves(x, 0)));
-      case Function::kAdd:
-        x += load<float>(a.b + index);
-        break;
+  static TILEQ_DEVICE float gelu(float x) {
+    constexpr float kSlope = 1.5957691216F;  // 2 * sqrt(2 / pi)
+    return x / (1 + expf(-kSlope * x * fmaf(0.044715F * x, x, 1)));
+  }
+
+  static TILEQ_DEVICE float apply(Function function, float parameter, float a, float b) {
+    switch (function) {
+      case Function::kScale:
+        return a * parameter;
+      case Function::kSoftCap:
+        return parameter * tanhf(a / parameter);
       case Function::kGelu:
-        x /= 1 + expf(-kGeluSlope * x * fmaf(0.044715F * x, x, 1));
-        break;
+        return gelu(a);
+      case Function::kAdd:
+        return a + b;
+      case Function::kMultiply:
+        return a * b;
       case Function::kSwiglu:
-        x = x / (1 + expf(-x)) * load<float>(a.b + index);
-        break;
-      case Function::kCopy:
-        break;
+        return a / (1 + expf(-a)) * b;
+      case Function::kGeglu:
+        return gelu(a) * b;
     }
-    store(static_cast<float*>(a.out) + index, x);
+    return a;
+  }
+
+  static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int column) {
+    const int64_t index = row * a.width + column;
+    store(a.out + index, apply(a.function, a.parameter, load<float>(a.a + index),
+                               a.b == nullptr ? 0 : load<float>(a.b + index)));
   }
 };
 

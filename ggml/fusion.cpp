@@ -1,0 +1,108 @@
+#include "ggml/fusion.h"
+
+#include <utility>
+
+namespace tileq {
+namespace {
+
+class Fuser {
+ public:
+  explicit Fuser(const Graph& graph)
+      : nodes_(graph.nodes()), readers_(nodes_.size()), merged_(nodes_.size()) {
+    for (const Node& node : nodes_) {
+      for (const NodeId input : node.inputs) ++readers_[input];
+    }
+  }
+
+  std::vector<Node> run(const Fusions& fusions) && {
+    // In this order, or a GELU would go to its matmul before its gate was seen.
+    for (Node& node : nodes_) {
+      if (fusions.gated_gelu) gate_gelu(node);
+    }
+    for (size_t id = 0; id < nodes_.size(); ++id) {
+      if (fusions.gated_matmuls) gate_matmuls(nodes_[id]);
+      if (fusions.finished_matmul && !merged_[id]) finish_matmul(nodes_[id]);
+    }
+    std::vector<Node> order;
+    std::vector<NodeId> renamed(nodes_.size());
+    for (size_t id = 0; id < nodes_.size(); ++id) {
+      if (merged_[id]) continue;
+      renamed[id] = static_cast<NodeId>(order.size());
+      order.push_back(std::move(nodes_[id]));
+      for (NodeId& input : order.back().inputs) input = renamed[input];
+    }
+    return order;
+  }
+
+ private:
+  static bool applies(const Node& node, Function function) {
+    const auto* map = std::get_if<op::Map>(&node.op);
+    return map != nullptr && map->function == function;
+  }
+
+  // The product that a node is, if a reader can take it in. Otherwise its matrix is null.
+  op::Matmul product(NodeId id) const {
+    const Node& node = nodes_[id];
+    if (readers_[id] != 1 || node.finish) return {nullptr};
+    if (const auto* experts = std::get_if<op::Experts>(&node.op)) return {experts->stack};
+    const auto* matmul = std::get_if<op::Matmul>(&node.op);
+    return matmul == nullptr ? op::Matmul{nullptr} : *matmul;
+  }
+
+  // The reader, a Map, becomes that product with itself as the finish.
+  void take_in(Node& reader, NodeId id) {
+    reader.finish = std::get<op::Map>(reader.op);
+    reader.op = nodes_[id].op;
+    reader.inputs = nodes_[id].inputs;
+    merged_[id] = true;
+  }
+
+  void gate_gelu(Node& node) {
+    if (!applies(node, Function::kMultiply)) return;
+    for (const int side : {0, 1}) {
+      const NodeId gelu = node.inputs[side];
+      if (readers_[gelu] != 1 || !applies(nodes_[gelu], Function::kGelu)) continue;
+      node.op = op::Map{Function::kGeglu};
+      node.inputs = {nodes_[gelu].inputs[0], node.inputs[1 - side]};
+      merged_[gelu] = true;
+      return;
+    }
+  }
+
+  void gate_matmuls(Node& node) {
+    if (!applies(node, Function::kSwiglu) && !applies(node, Function::kGeglu)) return;
+    const op::Matmul gate = product(node.inputs[0]);
+    const op::Matmul up = product(node.inputs[1]);
+    if (gate.matrix == nullptr || up.matrix == nullptr ||
+        nodes_[node.inputs[0]].inputs != nodes_[node.inputs[1]].inputs ||
+        gate.matrix->format != up.matrix->format || gate.sensitive != up.sensitive ||
+        gate.matrix->columns() != up.matrix->columns()) {
+      return;
+    }
+    node.second = up;
+    merged_[node.inputs[1]] = true;
+    take_in(node, node.inputs[0]);
+  }
+
+  void finish_matmul(Node& node) {
+    const bool adds = applies(node, Function::kAdd);
+    if (!adds && !(std::holds_alternative<op::Map>(node.op) && node.inputs.size() == 1)) return;
+    const NodeId addend = node.inputs.front();
+    const NodeId id = node.inputs.back();
+    if (product(id).matrix == nullptr || !std::holds_alternative<op::Matmul>(nodes_[id].op)) return;
+    take_in(node, id);
+    if (adds) node.inputs.push_back(addend);
+  }
+
+  std::vector<Node> nodes_;
+  std::vector<int> readers_;
+  std::vector<bool> merged_;  // Into its reader.
+};
+
+}  // namespace
+
+std::vector<Node> fuse(const Graph& graph, const Fusions& fusions) {
+  return Fuser(graph).run(fusions);
+}
+
+}  // namespace tileq

@@ -1,0 +1,186 @@
+#include "ggml/ops.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/arithmetic.h"
+#include "ggml/kernel_form.h"
+
+namespace tileq {
+namespace {
+
+void check_vector(const Tensor* tensor, int64_t length) {
+  if (tensor != nullptr && (tensor->rows() != 1 || tensor->columns() != length)) {
+    fail("tensor ", tensor->name, " is ", shape_text(tensor->shape), ", but must be a vector of ",
+         length);
+  }
+}
+
+int64_t common_width(const char* name, const Shape& a, const Shape& b) {
+  if (a.width != b.width) fail(name, ": the widths ", a.width, " and ", b.width, " differ");
+  return a.width;
+}
+
+void check_soft_cap(float cap) {
+  if (!std::isnormal(cap) || cap < 0) fail("a soft cap must be positive and finite, not ", cap);
+}
+
+void check_all_rows(const Shape& input) {
+  if (input.outputs_only) fail("attention and output_rows need the rows of all tokens");
+}
+
+Shape route_shape(int64_t experts, int64_t used) {
+  if (experts > kMaxExperts) {
+    fail("route: ", experts, " experts are above the limit of ", kMaxExperts);
+  }
+  if (const int64_t most = std::min(experts, kMaxExpertsUsed); used < 1 || used > most) {
+    fail("route: a token can use from 1 to ", most, " experts, not ", used);
+  }
+  return {2 * used, experts};
+}
+
+}  // namespace
+
+int64_t Shape::experts_used() const {
+  if (experts == 0) fail("a node of width ", width, " is not a route");
+  return width / 2;
+}
+
+namespace op {
+
+Shape Input::shape(Shapes /*in*/) const { return {width}; }
+
+Shape Embed::shape(Shapes /*in*/) const {
+  check_matrix(*table);
+  if (table->format->is_grouped()) {
+    fail("tensor ", table->name, ": embeddings cannot be ", table->format->name,
+         "; use a checkpoint that leaves them unquantized");
+  }
+  return {table->columns()};
+}
+
+Shape Norm::shape(Shapes in) const {
+  if (!std::isfinite(epsilon) || epsilon < 0)
+    fail("norm: epsilon is ", epsilon, ", but must be finite and not negative");
+  const int64_t piece = gain->columns();
+  check_vector(gain, in[0].width % piece == 0 ? piece : in[0].width);
+  check_vector(bias, piece);
+  return {in[0].width};
+}
+
+Shape Matmul::shape(Shapes in) const {
+  if (matrix->columns() != in[0].width) {
+    fail("matmul: tensor ", matrix->name, " has rows of ", matrix->columns(),
+         ", but its input has ", in[0].width);
+  }
+  check_matrix(*matrix);
+  check_vector(bias, matrix->rows());
+  return {matrix->rows()};
+}
+
+Shape Map::shape(Shapes in) const {
+  if (function == Function::kSoftCap) check_soft_cap(parameter);
+  if (!std::isfinite(parameter)) fail("a factor must be finite, not ", parameter);
+  const char* name = function == Function::kAdd      ? "add"
+                     : function == Function::kSwiglu ? "swiglu"
+                                                     : "multiply";
+  return {common_width(name, in.front(), in.back())};
+}
+
+Shape Route::shape(Shapes in) const { return route_shape(in[0].width, used); }
+
+Shape GivenRoute::shape(Shapes in) const {
+  return route_shape(experts, common_width("route", in[0], in[1]));
+}
+
+Shape Experts::shape(Shapes in) const {
+  stack->check_decodable();
+  const int64_t used = in[1].experts_used();
+  if (stack->matrices() != in[1].experts) {
+    fail("experts: tensor ", stack->name, " is ", shape_text(stack->shape), ", but the route has ",
+         in[1].experts, " experts");
+  }
+  if (in[0].width != stack->columns() && in[0].width != used * stack->columns()) {
+    fail("experts: tensor ", stack->name, " has rows of ", stack->columns(), ", but its input has ",
+         in[0].width, " for ", used, " experts");
+  }
+  return {checked_product(used, stack->matrix_rows())};
+}
+
+Shape Blend::shape(Shapes in) {
+  const int64_t used = in[1].experts_used();
+  if (in[0].width % used != 0)
+    fail("blend: a row of ", in[0].width, " is not ", used, " equal parts");
+  return {in[0].width / used};
+}
+
+Shape Angles::shape(Shapes /*in*/) const {
+  for (size_t i = 0; i < frequencies.size(); ++i) {
+    // Otherwise the angle of a late position would be infinite.
+    if (!std::isfinite(frequencies[i] * static_cast<float>(kMaxContext)))
+      fail("angles: frequency ", i, " is ", frequencies[i]);
+  }
+  if (!std::isfinite(magnitude)) fail("angles: the magnitude is ", magnitude);
+  return {2 * std::ssize(frequencies)};
+}
+
+Shape Rope::shape(Shapes in) const {
+  if (in[1].width % 2 != 0 || in[1].width > head_size) {
+    fail("rope: ", in[1].width, " values are not pairs within a head of ", head_size);
+  }
+  if (head_size % 2 != 0 || in[0].width % head_size != 0) {
+    fail("rope: a row of ", in[0].width, " is not whole heads of ", head_size, " in pairs");
+  }
+  return {in[0].width};
+}
+
+Shape Attention::shape(Shapes in) const {
+  const int64_t key_width = common_width("attention", in[1], in[2]);
+  if (head_size <= 0 || key_width % head_size != 0 || in[0].width % key_width != 0) {
+    fail("attention: queries of ", in[0].width, " cannot share keys of ", key_width,
+         " in heads of ", head_size);
+  }
+  if (head_size > kMaxHeadSize) {
+    fail("attention: the head size is ", head_size, ", above the limit of ", kMaxHeadSize);
+  }
+  if (window < 0) fail("attention: the window is ", window);
+  if (!std::isfinite(scale)) fail("attention: the scale is ", scale);
+  if (soft_cap != 0) check_soft_cap(soft_cap);
+  check_vector(sinks, in[0].width / head_size);
+  check_all_rows(in[0]);
+  return {in[0].width};
+}
+
+Shape Columns::shape(Shapes in) const {
+  if (first < 0 || count > in[0].width - first) {
+    fail("columns: ", count, " from ", first, " do not lie in a row of ", in[0].width);
+  }
+  return {count};
+}
+
+Shape OutputRows::shape(Shapes in) {
+  check_all_rows(in[0]);
+  return {in[0].width, in[0].experts, true};
+}
+
+Shape Gather::shape(Shapes /*in*/) const { return {std::ssize(sources)}; }
+
+Shape Watch::shape(Shapes in) const {
+  const int64_t used = in.size() > 1 ? in[1].experts_used() : 1;
+  if (in[0].width != columns && in[0].width != used * columns) {
+    fail("watch: rows of ", columns, " are not what a node of ", in[0].width, " holds");
+  }
+  return {};
+}
+
+void Watch::show(int64_t tokens, std::span<const float> rows, std::span<const float> routes) const {
+  const int64_t used = routes.empty() ? 1 : std::ssize(routes) / tokens / 2;
+  const int64_t sharing = tokens * used * columns / std::ssize(rows);
+  for (int64_t i = 0; i < tokens * used; ++i) {
+    see(routes.empty() ? 0 : static_cast<int64_t>(routes[i + i / used * used]),
+        rows.subspan(i / sharing * columns, columns));
+  }
+}
+
+}  // namespace op
+}  // namespace tileq
