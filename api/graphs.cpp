@@ -2,8 +2,7 @@
 #include <map>
 
 #include "api/boundary.h"
-#include "backends/cpu/backend.h"
-#include "backends/cuda/backend.h"
+#include "api/graphs.h"
 
 using namespace tileq;
 using namespace tileq::api;
@@ -25,13 +24,15 @@ struct tileq_graph {  // NOLINT(readability-identifier-naming)
     }
     return &tensors.emplace(view->data, std::move(fresh))->second;
   }
-  const Tensor* bias(const tileq_tensor* view) { return view == nullptr ? nullptr : tensor(view); }
+  const Tensor* optional(const tileq_tensor* view) {
+    return view == nullptr ? nullptr : tensor(view);
+  }
 };
 
-struct tileq_program {  // NOLINT(readability-identifier-naming)
-  std::unique_ptr<Program> program;
-  int64_t input_width = 0;
-};
+const Graph& api::graph_of(const tileq_graph* graph) {
+  if (given(graph, "graph")->failure) std::rethrow_exception(graph->failure);
+  return graph->graph;
+}
 
 namespace {
 
@@ -69,15 +70,34 @@ tileq_node tileq_embed(tileq_graph* graph, const tileq_tensor* table, int32_t by
 tileq_node tileq_norm(tileq_graph* graph, tileq_node x, const tileq_tensor* gain,
                       const tileq_tensor* bias, float epsilon, int32_t centered) {
   return added(graph, [&](Graph& g) {
-    return g.norm({graph->tensor(gain), graph->bias(bias), epsilon, centered != 0}, x);
+    return g.norm({graph->tensor(gain), graph->optional(bias), epsilon, centered != 0}, x);
   });
 }
 
 tileq_node tileq_matmul(tileq_graph* graph, tileq_node x, const tileq_tensor* matrix,
                         const tileq_tensor* bias) {
   return added(graph, [&](Graph& g) {
-    return g.matmul({graph->tensor(matrix), graph->bias(bias)}, x);
+    return g.matmul({graph->tensor(matrix), graph->optional(bias)}, x);
   });
+}
+
+tileq_node tileq_sensitive_matmul(tileq_graph* graph, tileq_node x, const tileq_tensor* matrix,
+                                  const tileq_tensor* bias) {
+  return added(graph, [&](Graph& g) {
+    return g.matmul({graph->tensor(matrix), graph->optional(bias), true}, x);
+  });
+}
+
+tileq_node tileq_scale(tileq_graph* graph, tileq_node x, float factor) {
+  return added(graph, [&](Graph& g) { return g.scale(factor, x); });
+}
+
+tileq_node tileq_soft_cap(tileq_graph* graph, tileq_node x, float cap) {
+  return added(graph, [&](Graph& g) { return g.soft_cap(cap, x); });
+}
+
+tileq_node tileq_mul(tileq_graph* graph, tileq_node a, tileq_node b) {
+  return added(graph, [&](Graph& g) { return g.multiply(a, b); });
 }
 
 tileq_node tileq_add(tileq_graph* graph, tileq_node a, tileq_node b) {
@@ -97,11 +117,16 @@ tileq_node tileq_columns(tileq_graph* graph, tileq_node x, int64_t first, int64_
 }
 
 tileq_node tileq_angles(tileq_graph* graph, const float* frequencies, int64_t pairs) {
+  return tileq_scaled_angles(graph, frequencies, pairs, 1);
+}
+
+tileq_node tileq_scaled_angles(tileq_graph* graph, const float* frequencies, int64_t pairs,
+                               float magnitude) {
   return added(graph, [&](Graph& g) {
     if (pairs < 1 || 2 * std::min(pairs, kMaxHeadSize) > kMaxHeadSize) {
       fail("angles: there must be from 1 to ", kMaxHeadSize / 2, " pairs, not ", pairs);
     }
-    return g.angles({given(frequencies, "frequencies"), frequencies + pairs});
+    return g.angles({given(frequencies, "frequencies"), frequencies + pairs}, magnitude);
   });
 }
 
@@ -112,8 +137,15 @@ tileq_node tileq_rope(tileq_graph* graph, tileq_node x, tileq_node angles, int64
 
 tileq_node tileq_attention(tileq_graph* graph, tileq_node queries, tileq_node keys,
                            tileq_node values, int64_t head_size, int64_t window) {
+  return tileq_attention_with(graph, queries, keys, values, head_size, window, 0, 0, nullptr);
+}
+
+tileq_node tileq_attention_with(tileq_graph* graph, tileq_node queries, tileq_node keys,
+                                tileq_node values, int64_t head_size, int64_t window, float scale,
+                                float soft_cap, const tileq_tensor* sinks) {
   return added(graph, [&](Graph& g) {
-    return g.attention({head_size, window}, queries, keys, values);
+    return g.attention({head_size, window, scale, soft_cap, graph->optional(sinks)}, queries, keys,
+                       values);
   });
 }
 
@@ -130,45 +162,11 @@ tileq_node tileq_blend(tileq_graph* graph, tileq_node x, tileq_node route) {
   return added(graph, [&](Graph& g) { return g.blend(x, route); });
 }
 
+tileq_node tileq_given_route(tileq_graph* graph, tileq_node indices, tileq_node weights,
+                             int64_t experts) {
+  return added(graph, [&](Graph& g) { return g.given_route({experts}, indices, weights); });
+}
+
 tileq_node tileq_output_rows(tileq_graph* graph, tileq_node x) {
   return added(graph, [&](Graph& g) { return g.output_rows(x); });
-}
-
-tileq_status tileq_program_create(const tileq_graph* graph, int64_t batch, int64_t outputs,
-                                  int64_t context, uint32_t flags, int32_t threads,
-                                  tileq_program** program) {
-  return created(program, [&] {
-    if (given(graph, "graph")->failure) std::rethrow_exception(graph->failure);
-    const Flags wanted(flags);
-    const auto backend =
-        wanted.cuda ? cuda::make_backend(cuda::open_gpu(), {wanted.precision}, threads_of(threads))
-                    : cpu::make_backend({.threads = threads_of(threads),
-                                         .precision = wanted.precision,
-                                         .repack = !wanted.borrow});
-    auto result = std::make_unique<tileq_program>();
-    result->program = backend->compile(graph->graph, {batch, outputs, context});
-    for (const Node& node : graph->graph.nodes()) {
-      if (std::holds_alternative<op::Input>(node.op)) result->input_width = node.width;
-    }
-    return result;
-  });
-}
-
-void tileq_program_free(tileq_program* program) { delete program; }
-
-tileq_status tileq_program_run(tileq_program* program, const tileq_batch* batch,
-                               const float** result, int64_t* floats) {
-  return guarded([&] {
-    given(result, "result");
-    given(floats, "floats");
-    const int64_t width = given(program, "program")->input_width;
-    // The program refuses any other count.
-    const int64_t count = std::clamp<int64_t>(given(batch, "batch")->count, 0, kMaxContext);
-    const auto rows =
-        program->program->run({batch->count, batch->position, batch->outputs,
-                               std::span(batch->tokens, batch->tokens == nullptr ? 0 : count),
-                               std::span(batch->rows, batch->rows == nullptr ? 0 : count * width)});
-    *result = rows.data();
-    *floats = std::ssize(rows);
-  });
 }

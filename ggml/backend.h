@@ -1,11 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
 
+#include "ggml/batch.h"
 #include "ggml/graph.h"
+#include "ggml/state.h"
 
 namespace tileq {
 
@@ -14,40 +17,54 @@ enum class Precision {
   kExact,  // They are unpacked to floats, and activations stay as they are.
 };
 
-// The most that a program will be asked for. All its memory is reserved from these.
-struct Limits {
-  int64_t batch = 1;    // Tokens in one run.
-  int64_t outputs = 1;  // Of those, how many have results.
-  int64_t context = 1;  // Positions.
-};
-
-// Consecutive tokens of one sequence. If the graph has attention, they continue the sequence or
-// replace it from their position on, and may not start beyond its end.
-struct Batch {
-  int64_t count = 0;
-  int64_t position = 0;               // Of the first token.
-  int64_t outputs = 0;                // How many of the last tokens pass op::OutputRows.
-  std::span<const int32_t> tokens{};  // For op::Embed.
-  std::span<const float> rows{};      // For op::Input.
-};
-
-// A graph with its weights loaded and its memory planned.
-class Program {
+// A backend's half of a Program, whose functions of the same names give the contracts. It is handed
+// only limits and batches that have been checked.
+class Executor {
  public:
-  virtual ~Program() = default;
-
-  // The last node's rows, valid until the next run. Allocates nothing. One run at a time.
-  virtual std::span<const float> run(const Batch& batch) = 0;
-
   struct Memory {
-    int64_t weights = 0;
+    int64_t weights = 0;  // Each of the programs that share them counts them.
     int64_t cache = 0;
     int64_t buffers = 0;
   };
-  virtual Memory memory() const = 0;
 
-  // For the log: what the runs so far have asked of a device. Empty if there is none.
+  virtual ~Executor() = default;
+
+  virtual std::span<const float> run(const CheckedBatch& batch) = 0;
+  virtual std::unique_ptr<Executor> share(const Limits& limits) const = 0;
+  // In the order of the graph.
+  virtual LayerStates layer_states() const = 0;
+  virtual Memory memory() const = 0;
   virtual std::string activity() const { return {}; }
+};
+
+// A graph with its weights loaded, its memory planned, and the state of its sequences.
+class Program {
+ public:
+  using Memory = Executor::Memory;
+
+  // For backends. It calls `load` once the limits have passed.
+  Program(const Graph& graph, const Limits& limits,
+          const std::function<std::unique_ptr<Executor>()>& load);
+  // Another program over the same weights, with state and buffers of its own. Either may be freed
+  // first, and different threads may use them at once.
+  Program(const Program& other, const Limits& limits);
+
+  // The last node's rows, valid until the next run. Allocates nothing. One run at a time. A batch
+  // that is refused changes nothing.
+  std::span<const float> run(const Batch& batch);
+
+  State& state() { return state_; }
+  const State& state() const { return state_; }
+  const Outline& outline() const { return outline_; }
+  Memory memory() const { return executor_->memory(); }
+  // For the log: what the runs so far have asked of a device. Empty if there is none.
+  std::string activity() const { return executor_->activity(); }
+
+ private:
+  Outline outline_;
+  BatchCheck check_;
+  std::unique_ptr<Executor> executor_;
+  State state_;
 };
 
 class Backend {
@@ -59,25 +76,9 @@ class Backend {
 
   // Copies the weights, or keeps their file mapped, refusing any that are not finite. The program
   // needs neither the graph, its tensors nor the backend afterwards.
-  virtual std::unique_ptr<Program> compile(const Graph& graph, const Limits& limits) const = 0;
-};
-
-// What every backend checks before it runs a batch.
-class BatchCheck {
- public:
-  // Refuses limits that make no sense, or that the graph cannot meet.
-  BatchCheck(const Graph& graph, const Limits& limits);
-  // Refuses a batch, or else takes it as run.
-  void operator()(const Batch& batch);
-
- private:
-  void check_tokens(const Batch& batch) const;
-
-  Limits limits_;
-  int64_t vocabulary_ = 0;   // Zero if the graph takes no tokens.
-  int64_t input_width_ = 0;  // Zero if it takes no rows.
-  bool has_cache_ = false;
-  int64_t cached_ = 0;  // The length of the sequence so far.
+  std::unique_ptr<Program> compile(const Graph& graph, const Limits& limits) const;
+  // The backend's part in that.
+  virtual std::unique_ptr<Executor> load(const Graph& graph, const Limits& limits) const = 0;
 };
 
 }  // namespace tileq

@@ -3,13 +3,12 @@
 #include <cstdint>
 #include <vector>
 
-#include "ggml/backend.h"
-#include "ggml/graph.h"
+#include "ggml/batch.h"
 
 namespace tileq {
 
 // Where each node's rows lie in one arena. A node's place is reused once its last reader has run,
-// and never overlaps that of its own inputs.
+// and never overlaps that of its own inputs. Every op::Input has its place from the start.
 struct MemoryPlan {
   static constexpr int64_t kAlignment = 256;
 
@@ -17,12 +16,9 @@ struct MemoryPlan {
   int64_t bytes = 0;
 };
 
-int64_t node_bytes(const Node& node, const Limits& limits);
+int64_t node_bytes(const Shape& node, const Limits& limits);
 
 // A node of width 0 takes no place.
-MemoryPlan plan_memory(std::span<const Node> nodes, const Limits& limits);
-inline MemoryPlan plan_memory(const Graph& graph, const Limits& limits) {
-  return plan_memory(graph.nodes(), limits);
-}
+MemoryPlan plan_memory(const Outline& graph, const Limits& limits);
 
 }  // namespace tileq

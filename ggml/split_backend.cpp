@@ -5,15 +5,26 @@
 namespace tileq {
 namespace {
 
-class SplitProgram final : public Program {
+class SplitExecutor final : public Executor {
  public:
-  SplitProgram(std::unique_ptr<Program> first, std::unique_ptr<Program> rest)
+  SplitExecutor(std::unique_ptr<Executor> first, std::unique_ptr<Executor> rest)
       : first_(std::move(first)), rest_(std::move(rest)) {}
 
-  std::span<const float> run(const Batch& batch) override {
-    Batch onward = batch;
-    onward.rows = first_->run(batch);
+  std::span<const float> run(const CheckedBatch& batch) override {
+    const std::span<const float> rows = first_->run(batch);
+    CheckedBatch onward = batch;
+    onward.inputs = {&rows, 1};
     return rest_->run(onward);
+  }
+
+  std::unique_ptr<Executor> share(const Limits& limits) const override {
+    return std::make_unique<SplitExecutor>(first_->share(limits), rest_->share(limits));
+  }
+
+  LayerStates layer_states() const override {
+    LayerStates all = first_->layer_states();
+    for (const auto& layer : rest_->layer_states()) all.push_back(layer);
+    return all;
   }
 
   Memory memory() const override {
@@ -25,8 +36,8 @@ class SplitProgram final : public Program {
   std::string activity() const override { return first_->activity() + rest_->activity(); }
 
  private:
-  std::unique_ptr<Program> first_;
-  std::unique_ptr<Program> rest_;
+  std::unique_ptr<Executor> first_;
+  std::unique_ptr<Executor> rest_;
 };
 
 class SplitBackend final : public Backend {
@@ -38,14 +49,14 @@ class SplitBackend final : public Backend {
     return concat(first_->description(), "; from layer ", layers_, ", ", rest_->description());
   }
 
-  std::unique_ptr<Program> compile(const Graph& graph, const Limits& limits) const override {
+  std::unique_ptr<Executor> load(const Graph& graph, const Limits& limits) const override {
     if (layers_ < 1 || layers_ >= graph.layers()) {
       fail("a graph of ", graph.layers(), " layers cannot be split after ", layers_);
     }
     const auto [before, after] = graph.split_before(layers_);
     // This part goes to the device, which is the likelier to lack the memory.
-    auto rest = rest_->compile(after, limits);
-    return std::make_unique<SplitProgram>(first_->compile(before, limits), std::move(rest));
+    auto rest = rest_->load(after, limits);
+    return std::make_unique<SplitExecutor>(first_->load(before, limits), std::move(rest));
   }
 
  private:

@@ -175,24 +175,42 @@ tileq_node tileq_norm(tileq_graph* graph, tileq_node x, const tileq_tensor* gain
                       const tileq_tensor* bias, float epsilon, int32_t centered);
 tileq_node tileq_matmul(tileq_graph* graph, tileq_node x, const tileq_tensor* matrix,
                         const tileq_tensor* bias);
+/* For a router or an output matrix: its weights are never rounded further for speed. */
+tileq_node tileq_sensitive_matmul(tileq_graph* graph, tileq_node x, const tileq_tensor* matrix,
+                                  const tileq_tensor* bias);
+/* These work value by value. A soft cap is cap * tanh(x / cap), for a positive cap. */
+tileq_node tileq_scale(tileq_graph* graph, tileq_node x, float factor);
+tileq_node tileq_soft_cap(tileq_graph* graph, tileq_node x, float cap);
+tileq_node tileq_mul(tileq_graph* graph, tileq_node a, tileq_node b);
 tileq_node tileq_add(tileq_graph* graph, tileq_node a, tileq_node b);
 tileq_node tileq_gelu(tileq_graph* graph, tileq_node x);
 tileq_node tileq_swiglu(tileq_graph* graph, tileq_node gate, tileq_node up);
 tileq_node tileq_columns(tileq_graph* graph, tileq_node x, int64_t first, int64_t count);
 /* RoPE turns the pairs (2i, 2i + 1) of each head if `adjacent`, and otherwise (i, i + pairs). The
- * frequencies must be finite. */
+ * frequencies must be finite. A `magnitude`, as LongRoPE and YaRN have, scales what is turned. */
 tileq_node tileq_angles(tileq_graph* graph, const float* frequencies, int64_t pairs);
+tileq_node tileq_scaled_angles(tileq_graph* graph, const float* frequencies, int64_t pairs,
+                               float magnitude);
 tileq_node tileq_rope(tileq_graph* graph, tileq_node x, tileq_node angles, int64_t head_size,
                       int32_t adjacent);
 /* Causal, with a cache. A `window` of 0 is none. */
 tileq_node tileq_attention(tileq_graph* graph, tileq_node queries, tileq_node keys,
                            tileq_node values, int64_t head_size, int64_t window);
+/* The scores' `scale` is 1 / sqrt(head_size) if 0, and their `soft_cap` none. `sinks` is NULL, or a
+ * logit for each query head that joins its softmax and has no value. */
+tileq_node tileq_attention_with(tileq_graph* graph, tileq_node queries, tileq_node keys,
+                                tileq_node values, int64_t head_size, int64_t window, float scale,
+                                float soft_cap, const tileq_tensor* sinks);
 /* A route picks each token's `used` best scores. Its experts' products then lie side by side, and
  * blend sums them by the softmax of those scores. x is one row for all, or a row for each. */
 tileq_node tileq_route(tileq_graph* graph, tileq_node scores, int64_t used);
 tileq_node tileq_experts(tileq_graph* graph, tileq_node x, tileq_node route,
                          const tileq_tensor* stack);
 tileq_node tileq_blend(tileq_graph* graph, tileq_node x, tileq_node route);
+/* Your own route: a token's `indices` among `experts`, as floats, and as many `weights`, by which
+ * blend sums. An index that names no expert, such as -1, counts as expert 0 with a weight of 0. */
+tileq_node tileq_given_route(tileq_graph* graph, tileq_node indices, tileq_node weights,
+                             int64_t experts);
 /* Keeps the rows of a batch's outputs only. */
 tileq_node tileq_output_rows(tileq_graph* graph, tileq_node x);
 
@@ -212,12 +230,71 @@ typedef struct tileq_batch {
   int64_t position;      /* Of the first. */
   int64_t outputs;       /* How many of the last pass tileq_output_rows. */
   const int32_t* tokens; /* For tileq_embed. */
-  const float* rows;     /* For tileq_input. */
+  const float* rows;     /* For every tileq_input. */
 } tileq_batch;
 
 /* The result is `floats` long, in host memory, and valid until the next run. */
 tileq_status tileq_program_run(tileq_program* program, const tileq_batch* batch,
                                const float** result, int64_t* floats);
+
+/* ---- Sequences ----------------------------------------------------------------------------- */
+
+/* Q8_0 has 8 bits, and a scale for each 32 values. Both have the range of a float. */
+enum { TILEQ_CACHE_F16, TILEQ_CACHE_Q8_0 };
+
+typedef struct tileq_limits {
+  int64_t batch;
+  int64_t outputs;
+  int64_t context; /* For each sequence. */
+  int64_t sequences;
+  /* Attention with a window forgets. A sequence can then go back by `rewind` or `batch` positions
+   * from the furthest that it has been, or to 0. Under tileq_program_create it can go anywhere. */
+  int64_t rewind;
+  int32_t key_cache;
+  int32_t value_cache;
+} tileq_limits;
+
+tileq_status tileq_program_create_with(const tileq_graph* graph, const tileq_limits* limits,
+                                       uint32_t flags, int32_t threads, tileq_program** program);
+/* Another program over the same weights, flags and number of threads, with sequences of its own.
+ * Either may be freed first, and both may run at once. */
+tileq_status tileq_program_share(const tileq_program* original, const tileq_limits* limits,
+                                 tileq_program** program);
+
+typedef struct tileq_input_rows {
+  const float* data;
+  int64_t stride; /* In floats, from one token's row to the next. */
+} tileq_input_rows;
+
+/* Sequences may be interleaved, but each one's positions follow one another, as in a tileq_batch.
+ */
+typedef struct tileq_mixed_batch {
+  int64_t count;
+  const int32_t* sequences; /* Of each token, or NULL for 0. */
+  const int32_t* positions; /* Of each token, or NULL to count from 0. */
+  const int32_t* tokens;
+  int64_t input_count;
+  const tileq_input_rows* inputs; /* For each tileq_input, in order. */
+  int64_t outputs;
+  const int32_t* output_tokens; /* Each output's index in the batch, or NULL for the last ones. */
+} tileq_mixed_batch;
+
+/* Writes the result's rows `stride` floats apart, within the `floats` of `out`, and nothing between
+ * them. All pointers are to host memory. A batch that is refused changes nothing. */
+tileq_status tileq_program_run_mixed(tileq_program* program, const tileq_mixed_batch* batch,
+                                     float* out, int64_t stride, int64_t floats);
+
+/* Sequences are numbered from 0. One can be cut to any length from `earliest` on, or to 0. */
+tileq_status tileq_sequence_length(const tileq_program* program, int64_t sequence, int64_t* length,
+                                   int64_t* earliest);
+tileq_status tileq_sequence_cut(tileq_program* program, int64_t sequence, int64_t length);
+tileq_status tileq_sequence_copy(tileq_program* program, int64_t from, int64_t to);
+/* Sets `bytes` to the size of the saved form, and writes it unless `out` is NULL. */
+tileq_status tileq_sequence_save(const tileq_program* program, int64_t sequence, void* out,
+                                 int64_t room, int64_t* bytes);
+/* Into any program of the same graph, weights and cache types. Refuses damaged bytes. */
+tileq_status tileq_sequence_load(tileq_program* program, int64_t sequence, const void* data,
+                                 int64_t bytes);
 
 /* NOLINTEND(modernize-use-using,readability-identifier-naming) */
 #pragma GCC visibility pop

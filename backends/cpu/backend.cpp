@@ -3,77 +3,85 @@
 #include "backends/cpu/step.h"
 #include "base/error.h"
 #include "ggml/fusion.h"
-#include "ggml/memory_plan.h"
 
 namespace tileq::cpu {
 namespace {
 
-class CpuProgram final : public Program {
- public:
-  CpuProgram(const Graph& graph, const Limits& limits, const Options& options)
-      : check_(graph, limits), team_(options.threads), scratch_(options.threads * kScratchBytes) {
-    const std::vector<Node> nodes =
-        fuse(graph, {.gated_gelu = true, .finished_matmul = true, .gated_matmuls = true});
-    plan_ = plan_memory(nodes, limits);
-    arena_ = Buffer(plan_.bytes);
-    Builder builder{nodes, limits, options, kernels_for(options.isa)};
+constexpr Fusions kFusions = {.gated_gelu = true, .finished_matmul = true, .gated_matmuls = true};
+
+// What programs share. The steps hold the weights.
+struct LoadedGraph {
+  LoadedGraph(std::span<const Node> nodes, const Options& options)
+      : outline(nodes), threads(options.threads) {
+    Builder builder{nodes, options, kernels_for(options.isa)};
     for (const Node& node : nodes) {
-      Step step = std::visit([&](const auto& op) { return make_step(op, node, builder); }, node.op);
-      stages_.push_back({std::move(step), node.inputs, node.width, node.outputs_only});
+      steps.push_back(
+          std::visit([&](const auto& op) { return make_step(op, node, builder); }, node.op));
     }
-    common_ = Buffer(builder.common_bytes);
-    room_bytes_ = builder.room_bytes;
-    rooms_ = Buffer(checked_product(options.threads, room_bytes_));
-    memory_ = builder.memory;
-    memory_.buffers = arena_.size() + scratch_.size() + rooms_.size() + common_.size();
+    needs = builder.needs;
+    weight_bytes = builder.weight_bytes;
   }
 
-  std::span<const float> run(const Batch& batch) override {
-    check_(batch);
+  Outline outline;
+  int threads;
+  std::vector<Step> steps;
+  Needs needs;
+  int64_t weight_bytes;
+};
+
+class CpuExecutor final : public Executor {
+ public:
+  CpuExecutor(std::shared_ptr<const LoadedGraph> graph, const Limits& limits)
+      : graph_(std::move(graph)),
+        schedule_(graph_->outline, limits),
+        team_(graph_->threads),
+        arena_(schedule_.arena_bytes()),
+        scratch_(graph_->threads * kScratchBytes),
+        rooms_(checked_product(graph_->threads, graph_->needs.room_bytes)),
+        common_(checked_product(limits.batch, graph_->needs.token_bytes)),
+        sorting_(graph_->needs, limits) {
+    schedule_.use_arena(arena_.data<float>());
+    for (const CacheShape& shape : graph_->outline.caches)
+      caches_.push_back(std::make_shared<TiledCache>(shape, limits));
+  }
+
+  std::span<const float> run(const CheckedBatch& batch) override {
+    for (size_t i = 0; i < batch.inputs.size(); ++i)
+      schedule_.point_to_input(i, batch.inputs[i].data());
     team_.run([&](Team::Worker& worker) {
       Thread thread{worker, scratch_.data() + worker.index() * kScratchBytes,
-                    rooms_.data() + worker.index() * room_bytes_, common_.data()};
-      for (size_t id = 0; id < stages_.size(); ++id) {
-        const Stage& stage = stages_[id];
-        Pass pass{thread, batch, stage.rows(batch), {}, place(id)};
-        if (!stage.step || pass.rows == 0) continue;
-        for (size_t i = 0; i < stage.inputs.size(); ++i) {
-          pass.in[i] = result(stage.inputs[i], batch);
-        }
-        stage.step(pass);
-      }
+                    rooms_.data() + worker.index() * graph_->needs.room_bytes, common_.data(),
+                    sorting_};
+      schedule_.for_each_node(batch.count(), batch.outputs(), [&](size_t id, const NodeRows& rows) {
+        graph_->steps[id]({rows, thread, batch, caches_});
+      });
     });
-    const Stage& last = stages_.back();
-    return {result(stages_.size() - 1, batch), static_cast<size_t>(last.rows(batch) * last.width)};
+    return schedule_.result(batch.count(), batch.outputs());
   }
 
-  Memory memory() const override { return memory_; }
+  std::unique_ptr<Executor> share(const Limits& limits) const override {
+    return std::make_unique<CpuExecutor>(graph_, limits);
+  }
+
+  LayerStates layer_states() const override { return {caches_.begin(), caches_.end()}; }
+
+  Memory memory() const override {
+    Memory memory{.weights = graph_->weight_bytes,
+                  .buffers = arena_.size() + scratch_.size() + rooms_.size() + common_.size()};
+    for (const auto& cache : caches_) memory.cache += cache->bytes();
+    return memory;
+  }
 
  private:
-  struct Stage {
-    Step step;
-    std::vector<NodeId> inputs;
-    int64_t width;
-    bool outputs_only;
-
-    int64_t rows(const Batch& batch) const { return outputs_only ? batch.outputs : batch.count; }
-  };
-
-  float* place(size_t id) const { return arena_.data<float>() + plan_.offsets[id] / sizeof(float); }
-  const float* result(size_t id, const Batch& batch) const {
-    return stages_[id].step ? place(id) : batch.rows.data();
-  }
-
-  BatchCheck check_;
-  MemoryPlan plan_;
+  std::shared_ptr<const LoadedGraph> graph_;
+  Schedule schedule_;
   Team team_;
   Buffer arena_;
   Buffer scratch_;
   Buffer rooms_;
-  int64_t room_bytes_ = 0;
   Buffer common_;
-  std::vector<Stage> stages_;
-  Memory memory_;
+  Sorting sorting_;
+  std::vector<std::shared_ptr<TiledCache>> caches_;
 };
 
 class CpuBackend final : public Backend {
@@ -87,8 +95,9 @@ class CpuBackend final : public Backend {
                   options_.repack ? "" : ", mapped files used in place");
   }
 
-  std::unique_ptr<Program> compile(const Graph& graph, const Limits& limits) const override {
-    return std::make_unique<CpuProgram>(graph, limits, options_);
+  std::unique_ptr<Executor> load(const Graph& graph, const Limits& limits) const override {
+    return std::make_unique<CpuExecutor>(
+        std::make_shared<const LoadedGraph>(fuse(graph, kFusions), options_), limits);
   }
 
  private:
@@ -101,14 +110,14 @@ std::shared_ptr<const Matrix> Builder::matrix(const Tensor& tensor) {
   std::shared_ptr<const Matrix>& held = matrices[&tensor];
   if (!held) {
     held = std::make_shared<const Matrix>(tensor, options.isa, options.threads, options.repack);
-    memory.weights += held->bytes();
+    weight_bytes += held->bytes();
   }
   return held;
 }
 
 std::vector<float> Builder::vector(const Tensor* tensor) {
   std::vector<float> values = finite_vector(tensor);
-  memory.weights += std::ssize(values) * int64_t{sizeof(float)};
+  weight_bytes += std::ssize(values) * int64_t{sizeof(float)};
   return values;
 }
 

@@ -9,18 +9,6 @@
 namespace tileq::cpu {
 namespace {
 
-// The pairs of one expert, which are consecutive once sorted.
-struct Group {
-  int64_t first = 0;
-  Operands operands;
-};
-
-struct Segment {
-  int32_t group;
-  int32_t first_token;
-  int32_t tokens;
-};
-
 class ExpertsStep {
  public:
   ExpertsStep(const op::Experts& experts, const Node& node, Builder& builder)
@@ -30,42 +18,31 @@ class ExpertsStep {
         sharing_(used_ * multiplier_.columns() / builder.width(node.inputs[0])),
         pair_bytes_(multiplier_.plan(1).method == Method::kFloat
                         ? round_up(multiplier_.columns() * int64_t{sizeof(float)}, 64)
-                        : ActivationBuffer::bytes(multiplier_.spans())),
-        sorting_(std::make_shared<Sorting>()) {
-    const int64_t pairs = builder.limits.batch * used_;
-    if (pairs > INT32_MAX) fail(pairs, " uses of experts are too many for one batch");
-    builder.common_bytes = std::max(builder.common_bytes, checked_product(pairs, pair_bytes_));
-    sorting_->ends.resize(experts_);
-    sorting_->pairs.resize(pairs);
-    sorting_->groups.reserve(experts_);
-    sorting_->segments.reserve(experts_ + pairs / kMaxItemTokens);
+                        : ActivationBuffer::bytes(multiplier_.spans())) {
+    Needs& needs = builder.needs;
+    needs.token_bytes = std::max(needs.token_bytes, checked_product(used_, pair_bytes_));
+    needs.experts = std::max(needs.experts, experts_);
+    needs.experts_used = std::max(needs.experts_used, used_);
   }
 
   void operator()(const Pass& pass) const {
     Thread& thread = pass.thread;
+    const Sorting& sorting = thread.sorting;
     thread.quantized_node = -1;
     thread.worker.for_each(1, [&](int64_t /*item*/) { sort(pass); });
     thread.worker.for_each(pass.rows * used_, [&](int64_t position) { gather(pass, position); });
     const int64_t blocks = multiplier_.blocks();
-    thread.worker.for_each(std::ssize(sorting_->segments) * blocks, [&](int64_t item) {
-      const Segment& segment = sorting_->segments[item / blocks];
-      multiplier_.multiply(sorting_->groups[segment.group].operands,
+    thread.worker.for_each(std::ssize(sorting.segments) * blocks, [&](int64_t item) {
+      const Sorting::Segment& segment = sorting.segments[item / blocks];
+      multiplier_.multiply(sorting.busy[segment.expert].operands,
                            WorkItem{item % blocks, 1, segment.first_token, segment.tokens},
                            thread.multiplier_scratch());
     });
   }
 
  private:
-  // Of the current run. The vectors never outgrow what was reserved.
-  struct Sorting {
-    std::vector<int32_t> ends;   // Of each expert's pairs.
-    std::vector<int32_t> pairs;  // token * used + slot.
-    std::vector<Group> groups;   // Of the experts that have any.
-    std::vector<Segment> segments;
-  };
-
   void sort(const Pass& pass) const {
-    Sorting& s = *sorting_;
+    Sorting& s = pass.thread.sorting;
     const auto for_each_pair = [&](const auto& body) {
       for (int64_t token = 0; token < pass.rows; ++token) {
         for (int64_t slot = 0; slot < used_; ++slot)
@@ -74,11 +51,11 @@ class ExpertsStep {
     };
     std::ranges::fill(s.ends, 0);
     for_each_pair([&](int64_t /*pair*/, size_t expert) { ++s.ends[expert]; });
-    s.groups.clear();
+    s.busy.clear();
     s.segments.clear();
     for (int32_t expert = 0, first = 0; expert < experts_; ++expert) {
       const int32_t count = std::exchange(s.ends[expert], first);
-      if (count > 0) add_group(pass, expert, first, count);
+      if (count > 0) add_expert(pass, expert, first, count);
       first += count;
     }
     for_each_pair([&](int64_t pair, size_t expert) {
@@ -86,32 +63,33 @@ class ExpertsStep {
     });
   }
 
-  void add_group(const Pass& pass, int64_t expert, int64_t first, int32_t count) const {
-    Sorting& s = *sorting_;
+  void add_expert(const Pass& pass, int64_t expert, int64_t first, int32_t count) const {
+    Sorting& s = pass.thread.sorting;
     const auto most = static_cast<int32_t>(even_part(count, kMaxItemTokens));
     for (int32_t token = 0; token < count; token += most)
       s.segments.push_back(
-          {static_cast<int32_t>(s.groups.size()), token, std::min(most, count - token)});
+          {static_cast<int32_t>(s.busy.size()), token, std::min(most, count - token)});
     uint8_t* memory = pass.thread.common + first * pair_bytes_;
-    s.groups.push_back({first,
-                        {.plan = multiplier_.plan(count),
-                         .tokens = count,
-                         .x = reinterpret_cast<float*>(memory),
-                         .quantized = {memory, count * multiplier_.spans()},
-                         .out = pass.out,
-                         .expert = expert,
-                         .places = &s.pairs[first]}});
+    s.busy.push_back({first,
+                      {.plan = multiplier_.plan(count),
+                       .tokens = count,
+                       .x = reinterpret_cast<float*>(memory),
+                       .quantized = {memory, count * multiplier_.spans()},
+                       .out = pass.out,
+                       .expert = expert,
+                       .places = &s.pairs[first]}});
   }
 
   void gather(const Pass& pass, int64_t position) const {
-    const Group& group =
-        *(std::ranges::upper_bound(sorting_->groups, position, {}, &Group::first) - 1);
+    const Sorting& sorting = pass.thread.sorting;
+    const Sorting::Expert& expert =
+        *(std::ranges::upper_bound(sorting.busy, position, {}, &Sorting::Expert::first) - 1);
     const int64_t columns = multiplier_.columns();
-    const int64_t token = position - group.first;
-    const float* row = pass.in[0] + sorting_->pairs[position] / sharing_ * columns;
-    if (group.operands.plan.method != Method::kFloat)
-      return multiplier_.quantize(group.operands, token, row);
-    auto* rows = reinterpret_cast<float*>(pass.thread.common + group.first * pair_bytes_);
+    const int64_t token = position - expert.first;
+    const float* row = pass.in[0] + sorting.pairs[position] / sharing_ * columns;
+    if (expert.operands.plan.method != Method::kFloat)
+      return multiplier_.quantize(expert.operands, token, row);
+    auto* rows = reinterpret_cast<float*>(pass.thread.common + expert.first * pair_bytes_);
     std::copy_n(row, columns, rows + token * columns);
   }
 
@@ -120,7 +98,6 @@ class ExpertsStep {
   int64_t used_;
   int64_t sharing_;  // How many pairs read each row of the input.
   int64_t pair_bytes_;
-  std::shared_ptr<Sorting> sorting_;
 };
 
 // A NaN ranks last, so that there are always `used` different experts.
@@ -147,6 +124,14 @@ void route_token(std::span<const float> scores, std::span<float> chosen,
 }
 
 }  // namespace
+
+Sorting::Sorting(const Needs& needs, const Limits& limits) : ends(needs.experts) {
+  const int64_t most = limits.batch * needs.experts_used;
+  if (most > INT32_MAX) fail(most, " uses of experts are too many for one batch");
+  pairs.resize(most);
+  busy.reserve(needs.experts);
+  segments.reserve(needs.experts + most / kMaxItemTokens);
+}
 
 Step make_step(const op::Experts& experts, const Node& node, Builder& builder) {
   return ExpertsStep(experts, node, builder);

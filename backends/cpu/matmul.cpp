@@ -12,7 +12,7 @@ Multiplier Builder::multiplier(const op::Matmul& first, const Node& node,
   load(first);
   if (node.second) load(*node.second);
   Multiplier result(std::move(factors), energies, node.finish, options, first.sensitive);
-  room_bytes = std::max(room_bytes, result.room_bytes());
+  needs.room_bytes = std::max(needs.room_bytes, result.room_bytes());
   return result;
 }
 
@@ -20,8 +20,8 @@ Step make_step(const op::Matmul& matmul, const Node& node, Builder& builder) {
   std::shared_ptr<ColumnEnergies>& energies = builder.input_energies[node.inputs[0]];
   if (!energies) energies = std::make_shared<ColumnEnergies>();
   const Multiplier multiplier = builder.multiplier(matmul, node, energies);
-  const int64_t spans = checked_product(multiplier.spans(), builder.limits.batch);
-  builder.common_bytes = std::max(builder.common_bytes, ActivationBuffer::bytes(spans));
+  builder.needs.token_bytes =
+      std::max(builder.needs.token_bytes, ActivationBuffer::bytes(multiplier.spans()));
   return [multiplier, input = node.inputs[0]](const Pass& pass) {
     Thread& thread = pass.thread;
     const Operands operands{multiplier.plan(pass.rows),

@@ -10,7 +10,7 @@ namespace tileq::cpu {
 Step make_step(const op::Embed& embed, const Node& node, Builder& builder) {
   return for_each_row(node, [table = builder.matrix(*embed.table), by_position = embed.by_position](
                                 const Pass& pass, int64_t row, std::span<float> out) {
-    table->decode_row(by_position ? pass.batch.position + row : pass.batch.tokens[row], out);
+    table->decode_row(by_position ? pass.batch.positions[row] : pass.batch.tokens[row], out);
   });
 }
 
@@ -44,7 +44,7 @@ Step make_step(const op::Angles& angles, const Node& node, Builder& /*builder*/)
   return for_each_row(node, [angles](const Pass& pass, int64_t row, std::span<float> out) {
     const size_t pairs = angles.frequencies.size();
     for (size_t i = 0; i < pairs; ++i) {
-      const float angle = static_cast<float>(pass.batch.position + row) * angles.frequencies[i];
+      const float angle = static_cast<float>(pass.batch.positions[row]) * angles.frequencies[i];
       out[i] = angles.magnitude * std::cos(angle);
       out[pairs + i] = angles.magnitude * std::sin(angle);
     }
@@ -72,13 +72,13 @@ Step make_step(const op::Columns& columns, const Node& node, Builder& builder) {
 
 Step make_step(const op::OutputRows& /*output_rows*/, const Node& node, Builder& /*builder*/) {
   return for_each_row(node, [](const Pass& pass, int64_t row, std::span<float> out) {
-    std::copy_n(pass.in[0] + (pass.batch.count - pass.rows + row) * std::ssize(out), out.size(),
+    std::copy_n(pass.in[0] + pass.batch.output_tokens[row] * std::ssize(out), out.size(),
                 out.begin());
   });
 }
 
 Step make_step(const op::Gather& gather, const Node& node, Builder& builder) {
-  builder.memory.weights += node.width * int64_t{sizeof(int32_t)};
+  builder.weight_bytes += node.width * int64_t{sizeof(int32_t)};
   return for_each_row(node, [sources = gather.sources, stride = builder.width(node.inputs[0])](
                                 const Pass& pass, int64_t row, std::span<float> out) {
     gather_row(sources, pass.in[0] + row * stride, out.data());

@@ -1,4 +1,5 @@
-// A step is a node of the graph, ready to run.
+// A step is a node of the graph, ready to run. It holds weights and nothing that a run changes, so
+// programs share it.
 #pragma once
 
 #include <array>
@@ -9,18 +10,49 @@
 
 #include "backends/cpu/multiplier.h"
 #include "backends/cpu/team.h"
-#include "ggml/backend.h"
+#include "backends/cpu/tiled_cache.h"
+#include "ggml/schedule.h"
 
 namespace tileq::cpu {
 
 inline constexpr int64_t kScratchBytes = 320 << 10;
 
+// The most working memory that any step asks of its program.
+struct Needs {
+  int64_t token_bytes = 0;  // Of Thread::common, for each token of a batch.
+  int64_t room_bytes = 0;   // For the blocks of matrices in place.
+  int64_t experts = 0;
+  int64_t experts_used = 0;
+};
+
+// A batch's uses of experts, sorted by expert. The vectors never outgrow what was reserved.
+struct Sorting {
+  // The pairs of one expert, which are consecutive once sorted.
+  struct Expert {
+    int64_t first = 0;
+    Operands operands;
+  };
+  struct Segment {
+    int32_t expert;  // In `busy`.
+    int32_t first_token;
+    int32_t tokens;
+  };
+
+  Sorting(const Needs& needs, const Limits& limits);
+
+  std::vector<int32_t> ends;   // Of each expert's pairs.
+  std::vector<int32_t> pairs;  // token * used + slot.
+  std::vector<Expert> busy;    // Those that have any.
+  std::vector<Segment> segments;
+};
+
 // What one thread keeps through one run.
 struct Thread {
   Team::Worker& worker;
-  void* scratch;    // kScratchBytes of its own.
-  uint8_t* room;    // Builder::room_bytes of its own.
-  uint8_t* common;  // Builder::common_bytes, shared by all.
+  void* scratch;     // kScratchBytes of its own.
+  uint8_t* room;     // Needs::room_bytes of its own.
+  uint8_t* common;   // Shared by all threads,
+  Sorting& sorting;  // as this is.
   // The activations that it holds, so that matrices with the same input quantize it once.
   NodeId quantized_node = -1;
   ActivationSpec quantized_spec{};
@@ -34,12 +66,10 @@ struct Thread {
 };
 
 // One thread's view of one node in one run.
-struct Pass {
+struct Pass : NodeRows {
   Thread& thread;
-  const Batch& batch;
-  int64_t rows;  // At least 1.
-  std::array<const float*, 3> in;
-  float* out;
+  const CheckedBatch& batch;
+  std::span<const std::shared_ptr<TiledCache>> caches;
 };
 
 // Every thread calls it, and it returns when all have finished.
@@ -48,15 +78,14 @@ using Step = std::function<void(const Pass&)>;
 // What steps are built from. It loads each tensor once, and counts what they hold.
 struct Builder {
   std::span<const Node> nodes;
-  Limits limits;
   Options options;
   Kernels kernels;
   std::map<const Tensor*, std::shared_ptr<const Matrix>> matrices{};
   // Of all the matrices that multiply a node, since they may share its rounding.
   std::map<NodeId, std::shared_ptr<ColumnEnergies>> input_energies{};
-  Program::Memory memory{};
-  int64_t common_bytes = 0;
-  int64_t room_bytes = 0;  // For the blocks of matrices in place.
+  int64_t weight_bytes = 0;
+  Needs needs{};
+  size_t caches = 0;  // How many steps so far have one.
 
   int64_t width(NodeId id) const { return nodes[id].width; }
   std::shared_ptr<const Matrix> matrix(const Tensor& tensor);

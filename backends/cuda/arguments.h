@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "backends/cuda/layout.h"
+#include "backends/half_range.h"
 #include "ggml/function.h"
 
 namespace tileq::cuda {
@@ -177,15 +178,28 @@ struct DequantizeArguments {
   uint16_t* out;
 };
 
-// What changes from run to run is read from memory, so that a recording can be replayed: the
-// position of the first token, and then the token ids.
-using RunState = const int32_t*;
+// A SequencePart, of ggml/batch.h.
+struct alignas(16) PartView {
+  int sequence;
+  int position;
+  int first;
+  int count;
+};
+
+// The lists of a CheckedBatch. They are read from memory, so that a recording can be replayed.
+struct BatchView {
+  const PartView* parts;
+  const int32_t* tokens;
+  const int32_t* sequences;
+  const int32_t* positions;
+  const int32_t* output_tokens;
+  const int32_t* order;
+};
 
 struct EmbedArguments {
   MatrixView matrix;
   Layout layout;
-  RunState state;
-  bool by_position;
+  const int32_t* rows;  // Of the matrix, for each token.
   float* out;
 };
 
@@ -233,7 +247,7 @@ struct GatherArguments {
 
 struct AnglesArguments {
   const float* frequencies;
-  RunState state;
+  const int32_t* positions;
   float* out;
   int pairs;
   float magnitude;
@@ -253,35 +267,46 @@ inline constexpr int kAttentionWarps = 4;
 inline constexpr int kAttentionPositions = 32;  // At a time.
 inline constexpr int kMaxHeadSize = 256;
 
-// Of one key head at one position: see backends/half_range.h.
-struct alignas(4) CacheExponents {
-  static constexpr int16_t kNotFinite = INT16_MAX;  // As `key`, for a key or a value.
-
-  int16_t key;
-  int16_t value;
-};
-
 inline constexpr int kStoreWarps = 4;
 
-// The cache is [key head][position][padded_size] of fp16. It starts zeroed and stays finite, so
-// what lies beyond the last position can be multiplied by zero.
+constexpr int padded_head_size(int size) { return size <= 64 ? 64 : size <= 128 ? 128 : 256; }
+
+// A cache's keys or its values, in bytes from the start of a sequence's memory.
+struct CacheVectors {
+  int64_t elements;  // [key head][slot][padded size], of fp16 or else of int8.
+  int64_t scales;    // An fp16 for each kCacheGroup of the int8.
+  bool is_coded;
+};
+
+// See backends/kv_cache.h.
+struct CacheView {
+  uint8_t* memory;
+  int64_t sequence_bytes;
+  CacheVectors keys;
+  CacheVectors values;
+  int64_t exponents;  // [key head][slot] of CacheExponents.
+  int slots;
+  int window;
+
+  constexpr uint8_t* memory_of(int64_t sequence) const {
+    return memory + sequence * sequence_bytes;
+  }
+};
+
 struct AttentionArguments {
   const float* queries;
   const float* keys;
   const float* values;
-  uint16_t* key_cache;
-  uint16_t* value_cache;
-  CacheExponents* exponents;
-  RunState state;
+  CacheView cache;
+  BatchView batch;
   float* out;
   float* workspace;  // [split][token][head] of head_size sums, their largest score and total.
   int tokens;
   int heads;
   int key_heads;
   int head_size;
-  int padded_size;  // 64, 128 or 256.
-  int positions;    // A multiple of kAttentionPositions.
-  int window;       // How many of them a query sees at most.
+  int padded_size;
+  int part_blocks;  // For each part of the batch, along the grid's x.
   int query_warps;  // Each takes 16 queries that share a key head.
   int splits;       // Of the positions, among blocks.
   float score_scale;

@@ -83,7 +83,7 @@ class CudaBackend final : public Backend {
                   choices_.precision == Precision::kExact ? "exact" : "fast", " precision");
   }
 
-  std::unique_ptr<Program> compile(const Graph& graph, const Limits& limits) const override {
+  std::unique_ptr<Executor> load(const Graph& graph, const Limits& limits) const override {
     for (const Node& node : graph.nodes()) {
       const auto* matmul = std::get_if<op::Matmul>(&node.op);
       if (matmul == nullptr && !std::holds_alternative<op::Experts>(node.op)) continue;
@@ -94,7 +94,7 @@ class CudaBackend final : public Backend {
       check_against_cpu(device_, *use.first, use.second, choices_);
       checked_.insert(use);
     }
-    return cuda::compile(device_, graph, limits, choices_, threads_);
+    return cuda::load(device_, graph, limits, choices_, threads_);
   }
 
  private:

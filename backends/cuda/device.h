@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <set>
 #include <string>
 #include <utility>
@@ -50,6 +51,9 @@ using LaunchCounts = std::map<std::string_view, int64_t>;
 class Device {
  public:
   virtual ~Device() = default;
+
+  // For threads that share the device: each holds this while it uses it.
+  std::unique_lock<std::mutex> take_turn() { return std::unique_lock(mutex_); }
 
   virtual const DeviceInfo& info() const = 0;
   virtual const KernelTable& kernels() const = 0;
@@ -108,6 +112,7 @@ class Device {
                            size_t bytes) = 0;
   virtual std::function<void()> capture(const std::function<void()>& launches) = 0;
 
+  std::mutex mutex_;
   LaunchCounts launch_counts_;
   std::set<const void*> loaded_;
 };

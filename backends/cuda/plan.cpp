@@ -143,19 +143,29 @@ Launch plan_dequantize(const MatrixView& matrix) {
           kTableBytes};
 }
 
-AttentionPlan plan_attention(const AttentionArguments& shape, const DeviceInfo& device) {
-  constexpr int64_t kMostSplits = 32;
-  const int64_t queries = int64_t{shape.tokens} * (shape.heads / shape.key_heads);
+constexpr int64_t kMostSplits = 32;
+
+AttentionPlan plan_attention(const AttentionArguments& shape, int64_t parts, int64_t longest_part,
+                             const DeviceInfo& device) {
+  const int64_t queries = longest_part * (shape.heads / shape.key_heads);
   int warps = static_cast<int>(std::min<int64_t>(kAttentionWarps, ceil_div(queries, 16)));
   while (attention_shared_bytes(shape.padded_size, warps) > device.shared_bytes) --warps;
-  const int64_t blocks = ceil_div(queries, int64_t{16} * warps);
+  const int64_t blocks = parts * ceil_div(queries, int64_t{16} * warps);
   const int64_t splits =
       std::clamp<int64_t>(int64_t{2} * device.multiprocessors / (blocks * shape.key_heads), 1,
-                          std::min<int64_t>(kMostSplits, shape.positions / kAttentionPositions));
+                          std::min<int64_t>(kMostSplits, shape.cache.slots / kAttentionPositions));
   return {warps,
           {{blocks, shape.key_heads, splits},
            kAttentionWarps * kWarpLanes,
            attention_shared_bytes(shape.padded_size, warps)}};
+}
+
+int64_t attention_workspace_bytes(const AttentionArguments& shape, int64_t tokens,
+                                  const DeviceInfo& device) {
+  // A launch that is split has at most two blocks for each multiprocessor.
+  const int64_t queries = std::min(kMostSplits * tokens * shape.heads,
+                                   int64_t{2} * device.multiprocessors * 16 * kAttentionWarps);
+  return queries * (shape.head_size + 2) * 4;
 }
 
 }  // namespace tileq::cuda

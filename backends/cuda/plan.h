@@ -58,7 +58,12 @@ struct AttentionPlan {
   Launch launch{};  // Its z is the number of splits.
 };
 
-// Reads only the sizes in `shape`.
-AttentionPlan plan_attention(const AttentionArguments& shape, const DeviceInfo& device);
+// Both read only the sizes in `shape`. Each of the batch's parts gets blocks enough for the
+// longest.
+AttentionPlan plan_attention(const AttentionArguments& shape, int64_t parts, int64_t longest_part,
+                             const DeviceInfo& device);
+// Enough for any plan of up to so many tokens.
+int64_t attention_workspace_bytes(const AttentionArguments& shape, int64_t tokens,
+                                  const DeviceInfo& device);
 
 }  // namespace tileq::cuda

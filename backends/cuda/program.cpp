@@ -1,74 +1,134 @@
 #include "backends/cuda/program.h"
 
+#include <numeric>
+
 #include "backends/cuda/step.h"
 #include "base/arithmetic.h"
-#include "ggml/memory_plan.h"
+#include "ggml/fusion.h"
+#include "ggml/schedule.h"
 
 namespace tileq::cuda {
 namespace {
 
 constexpr int64_t kMaxWidth = 1 << 24;
+constexpr Fusions kFusions = {.gated_gelu = true};
 
-class CudaProgram final : public Program {
+// What programs share. The steps hold the weights.
+struct LoadedGraph {
+  std::shared_ptr<Device> device;
+  Choices choices;
+  Outline outline;
+  std::vector<Step> steps{};
+  std::vector<Need> needs{};
+  int64_t weight_bytes = 0;
+  bool stops_for_host = false;
+};
+
+// A batch goes to the device in one piece: its parts, and then a list for each pointer of
+// BatchView. Their places depend only on the counts, so one recording serves every single token.
+class BatchUpload {
  public:
-  CudaProgram(std::shared_ptr<Device> device, const Graph& graph, const Limits& limits,
-              const Choices& choices, int threads)
-      : device_(std::move(device)),
-        check_(graph, limits),
-        plan_(plan_memory(graph, limits)),
-        multiplier_(*device_, choices) {
-    Builder builder(*device_, multiplier_, graph, limits);
-    int64_t input_bytes = 0;
-    for (const Node& node : graph.nodes()) {
-      if (node.width > kMaxWidth)
-        fail("a row of ", node.width, " is above CUDA's limit of ", kMaxWidth);
-      stages_.push_back({make_step(node, builder), node.inputs, node.width, node.outputs_only});
-      if (!stages_.back().step) input_bytes = node_bytes(node, limits);
-    }
-    input_ = builder.buffer(input_bytes);
-    state_ = builder.buffer((1 + limits.batch) * int64_t{sizeof(int32_t)});
-    arena_ = builder.buffer(plan_.bytes);
-    memory_ = builder.load(threads);
-    host_state_.resize(1 + limits.batch);
-    results_ = device_->allocate_on_host(node_bytes(graph.nodes().back(), limits));
-    // A recording cannot stop for the host.
-    const auto watches = [](const Node& node) {
-      return std::holds_alternative<op::Watch>(node.op);
-    };
-    if (std::ranges::none_of(graph.nodes(), watches)) {
-      replay_token_ = device_->record([&] { launch_all(1, 1); });
-    }
+  explicit BatchUpload(const Limits& limits)
+      : words_(kPartWords * std::min(limits.batch, limits.sequences) + kLists * limits.batch) {}
+
+  int64_t bytes() const { return 4 * std::ssize(words_); }
+  void allocate(Device& device) { memory_ = device.allocate(bytes()); }
+
+  BatchView view(int64_t tokens, int64_t parts) const {
+    const int32_t* lists = reinterpret_cast<const int32_t*>(memory_.get()) + kPartWords * parts;
+    return {reinterpret_cast<const PartView*>(memory_.get()),
+            lists,
+            lists + tokens,
+            lists + 2 * tokens,
+            lists + 3 * tokens,
+            lists + 4 * tokens};
   }
 
-  std::span<const float> run(const Batch& batch) override {
-    check_(batch);
-    host_state_[0] = static_cast<int32_t>(batch.position);
-    const auto tokens = batch.tokens.first(std::min<size_t>(batch.tokens.size(), batch.count));
-    std::copy(tokens.begin(), tokens.end(), host_state_.begin() + 1);
-    device_->upload(state_->as<int32_t>(), host_state_.data(), 4 * (1 + batch.count));
-    if (!batch.rows.empty()) {
-      device_->upload(input_->as<float>(), batch.rows.data(), 4 * std::ssize(batch.rows));
+  void send(const CheckedBatch& batch, Device& device) {
+    auto to = words_.begin();
+    for (const SequencePart& part : batch.parts)
+      to = std::ranges::copy(std::array{part.sequence, part.position, part.first, part.count}, to)
+               .out;
+    for (const auto list :
+         {batch.tokens, batch.sequences, batch.positions, batch.output_tokens, batch.order}) {
+      to = std::fill_n(std::ranges::copy(list, to).out, batch.count() - std::ssize(list), 0);
+    }
+    device.upload(memory_.get(), words_.data(), 4 * (to - words_.begin()));
+  }
+
+ private:
+  static constexpr int64_t kPartWords = sizeof(PartView) / 4;
+  static constexpr int64_t kLists = 5;
+
+  std::vector<int32_t> words_;
+  Allocation memory_;
+};
+
+class CudaExecutor final : public Executor {
+ public:
+  // Takes its own memory, unless that and the weights that are still to be loaded do not fit.
+  CudaExecutor(std::shared_ptr<const LoadedGraph> graph, const Limits& limits,
+               std::span<const int64_t> weight_sizes)
+      : graph_(std::move(graph)),
+        device_(*graph_->device),
+        schedule_(graph_->outline, limits),
+        multiplier_(device_, graph_->choices),
+        batch_(limits) {
+    Workspace workspace{limits, device_.info(), multiplier_};
+    for (const Need& need : graph_->needs) need(workspace);
+    for (const CacheShape& shape : graph_->outline.caches)
+      caches_.push_back(std::make_shared<DeviceCache>(graph_->device, shape, limits));
+    add_up_memory(weight_sizes, workspace.scratch_bytes);
+
+    multiplier_.allocate();
+    batch_.allocate(device_);
+    for (const auto& cache : caches_) cache->allocate();
+    if (workspace.scratch_bytes > 0) scratch_ = device_.allocate(workspace.scratch_bytes);
+    arena_ = device_.allocate(schedule_.arena_bytes());
+    schedule_.use_arena(reinterpret_cast<float*>(arena_.get()));
+    results_ = device_.allocate_on_host(node_bytes(graph_->outline.nodes.back(), limits));
+  }
+
+  // Once the weights are loaded.
+  void record() {
+    device_.finish();
+    if (!graph_->stops_for_host) replay_token_ = device_.record([&] { launch_all(1, 1, 1, 1); });
+  }
+
+  std::span<const float> run(const CheckedBatch& batch) override {
+    const auto turn = device_.take_turn();
+    batch_.send(batch, device_);
+    for (size_t i = 0; i < batch.inputs.size(); ++i) {
+      device_.upload(schedule_.input_place(i), batch.inputs[i].data(),
+                     4 * std::ssize(batch.inputs[i]));
     }
 
-    const Stage& last = stages_.back();
-    const int64_t rows = last.outputs_only ? batch.outputs : batch.count;
-    const bool replays = replay_token_ && batch.count == 1 && rows == 1;
-    std::swap(launch_counts_, device_->launch_counts());
+    const std::span<const float> result = schedule_.result(batch.count(), batch.outputs());
+    const bool replays = replay_token_ && batch.count() == 1 && !result.empty();
+    std::swap(launch_counts_, device_.launch_counts());
     if (replays) {
       replay_token_();
     } else {
-      launch_all(batch.count, batch.outputs);
+      launch_all(batch.count(), batch.outputs(), std::ssize(batch.parts),
+                 std::ranges::max(batch.parts, {}, &SequencePart::count).count);
     }
-    std::swap(launch_counts_, device_->launch_counts());
+    std::swap(launch_counts_, device_.launch_counts());
     ++runs_;
     replays_ += replays ? 1 : 0;
 
-    if (rows > 0)
-      device_->download(results_.get(), result(stages_.size() - 1), 4 * rows * last.width);
-    device_->finish();
-    return {reinterpret_cast<const float*>(results_.get()), static_cast<size_t>(rows * last.width)};
+    if (!result.empty()) device_.download(results_.get(), result.data(), 4 * std::ssize(result));
+    device_.finish();
+    return {reinterpret_cast<const float*>(results_.get()), result.size()};
   }
 
+  std::unique_ptr<Executor> share(const Limits& limits) const override {
+    const auto turn = device_.take_turn();
+    auto other = std::make_unique<CudaExecutor>(graph_, limits, std::span<const int64_t>());
+    other->record();
+    return other;
+  }
+
+  LayerStates layer_states() const override { return {caches_.begin(), caches_.end()}; }
   Memory memory() const override { return memory_; }
 
   std::string activity() const override {
@@ -84,41 +144,46 @@ class CudaProgram final : public Program {
   }
 
  private:
-  struct Stage {
-    Step step;
-    std::vector<NodeId> inputs;
-    int64_t width;
-    bool outputs_only;
-  };
-
-  float* result(size_t id) const {
-    if (!stages_[id].step) return input_->as<float>();
-    return arena_->as<float>() + plan_.offsets[id] / sizeof(float);
-  }
-
-  void launch_all(int64_t count, int64_t outputs) {
-    Quantized quantized;
-    for (size_t id = 0; id < stages_.size(); ++id) {
-      const Stage& stage = stages_[id];
-      Pass pass{*device_,  multiplier_,
-                quantized, state_->as<int32_t>(),
-                count,     stage.outputs_only ? outputs : count,
-                {},        result(id)};
-      if (!stage.step || pass.rows == 0) continue;
-      for (size_t i = 0; i < stage.inputs.size(); ++i) pass.in[i] = result(stage.inputs[i]);
-      stage.step(pass);
+  void add_up_memory(std::span<const int64_t> weight_sizes, int64_t scratch_bytes) {
+    int64_t total = device_.info().reserved_bytes;
+    const auto count = [&](int64_t& account, int64_t bytes) {
+      account += bytes;
+      total += device_.info().taken_by(bytes);
+    };
+    for (const int64_t bytes : weight_sizes) count(memory_.weights, bytes);
+    for (const auto& cache : caches_) count(memory_.cache, cache->bytes());
+    for (const int64_t bytes :
+         {multiplier_.bytes(), batch_.bytes(), scratch_bytes, schedule_.arena_bytes()}) {
+      count(memory_.buffers, bytes);
     }
+    if (const int64_t free = device_.free_bytes(); total > free) {
+      const auto mebibytes = [](int64_t bytes) { return concat(ceil_div(bytes, 1 << 20), " MiB"); };
+      throw SystemError(
+          concat("this needs ", mebibytes(total), " on the GPU (weights ",
+                 mebibytes(memory_.weights), ", KV cache ", mebibytes(memory_.cache), ", buffers ",
+                 mebibytes(memory_.buffers), "), but ", device_.info().name, " has ", free >> 20,
+                 " MiB free; use fewer layers on it, a shorter context or a smaller batch"));
+    }
+    memory_.weights = graph_->weight_bytes;
   }
 
-  std::shared_ptr<Device> device_;
-  BatchCheck check_;
-  MemoryPlan plan_;
+  void launch_all(int64_t tokens, int64_t outputs, int64_t parts, int64_t longest_part) {
+    Quantized quantized;
+    const BatchView batch = batch_.view(tokens, parts);
+    schedule_.for_each_node(tokens, outputs, [&](size_t id, const NodeRows& rows) {
+      graph_->steps[id]({rows, device_, multiplier_, quantized, batch, parts, longest_part, caches_,
+                         reinterpret_cast<float*>(scratch_.get())});
+    });
+  }
+
+  std::shared_ptr<const LoadedGraph> graph_;
+  Device& device_;
+  Schedule schedule_;
   Multiplier multiplier_;
-  std::vector<Stage> stages_;
-  std::shared_ptr<const Reservation> input_;
-  std::shared_ptr<const Reservation> state_;
-  std::shared_ptr<const Reservation> arena_;
-  std::vector<int32_t> host_state_;
+  BatchUpload batch_;
+  std::vector<std::shared_ptr<DeviceCache>> caches_;
+  Allocation scratch_;
+  Allocation arena_;
   Allocation results_;
   std::function<void()> replay_token_;
   Memory memory_;
@@ -129,9 +194,29 @@ class CudaProgram final : public Program {
 
 }  // namespace
 
-std::unique_ptr<Program> compile(std::shared_ptr<Device> device, const Graph& graph,
+std::unique_ptr<Executor> load(const std::shared_ptr<Device>& device, const Graph& graph,
+                               const Limits& limits, const Choices& choices, int threads) {
+  const std::vector<Node> nodes = fuse(graph, kFusions);
+  const auto loaded = std::make_shared<LoadedGraph>(LoadedGraph{device, choices, Outline(nodes)});
+  Builder builder(nodes, loaded->needs);
+  for (const Node& node : nodes) {
+    if (node.width > kMaxWidth)
+      fail("a row of ", node.width, " is above CUDA's limit of ", kMaxWidth);
+    loaded->steps.push_back(make_step(node, builder));
+    loaded->stops_for_host |= std::holds_alternative<op::Watch>(node.op);
+  }
+  const std::vector<int64_t> sizes = builder.weight_sizes();
+  loaded->weight_bytes = std::reduce(sizes.begin(), sizes.end());
+  auto executor = std::make_unique<CudaExecutor>(loaded, limits, sizes);
+  builder.load(*device, threads);
+  executor->record();
+  return executor;
+}
+
+std::unique_ptr<Program> compile(const std::shared_ptr<Device>& device, const Graph& graph,
                                  const Limits& limits, const Choices& choices, int threads) {
-  return std::make_unique<CudaProgram>(std::move(device), graph, limits, choices, threads);
+  return std::make_unique<Program>(graph, limits,
+                                   [&] { return load(device, graph, limits, choices, threads); });
 }
 
 }  // namespace tileq::cuda

@@ -1,13 +1,13 @@
-// A step is a node of the graph, ready to be launched.
+// A step is a node of the graph, ready to be launched. It holds weights and nothing that a run
+// changes, so programs share it.
 #pragma once
 
-#include <array>
-#include <deque>
 #include <functional>
 #include <map>
 
+#include "backends/cuda/device_cache.h"
 #include "backends/cuda/multiplier.h"
-#include "ggml/backend.h"
+#include "ggml/schedule.h"
 
 namespace tileq::cuda {
 
@@ -24,78 +24,81 @@ struct Quantized {
   bool operator==(const Quantized&) const = default;
 };
 
-// One node in one run. Nothing here depends on the batch's position or tokens.
-struct Pass {
+// One node in one run. Nothing here depends on the batch's ids, sequences or positions.
+struct Pass : NodeRows {
   Device& device;
   Multiplier& multiplier;
   Quantized& quantized;
-  RunState state;
-  int64_t batch_rows;
-  int64_t rows;  // At least 1.
-  std::array<const float*, 3> in;
-  float* out;
+  BatchView batch;
+  int64_t parts;
+  int64_t longest_part;
+  std::span<const std::shared_ptr<DeviceCache>> caches;
+  float* scratch;  // Of Workspace::scratch_bytes.
 };
 
 using Step = std::function<void(const Pass&)>;
 
-// Device memory that a step has asked for. It exists once the program has loaded.
-struct Reservation {
-  int64_t bytes = 0;
-  Allocation memory{};
+// A program's working memory, while it is being added up.
+struct Workspace {
+  const Limits& limits;
+  const DeviceInfo& device;
+  Multiplier& multiplier;
+  int64_t scratch_bytes = 0;
 
-  template <class T>
-  T* as() const {
-    return reinterpret_cast<T*>(memory.get());
+  int64_t most_rows(const Shape& node) const {
+    return node.outputs_only ? limits.outputs : limits.batch;
   }
 };
 
-// What steps are built from. It adds up all that they need before anything is allocated, so that a
-// model that does not fit is refused at once.
+// Makes room for one step.
+using Need = std::function<void(Workspace&)>;
+
+// Device memory, which exists once the weights are loaded. It is null if there are no values.
+struct Constants {
+  Allocation memory;
+
+  template <class T>
+  const T* as() const {
+    return reinterpret_cast<const T*>(memory.get());
+  }
+};
+
+// What steps are built from. It only measures their weights until load(), so that a model that does
+// not fit is refused at once.
 class Builder {
  public:
-  Builder(Device& device, Multiplier& multiplier, const Graph& graph, const Limits& limits)
-      : device_(device), multiplier_(multiplier), graph_(graph), limits_(limits) {}
+  Builder(std::span<const Node> nodes, std::vector<Need>& needs) : nodes_(nodes), needs_(needs) {}
 
-  const DeviceInfo& device() const { return device_.info(); }
-  const Limits& limits() const { return limits_; }
-  int width(NodeId id) const { return static_cast<int>(graph_.width(id)); }
-  int64_t most_rows(const Node& node) const {
-    return node.outputs_only ? limits_.outputs : limits_.batch;
-  }
-  Multiplier& multiplier() { return multiplier_; }
+  int width(NodeId id) const { return static_cast<int>(nodes_[id].width); }
+  void need(Need need) { needs_.push_back(std::move(need)); }
+  // The index in Pass::caches for the next step that has one.
+  size_t next_cache() { return caches_++; }
 
   std::shared_ptr<const Matrix> matrix(const Tensor& tensor);
   // The same, for one that multiplies `input`.
   std::shared_ptr<const Matrix> factor(const Tensor& tensor, NodeId input);
-  // Null memory for no values, or for a null tensor.
-  std::shared_ptr<const Reservation> constants(std::span<const std::byte> bytes);
-  std::shared_ptr<const Reservation> floats(const std::vector<float>& values);
-  std::shared_ptr<const Reservation> vector(const Tensor* tensor);
-  std::shared_ptr<const Reservation> zeroed_cache(int64_t bytes);
-  std::shared_ptr<const Reservation> buffer(int64_t bytes);
-  // One for all steps, as large as any has asked.
-  std::shared_ptr<const Reservation> scratch(int64_t bytes);
+  std::shared_ptr<const Constants> constants(std::span<const std::byte> bytes);
+  std::shared_ptr<const Constants> floats(const std::vector<float>& values);
+  // `tensor` may be null.
+  std::shared_ptr<const Constants> vector(const Tensor* tensor);
 
-  Program::Memory load(int threads);
+  // Of each allocation that load() makes.
+  std::vector<int64_t> weight_sizes() const;
+  void load(Device& device, int threads);
 
  private:
   struct Pending {
-    std::shared_ptr<Reservation> reservation;
-    int64_t Program::Memory::*account;
-    std::vector<std::byte> values{};
+    std::shared_ptr<Constants> constants;
+    std::vector<std::byte> values;
   };
 
-  std::shared_ptr<Reservation> reserve(int64_t bytes, int64_t Program::Memory::*account);
-
-  Device& device_;
-  Multiplier& multiplier_;
-  const Graph& graph_;
-  Limits limits_;
+  std::span<const Node> nodes_;
+  std::vector<Need>& needs_;
+  size_t caches_ = 0;
   std::map<const Tensor*, std::shared_ptr<Matrix>> matrices_;
   std::map<NodeId, std::vector<Matrix*>> factors_;
   std::vector<const Tensor*> load_order_;
-  std::deque<Pending> pending_;
-  std::shared_ptr<Reservation> scratch_;
+  std::vector<Pending> pending_;
 };
 
 // Empty for op::Input, whose rows are read where they were uploaded.

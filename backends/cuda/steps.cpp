@@ -1,4 +1,3 @@
-#include <bit>
 #include <cmath>
 #include <numbers>
 
@@ -27,9 +26,8 @@ Step step_for(const op::Columns& columns, const Node& node, Builder& builder) {
 
 Step step_for(const op::OutputRows& /*output_rows*/, const Node& node, Builder& /*builder*/) {
   return [width = static_cast<int>(node.width)](const Pass& pass) {
-    const float* wanted = pass.in[0] + (pass.batch_rows - pass.rows) * width;
     pass.device.launch(pass.device.kernels().copy, plan_each_value(pass.rows, width),
-                       {wanted, pass.out, width, width});
+                       {pass.in[0], pass.out, width, width, pass.batch.output_tokens});
   };
 }
 
@@ -46,7 +44,8 @@ Step step_for(const op::Embed& embed, const Node& node, Builder& builder) {
   return [table = builder.matrix(*embed.table), by_position = embed.by_position,
           width = node.width](const Pass& pass) {
     pass.device.launch(pass.device.kernels().embed, plan_each_value(pass.rows, width),
-                       {table->view(), table->layout(), pass.state, by_position, pass.out});
+                       {table->view(), table->layout(),
+                        by_position ? pass.batch.positions : pass.batch.tokens, pass.out});
   };
 }
 
@@ -64,7 +63,9 @@ Step step_for(const op::Norm& norm, const Node& node, Builder& builder) {
 
 Step step_for(const op::Matmul& matmul, const Node& node, Builder& builder) {
   const auto matrix = builder.factor(*matmul.matrix, node.inputs[0]);
-  builder.multiplier().reserve(*matrix, builder.most_rows(node), matmul.sensitive);
+  builder.need([matrix, shape = Shape{node}, sensitive = matmul.sensitive](Workspace& workspace) {
+    workspace.multiplier.reserve(*matrix, workspace.most_rows(shape), sensitive);
+  });
   return [matrix, bias = builder.vector(matmul.bias), input = node.inputs[0],
           sensitive = matmul.sensitive](const Pass& pass) {
     const MatmulPlan plan = pass.multiplier.plan(*matrix, pass.rows, sensitive);
@@ -95,7 +96,9 @@ Step step_for(const op::GivenRoute& route, const Node& node, Builder& /*builder*
 Step step_for(const op::Experts& experts, const Node& node, Builder& builder) {
   const auto stack = builder.factor(*experts.stack, node.inputs[0]);
   const int used = builder.width(node.inputs[1]) / 2;
-  builder.multiplier().reserve(*stack, {builder.most_rows(node), stack->matrices(), used});
+  builder.need([stack, used, shape = Shape{node}](Workspace& workspace) {
+    workspace.multiplier.reserve(*stack, {workspace.most_rows(shape), stack->matrices(), used});
+  });
   const int sharing = builder.width(node.inputs[0]) == stack->view().columns ? used : 1;
   return [=, inputs = node.inputs](const Pass& pass) {
     const Routing routing{pass.rows, stack->matrices(), used};
@@ -120,8 +123,9 @@ Step step_for(const op::Blend& /*blend*/, const Node& node, Builder& builder) {
 Step step_for(const op::Angles& angles, const Node& /*node*/, Builder& builder) {
   return [frequencies = builder.floats(angles.frequencies), magnitude = angles.magnitude,
           pairs = static_cast<int>(angles.frequencies.size())](const Pass& pass) {
-    pass.device.launch(pass.device.kernels().angles, plan_each_value(pass.rows, pairs),
-                       {frequencies->as<float>(), pass.state, pass.out, pairs, magnitude});
+    pass.device.launch(
+        pass.device.kernels().angles, plan_each_value(pass.rows, pairs),
+        {frequencies->as<float>(), pass.batch.positions, pass.out, pairs, magnitude});
   };
 }
 
@@ -135,7 +139,8 @@ Step step_for(const op::Rope& rope, const Node& node, Builder& builder) {
   };
 }
 
-Step step_for(const op::Attention& attention, const Node& node, Builder& builder) {
+// The arguments that are the same in every run.
+AttentionArguments shape_of(const op::Attention& attention, const Node& node, Builder& builder) {
   if (attention.head_size > kMaxHeadSize) {
     fail("the head size is ", attention.head_size, ", but CUDA's limit is ", kMaxHeadSize);
   }
@@ -143,43 +148,35 @@ Step step_for(const op::Attention& attention, const Node& node, Builder& builder
   shape.head_size = static_cast<int>(attention.head_size);
   shape.heads = builder.width(node.inputs[0]) / shape.head_size;
   shape.key_heads = builder.width(node.inputs[1]) / shape.head_size;
-  shape.padded_size =
-      std::max(64, static_cast<int>(std::bit_ceil(static_cast<unsigned>(shape.head_size))));
-  shape.positions = static_cast<int>(round_up(builder.limits().context, kAttentionPositions));
-  shape.window =
-      static_cast<int>(attention.window > 0 ? std::min<int64_t>(attention.window, shape.positions)
-                                            : shape.positions);
+  shape.padded_size = padded_head_size(shape.head_size);
   const double scale = attention.scale != 0 ? attention.scale : 1 / std::sqrt(shape.head_size);
   shape.score_scale = static_cast<float>(std::numbers::log2e * scale);
   shape.soft_cap = std::numbers::log2e_v<float> * attention.soft_cap;
+  return shape;
+}
+
+Step step_for(const op::Attention& attention, const Node& node, Builder& builder) {
+  const AttentionArguments shape = shape_of(attention, node, builder);
   std::vector<float> sinks = finite_vector(attention.sinks);
   for (float& sink : sinks) sink *= std::numbers::log2e_v<float>;
-
-  int64_t slots = 0;
-  for (shape.tokens = 1; shape.tokens <= builder.limits().batch; ++shape.tokens) {
-    const int64_t splits = plan_attention(shape, builder.device()).launch.grid.z;
-    if (splits == 1) break;
-    slots = std::max(slots, splits * shape.tokens * shape.heads);
-  }
-  const int64_t cache_bytes = int64_t{2} * shape.key_heads * shape.positions * shape.padded_size;
-  return [shape, sinks = builder.floats(sinks), keys = builder.zeroed_cache(cache_bytes),
-          values = builder.zeroed_cache(cache_bytes),
-          exponents = builder.zeroed_cache(int64_t{sizeof(CacheExponents)} * shape.key_heads *
-                                           shape.positions),
-          workspace = builder.scratch(slots * (shape.head_size + 2) * 4)](const Pass& pass) {
+  builder.need([shape](Workspace& workspace) {
+    workspace.scratch_bytes =
+        std::max(workspace.scratch_bytes,
+                 attention_workspace_bytes(shape, workspace.limits.batch, workspace.device));
+  });
+  return [shape, sinks = builder.floats(sinks), cache = builder.next_cache()](const Pass& pass) {
     AttentionArguments a = shape;
     a.queries = pass.in[0];
     a.keys = pass.in[1];
     a.values = pass.in[2];
-    a.key_cache = keys->as<uint16_t>();
-    a.value_cache = values->as<uint16_t>();
-    a.exponents = exponents->as<CacheExponents>();
+    a.cache = pass.caches[cache]->view();
     a.sinks = sinks->as<float>();
-    a.state = pass.state;
+    a.batch = pass.batch;
     a.out = pass.out;
-    a.workspace = workspace->as<float>();
+    a.workspace = pass.scratch;
     a.tokens = static_cast<int>(pass.rows);
-    const AttentionPlan plan = plan_attention(a, pass.device.info());
+    const AttentionPlan plan = plan_attention(a, pass.parts, pass.longest_part, pass.device.info());
+    a.part_blocks = static_cast<int>(plan.launch.grid.x / pass.parts);
     a.query_warps = plan.query_warps;
     a.splits = static_cast<int>(plan.launch.grid.z);
     const KernelTable& kernels = pass.device.kernels();

@@ -51,6 +51,32 @@ TEST_CASE("a route has the best experts, the first of equals, and the softmax of
   }
 }
 
+TEST_CASE("a given route may repeat an expert, and an index that names none adds nothing") {
+  const std::vector<float> indices = {2, 0, 1, 1, -1, 3, NAN, 2, 0.5F, INFINITY, -1e30F, 1};
+  const std::vector<float> routing_weights = gaussian(12, 1);
+  const std::vector<float> x = gaussian(6 * 256, 2);
+  Tensor stack = random_bits(format_named("Q8_0"), 256, 3 * 5, 3);
+  const std::vector<float> weights = stack.decode(0, 15);
+  stack.shape = {256, 5, 3};
+  Graph graph;
+  for (const int64_t width : {256, 2, 2}) graph.input(width);
+  const NodeId route = graph.given_route({3}, 1, 2);
+  graph.blend(graph.experts({&stack}, 0, route), route);
+  std::vector<float> expected(6 * 5);
+  for (int64_t pair = 0; pair < 12; ++pair) {
+    if (indices[pair] != 0 && indices[pair] != 1 && indices[pair] != 2) continue;
+    for (int64_t row = 0; row < 5; ++row) {
+      const float* own = &weights[(static_cast<int64_t>(indices[pair]) * 5 + row) * 256];
+      const double sum = std::inner_product(own, own + 256, &x[pair / 2 * 256], 0.0);
+      expected[pair / 2 * 5 + row] += static_cast<float>(routing_weights[pair] * sum);
+    }
+  }
+  const auto program = subject({.precision = Precision::kExact}).compile(graph, {6, 1, 6});
+  const std::array<std::span<const float>, 3> inputs = {x, indices, routing_weights};
+  CHECK(relative_difference(program->run({.count = 6, .inputs = inputs}), expected) <
+        1e-6 + 2 * half_rounding());
+}
+
 TEST_CASE("scores that are not finite still choose different experts, which exist") {
   const std::vector<float> scores = {NAN, NAN, NAN, NAN, -INFINITY, NAN, INFINITY, 1};
   const std::vector<float> routes = route_of(scores, 4, 3);

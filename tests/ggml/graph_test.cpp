@@ -3,9 +3,11 @@
 #include "backends/cpu/backend.h"
 #include "ggml/memory_plan.h"
 #include "ggml/split_backend.h"
+#include "models/context.h"
 #include "models/model_graph.h"
 #include "models/random_model.h"
 #include "tests/support.h"
+#include "tools/bench/model_bench.h"
 
 namespace tileq::test {
 namespace {
@@ -104,6 +106,55 @@ TEST_CASE("a model split between two backends gives the same bits") {
   graph.begin_layer(late);
   graph.add(early, late);
   check_refused("reads more than its input", [&] { graph.split_before(0); });
+}
+
+TEST_CASE("each stage computes the angles that it reads, and no others") {
+  Graph graph;
+  NodeId x = graph.input(4);
+  const std::array angles = {graph.angles({1}), graph.angles({2, 3})};
+  for (const NodeId own : angles) {
+    graph.begin_layer(x);
+    x = graph.rope({false, 4}, graph.rope({false, 4}, x, own), own);
+  }
+  graph.end_layers(x);
+  const Graph second = graph.stage(2);
+  CHECK(second.nodes().size() == 4);
+  CHECK(second.width(1) == 4);
+}
+
+TEST_CASE("a context packs several sequences into batches, and gives each its own logits") {
+  const ModelData data = small_llama();
+  const auto backend = split_backend(cpu::make_backend({.threads = 1}), 1, cpu::make_backend({}));
+  const std::vector<int32_t> tokens = some_tokens();
+  const std::span all(tokens);
+  const std::vector<SequenceTokens> sequences = {
+      {2, 0, all.first(21), 3}, {0, 0, all.last(1), 1}, {1, 0, all.subspan(5, 9), 2}};
+  std::vector<float> expected;
+  for (const SequenceTokens& each : sequences) {
+    std::ranges::copy(logits_of(data, *backend, each.tokens, each.outputs, 8),
+                      std::back_inserter(expected));
+  }
+  const Context first(data, *backend, {1, 1, 32});
+  check_refused("loaded for one of 32", [&] { const Context longer(first, {1, 1, 33}); });
+  Context model(first, {16, 2, 21, 3});
+  std::vector<float> logits;
+  model.evaluate(sequences, [&](int64_t index, std::span<const float> rows) {
+    CHECK(index * model.vocabulary() == std::ssize(logits));
+    logits.insert(logits.end(), rows.begin(), rows.end());
+  });
+  CHECK(logits == expected);
+}
+
+TEST_CASE("a speed test runs all its sequences, and returns to a depth that a window has left") {
+  const Tensor table = gaussian_tensor("table", 8, 10, 1);
+  Graph graph;
+  const NodeId x = graph.embed({&table});
+  graph.output_rows(graph.attention({8, 4}, x, x, x));
+  const SpeedTest test{.prompt = 70, .generated = 5, .depth = 9, .sequences = 3};
+  Context model(graph, *cpu::make_backend({.threads = 1}), {8, 3, test.context(), 3});
+  CHECK(time_test(model, test, 2).size() == 2);
+  CHECK(model.state().extent(2).length == test.context());
+  CHECK(test.name() == "pp70+tg5 @ d9 x 3");
 }
 
 TEST_SUITE_END();

@@ -9,21 +9,31 @@ namespace tileq {
 std::string SpeedTest::name() const {
   return concat(prompt > 0 ? concat("pp", prompt) : "", prompt > 0 && generated > 0 ? "+" : "",
                 generated > 0 ? concat("tg", generated) : "",
-                depth > 0 ? concat(" @ d", depth) : "");
+                depth > 0 ? concat(" @ d", depth) : "",
+                sequences > 1 ? concat(" x ", sequences) : "");
 }
 
 std::vector<double> time_test(Context& model, const SpeedTest& test, int repetitions) {
   std::mt19937 engine(static_cast<uint32_t>(test.context()));
-  std::vector<int32_t> tokens(test.context());
+  std::vector<int32_t> tokens(test.context() * test.sequences);
   for (int32_t& token : tokens) token = static_cast<int32_t>(engine() % model.vocabulary());
+  std::vector<SequenceTokens> parts(test.sequences);
   const auto run = [&](int64_t position, int64_t count) {
-    model.evaluate(std::span(tokens).subspan(position, count), position, 1);
+    for (int32_t i = 0; i < test.sequences; ++i)
+      parts[i] = {i, position, std::span(tokens).subspan(i * test.context() + position, count), 1};
+    model.evaluate(parts);
+  };
+  const auto fill_depth = [&] {
+    model.evaluate(std::span(tokens).first(test.depth), 0, 1);
+    for (int64_t i = 1; test.depth > 0 && i < test.sequences; ++i) model.state().copy(0, i);
   };
 
-  run(0, test.depth);
+  fill_depth();
   run(test.depth, std::clamp<int64_t>(test.prompt, 1, model.limits().batch));
   std::vector<double> seconds;
   for (int repetition = 0; repetition < repetitions; ++repetition) {
+    // A sliding window may have moved on too far to go back.
+    if (model.state().extent(0).earliest > test.depth) fill_depth();
     const Stopwatch watch;
     run(test.depth, test.prompt);
     for (int64_t position = test.depth + test.prompt; position < test.context(); ++position) {

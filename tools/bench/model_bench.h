@@ -1,4 +1,5 @@
 // llama-bench's tests: random tokens, no sampling, and logits for the last token of a prompt only.
+// With several sequences, their prompts share batches, and each step generates a token for each.
 #pragma once
 
 #include <string>
@@ -12,13 +13,16 @@ struct SpeedTest {
   int64_t prompt = 0;
   int64_t generated = 0;
   int64_t depth = 0;  // Tokens already in the cache, which are not timed.
+  int64_t sequences = 1;
 
   int64_t context() const { return depth + prompt + generated; }
-  // Such as "pp512" or "tg128 @ d4096".
+  int64_t timed_tokens() const { return sequences * (prompt + generated); }
+  // Such as "pp512", "tg128 @ d4096" or "tg128 x 8".
   std::string name() const;
 };
 
-// The seconds that each repetition took, after a warm-up.
+// The seconds that each repetition took, after a warm-up. The model needs the test's sequences, and
+// as many outputs to run them in one batch.
 std::vector<double> time_test(Context& model, const SpeedTest& test, int repetitions);
 
 }  // namespace tileq

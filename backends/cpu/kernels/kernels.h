@@ -128,9 +128,15 @@ struct FloatKernels {
               float* out);
   // One head, by `pairs` cosines followed by as many sines.
   void (*rotate)(const float* x, const float* angles, int64_t pairs, bool adjacent, float* out);
-  // Returns what the halves are to be multiplied by: see backends/half_range.h. That is NaN, and
-  // they are finite, if x is not finite.
-  float (*to_halves)(const float* x, int64_t count, Half* out);
+  // Both store a vector of the KV cache, and return its exponent: see backends/half_range.h. The
+  // scales of its groups lie kScoreTile apart.
+  int (*to_halves)(const float* x, int64_t count, Half* out);
+  int (*to_codes)(const float* x, int64_t count, int8_t* codes, Half* scales);
+  // Both make floats of one group of a tile's codes, with a scale for each slot. Keys are `depth`
+  // rows of kScoreTile. Values are `slots` rows of kCacheGroup, which are read whole.
+  void (*unpack_keys)(const int8_t* codes, const Half* scales, int64_t depth, float* out);
+  void (*unpack_values)(const int8_t* codes, int64_t stride, const Half* scales, int64_t slots,
+                        float* out);
   // Of whole slices of activations that are to be rounded to `scales`. All is zero if the largest
   // scale is zero, subnormal or infinite.
   SpanSizes (*measure_span)(const float* x, const float* energies, int count, const float* scales,

@@ -1,5 +1,5 @@
-// Norms, activation functions, RoPE and softmax. Tails go through the same vector code, padded, so
-// a result does not depend on where its piece of work began.
+// Norms, activation functions, RoPE, softmax and the KV cache. Tails go through the same vector
+// code, padded, so a result does not depend on where its piece of work began.
 #pragma once
 
 #include "backends/cpu/kernels/float_product.h"
@@ -149,19 +149,74 @@ struct Rows {
     }
   }
 
-  static float to_halves(const float* x, int64_t count, Half* out) {
+  // Infinite if there is a NaN.
+  TILEQ_INLINE static float largest_size(const float* x, int64_t count) {
     Floats sizes{};
     for (int64_t i = 0; i < count; i += S::kLanes)
       sizes = S::max(sizes, S::min(S::abs(get(x, i, count)), S::splat(kInfinity)));
-    const float largest = S::max_lane(sizes);
+    return S::max_lane(sizes);
+  }
+
+  static int to_halves(const float* x, int64_t count, Half* out) {
+    const float largest = largest_size(x, count);
     if (largest == kInfinity) {
       std::fill_n(out, count, Half{});
-      return std::numeric_limits<float>::quiet_NaN();
+      return CacheExponents::kNotFinite;
     }
     const int exponent = half_range_exponent(std::bit_cast<uint32_t>(largest));
     const auto inverse = std::bit_cast<float>(power_of_two_bits(-exponent));
     for (int64_t i = 0; i < count; i += S::kLanes) put(out, i, count, get(x, i, count) * inverse);
-    return std::bit_cast<float>(power_of_two_bits(exponent));
+    return exponent;
+  }
+
+  static int to_codes(const float* x, int64_t count, int8_t* codes, Half* scales) {
+    const float largest = largest_size(x, count);
+    const bool is_finite = largest != kInfinity;
+    const int exponent = is_finite ? half_range_exponent(std::bit_cast<uint32_t>(largest)) : 0;
+    const auto inverse = std::bit_cast<float>(power_of_two_bits(-exponent));
+    for (int64_t first = 0; first < count; first += kCacheGroup, scales += kScoreTile) {
+      const int64_t size = std::min<int64_t>(kCacheGroup, count - first);
+      const float own = is_finite ? largest_size(x + first, size) * inverse : 0;
+      *scales = to_half(own / 127);
+      if (to_float(*scales) * 127 < own) ++scales->bits;
+      const float scale = to_float(*scales);
+      int32_t rounded[kCacheGroup] = {};
+      for (int64_t i = 0; scale != 0 && i < size; i += S::kLanes)
+        S::store_ints(rounded + i, S::round(get(x + first, i, size) * inverse / scale));
+      for (int64_t i = 0; i < size; ++i) codes[first + i] = static_cast<int8_t>(rounded[i]);
+    }
+    return is_finite ? exponent : CacheExponents::kNotFinite;
+  }
+
+  TILEQ_INLINE static void widen_scales(const Half* scales, float* out) {
+    for (int i = 0; i < kScoreTile; i += S::kLanes) S::store(out + i, S::load(scales + i));
+  }
+
+  TILEQ_INLINE static Floats load_codes(const int8_t* codes) {
+    if constexpr (S::kLanes == 1) {
+      return *codes;
+    } else {
+      return S::to_floats(S::load_signed_bytes(codes));
+    }
+  }
+
+  static void unpack_keys(const int8_t* codes, const Half* scales, int64_t depth, float* out) {
+    float factors[kScoreTile];
+    widen_scales(scales, factors);
+    for (int64_t row = 0; row < depth; ++row, codes += kScoreTile, out += kScoreTile) {
+      for (int i = 0; i < kScoreTile; i += S::kLanes)
+        S::store(out + i, load_codes(codes + i) * S::load(factors + i));
+    }
+  }
+
+  static void unpack_values(const int8_t* codes, int64_t stride, const Half* scales, int64_t slots,
+                            float* out) {
+    float factors[kScoreTile];
+    widen_scales(scales, factors);
+    for (int64_t slot = 0; slot < slots; ++slot, codes += stride, out += kCacheGroup) {
+      for (int i = 0; i < kCacheGroup; i += S::kLanes)
+        S::store(out + i, load_codes(codes + i) * factors[slot]);
+    }
   }
 
   static void softmax_step(float* scores, int valid, Softmax& state, float* out, int64_t width) {
@@ -192,6 +247,9 @@ struct Rows {
                                             map,
                                             rotate,
                                             to_halves,
+                                            to_codes,
+                                            unpack_keys,
+                                            unpack_values,
                                             Outliers<S>::measure_span,
                                             Outliers<S>::take,
                                             Outliers<S>::add,

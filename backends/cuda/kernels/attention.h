@@ -1,8 +1,8 @@
 // Attention on tensor cores, 32 positions at a time, with a running softmax.
 //
-// The queries that share a key head are numbered by token and then by head, and a warp takes 16 of
-// them, so even one token reads each key once. When that makes too few blocks, they split the
-// positions, and a second kernel merges their results.
+// A sequence's queries that share a key head are numbered by token and then by head, and a warp
+// takes 16 of them, so even one token reads each key once. When that makes too few blocks, they
+// split the positions, and a second kernel merges their results.
 #pragma once
 
 #include "backends/cuda/kernels/simt.h"
@@ -39,12 +39,38 @@ struct StoreInCache {
   static constexpr int kThreads = kStoreWarps * kWarpLanes;
   static constexpr int kBlocks = 1;
 
+  static constexpr int kEach = kMaxHeadSize / kWarpLanes;
+
+  // Each of a lane's values belongs to another group. `index` counts the cache's vectors.
+  static TILEQ_DEVICE void store_vector(const Arguments& a, const float (&x)[kEach], int exponent,
+                                        uint8_t* memory, CacheVectors vectors, int64_t index) {
+    static_assert(kCacheGroup == kWarpLanes);
+    TILEQ_UNROLLED
+    for (int i = 0; i < kEach; ++i) {
+      if (i * kWarpLanes >= a.head_size) break;
+      const int64_t at = index * a.padded_size + i * kWarpLanes + lane_index();
+      const float value = within_half(x[i], exponent);
+      if (!vectors.is_coded) {
+        store(memory + vectors.elements + 2 * at, static_cast<uint16_t>(pack_halves(value, 0)));
+        continue;
+      }
+      const float largest = max_of_lanes(fabsf(value), kWarpLanes);
+      uint32_t scale = pack_halves(largest / 127, 0);
+      if (half_to_float(scale) * 127 < largest) ++scale;
+      const float code = scale == 0 ? 0 : rintf(value / half_to_float(scale));
+      store(memory + vectors.elements + at, static_cast<int8_t>(code));
+      if (lane_index() == 0)
+        store(memory + vectors.scales + at / kCacheGroup * 2, static_cast<uint16_t>(scale));
+    }
+  }
+
   static TILEQ_DEVICE void run(const Arguments& a) {
-    constexpr int kEach = kMaxHeadSize / kWarpLanes;
     const int head = block_y() * kStoreWarps + warp_index();
     if (head >= a.key_heads) return;
     const int64_t from = (int64_t{block_x()} * a.key_heads + head) * a.head_size;
-    const int64_t row = int64_t{head} * a.positions + load<int32_t>(a.state) + block_x();
+    uint8_t* memory = a.cache.memory_of(load<int32_t>(a.batch.sequences + block_x()));
+    const int64_t index = int64_t{head} * a.cache.slots +
+                          load<int32_t>(a.batch.positions + block_x()) % a.cache.slots;
     float key[kEach];
     float value[kEach];
     TILEQ_UNROLLED
@@ -55,19 +81,10 @@ struct StoreInCache {
     }
     const int of_key = exponent_of(key);
     const int of_value = exponent_of(value);
-    TILEQ_UNROLLED
-    for (int i = 0; i < kEach; ++i) {
-      const int j = i * kWarpLanes + lane_index();
-      if (j >= a.head_size) break;
-      const uint32_t both =
-          pack_halves(within_half(key[i], of_key), within_half(value[i], of_value));
-      store(a.key_cache + row * a.padded_size + j, static_cast<uint16_t>(both));
-      store(a.value_cache + row * a.padded_size + j, static_cast<uint16_t>(both >> 16));
-    }
-    if (lane_index() != 0) return;
-    const bool finite = of_value != CacheExponents::kNotFinite;
-    store(a.exponents + row, CacheExponents{static_cast<int16_t>(finite ? of_key : of_value),
-                                            static_cast<int16_t>(finite ? of_value : 0)});
+    store_vector(a, key, of_key, memory, a.cache.keys, index);
+    store_vector(a, value, of_value, memory, a.cache.values, index);
+    if (lane_index() == 0)
+      store(memory + a.cache.exponents + 4 * index, CacheExponents::of(of_key, of_value));
   }
 };
 
@@ -83,13 +100,14 @@ class QueryBlock {
   TILEQ_DEVICE explicit QueryBlock(const AttentionArguments& a)
       : a_(a),
         sharing_(a.heads / a.key_heads),
-        first_query_(block_x() * 16 * a.query_warps),
-        queries_(std::min(16 * a.query_warps, a.tokens * sharing_ - first_query_)),
-        position_(load<int32_t>(a.state)) {}
+        part_(load<PartView>(a.batch.parts + block_x() / a.part_blocks)),
+        first_query_(block_x() % a.part_blocks * 16 * a.query_warps),
+        queries_(std::min(16 * a.query_warps, part_.count * sharing_ - first_query_)) {}
 
   TILEQ_DEVICE void run() {
+    if (queries_ <= 0) return;
     const int steps = position_of(queries_ - 1) / kPositions + 1;
-    const int skipped = std::max(0, position_of(0) + 1 - a_.window) / kPositions;
+    const int skipped = std::max(0, position_of(0) + 1 - a_.cache.window) / kPositions;
     const int split_steps = (steps - skipped + a_.splits - 1) / a_.splits;
     const int first = skipped + block_z() * split_steps;
     const int end = std::min(steps, first + split_steps);
@@ -109,12 +127,13 @@ class QueryBlock {
 
  private:
   TILEQ_DEVICE int position_of(int query) const {
-    return position_ + (first_query_ + query) / sharing_;
+    return part_.position + (first_query_ + query) / sharing_;
   }
   // Among all tokens' heads.
   TILEQ_DEVICE int64_t head_of(int query) const {
     const int index = first_query_ + query;
-    return int64_t{index / sharing_} * a_.heads + block_y() * sharing_ + index % sharing_;
+    const int64_t token = load<int32_t>(a_.batch.order + part_.first + index / sharing_);
+    return token * a_.heads + block_y() * sharing_ + index % sharing_;
   }
   // Shared memory has two stages of keys and values, and then each warp's queries.
   static TILEQ_DEVICE uint8_t* keys(int step) {
@@ -127,15 +146,44 @@ class QueryBlock {
   // In the padding of its row.
   static TILEQ_DEVICE uint8_t* query_scale(int query) { return query_row(query) + 2 * kSize; }
 
-  TILEQ_DEVICE void fetch(int step) const {
-    const int64_t first = (int64_t{block_y()} * a_.positions + step * kPositions) * kSize;
-    TILEQ_UNROLLED
-    for (int i = 0; i < kPositions * kSize; i += 8 * kAttentionWarps * kWarpLanes) {
-      const int element = i + 8 * thread_index();
-      const int at = element / kSize * kPitch + element % kSize * 2;
-      copy_async(keys(step) + at, a_.key_cache + first + element);
-      copy_async(values(step) + at, a_.value_cache + first + element);
+  TILEQ_DEVICE const uint8_t* cache() const { return a_.cache.memory_of(part_.sequence); }
+  // Among the vectors of the sequence's cache.
+  TILEQ_DEVICE int64_t first_vector(int step) const {
+    return int64_t{block_y()} * a_.cache.slots + step * kPositions % a_.cache.slots;
+  }
+
+  // Brings a step's keys or values to shared memory as fp16, each thread eight at a time.
+  TILEQ_DEVICE void fetch(CacheVectors vectors, int64_t first, uint8_t* to) const {
+    constexpr int kStride = 8 * kAttentionWarps * kWarpLanes;
+    const auto place = [&](int element) {
+      return to + element / kSize * kPitch + element % kSize * 2;
+    };
+    if (!vectors.is_coded) {
+      TILEQ_UNROLLED
+      for (int i = 0; i < kPositions * kSize; i += kStride) {
+        const int element = i + 8 * thread_index();
+        copy_async(place(element), cache() + vectors.elements + 2 * (first + element));
+      }
+      return;
     }
+    TILEQ_ROLLED
+    for (int element = 8 * thread_index(); element < kPositions * kSize; element += kStride) {
+      const auto codes = load<Words<2>>(cache() + vectors.elements + first + element);
+      const float scale = half_to_float(
+          load<uint16_t>(cache() + vectors.scales + (first + element) / kCacheGroup * 2));
+      const auto value = [&](int i) {
+        return scale * static_cast<float>(static_cast<int8_t>(codes.at[i / 4] >> (i % 4 * 8)));
+      };
+      Words<4> halves;
+      TILEQ_UNROLLED
+      for (int i = 0; i < 4; ++i) halves.at[i] = pack_halves(value(2 * i), value(2 * i + 1));
+      store(place(element), halves);
+    }
+  }
+
+  TILEQ_DEVICE void fetch(int step) const {
+    fetch(a_.cache.keys, first_vector(step) * kSize, keys(step));
+    fetch(a_.cache.values, first_vector(step) * kSize, values(step));
     commit_copies();
   }
 
@@ -144,7 +192,7 @@ class QueryBlock {
   TILEQ_DEVICE void stage_queries() const {
     TILEQ_ROLLED
     for (int query = warp_index(); query < (queries_ + 15) / 16 * 16; query += kAttentionWarps) {
-      const int64_t first = head_of(query) * a_.head_size;
+      const int64_t first = head_of(std::min(query, queries_ - 1)) * a_.head_size;
       float own[kSize / kWarpLanes];
       TILEQ_UNROLLED
       for (int i = 0; i < kSize / kWarpLanes; ++i) {
@@ -218,7 +266,7 @@ class QueryBlock {
       float& value = scores[i / 2][2 * h + i % 2];
       // As unsigned, a position in the future is older than any window.
       const auto age = static_cast<uint32_t>(last - (i / 2 * 8 + i % 2));
-      if (age >= static_cast<uint32_t>(a_.window)) value = -INFINITY;
+      if (age >= static_cast<uint32_t>(a_.cache.window)) value = -INFINITY;
       largest = fmaxf(largest, value);
     }
     largest = max_of_lanes(largest, 4);
@@ -237,8 +285,8 @@ class QueryBlock {
 
   TILEQ_DEVICE void attend(int step) {
     static_assert(kPositions == kWarpLanes);
-    const CacheExponents* exponents =
-        a_.exponents + int64_t{block_y()} * a_.positions + step * kPositions;
+    const auto* exponents =
+        reinterpret_cast<const CacheExponents*>(cache() + a_.cache.exponents) + first_vector(step);
     const bool is_scaled = load<uint32_t>(exponents + lane_index()) != 0 ||
                            load<float>(query_scale(16 * warp_index() + lane_index() % 16)) != 1;
     float scores[kPositions / 8][4] = {};
@@ -295,15 +343,15 @@ class QueryBlock {
 
   const AttentionArguments& a_;
   int sharing_;
+  PartView part_;
   int first_query_;
   int queries_;
-  int position_;
   float largest_[2] = {kLeastScore, kLeastScore};
   float totals_[2] = {};
   float sums_[kSize / 8][4] = {};
 };
 
-// Block (x, y, z) takes some queries of key head y, and split z of their positions.
+// Block (x, y, z) takes some of one part's queries of key head y, and split z of their positions.
 template <int kSize>
 struct Attend {
   using Arguments = AttentionArguments;

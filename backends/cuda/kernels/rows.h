@@ -77,8 +77,7 @@ struct Embed {
   }
 
   static TILEQ_DEVICE void at(const Arguments& a, int64_t token, int column) {
-    const int64_t row =
-        a.by_position ? load<int32_t>(a.state) + token : load<int32_t>(a.state + 1 + token);
+    const int64_t row = load<int32_t>(a.rows + token);
     const uint8_t* tile =
         a.matrix.tiles + a.layout.tile_at(row, column / kTileColumns, a.matrix.tile_columns);
     const auto tile_row = static_cast<int>(row % kTileRows);
@@ -172,7 +171,7 @@ struct Angles {
 
   static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int pair) {
     const float angle =
-        static_cast<float>(load<int32_t>(a.state) + row) * load<float>(a.frequencies + pair);
+        static_cast<float>(load<int32_t>(a.positions + row)) * load<float>(a.frequencies + pair);
     // sinf would do this reduction too, but in local memory.
     const double turns = angle * (std::numbers::inv_pi / 2);
     float sine = 0;

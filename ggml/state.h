@@ -1,0 +1,75 @@
+// What a model remembers of its sequences between runs.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "ggml/batch.h"
+
+namespace tileq {
+
+struct Extent {
+  int64_t length = 0;
+  // The sequence can be cut back to this length or a greater one, or else to nothing.
+  int64_t earliest = 0;
+};
+
+// One layer's memory of every sequence, where its backend keeps it. A KV cache is one kind. State
+// checks the arguments.
+class LayerState {
+ public:
+  virtual ~LayerState() = default;
+
+  // How far back this layer can take a sequence that has reached `length`.
+  virtual int64_t earliest(int64_t length) const = 0;
+  virtual void copy(int64_t from, int64_t to, Extent extent) = 0;
+
+  // The saved form depends on neither the backend nor the sizes in Limits.
+  virtual int64_t saved_bytes(Extent extent) const = 0;
+  virtual void save(int64_t sequence, Extent extent, uint8_t* out) const = 0;
+  // `extent` is the one that was saved. What the layer has no room for is left out.
+  virtual void load(int64_t sequence, Extent extent, const uint8_t* bytes) = 0;
+};
+
+using LayerStates = std::vector<std::shared_ptr<LayerState>>;
+
+// Sequences are numbered from 0, and start empty. Without layers they stay so. A call that refuses
+// changes nothing. One thread at a time, and not during a run.
+class State {
+ public:
+  // `model` is the graph's fingerprint.
+  State(LayerStates layers, const Limits& limits, uint64_t model);
+
+  uint64_t model() const { return model_; }
+  Extent extent(int64_t sequence) const;
+
+  // Keeps the first `length` tokens. Refuses to go back further than a window has kept.
+  void cut(int64_t sequence, int64_t length);
+  // Replaces `to`.
+  void copy(int64_t from, int64_t to);
+
+  // Any program of the same model and cache types can load the bytes, on any backend.
+  int64_t saved_bytes(int64_t sequence) const;
+  // Writes that many.
+  void save(int64_t sequence, uint8_t* out) const;
+  std::vector<uint8_t> save(int64_t sequence) const;
+  // Replaces the sequence. Refuses bytes that are damaged or another model's, or too many tokens.
+  void load(int64_t sequence, std::span<const uint8_t> bytes);
+
+  // For Program: refuses a batch that leaves a gap or goes back too far, or else takes it as run.
+  void advance(std::span<const SequencePart> parts);
+
+ private:
+  void check_return(int64_t sequence, int64_t length) const;
+  Extent grown(Extent extent, int64_t length) const;
+  int64_t saved_bytes(Extent extent) const;
+
+  LayerStates layers_;
+  Limits limits_;
+  uint64_t model_;
+  std::vector<Extent> extents_;
+};
+
+}  // namespace tileq
