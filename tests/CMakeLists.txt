@@ -37,8 +37,9 @@ target_sources(tileq_tests PRIVATE
 add_sources_in(tileq_tests api cli models pipeline)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 target_link_libraries(tileq_tests PRIVATE tileq_api tileq_models_api tileq_tools PkgConfig::XXHASH)
-target_compile_definitions(tileq_tests PRIVATE
-  TILEQ_HAS_EMULATOR TILEQ_COMMAND="$<TARGET_FILE:tileq_command>")
+target_compile_definitions(tileq_tests PRIVATE TILEQ_HAS_EMULATOR)
+set_source_files_properties(cli/command.cpp PROPERTIES
+  COMPILE_DEFINITIONS TILEQ_COMMAND="$<TARGET_FILE:tileq_command>")
 add_dependencies(tileq_tests tileq_command)
 
 if(TILEQ_FUZZ)
