@@ -25,10 +25,11 @@ constexpr std::string_view method_name(Method method) {
 // spent where ik_llama.cpp spends it, so that no type is less accurate here than there.
 // A tile takes GPTQ's weights as they are, and pays if their scales outlast a slice.
 constexpr bool folds_by_default(const Coding& coding) {
-  if (coding.is_grouped()) {
-    return !coding.table.empty() || (coding.code_bits < 8 && coding.scale_weights > kSliceWeights);
+  if (coding.has<RealLevels>()) return true;
+  if (coding.has<FloatScales>()) {
+    return coding.code_bits() < 8 && coding.get<FloatScales>().weights > kSliceWeights;
   }
-  return coding.has_integer_scales() && (!coding.table.empty() || coding.code_bits < 4);
+  return coding.has_integer_scales() && (coding.has_table() || coding.code_bits() < 4);
 }
 
 }  // namespace tileq

@@ -1,19 +1,12 @@
 #pragma once
 
-#include <array>
 #include <string>
 #include <string_view>
 
 namespace tileq {
 
-// The instruction sets that have kernels, slowest first. NEON includes the dot-product
-// instructions, and both kinds of AVX-512 include VNNI. kAvxVnniEvex is the AVX-VNNI code in
-// AVX-512VL's encoding, so that it can be tested on CPUs that have only that.
-enum class Isa { kScalar, kNeon, kAvx2, kAvxVnniEvex, kAvxVnni, kAvx512, kAvx512Vbmi };
-
-inline constexpr std::array kIsas = {Isa::kScalar,      Isa::kNeon,    Isa::kAvx2,
-                                     Isa::kAvxVnniEvex, Isa::kAvxVnni, Isa::kAvx512,
-                                     Isa::kAvx512Vbmi};
+// An instruction set, as the number of its row in base/simd/isa_table.h. Every CPU runs the first.
+enum class Isa { kScalar };
 
 std::string_view isa_name(Isa isa);
 

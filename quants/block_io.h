@@ -128,15 +128,18 @@ template <class Spec>
 class CodedFormat {
  public:
   static constexpr Format describe() {
-    return {Spec::kIdentity, Element::kCoded, kBlockWeights, sizeof(Block), kCoding, read, write};
+    Format format{
+        Spec::kIdentity, Element::kCoded, kBlockWeights, sizeof(Block), kCoding, read, write};
+    if constexpr (requires { Spec::kEncoderLimits; }) format.encoder_limits = Spec::kEncoderLimits;
+    return format;
   }
 
  private:
   using Block = typename Spec::Block;
   static constexpr Coding kCoding = Spec::kCoding;
-  static constexpr bool kRowScale = kCoding.scale_kind == ScaleKind::kFloatPerRow;
+  static constexpr bool kRowScale = kCoding.has<RowScales>();
   static constexpr int kBlockWeights =
-      kCoding.has_integer_scales() ? kSpanWeights : kCoding.group_weights;
+      kCoding.has_integer_scales() ? kSpanWeights : kCoding.group_weights();
 
   static int64_t offset(int64_t weight) {
     return (kRowScale ? sizeof(float) : 0) + weight / kBlockWeights * sizeof(Block);
@@ -145,7 +148,7 @@ class CodedFormat {
   static void map(auto io, auto& block, auto& terms, int first) {
     if constexpr (kCoding.has_integer_scales()) {
       Spec::map(io, block, terms);
-    } else if constexpr (kCoding.has_half_minimums) {
+    } else if constexpr (kCoding.has<HalfMinimums>()) {
       Spec::map(io, block, terms.float_scales[first / kBlockWeights], &terms.codes[first],
                 terms.float_minimums[first / kBlockWeights]);
     } else {

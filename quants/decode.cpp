@@ -32,17 +32,19 @@ constexpr float kLargestScale = std::numeric_limits<float>::max() / (128 * 128);
 
 void decode_group(const Coding& coding, float scale, int zero, const uint8_t* codes,
                   std::span<float> out) {
-  if (coding.exact_table.empty()) {
+  const std::span<const float> levels = coding.get<RealLevels>().exact;
+  if (levels.empty()) {
     for (size_t j = 0; j < out.size(); ++j) out[j] = scale * static_cast<float>(codes[j] - zero);
   } else {
-    for (size_t j = 0; j < out.size(); ++j) out[j] = scale * coding.exact_table[codes[j]];
+    for (size_t j = 0; j < out.size(); ++j) out[j] = scale * levels[codes[j]];
   }
 }
 
 void decode_terms(const Coding& coding, const Terms& terms, std::span<float> out) {
-  const int size = coding.group_weights;
+  const int size = coding.group_weights();
+  const std::span<const int8_t> table = coding.table();
   for (int g = 0; g < std::ssize(out) / size; ++g) {
-    if (coding.is_grouped()) {
+    if (coding.has<FloatScales>()) {
       const auto first = static_cast<size_t>(g) * size;
       decode_group(coding, terms.float_scales[g], terms.zeros[g], &terms.codes[first],
                    out.subspan(first, size));
@@ -50,9 +52,10 @@ void decode_terms(const Coding& coding, const Terms& terms, std::span<float> out
     }
     const float scale = terms.scale * coding.group_scale(terms, g);
     const float minimum = coding.minimum(terms, g);
-    const int shift = coding.shift * terms.shifted[g];
+    const int addend = coding.shift() * terms.shifted[g] - coding.zero_code();
     for (int j = g * size; j < (g + 1) * size; ++j) {
-      out[j] = scale * static_cast<float>(coding.level(terms.codes[j]) + shift) - minimum;
+      const int entry = table.empty() ? terms.codes[j] : table[terms.codes[j]];
+      out[j] = scale * static_cast<float>(entry + addend) - minimum;
     }
   }
 }
@@ -102,7 +105,7 @@ bool is_finite(const Format& format, const uint8_t* row, int64_t row_weights) {
   if (format.is_grouped()) {
     // As a span of equal scales would be judged.
     for (int64_t at = 0; at < format.row_bytes(row_weights); at += format.block_bytes) {
-      const float scale = load_float(format.coding.scale_type, row + at);
+      const float scale = load_float(format.coding.get<FloatScales>().type, row + at);
       if (!(std::fabs(scale) <= kLargestScale / kMaxSpanGroups)) return false;
     }
     return true;

@@ -81,7 +81,7 @@ float largest_weight(const Format& format) {
   if (format.element == Element::kFloat16 || format.is_grouped()) return kMaxHalf;
   const Coding& coding = format.coding;
   const int level = coding.has_minimums() ? 1 : coding.level(coding.last_code());
-  return kMaxHalf * static_cast<float>(level * std::max(coding.scales.last(), 1));
+  return kMaxHalf * static_cast<float>(level * std::max(coding.integer_scales().last(), 1));
 }
 
 template <class Stored>
@@ -92,14 +92,14 @@ void store_floats(std::span<const float> row, Stored (*convert)(float), uint8_t*
 }  // namespace
 
 Encoder::Encoder(const Format& format, int64_t row_weights, const EncodeOptions& options)
-    : settings_(format.is_grouped() ? Coding{} : format.coding, checked_effort(options.effort),
+    : settings_(format.is_grouped() ? Format{} : format, checked_effort(options.effort),
                 options.isa),
       format_(format),
       feedback_(options.feedback),
       importance_(
           floored(options.feedback != nullptr ? options.feedback->importance() : options.importance,
                   checked_length(format, row_weights),
-                  format.is_coded() ? format.coding.group_weights : kSliceWeights)),
+                  format.is_coded() ? format.coding.group_weights() : kSliceWeights)),
       relative_importance_(relative_to_largest(importance_)),
       largest_weight_(largest_weight(format)) {}
 

@@ -56,7 +56,7 @@ inline constexpr std::array kFormats = {
     CodedFormat<formats::Iq6K>::describe(),
 };
 
-// Those, and a grouped format for each width and run of scales that a backend may tell apart.
+// Those, and a grouped format for each width and group size that a backend may tell apart.
 inline constexpr auto kKernelFormats = [] {
   constexpr std::array kCodebooks = {Codebook::kUniform2, Codebook::kUniform3, Codebook::kUniform4,
                                      Codebook::kUniform8, Codebook::kNf4};

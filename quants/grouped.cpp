@@ -60,13 +60,13 @@ auto group_of(const Format& format, Span&& row, size_t g) {
 }
 
 uint8_t nearest_code(const Coding& coding, float level, int zero) {
-  if (coding.exact_table.empty()) {
+  const std::span<const float> levels = coding.get<RealLevels>().exact;
+  if (levels.empty()) {
     return static_cast<uint8_t>(
         std::clamp<int64_t>(std::lrint(level) + zero, 0, coding.last_code()));
   }
   const auto distance = [&](float candidate) { return std::fabs(candidate - level); };
-  return static_cast<uint8_t>(std::ranges::min_element(coding.exact_table, {}, distance) -
-                              coding.exact_table.begin());
+  return static_cast<uint8_t>(std::ranges::min_element(levels, {}, distance) - levels.begin());
 }
 
 }  // namespace
@@ -82,16 +82,16 @@ void pack_fields(std::span<const uint8_t> fields, int bits, uint8_t* bytes) {
 GroupedRow::GroupedRow(const Format& format, int64_t row_weights)
     : codes(row_weights),
       scales(ceil_div(row_weights, format.block_weights)),
-      zeros(scales.size(), static_cast<uint8_t>(format.coding.zero_code)) {}
+      zeros(scales.size(), static_cast<uint8_t>(format.coding.zero_code())) {}
 
 void GroupedRow::read(const Format& format, const uint8_t* row) {
   const Coding& coding = format.coding;
   const int header = format.group_header_bytes();
   for (size_t g = 0; g < scales.size(); ++g) {
     const uint8_t* block = row + g * format.block_bytes;
-    scales[g] = load_float(coding.scale_type, block);
-    if (coding.has_zeros) zeros[g] = block[header - 1] & coding.last_code();
-    unpack_fields(block + header, coding.code_bits, group_of(format, codes, g));
+    scales[g] = load_float(coding.get<FloatScales>().type, block);
+    if (coding.has<ZeroPoints>()) zeros[g] = block[header - 1] & coding.last_code();
+    unpack_fields(block + header, coding.code_bits(), group_of(format, codes, g));
   }
 }
 
@@ -100,9 +100,9 @@ void GroupedRow::write(const Format& format, uint8_t* row) const {
   const int header = format.group_header_bytes();
   for (size_t g = 0; g < scales.size(); ++g) {
     uint8_t* block = row + g * format.block_bytes;
-    store_float(coding.scale_type, scales[g], block);
-    if (coding.has_zeros) block[header - 1] = zeros[g];
-    pack_fields(group_of(format, codes, g), coding.code_bits, block + header);
+    store_float(coding.get<FloatScales>().type, scales[g], block);
+    if (coding.has<ZeroPoints>()) block[header - 1] = zeros[g];
+    pack_fields(group_of(format, codes, g), coding.code_bits(), block + header);
   }
 }
 
@@ -121,11 +121,11 @@ void GroupedRow::round(const Format& format, std::span<const float> weights) {
     const float high = std::max(std::ranges::max(group), 0.0F);
     const auto steps = static_cast<float>(coding.last_code());
     const float largest = std::max(high, -low);
-    scales[g] = rounded_to(coding.scale_type, !coding.table.empty() ? largest
-                                              : coding.has_zeros    ? (high - low) / steps
-                                                                    : 2 * largest / steps);
+    const float range = coding.has<ZeroPoints>() ? high - low : 2 * largest;
+    scales[g] =
+        rounded_to(coding.get<FloatScales>().type, coding.has_table() ? largest : range / steps);
     const float inverse = std::isnormal(scales[g]) ? 1 / scales[g] : 0;
-    if (coding.has_zeros) zeros[g] = nearest_code(coding, -low * inverse, 0);
+    if (coding.has<ZeroPoints>()) zeros[g] = nearest_code(coding, -low * inverse, 0);
     std::ranges::transform(group, group_of(format, codes, g).begin(), [&](float weight) {
       return nearest_code(coding, weight * inverse, zeros[g]);
     });
@@ -135,18 +135,19 @@ void GroupedRow::round(const Format& format, std::span<const float> weights) {
 Terms formats::read_grouped_terms(const Format& format, const uint8_t* row, int64_t first,
                                   int count) {
   const Coding& coding = format.coding;
+  const auto scales = coding.get<FloatScales>();
   const int header = format.group_header_bytes();
   Terms terms;
-  for (int j = 0; j < count; j += coding.scale_weights) {
+  for (int j = 0; j < count; j += scales.weights) {
     const uint8_t* block = row + (first + j) / format.block_weights * format.block_bytes;
-    const int length = std::min(coding.scale_weights, count - j);
+    const int length = std::min(scales.weights, count - j);
     const int slices = length / kSliceWeights;
-    std::fill_n(&terms.float_scales[j / kSliceWeights], slices,
-                load_float(coding.scale_type, block));
-    std::fill_n(&terms.zeros[j / kSliceWeights], slices,
-                coding.has_zeros ? block[header - 1] & coding.last_code() : coding.zero_code);
-    unpack_fields(block + header + (first + j) % format.block_weights * coding.code_bits / 8,
-                  coding.code_bits, std::span(terms.codes).subspan(j, length));
+    std::fill_n(&terms.float_scales[j / kSliceWeights], slices, load_float(scales.type, block));
+    std::fill_n(
+        &terms.zeros[j / kSliceWeights], slices,
+        coding.has<ZeroPoints>() ? block[header - 1] & coding.last_code() : coding.zero_code());
+    unpack_fields(block + header + (first + j) % format.block_weights * coding.code_bits() / 8,
+                  coding.code_bits(), std::span(terms.codes).subspan(j, length));
   }
   return terms;
 }

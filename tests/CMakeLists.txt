@@ -56,7 +56,11 @@ foreach(suite base formats gguf graph checkpoint tokenizer text quantize evaluat
   add_test(NAME ${suite} COMMAND tileq_tests --test-suite=${suite})
 endforeach()
 
-foreach(isa scalar neon avx2 avx-vnni-evex avx-vnni avx512 avx512-vbmi)
+set(isa_table ${PROJECT_SOURCE_DIR}/base/simd/isa_table.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${isa_table})
+file(STRINGS ${isa_table} isas REGEX "IsaRow{\"")
+list(TRANSFORM isas REPLACE "^[^\"]*\"([^\"]+)\".*$" "\\1")
+foreach(isa ${isas})
   foreach(suite encode panel matmul ops model)
     add_test(NAME ${suite}.${isa} COMMAND tileq_tests --test-suite=${suite})
     set_tests_properties(${suite}.${isa} PROPERTIES ENVIRONMENT TILEQ_ISA=${isa} SKIP_RETURN_CODE 77)

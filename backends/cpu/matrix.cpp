@@ -3,6 +3,7 @@
 #include <cstring>
 #include <new>
 
+#include "backends/cpu/kernels/kernels.h"
 #include "base/half.h"
 #include "base/parallel.h"
 #include "quants/decode.h"
@@ -10,7 +11,7 @@
 namespace tileq::cpu {
 
 Matrix::Matrix(const Tensor& tensor, Isa isa, int threads, bool repack)
-    : levels_(tensor.format->coding, isa),
+    : levels_(tensor.format->coding, kernels_for(isa).traits.split_sums),
       format_(*tensor.format),
       rows_(tensor.matrix_rows()),
       columns_(tensor.columns()),

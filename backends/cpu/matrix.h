@@ -6,6 +6,7 @@
 #include "backends/cpu/panel.h"
 #include "base/arithmetic.h"
 #include "base/buffer.h"
+#include "base/cpu.h"
 #include "ggml/tensor.h"
 
 namespace tileq::cpu {

@@ -63,7 +63,7 @@ uint8_t group_field(const PanelLayout& layout, const uint8_t* from, int64_t grou
 
 void pack_integer_scales(const Levels& levels, std::span<const Terms> rows, uint8_t* panel) {
   const PanelLayout layout = levels.layout;
-  const IntegerScales scales = levels.coding.scales;
+  const IntegerScales scales = levels.coding.integer_scales();
   const int groups = layout.groups();
   std::array<uint16_t, kMaxSpanGroups> shifts{};
   for (int64_t row = 0; row < std::ssize(rows); ++row) {
@@ -88,22 +88,22 @@ void pack_integer_scales(const Levels& levels, std::span<const Terms> rows, uint
 
 void pack_float_scales(const Levels& levels, const Terms& terms, int64_t row, int slices,
                        uint8_t* panel) {
-  const Coding& coding = levels.coding;
   const FloatGroups& float_groups = levels.float_groups;
-  if (!coding.is_grouped()) {
+  if (!levels.layout.has_float_groups()) {
     const int64_t stride = levels.layout.slice_bytes();
     for (int u = 0; u < slices; ++u) {
       uint8_t* scale = panel + u * stride + 2 * row;
       store_as(scale, to_half(terms.float_scales[u]));
-      if (coding.has_half_minimums)
+      if (levels.layout.has_minimums)
         store_as(scale + kHalvesBytes, to_half(terms.float_minimums[u]));
     }
     return;
   }
   for (int u = 0; u < slices; u += 1 << float_groups.slice_bits) {
-    store_float(coding.scale_type, terms.float_scales[u],
-                panel + float_groups.at(u) + row * element_bytes(coding.scale_type));
-    if (coding.has_zeros) panel[float_groups.at(u) + float_groups.zeros_at + row] = terms.zeros[u];
+    store_float(float_groups.scale_type, terms.float_scales[u],
+                panel + float_groups.at(u) + row * element_bytes(float_groups.scale_type));
+    if (float_groups.has_zeros)
+      panel[float_groups.at(u) + float_groups.zeros_at + row] = terms.zeros[u];
   }
 }
 
@@ -116,24 +116,29 @@ uint32_t read_step(int bits, const uint8_t* plane, int64_t step) {
 }  // namespace
 
 FloatGroups::FloatGroups(const Coding& coding) {
-  if (!coding.is_grouped()) return;
-  slice_bits = std::countr_zero(static_cast<unsigned>(coding.scale_weights / kSliceWeights));
-  zeros_at = kPanelRows * element_bytes(coding.scale_type);
-  stride = zeros_at + (coding.has_zeros ? kPanelRows : 0);
+  if (!coding.has<FloatScales>()) return;
+  const auto scales = coding.get<FloatScales>();
+  scale_type = scales.type;
+  has_zeros = coding.has<ZeroPoints>();
+  slice_bits = std::countr_zero(static_cast<unsigned>(scales.weights / kSliceWeights));
+  zeros_at = kPanelRows * element_bytes(scale_type);
+  stride = zeros_at + (has_zeros ? kPanelRows : 0);
   bytes = at(kSpanSlices);
 }
 
-Levels::Levels(const Coding& source, Isa isa)
+Levels::Levels(const Coding& source, bool split_sums)
     : offset(offset_of(source)),
-      table_scale(isa == Isa::kAvx2 ? source.narrow_table_scale : source.table_scale),
+      table_scale(table_scale_of(source, split_sums)),
+      shift(source.shift()),
+      first_scale(source.integer_scales().first),
+      exact(source.get<RealLevels>().exact.data()),
       coding(source),
       layout(PanelLayout::of(source)),
       float_groups(source) {
   for (int i = 0; i < std::ssize(table); ++i) {
     const int code = i & coding.last_code();
-    const int64_t level = coding.exact_table.empty()
-                              ? coding.level(code)
-                              : std::lround(coding.exact_table[code] * table_scale);
+    const int64_t level =
+        exact == nullptr ? coding.level(code) : std::lround(exact[code] * table_scale);
     table[i] = static_cast<uint8_t>(level + offset);
   }
 }
@@ -187,7 +192,7 @@ Terms unpack_span(const Block& block, int row, int64_t first) {
       scale |= 1;
     }
     terms.scale_codes[g] =
-        layout.has_nibble_scales ? scale : coding.scales.code(static_cast<int8_t>(scale));
+        layout.has_nibble_scales ? scale : coding.integer_scales().code(static_cast<int8_t>(scale));
     if (layout.has_minimums)
       terms.minimums[g] = group_field(layout, panel + layout.minimums_at() + lane, g);
   }
@@ -195,13 +200,13 @@ Terms unpack_span(const Block& block, int row, int64_t first) {
     const uint8_t* slice =
         panel + float_groups.bytes + layout.slices_at() + u * layout.slice_bytes();
     if (layout.scale_kind == ScaleKind::kHalfPerGroup) terms.float_scales[u] = half_of(slice);
-    if (coding.has_half_minimums) terms.float_minimums[u] = half_of(slice + kHalvesBytes);
+    if (coding.has<HalfMinimums>()) terms.float_minimums[u] = half_of(slice + kHalvesBytes);
     if (layout.has_float_groups()) {
       const uint8_t* float_group = panel + float_groups.at(static_cast<int>(u));
-      terms.float_scales[u] =
-          load_float(coding.scale_type, float_group + lane * element_bytes(coding.scale_type));
-      terms.zeros[u] = coding.has_zeros ? float_group[float_groups.zeros_at + lane]
-                                        : static_cast<uint8_t>(coding.zero_code);
+      terms.float_scales[u] = load_float(
+          float_groups.scale_type, float_group + lane * element_bytes(float_groups.scale_type));
+      terms.zeros[u] = float_groups.has_zeros ? float_group[float_groups.zeros_at + lane]
+                                              : static_cast<uint8_t>(coding.zero_code());
     }
     for (int64_t step = 0; step < kSliceSteps; ++step) {
       const uint32_t low =

@@ -22,7 +22,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "base/cpu.h"
+#include "backends/scale_packing.h"
 #include "base/simd/target.h"
 #include "quants/format.h"
 
@@ -55,25 +55,26 @@ struct PanelLayout {
     return (1 << std::bit_width(static_cast<unsigned>(coding.largest_level()))) - 1;
   }
   static constexpr PanelLayout of(const Coding& coding) {
-    const bool tabled = !coding.table.empty();
-    const int largest = tabled                ? table_bound(coding)
-                        : coding.is_grouped() ? std::min(coding.last_code(), 128)
-                                              : coding.largest_level();
+    const bool tabled = coding.has_table();
+    const int largest = tabled                      ? table_bound(coding)
+                        : coding.has<FloatScales>() ? std::min(coding.last_code(), 128)
+                                                    : coding.largest_level();
+    const IntegerScales scales = coding.integer_scales();
     const auto [least, most] =
-        std::minmax({coding.level(0) * coding.scales.first, coding.level(0) * coding.scales.last(),
-                     coding.level(coding.last_code()) * coding.scales.first,
-                     coding.level(coding.last_code()) * coding.scales.last()});
-    return {.code_bits = coding.code_bits,
-            .group_weights = coding.group_weights,
-            .largest_level = largest,
-            .scale_kind = coding.scale_kind,
-            .has_table = tabled,
-            .has_shifts = coding.shift != 0,
-            .has_minimums = coding.has_minimums(),
-            .has_nibble_scales = coding.has_nibble_scales(),
-            .has_shifts_in_scales = coding.has_shifts_in_scales(),
-            .folds_exactly = coding.has_integer_scales() && !tabled && coding.shift == 0 &&
-                             least >= -127 && most <= 128};
+        std::minmax({coding.level(0) * scales.first, coding.level(0) * scales.last(),
+                     coding.level(coding.last_code()) * scales.first,
+                     coding.level(coding.last_code()) * scales.last()});
+    return {
+        .code_bits = coding.code_bits(),
+        .group_weights = coding.group_weights(),
+        .largest_level = largest,
+        .scale_kind = coding.scale_kind(),
+        .has_table = tabled,
+        .has_shifts = coding.has<GroupShift>(),
+        .has_minimums = coding.has_minimums(),
+        .has_nibble_scales = tileq::has_nibble_scales(coding),
+        .has_shifts_in_scales = tileq::has_shifts_in_scales(coding),
+        .folds_exactly = coding.has_integer_scales() && !tabled && least >= -127 && most <= 128};
   }
   constexpr bool operator==(const PanelLayout&) const = default;
 
@@ -140,6 +141,8 @@ struct FloatGroups {
 
   int at(int slice) const { return (slice >> slice_bits) * stride; }
 
+  Element scale_type = Element::kFloat16;
+  bool has_zeros = false;
   int slice_bits = 0;  // A float group is 2^this slices.
   int zeros_at = 0;
   int stride = 0;
@@ -150,16 +153,26 @@ struct FloatGroups {
 // instructions take. Without a table, that is the code itself, and zero points are left to the
 // kernels.
 struct Levels {
-  Levels(const Coding& source, Isa isa);
+  Levels(const Coding& source, bool split_sums);
   static int offset_of(const Coding& source) {
-    if (!source.table.empty()) return PanelLayout::table_bound(source) + 1;
+    if (source.has_table()) return PanelLayout::table_bound(source) + 1;
     // So that a tile can add offset - zero point to a code, and stay positive.
-    return source.has_zeros ? std::min(source.last_code(), 128) : source.zero_code;
+    return source.has<ZeroPoints>() ? std::min(source.last_code(), 128) : source.zero_code();
+  }
+  // What real levels are multiplied by, or 1. See direct_chain_weights.
+  static float table_scale_of(const Coding& source, bool split_sums) {
+    const auto real = source.get<RealLevels>();
+    return split_sums ? real.narrow_scale : real.scale;
   }
 
   alignas(64) std::array<uint8_t, 64> table{};  // Repeated to fill it.
   int offset;
-  float table_scale;  // What real levels were multiplied by, or 1. See direct_chain_weights.
+  float table_scale;
+  // The coding's parts, where the kernels can read them without a branch.
+  int shift;
+  int first_scale;
+  const float* exact;
+
   Coding coding;
   PanelLayout layout;
   FloatGroups float_groups;

@@ -10,15 +10,13 @@ namespace {
 // The most tokens that do not repay filling a tile, on Ice Lake at 4096 x 4096. Folding that rounds
 // nothing is cheap.
 constexpr int64_t kFewTokens = 8;
-int64_t too_few_to_fold(const PanelLayout& layout, Isa isa) {
-  return (isa == Isa::kAvx2 && layout.has_integer_scales()) || layout.folds_exactly ? 4
-                                                                                    : kFewTokens;
+int64_t too_few_to_fold(const PanelLayout& layout, bool split_sums) {
+  return (split_sums && layout.has_integer_scales()) || layout.folds_exactly ? 4 : kFewTokens;
 }
 
 // See BlockPowers. Real levels are rounded to integers by every int8 kernel.
 float level_step(const Coding& coding, bool split_sums) {
-  if (coding.exact_table.empty()) return 0;
-  return 1 / (split_sums ? coding.narrow_table_scale : coding.table_scale);
+  return coding.has<RealLevels>() ? 1 / Levels::table_scale_of(coding, split_sums) : 0;
 }
 
 // With split sums, only float scales are rounded. Otherwise a byte's range is given to the layout's
@@ -35,22 +33,26 @@ float folding_step(const Coding& coding, const PanelLayout& layout, bool split_s
 Plan choose_plan(const Format& format, Isa isa, Precision precision, int64_t tokens,
                  std::optional<Method> forced) {
   if (!format.is_coded()) return {};
+  const KernelTraits traits = kernels_for(isa).traits;
+  const bool split_sums = traits.split_sums;
   const PanelLayout layout = PanelLayout::of(format.coding);
-  const bool folds = folds_by_default(format.coding) && tokens > too_few_to_fold(layout, isa);
+  const bool folds =
+      folds_by_default(format.coding) && tokens > too_few_to_fold(layout, split_sums);
   const Method fast = folds ? Method::kFolded : Method::kDirect;
   const Method wanted = forced.value_or(precision == Precision::kExact ? Method::kFloat : fast);
   if (wanted == Method::kFloat) return {};
 
-  const bool split_sums = isa == Isa::kAvx2;
-  const bool biased = !split_sums && isa != Isa::kScalar;
-  const int flip = isa == Isa::kNeon ? 128 : 0;  // See Unpacker::kFlip.
+  const bool biased = !split_sums && traits.is_vector;
+  const int flip = traits.signed_dots ? 128 : 0;  // See Unpacker::kFlip.
   const int offset = Levels::offset_of(format.coding) - (layout.has_wide_values() ? flip : 0);
   const int minimum_weights = layout.has_minimums ? layout.group_weights : 0;
   if (wanted == Method::kDirect || !can_fold(layout, split_sums)) {
     const int chain = direct_chain_weights(layout, split_sums);
     const bool guarded = split_sums && needs_guard(layout, chain);
-    const int sum_weights = format.coding.has_zeros ? format.coding.scale_weights : minimum_weights;
-    const bool tiled = isa != Isa::kScalar && can_copy(layout, split_sums) && tokens > kFewTokens;
+    const int sum_weights = format.coding.has<ZeroPoints>()
+                                ? format.coding.get<FloatScales>().weights
+                                : minimum_weights;
+    const bool tiled = traits.is_vector && can_copy(layout, split_sums) && tokens > kFewTokens;
     return {Method::kDirect,
             {kSliceWeights, chain, offset, guarded, sum_weights, tiled && biased,
              level_step(format.coding, split_sums)},

@@ -17,6 +17,7 @@
 #include <cstdint>
 
 #include "backends/method.h"
+#include "backends/scale_packing.h"
 #include "quants/format.h"
 
 namespace tileq::cuda {
@@ -51,37 +52,37 @@ struct Layout {
   static constexpr Layout of(const Format& format) {
     if (!format.is_coded()) return {format.element};
     const Coding& coding = format.coding;
-    if (coding.is_grouped()) return of_grouped(coding);
-    const bool tabled = !coding.table.empty();
-    return {.code_bits = coding.code_bits,
-            .group_weights = coding.group_weights,
-            .offset = tabled ? 128 : coding.zero_code,
+    if (coding.has<FloatScales>()) return of_grouped(coding);
+    const bool tabled = coding.has_table();
+    return {.code_bits = coding.code_bits(),
+            .group_weights = coding.group_weights(),
+            .offset = tabled ? 128 : coding.zero_code(),
             .largest_level = coding.largest_level(),
-            .shift = coding.shift,
-            .scale_kind = coding.scale_kind,
+            .shift = coding.shift(),
+            .scale_kind = coding.scale_kind(),
             .has_table = tabled,
             .has_minimums = coding.has_minimums(),
             .folds = folds_by_default(coding) && !coding.has_minimums(),
-            .has_nibble_scales = coding.has_nibble_scales(),
-            .first_scale = coding.has_nibble_scales() ? coding.scales.first : 0,
-            .has_shifts_in_scales = coding.has_shifts_in_scales()};
+            .has_nibble_scales = tileq::has_nibble_scales(coding),
+            .first_scale = tileq::has_nibble_scales(coding) ? coding.integer_scales().first : 0,
+            .has_shifts_in_scales = tileq::has_shifts_in_scales(coding)};
   }
   // To keep the kernels few, scales are always fp32, uniform codes always have zero points, and
   // only the common sizes of float group are told apart. A narrow code's zero point is a shift of
-  // offset
-  // - zero point, and an 8-bit one's is a minimum.
+  // (offset - zero point), and an 8-bit one's is a minimum.
   static constexpr Layout of_grouped(const Coding& coding) {
-    const bool tabled = !coding.table.empty();
-    const bool narrow = coding.code_bits < 8;
-    int slices = std::min(coding.scale_weights / kSliceColumns, tabled ? 2 : kTileSlices);
-    if (slices == 2 && coding.code_bits != 4) slices = 1;
+    const bool tabled = coding.has_table();
+    const bool narrow = coding.code_bits() < 8;
+    int slices =
+        std::min(coding.get<FloatScales>().weights / kSliceColumns, tabled ? 2 : kTileSlices);
+    if (slices == 2 && coding.code_bits() != 4) slices = 1;
     const int offset = tabled || !narrow ? 128 : coding.last_code();
-    return {.code_bits = coding.code_bits,
+    return {.code_bits = coding.code_bits(),
             .group_weights = kSliceColumns,
             .offset = offset,
             .largest_level = tabled ? 127 : offset,
             .shift = narrow && !tabled ? 1 : 0,
-            .scale_kind = coding.scale_kind,
+            .scale_kind = coding.scale_kind(),
             .has_table = tabled,
             .has_minimums = !narrow,
             .folds = tabled ? slices > 1 : narrow && slices == kTileSlices,

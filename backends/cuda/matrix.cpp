@@ -40,11 +40,12 @@ std::pair<uint32_t, uint32_t> group_fields(const Layout& layout, const Coding& c
   if (layout.has_nibble_scales) return {terms.scale_codes[g], terms.minimums[g]};
   if (layout.has_integer_scales()) {
     const int flip = layout.has_shifts_in_scales ? terms.shifted[g] ^ 1 : 0;
-    return {static_cast<uint8_t>(coding.scales.value(terms.scale_codes[g]) ^ flip),
+    return {static_cast<uint8_t>(coding.integer_scales().value(terms.scale_codes[g]) ^ flip),
             terms.minimums[g]};
   }
   if (layout.is_grouped()) {
-    return {std::bit_cast<uint32_t>(terms.float_scales[g] / coding.table_scale), terms.zeros[g]};
+    return {std::bit_cast<uint32_t>(terms.float_scales[g] / coding.get<RealLevels>().scale),
+            terms.zeros[g]};
   }
   return {to_half(terms.float_scales[g]).bits, to_half(terms.float_minimums[g]).bits};
 }
@@ -156,17 +157,18 @@ Matrix::Matrix(const Tensor& tensor) : layout_(Layout::of(*tensor.format)) {
   view_.columns = static_cast<int>(tensor.columns());
   view_.tile_columns = static_cast<int>(ceil_div(tensor.columns(), kTileColumns));
   tiles_bytes_ = layout_.tile_at(rows, 0, view_.tile_columns);
-  const Coding& coding = tensor.format->coding;
-  for (size_t code = 0; code < coding.table.size(); ++code) {
+  const std::span<const int8_t> table = tensor.format->coding.table();
+  const auto real = tensor.format->coding.get<RealLevels>();
+  for (size_t code = 0; code < table.size(); ++code) {
     const auto set = [&](size_t first_word, uint32_t byte) {
       view_.table[first_word + code / 4] |= byte << (code % 4 * 8);
     };
-    set(0, coding.table[code] + layout_.offset);
-    if (coding.exact_table.empty()) continue;
-    const Half level = to_half(coding.exact_table[code] * coding.table_scale);
+    set(0, table[code] + layout_.offset);
+    if (real.exact.empty()) continue;
+    const Half level = to_half(real.exact[code] * real.scale);
     set(kLowBytesTable, level.bits & 255);
     set(kHighBytesTable, level.bits >> 8);
-    has_coarse_levels_ |= std::fabs(static_cast<float>(coding.table[code]) - to_float(level)) >
+    has_coarse_levels_ |= std::fabs(static_cast<float>(table[code]) - to_float(level)) >
                           kMaxRoundingError * std::fabs(to_float(level));
   }
 }
@@ -175,7 +177,7 @@ void Matrix::sample(const Tensor& tensor, int threads) {
   energies_ = {tensor, threads};
   if (!has_coarse_levels_) return;
   const BlockPowers weakest{.signal = std::ranges::min(energies_.values()), .squares = 1};
-  needs_real_levels_ = weakest.is_too_coarse(1 / tensor.format->coding.table_scale);
+  needs_real_levels_ = weakest.is_too_coarse(1 / tensor.format->coding.get<RealLevels>().scale);
 }
 
 void Matrix::share_input_with(Matrix& other) {

@@ -36,7 +36,7 @@ void shape_patch(const Layout& layout, const MatrixView& matrix, Method method,
   split.stages = std::min(4, room / stage_bytes(split, layout, method));
 }
 
-// Partial sums cost memory traffic and a launch, so an even share of the patches is taken if it
+// Partial sums cost memory traffic and a launch, so an even split of the patches is taken if it
 // keeps nine multiprocessors in ten busy.
 int count_blocks(const WorkSplit& split, int multiprocessors) {
   const int64_t patches = split.patches;

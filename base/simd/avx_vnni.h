@@ -7,17 +7,11 @@
 TILEQ_BEGIN_AVX2
 namespace tileq::simd {
 
-// AVX2 with a dot product that sums in int32. That one instruction is in assembly, in AVX-VNNI's
-// encoding or, with kEvex, in AVX-512VL's. Nothing else differs between the two.
-template <bool kEvex>
+// AVX2 with a dot product that sums in int32. That one instruction is in assembly.
 struct AvxVnni : Avx2 {
   static constexpr bool kSplitSums = false;
   static Ints dot_step(Ints partial, Ints unsigned_bytes, Ints signed_bytes) {
-    if constexpr (kEvex) {  // NOLINT(bugprone-branch-clone): the prefixes differ.
-      asm("%{evex%} vpdpbusd %2, %1, %0" : "+x"(partial) : "x"(unsigned_bytes), "x"(signed_bytes));
-    } else {
-      asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(partial) : "x"(unsigned_bytes), "x"(signed_bytes));
-    }
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(partial) : "x"(unsigned_bytes), "x"(signed_bytes));
     return partial;
   }
   static Ints widen(Ints partial) { return partial; }
@@ -34,6 +28,14 @@ struct AvxVnni : Avx2 {
     const __m256i odd =
         _mm256_mulhrs_epi16(_mm256_maddubs_epi16(raw(pick_even << 8), raw(bytes)), raw(fractions));
     return (ints(even) & 0x00FF00FF) | ints(_mm256_slli_epi16(odd, 8));
+  }
+};
+
+// The same, with that instruction in AVX-512VL's encoding.
+struct AvxVnniEvex : AvxVnni {
+  static Ints dot_step(Ints partial, Ints unsigned_bytes, Ints signed_bytes) {
+    asm("%{evex%} vpdpbusd %2, %1, %0" : "+x"(partial) : "x"(unsigned_bytes), "x"(signed_bytes));
+    return partial;
   }
 };
 

@@ -46,13 +46,12 @@ State read_state(const Part& part) {
 }
 
 // bitsandbytes itself decodes with its own table, whatever the file says.
-void check_levels(const Part& table, const Coding& coding) {
+void check_levels(const Part& table, const RealLevels& levels) {
   const Element type = table.expect_shape({16}).float_type();
   for (int code = 0; code < 16; ++code) {
     const float level = load_float(type, table.at(code));
-    if (!(std::fabs(level - coding.exact_table[code]) <=
-          (type == Element::kFloat32 ? 1e-6F : 4e-3F))) {
-      table.refuse("level ", code, " is ", level, ", not ", coding.exact_table[code],
+    if (!(std::fabs(level - levels.exact[code]) <= (type == Element::kFloat32 ? 1e-6F : 4e-3F))) {
+      table.refuse("level ", code, " is ", level, ", not ", levels.exact[code],
                    "; tileq reads only bitsandbytes' own NF4 and FP4 levels");
     }
   }
@@ -109,7 +108,7 @@ Tensor import_bitsandbytes(ModuleParts& parts, const QuantizationConfig& /*confi
   const State state = read_state(nf4 ? *nf4 : parts.take("weight.quant_state.bitsandbytes__fp4"));
   const auto group = static_cast<int>(std::gcd(state.columns, state.block));
   const Grouping grouping{state.codebook, group, Element::kFloat32};
-  check_levels(parts.take("weight.quant_map"), grouped_format(grouping).coding);
+  check_levels(parts.take("weight.quant_map"), grouped_format(grouping).coding.get<RealLevels>());
 
   if (group < state.block) {
     parts.doubt =

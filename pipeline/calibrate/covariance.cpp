@@ -4,16 +4,12 @@
 #include <cmath>
 #include <numeric>
 
-#include "backends/cpu/kernels/kernels.h"
-#include "base/arithmetic.h"
-#include "base/parallel.h"
+#include "base/error.h"
 #include "pipeline/calibrate/cholesky.h"
+#include "quants/coding.h"
 
 namespace tileq {
 namespace {
-
-constexpr int64_t kStrip = 64;
-constexpr int64_t kSlice = 128;  // Tokens. A strip of them fits the first-level cache.
 
 // Sorts groups of `size` within each group of `within`, from the largest total down.
 void sort_groups(std::vector<int32_t>& order, const std::vector<float>& variances, int64_t size,
@@ -30,56 +26,15 @@ void sort_groups(std::vector<int32_t>& order, const std::vector<float>& variance
 
 }  // namespace
 
-Covariance::Covariance(int64_t width)
-    : width_(width), sums_(checked_product(round_up(width, kStrip) * width, sizeof(float))) {}
-
 void Covariance::add(std::span<const float> rows, int threads) {
-  const int64_t tokens = std::ssize(rows) / width_;
-  const int64_t strips = ceil_div(width_, kStrip);
-  const int64_t slices = ceil_div(tokens, kSlice);
-  // Both are [slice][strip], of [token][column] and of [column][token].
-  const Buffer by_token(slices * strips * kSlice * kStrip * int64_t{sizeof(float)});
-  const Buffer by_column(by_token.size());
-  const auto tile = [&](const Buffer& tiles, int64_t slice, int64_t strip) {
-    return tiles.data<float>() + (slice * strips + strip) * kSlice * kStrip;
-  };
-  parallel_for(threads, slices * strips, [&](int64_t item) {
-    const int64_t slice = item / strips;
-    const int64_t strip = item % strips;
-    for (int64_t t = 0; t < std::min(kSlice, tokens - slice * kSlice); ++t) {
-      for (int64_t j = 0; j < std::min(kStrip, width_ - strip * kStrip); ++j) {
-        const float x = rows[(slice * kSlice + t) * width_ + strip * kStrip + j];
-        tile(by_token, slice, strip)[t * kStrip + j] = x;
-        tile(by_column, slice, strip)[j * kSlice + t] = x;
-      }
-    }
-  });
-  const cpu::FloatKernels kernels = cpu::kernels_for(default_isa()).floats;
-  parallel_for(threads, strips, [&](int64_t strip) {
-    for (int64_t slice = 0; slice < slices; ++slice) {
-      kernels.multiply_f32({.w = tile(by_token, slice, strip),
-                            .w_stride = kStrip,
-                            .x = tile(by_column, slice, strip),
-                            .x_stride = kSlice,
-                            .out = sums_.data<float>() + strip * (width_ + kStrip) * kStrip,
-                            .out_stride = kStrip,
-                            .tokens = width_ - strip * kStrip,
-                            .width = kStrip,
-                            .depth = std::min(kSlice, round_up(tokens - slice * kSlice, 16))});
-    }
-  });
-  tokens_ += tokens;
-}
-
-float Covariance::at(int64_t i, int64_t j) const {
-  if (i < j) std::swap(i, j);
-  return sums_.data<float>()[(j / kStrip * width_ + i) * kStrip + j % kStrip];
+  sums_.add(rows, threads);
+  tokens_ += std::ssize(rows) / width_;
 }
 
 Feedback Covariance::feedback(float damping) const {
   const int64_t n = width_;
   std::vector<float> variances(n);
-  for (int64_t j = 0; j < n; ++j) variances[j] = at(j, j);
+  for (int64_t j = 0; j < n; ++j) variances[j] = sums_.at(j, j);
   if (!std::ranges::all_of(variances, [](float variance) { return std::isfinite(variance); })) {
     fail("its inputs are not finite");
   }
@@ -108,7 +63,7 @@ Feedback Covariance::feedback(float damping) const {
     for (int64_t a = 0; a < n; ++a) {
       factor[a * n + a] = 1;
       for (int64_t b = a + 1; b < n; ++b)
-        factor[a * n + b] = at(column(a), column(b)) / sizes[a] / sizes[b];
+        factor[a * n + b] = sums_.at(column(a), column(b)) / sizes[a] / sizes[b];
     }
     shrinkage *= 4;
     if (!std::isfinite(shrinkage)) fail("its inputs are not finite");

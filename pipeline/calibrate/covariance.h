@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "base/buffer.h"
+#include "backends/cpu/gram.h"
 #include "quants/feedback.h"
 
 namespace tileq {
@@ -12,7 +12,7 @@ namespace tileq {
 // number of threads.
 class Covariance {
  public:
-  explicit Covariance(int64_t width);
+  explicit Covariance(int64_t width) : width_(width), sums_(width) {}
 
   void add(std::span<const float> rows, int threads);
   int64_t tokens() const { return tokens_; }
@@ -22,11 +22,9 @@ class Covariance {
   Feedback feedback(float damping) const;
 
  private:
-  float at(int64_t i, int64_t j) const;
-
   int64_t width_;
   int64_t tokens_ = 0;
-  Buffer sums_;  // Strips of 64 columns. Rows above a strip's first column are left out.
+  cpu::GramMatrix sums_;
 };
 
 }  // namespace tileq

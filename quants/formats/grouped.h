@@ -8,35 +8,40 @@
 
 namespace tileq::formats {
 
-// bitsandbytes' levels, which no int8 holds. Integer kernels take them times `scale`, rounded.
-struct RealLevels {
-  constexpr RealLevels(const std::array<float, 16>& levels, float to_8_bits, float to_7_bits)
-      : exact(levels), scale(to_8_bits), narrow_scale(to_7_bits) {
+// Holds what a RealLevels points to.
+class RealTable {
+ public:
+  constexpr RealTable(const std::array<float, 16>& exact, float scale, float narrow_scale)
+      : exact_(exact), scale_(scale), narrow_scale_(narrow_scale) {
     for (size_t i = 0; i < exact.size(); ++i) {
-      rounded[i] = static_cast<int8_t>(exact[i] * scale + (exact[i] < 0 ? -0.5F : 0.5F));
+      rounded_[i] = static_cast<int8_t>(exact[i] * scale + (exact[i] < 0 ? -0.5F : 0.5F));
     }
   }
 
-  std::array<float, 16> exact;
-  float scale;
-  float narrow_scale;
-  std::array<int8_t, 16> rounded{};
+  constexpr RealLevels levels() const { return {exact_, rounded_, scale_, narrow_scale_}; }
+
+ private:
+  std::array<float, 16> exact_;
+  std::array<int8_t, 16> rounded_{};
+  float scale_;
+  float narrow_scale_;
 };
 
-// On Gaussian weights these scales cost 0.49% and 0.98%. Their errors also average to nearly zero,
-// or they would add up along a row whose activations are mostly of one sign.
-inline constexpr RealLevels kNf4({-1.0F, -0.6961928009986877F, -0.5250730514526367F,
-                                  -0.39491748809814453F, -0.28444138169288635F,
-                                  -0.18477343022823334F, -0.09105003625154495F, 0.0F,
-                                  0.07958029955625534F, 0.16093020141124725F, 0.24611230194568634F,
-                                  0.33791524171829224F, 0.44070982933044434F, 0.5626170039176941F,
-                                  0.7229568362236023F, 1.0F},
-                                 112.07F, 63.325F);
+// bitsandbytes' levels. On Gaussian weights these scales cost 0.49% and 0.98%. Their errors also
+// average to nearly zero, or they would add up along a row whose activations are mostly of one
+// sign.
+inline constexpr RealTable kNf4({-1.0F, -0.6961928009986877F, -0.5250730514526367F,
+                                 -0.39491748809814453F, -0.28444138169288635F,
+                                 -0.18477343022823334F, -0.09105003625154495F, 0.0F,
+                                 0.07958029955625534F, 0.16093020141124725F, 0.24611230194568634F,
+                                 0.33791524171829224F, 0.44070982933044434F, 0.5626170039176941F,
+                                 0.7229568362236023F, 1.0F},
+                                112.07F, 63.325F);
 // All but the smallest are twelfths.
-inline constexpr RealLevels kFp4({0.0F, 1.0F / 192, 2.0F / 3, 1.0F, 1.0F / 3, 0.5F, 1.0F / 6, 0.25F,
-                                  0.0F, -1.0F / 192, -2.0F / 3, -1.0F, -1.0F / 3, -0.5F, -1.0F / 6,
-                                  -0.25F},
-                                 120, 60);
+inline constexpr RealTable kFp4({0.0F, 1.0F / 192, 2.0F / 3, 1.0F, 1.0F / 3, 0.5F, 1.0F / 6, 0.25F,
+                                 0.0F, -1.0F / 192, -2.0F / 3, -1.0F, -1.0F / 3, -0.5F, -1.0F / 6,
+                                 -0.25F},
+                                120, 60);
 
 inline constexpr std::array kCodebookBits = {2, 3, 4, 8, 4, 4};
 inline constexpr std::array kScaleTypes = {Element::kFloat16, Element::kBfloat16,
@@ -51,23 +56,14 @@ constexpr uint32_t grouped_id(const Grouping& grouping) {
 }
 
 constexpr Coding grouped_coding(const Grouping& grouping) {
-  Coding coding{
-      .code_bits = kCodebookBits[static_cast<size_t>(grouping.codebook)],
-      .group_weights = kSliceWeights,
-      .scale_kind = ScaleKind::kFloatPerGroup,
-      .scale_type = grouping.scale_type,
-      .scale_weights = std::max(std::gcd(grouping.group_weights, kSpanWeights), kSliceWeights),
-      .has_zeros = grouping.has_zeros};
-  if (grouping.codebook >= Codebook::kNf4) {
-    const RealLevels& levels = grouping.codebook == Codebook::kNf4 ? kNf4 : kFp4;
-    coding.table = levels.rounded;
-    coding.exact_table = levels.exact;
-    coding.table_scale = levels.scale;
-    coding.narrow_table_scale = levels.narrow_scale;
-  } else {
-    coding.zero_code = 1 << (coding.code_bits - 1);
-  }
-  return coding;
+  const Codes codes{kCodebookBits[static_cast<size_t>(grouping.codebook)]};
+  const FloatScales scales{grouping.scale_type,
+                           std::max(std::gcd(grouping.group_weights, kSpanWeights), kSliceWeights)};
+  if (grouping.codebook == Codebook::kNf4) return {codes, kNf4.levels(), scales};
+  if (grouping.codebook == Codebook::kFp4) return {codes, kFp4.levels(), scales};
+  const UniformLevels levels{.zero_code = 1 << (codes.bits - 1)};
+  if (grouping.has_zeros) return {codes, levels, scales, ZeroPoints{}};
+  return {codes, levels, scales};
 }
 
 Terms read_grouped_terms(const Format& format, const uint8_t* row, int64_t first, int count);
@@ -79,7 +75,7 @@ constexpr Format describe(const Grouping& grouping) {
   return {{.name = {}, .gguf_id = grouped_id(grouping)},
           Element::kCoded,
           grouping.group_weights,
-          header + (grouping.group_weights * coding.code_bits + 7) / 8,
+          header + (grouping.group_weights * coding.code_bits() + 7) / 8,
           coding,
           read_grouped_terms};
 }

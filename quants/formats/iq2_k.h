@@ -9,12 +9,9 @@ struct Iq2K {
   static constexpr int8_t kLevels[4] = {-31, -13, 1, 17};
   static constexpr Identity kIdentity{
       .name = "IQ2_K", .gguf_id = 137, .file_type = 138, .fallback = "IQ4_NL"};
-  static constexpr Coding kCoding{.code_bits = 2,
-                                  .group_weights = 16,
-                                  .table = kLevels,
-                                  .shift = 5,
-                                  .scale_kind = ScaleKind::kHalfPerSpan,
-                                  .scales = {.first = -8, .count = 16}};
+  static constexpr Coding kCoding{Codes{2}, LevelTable{kLevels},
+                                  SpanScales{{.group_weights = 16, .first = -8, .count = 16}},
+                                  GroupShift{5}};
 
   struct Block {
     Half scale;

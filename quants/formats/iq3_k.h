@@ -9,12 +9,9 @@ struct Iq3K {
   static constexpr int8_t kLevels[8] = {-63, -40, -23, -10, 1, 13, 28, 47};
   static constexpr Identity kIdentity{
       .name = "IQ3_K", .gguf_id = 138, .file_type = 139, .fallback = "IQ4_NL"};
-  static constexpr Coding kCoding{.code_bits = 3,
-                                  .group_weights = 16,
-                                  .table = kLevels,
-                                  .shift = 4,
-                                  .scale_kind = ScaleKind::kHalfPerSpan,
-                                  .scales = {.first = -31, .step = 2, .count = 32}};
+  static constexpr Coding kCoding{
+      Codes{3}, LevelTable{kLevels},
+      SpanScales{{.group_weights = 16, .first = -31, .step = 2, .count = 32}}, GroupShift{4}};
 
   struct Block {
     Half scale;

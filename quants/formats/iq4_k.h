@@ -9,12 +9,9 @@ namespace tileq::formats {
 struct Iq4K {
   static constexpr Identity kIdentity{
       .name = "IQ4_K", .gguf_id = 139, .file_type = 140, .fallback = "Q5_0"};
-  static constexpr Coding kCoding{.code_bits = 4,
-                                  .group_weights = 16,
-                                  .table = Iq4Nl::kLevels,
-                                  .shift = 4,
-                                  .scale_kind = ScaleKind::kHalfPerSpan,
-                                  .scales = {.first = -32, .count = 64}};
+  static constexpr Coding kCoding{Codes{4}, LevelTable{Iq4Nl::kLevels},
+                                  SpanScales{{.group_weights = 16, .first = -32, .count = 64}},
+                                  GroupShift{4}};
 
   struct Block {
     Half scale;

@@ -10,12 +10,9 @@ namespace tileq::formats {
 struct Iq4Ks {
   static constexpr Identity kIdentity{
       .name = "IQ4_KS", .gguf_id = 144, .file_type = 145, .fallback = "IQ4_NL"};
-  static constexpr Coding kCoding{.code_bits = 4,
-                                  .group_weights = 32,
-                                  .table = Iq4Nl::kLevels,
-                                  .shift = 4,
-                                  .scale_kind = ScaleKind::kFloatPerRow,
-                                  .scales = {.first = -127, .step = 2, .count = 128}};
+  static constexpr Coding kCoding{
+      Codes{4}, LevelTable{Iq4Nl::kLevels},
+      RowScales{{.group_weights = 32, .first = -127, .step = 2, .count = 128}}, GroupShift{4}};
 
   struct Block {
     uint8_t groups[8];

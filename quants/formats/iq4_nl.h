@@ -10,7 +10,7 @@ struct Iq4Nl {
                                          1,    13,   25,  38,  53,  69,  89,  113};
   static constexpr Identity kIdentity{
       .name = "IQ4_NL", .gguf_id = 20, .file_type = 25, .fallback = "F16"};
-  static constexpr Coding kCoding{.code_bits = 4, .group_weights = 32, .table = kLevels};
+  static constexpr Coding kCoding{Codes{4}, LevelTable{kLevels}, HalfScales{}};
 
   struct Block {
     Half scale;

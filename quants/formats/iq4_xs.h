@@ -9,11 +9,8 @@ namespace tileq::formats {
 struct Iq4Xs {
   static constexpr Identity kIdentity{
       .name = "IQ4_XS", .gguf_id = 23, .file_type = 30, .fallback = "IQ4_NL"};
-  static constexpr Coding kCoding{.code_bits = 4,
-                                  .group_weights = 32,
-                                  .table = Iq4Nl::kLevels,
-                                  .scale_kind = ScaleKind::kHalfPerSpan,
-                                  .scales = {.first = -32, .count = 64}};
+  static constexpr Coding kCoding{Codes{4}, LevelTable{Iq4Nl::kLevels},
+                                  SpanScales{{.group_weights = 32, .first = -32, .count = 64}}};
 
   struct Block {
     Half scale;

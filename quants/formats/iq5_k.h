@@ -11,12 +11,9 @@ struct Iq5K {
                                          36,   43,   51,   59,  68,  77,  87,  97,  109, 121};
   static constexpr Identity kIdentity{
       .name = "IQ5_K", .gguf_id = 140, .file_type = 141, .fallback = "Q6_0"};
-  static constexpr Coding kCoding{.code_bits = 5,
-                                  .group_weights = 16,
-                                  .table = kLevels,
-                                  .shift = 2,
-                                  .scale_kind = ScaleKind::kHalfPerSpan,
-                                  .scales = {.first = -32, .count = 64}};
+  static constexpr Coding kCoding{Codes{5}, LevelTable{kLevels},
+                                  SpanScales{{.group_weights = 16, .first = -32, .count = 64}},
+                                  GroupShift{2}};
 
   struct Block {
     Half scale;

@@ -10,12 +10,9 @@ namespace tileq::formats {
 struct Iq5Ks {
   static constexpr Identity kIdentity{
       .name = "IQ5_KS", .gguf_id = 152, .file_type = 150, .fallback = "Q5_0"};
-  static constexpr Coding kCoding{.code_bits = 5,
-                                  .group_weights = 32,
-                                  .table = Iq5K::kLevels,
-                                  .shift = 2,
-                                  .scale_kind = ScaleKind::kFloatPerRow,
-                                  .scales = {.first = -127, .step = 2, .count = 128}};
+  static constexpr Coding kCoding{
+      Codes{5}, LevelTable{Iq5K::kLevels},
+      RowScales{{.group_weights = 32, .first = -127, .step = 2, .count = 128}}, GroupShift{2}};
 
   struct Block {
     uint8_t groups[8];

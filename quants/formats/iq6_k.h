@@ -15,13 +15,10 @@ struct Iq6K {
       47,   51,   55,   59,   63,   68,  72,  77,  82,  87,  92,  98,  103, 109, 115, 121};
   static constexpr Identity kIdentity{
       .name = "IQ6_K", .gguf_id = 141, .file_type = 142, .fallback = "Q8_0"};
-  static constexpr Coding kCoding{.code_bits = 6,
-                                  .group_weights = 16,
-                                  .table = kLevels,
-                                  .shift = 1,
-                                  .scale_kind = ScaleKind::kHalfPerSpan,
-                                  .scales = {.first = -128, .count = 256},
-                                  .first_encoded_scale_code = 1};
+  static constexpr Coding kCoding{Codes{6}, LevelTable{kLevels},
+                                  SpanScales{{.group_weights = 16, .first = -128, .count = 256}},
+                                  GroupShift{1}};
+  static constexpr EncoderLimits kEncoderLimits{.first_scale_code = 1};
 
   struct Block {
     Half scale;

@@ -8,11 +8,9 @@ namespace tileq::formats {
 struct Q2K {
   static constexpr Identity kIdentity{
       .name = "Q2_K", .gguf_id = 10, .file_type = 21, .fallback = "IQ4_NL"};
-  static constexpr Coding kCoding{.code_bits = 2,
-                                  .group_weights = 16,
-                                  .scale_kind = ScaleKind::kHalfPerSpan,
-                                  .scales = {.first = 0, .count = 16},
-                                  .largest_minimum = 15};
+  static constexpr Coding kCoding{Codes{2}, UniformLevels{},
+                                  SpanScales{{.group_weights = 16, .first = 0, .count = 16}},
+                                  IntegerMinimums{.largest = 15}};
 
   struct Block {
     uint8_t groups[16];

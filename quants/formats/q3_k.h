@@ -8,11 +8,8 @@ namespace tileq::formats {
 struct Q3K {
   static constexpr Identity kIdentity{
       .name = "Q3_K", .gguf_id = 11, .file_type = 11, .fallback = "IQ4_NL"};
-  static constexpr Coding kCoding{.code_bits = 3,
-                                  .group_weights = 16,
-                                  .zero_code = 4,
-                                  .scale_kind = ScaleKind::kHalfPerSpan,
-                                  .scales = {.first = -32, .count = 64}};
+  static constexpr Coding kCoding{Codes{3}, UniformLevels{.zero_code = 4},
+                                  SpanScales{{.group_weights = 16, .first = -32, .count = 64}}};
 
   struct Block {
     uint8_t high[32];

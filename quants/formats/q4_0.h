@@ -8,7 +8,7 @@ namespace tileq::formats {
 struct Q4_0 {
   static constexpr Identity kIdentity{
       .name = "Q4_0", .gguf_id = 2, .file_type = 2, .fallback = "F16"};
-  static constexpr Coding kCoding{.code_bits = 4, .group_weights = 32, .zero_code = 8};
+  static constexpr Coding kCoding{Codes{4}, UniformLevels{.zero_code = 8}, HalfScales{}};
 
   struct Block {
     Half scale;

@@ -8,7 +8,7 @@ namespace tileq::formats {
 struct Q4_1 {
   static constexpr Identity kIdentity{
       .name = "Q4_1", .gguf_id = 3, .file_type = 3, .fallback = "F16"};
-  static constexpr Coding kCoding{.code_bits = 4, .group_weights = 32, .has_half_minimums = true};
+  static constexpr Coding kCoding{Codes{4}, UniformLevels{}, HalfScales{}, HalfMinimums{}};
 
   struct Block {
     Half scale;

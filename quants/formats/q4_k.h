@@ -8,11 +8,9 @@ namespace tileq::formats {
 struct Q4K {
   static constexpr Identity kIdentity{
       .name = "Q4_K", .gguf_id = 12, .file_type = 14, .fallback = "Q5_0"};
-  static constexpr Coding kCoding{.code_bits = 4,
-                                  .group_weights = 32,
-                                  .scale_kind = ScaleKind::kHalfPerSpan,
-                                  .scales = {.first = 0, .count = 64},
-                                  .largest_minimum = 63};
+  static constexpr Coding kCoding{Codes{4}, UniformLevels{},
+                                  SpanScales{{.group_weights = 32, .first = 0, .count = 64}},
+                                  IntegerMinimums{.largest = 63}};
 
   struct Scales {
     Half scale;

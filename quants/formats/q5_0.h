@@ -8,7 +8,7 @@ namespace tileq::formats {
 struct Q5_0 {
   static constexpr Identity kIdentity{
       .name = "Q5_0", .gguf_id = 6, .file_type = 8, .fallback = "F16"};
-  static constexpr Coding kCoding{.code_bits = 5, .group_weights = 32, .zero_code = 16};
+  static constexpr Coding kCoding{Codes{5}, UniformLevels{.zero_code = 16}, HalfScales{}};
 
   struct Block {
     Half scale;

@@ -8,7 +8,7 @@ namespace tileq::formats {
 struct Q5_1 {
   static constexpr Identity kIdentity{
       .name = "Q5_1", .gguf_id = 7, .file_type = 9, .fallback = "F16"};
-  static constexpr Coding kCoding{.code_bits = 5, .group_weights = 32, .has_half_minimums = true};
+  static constexpr Coding kCoding{Codes{5}, UniformLevels{}, HalfScales{}, HalfMinimums{}};
 
   struct Block {
     Half scale;

@@ -9,11 +9,9 @@ namespace tileq::formats {
 struct Q5K {
   static constexpr Identity kIdentity{
       .name = "Q5_K", .gguf_id = 13, .file_type = 16, .fallback = "Q6_0"};
-  static constexpr Coding kCoding{.code_bits = 5,
-                                  .group_weights = 32,
-                                  .scale_kind = ScaleKind::kHalfPerSpan,
-                                  .scales = {.first = 0, .count = 64},
-                                  .largest_minimum = 63};
+  static constexpr Coding kCoding{Codes{5}, UniformLevels{},
+                                  SpanScales{{.group_weights = 32, .first = 0, .count = 64}},
+                                  IntegerMinimums{.largest = 63}};
 
   struct Block {
     Q4K::Scales scales;

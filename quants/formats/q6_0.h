@@ -8,7 +8,7 @@ namespace tileq::formats {
 struct Q6_0 {
   static constexpr Identity kIdentity{
       .name = "Q6_0", .gguf_id = 133, .file_type = 135, .fallback = "F16"};
-  static constexpr Coding kCoding{.code_bits = 6, .group_weights = 32, .zero_code = 32};
+  static constexpr Coding kCoding{Codes{6}, UniformLevels{.zero_code = 32}, HalfScales{}};
 
   struct Block {
     Half scale;

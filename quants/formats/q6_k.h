@@ -8,11 +8,8 @@ namespace tileq::formats {
 struct Q6K {
   static constexpr Identity kIdentity{
       .name = "Q6_K", .gguf_id = 14, .file_type = 18, .fallback = "Q8_0"};
-  static constexpr Coding kCoding{.code_bits = 6,
-                                  .group_weights = 16,
-                                  .zero_code = 32,
-                                  .scale_kind = ScaleKind::kHalfPerSpan,
-                                  .scales = {.first = -128, .count = 256}};
+  static constexpr Coding kCoding{Codes{6}, UniformLevels{.zero_code = 32},
+                                  SpanScales{{.group_weights = 16, .first = -128, .count = 256}}};
 
   struct Block {
     uint8_t low[128];

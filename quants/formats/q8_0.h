@@ -8,8 +8,8 @@ namespace tileq::formats {
 struct Q8_0 {
   static constexpr Identity kIdentity{
       .name = "Q8_0", .gguf_id = 8, .file_type = 7, .fallback = "F16"};
-  static constexpr Coding kCoding{
-      .code_bits = 8, .group_weights = 32, .zero_code = 128, .first_encoded_code = 1};
+  static constexpr Coding kCoding{Codes{8}, UniformLevels{.zero_code = 128}, HalfScales{}};
+  static constexpr EncoderLimits kEncoderLimits{.first_code = 1};
 
   struct Block {
     Half scale;

@@ -23,7 +23,7 @@ std::span<const Terms> FeedbackSearch::fit(std::span<const float> rows) {
   for (int64_t r = 0; r < count && coding_.has_integer_scales(); ++r) {
     std::ranges::copy(plain_.fit(rows.subspan(r * columns_, columns_)), &terms_[r * spans_]);
   }
-  for (int64_t first = 0; first < columns_; first += coding_.group_weights) {
+  for (int64_t first = 0; first < columns_; first += coding_.group_weights()) {
     load_group(rows, first);
     fit_group(rows, first);
   }
@@ -32,7 +32,7 @@ std::span<const Terms> FeedbackSearch::fit(std::span<const float> rows) {
 
 // Loads the values that would make up for all earlier errors, if they needed no rounding.
 void FeedbackSearch::load_group(std::span<const float> rows, int64_t first) {
-  const int size = coding_.group_weights;
+  const int size = coding_.group_weights();
   const float largest_cost = std::ranges::max(std::span(feedback_.costs).subspan(first, size));
   Columns moves;
   for (int j = 0; j < size; j += Feedback::kPanelColumns) {
@@ -58,7 +58,7 @@ void FeedbackSearch::load_group(std::span<const float> rows, int64_t first) {
 
 // Tries fp16 scales around the free fits, at half the usual distance.
 FreeFit FeedbackSearch::fit_halves() const {
-  const float step = settings_.step / static_cast<float>(2 * coding_.largest_level());
+  const float step = settings_.step / static_cast<float>(2 * settings_.largest_level);
   const int reach = 2 * settings_.feedback_reach;
   FreeFit best;
   best.error.fill(std::numeric_limits<float>::infinity());
@@ -85,7 +85,7 @@ FreeFit FeedbackSearch::fit_halves() const {
 
 void FeedbackSearch::fit_group(std::span<const float> rows, int64_t first) {
   const int64_t count = std::ssize(rows) / columns_;
-  const int group = feedback_.order[first] % kSpanWeights / coding_.group_weights;
+  const int group = feedback_.order[first] % kSpanWeights / coding_.group_weights();
   const auto terms_of = [&](int64_t r) -> Terms& {
     return terms_[r * spans_ + feedback_.order[first] / kSpanWeights];
   };
@@ -114,8 +114,8 @@ void FeedbackSearch::fit_group(std::span<const float> rows, int64_t first) {
   for (int64_t r = 0; r < count; ++r) {
     Terms& terms = terms_of(r);
     std::array<uint8_t, kMaxGroupWeights> codes;
-    rounded.copy_codes(static_cast<int>(r), coding_.group_weights, codes.data());
-    for (int j = 0; j < coding_.group_weights; ++j) {
+    rounded.copy_codes(static_cast<int>(r), coding_.group_weights(), codes.data());
+    for (int j = 0; j < coding_.group_weights(); ++j) {
       const int32_t column = feedback_.order[first + j];
       const float weight = rows[r * columns_ + column];
       const float error = weight - groups_.x[j][r] + rounded.misses[j][r];

@@ -3,24 +3,28 @@
 #include <cmath>
 
 #include "base/half.h"
-#include "base/simd/scalar.h"
-#include "quants/search/vector_kernels.h"
+#include "base/simd/isa_table.h"
 
 namespace tileq::search {
 namespace {
 
-Kernels kernels_for([[maybe_unused]] Isa isa, int cells) {
-#ifdef __x86_64__
-  if (isa >= Isa::kAvx512) return avx512_kernels(cells);
-  if (isa >= Isa::kAvx2) return avx2_kernels(cells);
-#endif
-  return vector_kernels<simd::Scalar>(cells);
+Kernels kernels_for(Isa isa, int cells) {
+  return dispatch(isa,
+                  []<Isa kIsa>() { return &kernels_of<isa_named(row_of(kIsa).search)>; })(cells);
 }
 
 }  // namespace
 
-Settings::Settings(const Coding& source, int effort, Isa isa)
-    : coding(source), rounding(source), kernels(kernels_for(isa, rounding.cells)) {
+Settings::Settings(const Format& format, int effort, Isa isa)
+    : coding(format.coding),
+      scales(coding.integer_scales()),
+      first_scale_code(format.encoder_limits.first_scale_code),
+      zero_code(coding.zero_code()),
+      largest_level(coding.largest_level()),
+      shift(coding.shift()),
+      largest_minimum(coding.get<IntegerMinimums>().largest),
+      rounding(coding, format.encoder_limits.first_code),
+      kernels(kernels_for(isa, rounding.cells)) {
   // The error changes character when the outermost weight moves about a third of a gap.
   step = (rounding.highest - rounding.lowest) /
          static_cast<float>(std::max(coding.last_code(), 1)) / static_cast<float>(effort + 3);
@@ -32,11 +36,9 @@ Settings::Settings(const Coding& source, int effort, Isa isa)
     free_reach = reach;
     integer_reach = reach / 2;
   } else {
-    integer_reach = coding.shift == 0           ? 2 * reach
-                    : coding.scales.count > 128 ? 3 * reach / 2
-                                                : reach;
+    integer_reach = shift == 0 ? 2 * reach : scales.count > 128 ? 3 * reach / 2 : reach;
   }
-  integer_reach = std::min(integer_reach, coding.scales.count / 2);
+  integer_reach = std::min(integer_reach, scales.count / 2);
   feedback_reach = std::max(integer_reach, reach);
   block_scale_trials = std::array{1, 1, 3, 5}[effort];
 }
@@ -44,9 +46,9 @@ Settings::Settings(const Coding& source, int effort, Isa isa)
 // Subnormal halves are coarse. Rounding one down would clip the weights, so it is rounded up. But a
 // table has no level at zero, so weights far below its finest spacing are closer to a zero scale.
 float Settings::storable(float scale) const {
-  if (coding.scale_kind == ScaleKind::kFloatPerRow) return scale;
+  if (coding.has<RowScales>()) return scale;
   const float size = std::min(std::fabs(scale), kMaxHalf);
-  if (size < 0x1p-27F && !coding.table.empty() && !coding.has_integer_scales()) return 0;
+  if (size < 0x1p-27F && coding.has_table() && !coding.has_integer_scales()) return 0;
   const float stored =
       size < 0x1p-14F ? std::ceil(size * 0x1p24F) * 0x1p-24F : to_float(to_half(size));
   return std::copysign(stored, scale);

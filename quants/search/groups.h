@@ -8,6 +8,7 @@
 
 #include "base/cpu.h"
 #include "quants/feedback.h"
+#include "quants/format.h"
 #include "quants/search/rounding.h"
 
 namespace tileq::search {
@@ -62,7 +63,7 @@ struct Line {
 
   void set(int lane, const Coding& coding, const Terms& terms, int group) {
     scale[lane] = terms.scale * coding.group_scale(terms, group);
-    offset[lane] = scale[lane] * static_cast<float>(coding.shift * terms.shifted[group]) -
+    offset[lane] = scale[lane] * static_cast<float>(coding.shift() * terms.shifted[group]) -
                    coding.minimum(terms, group);
   }
 };
@@ -101,17 +102,27 @@ struct Kernels {
   void (*feed_back)(std::span<const Lanes> errors, const float* panel, Lanes* out);
 };
 
-Kernels avx2_kernels(int cells);
-Kernels avx512_kernels(int cells);
+// For a Rounding of that many cells. Each instruction set that the table names for the search
+// defines its own, in kernels_NAME.cpp.
+template <Isa kIsa>
+Kernels kernels_of(int cells);
 
 // What stays the same for a whole tensor.
 struct Settings {
-  Settings(const Coding& source, int effort, Isa isa);
+  Settings(const Format& format, int effort, Isa isa);
 
   // The nearest scale or minimum that the format can hold.
   float storable(float scale) const;
 
   Coding coding;
+  // The coding's parts, where the kernels can read them without a branch.
+  IntegerScales scales;
+  int first_scale_code;
+  int zero_code;
+  int largest_level;
+  int shift;
+  int largest_minimum;
+
   Rounding rounding;
   Kernels kernels;
   float step;              // The distance between candidates, in levels at the outermost weight.

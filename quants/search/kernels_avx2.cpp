@@ -5,14 +5,20 @@
 #include <utility>
 
 #include "base/simd/avx2.h"
+#include "base/simd/isa_table.h"
 #include "quants/search/groups.h"
 
 TILEQ_BEGIN_AVX2
 #include "quants/search/vector_kernels.h"
+TILEQ_END_TARGET
 
-tileq::search::Kernels tileq::search::avx2_kernels(int cells) {
+namespace tileq::search {
+
+template <>
+Kernels kernels_of<isa_named("avx2")>(int cells) {
   return vector_kernels<simd::Avx2>(cells);
 }
-TILEQ_END_TARGET
+
+}  // namespace tileq::search
 
 #endif

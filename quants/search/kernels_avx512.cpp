@@ -5,14 +5,20 @@
 #include <utility>
 
 #include "base/simd/avx512.h"
+#include "base/simd/isa_table.h"
 #include "quants/search/groups.h"
 
 TILEQ_BEGIN_AVX512
 #include "quants/search/vector_kernels.h"
+TILEQ_END_TARGET
 
-tileq::search::Kernels tileq::search::avx512_kernels(int cells) {
+namespace tileq::search {
+
+template <>
+Kernels kernels_of<isa_named("avx512")>(int cells) {
   return vector_kernels<simd::Avx512>(cells);
 }
-TILEQ_END_TARGET
+
+}  // namespace tileq::search
 
 #endif

@@ -24,7 +24,7 @@ class LaneSearch {
   void fit_freely(std::array<FreeFit, 2>& out) const {
     Floats smallest{};
     Floats largest{};
-    for (int j = 0; j < coding_.group_weights; ++j) {
+    for (int j = 0; j < coding_.group_weights(); ++j) {
       smallest = S::min(smallest, get(groups_.x[j]));
       largest = S::max(largest, get(groups_.x[j]));
     }
@@ -46,17 +46,17 @@ class LaneSearch {
                     const Lanes& block_minimums, IntegerFit& out) const {
     const Floats block_scale = get(block_scales);
     const Floats block_minimum = get(block_minimums);
-    const auto first = static_cast<float>(coding_.scales.first);
-    const auto step = static_cast<float>(coding_.scales.step);
+    const auto first = static_cast<float>(settings_.scales.first);
+    const auto step = static_cast<float>(settings_.scales.step);
     const int reach = factor == nullptr ? settings_.integer_reach : settings_.feedback_reach;
-    const int last_code = coding_.scales.count - 1;
+    const int last_code = settings_.scales.count - 1;
     const int minimum_reach = coding_.has_minimums() ? 1 : 0;
     Integers best;
     best.error = S::splat(std::numeric_limits<float>::infinity());
     for (int end = 0; end < (coding_.has_minimums() ? 1 : 2); ++end) {
       const Floats integer = ratio(get(groups_.free[end].scale), block_scale);
       const Floats stride = S::max(
-          S::abs(integer) * (settings_.step / (step * static_cast<float>(coding_.largest_level()))),
+          S::abs(integer) * (settings_.step / (step * static_cast<float>(settings_.largest_level))),
           S::splat(1.0F));
       // At the end of their range, the candidates all go to one side.
       const Floats margin =
@@ -64,15 +64,15 @@ class LaneSearch {
       const Floats centre = stored(
           S::min(S::max((integer - first) / step, margin), static_cast<float>(last_code) - margin),
           0, last_code);
-      const Floats minimum =
-          stored(ratio(get(groups_.free[end].minimum), block_minimum), 0, coding_.largest_minimum);
+      const Floats minimum = stored(ratio(get(groups_.free[end].minimum), block_minimum), 0,
+                                    settings_.largest_minimum);
       for (int k = -reach; k <= reach; ++k) {
-        const Floats code = stored(centre + stride * static_cast<float>(k),
-                                   coding_.first_encoded_scale_code, last_code);
+        const Floats code =
+            stored(centre + stride * static_cast<float>(k), settings_.first_scale_code, last_code);
         for (int m = -minimum_reach; m <= minimum_reach; ++m) {
-          try_integers(factor,
-                       {code, stored(minimum + static_cast<float>(m), 0, coding_.largest_minimum)},
-                       block_scale * (first + step * code), block_minimum, best);
+          try_integers(
+              factor, {code, stored(minimum + static_cast<float>(m), 0, settings_.largest_minimum)},
+              block_scale * (first + step * code), block_minimum, best);
         }
       }
     }
@@ -85,7 +85,7 @@ class LaneSearch {
     const Floats integer = first + step * best.code;
     const Floats minimum = block_minimum * best.minimum;
     const Moments sums =
-        measure(block_scale * integer, minimum, best.shifted * static_cast<float>(coding_.shift));
+        measure(block_scale * integer, minimum, best.shifted * static_cast<float>(settings_.shift));
     put(out.square, integer * integer * sums.qq);
     put(out.slope, integer * (sums.xq + minimum * sums.q - block_scale * integer * sums.qq));
   }
@@ -159,7 +159,7 @@ class LaneSearch {
   }
   TILEQ_INLINE Ints nearest_code(Floats value) const {
     const Ints cell = cell_of(value);
-    if (kCells == 0) return cell + coding_.zero_code;
+    if (kCells == 0) return cell + settings_.zero_code;
     const Ints lower = look_up(rounding_.lower_codes, cell);
     return value < midpoint(look_up(rounding_.gaps, cell)) ? lower : lower + 1;
   }
@@ -168,7 +168,7 @@ class LaneSearch {
     const Floats inverse = ratio(S::splat(kCellsPerLevel), scale);
     const Floats bias = minimum * inverse - shift * kCellsPerLevel;
     Moments sums;
-    for (int j = 0; j < coding_.group_weights; ++j) {
+    for (int j = 0; j < coding_.group_weights(); ++j) {
       const Floats x = get(groups_.x[j]);
       const Floats w = get(groups_.w[j]);
       const Floats q = nearest(x * inverse + bias) * (1 / kCellsPerLevel) + shift;
@@ -184,10 +184,10 @@ class LaneSearch {
     const Floats cell = S::max(S::abs(scale), S::splat(1e-15F)) * (1 / kCellsPerLevel);
     const Floats inverse = (scale < 0.0F ? S::splat(-1.0F) : S::splat(1.0F)) / cell;
     const Floats bias = minimum * inverse;
-    const Floats shift = S::splat(static_cast<float>(coding_.shift) * kCellsPerLevel);
+    const Floats shift = S::splat(static_cast<float>(settings_.shift) * kCellsPerLevel);
     Floats plain{};
     Floats shifted{};
-    for (int j = 0; j < coding_.group_weights; ++j) {
+    for (int j = 0; j < coding_.group_weights(); ++j) {
       const Floats w = get(groups_.w[j]);
       Floats value = get(groups_.x[j]) * inverse;
       if (!kShifts) value += bias;
@@ -212,7 +212,7 @@ class LaneSearch {
     Floats squares{};
     Floats sum{};
     Ints four{};
-    for (int j = 0; j < coding_.group_weights; ++j) {
+    for (int j = 0; j < coding_.group_weights(); ++j) {
       const Floats x = get(groups_.x[j]) - offset;
       Floats target = x;
       for (int k = 0; factor != nullptr && k < j; ++k) target += errors[k] * (*factor)[j][k];
@@ -238,13 +238,13 @@ class LaneSearch {
                                  Floats block_minimum, Integers& best) const {
     const Floats minimum = block_minimum * trial.minimum;
     // Only tables have shifts, and they have no minimums.
-    const bool shifts = kCells > 0 && coding_.shift != 0;
+    const bool shifts = kCells > 0 && settings_.shift != 0;
     Floats errors[2] = {};
     if (factor == nullptr)
       shifts ? find_errors<true>(scale, minimum, errors)
              : find_errors<false>(scale, minimum, errors);
     for (int shifted = 0; shifted <= (shifts ? 1 : 0); ++shifted) {
-      const Floats offset = scale * static_cast<float>(shifted * coding_.shift) - minimum;
+      const Floats offset = scale * static_cast<float>(shifted * settings_.shift) - minimum;
       const Floats error =
           factor == nullptr ? errors[shifted] : round_in_turn(factor, scale, offset, nullptr);
       const auto is_better = error < best.error;

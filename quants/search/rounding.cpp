@@ -6,11 +6,11 @@
 
 namespace tileq::search {
 
-Rounding::Rounding(const Coding& coding)
-    : lowest(static_cast<float>(coding.level(coding.first_encoded_code))),
+Rounding::Rounding(const Coding& coding, int first_code)
+    : lowest(static_cast<float>(coding.level(first_code))),
       highest(static_cast<float>(coding.level(coding.last_code()))) {
   const auto gap = [&](int code) { return coding.level(code + 1) - coding.level(code); };
-  if (coding.table.empty()) return;
+  if (!coding.has_table()) return;
 
   cells = 32;
   for (int code = 0; code < coding.last_code(); ++code) {
@@ -24,7 +24,7 @@ Rounding::Rounding(const Coding& coding)
     return static_cast<float>(coding.level(code)) * cells_per_level + half_gap(code);
   };
   const auto lower_code = [&](float value) {
-    int code = coding.first_encoded_code;
+    int code = first_code;
     while (code + 1 < coding.last_code() && 2 * value > midpoint(code) + midpoint(code + 1)) ++code;
     return code;
   };
@@ -36,7 +36,7 @@ Rounding::Rounding(const Coding& coding)
     lower_codes[at] = lower_code(static_cast<float>(cell));
     gaps[at] = entry(lower_codes[at]);
     shared_gaps[at] = entry(lower_code(static_cast<float>(cell) -
-                                       static_cast<float>(coding.shift) * cells_per_level / 2));
+                                       static_cast<float>(coding.shift()) * cells_per_level / 2));
   }
 }
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdint>
 
-#include "quants/format.h"
+#include "quants/coding.h"
 
 namespace tileq::search {
 
@@ -12,7 +12,7 @@ namespace tileq::search {
 struct Rounding {
   static constexpr int kMaxCells = 128;
 
-  explicit Rounding(const Coding& coding);
+  Rounding(const Coding& coding, int first_code);
 
   float lowest;
   float highest;

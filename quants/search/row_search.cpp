@@ -31,9 +31,9 @@ std::vector<float> relative_within(std::span<const float> importance, size_t cou
 RowSearch::RowSearch(const Settings& settings, std::span<const float> importance)
     : settings_(settings),
       coding_(settings.coding),
-      row_groups_(importance.size() / coding_.group_weights),
-      span_groups_(kSpanWeights / coding_.group_weights),
-      block_groups_(coding_.scale_kind == ScaleKind::kFloatPerRow ? row_groups_ : span_groups_),
+      row_groups_(importance.size() / coding_.group_weights()),
+      span_groups_(kSpanWeights / coding_.group_weights()),
+      block_groups_(coding_.has<RowScales>() ? row_groups_ : span_groups_),
       groups_(ceil_div(static_cast<int64_t>(row_groups_), kGroupLanes)),
       block_scales_(groups_.size()),
       block_minimums_(groups_.size()),
@@ -42,9 +42,9 @@ RowSearch::RowSearch(const Settings& settings, std::span<const float> importance
   // Only groups under a common scale are weighed against each other.
   const size_t together = coding_.has_integer_scales() ? block_groups_ : 1;
   const std::vector<float> relative =
-      relative_within(importance, together * coding_.group_weights, coding_.group_weights);
+      relative_within(importance, together * coding_.group_weights(), coding_.group_weights());
   for (size_t b = 0; b < groups_.size(); ++b) {
-    settings.kernels.deal(part_of(relative, b), coding_.group_weights, groups_[b].w);
+    settings.kernels.deal(part_of(relative, b), coding_.group_weights(), groups_[b].w);
   }
 }
 
@@ -53,8 +53,8 @@ int RowSearch::groups_in(size_t batch) const {
 }
 
 std::span<const float> RowSearch::part_of(std::span<const float> row, size_t batch) const {
-  return row.subspan(batch * kGroupLanes * coding_.group_weights,
-                     groups_in(batch) * coding_.group_weights);
+  return row.subspan(batch * kGroupLanes * coding_.group_weights(),
+                     groups_in(batch) * coding_.group_weights());
 }
 
 std::span<const Terms> RowSearch::fit(std::span<const float> row) {
@@ -64,8 +64,9 @@ std::span<const Terms> RowSearch::fit(std::span<const float> row) {
     // Block scales spread over the distance that moves the largest group's scale by about two
     // integers.
     for (int trial = 0; trial < settings_.block_scale_trials; ++trial) {
-      const float stride = 2.0F * static_cast<float>(coding_.scales.step) /
-                           static_cast<float>(coding_.scales.last() * settings_.block_scale_trials);
+      const float stride =
+          2.0F * static_cast<float>(settings_.scales.step) /
+          static_cast<float>(settings_.scales.last() * settings_.block_scale_trials);
       const int distance = trial % 2 == 0 ? -trial / 2 : (trial + 1) / 2;
       try_block_scales(1 + static_cast<float>(distance) * stride);
     }
@@ -79,7 +80,7 @@ std::span<const Terms> RowSearch::fit(std::span<const float> row) {
 void RowSearch::load(std::span<const float> row) {
   const Kernels& kernels = settings_.kernels;
   for (size_t b = 0; b < groups_.size(); ++b) {
-    kernels.deal(part_of(row, b), coding_.group_weights, groups_[b].x);
+    kernels.deal(part_of(row, b), coding_.group_weights(), groups_[b].x);
     kernels.fit_freely(settings_, groups_[b]);
   }
 }
@@ -96,8 +97,8 @@ void RowSearch::choose_float_scales() {
 
 // Gives the largest group the integer scale of largest size, times `factor`, and searches under it.
 void RowSearch::try_block_scales(float factor) {
-  const int lowest = coding_.scales.value(coding_.first_encoded_scale_code);
-  const int end_integer = -lowest > coding_.scales.last() ? lowest : coding_.scales.last();
+  const int lowest = settings_.scales.value(settings_.first_scale_code);
+  const int end_integer = -lowest > settings_.scales.last() ? lowest : settings_.scales.last();
   for (size_t first = 0; first < row_groups_; first += block_groups_) {
     float scale = 0;
     float minimum = 0;
@@ -112,7 +113,7 @@ void RowSearch::try_block_scales(float factor) {
     }
     const float block_scale = settings_.storable(factor * scale / static_cast<float>(end_integer));
     const float block_minimum =
-        settings_.storable(minimum / static_cast<float>(std::max(coding_.largest_minimum, 1)));
+        settings_.storable(minimum / static_cast<float>(std::max(settings_.largest_minimum, 1)));
     for (size_t g = first; g < first + block_groups_; ++g) {
       block_scales_[g / kGroupLanes][g % kGroupLanes] = block_scale;
       block_minimums_[g / kGroupLanes][g % kGroupLanes] = block_minimum;
@@ -142,11 +143,11 @@ void RowSearch::keep_if_better(size_t first_group, size_t end_group) {
   float block_scale = block_scales_[first_group / kGroupLanes][first_group % kGroupLanes];
   float refitted = square > 0 && block_scale != 0 ? static_cast<float>(block_scale + slope / square)
                                                   : block_scale;
-  if (coding_.scale_kind == ScaleKind::kHalfPerSpan) {
+  if (coding_.has<SpanScales>()) {
     refitted = to_float(to_half(std::clamp(refitted, -kMaxHalf, kMaxHalf)));
   } else {
-    // One very important weight would pull a row's scale away from all the other blocks.
-    const float reach = std::fabs(block_scale) / static_cast<float>(2 * coding_.scales.last());
+    // One very important weight would drag a row's scale away from all the other blocks.
+    const float reach = std::fabs(block_scale) / static_cast<float>(2 * settings_.scales.last());
     refitted = std::clamp(refitted, block_scale - reach, block_scale + reach);
   }
   const double move = double{refitted} - block_scale;
@@ -169,7 +170,7 @@ void RowSearch::keep_if_better(size_t first_group, size_t end_group) {
 }
 
 void RowSearch::choose_codes() {
-  const int size = coding_.group_weights;
+  const int size = coding_.group_weights();
   for (size_t b = 0; b < groups_.size(); ++b) {
     const size_t first = b * kGroupLanes;
     const int count = groups_in(b);

@@ -24,7 +24,7 @@ class RowSearch {
   void try_block_scales(float factor);
   void keep_if_better(size_t first_group, size_t end_group);
   void choose_codes();
-  Terms& terms_of(size_t group) { return terms_[group * coding_.group_weights / kSpanWeights]; }
+  Terms& terms_of(size_t group) { return terms_[group * coding_.group_weights() / kSpanWeights]; }
   int place_of(size_t group) const { return static_cast<int>(group & (span_groups_ - 1)); }
   int groups_in(size_t batch) const;
   std::span<const float> part_of(std::span<const float> row, size_t batch) const;

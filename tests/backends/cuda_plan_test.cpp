@@ -1,7 +1,10 @@
+#include <algorithm>
 #include <random>
 
+#include "backends/cpu/panel.h"
 #include "backends/cuda/multiplier.h"
 #include "base/arithmetic.h"
+#include "quants/format_list.h"
 #include "tests/support.h"
 
 namespace tileq::test {
@@ -72,6 +75,16 @@ TEST_CASE("tiles are at most 6% larger than the file's bytes") {
     const Tensor tensor{"", &format, {4096, 4096}, {}};
     CHECK(Matrix(tensor).bytes() >= tensor.bytes());
     CHECK(Matrix(tensor).bytes() <= tensor.bytes() * 106 / 100);
+  }
+}
+
+TEST_CASE("the tests' formats have every layout that either backend compiles kernels for") {
+  for (const Format& compiled : kKernelFormats) {
+    CAPTURE(compiled.gguf_id);
+    CHECK(std::ranges::any_of(kernel_formats(), [&](const Format* tested) {
+      return Layout::of(*tested) == Layout::of(compiled) &&
+             cpu::PanelLayout::of(tested->coding) == cpu::PanelLayout::of(compiled.coding);
+    }));
   }
 }
 

@@ -7,6 +7,7 @@
 #include "backends/cuda/kernels/simt.h"
 #include "backends/cuda/multiplier.h"
 #include "backends/cuda/program.h"
+#include "tests/backends/sweeps.h"
 #include "tests/support.h"
 
 namespace tileq::test {
@@ -64,11 +65,14 @@ std::string outcome(const Job& job, const Options& options) {
 }
 
 // Whether any order or time of landing changes the outcome. The number of multiprocessors decides
-// where in the pipeline a block changes patches, and so which barriers are needed.
-bool any_differs(const Job& job, const Faults& faults) {
-  for (const int multiprocessors : {2, 3, 7}) {
+// where in the pipeline a block changes patches, and so which barriers are needed. Unless
+// `in_full`, each number takes one order, with both times.
+bool any_differs(const Job& job, const Faults& faults, bool in_full = true) {
+  for (const auto& [multiprocessors, own] :
+       {std::pair{2, Order::kBackward}, {3, Order::kForward}, {7, Order::kShuffled}}) {
     const std::string expected = outcome(job, {.multiprocessors = multiprocessors});
     for (const Order order : {Order::kForward, Order::kBackward, Order::kShuffled}) {
+      if (!in_full && order != own) continue;
       for (const Landing landing : {Landing::kAtWait, Landing::kAtOnce}) {
         const Options options{.order = order,
                               .landing = landing,
@@ -86,7 +90,7 @@ TEST_CASE("the kernels give the same bits in every order, and each planted fault
     CAPTURE(job.name);
     const std::string expected = outcome(job, {});
     REQUIRE(expected.find("kernel '") == std::string::npos);
-    CHECK(!any_differs(job, {}));
+    CHECK(!any_differs(job, {}, is_thorough()));
     for (int barrier = 0; barrier < job.barriers; ++barrier) {
       CAPTURE(barrier);
       CHECK(any_differs(job, {.dropped_barrier = barrier}));

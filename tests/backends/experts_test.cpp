@@ -106,8 +106,8 @@ struct Mixture {
     const auto program = subject({.precision = precision}).compile(graph, {most, 1, most});
     const bool is_rounded = precision == Precision::kFast && stack.format->is_coded();
     const double limit = !is_rounded ? (subject_device() ? 0.003 : 0.00001)
-                         : stack.format->coding.exact_table.empty() ? 0.012
-                                                                    : 0.014;
+                         : !stack.format->coding.has<RealLevels>() ? 0.012
+                                                                   : 0.014;
     for (const int64_t tokens : token_counts) {
       const std::vector<float> x = batch(tokens);
       const auto result = program->run({.count = tokens, .rows = x});

@@ -1,10 +1,14 @@
 #include <algorithm>
 #include <cmath>
+#include <functional>
+#include <numeric>
 #include <random>
 
-#include "base/cpu.h"
+#include "backends/cpu/kernels/kernels.h"
+#include "base/arithmetic.h"
 #include "quants/grouped.h"
 #include "tests/backends/subject.h"
+#include "tests/backends/sweeps.h"
 #include "tests/support.h"
 #include "tools/bench/matmul_bench.h"
 
@@ -29,7 +33,11 @@ std::vector<float> multiply(const Tensor& matrix, Method method, std::span<const
 }
 
 // Only the vector CPU kernels need many.
-int tokens_for_a_tile() { return subject_device() || default_isa() == Isa::kScalar ? 3 : 9; }
+int tokens_for_a_tile() { return subject_has_vectors() ? 9 : 3; }
+
+bool subject_splits_sums() {
+  return !subject_device() && cpu::kernels_for(default_isa()).traits.split_sums;
+}
 
 std::string label(const Format& format, Method method) {
   return concat(format.name, ' ', method_name(method));
@@ -47,10 +55,10 @@ double reach(const Tensor& matrix, int64_t row, int64_t first, int count) {
   }
   const Coding& coding = format.coding;
   const Terms terms = format.read_terms(matrix.read(row, 1).data(), first, count);
-  for (int g = 0; g < count / coding.group_weights; ++g) {
-    const double level = coding.is_grouped() && coding.table.empty()
+  for (int g = 0; g < count / coding.group_weights(); ++g) {
+    const double level = coding.has<FloatScales>() && !coding.has_table()
                              ? coding.last_code() + 1
-                             : coding.largest_level() / coding.table_scale;
+                             : coding.largest_level() / coding.get<RealLevels>().scale;
     largest =
         std::max<double>(largest, level * std::fabs(terms.scale * coding.group_scale(terms, g)) +
                                       std::fabs(coding.minimum(terms, g)));
@@ -67,70 +75,137 @@ void check_within_bound(const Tensor& matrix, Method wanted, std::span<const flo
   const int64_t columns = matrix.columns();
   const std::vector<float> w = matrix.decode(0, matrix.rows());
   const std::vector<float> result = multiply(matrix, method, x);
-  const bool guarded = !subject_device() && default_isa() == Isa::kAvx2;
+  const bool guarded = subject_splits_sums();
   const double x_error = method == Method::kFloat ? half_rounding() : 0.5 / (guarded ? 31 : 127);
-  const bool real_levels = !matrix.format->coding.exact_table.empty();
+  const bool real_levels = matrix.format->coding.has<RealLevels>();
   const double w_error = method == Method::kFloat
                              ? (real_levels ? 3 : 2) * half_rounding()
                              : (method == Method::kFolded ? 0.52 / 127 : 0) +
                                    (real_levels ? 0.5 / (guarded ? 60 : 120) : 0);
-  for (int64_t i = 0; i < std::ssize(result); ++i) {
-    const int64_t row = i % matrix.rows();
-    double product = 0;
-    double bound = 0;
-    for (int64_t first = 0; first < columns; first += kSpanWeights) {
-      const int count = span_weights(columns, first);
-      const auto activations = x.subspan(i / matrix.rows() * columns + first, count);
+  std::vector<double> products(result.size());
+  std::vector<double> bounds(result.size());
+  for (int64_t first = 0; first < columns; first += kSpanWeights) {
+    const int count = span_weights(columns, first);
+    std::vector<double> w_steps(matrix.rows());
+    for (int64_t row = 0; w_error != 0 && row < matrix.rows(); ++row)
+      w_steps[row] = w_error * reach(matrix, row, first, count);
+    for (int64_t token = 0, i = 0; token < std::ssize(x) / columns; ++token) {
+      const auto activations = x.subspan(token * columns + first, count);
       const double x_step = x_error * std::fabs(std::ranges::max(
                                           activations, {}, [](float v) { return std::fabs(v); }));
-      const double w_step = w_error == 0 ? 0 : w_error * reach(matrix, row, first, count);
-      for (int j = 0; j < count; ++j) {
-        const double weight = w[row * columns + first + j];
-        product += weight * activations[j];
-        bound += (std::fabs(weight) + w_step) * (std::fabs(activations[j]) + x_step) -
-                 std::fabs(weight * activations[j]) * (1 - 1e-5);
+      for (int64_t row = 0; row < matrix.rows(); ++row, ++i) {
+        double product = 0;
+        double bound = 0;
+        for (int j = 0; j < count; ++j) {
+          const double weight = w[row * columns + first + j];
+          product += weight * activations[j];
+          bound += (std::fabs(weight) + w_steps[row]) * (std::fabs(activations[j]) + x_step) -
+                   std::fabs(weight * activations[j]) * (1 - 1e-5);
+        }
+        products[i] += product;
+        bounds[i] += bound;
       }
     }
-    REQUIRE_MESSAGE(std::fabs(result[i] - product) <= bound + 1e-30, label(*matrix.format, method),
-                    ", output ", i);
+  }
+  for (size_t i = 0; i < result.size(); ++i) {
+    REQUIRE_MESSAGE(std::fabs(result[i] - products[i]) <= bounds[i] + 1e-30,
+                    label(*matrix.format, method), ", output ", i);
   }
 }
 
 double error_limit(const Format& format, Method method) {
   if (method == Method::kFloat) return subject_device() ? 0.003 : 0.00001;
-  if (!format.coding.exact_table.empty()) return 0.014;
+  if (format.coding.has<RealLevels>()) return 0.014;
   return method == Method::kDirect || format.is_grouped() ? 0.008 : 0.012;
 }
 
-TEST_CASE("every kernel meets its error bound against fp64, at every token count") {
+// Gaussian weights and activations, whose fp64 product serves every method and number of tokens.
+class GaussianProduct {
+ public:
+  GaussianProduct(const Format& format, int64_t rows, int64_t columns, int64_t most_tokens)
+      : matrix_(gaussian_matrix(format, rows, columns, 1)),
+        most_tokens_(most_tokens),
+        least_tokens_(ceil_div(kLeastOutputs, rows)),
+        x_(gaussian(std::max(most_tokens, 2 * least_tokens_) * columns, 2)) {
+    const std::vector<float> w = matrix_.decode(0, rows);
+    for (size_t first = 0; first < x_.size(); first += columns) {
+      for (const float* row = w.data(); row != w.data() + w.size(); row += columns)
+        expected_.push_back(static_cast<float>(std::inner_product(
+            row, row + columns, &x_[first], 0.0, std::plus(), std::multiplies<double>())));
+    }
+  }
+
+  // Each count is run on further tokens, until there are enough outputs.
+  void check(Method method, const std::vector<int64_t>& counts) const {
+    const Format& format = *matrix_.format;
+    if (method_used(format, method) != method) return;
+    CAPTURE(label(format, method));
+    const auto program = compile(matrix_, method, most_tokens_);
+    for (const int64_t tokens : counts) {
+      CAPTURE(tokens);
+      std::vector<float> actual;
+      for (int64_t done = 0; done < least_tokens_; done += tokens) {
+        const auto x = std::span(x_).subspan(done * matrix_.columns(), tokens * matrix_.columns());
+        const auto result = program->run({.count = tokens, .rows = x});
+        actual.insert(actual.end(), result.begin(), result.end());
+      }
+      CHECK(relative_difference(actual, std::span(expected_).first(actual.size())) <=
+            error_limit(format, method));
+    }
+  }
+
+ private:
+  static constexpr int64_t kLeastOutputs = 4096;
+
+  Tensor matrix_;
+  int64_t most_tokens_;
+  int64_t least_tokens_;
+  std::vector<float> x_;
+  std::vector<float> expected_;
+};
+
+// The numbers of tokens that reach every kernel that is compiled for a layout.
+std::vector<int64_t> count_for_each_kernel(Method method) {
+  if (cpu_is_slowed()) return {4, 17};
+  if (subject_has_vectors()) return {1, 2, 3, 4, 5, 6, 7, 8, 9, 17};
+  if (method == Method::kDirect) return {2, 16, 17};
+  return {16, 17};
+}
+
+TEST_CASE("every kernel meets its error bound against fp64") {
+  for (const Format* format : swept(kernel_formats())) {
+    const GaussianProduct product(*format, 256, 512, 17);
+    for (const Method method : kMethods) product.check(method, count_for_each_kernel(method));
+  }
+}
+
+// Formats share the code that counts tokens, so a few stand for all, or all take turns.
+TEST_CASE("every number of tokens meets that bound" * doctest::skip(cpu_is_slowed())) {
   std::vector<int64_t> counts = {47, 64, 97, 200, 515};
   for (int64_t tokens = 1; tokens <= 33; ++tokens) counts.push_back(tokens);
   if (subject_repeats_another()) counts = {1, 2, 3, 16, 17, 47, 200};
-  if (cpu_is_slowed()) counts = {4, 17};
+  if (subject_is_spared()) counts = {1, 9, 25, 47, 97, 200};
+  std::vector<const Format*> formats = {&format_named("IQ4_K")};
+  for (const char* type : {"Q4_K", "GPTQ4_G128_Z", "F16"}) {
+    if (subject_has_vectors()) formats.push_back(&format_named(type));
+  }
+  if (is_thorough()) formats = kernel_formats();
   size_t turn = 0;
-  for (const Format* each : kernel_formats()) {
-    const Format& format = *each;
+  for (const Format* format : formats) {
     ++turn;
-    const Tensor matrix = gaussian_matrix(format, 64, 1024, 1);
-    for (const Method method : kMethods) {
-      if (method_used(format, method) != method) continue;
-      CAPTURE(label(format, method));
-      const auto program = compile(matrix, method, 515);
-      for (size_t i = 0; i < counts.size(); ++i) {
-        const int64_t tokens = counts[i];
-        // Beyond the kernels for few tokens, formats share the code that counts them, and take
-        // turns.
-        if (tokens > 9 && tokens != 17 && (i + turn) % 4 != 0) continue;
-        CAPTURE(tokens);
-        CHECK(relative_error(*program, matrix, tokens) <= error_limit(format, method));
-      }
+    std::vector<int64_t> own;
+    for (size_t i = 0; i < counts.size(); ++i) {
+      const bool takes_turns = is_thorough() && counts[i] > 9 && counts[i] != 17;
+      if (!takes_turns || (i + turn) % 4 == 0) own.push_back(counts[i]);
     }
+    const GaussianProduct product(*format, 64, 1024, std::ranges::max(own));
+    for (const Method method : kMethods) product.check(method, own);
   }
 }
 
 TEST_CASE("ragged shapes, with every bit of the format in use") {
   std::mt19937 engine(1);
-  for (const Format* each : kernel_formats()) {
+  for (const Format* each : swept(kernel_formats())) {
     const Format& format = *each;
     for (const int64_t rows : {1, 7, 15, 17, 63, 65, 130}) {
       const int step = format.is_grouped() ? kSliceWeights : format.block_weights;
@@ -156,7 +231,8 @@ TEST_CASE("rows of 576, at every batch from 1 to 33" * doctest::skip(cpu_is_slow
 
 TEST_CASE("grouped matrices of any group size and row length, with columns in any order") {
   std::mt19937 engine(15);
-  for (int round = 0; round < 90; ++round) {
+  const int rounds = !subject_is_spared() ? 90 : subject_repeats_another() ? 18 : 36;
+  for (int round = 0; round < rounds; ++round) {
     const auto codebook = static_cast<Codebook>(round % 6);
     const auto group = static_cast<int>(1 + engine() % (round % 5 == 0 ? 12 : 300));
     const Format& format =
@@ -173,7 +249,7 @@ TEST_CASE("grouped matrices of any group size and row length, with columns in an
 }
 
 TEST_CASE("activations that are huge, tiny or zero") {
-  for (const Format* each : kernel_formats()) {
+  for (const Format* each : swept(kernel_formats())) {
     const Format& format = *each;
     const Tensor ones = encoded(format, 256, std::vector<float>(256, 1));
     const Tensor noise = random_bits(format, 512, 20, 2);
@@ -195,7 +271,7 @@ TEST_CASE("activations that are huge, tiny or zero") {
 
 // Both operands are exact in int8 here, so a sum that saturated or wrapped would stand out.
 TEST_CASE("integer sums are exact with the outermost codes and scales, at +127 and -127") {
-  for (const Format* format : unpacked_formats()) {
+  for (const Format* format : swept(unpacked_formats())) {
     const Coding& coding = format->coding;
     std::vector<uint8_t> bytes(4 * format->row_bytes(256));
     for (int row = 0; row < 4; ++row) {
@@ -212,7 +288,7 @@ TEST_CASE("integer sums are exact with the outermost codes and scales, at +127 a
       }
       Terms terms;
       terms.float_scales.fill(scale);
-      terms.scale_codes.fill(row / 2 == 0 ? coding.scales.count - 1 : 0);
+      terms.scale_codes.fill(row / 2 == 0 ? coding.integer_scales().count - 1 : 0);
       terms.codes.fill(code);
       terms.shifted.fill(row % 2 == 0 ? 1 : 0);
       format->write_terms(terms, 0, 256, to);
@@ -225,8 +301,8 @@ TEST_CASE("integer sums are exact with the outermost codes and scales, at +127 a
         std::vector<float> expected(4 * tokens);
         for (int i = 0; i < 4 * tokens; ++i) expected[i] = matrix.decode(i % 4, 1)[0] * 256 * value;
         // NF4's outermost levels are rounded too.
-        const bool narrow = !subject_device() && default_isa() == Isa::kAvx2;
-        const float table_scale = narrow ? coding.narrow_table_scale : coding.table_scale;
+        const auto real = coding.get<RealLevels>();
+        const float table_scale = subject_splits_sums() ? real.narrow_scale : real.scale;
         for (float& each : expected) each *= std::round(table_scale) / table_scale;
         CHECK(relative_difference(multiply(matrix, Method::kDirect, x), expected) < 1e-6);
         check_within_bound(matrix, Method::kFolded, x);
@@ -236,7 +312,7 @@ TEST_CASE("integer sums are exact with the outermost codes and scales, at +127 a
 }
 
 TEST_CASE("an outlier does not round its neighbours away") {
-  for (const Format* format : unpacked_formats()) {
+  for (const Format* format : swept(unpacked_formats())) {
     auto weights = gaussian(int64_t{64} * 256, 5);
     const Tensor matrix = encoded(*format, 256, weights);
     auto x = gaussian(256, 6);
@@ -271,7 +347,14 @@ TEST_CASE("a NaN among the activations spoils its own token's results, and no ot
 }
 
 TEST_CASE("results are the same bits for any number of threads" * doctest::skip(cpu_is_slowed())) {
-  for (const char* type : {"IQ4_K", "Q4_0", "Q4_K", "NF4", "F16"}) {
+  std::vector<const char*> types = {"IQ4_K", "Q4_0", "Q4_K", "NF4", "F16"};
+  std::vector<int> thread_counts = {2, 3, 8, 64};
+  // Every instruction set deals out work alike, and on a device threads only pack the weights.
+  if (subject_is_spared()) {
+    types = {"IQ4_K"};
+    thread_counts = {3};
+  }
+  for (const char* type : types) {
     for (const int64_t rows : {6, 7, 600}) {
       const Tensor matrix = random_bits(format_named(type), 512, rows, 9);
       auto x = gaussian(int64_t{512} * 140, 10);
@@ -280,7 +363,7 @@ TEST_CASE("results are the same bits for any number of threads" * doctest::skip(
         const auto expected = multiply(matrix, method, x);
         const auto few = std::span(x).first(int64_t{512} * 3);
         const auto expected_of_few = multiply(matrix, method, few);
-        for (const int threads : {2, 3, 8, 64}) {
+        for (const int threads : thread_counts) {
           CHECK(multiply(matrix, method, x, threads) == expected);
           if (rows < 8) CHECK(multiply(matrix, method, few, threads) == expected_of_few);
         }
@@ -295,7 +378,7 @@ TEST_CASE("matrices of different formats can follow one another on one input") {
     for (const char* first : {"IQ4_K", "Q4_0", "Q4_K"}) {
       // Other weights could change which of the shared activations count as outliers.
       const Tensor before = encoded(format_named(first), 256, std::vector<float>(size_t{256} * 5));
-      for (const Format* format : unpacked_formats()) {
+      for (const Format* format : swept(unpacked_formats())) {
         const Tensor matrix = random_bits(*format, 256, 5, 13);
         Graph graph;
         const NodeId input = graph.input(256);
@@ -310,7 +393,7 @@ TEST_CASE("matrices of different formats can follow one another on one input") {
 }
 
 TEST_CASE("weights that are not finite are refused when loaded") {
-  for (const Format* each : kernel_formats()) {
+  for (const Format* each : swept(kernel_formats())) {
     const Format& format = *each;
     auto bytes = random_bits(format, 256, 3, 14).read(0, 3);
     std::fill(bytes.begin() + 2 * format.row_bytes(256), bytes.end(), 0xFF);

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "tests/backends/subject.h"
+#include "tests/backends/sweeps.h"
 #include "tests/support.h"
 #include "tools/bench/matmul_bench.h"
 
@@ -40,7 +41,7 @@ TEST_CASE("outlier channels cost under 3%, for every type and kernel") {
   const std::vector<OutlierChannels> others = {{4, 15},   {128, 5}, {32, 100}, {255, 1000},
                                                {2, 1e6F}, {1, 30},  {64, 10}};
   size_t turn = 0;
-  for (const Format* format : unpacked_formats()) {
+  for (const Format* format : swept(unpacked_formats())) {
     check_format(*format, {8, 1000});
     if (cpu_is_slowed()) continue;
     check_format(*format, {1, 1000});

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "backends/cpu/backend.h"
+#include "backends/cpu/gram.h"
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/matrix.h"
 #include "backends/cpu/plan.h"
@@ -17,6 +18,8 @@ TEST_SUITE_BEGIN("panel");
 
 using namespace cpu;
 
+KernelTraits traits() { return kernels_for(default_isa()).traits; }
+
 int64_t ragged_columns(const Format& format) {
   return format.is_grouped() ? 2144 : format.fits(32) ? 608 : 512;
 }
@@ -28,7 +31,8 @@ TEST_CASE("repacking loses nothing, and adds at most 4%") {
     const Tensor tensor = random_bits(format, ragged_columns(format), 128, 1);
     const Matrix matrix(tensor, default_isa(), 2);
     // A scale is repeated for each span, or for each slice if its group is no power of two.
-    const bool repeats = format.is_grouped() && format.block_weights > format.coding.scale_weights;
+    const bool repeats =
+        format.is_grouped() && format.block_weights > format.coding.get<FloatScales>().weights;
     CHECK(static_cast<double>(matrix.bytes()) <=
           (repeats ? 1.09 : 1.04) * static_cast<double>(tensor.bytes()));
     std::vector<float> row(tensor.columns());
@@ -86,10 +90,10 @@ TEST_CASE("quantized activations stay within what 16-bit sums can hold") {
 TEST_CASE("a copied tile holds the decoded weights, and so does Q3_K's folded one") {
   for (const Format* format : unpacked_formats()) {
     CAPTURE(std::string(format->name));
-    const bool folds = format->name == "Q3_K" && default_isa() != Isa::kScalar;
+    const bool folds = format->name == "Q3_K" && traits().is_vector;
     const Method method = folds ? Method::kFolded : Method::kDirect;
     // Every activation is 0 or 1, so none is rounded. Real levels are.
-    if (!format->coding.exact_table.empty()) continue;
+    if (format->coding.has<RealLevels>()) continue;
     const Tensor tensor = random_bits(*format, kSpanWeights, kBlockRows, 4);
     Graph graph;
     graph.matmul({&tensor}, graph.input(kSpanWeights));
@@ -158,15 +162,39 @@ TEST_CASE("the plan folds for many tokens, for the formats that bear it") {
   CHECK(method("Q8_0", Precision::kFast, 512) == Method::kDirect);
   CHECK(method("Q4_0", Precision::kFast, 512) == Method::kDirect);
   CHECK(method("Q3_K", Precision::kFast, 512) == Method::kFolded);
-  CHECK((method("GPTQ4_G128", Precision::kFast, 512) == Method::kFolded) ==
-        (default_isa() != Isa::kAvx2));
+  CHECK((method("GPTQ4_G128", Precision::kFast, 512) == Method::kFolded) == !traits().split_sums);
   CHECK(method("GPTQ4_G32", Precision::kFast, 512) == Method::kDirect);
   const auto tiled = [](int64_t tokens) {
     return choose_plan(format_named("Q4_0"), default_isa(), Precision::kFast, tokens).tiled;
   };
   CHECK(!tiled(8));
-  CHECK(tiled(9) == (default_isa() != Isa::kScalar));
+  CHECK(tiled(9) == traits().is_vector);
   CHECK(method("F16", Precision::kFast, 512) == Method::kFloat);
+}
+
+// Calibrated files keep their bytes only while these sums keep their bits.
+TEST_CASE("a Gram matrix sums 128 rows at a time, in order, on any number of threads") {
+  const bool is_fused = traits().is_vector;
+  for (const int64_t width : {1, 32, 160}) {
+    GramMatrix gram(width);
+    std::vector<float> expected(width * width);
+    for (const int count : {0, 1, 130, 300}) {
+      const std::vector<float> x = gaussian(count * width, count);
+      gram.add(x, 1 + count % 7);
+      for (int64_t at = 0; at < width * width; ++at) {
+        for (int first = 0; first < count; first += 128) {
+          float sum = 0;
+          for (int r = first; r < std::min(count, first + 128); ++r) {
+            const float a = x[r * width + at / width];
+            const float b = x[r * width + at % width];
+            sum = is_fused ? std::fma(a, b, sum) : a * b + sum;
+          }
+          expected[at] += sum;
+        }
+        REQUIRE(gram.at(at / width, at % width) == expected[at]);
+      }
+    }
+  }
 }
 
 TEST_SUITE_END();

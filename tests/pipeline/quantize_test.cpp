@@ -88,8 +88,8 @@ std::string layer_types(const Recipe& recipe, const std::string& role, int64_t k
   std::string bits;
   for (int layer = 0; layer < 16; ++layer) {
     model.add(gaussian_tensor(concat("blk.", layer, '.', role, ".weight"), 256, 2, 1));
-    bits +=
-        std::to_string(choose_type(recipe, model, model.tensors().back()).format->coding.code_bits);
+    bits += std::to_string(
+        choose_type(recipe, model, model.tensors().back()).format->coding.code_bits());
   }
   return bits;
 }

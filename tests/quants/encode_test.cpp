@@ -36,7 +36,7 @@ std::vector<float> heavy_tailed(int64_t rows, uint32_t seed) {
 }
 
 // An ideal quantizer of b bits leaves 2^-b of a Gaussian. The formats spend more than b on it.
-double usual_error(const Format& format) { return 1.6 * std::exp2(-format.coding.code_bits); }
+double usual_error(const Format& format) { return 1.6 * std::exp2(-format.coding.code_bits()); }
 
 TEST_CASE("each format comes close to the best that its bits allow") {
   const auto weights = gaussian(16 * kColumns, 1, 0.02F);
@@ -75,7 +75,7 @@ TEST_CASE("no other code would bring a weight closer") {
     std::vector<float> chosen(kSpanWeights);
     decode_terms(format->coding, terms, chosen);
     std::vector<float> other(kSpanWeights);
-    for (int code = format->coding.first_encoded_code; code <= format->coding.last_code(); ++code) {
+    for (int code = format->encoder_limits.first_code; code <= format->coding.last_code(); ++code) {
       terms.codes.fill(code);
       decode_terms(format->coding, terms, other);
       for (int j = 0; j < kSpanWeights; ++j) {
@@ -171,7 +171,7 @@ TEST_CASE("one huge importance leaves the other blocks their own, with feedback 
       };
       const double usual = cost(importance[5]);
       // A scale for the whole row has to serve that column too.
-      const double slack = format->coding.scale_kind == ScaleKind::kFloatPerRow ? 0.05 * usual : 0;
+      const double slack = format->coding.has<RowScales>() ? 0.05 * usual : 0;
       for (const float huge : {1e8F, 1e30F}) CHECK(std::fabs(cost(huge) - usual) <= slack);
     }
   }
@@ -215,12 +215,12 @@ TEST_CASE("constant rows, lone weights and large weights are kept") {
       std::vector<float> weights(kColumns, value);
       CHECK(relative_difference(round_trip(*format, weights), weights) < 0.002);
       std::fill(weights.begin(), weights.end() - 1, 0);
-      // A table's least level is 1, so the zeros beside a weight pull its scale down.
+      // A table's least level is 1, so the zeros beside a weight drag its scale down.
       const Coding& coding = format->coding;
-      const double pull =
-          coding.table.empty() ? 0 : coding.group_weights / std::pow(coding.largest_level(), 2);
+      const double drag =
+          !coding.has_table() ? 0 : coding.group_weights() / std::pow(coding.largest_level(), 2);
       CHECK(round_trip(*format, weights).back() ==
-            doctest::Approx(value).epsilon(std::max(0.002, pull)).scale(0));
+            doctest::Approx(value).epsilon(std::max(0.002, drag)).scale(0));
     }
   }
 }

@@ -17,6 +17,17 @@ Tensor golden(const std::string& name) {
 
 std::vector<float> whole(const Tensor& tensor) { return tensor.decode(0, tensor.rows()); }
 
+template <class... Parts>
+constexpr bool kIsCoding = std::is_constructible_v<Coding, Codes, Parts...>;
+
+static_assert(kIsCoding<LevelTable, RowScales, GroupShift>);
+static_assert(kIsCoding<UniformLevels, SpanScales, IntegerMinimums>);
+static_assert(!kIsCoding<UniformLevels, RowScales, IntegerMinimums>);
+static_assert(!kIsCoding<UniformLevels, SpanScales, HalfMinimums>);
+static_assert(!kIsCoding<LevelTable, HalfScales, GroupShift>);
+static_assert(!kIsCoding<RealLevels, FloatScales, ZeroPoints>);
+static_assert(!kIsCoding<RealLevels, SpanScales>);
+
 TEST_CASE("every format decodes to the golden values, exactly") {
   for (const Format* format : coded_formats()) {
     for (const char* kind : {".fitted", ".bits"}) {

@@ -124,7 +124,7 @@ void log_coverage(const Quantization& quantization) {
     const std::vector<float>& importance = each.guidance.importance;
     if (importance.empty() && each.source.name.starts_with("blk."))
       missing.push_back(each.source.name);
-    if (has_dead_group(importance, each.type.format->coding.group_weights))
+    if (has_dead_group(importance, each.type.format->coding.group_weights()))
       dead.push_back(each.source.name);
   }
   if (!missing.empty())

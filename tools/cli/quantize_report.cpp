@@ -85,7 +85,7 @@ void log_plan(const Quantization& quantization, const Recipe& recipe, const Mode
   for (const Conversion& each : quantization.conversions()) {
     const Format& format = *each.type.format;
     is_redone |= each.source.format->is_coded() && &format != each.source.format;
-    is_coarse |= each.is_fitted() && format.coding.code_bits <= 2;
+    is_coarse |= each.is_fitted() && format.coding.code_bits() <= 2;
     if (!reads(Engine::kLlamaCpp, format)) foreign.insert(format.name);
   }
   if (is_redone) log("warning: the source is already quantized, and its error carries over");

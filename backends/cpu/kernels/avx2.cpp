@@ -10,7 +10,10 @@ TILEQ_END_TARGET
 
 namespace tileq::cpu {
 
-Kernels avx2_kernels() { return kVectorKernels<simd::Avx2>; }
+template <>
+Kernels kernels_of<isa_named("avx2")>() {
+  return kVectorKernels<simd::Avx2>;
+}
 
 }  // namespace tileq::cpu
 

@@ -10,7 +10,10 @@ TILEQ_END_TARGET
 
 namespace tileq::cpu {
 
-Kernels avx512_kernels() { return kVectorKernels<simd::Avx512>; }
+template <>
+Kernels kernels_of<isa_named("avx512")>() {
+  return kVectorKernels<simd::Avx512>;
+}
 
 }  // namespace tileq::cpu
 

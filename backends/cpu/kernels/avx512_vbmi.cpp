@@ -9,9 +9,15 @@ TILEQ_END_TARGET
 
 namespace tileq::cpu {
 
-Unpackers avx512_vbmi_unpackers(const PanelLayout& layout) {
-  if (!layout.has_table) return avx512_kernels().unpackers(layout);
-  return find_unpackers<simd::Avx512Vbmi, true>(layout);
+template <>
+Kernels kernels_of<isa_named("avx512-vbmi")>() {
+  Kernels kernels = kernels_of<isa_named("avx512")>();
+  // Only layouts with a table gain from VBMI.
+  kernels.unpackers = [](const PanelLayout& layout) {
+    if (!layout.has_table) return kernels_of<isa_named("avx512")>().unpackers(layout);
+    return find_unpackers<simd::Avx512Vbmi, simd::Avx512Vbmi, true>(layout);
+  };
+  return kernels;
 }
 
 }  // namespace tileq::cpu

@@ -10,8 +10,16 @@ TILEQ_END_TARGET
 
 namespace tileq::cpu {
 
-Kernels avx_vnni_kernels() { return kVectorKernels<simd::AvxVnni<false>, simd::Avx2>; }
-Kernels avx_vnni_evex_kernels() { return kVectorKernels<simd::AvxVnni<true>, simd::Avx2>; }
+template <>
+Kernels kernels_of<isa_named("avx-vnni")>() {
+  return with_floats(kInt8Kernels<simd::AvxVnni>, kernels_of<isa_named("avx2")>().floats);
+}
+
+template <>
+Kernels kernels_of<isa_named("avx-vnni-evex")>() {
+  return with_floats(kInt8Kernels<simd::AvxVnniEvex, simd::AvxVnni>,
+                     kernels_of<isa_named("avx2")>().floats);
+}
 
 }  // namespace tileq::cpu
 

@@ -19,10 +19,10 @@ inline constexpr int kSpanSteps = kSpanWeights / kStepWeights;
 
 // One span of a block, a byte for each weight, four to a lane. It has a scale for each piece.
 //
-//   copied:          weight = scale * (value - Levels::offset), a piece to a chain
-//   folded:          weight ~ scale * (value - kTileOffset), with the group scale rounded in
-//   folded on AVX2:  weight = scale * multiplier * (value - Levels::offset)
-//   uniform groups:    weight = scale * (value - Levels::offset), with the zero point in the value
+//   copied:              weight = scale * (value - Levels::offset), a piece to a chain
+//   folded:              weight ~ scale * (value - kTileOffset), with the group scale rounded in
+//   folded, split sums:  weight = scale * multiplier * (value - Levels::offset)
+//   uniform groups:      weight = scale * (value - Levels::offset), the zero point in the value
 //
 // Minimums come off those. AVX2 has to widen its 16-bit sums after every chain, and multiplies
 // while it does so for free.
@@ -52,7 +52,7 @@ constexpr bool can_copy(const PanelLayout& layout, bool split_sums) {
 }
 
 constexpr int group_piece_weights(const Coding& coding) {
-  return std::min(coding.scale_weights, 128);
+  return std::min(coding.get<FloatScales>().weights, 128);
 }
 
 // The kernels that know a layout. `sums` has kBlockRows floats for each token.
@@ -149,8 +149,16 @@ struct FloatKernels {
   void multiply(const FloatProduct<Bfloat>& product) const { multiply_bf16(product); }
 };
 
+// What planning and packing have to know of an instruction set. Its SIMD wrapper says.
+struct KernelTraits {
+  bool is_vector = false;    // Otherwise nothing is copied to a tile, and no sum is biased.
+  bool split_sums = false;   // A lane sums its products in two 16-bit halves.
+  bool signed_dots = false;  // Weights go into a dot product as signed bytes.
+};
+
 struct Kernels {
   FloatKernels floats;
+  KernelTraits traits;
 
   // `count` is whole slices, at most a span. A NaN or infinity makes its scale infinite.
   void (*choose_scales)(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out);
@@ -166,15 +174,16 @@ struct Kernels {
   void (*read_memory)(const uint8_t* bytes, int64_t count);
 };
 
-// The CPU must be able to run `isa`.
+constexpr Kernels with_floats(Kernels kernels, const FloatKernels& floats) {
+  kernels.floats = floats;
+  return kernels;
+}
+
+// Any CPU may ask for these, but only one that can run `isa` may call them.
 Kernels kernels_for(Isa isa);
 
-Kernels neon_kernels();
-Kernels avx2_kernels();
-Kernels avx_vnni_kernels();
-Kernels avx_vnni_evex_kernels();
-Kernels avx512_kernels();
-// For layouts with a table. The others gain nothing from VBMI.
-Unpackers avx512_vbmi_unpackers(const PanelLayout& layout);
+// Each row of base/simd/isa_table.h defines its own, in its source file, outside the target region.
+template <Isa kIsa>
+Kernels kernels_of();
 
 }  // namespace tileq::cpu

@@ -8,35 +8,36 @@
 
 namespace tileq::cpu {
 
-template <class S, PanelLayout kLayout>
+// S multiplies, and T fills tiles.
+template <class S, class T, PanelLayout kLayout>
 Unpackers unpackers_of() {
   Unpackers result{multiply_direct<S, kLayout, kDirectTokens<S>>, nullptr, nullptr,
-                   unpack_to_floats<S, kLayout>, unpack_step_to_floats<S, kLayout>};
-  if constexpr (can_copy(kLayout, S::kSplitSums)) result.copy = copy_values<S, kLayout>;
+                   unpack_to_floats<T, kLayout>, unpack_step_to_floats<T, kLayout>};
+  if constexpr (can_copy(kLayout, S::kSplitSums)) result.copy = copy_values<T, kLayout>;
   if constexpr (can_fold(kLayout, S::kSplitSums)) {
     if constexpr (S::kSplitSums) {
-      result.fold = fold_into_multipliers<S, kLayout>;
+      result.fold = fold_into_multipliers<T, kLayout>;
     } else if constexpr (kLayout.has_uniform_groups()) {
-      result.fold = copy_groups<S, kLayout>;
+      result.fold = copy_groups<T, kLayout>;
     } else if constexpr (kLayout.folds_exactly) {
-      result.fold = fold_exactly<S, kLayout>;
+      result.fold = fold_exactly<T, kLayout>;
     } else {
-      result.fold = fold_into_values<S, kLayout>;
+      result.fold = fold_into_values<T, kLayout>;
     }
   }
   return result;
 }
 
-template <class S, bool kTablesOnly = false, size_t kIndex = 0>
+template <class S, class T, bool kTablesOnly = false, size_t kIndex = 0>
 Unpackers find_unpackers(const PanelLayout& layout) {
   if constexpr (kIndex == kKernelFormats.size()) {
     return {};
   } else {
     constexpr PanelLayout kLayout = PanelLayout::of(kKernelFormats[kIndex].coding);
     if constexpr (kKernelFormats[kIndex].is_coded() && (kLayout.has_table || !kTablesOnly)) {
-      if (layout == kLayout) return unpackers_of<S, kLayout>();
+      if (layout == kLayout) return unpackers_of<S, T, kLayout>();
     }
-    return find_unpackers<S, kTablesOnly, kIndex + 1>(layout);
+    return find_unpackers<S, T, kTablesOnly, kIndex + 1>(layout);
   }
 }
 

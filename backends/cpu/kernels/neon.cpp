@@ -10,7 +10,10 @@ TILEQ_END_TARGET
 
 namespace tileq::cpu {
 
-Kernels neon_kernels() { return kVectorKernels<simd::Neon>; }
+template <>
+Kernels kernels_of<isa_named("neon")>() {
+  return kVectorKernels<simd::Neon>;
+}
 
 }  // namespace tileq::cpu
 

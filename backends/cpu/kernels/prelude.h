@@ -11,5 +11,6 @@
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/half_range.h"
 #include "base/arithmetic.h"
+#include "base/simd/isa_table.h"
 #include "base/simd/target.h"
 #include "quants/format_list.h"

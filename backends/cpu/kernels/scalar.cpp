@@ -39,21 +39,20 @@ int32_t dot(const uint8_t* values, const int8_t* x, int count) {
 
 // Level + shift + offset, as an unpacker yields it.
 int value_of(const Levels& levels, const Terms& terms, int j) {
-  const Coding& coding = levels.coding;
-  if (coding.table.empty() && coding.is_grouped()) return terms.codes[j];
-  return coding.level(terms.codes[j]) + coding.shift * terms.shifted[j / coding.group_weights] +
-         levels.offset;
+  if (!levels.layout.has_table) return terms.codes[j];
+  return levels.table[terms.codes[j]] +
+         levels.shift * terms.shifted[j / levels.layout.group_weights];
 }
 
 int zero_less_offset(const Levels& levels, const Terms& terms, int group) {
-  return levels.coding.has_zeros ? terms.zeros[group] - levels.offset : 0;
+  return levels.float_groups.has_zeros ? terms.zeros[group] - levels.offset : 0;
 }
 
 void multiply_direct(const Block& block, const ActivationSpan* x, int64_t stride, int tokens,
                      float* sums) {
   const Levels& levels = *block.levels;
   const Coding& coding = levels.coding;
-  const int size = coding.group_weights;
+  const int size = coding.group_weights();
   for (int64_t first = 0; first < block.columns; first += kSpanWeights, x += stride) {
     for (int row = 0; row < kBlockRows; ++row) {
       const Terms terms = unpack_span(block, row, first);
@@ -61,7 +60,7 @@ void multiply_direct(const Block& block, const ActivationSpan* x, int64_t stride
         std::array<uint8_t, kSliceWeights> values;
         for (int i = 0; i < size; ++i)
           values[i] = static_cast<uint8_t>(value_of(levels, terms, j + i));
-        const float scale = terms.scale * coding.group_scale(terms, g) / coding.table_scale;
+        const float scale = terms.scale * coding.group_scale(terms, g) / levels.table_scale;
         const float minimum = coding.minimum(terms, g) +
                               scale * static_cast<float>(zero_less_offset(levels, terms, g));
         for (int t = 0; t < tokens; ++t) {
@@ -115,10 +114,11 @@ void fold_exactly(const Block& block, int64_t first, Tile& tile) {
     const Terms terms = unpack_span(block, row, first);
     tile.scales[0][row] = -terms.scale;
     for (int j = 0; j < kSpanWeights; ++j) {
-      const int g = j / coding.group_weights;
+      const int g = j / coding.group_weights();
       tile.negated_minimums[g][row] = -coding.minimum(terms, g);
       tile.values[j / kStepWeights][row * kStepWeights + j % kStepWeights] = static_cast<uint8_t>(
-          kTileOffset - coding.level(terms.codes[j]) * coding.scales.value(terms.scale_codes[g]));
+          kTileOffset -
+          coding.level(terms.codes[j]) * coding.integer_scales().value(terms.scale_codes[g]));
     }
   }
 }
@@ -187,27 +187,17 @@ Unpackers unpackers(const PanelLayout& layout) {
 
 }  // namespace
 
-Kernels kernels_for([[maybe_unused]] Isa isa) {
-#ifdef __x86_64__
-  if (isa == Isa::kAvx2) return avx2_kernels();
-  if (isa == Isa::kAvxVnniEvex) return avx_vnni_evex_kernels();
-  if (isa == Isa::kAvxVnni) return avx_vnni_kernels();
-  if (isa >= Isa::kAvx512) {
-    Kernels kernels = avx512_kernels();
-    if (isa == Isa::kAvx512Vbmi) kernels.unpackers = avx512_vbmi_unpackers;
-    return kernels;
-  }
-#elif defined(__aarch64__)
-  if (isa == Isa::kNeon) return neon_kernels();
-#endif
-  return {Rows<simd::Scalar>::kKernels,
-          choose_scales,
-          quantize,
-          unpackers,
-          64,
-          multiply_tile,
-          spin_multipliers,
-          read_memory};
+template <>
+Kernels kernels_of<Isa::kScalar>() {
+  return {.floats = Rows<simd::Scalar>::kKernels,
+          .traits = {},
+          .choose_scales = choose_scales,
+          .quantize = quantize,
+          .unpackers = unpackers,
+          .direct_tokens = 64,
+          .multiply_tile = multiply_tile,
+          .spin_multipliers = spin_multipliers,
+          .read_memory = read_memory};
 }
 
 }  // namespace tileq::cpu

@@ -137,8 +137,8 @@ void fold_exactly(const Block& block, int64_t first, Tile& tile) {
   }
 }
 
-// Levels, stretched to fill a signed byte, are multiplied by their group's share of the largest
-// scale, and rounded.
+// Levels, stretched to fill a signed byte, are multiplied by their group's fraction of the
+// largest scale, and rounded.
 template <class S, PanelLayout kLayout>
 void fold_into_values(const Block& block, int64_t first, Tile& tile) {
   using Ints = typename S::Ints;

@@ -24,7 +24,7 @@ class Unpacker {
   static constexpr int32_t kFlip = S::kSignedDots && kLayout.has_wide_values() ? kTopBits : 0;
 
   TILEQ_INLINE Unpacker(const Block& block, int64_t first, int row)
-      : shift_(S::splat(block.levels->coding.shift * kEachByte)),
+      : shift_(S::splat(block.levels->shift * kEachByte)),
         levels_(*block.levels),
         slices_(kLayout.has_integer_scales() ? kSpanSlices
                                              : span_weights(block.columns, first) / kSliceWeights),
@@ -58,7 +58,7 @@ class Unpacker {
   TILEQ_INLINE Ints integer_scale(int group) const {
     if (kLayout.has_shifts_in_scales) return group_field(kLayout.scales_at(), group) | 1;
     return group_field(kLayout.scales_at(), group) +
-           (kLayout.has_nibble_scales ? levels_.coding.scales.first : 0);
+           (kLayout.has_nibble_scales ? levels_.first_scale : 0);
   }
   TILEQ_INLINE Floats largest_group_scale() const {
     Floats largest{};
@@ -118,7 +118,7 @@ class Unpacker {
       const Floats factor = group_scale(group);
       TILEQ_UNROLL
       for (int j = 0; j < kStepWeights; ++j) {
-        out[j] = factor * S::look_up_floats(levels_.coding.exact_table.data(), codes >> (8 * j));
+        out[j] = factor * S::look_up_floats(levels_.exact, codes >> (8 * j));
       }
     } else {
       const Ints bytes = values(slice, step) ^ kFlip;
@@ -148,10 +148,10 @@ class Unpacker {
     return kLayout.has_float_groups() ? levels_.float_groups.bytes : 0;
   }
   TILEQ_INLINE bool has_zeros() const {
-    return kLayout.has_uniform_groups() && levels_.coding.has_zeros;
+    return kLayout.has_uniform_groups() && levels_.float_groups.has_zeros;
   }
   TILEQ_INLINE Floats float_group_scale(const uint8_t* float_group) const {
-    const Element type = levels_.coding.scale_type;
+    const Element type = levels_.float_groups.scale_type;
     if (type == Element::kFloat16) return halves(float_group);
     return type == Element::kFloat32 ? S::load(reinterpret_cast<const float*>(float_group) + row_)
                                      : S::load(reinterpret_cast<const Bfloat*>(float_group) + row_);

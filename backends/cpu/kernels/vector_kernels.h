@@ -9,10 +9,20 @@
 
 namespace tileq::cpu {
 
-// F is the wrapper for floats, where two instruction sets have the same.
-template <class S, class F = S>
-inline constexpr Kernels kVectorKernels = {Rows<F>::kKernels,   choose_scales<S>, quantize<S>,
-                                           find_unpackers<S>,   kDirectTokens<S>, multiply_tile<S>,
-                                           spin_multipliers<S>, read_memory<F>};
+// Those that have no dot product are T's, where two wrappers differ in nothing else.
+template <class S, class T = S>
+inline constexpr Kernels kInt8Kernels = {
+    .floats = {},
+    .traits = {.is_vector = true, .split_sums = S::kSplitSums, .signed_dots = S::kSignedDots},
+    .choose_scales = choose_scales<T>,
+    .quantize = quantize<S>,
+    .unpackers = find_unpackers<S, T>,
+    .direct_tokens = kDirectTokens<S>,
+    .multiply_tile = multiply_tile<S>,
+    .spin_multipliers = spin_multipliers<S>,
+    .read_memory = read_memory<T>};
+
+template <class S>
+inline constexpr Kernels kVectorKernels = with_floats(kInt8Kernels<S>, Rows<S>::kKernels);
 
 }  // namespace tileq::cpu

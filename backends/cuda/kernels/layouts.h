@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 
 #include "backends/cuda/kernels/simt.h"
 #include "quants/format_list.h"
@@ -26,12 +27,16 @@ struct LayoutOf {
   }
 };
 
-constexpr bool is_first_of_its_layout(size_t index) {
-  return std::none_of(kKernelFormats.begin(), kKernelFormats.begin() + index,
-                      [&](const Format& earlier) {
-                        return Layout::of(earlier) == Layout::of(kKernelFormats[index]);
-                      });
-}
+// Whether no earlier one of kKernelFormats has the same layout.
+inline constexpr auto kIsFirstOfItsLayout = [] {
+  std::array<Layout, kKernelFormats.size()> layouts{};
+  std::array<bool, kKernelFormats.size()> is_first{};
+  for (size_t i = 0; i < layouts.size(); ++i) {
+    layouts[i] = Layout::of(kKernelFormats[i]);
+    is_first[i] = std::count(layouts.begin(), layouts.begin() + i, layouts[i]) == 0;
+  }
+  return is_first;
+}();
 
 // Family::Code<L> is the kernel for layout L, if Family::serves it.
 template <class Family, class Arguments, size_t kIndex = 0>
@@ -40,7 +45,7 @@ Kernel<Arguments> find_kernel(const Layout& layout) {
     return {};
   } else {
     using L = LayoutOf<kKernelFormats[kIndex].gguf_id>;
-    if constexpr (Family::serves(L::layout()) && is_first_of_its_layout(kIndex)) {
+    if constexpr (Family::serves(L::layout()) && kIsFirstOfItsLayout[kIndex]) {
       if (layout == L::layout()) return kernel_of<typename Family::template Code<L>>();
     }
     return find_kernel<Family, Arguments, kIndex + 1>(layout);

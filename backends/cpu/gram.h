@@ -1,0 +1,36 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+
+#include "base/buffer.h"
+#include "base/cpu.h"
+
+namespace tileq::cpu {
+
+// The symmetric matrix X'X, for an X whose rows arrive a batch at a time: BLAS's syrk, through the
+// float matmul kernel. Only the memory of one triangle is touched.
+class GramMatrix {
+ public:
+  explicit GramMatrix(int64_t width);
+
+  // Adds x x' for each of the whole rows x. The bits do not depend on the number of threads.
+  void add(std::span<const float> rows, int threads, Isa isa = default_isa());
+
+  float at(int64_t i, int64_t j) const { return *place(std::max(i, j), std::min(i, j)); }
+
+ private:
+  static constexpr int64_t kPanelColumns = 64;
+
+  // A panel has its columns of every row, but those above its first column are never used.
+  float* place(int64_t row, int64_t column) const {
+    return sums_.data<float>() + (column / kPanelColumns * width_ + row) * kPanelColumns +
+           column % kPanelColumns;
+  }
+
+  int64_t width_;
+  Buffer sums_;
+};
+
+}  // namespace tileq::cpu

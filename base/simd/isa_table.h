@@ -1,0 +1,79 @@
+// Every instruction set that has kernels. docs/extending/instruction-set.md says how to add one.
+#pragma once
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
+#include <array>
+#include <string_view>
+#include <utility>
+
+#include "base/cpu.h"
+
+namespace tileq {
+
+#ifdef __x86_64__
+// These built-ins also check that the system saves the wide registers.
+inline bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+inline bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512vnni");
+}
+inline bool has_avx512_vbmi() { return has_avx512() && __builtin_cpu_supports("avx512vbmi"); }
+// Older compilers have no name for it.
+inline bool has_avx_vnni() {
+  std::array<unsigned, 4> r{};
+  return has_avx2() && __get_cpuid_count(7, 1, &r[0], &r[1], &r[2], &r[3]) != 0 &&
+         (r[0] & bit_AVXVNNI) != 0;
+}
+#elif defined(__aarch64__)
+inline bool has_neon_dots() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+#endif
+
+// The CPU backend's kernels for a row are cpu::kernels_of<isa_named(name)>, which also give the
+// traits of its wrapper.
+struct IsaRow {
+  std::string_view name;
+  bool (*is_present)();
+  std::string_view search;  // The row whose search::kernels_of serve it. They use only floats.
+};
+
+// The last that the CPU runs is the default. tests/CMakeLists.txt reads the names from these lines.
+inline constexpr std::array kIsaTable = {
+    IsaRow{"scalar", [] { return true; }, "scalar"},
+#ifdef __x86_64__
+    IsaRow{"avx2", has_avx2, "avx2"},
+    // The next row's code in AVX-512VL's encoding, to test it on CPUs that have only that.
+    IsaRow{"avx-vnni-evex", has_avx512, "avx2"},
+    IsaRow{"avx-vnni", has_avx_vnni, "avx2"},
+    IsaRow{"avx512", has_avx512, "avx512"},
+    IsaRow{"avx512-vbmi", has_avx512_vbmi, "avx512"},
+#elif defined(__aarch64__)
+    IsaRow{"neon", has_neon_dots, "scalar"},
+#endif
+};
+
+constexpr const IsaRow& row_of(Isa isa) { return kIsaTable.at(static_cast<size_t>(isa)); }
+
+// For template arguments, where a name that is in no row does not compile.
+constexpr Isa isa_named(std::string_view name) {
+  size_t row = 0;
+  while (kIsaTable.at(row).name != name) ++row;
+  return static_cast<Isa>(row);
+}
+
+// What entry<isa>() returns, for an `isa` that is known only at run time. It calls every row's.
+template <class Entry>
+auto dispatch(Isa isa, Entry entry) {
+  return [&]<size_t... kRow>(std::index_sequence<kRow...>) {
+    return std::array{entry.template operator()<static_cast<Isa>(kRow)>()...}.at(
+        static_cast<size_t>(isa));
+  }
+  (std::make_index_sequence<kIsaTable.size()>());
+}
+
+}  // namespace tileq

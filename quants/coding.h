@@ -1,0 +1,240 @@
+// What a quantized format's numbers mean. Every format is a case of
+//
+//   weight = scale * level[code] + offset
+//
+// and its Coding names the width of its codes, and one kind each of levels, scales and offsets.
+// Decoding, encoding and every backend work from that and from a span's Terms alone.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <concepts>
+#include <cstdint>
+#include <span>
+#include <type_traits>
+#include <variant>
+
+namespace tileq {
+
+// Rows are handled a span at a time. Only the last span of a row may be shorter.
+inline constexpr int kSpanWeights = 256;
+inline constexpr int kMaxSpanGroups = 16;
+// Kernels take a row this many weights at a time.
+inline constexpr int kSliceWeights = 32;
+inline constexpr int kSpanSlices = kSpanWeights / kSliceWeights;
+
+enum class Element { kCoded, kFloat32, kFloat16, kBfloat16 };
+
+constexpr int element_bytes(Element type) { return type == Element::kFloat32 ? 4 : 2; }
+
+// The numbers that one span stores. Those that a coding lacks keep these values.
+struct Terms {
+  float scale = 1;
+  float minimum_scale = 0;
+  std::array<float, kSpanSlices> float_scales{};
+  std::array<float, kSpanSlices> float_minimums{};
+  std::array<uint8_t, kMaxSpanGroups> scale_codes{};  // See IntegerScales.
+  std::array<uint8_t, kMaxSpanGroups> minimums{};
+  std::array<uint8_t, kMaxSpanGroups> shifted{};  // 0 or 1.
+  std::array<uint8_t, kMaxSpanGroups> zeros{};    // Under all FloatScales.
+  std::array<uint8_t, kSpanWeights> codes{};
+};
+
+struct Codes {
+  int bits = 0;
+};
+
+// Levels. As integers they fit an int8, with any shift too.
+
+// code - zero_code.
+struct UniformLevels {
+  int zero_code = 0;
+};
+
+// In ascending order, which the scale search needs.
+struct LevelTable {
+  std::span<const int8_t> entries{};
+};
+
+// A table that no int8 holds. Integer kernels take it times a scale, rounded.
+struct RealLevels {
+  std::span<const float> exact{};
+  std::span<const int8_t> rounded{};  // By `scale`.
+  float scale = 1;
+  float narrow_scale = 1;  // For kernels that want levels within +-63.
+};
+
+// Scales. A group is the weights under one.
+
+// For kernels, which are compiled for each.
+enum class ScaleKind { kHalfPerGroup, kHalfPerSpan, kFloatPerRow, kFloatPerGroup };
+
+constexpr bool has_integer_scales(ScaleKind kind) {
+  return kind == ScaleKind::kHalfPerSpan || kind == ScaleKind::kFloatPerRow;
+}
+
+// An fp16 for each slice.
+struct HalfScales {
+  static constexpr ScaleKind kKind = ScaleKind::kHalfPerGroup;
+};
+
+// first + step * code, for each group of 16 or 32. They all fit an int8.
+struct IntegerScales {
+  int group_weights = 0;
+  int first = 0;
+  int step = 1;
+  int count = 0;
+
+  constexpr int value(int code) const { return first + step * code; }
+  constexpr int code(int value) const { return (value - first) / step; }
+  constexpr int last() const { return value(count - 1); }
+};
+
+// Integers, times an fp16 for the span.
+struct SpanScales : IntegerScales {
+  static constexpr ScaleKind kKind = ScaleKind::kHalfPerSpan;
+};
+
+// Integers, times an fp32 for the row.
+struct RowScales : IntegerScales {
+  static constexpr ScaleKind kKind = ScaleKind::kFloatPerRow;
+};
+
+// Those of the grouped formats, in grouped.h. Terms repeat one for each slice that it serves.
+struct FloatScales {
+  static constexpr ScaleKind kKind = ScaleKind::kFloatPerGroup;
+  Element type = Element::kFloat16;
+  int weights = 0;  // Each aligned range of this many, up to a span, has the same terms.
+};
+
+// Offsets, one for each group.
+
+struct NoOffsets {};
+
+// A bit says whether `amount` is added to the group's levels.
+struct GroupShift {
+  int amount = 0;
+};
+
+// An fp16 comes off the group's weights.
+struct HalfMinimums {};
+
+// An integer up to `largest`, times an fp16 for the span, comes off the group's weights.
+struct IntegerMinimums {
+  int largest = 0;
+};
+
+// The group has its own zero code.
+struct ZeroPoints {};
+
+template <class Part, class... Kinds>
+concept OneOf = (std::same_as<Part, Kinds> || ...);
+
+// The parts that go together. No other Coding compiles.
+// clang-format off
+template <class L, class S, class O>
+concept Combination =
+    (OneOf<L, UniformLevels> && OneOf<S, HalfScales> && OneOf<O, NoOffsets, HalfMinimums>) ||
+    (OneOf<L, UniformLevels> && OneOf<S, SpanScales> && OneOf<O, NoOffsets, IntegerMinimums>) ||
+    (OneOf<L, UniformLevels> && OneOf<S, RowScales> && OneOf<O, NoOffsets>) ||
+    (OneOf<L, UniformLevels> && OneOf<S, FloatScales> && OneOf<O, NoOffsets, ZeroPoints>) ||
+    (OneOf<L, LevelTable> && OneOf<S, HalfScales> && OneOf<O, NoOffsets>) ||
+    (OneOf<L, LevelTable> && OneOf<S, SpanScales, RowScales> && OneOf<O, NoOffsets, GroupShift>) ||
+    (OneOf<L, RealLevels> && OneOf<S, FloatScales> && OneOf<O, NoOffsets>);
+// clang-format on
+
+class Coding {
+ public:
+  // That of a format of plain floats, which has no codes and no groups.
+  constexpr Coding() = default;
+
+  template <class L, class S, class O = NoOffsets>
+  requires Combination<L, S, O>
+  constexpr Coding(Codes codes, L levels, S scales, O offsets = {})
+      : codes_(codes),
+        group_weights_(kSliceWeights),
+        scale_kind_(S::kKind),
+        levels_(levels),
+        scales_(scales),
+        offsets_(offsets) {
+    if constexpr (std::derived_from<S, IntegerScales>) group_weights_ = scales.group_weights;
+  }
+
+  template <class Part>
+  constexpr bool has() const {
+    return std::holds_alternative<Part>(holder_of<Part>());
+  }
+  // A part that it lacks comes back with its defaults, which have no effect: a shift of 0, say.
+  template <class Part>
+  constexpr Part get() const {
+    return has<Part>() ? std::get<Part>(holder_of<Part>()) : Part{};
+  }
+
+  constexpr int code_bits() const { return codes_.bits; }
+  constexpr int last_code() const { return (1 << codes_.bits) - 1; }
+
+  constexpr bool has_table() const { return !has<UniformLevels>(); }
+  // The levels as integers. Empty if they are uniform.
+  constexpr std::span<const int8_t> table() const {
+    return has<RealLevels>() ? get<RealLevels>().rounded : get<LevelTable>().entries;
+  }
+  constexpr int zero_code() const { return get<UniformLevels>().zero_code; }
+  constexpr int level(int code) const { return has_table() ? table()[code] : code - zero_code(); }
+  // In size, with any shift.
+  constexpr int largest_level() const {
+    if (!has_table()) return std::max(zero_code(), last_code() - zero_code());
+    return std::max(-std::ranges::min(table()), std::ranges::max(table()) + shift());
+  }
+
+  // Of the groups that Terms have.
+  constexpr int group_weights() const { return group_weights_; }
+  constexpr ScaleKind scale_kind() const { return scale_kind_; }
+  constexpr bool has_integer_scales() const { return tileq::has_integer_scales(scale_kind_); }
+  constexpr IntegerScales integer_scales() const {
+    if (has<RowScales>()) return get<RowScales>();
+    return get<SpanScales>();
+  }
+  // Without Terms::scale.
+  constexpr float group_scale(const Terms& terms, int group) const {
+    if (!has_integer_scales()) return terms.float_scales[group];
+    return static_cast<float>(integer_scales().value(terms.scale_codes[group]));
+  }
+
+  constexpr int shift() const { return get<GroupShift>().amount; }
+  constexpr bool has_minimums() const { return has<HalfMinimums>() || has<IntegerMinimums>(); }
+  constexpr float minimum(const Terms& terms, int group) const {
+    if (has<HalfMinimums>()) return terms.float_minimums[group];
+    return terms.minimum_scale * static_cast<float>(terms.minimums[group]);
+  }
+
+ private:
+  using Levels = std::variant<UniformLevels, LevelTable, RealLevels>;
+  using Scales = std::variant<HalfScales, SpanScales, RowScales, FloatScales>;
+  using Offsets = std::variant<NoOffsets, GroupShift, HalfMinimums, IntegerMinimums, ZeroPoints>;
+
+  template <class Part>
+  using Holder = std::conditional_t<
+      std::is_constructible_v<Levels, Part>, Levels,
+      std::conditional_t<std::is_constructible_v<Scales, Part>, Scales, Offsets>>;
+
+  template <class Part>
+  constexpr const Holder<Part>& holder_of() const {
+    if constexpr (std::same_as<Holder<Part>, Levels>) {
+      return levels_;
+    } else if constexpr (std::same_as<Holder<Part>, Scales>) {
+      return scales_;
+    } else {
+      return offsets_;
+    }
+  }
+
+  Codes codes_{};
+  // These two follow from the scales, and inner loops read them.
+  int group_weights_ = 0;
+  ScaleKind scale_kind_ = ScaleKind::kHalfPerGroup;
+  Levels levels_{};
+  Scales scales_{};
+  Offsets offsets_{};
+};
+
+}  // namespace tileq

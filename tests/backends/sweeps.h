@@ -1,0 +1,43 @@
+// How much the matmul suite covers. By default it runs every kernel, and leaves out the cases that
+// only repeat one on a subject that is slow.
+#pragma once
+
+#include <algorithm>
+#include <cstdlib>
+#include <string_view>
+#include <vector>
+
+#include "base/cpu.h"
+#include "tests/backends/subject.h"
+#include "tests/support.h"
+
+namespace tileq::test {
+
+inline std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+// TILEQ_TEST_THOROUGH=1 asks for every case, and a real GPU always gets them.
+inline bool is_thorough() {
+  return variable("TILEQ_TEST_THOROUGH") == "1" || variable("TILEQ_TEST_DEVICE").ends_with("gpu");
+}
+
+inline bool subject_has_vectors() { return !subject_device() && default_isa() != Isa::kScalar; }
+
+// Whether the subject is spared the cases that it would be slow at.
+inline bool subject_is_spared() { return !is_thorough() && !subject_has_vectors(); }
+
+// Another order of the emulator's threads can only show faults in waiting and in the use of shared
+// memory. For that it keeps the smallest and the largest tiles, each kind of scale, and the one
+// table that lies in shared memory.
+inline std::vector<const Format*> swept(std::vector<const Format*> formats) {
+  constexpr std::string_view kKept[] = {"Q2_K", "IQ4_KS", "IQ6_K", "Q8_0", "GPTQ4_G128_Z", "F32"};
+  if (subject_repeats_another() && !is_thorough()) {
+    std::erase_if(formats,
+                  [&](const Format* each) { return std::ranges::count(kKept, each->name) == 0; });
+  }
+  return formats;
+}
+
+}  // namespace tileq::test
