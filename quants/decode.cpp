@@ -42,17 +42,20 @@ void decode_group(const Coding& coding, float scale, int zero, const uint8_t* co
 
 void decode_terms(const Coding& coding, const Terms& terms, std::span<float> out) {
   const int size = coding.group_weights();
-  const std::span<const int8_t> table = coding.table();
-  for (int g = 0; g < std::ssize(out) / size; ++g) {
-    if (coding.has<FloatScales>()) {
-      const auto first = static_cast<size_t>(g) * size;
-      decode_group(coding, terms.float_scales[g], terms.zeros[g], &terms.codes[first],
-                   out.subspan(first, size));
-      continue;
+  if (coding.has<FloatScales>()) {
+    for (size_t g = 0; g < out.size() / size; ++g) {
+      decode_group(coding, terms.float_scales[g], terms.zeros[g], &terms.codes[g * size],
+                   out.subspan(g * size, size));
     }
+    return;
+  }
+  const std::span<const int8_t> table = coding.table();
+  const int shift = coding.shift();
+  const int zero_code = coding.zero_code();
+  for (int g = 0; g < std::ssize(out) / size; ++g) {
     const float scale = terms.scale * coding.group_scale(terms, g);
     const float minimum = coding.minimum(terms, g);
-    const int addend = coding.shift() * terms.shifted[g] - coding.zero_code();
+    const int addend = shift * terms.shifted[g] - zero_code;
     for (int j = g * size; j < (g + 1) * size; ++j) {
       const int entry = table.empty() ? terms.codes[j] : table[terms.codes[j]];
       out[j] = scale * static_cast<float>(entry + addend) - minimum;
