@@ -6,6 +6,7 @@
 #include <exception>
 #include <mutex>
 
+#include "base/cancel.h"
 #include "base/error.h"
 
 namespace tileq {
@@ -22,10 +23,13 @@ void parallel_for(int threads, int64_t count, const std::function<void(int64_t)>
   std::atomic<int64_t> failed_at = count;
   std::exception_ptr failure;
   std::mutex mutex;
+  const std::atomic<bool>* cancel_flag = CancelScope::flag();
 #pragma omp parallel for schedule(dynamic) num_threads(threads) if (count > 1)
   for (int64_t i = 0; i < count; ++i) {
     if (i > failed_at) continue;
     try {
+      const CancelScope scope(cancel_flag);
+      check_cancelled();
       body(i);
     } catch (...) {
       const std::lock_guard lock(mutex);

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <sstream>
 
+#include "base/cancel.h"
 #include "base/parallel.h"
 #include "ggml/gguf.h"
 
@@ -37,6 +38,7 @@ std::map<std::string, std::string> entries_by_name(const Metadata& metadata) {
 uint64_t hash_finite_rows(const Tensor& tensor) {
   Hasher hasher(tensor);
   for (int64_t first = 0; first < tensor.rows(); first += tensor.rows_per_piece()) {
+    check_cancelled();
     const auto bytes = tensor.read(first, std::min(tensor.rows_per_piece(), tensor.rows() - first));
     tensor.check_finite(bytes, first);
     hasher.add(bytes);
@@ -52,6 +54,7 @@ uint64_t hash_rows(const Tensor& tensor) {
   Hasher hasher(tensor);
   for (int64_t first = 0; first < tensor.rows(); first += piece) {
     const int64_t count = std::min(piece, tensor.rows() - first);
+    check_cancelled();
     rows->populate(first, count);
     hasher.add(rows->row(first), count * rows->stride);
     rows->release(first, count);

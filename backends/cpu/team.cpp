@@ -12,8 +12,8 @@ void Team::Worker::finish_phase() {
   queue().cursors[index_].value.store(0, std::memory_order_relaxed);
   if (team_.arrived_.value.fetch_add(1, std::memory_order_acq_rel) == count_ - 1) {
     team_.arrived_.value.store(0, std::memory_order_relaxed);
+    if (team_.cancel_flag_ != nullptr && *team_.cancel_flag_) team_.is_cancelled_ = true;
     team_.phase_.value.store(next, std::memory_order_release);
-    return;
   }
   for (int64_t spin = 0; team_.phase_.value.load(std::memory_order_acquire) != next; ++spin) {
     if (spin >= kSpins) std::this_thread::yield();
@@ -21,6 +21,7 @@ void Team::Worker::finish_phase() {
     __builtin_ia32_pause();
 #endif
   }
+  if (team_.is_cancelled_) throw Cancelled();
 }
 
 }  // namespace tileq::cpu

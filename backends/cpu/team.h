@@ -7,6 +7,8 @@
 #include <omp.h>
 
 #include "backends/cpu/work_queue.h"
+#include "base/cancel.h"
+#include "base/error.h"
 
 namespace tileq::cpu {
 
@@ -17,7 +19,8 @@ class Team {
   explicit Team(int threads) : cursors_(2 * static_cast<size_t>(threads)) {}
   int threads() const { return static_cast<int>(cursors_.size() / 2); }
 
-  // Calls work(worker) on every thread. It must not throw.
+  // Calls work(worker) on every thread. It must not throw. In a CancelScope, all workers may leave
+  // it at the end of a phase, and Cancelled is then thrown.
   template <class Work>
   void run(const Work& work);
 
@@ -25,6 +28,8 @@ class Team {
   // How many items have been taken from each thread's range. Odd and even phases have their own, so
   // that one set can be reset while the other is in use.
   std::vector<Counter> cursors_;
+  const std::atomic<bool>* cancel_flag_ = nullptr;
+  bool is_cancelled_ = false;  // Set only while all other workers wait, so that they agree.
   Counter arrived_;
   Counter phase_;
 };
@@ -61,11 +66,17 @@ class Team::Worker {
 template <class Work>
 void Team::run(const Work& work) {
   for (Counter& cursor : cursors_) cursor.value = 0;
+  cancel_flag_ = CancelScope::flag();
+  is_cancelled_ = false;
 #pragma omp parallel num_threads(threads())
   {
     Worker worker(*this, omp_get_thread_num(), omp_get_num_threads());
-    work(worker);
+    try {
+      work(worker);
+    } catch (const Cancelled&) {  // NOLINT(bugprone-empty-catch): thrown again below.
+    }
   }
+  if (is_cancelled_) throw Cancelled();
 }
 
 }  // namespace tileq::cpu
