@@ -11,8 +11,8 @@ struct SamplerOptions {
   int64_t top_k = 40;      // Zero keeps them all.
   uint32_t seed = 0;
   // As in llama.cpp, these two go by the probabilities before the temperature.
-  double top_p = 1;  // Keeps the likeliest tokens that together make up this share.
-  double min_p = 0;  // Keeps those with at least this share of the likeliest one's probability.
+  double top_p = 1;  // Keeps the likeliest tokens that together have this probability.
+  double min_p = 0;  // Keeps those with at least this fraction of the likeliest one's probability.
 };
 
 class Sampler {

@@ -20,6 +20,10 @@ Tensor stacked(const Tensor& top, const Tensor& bottom) {
 
 }  // namespace
 
+bool wants_fused_gates(const ModelData& model) {
+  return model.metadata.text("general.architecture", "") == "phi3";
+}
+
 ModelData fuse_gates(const ModelData& model) {
   const auto stem_of = [](const Tensor& tensor) {
     return tensor.name.substr(0, tensor.name.rfind('.'));

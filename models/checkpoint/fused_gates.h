@@ -9,4 +9,6 @@ namespace tileq {
 // bias.
 ModelData fuse_gates(const ModelData& model);
 
+bool wants_fused_gates(const ModelData& model);
+
 }  // namespace tileq

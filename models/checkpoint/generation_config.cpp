@@ -54,6 +54,13 @@ std::vector<int64_t> eos_ids(const Json& json) {
 
 }  // namespace
 
+std::optional<ValueType> sampling_key_type(std::string_view key) {
+  for (const Setting& setting : kSampling) {
+    if (key == concat("general.sampling.", setting.key)) return setting.type;
+  }
+  return {};
+}
+
 GenerationConfig read_generation_config(const std::filesystem::path& folder, const Json& config,
                                         ModelData& model) {
   const std::filesystem::path path = model.files.emplace_back(folder / "generation_config.json");

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <vector>
 
 #include "ggml/model_data.h"
@@ -17,5 +18,8 @@ struct GenerationConfig {
 // generation_config.json is passed over. `model` notes the file, and any warning.
 GenerationConfig read_generation_config(const std::filesystem::path& folder, const Json& config,
                                         ModelData& model);
+
+// The type that engines expect of a general.sampling key. Empty for any other key.
+std::optional<ValueType> sampling_key_type(std::string_view key);
 
 }  // namespace tileq

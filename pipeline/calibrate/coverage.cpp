@@ -25,8 +25,8 @@ std::vector<std::string> coverage_report(const Coverage& coverage) {
     }
     if (unvisited.empty()) continue;
     lines.push_back(fmt::format(
-        "warning: in {}, {} of {} experts saw no token, so their columns count equally: {}{}",
-        layer, unvisited.size(), counts.size(),
+        "in {}, {} of {} experts saw no token, so their columns count equally: {}{}", layer,
+        unvisited.size(), counts.size(),
         fmt::join(std::span(unvisited).first(std::min(kNamedExperts, unvisited.size())), ", "),
         unvisited.size() > kNamedExperts ? ", ..." : ""));
   }
@@ -39,6 +39,13 @@ std::vector<std::string> coverage_report(const Coverage& coverage) {
                             all[all.size() / 2], all.back());
   }
   return lines;
+}
+
+void report_coverage(const Coverage& coverage, Monitor& monitor) {
+  const std::vector<std::string> lines = coverage_report(coverage);
+  if (lines.empty()) return;
+  monitor.log(lines[0]);
+  for (const std::string& line : std::span(lines).subspan(1)) monitor.warn(line);
 }
 
 }  // namespace tileq

@@ -1,5 +1,6 @@
 #include "pipeline/calibrate/layerwise.h"
 
+#include "base/cancel.h"
 #include "base/parallel.h"
 #include "models/model_graph.h"
 
@@ -31,6 +32,7 @@ void StageRunner::advance(std::vector<float>& rows, const std::function<void()>&
   const bool is_first = rows.empty();
   rows.resize(text.tokens.size() * width_);
   for (int64_t i = 0; i < text.count(); ++i) {
+    check_cancelled();
     const auto own = std::span(rows).subspan(i * text.context * width_, text.context * width_);
     std::ranges::copy(program_->run({.count = text.context,
                                      .outputs = text.context,

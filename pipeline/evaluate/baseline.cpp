@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/cancel.h"
 #include "models/context.h"
 #include "models/model_graph.h"
 
@@ -16,6 +17,7 @@ HeldBaseline::HeldBaseline(const ModelData& model, const Backend& backend, const
   {
     Context layers(body, backend, {batch, chunks.scored(), chunks.context});
     for (int64_t i = 0; i < chunks.count(); ++i) {
+      check_cancelled();
       layers.evaluate(chunks.inputs(i, bos), 0, chunks.scored(),
                       [&](int64_t /*first*/, std::span<const float> rows) {
                         rows_.insert(rows_.end(), rows.begin(), rows.end());

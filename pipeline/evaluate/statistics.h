@@ -32,6 +32,12 @@ class Mean {
   double squares_ = 0;
 };
 
+// Of a mean of -ln p.
+inline double perplexity_of(const Mean& loss) { return std::exp(loss.value()); }
+inline double perplexity_error(const Mean& loss) {
+  return perplexity_of(loss) * loss.standard_error();
+}
+
 // Interpolates between neighbours. `sorted` must not be empty.
 inline double quantile(const std::vector<double>& sorted, double fraction) {
   const double place = fraction * static_cast<double>(sorted.size() - 1);
@@ -43,6 +49,10 @@ inline double quantile(const std::vector<double>& sorted, double fraction) {
 inline double median(std::vector<double> samples) {
   std::sort(samples.begin(), samples.end());
   return quantile(samples, 0.5);
+}
+
+inline double bits_per_weight(int64_t bytes, int64_t weights) {
+  return weights == 0 ? 0 : 8.0 * static_cast<double>(bytes) / static_cast<double>(weights);
 }
 
 class Stopwatch {

@@ -4,6 +4,8 @@
 #include <limits>
 #include <optional>
 
+#include "base/cancel.h"
+
 namespace tileq {
 namespace {
 
@@ -92,10 +94,8 @@ class Basket {
 std::vector<size_t> spend(const std::vector<std::vector<Offer>>& lists, int64_t least,
                           int64_t most) {
   Basket basket(lists);
-  while (basket.upgrade(most)) {
-  }
-  while (basket.fill(least, most)) {
-  }
+  while (basket.upgrade(most)) check_cancelled();
+  while (basket.fill(least, most)) check_cancelled();
   return basket.taken();
 }
 

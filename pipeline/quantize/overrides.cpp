@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <regex>
 
+#include "models/checkpoint/generation_config.h"
 #include "models/text/text.h"
+#include "pipeline/options.h"
 
 namespace tileq {
 namespace {
@@ -34,11 +37,9 @@ constexpr std::string_view kCounts[] = {"_token_id", "_count", "_length"};
 
 // What the engines expect of a key that the file does not have yet.
 ValueType usual_type(const std::string& key, int64_t value) {
-  constexpr std::string_view kReal[] = {
-      "factor",    "freq_base",   "epsilon", "_scale", "scale_linear",   "beta_fast",
-      "beta_slow", "softcapping", ".temp",   "_p",     ".penalty_repeat"};
-  constexpr std::string_view kSigned[] = {"sampling.top_k", "sampling.penalty_last_n",
-                                          "sampling.mirostat"};
+  if (const auto type = sampling_key_type(key); type && type != ValueType::kString) return *type;
+  constexpr std::string_view kReal[] = {"factor",       "freq_base", "epsilon",   "_scale",
+                                        "scale_linear", "beta_fast", "beta_slow", "softcapping"};
   constexpr std::string_view kFlags[] = {".causal", ".finetuned", "_whitespaces", "_weights_norm",
                                          "_residual"};
   const auto ends_key = [&](std::string_view ending) { return key.ends_with(ending); };
@@ -46,7 +47,7 @@ ValueType usual_type(const std::string& key, int64_t value) {
   if (key.starts_with("tokenizer.ggml.add_") || std::ranges::any_of(kFlags, ends_key))
     return ValueType::kBool;
   if (std::ranges::any_of(kCounts, ends_key)) return ValueType::kU32;
-  return value < 0 || std::ranges::any_of(kSigned, ends_key) ? ValueType::kI32 : ValueType::kU32;
+  return value < 0 ? ValueType::kI32 : ValueType::kU32;
 }
 
 Value number_as(ValueType type, int64_t number) {
@@ -69,6 +70,18 @@ Override Override::parse(const std::string& text) {
     return {text.substr(0, equals),
             value_of(text.substr(equals + 1, colon - equals - 1), text.substr(colon + 1))};
   });
+}
+
+std::vector<Override> parse_overrides(const std::vector<std::string>& lists) {
+  std::vector<Override> overrides;
+  // A comma that no KEY=TYPE: follows belongs to a text.
+  const std::regex comma(R"(,(?=[\w.-]{1,200}=(int|float|bool|str):))");
+  for (const std::string& list : lists) {
+    for (std::sregex_token_iterator text(list.begin(), list.end(), comma, -1), end; text != end;
+         ++text)
+      overrides.push_back(as_usage([&] { return Override::parse(*text); }));
+  }
+  return overrides;
 }
 
 void Override::apply(Metadata& metadata) const {

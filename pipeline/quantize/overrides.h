@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "ggml/metadata.h"
 
@@ -16,5 +17,8 @@ struct Override {
   std::string key;
   Value value;
 };
+
+// Each text is a comma list, as in llama.cpp. Throws UsageError.
+std::vector<Override> parse_overrides(const std::vector<std::string>& lists);
 
 }  // namespace tileq

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "base/cancel.h"
 #include "ggml/checksums.h"
 
 namespace tileq {
@@ -95,6 +96,7 @@ std::optional<EarlierWork::Found> EarlierWork::find(uint64_t key, const Tensor& 
   tensor.read_rows = MappedRows{file, record.offset, planned.row_bytes()};
   Hasher hasher(tensor);
   for (int64_t first = 0; first < tensor.rows(); first += tensor.rows_per_piece()) {
+    check_cancelled();
     hasher.add(tensor.read(first, std::min(tensor.rows_per_piece(), tensor.rows() - first)));
   }
   if (hasher.hash() != record.checksum) return {};

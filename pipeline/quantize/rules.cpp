@@ -17,7 +17,7 @@
 namespace tileq {
 namespace {
 
-PCRE2_SPTR units_of(const std::string& text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
+PCRE2_SPTR pcre2_text(const std::string& text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
 
 std::string pcre2_message(int error) {
   std::array<PCRE2_UCHAR, 256> message{};
@@ -46,7 +46,7 @@ Rule::Rule(const std::string& text) : text_(text) {
     int error = 0;
     PCRE2_SIZE offset = 0;
     pattern_ = std::make_shared<Pattern>(
-        Pattern{{pcre2_compile(units_of(text), equals, PCRE2_CASELESS, &error, &offset, nullptr),
+        Pattern{{pcre2_compile(pcre2_text(text), equals, PCRE2_CASELESS, &error, &offset, nullptr),
                  pcre2_code_free}});
     if (!pattern_->code) fail(pcre2_message(error), " at character ", offset);
   });
@@ -56,7 +56,7 @@ bool Rule::matches(const std::string& name) const {
   const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> match(
       pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
   const int result =
-      pcre2_match(pattern_->code.get(), units_of(name), name.size(), 0, 0, match.get(), nullptr);
+      pcre2_match(pattern_->code.get(), pcre2_text(name), name.size(), 0, 0, match.get(), nullptr);
   if (result < PCRE2_ERROR_NOMATCH)
     fail("the rule ", text_, ": ", pcre2_message(result), " on ", name);
   return result != PCRE2_ERROR_NOMATCH;

@@ -141,6 +141,7 @@ void measure_costs(const ModelData& model, const Calibration& probe, const Calib
   std::vector<float> base;
   std::vector<Stream> streams;
   for (int64_t index = 0; index < graph.stages(); ++index) {
+    if (progress) progress(index, graph.stages());
     const Graph stage = graph.stage(index);
     const bool is_head = index + 1 == graph.stages();
     const Limits head_limits{context / 2, 1, context / 2};
@@ -173,8 +174,8 @@ void measure_costs(const ModelData& model, const Calibration& probe, const Calib
       runner.advance(base);
       for (size_t i = 0; i < earlier; ++i) runner.advance(streams[i].rows);
     }
-    if (progress) progress(index + 1, graph.stages());
   }
+  if (progress) progress(graph.stages(), graph.stages());
   for (const Stream& stream : streams) {
     for (size_t i = 0; i < stream.errors.size(); ++i)
       stream.trial->offers[i].cost += stream.divergence * stream.errors[i];

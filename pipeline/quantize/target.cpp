@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "base/arithmetic.h"
+#include "base/cancel.h"
 #include "ggml/gguf.h"
 #include "models/architecture.h"
 #include "models/context.h"
@@ -56,6 +57,7 @@ Chunks written_by(const ModelData& source, const Backend& backend) {
   Sampler sampler({.temperature = 1});
   int32_t next = 0;
   for (int64_t i = 0; i < kProbeChunks * text.context; ++i) {
+    check_cancelled();
     text.tokens.push_back(i % text.context == 0 ? first : next);
     model.evaluate(
         std::span(text.tokens).last(1), i % text.context, 1,

@@ -8,6 +8,7 @@
 #include "models/checkpoint/checkpoint.h"
 #include "models/model_graph.h"
 #include "tools/bench/model_bench.h"
+#include "tools/cli/commands.h"
 #include "tools/cli/common.h"
 #include "tools/report/table.h"
 
@@ -36,7 +37,7 @@ std::vector<SpeedTest> list_tests(const BenchArguments& arguments) {
 }
 
 // One value from each of the lists that need the model loaded again.
-struct Setup : BackendArguments {
+struct Setup : RunOptions {
   int64_t batch = 0;
   int64_t micro_batch = 0;
 };
@@ -161,19 +162,21 @@ void bench(const BenchArguments& arguments) {
     build_model_graph(open_model(path, Need::kWeights));
   }
 
+  Console console;
   Record records = Record::array();
   for (const std::string& path : arguments.models) {
-    const ModelData data = open_and_warn(path, Need::kWeights);
+    const ModelData data = open_and_warn(path, Need::kWeights, console);
     for (const Setup& setup : list_setups(arguments)) {
       Context model = load_model(
-          data, setup, {std::min({setup.micro_batch, setup.batch, longest_prompt}), 1, context});
+          data, setup, {std::min({setup.micro_batch, setup.batch, longest_prompt}), 1, context},
+          console);
       const Record run = describe_run(setup, path, data);
       for (const SpeedTest& test : tests) {
         records.push_back(run);
         add_timings(test, time_test(model, test, arguments.repetitions), records.back());
         log("{}: {:.2f} t/s", test.name(), records.back()["avg_ts"].get<double>());
       }
-      log_activity(model);
+      log_activity(model, console);
     }
   }
   print_results(arguments.output, bench_table(arguments, records), records);

@@ -7,6 +7,7 @@
 #include "tools/bench/cpu_bench.h"
 #include "tools/bench/cublas_baseline.h"
 #include "tools/bench/device_bench.h"
+#include "tools/cli/commands.h"
 #include "tools/cli/common.h"
 
 namespace tileq::cli {

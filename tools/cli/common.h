@@ -1,19 +1,12 @@
+// Where the commands' results, logs and progress go.
 #pragma once
 
 #include <fmt/format.h>
 
-#include <memory>
+#include <optional>
 #include <string_view>
 
-#include "backends/cpu/backend.h"
-#include "backends/cuda/device.h"
-#include "models/checkpoint/checkpoint.h"
-#include "models/context.h"
-#include "models/model_graph.h"
-#include "pipeline/calibrate/coverage.h"
-#include "pipeline/evaluate/statistics.h"
-#include "pipeline/quantize/overrides.h"
-#include "tools/cli/commands.h"
+#include "pipeline/monitor.h"
 #include "tools/report/table.h"
 
 namespace tileq::cli {
@@ -34,54 +27,37 @@ void print(std::string_view text);
 void print_results(const std::string& output, const Table& table,
                    const nlohmann::ordered_json& records);
 
-// Such as "a and 2 more". There must be one.
-std::string first_and_more(const std::vector<std::string>& names);
-
-// The last line of llama-perplexity.
-std::string final_estimate(const Mean& loss);
-
-// Calls `parse`, and counts a refusal as bad usage.
-template <class Parse>
-decltype(auto) as_usage(const Parse& parse) {
-  try {
-    return parse();
-  } catch (const Error& error) {
-    throw UsageError(error.what());
-  }
-}
-
-cpu::Options cpu_options(const BackendArguments& arguments);
-// Null for the CPU.
-std::shared_ptr<cuda::Device> open_device(const BackendArguments& arguments);
-ModelData open_and_warn(const std::string& path, Need need);
-// Refuses a tensor that does not match its checksum, or has holes, unless the arguments say not to.
-void refuse_damage(const ModelData& data, const std::string& path,
-                   const BackendArguments& arguments);
-std::vector<Override> parse_overrides(const BackendArguments& arguments);
-// With its tokenizer, that check and those keys.
-ModelData open_to_run(const std::string& path, const BackendArguments& arguments);
-// These log what was chosen.
-std::unique_ptr<Backend> open_backend(const BackendArguments& arguments, const ModelData& data);
-Context load_model(const ModelData& data, const BackendArguments& arguments, const Limits& limits,
-                   const Watcher& watcher = {});
-void log_activity(const Context& model);
-void log_experts(const Coverage& coverage);
-
 // A bar on a terminal, and a line for every tenth in a log.
 class ProgressBar {
  public:
   explicit ProgressBar(int64_t total);
-  ~ProgressBar();
+  ~ProgressBar() { end_line(); }
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
 
   void show(int64_t done);
+  // So that other text can follow.
+  void end_line();
 
  private:
   int64_t total_;
   bool terminal_;
+  bool is_line_open_ = false;
   int shown_percent_ = 0;
   Stopwatch watch_;
+};
+
+// Puts a job's log and progress bars on stderr, and has a signal rescue its work.
+class Console : public Monitor {
+ public:
+  void log(const std::string& line) override;
+  void warn(const std::string& sentence) override { log("warning: " + sentence); }
+  void advance(const Progress& progress) override;
+  void finish(Stage /*stage*/) override { bar_.reset(); }
+  void set_rescue(const Rescue& rescue) override;
+
+ private:
+  std::optional<ProgressBar> bar_;
 };
 
 }  // namespace tileq::cli

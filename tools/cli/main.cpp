@@ -1,3 +1,4 @@
+#include "base/error.h"
 #include "tools/cli/common.h"
 #include "tools/cli/options.h"
 #include "tools/cli/process.h"

@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "base/error.h"
 #include "base/mapped_file.h"
 #include "base/output_file.h"
 #include "tools/cli/common.h"
@@ -111,14 +112,9 @@ void wait_if_stopping() {
   while (caught != 0) pause();
 }
 
-OnStop::OnStop(std::function<std::string()> action) {
+void on_stop(const std::function<std::string()>& action) {
   const std::lock_guard lock(stop_action().mutex);
-  stop_action().run = std::move(action);
-}
-
-OnStop::~OnStop() {
-  const std::lock_guard lock(stop_action().mutex);
-  stop_action().run = {};
+  stop_action().run = action;
 }
 
 }  // namespace tileq::cli

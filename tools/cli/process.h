@@ -13,14 +13,8 @@ void guard_process();
 // Does not return once a signal has come, so that the signal decides how the process ends.
 void wait_if_stopping();
 
-// While one lives, `action` is called before a signal ends the process: on another thread, which
-// holds lock_drafts(). It returns what the user is told. Only one may live at a time.
-class OnStop {
- public:
-  explicit OnStop(std::function<std::string()> action);
-  ~OnStop();
-  OnStop(const OnStop&) = delete;
-  OnStop& operator=(const OnStop&) = delete;
-};
+// Until the next call, `action`, unless it is empty, is called before a signal ends the process: on
+// another thread, which holds lock_drafts(). It returns what the user is told.
+void on_stop(const std::function<std::string()>& action);
 
 }  // namespace tileq::cli

@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <map>
 #include <regex>
+#include <utility>
 
+#include "base/error.h"
 #include "tools/cli/common.h"
 #include "tools/cli/peer_options.h"
 

@@ -81,11 +81,4 @@ std::string to_json(const nlohmann::ordered_json& value, int indent) {
   return value.dump(indent, ' ', true, nlohmann::ordered_json::error_handler_t::replace) + "\n";
 }
 
-std::string size_text(int64_t bytes) {
-  const auto size = static_cast<double>(bytes);
-  if (bytes >= 1 << 30) return fmt::format("{:.2f} GiB", size / (1 << 30));
-  if (bytes >= 1 << 20) return fmt::format("{:.2f} MiB", size / (1 << 20));
-  return fmt::format("{:.2f} KiB", size / (1 << 10));
-}
-
 }  // namespace tileq

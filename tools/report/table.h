@@ -27,7 +27,4 @@ std::string to_csv(const nlohmann::ordered_json& records);
 // In ASCII, with bad UTF-8 replaced. A negative indent gives one line.
 std::string to_json(const nlohmann::ordered_json& value, int indent = 2);
 
-// Such as "4.37 GiB".
-std::string size_text(int64_t bytes);
-
 }  // namespace tileq

@@ -1,34 +1,39 @@
-#include "tools/cli/text_input.h"
+#include "pipeline/text_input.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "models/text/text.h"
-#include "tools/cli/common.h"
 
-namespace tileq::cli {
+namespace tileq {
 
-TextInput::TextInput(const TextFileArguments& arguments)
-    : arguments_(arguments), file_(arguments.file) {}
+void list_reading(OptionList& list, TextOptions& text) {
+  list.add("--strip-cr", &text.strip_cr, "Read CRLF in the file as LF");
+  list.add("-e,--escape,!--no-escape", &text.escapes,
+           "Expand \\n and the like; the default for a prompt, but not for a file");
+}
+
+TextInput::TextInput(const TextOptions& options, Monitor& monitor)
+    : options_(options), monitor_(monitor), file_(options.file) {}
 
 std::string TextInput::start(size_t bytes, bool without_last_newline) {
   std::string text = file_.start(bytes);
-  if (arguments_.strip_cr) {
+  if (options_.strip_cr) {
     text = replace_all(text, "\r\n", "\n");
   } else if (text.find("\r\n") != std::string::npos && !std::exchange(has_warned_, true)) {
-    log("warning: {} has CRLF line ends. They are kept, as llama.cpp keeps them, and give other "
-        "tokens than LF does; --strip-cr removes them",
-        arguments_.file);
+    monitor_.warn(options_.file +
+                  " has CRLF line ends. They are kept, as llama.cpp keeps them, and give other "
+                  "tokens than LF does; --strip-cr removes them");
   }
   if (without_last_newline && text.ends_with('\n')) text.pop_back();
-  if (!arguments_.escapes.value_or(false)) return text;
+  if (!options_.escapes.value_or(false)) return text;
   text = expand_escapes(text);
   if (!file_.is_within(bytes)) {
     // The cut may have fallen within an escape, or between those of one character.
     constexpr size_t kLongestCutEscape = 3;
     text.erase(whole_characters(std::string_view(text).substr(0, text.size() - kLongestCutEscape)));
   }
-  concerning(arguments_.file + ", with its \\x escapes expanded (see --escape)",
+  concerning(options_.file + ", with its \\x escapes expanded (see --escape)",
              [&] { check_utf8(text); });
   return text;
 }
@@ -51,4 +56,4 @@ std::vector<int32_t> TextInput::tokens(const Tokenizer& tokenizer, int64_t conte
   }
 }
 
-}  // namespace tileq::cli
+}  // namespace tileq

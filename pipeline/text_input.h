@@ -1,15 +1,27 @@
-// The text that -f or --calibration names.
+// The text that a job scores, calibrates on or continues.
 #pragma once
 
 #include "models/text/text_file.h"
 #include "models/tokenizer/tokenizer.h"
-#include "tools/cli/commands.h"
+#include "pipeline/monitor.h"
+#include "pipeline/options.h"
 
-namespace tileq::cli {
+namespace tileq {
+
+struct TextOptions {
+  std::string file{};
+  bool strip_cr = false;
+  // If it is not set, a prompt's are expanded and a file's are not.
+  std::optional<bool> escapes{};
+};
+
+// All but the file, whose name differs between jobs.
+void list_reading(OptionList& list, TextOptions& text);
 
 class TextInput {
  public:
-  explicit TextInput(const TextFileArguments& arguments);
+  // Both must outlive it.
+  TextInput(const TextOptions& options, Monitor& monitor);
 
   std::string whole() { return start(SIZE_MAX); }
 
@@ -21,9 +33,10 @@ class TextInput {
  private:
   std::string start(size_t bytes, bool without_last_newline = false);
 
-  const TextFileArguments& arguments_;
+  const TextOptions& options_;
+  Monitor& monitor_;
   TextFile file_;
   bool has_warned_ = false;
 };
 
-}  // namespace tileq::cli
+}  // namespace tileq

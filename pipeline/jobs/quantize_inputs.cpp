@@ -1,0 +1,168 @@
+#include "pipeline/jobs/quantize_inputs.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "base/placeholder.h"
+#include "models/architecture.h"
+#include "models/checkpoint/fused_gates.h"
+#include "models/text/text.h"
+#include "models/tokenizer/tokenizer.h"
+
+namespace tileq {
+namespace {
+
+constexpr int64_t kCalibrationContext = 512;
+constexpr int64_t kCalibrationTokens = 64000;
+constexpr int64_t kLeastCalibrationTokens = 16000;
+
+bool is_left_out(const QuantizeOptions& options, const std::string& name) {
+  const auto is_in_name = [&](const std::string& part) {
+    return name.find(part) != std::string::npos;
+  };
+  return std::ranges::any_of(options.excluded, is_in_name) ||
+         (!options.included.empty() && std::ranges::none_of(options.included, is_in_name));
+}
+
+// Halves that were imported with different types or column orders can agree once they are
+// converted.
+bool agree_once_decoded(const Recipe& recipe, const ModelData& source, const Tensor& gate,
+                        const Tensor& up) {
+  const TypeChoice choice = choose_type(recipe, source, up);
+  const bool must_fuse = recipe.engine == Engine::kLlamaCpp;  // Then both take the type of `up`.
+  const bool is_copied =
+      choice.rule != nullptr && choice.rule->format() == nullptr && choice.format == up.format;
+  return (gate.format->is_coded() || up.format->is_coded()) && !is_copied &&
+         !choice.format->is_grouped() &&
+         (choose_type(recipe, source, gate).format == choice.format || must_fuse);
+}
+
+std::vector<Rule> rules_in_file(const std::string& path, const std::string& text,
+                                Monitor& monitor) {
+  std::vector<Rule> rules = concerning(path, [&] { return parse_rules(text); });
+  if (rules.empty()) monitor.warn(path + " holds no rules");
+  return rules;
+}
+
+}  // namespace
+
+Recipe parse_recipe(const QuantizeOptions& options, Monitor& monitor) {
+  std::vector<std::string> rule_texts = options.rules;
+  rule_texts.insert(rule_texts.end(), options.tensor_types.begin(), options.tensor_types.end());
+  const size_t first_file = rule_texts.size();
+  for (const std::string& path : options.rule_files) {
+    rule_texts.push_back(read_text(path));
+    concerning(path, [&] { refuse_placeholder(rule_texts.back()); });
+  }
+  bool has_types = options.has_budget() || !rule_texts.empty();
+  const auto type = [&](const std::string& name) {
+    has_types |= !name.empty();
+    return name.empty() ? nullptr : &target_named(name);
+  };
+  return as_usage([&] {
+    Recipe recipe{.preset = preset_named(options.type),
+                  .pure = options.pure,
+                  .output_type = type(options.output_type),
+                  .embedding_type = type(options.embedding_type),
+                  .allow_requantize = options.allow_requantize,
+                  .leave_output = options.leave_output,
+                  .guided = !options.imatrix.empty() || !options.calibration.file.empty(),
+                  .engine = options.engine == "llama.cpp" ? Engine::kLlamaCpp : Engine::kIk};
+    std::ranges::transform(options.role_types, recipe.role_types.begin(), type);
+    for (size_t i = 0; i < rule_texts.size(); ++i) {
+      std::vector<Rule> rules = i < first_file ? parse_rules(rule_texts[i])
+                                               : rules_in_file(options.rule_files[i - first_file],
+                                                               rule_texts[i], monitor);
+      std::ranges::move(rules, std::back_inserter(recipe.rules));
+    }
+    if (recipe.preset.format == nullptr && has_types)
+      fail("COPY changes no types, so it takes no type options");
+    return recipe;
+  });
+}
+
+ModelData with_gates_fused(ModelData source, const Recipe& recipe) {
+  if (!wants_fused_gates(source)) return source;
+  ModelData decoded;
+  decoded.metadata = source.metadata;
+  decoded.files = source.files;
+  for (const Tensor& tensor : source.tensors()) {
+    const std::string layer = tensor.name.substr(0, tensor.name.find(".ffn_"));
+    const Tensor* gate = source.find(layer + ".ffn_gate.weight");
+    const Tensor* up = source.find(layer + ".ffn_up.weight");
+    const bool is_half = gate != nullptr && up != nullptr && (&tensor == gate || &tensor == up);
+    decoded.add(is_half && agree_once_decoded(recipe, source, *gate, *up) ? as_floats(tensor)
+                                                                          : tensor);
+  }
+  return recipe.preset.format == nullptr ? std::move(source) : fuse_gates(decoded);
+}
+
+Imatrix load_imatrix(const QuantizeOptions& options, const ModelData& source, Monitor& monitor) {
+  Imatrix imatrix = read_imatrix(options.imatrix);
+  concerning(options.imatrix, [&] {
+    std::erase_if(imatrix.entries,
+                  [&](const auto& entry) { return is_left_out(options, entry.first); });
+    // Tied embeddings are multiplied under another name.
+    if (source.find("output.weight") == nullptr && imatrix.entries.contains("output.weight")) {
+      auto entry = imatrix.entries.extract("output.weight");
+      entry.key() = "token_embd.weight";
+      imatrix.entries.insert(std::move(entry));
+    }
+    const auto covered = std::ranges::count_if(source.tensors(), [&](const Tensor& tensor) {
+      return !imatrix.importance(tensor).empty();
+    });
+    if (covered == 0)
+      fail("none of its ", imatrix.entries.size(), " entries is for a tensor of this model");
+  });
+  for (const auto& [name, entry] : imatrix.entries) {
+    if (entry.counts == std::vector<double>{0})
+      monitor.warn(name + " saw no token, so its columns count equally");
+  }
+  report_coverage(imatrix.coverage(), monitor);
+  return imatrix;
+}
+
+void apply_imatrix(const Imatrix& imatrix, const QuantizeOptions& options,
+                   Quantization& quantization) {
+  for (Conversion& each : quantization.conversions()) {
+    if (!is_left_out(options, each.source.name))
+      each.guidance.importance = imatrix.importance(each.source);
+  }
+  if (options.hide_imatrix) return;
+  Metadata& keys = quantization.metadata();
+  keys.set("quantize.imatrix.file", Value::text(printable(options.imatrix)));
+  if (!imatrix.datasets.empty())
+    keys.set("quantize.imatrix.dataset", Value::text(printable(imatrix.datasets[0])));
+  keys.set("quantize.imatrix.entries_count",
+           Value::integer(ValueType::kI32, std::ssize(imatrix.entries)));
+  keys.set("quantize.imatrix.chunks_count", Value::integer(ValueType::kI32, imatrix.chunks));
+}
+
+Chunks load_calibration_text(const QuantizeOptions& options, const ModelData& source,
+                             Monitor& monitor) {
+  const Hyperparameters shape = Hyperparameters::read(source.metadata);
+  const Tokenizer tokenizer(source.metadata);
+  const int64_t context =
+      options.context > 0 ? options.context : std::min(kCalibrationContext, shape.context);
+  // Refuses a model that cannot run such chunks.
+  const BatchCheck check(build_model_graph(source, context), {1, 1, context});
+  const int64_t wanted =
+      options.chunks == 0 ? ceil_div(kCalibrationTokens, context) : options.chunks;
+  Chunks text{context, TextInput(options.calibration, monitor).tokens(tokenizer, context, wanted)};
+  const int64_t chunks = wanted < 0 ? text.count() : std::min(wanted, text.count());
+  const int64_t tokens = chunks * text.context;
+  if (tokens < kLeastCalibrationTokens) {
+    fail("calibration needs ", kLeastCalibrationTokens, " tokens, but would have ", tokens, ": ",
+         chunks, " chunks of ", context, " from ", options.calibration.file);
+  }
+  const int64_t widest = std::max({shape.feed_forward, shape.width, shape.heads * shape.head_size});
+  if (const int64_t enough = std::max(kCalibrationTokens, 4 * widest); tokens < enough) {
+    monitor.warn(concat(tokens, " tokens are thin calibration for rows of ", widest, "; ", enough,
+                        " or more do better"));
+  }
+  text.tokens.resize(tokens);
+  text.start_each_with(tokenizer.added_bos());
+  return text;
+}
+
+}  // namespace tileq

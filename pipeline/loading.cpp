@@ -1,0 +1,170 @@
+#include "pipeline/loading.h"
+
+#include <fmt/format.h>
+#include <malloc.h>
+
+#include <algorithm>
+#include <set>
+
+#include "backends/cuda/backend.h"
+#include "ggml/checksums.h"
+#include "ggml/split_backend.h"
+#include "models/architecture.h"
+#include "models/checkpoint/holes.h"
+#include "pipeline/quantize/overrides.h"
+
+namespace tileq {
+namespace {
+
+std::unique_ptr<Backend> choose_backend(const RunOptions& run, int64_t layers, Monitor& monitor) {
+  const cpu::Options options = cpu_options(run);
+  const auto device = open_device(run);
+  const int wanted = run.gpu_layers;
+  if (!device && wanted > 0) monitor.warn("-ngl has no effect without --backend cuda");
+  if (device && wanted != 0 && run.no_repack)
+    monitor.warn("--no-repack has no effect on the layers on the GPU");
+  if (!device || wanted == 0) return cpu::make_backend(options);
+  auto on_device = cuda::make_backend(device, {options.precision}, options.threads);
+  if (wanted < 0 || wanted >= layers) return on_device;
+  return split_backend(cpu::make_backend(options), layers - wanted, std::move(on_device));
+}
+
+}  // namespace
+
+void list_model(OptionList& list, std::string& path) {
+  list.add("-m,--model", &path, kModelHelp).required();
+}
+
+void list_threads(OptionList& list, RunOptions& run) {
+  list.add("-t,--threads", &run.threads, "CPU threads")
+      .reads("0", default_threads())
+      .reads("-1", default_threads())
+      .between(1, kMaxThreads);
+}
+
+void list_micro_batch(OptionList& list, int64_t& tokens) {
+  list.add("--ubatch-size", &tokens, "Tokens computed at once (-ub)").at_least(1);
+}
+
+void list_device(OptionList& list, RunOptions& run) {
+  list.add("--backend", &run.backend, "Where to compute").one_of({"cpu", "cuda", "cuda-emulated"});
+  list.add("--precision", &run.precision, "int8 activations, or floats").one_of({"fast", "exact"});
+}
+
+void list_gpu_layers(OptionList& list, RunOptions& run) {
+  list.add("--n-gpu-layers", &run.gpu_layers, kGpuLayersHelp)
+      .reads("all", -1)
+      .reads("auto", -1)
+      .at_least(-1);
+}
+
+void list_no_repack(OptionList& list, RunOptions& run) {
+  list.add("--no-repack", &run.no_repack,
+           "Run from the mapped file: slow, but the model may be larger than memory (-nr)");
+}
+
+void list_ignore_checksums(OptionList& list, bool& ignore) {
+  list.add("--ignore-checksums", &ignore,
+           "Take a model as it is, though its tensors look damaged or changed");
+}
+
+void list_opening(OptionList& list, RunOptions& run) {
+  list.add("--override-kv", &run.overrides, "KEY=int|float|bool|str:VALUE: set a key");
+  list_ignore_checksums(list, run.ignore_checksums);
+}
+
+void list_loading(OptionList& list, RunOptions& run) {
+  list_device(list, run);
+  list_gpu_layers(list, run);
+  list_no_repack(list, run);
+  list_opening(list, run);
+}
+
+ModelData open_and_warn(const std::string& path, Need need, Monitor& monitor) {
+  ModelData data = open_model(path, need);
+  for (const std::string& warning : data.warnings) monitor.warn(warning);
+  return data;
+}
+
+void refuse_damage(const ModelData& data, const std::string& path, const RunOptions& run) {
+  if (run.ignore_checksums) return;
+  Verification result;
+  concerning(path, [&] {
+    if (data.metadata.find(kChecksumsKey) != nullptr) result = verify_checksums(data, run.threads);
+    if (!result.problems.empty()) {
+      fail(result.problems[0],
+           ". If another program changed the tensors, as merging a LoRA does, use "
+           "--ignore-checksums");
+    }
+    if (result.matched < std::ssize(data.tensors())) refuse_holes(data);
+  });
+}
+
+ModelData open_unchecked(const std::string& path, const RunOptions& run, Monitor& monitor) {
+  ModelData data = open_and_warn(path, Need::kTokenizer, monitor);
+  for (const Override& each : parse_overrides(run.overrides)) each.apply(data.metadata);
+  return data;
+}
+
+ModelData open_to_run(const std::string& path, const RunOptions& run, Monitor& monitor) {
+  ModelData data = open_unchecked(path, run, monitor);
+  refuse_damage(data, path, run);
+  return data;
+}
+
+void refuse_changes(const ModelData& data) {
+  std::set<const MappedFile*> checked;
+  for (const Tensor& tensor : data.tensors()) {
+    const MappedRows* rows = tensor.mapped();
+    if (rows != nullptr && checked.insert(rows->file.get()).second) rows->file->check_unchanged();
+  }
+}
+
+cpu::Options cpu_options(const RunOptions& run) {
+  return {.threads = run.threads,
+          .precision = run.precision == "exact" ? Precision::kExact : Precision::kFast,
+          .repack = !run.no_repack};
+}
+
+std::shared_ptr<cuda::Device> open_device(const RunOptions& run) {
+  if (run.backend == "cpu") return nullptr;
+  if (run.backend == "cuda") return concerning("--backend cuda", [] { return cuda::open_gpu(); });
+  if (run.open_emulator == nullptr)
+    throw UsageError("--backend cuda-emulated: only the tileq command has the emulator");
+  return run.open_emulator();
+}
+
+std::unique_ptr<Backend> open_backend(const RunOptions& run, const ModelData& data,
+                                      Monitor& monitor) {
+  auto backend = choose_backend(run, Hyperparameters::read(data.metadata).layers, monitor);
+  monitor.log("backend: " + backend->description());
+  return backend;
+}
+
+Context load_model(const ModelData& data, const RunOptions& run, const Limits& limits,
+                   Monitor& monitor, const Watcher& watcher) {
+  const int64_t trained = Hyperparameters::read(data.metadata).context;
+  const auto backend = open_backend(run, data, monitor);
+  if (run.no_repack && std::ranges::none_of(data.tensors(), &Tensor::mapped))
+    monitor.warn("--no-repack has no effect on a folder; convert it to GGUF first");
+  malloc_trim(0);  // Building a tokenizer leaves more behind than a small model can hide.
+  const Stopwatch watch;
+  Context model(build_model_graph(data, limits.context, watcher), *backend, limits);
+  const Program::Memory memory = model.memory();
+  monitor.log(fmt::format("model: {}, loaded in {:.2f} s: weights {}, KV cache {}, buffers {}",
+                          data.metadata.text("general.architecture"), watch.seconds(),
+                          size_text(memory.weights), size_text(memory.cache),
+                          size_text(memory.buffers)));
+  if (limits.context > trained) {
+    monitor.warn(
+        concat("the context is ", limits.context, ", but the model was trained for ", trained));
+  }
+  return model;
+}
+
+void log_activity(const Context& model, Monitor& monitor) {
+  if (const std::string activity = model.activity(); !activity.empty())
+    monitor.log("gpu: " + activity);
+}
+
+}  // namespace tileq

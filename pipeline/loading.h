@@ -1,0 +1,66 @@
+// From a path to a model that runs.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backends/cpu/backend.h"
+#include "backends/cuda/device.h"
+#include "models/checkpoint/checkpoint.h"
+#include "models/context.h"
+#include "models/model_graph.h"
+#include "pipeline/monitor.h"
+#include "pipeline/options.h"
+
+namespace tileq {
+
+struct RunOptions {
+  std::string backend = "cpu";
+  std::string precision = "fast";
+  int threads = default_threads();
+  int gpu_layers = -1;  // All.
+  bool no_repack = false;
+  bool ignore_checksums = false;
+  std::vector<std::string> overrides{};
+  // The device of "cuda-emulated", which the libraries do not hold.
+  std::shared_ptr<cuda::Device> (*open_emulator)() = nullptr;
+};
+
+inline constexpr const char* kModelHelp = "A GGUF file or a Hugging Face folder";
+inline constexpr const char* kGpuLayersHelp =
+    "How many of the last layers go to the GPU; -1 for all (-ngl)";
+
+// Each job offers those of the fields that it uses.
+void list_model(OptionList& list, std::string& path);
+void list_threads(OptionList& list, RunOptions& run);
+void list_micro_batch(OptionList& list, int64_t& tokens);
+void list_device(OptionList& list, RunOptions& run);
+void list_gpu_layers(OptionList& list, RunOptions& run);
+void list_no_repack(OptionList& list, RunOptions& run);
+void list_ignore_checksums(OptionList& list, bool& ignore);
+// Overrides and checksums.
+void list_opening(OptionList& list, RunOptions& run);
+// All but the threads.
+void list_loading(OptionList& list, RunOptions& run);
+
+ModelData open_and_warn(const std::string& path, Need need, Monitor& monitor);
+// Refuses a tensor that does not match its checksum, or has holes, unless the options say not to.
+void refuse_damage(const ModelData& data, const std::string& path, const RunOptions& run);
+// With its tokenizer and the overridden keys, but without that check.
+ModelData open_unchecked(const std::string& path, const RunOptions& run, Monitor& monitor);
+ModelData open_to_run(const std::string& path, const RunOptions& run, Monitor& monitor);
+// Refuses a model whose files have been written to, which puts any result from it in doubt.
+void refuse_changes(const ModelData& data);
+
+cpu::Options cpu_options(const RunOptions& run);
+// Null for the CPU.
+std::shared_ptr<cuda::Device> open_device(const RunOptions& run);
+// These log what was chosen.
+std::unique_ptr<Backend> open_backend(const RunOptions& run, const ModelData& data,
+                                      Monitor& monitor);
+Context load_model(const ModelData& data, const RunOptions& run, const Limits& limits,
+                   Monitor& monitor, const Watcher& watcher = {});
+void log_activity(const Context& model, Monitor& monitor);
+
+}  // namespace tileq

@@ -1,0 +1,24 @@
+#include "pipeline/monitor.h"
+
+#include <fmt/format.h>
+
+namespace tileq {
+
+const char* stage_name(Stage stage) {
+  constexpr const char* kNames[] = {"measuring", "writing",   "collecting",
+                                    "scoring",   "comparing", "generating"};
+  return kNames[static_cast<size_t>(stage)];
+}
+
+std::string first_and_more(const std::vector<std::string>& names) {
+  return names.size() > 1 ? fmt::format("{} and {} more", names[0], names.size() - 1) : names[0];
+}
+
+std::string size_text(int64_t bytes) {
+  const auto size = static_cast<double>(bytes);
+  if (bytes >= 1 << 30) return fmt::format("{:.2f} GiB", size / (1 << 30));
+  if (bytes >= 1 << 20) return fmt::format("{:.2f} MiB", size / (1 << 20));
+  return fmt::format("{:.2f} KiB", size / (1 << 10));
+}
+
+}  // namespace tileq

@@ -1,0 +1,137 @@
+#include "pipeline/records.h"
+
+namespace tileq {
+namespace {
+
+Record value_json(const Value& value) {
+  if (value.type() != ValueType::kArray) {
+    return std::visit([](auto scalar) { return Record(scalar); }, value.scalar());
+  }
+  Record list = Record::array();
+  for (const Value& element : value.elements(value.element_count())) {
+    list.push_back(value_json(element));
+  }
+  return list;
+}
+
+Record perplexity_record(const Mean& loss) {
+  return {{"scored_tokens", loss.count()},
+          {"perplexity", perplexity_of(loss)},
+          {"perplexity_error", perplexity_error(loss)}};
+}
+
+// Scores that have no base are taken as their own.
+Record divergence_record(const Scores& scores) {
+  std::vector<double> divergences = scores.divergences;
+  std::ranges::sort(divergences);
+  const bool is_base = divergences.empty();
+  return {{"kld", scores.divergence.value()},
+          {"kld_error", scores.divergence.standard_error()},
+          {"kld_p99", is_base ? 0 : quantile(divergences, 0.99)},
+          {"same_top", is_base ? 1 : scores.same_top.value()}};
+}
+
+}  // namespace
+
+Record record_of(const QuantizeResult& result) {
+  Record tensors = Record::array();
+  for (const PlannedTensor& tensor : result.tensors) {
+    tensors.push_back({{"name", tensor.name},
+                       {"shape", tensor.shape},
+                       {"source_type", tensor.from->name},
+                       {"type", tensor.to->name},
+                       {"reason", tensor.reason},
+                       {"bytes", tensor.bytes},
+                       {"error", result.is_dry_run ? Record() : Record(relative_error(tensor))}});
+  }
+  return {{"files", result.files},
+          {"bytes", result.file_bytes},
+          {"bits_per_weight", result.bits_per_weight},
+          {"engines", result.engines},
+          {"rules", result.rules},
+          {"reused_tensors", result.reused},
+          {"seconds", result.seconds},
+          {"tensors", std::move(tensors)}};
+}
+
+Record record_of(const ImatrixResult& result) {
+  Record record = {{"file", result.file},
+                   {"entries", result.entries},
+                   {"chunks", result.chunks},
+                   {"reused_chunks", result.reused}};
+  if (result.loss.count() > 0) record.update(perplexity_record(result.loss));
+  return record;
+}
+
+Record record_of(const PerplexityResult& result) {
+  const Scores& scores = result.scores;
+  Record record = {{"chunks", result.chunks}, {"context", result.context}};
+  record.update(perplexity_record(scores.loss));
+  if (scores.divergences.empty()) return record;
+  record.update(divergence_record(scores));
+  record["base_perplexity"] = perplexity_of(scores.base_loss);
+  record["token_klds"] = scores.divergences;
+  record["token_probability_changes"] = scores.probability_changes;
+  return record;
+}
+
+Record record_of(const CompareResult& result) {
+  Record models = Record::array();
+  for (const ComparedModel& model : result.models) {
+    Record record = {
+        {"model", model.name}, {"bytes", model.bytes}, {"bits_per_weight", model.bits_per_weight}};
+    record.update(perplexity_record(model.scores.loss));
+    record.update(divergence_record(model.scores));
+    models.push_back(std::move(record));
+  }
+  return {{"models", std::move(models)}};
+}
+
+Record record_of(const Generation& result) {
+  constexpr const char* kStops[] = {"end", "count", "context"};
+  return {{"text", result.text},
+          {"tokens", result.tokens},
+          {"stop", kStops[static_cast<size_t>(result.stop)]},
+          {"seconds", result.seconds}};
+}
+
+Record record_of(const std::vector<int32_t>& tokens) { return {{"tokens", tokens}}; }
+
+Record record_of(const ModelData& model) {
+  Record keys = Record::array();
+  for (const auto& [key, value] : model.metadata.entries()) {
+    keys.push_back({{"name", key}, {"type", type_text(value)}, {"value", value_json(value)}});
+  }
+  Record tensors = Record::array();
+  for (const Tensor& tensor : model.tensors()) {
+    tensors.push_back({{"name", tensor.name},
+                       {"type", tensor.format->name},
+                       {"act_order", !tensor.column_order.empty()},
+                       {"shape", tensor.shape},
+                       {"bytes", tensor.bytes()},
+                       {"bits_per_weight", bits_per_weight(tensor.bytes(), tensor.weights())}});
+  }
+  return {{"weights", model.weights()},
+          {"bytes", model.bytes()},
+          {"bits_per_weight", bits_per_weight(model.bytes(), model.weights())},
+          {"keys", std::move(keys)},
+          {"tensors", std::move(tensors)}};
+}
+
+Record record_of(const VerifyResult& result) {
+  return {{"tensors", result.tensors},
+          {"matched", result.matched},
+          {"unchecked", result.unchecked},
+          {"undecodable", result.foreign}};
+}
+
+Record record_of(const DumpResult& result) {
+  return {{"rows", result.rows}, {"columns", result.columns}};
+}
+
+std::string type_text(const Value& value) {
+  if (value.type() != ValueType::kArray) return std::string(value_type_name(value.type()));
+  return concat(value_type_name(value.element_type()), '[', value.element_count(), ']');
+}
+
+}  // namespace tileq
