@@ -44,7 +44,10 @@ if(TILEQ_BUILD_TOOLS)
   add_library(tileq-models SHARED)
   target_link_libraries(tileq-models PRIVATE tileq_api tileq_models_api)
   target_link_options(tileq-models PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-  set_target_properties(tileq-models PROPERTIES
+  target_include_directories(tileq-models INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+  add_library(tileq::models ALIAS tileq-models)
+  set_target_properties(tileq-models PROPERTIES EXPORT_NAME models
+    LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map
     VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 endif()

@@ -3,17 +3,18 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "api/message.h"
 #include "base/parallel.h"
 #include "quants/foreign.h"
 
 namespace tileq::api {
 namespace {
 
-// Of a fixed size, so that running out of memory can be reported too.
-thread_local std::array<char, 2048> message{};
-
+// libtileq and libtileq-models each have a message, and in a program with both, tileq_error() is
+// that of the one that was linked first. So the text also goes to wherever that function points.
 tileq_status reported(tileq_status status, const char* text) {
-  std::snprintf(message.data(), message.size(), "%s", text);
+  for (char* message : {own_message(), const_cast<char*>(tileq_error())})
+    std::snprintf(message, kMessageBytes, "%s", text);
   return status;
 }
 
@@ -22,6 +23,10 @@ tileq_status reported(tileq_status status, const char* text) {
 tileq_status status_of_exception() noexcept {
   try {
     throw;
+  } catch (const Cancelled&) {
+    return reported(TILEQ_CANCELLED, Cancelled().what());
+  } catch (const UsageError& error) {
+    return reported(TILEQ_BAD_OPTION, error.what());
   } catch (const Error& error) {
     return reported(TILEQ_REFUSED, error.what());
   } catch (const std::filesystem::filesystem_error& error) {
@@ -89,7 +94,5 @@ Flags::Flags(uint32_t bits)
 }
 
 }  // namespace tileq::api
-
-const char* tileq_error() { return tileq::api::message.data(); }
 
 const char* tileq_version() { return TILEQ_VERSION; }

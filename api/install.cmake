@@ -2,8 +2,13 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-install(TARGETS tileq tileq_static EXPORT tileq INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+set(libraries tileq)
 install(FILES include/tileq.h TYPE INCLUDE)
+if(TILEQ_BUILD_TOOLS)
+  list(APPEND libraries tileq-models)
+  install(FILES include/tileq_models.h TYPE INCLUDE)
+endif()
+install(TARGETS ${libraries} tileq_static EXPORT tileq INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(FILES ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/LICENSE TYPE DOC)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs TYPE DOC)
 
@@ -14,8 +19,10 @@ install(FILES ${CMAKE_CURRENT_BINARY_DIR}/tileq-config-version.cmake DESTINATION
 
 file(RELATIVE_PATH pc_to_headers ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 list(JOIN static_needs " -l" pc_static_needs)
-configure_file(tileq.pc.in tileq.pc @ONLY)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/tileq.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+foreach(library ${libraries})
+  configure_file(${library}.pc.in ${library}.pc @ONLY)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${library}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endforeach()
 
 set(CPACK_GENERATOR DEB TGZ)
 set(CPACK_PACKAGE_CONTACT "The tileq project")

@@ -41,6 +41,7 @@ target_compile_definitions(tileq_tests PRIVATE TILEQ_HAS_EMULATOR)
 set_source_files_properties(cli/command.cpp PROPERTIES
   COMPILE_DEFINITIONS TILEQ_COMMAND="$<TARGET_FILE:tileq_command>")
 add_dependencies(tileq_tests tileq_command)
+add_subdirectory(api/linking)
 
 if(TILEQ_FUZZ)
   add_executable(tileq_fuzz fuzz/fuzzer.cpp support.cpp ${fuzz_targets})

@@ -21,6 +21,12 @@ target_link_libraries(multiply PRIVATE tileq::tileq m)
 add_executable(graph graph.c)
 target_link_libraries(graph PRIVATE tileq::tileq_static)
 
+# A build of libtileq alone, such as the fetched one, lacks it.
+if(TARGET tileq::models)
+  add_executable(quantize quantize.c)
+  target_link_libraries(quantize PRIVATE tileq::models)
+endif()
+
 find_path(GGML_INCLUDE ggml-cpu.h)
 find_library(GGML_BASE ggml-base)
 find_library(GGML_CPU ggml-cpu)

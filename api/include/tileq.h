@@ -21,8 +21,11 @@ extern "C" {
 
 typedef enum tileq_status {
   TILEQ_OK = 0,
-  TILEQ_REFUSED = 1, /* Bad input, or memory or a file that the system would not give. */
-  TILEQ_INTERNAL = 2 /* A fault in tileq. */
+  TILEQ_REFUSED = 1,  /* Bad input, or memory or a file that the system would not give. */
+  TILEQ_INTERNAL = 2, /* A fault in tileq. */
+  /* Only the calls of tileq_models.h give these two. */
+  TILEQ_CANCELLED = 3,
+  TILEQ_BAD_OPTION = 4 /* Options that make no sense, whatever the files hold. */
 } tileq_status;
 
 /* Of this thread's latest failure, until its next one. */

@@ -1,4 +1,12 @@
-/* tileq's C API for whole models. It follows the rules at the top of tileq.h. */
+/* tileq's C API for whole models: what the tileq command does, as calls. Link libtileq-models,
+ * which also has all of tileq.h. The rules at the top of that header hold here too.
+ *
+ * Options.  They are the command's, as an array of "name=value" texts that ends in NULL, or NULL
+ * for none. A name is that of a flag or an argument in `tileq COMMAND --help`, without its dashes.
+ * A flag needs no value, and an option that takes a list is given once for each value. So
+ * {"in=model/", "out=q.gguf", "type=IQ4_K", "pure", NULL}. Results.  A call leaves a tree of named
+ * results in its job. Later versions may add names.
+ */
 #ifndef TILEQ_MODELS_H
 #define TILEQ_MODELS_H
 
@@ -8,6 +16,86 @@
 extern "C" {
 #endif
 #pragma GCC visibility push(default)
+/* NOLINTBEGIN(modernize-use-using,readability-identifier-naming): this is C. */
+
+/* ---- Jobs ---------------------------------------------------------------------------------- */
+
+enum {
+  TILEQ_LOG,      /* A line that the command would log. */
+  TILEQ_WARNING,  /* A sentence. */
+  TILEQ_PROGRESS, /* The text names the stage, such as "writing". */
+  TILEQ_OUTPUT    /* The next piece of a generated text, or the rules that a budget has chosen. */
+};
+
+/* Later versions may add kinds, which should be passed over, and fields at the end. */
+typedef struct tileq_event {
+  int32_t kind;
+  const char* text; /* A zero follows it. Only output can hold control characters. */
+  int64_t bytes;
+  int64_t done; /* These three are for progress. */
+  int64_t total;
+  double perplexity; /* So far, or 0 if the stage has scored nothing. */
+} tileq_event;
+
+/* Called on the thread that made the call. Returning anything but 0 is tileq_job_cancel. */
+typedef int32_t (*tileq_callback)(const tileq_event* event, void* user);
+
+/* It serves one call at a time, and holds that call's results until the next. */
+typedef struct tileq_job tileq_job;
+
+/* The callback may be NULL. */
+tileq_status tileq_job_create(tileq_callback callback, void* user, tileq_job** job);
+void tileq_job_free(tileq_job* job);
+
+/* Any thread may call it, and so may a signal handler. The job's call then soon returns
+ * TILEQ_CANCELLED, unless it has just finished, and so do all its later ones. What the command
+ * keeps for "resume" after a signal is kept. */
+tileq_status tileq_job_cancel(tileq_job* job);
+
+/* The command is "quantize", "convert", "imatrix", "perplexity", "compare", "generate", "tokenize",
+ * "inspect", "verify", "dump" or "speed-model". Files get the bytes that it would give them. */
+tileq_status tileq_job_run(tileq_job* job, const char* command, const char* const* options);
+
+/* One result, by a path such as "/perplexity" or "/tensors/0/type" (a JSON pointer). For a list,
+ * the number is its length. A zero follows a text, and `bytes` may be NULL. */
+tileq_status tileq_job_number(const tileq_job* job, const char* path, double* number);
+tileq_status tileq_job_text(const tileq_job* job, const char* path, const char** text,
+                            int64_t* bytes);
+/* All of them. Bytes that are not UTF-8 become U+FFFD. */
+tileq_status tileq_job_json(tileq_job* job, const char** json);
+
+/* ---- Models -------------------------------------------------------------------------------- */
+
+/* A GGUF file or a Hugging Face folder, which stays open. The first call that runs it checks and
+ * loads its weights, and each starts from an empty cache. What a call returns belongs to its job.
+ */
+typedef struct tileq_model tileq_model;
+
+/* It takes generate's options for loading, "threads", "ubatch-size", and "ctx-size", which by
+ * default is the model's own, up to 4096. */
+tileq_status tileq_model_open(tileq_job* job, const char* path, const char* const* options,
+                              tileq_model** model);
+void tileq_model_free(tileq_model* model);
+
+/* The text is UTF-8, and is taken as it is. The options are "no-bos" and "no-parse-special". */
+tileq_status tileq_model_tokenize(tileq_job* job, const tileq_model* model, const char* text,
+                                  int64_t bytes, const char* const* options, const int32_t** tokens,
+                                  int64_t* count);
+/* Control tokens give no text. */
+tileq_status tileq_model_detokenize(tileq_job* job, const tileq_model* model, const int32_t* tokens,
+                                    int64_t count, const char** text, int64_t* bytes);
+
+/* A row of `columns` logits for each of the last `outputs` tokens. */
+tileq_status tileq_model_logits(tileq_job* job, tileq_model* model, const int32_t* tokens,
+                                int64_t count, int64_t outputs, const float** logits,
+                                int64_t* columns);
+
+/* With generate's options for sampling, and "n-predict". The new text comes in TILEQ_OUTPUT events,
+ * and is then the result "/text". */
+tileq_status tileq_model_generate(tileq_job* job, tileq_model* model, const char* prompt,
+                                  int64_t bytes, const char* const* options);
+
+/* ---- Mixes --------------------------------------------------------------------------------- */
 
 /* The type that `tileq quantize` gives a matrix of that GGUF name in this model, under a type or a
  * preset such as "Q4_K_M". The file need hold only the model's keys, embeddings and output matrix.
@@ -15,6 +103,7 @@ extern "C" {
 tileq_status tileq_file_mixed_type(const tileq_file* file, const char* preset, const char* name,
                                    int64_t columns, tileq_type* type);
 
+/* NOLINTEND(modernize-use-using,readability-identifier-naming) */
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }
