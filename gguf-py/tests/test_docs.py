@@ -75,9 +75,22 @@ def example(number):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[number]
 
 
+def test_quantizing_and_running_a_model(workspace, capsys):
+    Path("model").symlink_to("qwen3")
+    for name in ("calibration.txt", "wiki.test.raw"):
+        Path(name).symlink_to("text.txt")
+    names = {}
+    with pytest.warns(tileq.TileqWarning, match="the model was trained for"):
+        exec(example(0), names)
+    assert 0 < names["quant"].kld < 0.1
+    exec(example(1), names)
+    assert len(names["logits"]) == len(names["tokens"])
+    assert capsys.readouterr().out.endswith(names["story"].text)
+
+
 def test_editing_a_file(workspace):
     names = {}
-    exec(example(0), names)
+    exec(example(2), names)
     edited = tileq.read("edited.gguf")
     assert edited.keys["general.name"] == "Edited"
     error = edited.tensors["blk.0.ffn_up.weight"].decode() - names["weights"]
@@ -93,7 +106,7 @@ def test_swapping_gpt2_keeps_its_perplexity():
     except OSError:
         pytest.skip("GPT-2 cannot be downloaded")
     names = {}
-    exec(example(1), names)
+    exec(example(3), names)
     text = (ROOT / "scripts" / "sample.txt").read_text()
     tokens = tokenizer(text, return_tensors="pt").input_ids[:, :512]
     with torch.no_grad():
@@ -113,5 +126,5 @@ def test_taking_queries_from_a_file(data, tmp_path, monkeypatch):
     network = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokens = torch.arange(20)[None]
     expected = network(tokens).logits
-    exec(example(2), {"network": network})
+    exec(example(4), {"network": network})
     assert (network(tokens).logits - expected).norm() < 1e-4 * expected.norm()

@@ -1,21 +1,58 @@
-"""GGUF files, quantized arrays and fast products, over tileq's C library."""
+"""Quantizes, runs and measures language models, and reads GGUF files, over tileq's C library."""
 
-from tileq._library import Error
+from tileq._job import Progress, TileqWarning
+from tileq._library import Error, UsageError
 from tileq._library import version as _version
 from tileq.files import Model, read, verify, write
+from tileq.jobs import (
+    ComparedModel,
+    Divergence,
+    Imatrix,
+    Perplexity,
+    PlannedTensor,
+    Quantized,
+    compare,
+    convert,
+    kl_divergence,
+    make_imatrix,
+    merge_imatrices,
+    perplexity,
+    quantize_model,
+    run,
+)
+from tileq.language_model import Generation, LanguageModel
 from tileq.layouts import transformers_tensor
 from tileq.matrix import Matrix
 from tileq.tensor import Tensor, quantize, row_bytes, type_for_rows
 
 __version__ = _version()
 __all__ = [
+    "ComparedModel",
+    "Divergence",
     "Error",
+    "Generation",
+    "Imatrix",
+    "LanguageModel",
     "Matrix",
     "Model",
+    "Perplexity",
+    "PlannedTensor",
+    "Progress",
+    "Quantized",
     "Tensor",
+    "TileqWarning",
+    "UsageError",
+    "compare",
+    "convert",
+    "kl_divergence",
+    "make_imatrix",
+    "merge_imatrices",
+    "perplexity",
     "quantize",
+    "quantize_model",
     "read",
     "row_bytes",
+    "run",
     "transformers_tensor",
     "type_for_rows",
     "verify",

@@ -1,18 +1,24 @@
-"""The declarations of tileq.h. ctypes releases the GIL during each call."""
+"""The declarations of tileq.h and tileq_models.h. ctypes releases the GIL during each call."""
 
 import ctypes
 import os
 import weakref
 from collections.abc import Callable
-from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint32, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
 
 EXACT, BORROW = 1, 2
+LOG, WARNING, PROGRESS, OUTPUT = range(4)
+_BAD_OPTION = 4
 
 
 class Error(Exception):
     """The library has refused, for the reason given."""
+
+
+class UsageError(Error, ValueError):
+    """Options that make no sense, whatever the files hold."""
 
 
 class TensorView(ctypes.Structure):
@@ -46,6 +52,20 @@ class ValueView(ctypes.Structure):
         ("count", c_int64),
         ("data", c_void_p),
     )
+
+
+class Event(ctypes.Structure):
+    _fields_ = (
+        ("kind", c_int32),
+        ("text", c_void_p),
+        ("bytes", c_int64),
+        ("done", c_int64),
+        ("total", c_int64),
+        ("perplexity", c_double),
+    )
+
+
+Callback = ctypes.CFUNCTYPE(c_int32, POINTER(Event), c_void_p)
 
 
 def to_text(raw: bytes) -> str:
@@ -84,8 +104,9 @@ def _raising(name: str, *arguments: Any) -> Callable[..., None]:
     function = _declare(name, ctypes.c_int, *arguments)
 
     def call(*values: object) -> None:
-        if function(*values) != 0:
-            raise Error(_error().decode("utf-8", "backslashreplace"))
+        if (status := function(*values)) != 0:
+            kind = UsageError if status == _BAD_OPTION else Error
+            raise kind(_error().decode("utf-8", "backslashreplace"))
 
     return call
 
@@ -117,6 +138,24 @@ file_mixed_type = _raising(
 )
 file_verify = _raising("file_verify", c_void_p)
 file_write = _raising("file_write", c_void_p, c_char_p)
+
+_options, _out_array = POINTER(c_char_p), (POINTER(c_void_p), POINTER(c_int64))
+_job_and_model = (c_void_p, c_void_p)
+
+job_create = _raising("job_create", c_void_p, c_void_p, _out_handle)
+job_free = _declare("job_free", None, c_void_p)
+job_cancel = _raising("job_cancel", c_void_p)
+job_run = _raising("job_run", c_void_p, c_char_p, _options)
+job_text = _raising("job_text", c_void_p, c_char_p, *_out_array)
+job_json = _raising("job_json", c_void_p, POINTER(c_char_p))
+model_open = _raising("model_open", c_void_p, c_char_p, _options, _out_handle)
+model_free = _declare("model_free", None, c_void_p)
+model_tokenize = _raising(
+    "model_tokenize", *_job_and_model, c_char_p, c_int64, _options, *_out_array
+)
+model_detokenize = _raising("model_detokenize", *_job_and_model, c_void_p, c_int64, *_out_array)
+model_logits = _raising("model_logits", *_job_and_model, c_void_p, c_int64, c_int64, *_out_array)
+model_generate = _raising("model_generate", *_job_and_model, c_char_p, c_int64, _options)
 
 
 def version() -> str:
