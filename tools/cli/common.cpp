@@ -21,7 +21,7 @@ void log_line(std::string_view line) { std::fputs((printable(line) + "\n").c_str
 void print(std::string_view text) {
   MappedFile::check_all_unchanged();
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
-    throw SystemError(concat("cannot write the results: ", std::strerror(errno)));
+    throw SystemError(std::string("cannot write the results: ") + std::strerror(errno));
   }
 }
 
