@@ -1,11 +1,12 @@
 /* tileq's C API for whole models: what the tileq command does, as calls. Link libtileq-models,
  * which also has all of tileq.h. The rules at the top of that header hold here too.
  *
- * Options.  They are the command's, as an array of "name=value" texts that ends in NULL, or NULL
+ * The command's options are given as an array of "name=value" texts that ends in NULL, or as NULL
  * for none. A name is that of a flag or an argument in `tileq COMMAND --help`, without its dashes.
- * A flag needs no value, and an option that takes a list is given once for each value. So
- * {"in=model/", "out=q.gguf", "type=IQ4_K", "pure", NULL}. Results.  A call leaves a tree of named
- * results in its job. Later versions may add names.
+ * A flag needs no value, and an option that takes a list is given once for each value. So:
+ * {"in=model/", "out=q.gguf", "type=IQ4_K", "pure", NULL}.
+ *
+ * A call leaves a tree of named results in its job. Later versions may add names.
  */
 #ifndef TILEQ_MODELS_H
 #define TILEQ_MODELS_H
