@@ -5,7 +5,8 @@ pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(YAML_CPP REQUIRED IMPORTED_TARGET yaml-cpp)
 
 add_library(tileq_models STATIC)
-add_sources_in(tileq_models . checkpoint text tokenizer)
+add_sources_in(tileq_models . architectures blocks checkpoint checkpoint/card checkpoint/quantized
+  checkpoint/vocabulary text tokenizer)
 target_link_libraries(tileq_models
   PUBLIC tileq_backends fmt::fmt nlohmann_json::nlohmann_json
   PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC PkgConfig::YAML_CPP)

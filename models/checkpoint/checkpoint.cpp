@@ -1,10 +1,10 @@
 #include "models/checkpoint/checkpoint.h"
 
 #include "ggml/gguf.h"
+#include "models/checkpoint/card/model_card.h"
 #include "models/checkpoint/fused_gates.h"
 #include "models/checkpoint/generation_config.h"
-#include "models/checkpoint/model_card.h"
-#include "models/checkpoint/vocabulary.h"
+#include "models/checkpoint/vocabulary/vocabulary.h"
 #include "models/checkpoint/weights.h"
 #include "models/engines.h"
 #include "models/model_graph.h"

@@ -5,7 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "models/checkpoint/experts.h"
-#include "models/checkpoint/quantized.h"
+#include "models/checkpoint/quantized/quantized.h"
 #include "models/engines.h"
 #include "models/model_graph.h"
 #include "quants/foreign.h"

@@ -3,7 +3,7 @@
 
 #include "ggml/model_data.h"
 #include "models/checkpoint/config.h"
-#include "models/checkpoint/quantization_config.h"
+#include "models/checkpoint/quantized/quantization_config.h"
 #include "models/checkpoint/safetensors.h"
 
 namespace tileq {

@@ -1,8 +1,8 @@
 // What a conversion keeps for other engines and for readers.
 #include <cmath>
 
+#include "models/checkpoint/card/model_id.h"
 #include "models/checkpoint/checkpoint.h"
-#include "models/checkpoint/model_id.h"
 #include "models/tokenizer/tokenizer.h"
 #include "tests/models/edited_weights.h"
 

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "ggml/tensor.h"
-#include "models/checkpoint/quantization_config.h"
+#include "models/checkpoint/quantized/quantization_config.h"
 #include "models/checkpoint/safetensors.h"
 #include "quants/grouped.h"
 

@@ -9,7 +9,7 @@
 #include <numeric>
 
 #include "base/arithmetic.h"
-#include "models/checkpoint/module_parts.h"
+#include "models/checkpoint/quantized/module_parts.h"
 #include "quants/decode.h"
 
 namespace tileq {

@@ -1,8 +1,8 @@
 // The keys of a SentencePiece vocabulary, from either of its files or from both.
 #pragma once
 
-#include "models/checkpoint/token_list.h"
-#include "models/checkpoint/tokenizer_files.h"
+#include "models/checkpoint/vocabulary/token_list.h"
+#include "models/checkpoint/vocabulary/tokenizer_files.h"
 
 namespace tileq {
 

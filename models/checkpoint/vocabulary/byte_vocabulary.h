@@ -1,8 +1,8 @@
 // The keys of a byte-level BPE vocabulary.
 #pragma once
 
-#include "models/checkpoint/token_list.h"
-#include "models/checkpoint/tokenizer_files.h"
+#include "models/checkpoint/vocabulary/token_list.h"
+#include "models/checkpoint/vocabulary/tokenizer_files.h"
 
 namespace tileq {
 

@@ -1,6 +1,6 @@
-#include "models/checkpoint/byte_vocabulary.h"
+#include "models/checkpoint/vocabulary/byte_vocabulary.h"
 
-#include "models/checkpoint/tokenizer_json.h"
+#include "models/checkpoint/vocabulary/tokenizer_json.h"
 #include "models/tokenizer/tokenizer.h"
 
 namespace tileq {

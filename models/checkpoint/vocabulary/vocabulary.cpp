@@ -1,9 +1,9 @@
-#include "models/checkpoint/vocabulary.h"
+#include "models/checkpoint/vocabulary/vocabulary.h"
 
-#include "models/checkpoint/byte_vocabulary.h"
-#include "models/checkpoint/chat_templates.h"
-#include "models/checkpoint/piece_vocabulary.h"
-#include "models/checkpoint/special_tokens.h"
+#include "models/checkpoint/vocabulary/byte_vocabulary.h"
+#include "models/checkpoint/vocabulary/chat_templates.h"
+#include "models/checkpoint/vocabulary/piece_vocabulary.h"
+#include "models/checkpoint/vocabulary/special_tokens.h"
 #include "models/tokenizer/tokenizer.h"
 
 namespace tileq {

@@ -1,4 +1,4 @@
-#include "models/checkpoint/piece_model.h"
+#include "models/checkpoint/vocabulary/piece_model.h"
 
 #include <map>
 

@@ -1,9 +1,9 @@
-#include "models/checkpoint/piece_vocabulary.h"
+#include "models/checkpoint/vocabulary/piece_vocabulary.h"
 
 #include <unordered_map>
 #include <unordered_set>
 
-#include "models/checkpoint/tokenizer_json.h"
+#include "models/checkpoint/vocabulary/tokenizer_json.h"
 #include "models/text/text.h"
 #include "models/tokenizer/tokenizer.h"
 

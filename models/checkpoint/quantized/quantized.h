@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "ggml/tensor.h"
-#include "models/checkpoint/quantization_config.h"
+#include "models/checkpoint/quantized/quantization_config.h"
 #include "models/checkpoint/safetensors.h"
 
 namespace tileq {

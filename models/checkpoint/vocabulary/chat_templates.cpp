@@ -1,4 +1,4 @@
-#include "models/checkpoint/chat_templates.h"
+#include "models/checkpoint/vocabulary/chat_templates.h"
 
 #include <map>
 #include <set>

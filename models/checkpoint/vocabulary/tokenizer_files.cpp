@@ -1,4 +1,4 @@
-#include "models/checkpoint/tokenizer_files.h"
+#include "models/checkpoint/vocabulary/tokenizer_files.h"
 
 #include <algorithm>
 #include <array>
@@ -6,7 +6,7 @@
 #include <sstream>
 
 #include "base/placeholder.h"
-#include "models/checkpoint/tokenizer_json.h"
+#include "models/checkpoint/vocabulary/tokenizer_json.h"
 #include "models/text/text.h"
 #include "models/tokenizer/pre_tokenizer.h"
 

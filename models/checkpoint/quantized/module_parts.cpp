@@ -1,4 +1,4 @@
-#include "models/checkpoint/module_parts.h"
+#include "models/checkpoint/quantized/module_parts.h"
 
 #include <algorithm>
 

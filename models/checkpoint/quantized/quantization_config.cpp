@@ -1,4 +1,4 @@
-#include "models/checkpoint/quantization_config.h"
+#include "models/checkpoint/quantized/quantization_config.h"
 
 #include <algorithm>
 #include <map>

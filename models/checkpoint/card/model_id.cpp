@@ -1,4 +1,4 @@
-#include "models/checkpoint/model_id.h"
+#include "models/checkpoint/card/model_id.h"
 
 #include <fmt/ranges.h>
 

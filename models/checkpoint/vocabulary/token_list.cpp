@@ -1,6 +1,6 @@
-#include "models/checkpoint/token_list.h"
+#include "models/checkpoint/vocabulary/token_list.h"
 
-#include "models/checkpoint/tokenizer_json.h"
+#include "models/checkpoint/vocabulary/tokenizer_json.h"
 #include "models/text/text.h"
 #include "models/tokenizer/tokenizer.h"
 

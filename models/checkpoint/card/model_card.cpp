@@ -1,4 +1,4 @@
-#include "models/checkpoint/model_card.h"
+#include "models/checkpoint/card/model_card.h"
 
 #include <fmt/ranges.h>
 #include <yaml-cpp/yaml.h>
@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "base/placeholder.h"
-#include "models/checkpoint/model_id.h"
+#include "models/checkpoint/card/model_id.h"
 #include "models/text/text.h"
 
 namespace tileq {

@@ -1,8 +1,8 @@
-#include "models/checkpoint/special_tokens.h"
+#include "models/checkpoint/vocabulary/special_tokens.h"
 
 #include <algorithm>
 
-#include "models/checkpoint/tokenizer_json.h"
+#include "models/checkpoint/vocabulary/tokenizer_json.h"
 #include "models/tokenizer/tokenizer.h"
 
 namespace tileq {

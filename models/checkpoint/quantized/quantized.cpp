@@ -1,8 +1,8 @@
-#include "models/checkpoint/quantized.h"
+#include "models/checkpoint/quantized/quantized.h"
 
 #include <algorithm>
 
-#include "models/checkpoint/module_parts.h"
+#include "models/checkpoint/quantized/module_parts.h"
 
 namespace tileq {
 namespace {

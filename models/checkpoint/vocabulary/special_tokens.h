@@ -4,8 +4,8 @@
 #include <span>
 
 #include "ggml/model_data.h"
-#include "models/checkpoint/token_list.h"
-#include "models/checkpoint/tokenizer_files.h"
+#include "models/checkpoint/vocabulary/token_list.h"
+#include "models/checkpoint/vocabulary/tokenizer_files.h"
 
 namespace tileq {
 

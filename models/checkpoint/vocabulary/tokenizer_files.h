@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "models/checkpoint/json_file.h"
-#include "models/checkpoint/piece_model.h"
+#include "models/checkpoint/vocabulary/piece_model.h"
 
 namespace tileq {
 
