@@ -3,22 +3,16 @@
 #include <algorithm>
 
 #include "base/letters.h"
+#include "models/conventions.h"
 
 namespace tileq {
 
-bool engines_refuse(std::string_view family, std::string_view tensor) {
-  if (family == "phi3")
-    return tensor.ends_with(".ffn_gate.weight") || tensor == "rope_freqs.weight";
-  if (family != "qwen2" && family != "qwen3" && family != "qwen3moe") return false;
-  return tensor.starts_with("rope_") || tensor.ends_with("attn_output.bias");
-}
-
 bool runs_in(Engine engine, const ModelData& model) {
-  const std::string family = model.metadata.text("general.architecture", "");
-  if (engine == Engine::kIk && family == "gpt2") return false;  // It aborts.
-  return std::ranges::all_of(model.tensors(), [&](const Tensor& tensor) {
-    return reads(engine, *tensor.format) && !engines_refuse(family, tensor.name);
-  });
+  const Conventions& conventions = conventions_of(model.metadata);
+  return conventions.runs_in(engine) &&
+         std::ranges::all_of(model.tensors(), [&](const Tensor& tensor) {
+           return reads(engine, *tensor.format) && !conventions.engines_refuse(tensor.name);
+         });
 }
 
 void avoid_reserved_name(Metadata& metadata) {

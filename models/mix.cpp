@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "base/letters.h"
+#include "models/conventions.h"
 #include "quants/foreign.h"
 
 namespace tileq {
@@ -23,40 +24,12 @@ constexpr NamedPreset kPresets[] = {
     {"IQ3_KL", "IQ3_K", 146},
 };
 
-// What a mix may ask about a tensor and its model.
-enum Fact : uint32_t {
-  kAlways = 0,
-  kTied = 1 << 0,
-  kOddRows = 1 << 1,    // Not whole spans.
-  kExperts = 1 << 2,    // Four or more.
-  kTwoToAKey = 1 << 3,  // At least so many query heads.
-  kFourToAKey = 1 << 4,
-  k70B = 1 << 5,
-  kLargeVocabulary = 1 << 6,  // In a model of 8B or 70B.
-  kFalcon = 1 << 7,
-  kGuided = 1 << 8,
-  kUnguided = 1 << 9,
-  kFirstTwo = 1 << 10,  // Of the layers.
-  kFirstFour = 1 << 11,
-  kFirstSixteenth = 1 << 12,
-  kFirstEighth = 1 << 13,
-  kFavoured = 1 << 14,  // The first and last eighths, and every third layer between.
-  kEightExperts = 1 << 15,
-};
-
-struct MixRule {
-  Role role;
-  std::string_view presets;  // Empty for all.
-  uint32_t facts;            // All must hold.
-  std::string_view type;     // Empty for the preset's own.
-};
-
 using enum Role;
+using namespace mix;
 
-// The first that applies holds.
+// The first that applies holds, after the architecture's own.
 // clang-format off
-constexpr MixRule kLlamaCppRules[] = {
-    {kOutput, "", kFalcon, "Q8_0"},
+constexpr Rule kLlamaCppRules[] = {
     {kOutput, "", kOddRows, "Q8_0"},
     {kOutput, "Q8_0", kAlways, ""},
     {kOutput, "", kAlways, "Q6_K"},
@@ -75,8 +48,6 @@ constexpr MixRule kLlamaCppRules[] = {
 
     {kKey, "", kEightExperts, "Q8_0"},
 
-    {kAttentionOutput, "Q3_K_L", kFalcon, "Q4_K"},
-    {kAttentionOutput, "", kFalcon, ""},
     {kAttentionOutput, "Q2_K Q3_K_S Q3_K_M Q4_K_S Q4_K_M IQ4_NL IQ4_XS", kEightExperts, "Q5_K"},
     {kAttentionOutput, "", kEightExperts, ""},
     {kAttentionOutput, "Q2_K", kAlways, "Q3_K"},
@@ -84,8 +55,7 @@ constexpr MixRule kLlamaCppRules[] = {
     {kAttentionOutput, "Q3_K_L", kAlways, "Q5_K"},
 };
 
-constexpr MixRule kIkRules[] = {
-    {kOutput, "", kFalcon, "Q8_0"},
+constexpr Rule kIkRules[] = {
     {kOutput, "", kOddRows, "Q8_0"},
     {kOutput, "IQ2_K IQ3_K", kTied, "IQ4_K"},
     {kOutput, "IQ2_K IQ3_K", kAlways, "Q5_K"},
@@ -119,8 +89,6 @@ constexpr MixRule kIkRules[] = {
     {kQuery, "IQ5_KS", kLargeVocabulary, "IQ4_KS"},
     {kQuery, "IQ5_K", kLargeVocabulary, "IQ4_K"},
 
-    {kAttentionOutput, "Q3_K_L", kFalcon, "Q4_K"},
-    {kAttentionOutput, "", kFalcon, ""},
     {kAttentionOutput, "Q2_K Q3_K_S Q3_K_M Q4_K_S Q4_K_M", kExperts, "Q5_K"},
     {kAttentionOutput, "IQ2_K IQ3_K IQ3_KL IQ4_NL IQ4_XS IQ4_KS IQ4_K IQ5_KS", kExperts, "Q5_K"},
     {kAttentionOutput, "", kExperts, ""},
@@ -132,15 +100,10 @@ constexpr MixRule kIkRules[] = {
 };
 
 // For both, after the engine's own.
-constexpr MixRule kFeedForwardRules[] = {
+constexpr Rule kFeedForwardRules[] = {
     {kDown, "Q2_K", kAlways, "Q3_K"},
     {kDown, "Q2_K_S", kFirstEighth, "Q4_K"},
     {kDown, "Q3_K_M", kFirstSixteenth, "Q5_K"},
-    {kDown, "Q3_K_M", kFalcon | kFavoured, "Q4_K"},
-    {kDown, "Q3_K_L", kFalcon, "Q4_K"},
-    {kDown, "Q4_K_M", kFalcon | kFirstSixteenth, "Q6_K"},
-    {kDown, "Q4_K_M", kFalcon | kFavoured, "Q5_K"},
-    {kDown, "Q3_K_M Q4_K_S", kFalcon, ""},
     {kDown, "Q3_K_M", kAlways, "Q4_K"},
     {kDown, "Q3_K_L", kAlways, "Q5_K"},
     {kDown, "Q4_K_S", kFirstEighth, "Q5_K"},
@@ -175,8 +138,7 @@ uint32_t facts_of(const ModelData& model, const Tensor& tensor, bool guided) {
   const int64_t heads = count("attention.head_count");
   const int64_t sharing = heads / std::max<int64_t>(1, count("attention.head_count_kv", heads));
   const bool is_70b = layers == 80 && sharing > 1;
-  const bool is_8b = (family == "llama" && (layers == 32 || layers == 36)) ||
-                     (family == "qwen3" && layers == 36 && count("embedding_length") != 2560);
+  const bool is_8b = conventions_of(model.metadata).counts_as_8b(layers, count("embedding_length"));
   const Tensor* embeddings = model.find("token_embd.weight");
   unsigned layer = 0;
   if (const std::string& name = tensor.name; name.starts_with("blk."))
@@ -194,7 +156,6 @@ uint32_t facts_of(const ModelData& model, const Tensor& tensor, bool guided) {
         {k70B, is_70b},
         {kLargeVocabulary,
          (is_8b || is_70b) && embeddings != nullptr && embeddings->rows() >= 127999},
-        {kFalcon, family == "falcon"},
         {kFirstTwo, layer < 2},
         {kFirstFour, layer < 4},
         {kFirstSixteenth, layer < layers / 16},
@@ -251,18 +212,7 @@ Role role_of(const ModelData& model, const Tensor& tensor) {
   if (tensor.name == "output.weight") return kOutput;
   if (tensor.name == "token_embd.weight")
     return model.find("output.weight") == nullptr ? kOutput : kEmbeddings;
-  for (const auto& [part, role] : {std::pair{"attn_v.weight", kValue},
-                                   {"attn_k", kKey},
-                                   {"attn_qkv", kQkv},
-                                   {"attn_q", kQuery},
-                                   {"ffn_down", kDown},
-                                   {"attn_output.weight", kAttentionOutput},
-                                   {"ffn_gate_inp.weight", kRouter},
-                                   {"ffn_gate", kGate},
-                                   {"ffn_up", kUp}}) {
-    if (tensor.name.find(part) != std::string::npos) return role;
-  }
-  return kOther;
+  return conventions_of(model.metadata).role_of(tensor.name);
 }
 
 const Format& mixed_type(const Preset& preset, Engine engine, const ModelData& model,
@@ -274,10 +224,11 @@ const Format& mixed_type(const Preset& preset, Engine engine, const ModelData& m
   if (role == kQkv) role = is_ik ? kQuery : kValue;
   if (!is_ik && tensor.name.ends_with("attn_kv_b.weight")) role = kValue;
   const uint32_t facts = facts_of(model, tensor, guided);
-  using Rules = std::span<const MixRule>;
+  using Rules = std::span<const Rule>;
   for (const Rules rules :
-       {is_ik ? Rules(kIkRules) : Rules(kLlamaCppRules), Rules(kFeedForwardRules)}) {
-    for (const MixRule& rule : rules) {
+       {conventions_of(model.metadata).mix_rules(), is_ik ? Rules(kIkRules) : Rules(kLlamaCppRules),
+        Rules(kFeedForwardRules)}) {
+    for (const Rule& rule : rules) {
       if (rule.role != role || (rule.facts & ~facts) != 0) continue;
       if (rule.presets.empty() || is_listed(rule.presets, preset.name)) {
         return rule.type.empty() ? *preset.format : format_named(rule.type);

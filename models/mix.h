@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "ggml/model_data.h"
+#include "models/mix_rule.h"
 #include "quants/engine.h"
 
 namespace tileq {
@@ -22,22 +23,6 @@ const Format& target_named(std::string_view name);
 std::optional<Preset> find_preset(std::string_view name);
 // Refuses anything else.
 Preset preset_named(std::string_view name);
-
-enum class Role {
-  kOther,
-  kEmbeddings,
-  kOutput,
-  kQuery,
-  kKey,
-  kValue,
-  kQkv,
-  kAttentionOutput,
-  kGate,
-  kUp,
-  kDown,
-  kRouter
-};
-inline constexpr size_t kRoles = static_cast<size_t>(Role::kRouter) + 1;
 
 // Embeddings that also serve as the output matrix count as that.
 Role role_of(const ModelData& model, const Tensor& tensor);

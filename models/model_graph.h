@@ -25,4 +25,8 @@ Graph build_model_graph(const ModelData& model, int64_t context = 1, const Watch
 // is not causal, or has types that tileq cannot decode.
 void check_tensors(const ModelData& model);
 
+// A model with these keys and the least tensors that its graph takes, with an output matrix of its
+// own. Only their names and shapes mean anything.
+ModelData needed_tensors(const Metadata& keys, int64_t vocabulary);
+
 }  // namespace tileq

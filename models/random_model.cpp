@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "models/checkpoint/places.h"
+#include "models/model_graph.h"
 #include "models/tokenizer/tokenizer.h"
 
 namespace tileq {
@@ -19,13 +21,26 @@ void add_vocabulary(int64_t size, Metadata& metadata) {
   std::vector<int32_t> types(tokens.size(), kNormalToken);
   types.back() = kControlToken;
 
-  metadata.set("tokenizer.ggml.model", Value::text("gpt2"));
+  metadata.set("tokenizer.ggml.model", Value::text(kByteLevelKind));
   metadata.set("tokenizer.ggml.pre", Value::text("gpt-2"));
   metadata.set("tokenizer.ggml.tokens", Value::array(tokens));
   metadata.set("tokenizer.ggml.token_type", Value::array(types));
   metadata.set("tokenizer.ggml.merges", Value::array(std::vector<std::string>{"t h"}));
   metadata.set("tokenizer.ggml.bos_token_id", Value::u32(size - 1));
   metadata.set("tokenizer.ggml.eos_token_id", Value::u32(size - 1));
+}
+
+// Gains are one, biases zero, and a matrix keeps the size of its input.
+Tensor random_like(const Tensor& needed, uint32_t seed) {
+  const int64_t columns = needed.columns();
+  if (needed.shape.size() == 1) {
+    const float value = needed.name.ends_with(".bias") ? 0 : 1;
+    return tensor_in_memory(needed.name, needed.shape, std::vector<float>(columns, value));
+  }
+  Tensor tensor = gaussian_tensor(needed.name, columns, needed.matrix_rows(), seed,
+                                  1 / std::sqrt(static_cast<float>(columns)));
+  tensor.shape = needed.shape;
+  return tensor;
 }
 
 }  // namespace
@@ -36,67 +51,12 @@ ModelData random_llama(const Hyperparameters& shape, int64_t vocabulary) {
   model.metadata.set("general.name", Value::text("random weights"));
   add_vocabulary(vocabulary, model.metadata);
 
-  const auto add_matrix = [&](const std::string& stem, int64_t columns, int64_t rows,
-                              int64_t experts = 0) {
-    const auto seed = static_cast<uint32_t>(model.tensors().size());
-    Tensor tensor = gaussian_tensor(stem + ".weight", columns, rows, seed,
-                                    1 / std::sqrt(static_cast<float>(columns)));
-    if (experts > 0) tensor.shape.push_back(experts);
-    model.add(std::move(tensor));
-  };
-  const auto add_norm = [&](const std::string& stem, int64_t length) {
-    model.add(tensor_in_memory(stem + ".weight", {length}, std::vector<float>(length, 1)));
-  };
-  add_matrix("token_embd", shape.width, vocabulary);
-  for (int64_t layer = 0; layer < shape.layers; ++layer) {
-    const std::string prefix = concat("blk.", layer, '.');
-    add_norm(prefix + "attn_norm", shape.width);
-    add_matrix(prefix + "attn_q", shape.width, shape.heads * shape.head_size);
-    add_matrix(prefix + "attn_k", shape.width, shape.kv_heads * shape.head_size);
-    add_matrix(prefix + "attn_v", shape.width, shape.kv_heads * shape.head_size);
-    if (shape.architecture->needs_qk_norm) {
-      add_norm(prefix + "attn_q_norm", shape.head_size);
-      add_norm(prefix + "attn_k_norm", shape.head_size);
-    }
-    add_matrix(prefix + "attn_output", shape.heads * shape.head_size, shape.width);
-    add_norm(prefix + "ffn_norm", shape.width);
-    const char* ending = shape.experts > 0 ? "_exps" : "";
-    if (shape.experts > 0) add_matrix(prefix + "ffn_gate_inp", shape.width, shape.experts);
-    add_matrix(prefix + "ffn_gate" + ending, shape.width, shape.feed_forward, shape.experts);
-    add_matrix(prefix + "ffn_up" + ending, shape.width, shape.feed_forward, shape.experts);
-    add_matrix(prefix + "ffn_down" + ending, shape.feed_forward, shape.width, shape.experts);
+  const ModelData needed = needed_tensors(model.metadata, vocabulary);
+  for (const std::string& name : Places(model.metadata).all_names()) {
+    if (const Tensor* tensor = needed.find(name))
+      model.add(random_like(*tensor, static_cast<uint32_t>(model.tensors().size())));
   }
-  add_norm("output_norm", shape.width);
-  add_matrix("output", shape.width, vocabulary);
   return model;
-}
-
-ModelData standard_speed_model() {
-  return random_llama({.architecture = &architecture_named("llama"),
-                       .context = 131072,
-                       .width = 4096,
-                       .layers = 4,
-                       .feed_forward = 14336,
-                       .heads = 32,
-                       .kv_heads = 8,
-                       .head_size = 128,
-                       .rope_base = 500000},
-                      32000);
-}
-
-ModelData expert_speed_model() {
-  return random_llama({.architecture = &architecture_named("qwen3moe"),
-                       .context = 40960,
-                       .width = 2048,
-                       .layers = 2,
-                       .feed_forward = 768,
-                       .heads = 32,
-                       .kv_heads = 4,
-                       .head_size = 128,
-                       .rope_base = 1000000,
-                       .experts = 128,
-                       .experts_used = 8},
-                      32000);
 }
 
 }  // namespace tileq

@@ -9,10 +9,11 @@
 
 namespace tileq {
 
-// A llama or a Qwen 3, with or without experts, and with a vocabulary of bytes and fillers that
-// other engines accept too.
+// Of any architecture, with the tensors that its graph needs, an output matrix, and a vocabulary of
+// bytes and fillers that other engines accept too.
 ModelData random_llama(const Hyperparameters& shape, int64_t vocabulary);
 
+// These two are defined with their architectures.
 // Four layers of Llama 3.1 8B, with 32,000 tokens.
 ModelData standard_speed_model();
 // Two of Qwen3-30B-A3B, with as many.

@@ -115,6 +115,8 @@ file_add_tensor = _raising("file_add_tensor", c_void_p, _tensor)
 file_mixed_type = _raising(
     "file_mixed_type", c_void_p, c_char_p, c_char_p, c_int64, POINTER(c_uint32)
 )
+architecture_for = _raising("architecture_for", c_char_p, POINTER(c_char_p))
+architecture_pairs_rows = _raising("architecture_pairs_rows", c_char_p, POINTER(c_int32))
 file_verify = _raising("file_verify", c_void_p)
 file_write = _raising("file_write", c_void_p, c_char_p)
 

@@ -1,7 +1,7 @@
 """The types that `tileq quantize` would give the layers of a PyTorch model."""
 
 import re
-from ctypes import c_uint32
+from ctypes import c_char_p, c_uint32
 from typing import Any
 
 import numpy as np
@@ -35,8 +35,9 @@ _SETTINGS = {
 
 
 def _keys_of(config: Any) -> dict[str, Any]:
-    family = getattr(config, "model_type", "")
-    family = "llama" if family in ("mistral", "mixtral") else family
+    model_type, known = getattr(config, "model_type", ""), c_char_p()
+    c.architecture_for(c.to_name(model_type), known)
+    family = c.to_text(known.value) if known.value else model_type
     keys: dict[str, Any] = {"general.architecture": family}
     for key, names in _SETTINGS.items():
         for name in names:

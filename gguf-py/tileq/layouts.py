@@ -1,26 +1,33 @@
 """Where GGUF's order of rows differs from that of transformers."""
 
+from ctypes import c_int32
+
+from tileq import _library as c
 from tileq.files import Model
 from tileq.tensor import Tensor
 
-# llama.cpp rotates neighbouring values of a head in these, and the two halves of it in the others.
-_INTERLEAVED_ARCHITECTURES = {"llama"}
-_IN_ORDER_ARCHITECTURES = {"gpt2", "phi3", "qwen2", "qwen3", "qwen3moe"}
 _HEAD_COUNTS = {"attn_q": "attention.head_count", "attn_k": "attention.head_count_kv"}
 
 
 def transformers_tensor(model: Model, name: str) -> Tensor:
     """That tensor of the file, with its rows in the order in which transformers has them.
 
-    Only the queries and keys of the llama architecture differ. They stay quantized.
+    Only queries and keys differ, in architectures whose RoPE turns neighbouring values. They stay
+    quantized.
     """
     tensor = model.tensors[name]
     role = name.split(".")[-2] if "." in name else name
     architecture = model.keys.get("general.architecture")
-    if role not in _HEAD_COUNTS or architecture in _IN_ORDER_ARCHITECTURES:
+    if role not in _HEAD_COUNTS:
         return tensor
-    if architecture not in _INTERLEAVED_ARCHITECTURES:
-        raise ValueError(f"tileq does not know how the architecture {architecture} orders {name}")
+    paired = c_int32()
+    try:
+        c.architecture_pairs_rows(c.to_name(str(architecture)), paired)
+    except c.Error as error:
+        message = f"tileq does not know how the architecture {architecture} orders {name}"
+        raise ValueError(message) from error
+    if not paired.value:
+        return tensor
     all_heads = model.keys[f"{architecture}.attention.head_count"]
     heads = int(model.keys.get(f"{architecture}.{_HEAD_COUNTS[role]}", all_heads))
     rows = tensor.shape[0]

@@ -52,13 +52,14 @@ ModelData import_checkpoint(const fs::path& folder, Need need) {
   }
   concerning(folder.string(), [&] {
     config.shape.write(model.metadata);
+    for (const auto& [key, value] : config.own_keys.entries()) model.metadata.set(key, value);
     model.metadata.set("general.name", Value::text(model_name(folder)));
     import_weights(std::move(source), config, quantization, model);
   });
   if (need == Need::kWeights) return model;
 
   const GenerationConfig generation = read_generation_config(folder, json, model);
-  import_vocabulary(folder, json, generation.stop_ids, need, model);
+  import_vocabulary(folder, json, config.tokenizer_class, generation.stop_ids, need, model);
   if (need == Need::kTokenizer) return model;
 
   // No file should be written with a tokenizer that is refused when it is used.
@@ -66,7 +67,7 @@ ModelData import_checkpoint(const fs::path& folder, Need need) {
   for (const auto& [key, value] : generation.sampling.entries()) model.metadata.set(key, value);
   import_model_card(folder, json, model);
   avoid_reserved_name(model.metadata);
-  if (config.shape.architecture->fused_gate) model = fuse_gates(model);
+  if (wants_fused_gates(model)) model = fuse_gates(model);
   return model;
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "models/conventions.h"
+
 namespace tileq {
 namespace {
 
@@ -19,6 +21,10 @@ Tensor stacked(const Tensor& top, const Tensor& bottom) {
 }
 
 }  // namespace
+
+bool wants_fused_gates(const ModelData& model) {
+  return conventions_of(model.metadata).engines_refuse("blk.0.ffn_gate.weight");
+}
 
 ModelData fuse_gates(const ModelData& model) {
   const auto stem_of = [](const Tensor& tensor) {

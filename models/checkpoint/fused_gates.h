@@ -4,7 +4,10 @@
 
 namespace tileq {
 
-// The model with each ffn_gate put in front of its ffn_up, as other engines want phi3's. A pair
+// Whether other engines load this architecture only with each ffn_gate inside its ffn_up.
+bool wants_fused_gates(const ModelData& model);
+
+// The model with each ffn_gate put in front of its ffn_up. A pair
 // stays apart if its types or column orders differ, or if either has another tensor, such as a
 // bias.
 ModelData fuse_gates(const ModelData& model);

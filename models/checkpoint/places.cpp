@@ -1,7 +1,8 @@
 #include "models/checkpoint/places.h"
 
+#include <algorithm>
 #include <charconv>
-#include <span>
+#include <set>
 #include <tuple>
 
 #include "base/error.h"
@@ -9,94 +10,111 @@
 namespace tileq {
 namespace {
 
-// In the order of the file. The layers go after the embeddings.
-constexpr Module kModules[] = {
-    {"embed_tokens", "token_embd"}, {"wte", "token_embd"},   {"wpe", "position_embd"},
-    {"norm", "output_norm"},        {"ln_f", "output_norm"}, {"lm_head", "output"},
-};
-constexpr Module kLayerModules[] = {
-    {"input_layernorm", "attn_norm"},
-    {"self_attn.qkv_proj", "attn_qkv"},
-    {"self_attn.q_proj", "attn_q"},
-    {"self_attn.k_proj", "attn_k"},
-    {"self_attn.v_proj", "attn_v"},
-    {"self_attn.q_norm", "attn_q_norm"},
-    {"self_attn.k_norm", "attn_k_norm"},
-    {"self_attn.o_proj", "attn_output"},
-    {"post_attention_layernorm", "ffn_norm"},
-    {"mlp.gate_proj", "ffn_gate"},
-    {"mlp.up_proj", "ffn_up"},
-    {"mlp.gate_up_proj", "ffn_up"},
-    {"mlp.down_proj", "ffn_down"},
-    {"mlp.gate", "ffn_gate_inp"},
-    {"block_sparse_moe.gate", "ffn_gate_inp"},
-    {"ln_1", "attn_norm"},
-    {"attn.c_attn", "attn_qkv", true},
-    {"attn.c_proj", "attn_output", true},
-    {"ln_2", "ffn_norm"},
-    {"mlp.c_fc", "ffn_up", true},
-    {"mlp.c_proj", "ffn_down", true},
-};
-
-// These follow a layer's experts and the number of one.
-constexpr Module kExpertModules[] = {
-    {"gate_proj", "ffn_gate_exps"}, {"up_proj", "ffn_up_exps"}, {"down_proj", "ffn_down_exps"},
-    {"w1", "ffn_gate_exps"},        {"w3", "ffn_up_exps"},      {"w2", "ffn_down_exps"},
-};
-
 bool consume(std::string_view& text, std::string_view prefix) {
   if (!text.starts_with(prefix)) return false;
   text.remove_prefix(prefix.size());
   return true;
 }
 
-// A number and its dot, or else -1.
+// Negative if there is none.
 int32_t consume_number(std::string_view& text) {
   int32_t number = -1;
   text.remove_prefix(std::from_chars(text.data(), text.data() + text.size(), number).ptr -
                      text.data());
-  consume(text, ".");
   return number;
+}
+
+// Whether `name` is a tensor of the place's module. If so, the place becomes that tensor's.
+bool match(std::string_view name, Place& place) {
+  std::string_view source = place.module.source;
+  if (const size_t mark = source.find('#'); mark != std::string_view::npos) {
+    if (!consume(name, source.substr(0, mark))) return false;
+    place.expert = consume_number(name);
+    if (place.expert < 0) return false;
+    source.remove_prefix(mark + 1);
+  }
+  if (!consume(name, source)) return false;
+  place.is_bias = name == ".bias";
+  return place.is_bias || name == ".weight";
 }
 
 }  // namespace
 
 bool Place::operator<(const Place& other) const {
-  const auto key = [](const Place& place) {
-    return std::tuple(place.layer, place.expert >= 0, place.module, place.is_bias, place.expert);
-  };
-  return key(*this) < key(other);
+  return std::tie(layer, order, is_bias, expert) <
+         std::tie(other.layer, other.order, other.is_bias, other.expert);
 }
 
 std::string Place::name() const {
-  const bool in_layer = layer >= 0 && layer != INT64_MAX;
-  return concat(in_layer ? concat("blk.", layer, '.') : "", module->gguf,
+  const bool in_layer = layer != kBeforeLayers && layer != kAfterLayers;
+  return concat(in_layer ? concat("blk.", layer, '.') : "", module.gguf,
                 is_bias ? ".bias" : ".weight");
 }
 
-std::optional<Place> place_of(std::string_view name) {
-  if (!consume(name, "model.")) consume(name, "transformer.");
-  const int32_t layer = consume(name, "layers.") || consume(name, "h.") ? consume_number(name) : -1;
-  const bool is_expert =
-      layer >= 0 && (consume(name, "mlp.experts.") || consume(name, "block_sparse_moe.experts."));
-  const int32_t expert = is_expert ? consume_number(name) : -1;
-  std::span<const Module> modules = kModules;
-  if (layer >= 0) modules = kLayerModules;
-  if (is_expert) modules = expert >= 0 ? kExpertModules : std::span<const Module>();
-  for (const Module& module : modules) {
-    std::string_view rest = name;
-    if (!consume(rest, module.source) || (rest != ".weight" && rest != ".bias")) continue;
-    return Place{module.gguf.starts_with("output") ? INT64_MAX : layer, &module, rest == ".bias",
-                 expert};
-  }
-  return {};
+Tensor Place::reshaped(const Tensor& tensor) const {
+  return module.reshape == nullptr ? tensor : module.reshape(tensor, settings);
 }
 
-Place embeddings_place() { return {-1, &kModules[0], false}; }
+Places::Places(const Metadata& keys)
+    : shape_(Hyperparameters::read(keys)),
+      names_(shape_.architecture->tensor_names()),
+      layers_(shape_.architecture->layers(shape_, keys)) {}
 
-bool is_derived(std::string_view name) {
-  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
-         name.ends_with("rotary_emb.inv_freq");
+std::vector<Place> Places::in_layer(int64_t layer) const {
+  Layer settings;
+  Modules modules = layer == Place::kBeforeLayers ? names_.before_layers : names_.after_layers;
+  if (layer != Place::kBeforeLayers && layer != Place::kAfterLayers) {
+    settings = layers_[layer];
+    modules = shape_.architecture->modules(settings);
+  }
+  std::vector<Place> places;
+  for (const Module& module : modules) {
+    const auto order = std::ranges::find(modules, module.gguf, &Module::gguf) - modules.begin();
+    places.push_back({.layer = layer, .module = module, .order = order, .settings = settings});
+  }
+  return places;
+}
+
+std::vector<Place> Places::of(std::string_view name) const {
+  for (const std::string_view root : names_.roots) {
+    if (consume(name, root)) break;
+  }
+  std::vector<int64_t> layers = {Place::kBeforeLayers, Place::kAfterLayers};
+  if (consume(name, names_.layers)) {
+    layers = {consume_number(name)};
+    if (layers[0] < 0 || layers[0] >= shape_.layers || !consume(name, ".")) return {};
+  }
+  std::vector<Place> found;
+  for (const int64_t layer : layers) {
+    for (Place& place : in_layer(layer)) {
+      if (match(name, place)) found.push_back(place);
+    }
+  }
+  return found;
+}
+
+bool Places::ignores(std::string_view name) const {
+  return std::ranges::any_of(names_.ignored, [&](std::string_view part) {
+    return name.find(part) != std::string_view::npos;
+  });
+}
+
+bool Places::is_in_a_layer(std::string_view name) const {
+  return concat('.', name).find(concat('.', names_.layers)) != std::string::npos;
+}
+
+std::vector<std::string> Places::all_names() const {
+  std::set<Place> places;
+  for (int64_t layer = Place::kBeforeLayers; layer <= shape_.layers; ++layer) {
+    for (Place& place : in_layer(layer < shape_.layers ? layer : Place::kAfterLayers)) {
+      places.insert(place);
+      place.is_bias = true;
+      places.insert(place);
+    }
+  }
+  std::vector<std::string> names;
+  for (const Place& place : places) names.push_back(place.name());
+  return names;
 }
 
 }  // namespace tileq

@@ -2,35 +2,50 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "models/architecture.h"
 
 namespace tileq {
 
-struct Module {
-  std::string_view source;
-  std::string_view gguf;
-  bool transposed = false;  // GPT-2's Conv1D stores inputs by outputs.
-};
-
 struct Place {
-  int64_t layer;  // -1 before the layers, and the largest int64 after them.
-  const Module* module;
-  bool is_bias;
+  static constexpr int64_t kBeforeLayers = -1;
+  static constexpr int64_t kAfterLayers = INT64_MAX;
+
+  int64_t layer;
+  Module module;
+  int64_t order = 0;  // Among the GGUF names of its layer.
+  bool is_bias = false;
   int32_t expert = -1;  // Its place in the stack of that name, if it is an expert's.
+  Layer settings{};     // Of its layer, if it has one.
 
   // In the order of the file.
   bool operator<(const Place& other) const;
   std::string name() const;
+  Tensor reshaped(const Tensor& tensor) const;
 };
 
-// Nothing for a name that none of the architectures has.
-std::optional<Place> place_of(std::string_view name);
+// Those of the model that some keys describe.
+class Places {
+ public:
+  explicit Places(const Metadata& keys);
 
-Place embeddings_place();
+  // None for a tensor that the model does not have.
+  std::vector<Place> of(std::string_view name) const;
+  bool ignores(std::string_view name) const;
+  bool is_in_a_layer(std::string_view name) const;
+  // The GGUF name of every weight and bias that it may have, in the order of the file.
+  std::vector<std::string> all_names() const;
 
-// Old checkpoints saved constants that are computed from the config.
-bool is_derived(std::string_view name);
+ private:
+  // One for each module of that layer, or for each before or after the layers.
+  std::vector<Place> in_layer(int64_t layer) const;
+
+  Hyperparameters shape_;
+  TensorNames names_;
+  std::vector<Layer> layers_;
+};
 
 }  // namespace tileq

@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/arithmetic.h"
 #include "models/checkpoint/experts.h"
 #include "models/checkpoint/quantized/quantized.h"
-#include "models/engines.h"
 #include "models/model_graph.h"
 #include "quants/foreign.h"
 
@@ -32,22 +30,6 @@ Tensor::ReadRows transposed_reader(const StoredTensor& stored, int64_t element_b
   };
 }
 
-// Rows 2i and 2i + 1 of each head of the result are its rows i and i + half.
-Tensor::ReadRows interleaving_reader(const Tensor& tensor, int64_t head_size) {
-  if (head_size % 2 != 0 || tensor.rows() % head_size != 0) {
-    fail("its ", tensor.rows(), " rows are not whole heads of ", head_size, " in pairs");
-  }
-  return [=, stride = tensor.row_bytes()](int64_t first, int64_t count, uint8_t* out) {
-    const int64_t start = first / head_size * head_size;
-    const auto heads = tensor.read(start, round_up(first + count, head_size) - start);
-    for (int64_t r = first; r < first + count; ++r) {
-      const int64_t within = r % head_size;
-      const int64_t source = r - within - start + within / 2 + within % 2 * head_size / 2;
-      std::memcpy(out + (r - first) * stride, &heads[source * stride], stride);
-    }
-  };
-}
-
 // No engine computes with F64.
 Tensor narrowed(const Tensor& doubles) {
   return {doubles.name, &format_named("F32"), doubles.shape,
@@ -62,20 +44,7 @@ Tensor narrowed(const Tensor& doubles) {
           }};
 }
 
-Tensor widened(const Tensor& tensor, std::vector<int64_t> shape) {
-  return tensor_in_memory(tensor.name, std::move(shape), tensor.decode(0, tensor.rows()));
-}
-
-// Puts the rows of queries and keys in the order that the architecture's RoPE takes.
-Tensor with_paired_rows(Tensor tensor, const Place& place, const Hyperparameters& shape) {
-  if (shape.architecture->positions == Architecture::Positions::kRopeAdjacent &&
-      (place.module->gguf == "attn_q" || place.module->gguf == "attn_k")) {
-    tensor.read_rows = interleaving_reader(tensor, shape.head_size);
-  }
-  return tensor;
-}
-
-Tensor import_tensor(const Place& place, const StoredTensor& stored, const Hyperparameters& shape) {
+Tensor import_tensor(const Place& place, const StoredTensor& stored) {
   const bool is_double = stored.dtype == "F64";
   const Format* format = is_double ? find_foreign_format(stored.dtype) : find_format(stored.dtype);
   if (format == nullptr || (format->is_coded() && !is_double)) {
@@ -96,17 +65,14 @@ Tensor import_tensor(const Place& place, const StoredTensor& stored, const Hyper
     stored.file->take(stored.offset + first * stride, count * stride, out);
   };
 
-  const std::string_view module = place.module->gguf;
-  if (place.module->transposed && !is_vector) {
+  if (place.module.transposed && !is_vector) {
     tensor.shape = stored.shape;
     tensor.read_rows = transposed_reader(stored, format->block_bytes);
   }
-  if (is_double) tensor = narrowed(tensor);
-  tensor = with_paired_rows(std::move(tensor), place, shape);
-  // Other engines add and multiply by these only as F32.
-  if (is_vector) return widened(tensor, stored.shape);
-  return module == "position_embd" || module == "ffn_gate_inp" ? widened(tensor, tensor.shape)
-                                                               : tensor;
+  tensor = place.reshaped(is_double ? narrowed(tensor) : tensor);
+  // Other engines add and multiply by vectors only as F32.
+  return is_vector ? tensor_in_memory(tensor.name, {tensor.rows()}, tensor.decode(0, tensor.rows()))
+                   : tensor;
 }
 
 bool same_bytes(const Tensor& a, const Tensor& b) {
@@ -118,74 +84,65 @@ bool same_bytes(const Tensor& a, const Tensor& b) {
   return true;
 }
 
-bool model_has_module(const Hyperparameters& shape, const Place& place) {
-  const Architecture& architecture = *shape.architecture;
-  const std::string_view module = place.module->gguf;
-  if (place.layer >= shape.layers && place.layer != INT64_MAX) return false;
-  if (module == "position_embd") return architecture.positions == Architecture::Positions::kLearned;
-  if (module == "attn_qkv") return architecture.fused_qkv;
-  if (module == "attn_q_norm" || module == "attn_k_norm") return architecture.needs_qk_norm;
-  if (module == "ffn_gate_inp" || place.expert >= 0) return shape.experts > 0;
-  if (module == "ffn_gate" || module == "ffn_up" || module == "ffn_down") return shape.experts == 0;
-  return true;
-}
-
-std::optional<Place> place_in(const Hyperparameters& shape, const std::string& name) {
-  const std::optional<Place> place = place_of(name);
-  return place && model_has_module(shape, *place) ? place : std::nullopt;
-}
-
 bool is_zero(const Tensor& vector) {
   return std::ranges::all_of(vector.decode(0, 1), [](float value) { return value == 0; });
 }
 
-PlacedTensors place_tensors(const Safetensors& source,
-                            const std::map<std::string, Tensor>& quantized, const Config& config,
-                            Names& left_out) {
-  const Hyperparameters& shape = config.shape;
+void add_tensor(const Place& place, Tensor tensor, PlacedTensors& tensors) {
+  tensor.name = place.name();
+  if (!tensors.emplace(place, std::move(tensor)).second) fail("it occurs under two names");
+}
+
+PlacedTensors place_quantized(const std::map<std::string, Tensor>& quantized, const Places& places,
+                              Names& left_out) {
   PlacedTensors tensors;
-  const auto add = [&](const Place& place, Tensor tensor) {
-    tensor.name = place.name();
-    if (!tensors.emplace(place, std::move(tensor)).second) fail("it occurs under two names");
-  };
   for (const auto& entry : quantized) {
+    if (places.ignores(entry.first)) continue;
     concerning("tensor " + entry.first, [&] {
-      const auto place = place_in(shape, entry.first);
-      if (!place) return left_out.push_back(entry.first);
-      add(*place, with_paired_rows(entry.second, *place, shape));
+      const std::vector<Place> found = places.of(entry.first);
+      if (found.empty()) left_out.push_back(entry.first);
+      for (const Place& place : found) add_tensor(place, place.reshaped(entry.second), tensors);
     });
   }
+  return tensors;
+}
+
+PlacedTensors place_tensors(const Safetensors& source,
+                            const std::map<std::string, Tensor>& quantized, const Config& config,
+                            const Places& places, Names& left_out) {
+  PlacedTensors tensors = place_quantized(quantized, places, left_out);
   for (const auto& entry : source.tensors) {
     const std::string& name = entry.first;
-    if (is_derived(name)) continue;
+    if (places.ignores(name)) continue;
     concerning("tensor " + name, [&] {
-      const auto place = place_in(shape, name);
+      const std::vector<Place> found = places.of(name);
+      const bool is_wanted =
+          !found.empty() && (!found[0].is_bias || config.biased.contains(found[0].module.gguf));
       const bool is_of_quantized = quantized.contains(name.substr(0, name.rfind('.')) + ".weight");
-      if (place && (!place->is_bias || config.biased.contains(place->module->gguf))) {
-        add(*place, import_tensor(*place, entry.second, shape));
-      } else if (!is_of_quantized) {
-        left_out.push_back(name);
-      } else if (!place) {
-        fail("it is a part of a quantized module that tileq does not know");
-      } else if (Tensor bias = import_tensor(*place, entry.second, shape); !is_zero(bias)) {
+      if (!is_wanted && !is_of_quantized) return left_out.push_back(name);
+      if (found.empty()) fail("it is a part of a quantized module that tileq does not know");
+      for (const Place& place : found) {
+        Tensor tensor = import_tensor(place, entry.second);
         // AutoGPTQ gives every quantized module a bias, and adds it whatever the config says.
-        add(*place, std::move(bias));
+        if (is_wanted || !is_zero(tensor)) add_tensor(place, std::move(tensor), tensors);
       }
     });
   }
   return tensors;
 }
 
-// transformers starts a bias at zero, which needs a tensor only where a loader insists on one.
+// transformers starts a bias at zero, which needs a tensor only where the graph insists on one.
 // Returns the names of those that are missing.
-Names settle_missing_biases(const Config& config, PlacedTensors& tensors) {
-  const Architecture& architecture = *config.shape.architecture;
+Names settle_missing_biases(const Config& config, const Metadata& keys, PlacedTensors& tensors) {
   Names missing;
+  std::optional<ModelData> needed;
   for (const auto& [place, tensor] : tensors) {
-    const Place bias{place.layer, place.module, true};
-    if (!config.biased.contains(place.module->gguf) || tensors.contains(bias)) continue;
+    Place bias = place;
+    bias.is_bias = true;
+    if (!config.biased.contains(place.module.gguf) || tensors.contains(bias)) continue;
     missing.push_back(bias.name());
-    if (!architecture.needs_qkv_bias && !architecture.layer_norm) continue;
+    if (!needed) needed = needed_tensors(keys, 1);
+    if (needed->find(bias.name()) == nullptr) continue;
     const int64_t length = tensor.shape.back();
     tensors.emplace(bias, tensor_in_memory(bias.name(), {length}, std::vector<float>(length)));
   }
@@ -197,7 +154,7 @@ Names settle_biases_that_engines_refuse(const Architecture& architecture, Placed
   Names kept;
   for (auto entry = tensors.begin(); entry != tensors.end();) {
     const auto& [place, tensor] = *entry;
-    const bool is_refused = place.is_bias && engines_refuse(architecture.name, tensor.name);
+    const bool is_refused = place.is_bias && architecture.engines_refuse(tensor.name);
     if (is_refused && is_zero(tensor)) {
       entry = tensors.erase(entry);
       continue;
@@ -220,7 +177,7 @@ void tie_embeddings(bool tied, PlacedTensors& tensors) {
     if (!tied) fail("lm_head.weight is missing, and tie_word_embeddings is not set");
   } else if (tied && embeddings == tensors.end()) {
     auto moved = tensors.extract(output);
-    moved.key() = embeddings_place();
+    moved.key() = {.layer = Place::kBeforeLayers, .module = {"", "token_embd"}};
     moved.mapped().name = moved.key().name();
     tensors.insert(std::move(moved));
   } else if (tied && same_bytes(output->second, embeddings->second)) {
@@ -229,11 +186,9 @@ void tie_embeddings(bool tied, PlacedTensors& tensors) {
 }
 
 // Older versions of transformers listed a tied head, and constants, without saving them.
-void refuse_absent(const Safetensors& source) {
+void refuse_absent(const Safetensors& source, const Places& places) {
   for (const auto& [name, shard] : source.absent) {
-    const bool in_layer = name.find("layers.") != std::string::npos || name.starts_with("h.") ||
-                          name.find(".h.") != std::string::npos;
-    if (in_layer && !is_derived(name)) {
+    if (places.is_in_a_layer(name) && !places.ignores(name)) {
       fail(shard, ": tensor ", name, " is missing, though the index lists it");
     }
   }
@@ -247,12 +202,13 @@ std::string count_and_example(const Names& names) {
 
 void import_weights(Safetensors source, const Config& config,
                     const QuantizationConfig& quantization, ModelData& model) {
-  refuse_absent(source);
+  const Places places(model.metadata);
+  refuse_absent(source, places);
   const auto quantized = take_quantized(quantization, source.tensors, model.warnings);
   if (config.shape.experts > 0) split_fused_experts(source.tensors, config.shape.experts);
   Names left_out;
-  PlacedTensors tensors = place_tensors(source, quantized, config, left_out);
-  const Names zeroed = settle_missing_biases(config, tensors);
+  PlacedTensors tensors = place_tensors(source, quantized, config, places, left_out);
+  const Names zeroed = settle_missing_biases(config, model.metadata, tensors);
   const Names refused = settle_biases_that_engines_refuse(*config.shape.architecture, tensors);
   stack_experts(tensors, config.shape.experts, model.warnings);
   try {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "models/conventions.h"
 #include "models/text/text.h"
 
 namespace tileq {
@@ -52,7 +53,7 @@ bool is_usual_ending(std::string_view token) {
 
 bool lacks_merge_order(const Metadata& metadata) {
   try {
-    if (metadata.text("tokenizer.ggml.model", "") != "llama") return false;
+    if (metadata.text("tokenizer.ggml.model", "") != kPiecesKind) return false;
     const auto scores = metadata.reals("tokenizer.ggml.scores", kMaxVocabulary);
     return std::ranges::adjacent_find(scores, std::not_equal_to()) == scores.end();
   } catch (const Error&) {
@@ -62,7 +63,7 @@ bool lacks_merge_order(const Metadata& metadata) {
 
 Tokenizer::Kind Tokenizer::read_kind(const Metadata& metadata) const {
   const std::string model = metadata.text("tokenizer.ggml.model");
-  if (model == "gpt2") {
+  if (model == kByteLevelKind) {
     const PreTokenizerKind& kind = pre_tokenizer_of(metadata);
     return ByteLevel{
         PreTokenizer(kind),
@@ -72,7 +73,7 @@ Tokenizer::Kind Tokenizer::read_kind(const Metadata& metadata) const {
         metadata.flag(kNfcKey, metadata.flag("tokenizer.ggml.normalizer.nfc", kind.nfc)),
         metadata.flag(kBytePrefixKey, false), kind.add_bos};
   }
-  if (model != "llama") {
+  if (model != kPiecesKind) {
     fail("the tokenizer is of the kind '", model,
          "', but tileq has only byte-level BPE ('gpt2') and SentencePiece BPE ('llama')");
   }
@@ -149,15 +150,14 @@ void Tokenizer::read_added_tokens(const Metadata& metadata) {
 }
 
 std::set<int64_t> Tokenizer::rstrip_ids(const Metadata& metadata) const {
-  if (metadata.find(kRstripKey) != nullptr || !std::holds_alternative<Pieces>(kind_) ||
-      metadata.text("general.architecture", "") != "phi3") {
+  const TokenTest strips = conventions_of(metadata).implied_rstrip();
+  if (metadata.find(kRstripKey) != nullptr || strips == nullptr ||
+      !std::holds_alternative<Pieces>(kind_)) {
     return id_set(metadata, kRstripKey);
   }
-  // Other converters drop the setting, so these are Phi-3's own.
   std::set<int64_t> ids;
   for (int32_t id = 0; id < size(); ++id) {
-    const std::string& text = tokens_[id];
-    if (is_added(id) && text != "<unk>" && text != "<s>" && text != "<|endoftext|>") ids.insert(id);
+    if (is_added(id) && strips(tokens_[id])) ids.insert(id);
   }
   return ids;
 }

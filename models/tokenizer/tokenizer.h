@@ -16,6 +16,10 @@
 
 namespace tileq {
 
+// The values of tokenizer.ggml.model. They name kinds of tokenizer, which any architecture may use.
+inline constexpr const char* kByteLevelKind = "gpt2";
+inline constexpr const char* kPiecesKind = "llama";
+
 // Written only where a checkpoint differs from what its pre-tokenizer's name implies.
 inline constexpr const char* kNfcKey = "tileq.tokenizer.nfc";
 inline constexpr const char* kIgnoreMergesKey = "tileq.tokenizer.ignore_merges";

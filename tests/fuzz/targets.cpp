@@ -144,7 +144,7 @@ void run_tokenizer(std::string_view input) {
   model.add({"token_embd.weight", &format_named("F32"), {1, 384}, {}});
   model.metadata.set("general.name", Value::text("tiny-1b7-chat"));
   const Json config = {{"eos_token_id", 2}};
-  import_vocabulary(folder / "", config,
+  import_vocabulary(folder / "", config, {},
                     read_generation_config(folder / "", config, model).stop_ids, Need::kWholeFile,
                     model);
   import_model_card(folder / "", config, model);

@@ -44,7 +44,7 @@ TEST_CASE("the older spelling of the RoPE settings means the same") {
   json["rope_theta"] = json["rope_parameters"]["rope_theta"];
   json["rope_scaling"].erase("rope_theta");
   json.erase("rope_parameters");
-  CHECK(parse_config(json).shape.rope_base == 500);
+  CHECK(parse_config(json).shape.rope.base == 500);
   CHECK(parse_config(json).rope_divisors == expected.rope_divisors);
 }
 

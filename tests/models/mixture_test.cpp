@@ -207,8 +207,7 @@ TEST_CASE("imported experts keep their type if they share it and their column or
         plain, differs ? with_act_order(plain) : gaussian_matrix(*plain.format, 3, 64, 1, 2)};
     std::map<Place, Tensor> tensors;
     for (int i = 0; i < 2; ++i) {
-      const Place place =
-          place_of(concat("model.layers.0.mlp.experts.", i, ".up_proj.weight")).value_or(Place{});
+      const Place place{.layer = 0, .module = {"", "ffn_up_exps"}, .expert = i};
       (tensors[place] = parts[i]).name = place.name();
     }
     std::vector<std::string> warnings;

@@ -80,11 +80,11 @@ TEST_CASE("the spelling of Phi-3's published configs means the same") {
                             {"long_factor", parameters["long_factor"]}};
     const Config config = parse_config(json);
     CHECK(config.rope_divisors == expected.rope_divisors);
-    CHECK(config.shape.rope_magnitude == expected.shape.rope_magnitude);
-    CHECK(config.shape.original_context == 64);
+    CHECK(config.shape.rope.magnitude == expected.shape.rope.magnitude);
+    CHECK(config.shape.rope.original_context == 64);
   }
   json["rope_scaling"]["attention_factor"] = 1.5;
-  CHECK(parse_config(json).shape.rope_magnitude == 1.5);
+  CHECK(parse_config(json).shape.rope.magnitude == 1.5);
 }
 
 TEST_CASE("Mistral's window is none if null, and 4096 if absent") {

@@ -90,6 +90,14 @@ TEST_CASE("each setting of a tokenizer does what it does in transformers") {
   }
 }
 
+TEST_CASE("the tokens that a class names beside vocab.json are added, if they are new") {
+  const Folder folder;
+  const fs::path path = edited_tokenizer(folder, "vocab.json for GPT-2");
+  const Metadata keys = open_model(path, Need::kTokenizer).metadata;
+  const int64_t unknown = keys.integer("tokenizer.ggml.unknown_token_id", 0, 383);
+  CHECK(keys.texts("tokenizer.ggml.tokens", 384)[unknown] == "<|endoftext|>");
+}
+
 TEST_CASE("a merges.txt that is cut short is refused, unless hardly any token is lost") {
   const Folder folder;
   const fs::path path = edited_tokenizer(folder, "vocab.json for GPT-2");

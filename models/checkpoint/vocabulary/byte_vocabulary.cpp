@@ -102,7 +102,7 @@ void import_byte_level(const TokenizerFiles& files, TokenList& list, Metadata& m
   }
   const bool ignore_merges = value_or(model, "ignore_merges", false);
   const PreTokenizerKind& kind = closest_kind(patterns_of(steps), ignore_merges);
-  metadata.set("tokenizer.ggml.model", Value::text("gpt2"));
+  metadata.set("tokenizer.ggml.model", Value::text(kByteLevelKind));
   metadata.set("tokenizer.ggml.pre", Value::text(kind.names[0]));
   const bool nfc = normalizes(files.tokenizer);
   if (nfc) metadata.set("tokenizer.ggml.normalizer.nfc", Value::flag(true));

@@ -1,117 +1,117 @@
 #include "models/checkpoint/vocabulary/piece_model.h"
 
-#include <map>
+#include <protozero/pbf_reader.hpp>
 
+#include "base/error.h"
 #include "base/mapped_file.h"
 #include "base/placeholder.h"
-#include "ggml/bytes.h"
 
 namespace tileq {
 namespace {
 
-// Field numbers, from sentencepiece_model.proto.
-enum ModelField { kPiece = 1, kTrainer = 2, kNormalizer = 3 };
-enum PieceField { kText = 1, kScore = 2, kType = 3 };
-enum TrainerField { kModelType = 3, kSpaceAsSuffix = 24, kByteFallback = 35 };
-enum NormalizerField { kRules = 2, kAddPrefix = 3, kRemoveExtraSpaces = 4, kMarkSpaces = 5 };
+using Reader = protozero::pbf_reader;
+
+constexpr uint32_t integer_field(uint32_t number) {
+  return protozero::tag_and_type(number, protozero::pbf_wire_type::varint);
+}
+constexpr uint32_t bytes_field(uint32_t number) {
+  return protozero::tag_and_type(number, protozero::pbf_wire_type::length_delimited);
+}
+
+// From sentencepiece_model.proto.
+constexpr uint32_t kPiece = bytes_field(1);
+constexpr uint32_t kTrainer = bytes_field(2);
+constexpr uint32_t kNormalizer = bytes_field(3);
+constexpr uint32_t kText = bytes_field(1);
+constexpr uint32_t kScore = protozero::tag_and_type(2U, protozero::pbf_wire_type::fixed32);
+constexpr uint32_t kType = integer_field(3);
+constexpr uint32_t kModelType = integer_field(3);
+constexpr uint32_t kSpaceAsSuffix = integer_field(24);
+constexpr uint32_t kByteFallback = integer_field(35);
+constexpr uint32_t kNormalization = bytes_field(2);
+constexpr uint32_t kAddPrefix = integer_field(3);
+constexpr uint32_t kRemoveExtraSpaces = integer_field(4);
+constexpr uint32_t kMarkSpaces = integer_field(5);
 constexpr uint64_t kUnigram = 1;
 constexpr uint64_t kBpe = 2;
 
-// One of the two is set, as the wire type says.
-struct Field {
-  uint64_t integer = 0;
-  std::string_view bytes{};
-};
-
-uint64_t read_varint(ByteReader& reader) {
-  uint64_t value = 0;
-  for (int shift = 0; shift < 64; shift += 7) {
-    const auto byte = reader.number<uint8_t>();
-    value |= uint64_t{byte & 0x7FU} << shift;
-    if (byte < 0x80) return value;
-  }
-  fail("it is not a SentencePiece model: an integer has over 10 bytes");
-}
-
-std::pair<uint64_t, Field> read_field(ByteReader& reader) {
-  const uint64_t tag = read_varint(reader);
-  switch (tag % 8) {
-    case 0:
-      return {tag / 8, {.integer = read_varint(reader)}};
-    case 1:
-      return {tag / 8, {.bytes = reader.take(8)}};
-    case 2:
-      return {tag / 8, {.bytes = reader.take(read_varint(reader))}};
-    case 5:
-      return {tag / 8, {.bytes = reader.take(4)}};
-    default:
-      fail("it is not a SentencePiece model: a field has the wire type ", tag % 8);
-  }
-}
-
-// The last value of each field.
-class Message {
- public:
-  void merge(std::string_view bytes) {
-    for (ByteReader reader(bytes); reader.remaining() > 0;) {
-      const auto [number, field] = read_field(reader);
-      fields_[number] = field;
+// The last value of a field, or for one of bytes, their number.
+uint64_t setting(const std::string& message, uint32_t field, uint64_t fallback) {
+  for (Reader reader(message); reader.next();) {
+    if (reader.tag_and_type() != field) {
+      reader.skip();
+    } else {
+      fallback = reader.has_wire_type(protozero::pbf_wire_type::varint) ? reader.get_uint64()
+                                                                        : reader.get_view().size();
     }
   }
-  uint64_t integer(uint64_t number, uint64_t fallback) const {
-    return fields_.contains(number) ? fields_.at(number).integer : fallback;
-  }
-  std::string_view bytes(uint64_t number) const {
-    return fields_.contains(number) ? fields_.at(number).bytes : std::string_view();
-  }
-
- private:
-  std::map<uint64_t, Field> fields_;
-};
-
-PieceModel::Piece parse_piece(std::string_view bytes) {
-  Message message;
-  message.merge(bytes);
-  const std::string_view text = message.bytes(kText);
-  const uint64_t type = message.integer(kType, kNormalToken);
-  // SentencePiece merges through unused pieces and cuts them up again, which GGUF cannot say.
-  if (type < kNormalToken || type > kByteToken || type == kUnusedToken) {
-    fail("the piece '", text, "' has the type ", type, ", which is not supported");
-  }
-  const std::string_view score = message.bytes(kScore);
-  return {std::string(text), score.empty() ? 0 : ByteReader(score).number<float>(),
-          static_cast<TokenType>(type)};
+  return fallback;
 }
 
-void check_settings(const Message& trainer, const Message& normalizer) {
-  if (trainer.integer(kModelType, kUnigram) != kBpe) {
+PieceModel::Piece parse_piece(Reader reader) {
+  PieceModel::Piece piece;
+  uint64_t type = kNormalToken;
+  while (reader.next()) {
+    switch (reader.tag_and_type()) {
+      case kText:
+        piece.text = reader.get_string();
+        break;
+      case kScore:
+        piece.score = reader.get_float();
+        break;
+      case kType:
+        type = reader.get_uint64();
+        break;
+      default:
+        reader.skip();
+    }
+  }
+  // SentencePiece merges through unused pieces and cuts them up again, which GGUF cannot say.
+  if (type < kNormalToken || type > kByteToken || type == kUnusedToken) {
+    fail("the piece '", piece.text, "' has the type ", type, ", which is not supported");
+  }
+  piece.type = static_cast<TokenType>(type);
+  return piece;
+}
+
+void check_settings(const std::string& trainer, const std::string& normalizer) {
+  if (setting(trainer, kModelType, kUnigram) != kBpe) {
     fail("its model_type is not BPE, the only kind of SentencePiece that tileq has");
   }
-  for (const auto& [departs, setting] :
-       {std::pair{trainer.integer(kByteFallback, 0) == 0, "byte_fallback=false"},
-        {trainer.integer(kSpaceAsSuffix, 0) != 0, "treat_whitespace_as_suffix"},
-        {!normalizer.bytes(kRules).empty(), "a normalization rule other than identity"},
-        {normalizer.integer(kRemoveExtraSpaces, 1) != 0, "remove_extra_whitespaces"},
-        {normalizer.integer(kMarkSpaces, 1) == 0, "escape_whitespaces=false"}}) {
-    if (departs) fail("it was trained with ", setting, ", which is not supported");
+  for (const auto& [departs, name] :
+       {std::pair{setting(trainer, kByteFallback, 0) == 0, "byte_fallback=false"},
+        {setting(trainer, kSpaceAsSuffix, 0) != 0, "treat_whitespace_as_suffix"},
+        {setting(normalizer, kNormalization, 0) != 0, "a normalization rule other than identity"},
+        {setting(normalizer, kRemoveExtraSpaces, 1) != 0, "remove_extra_whitespaces"},
+        {setting(normalizer, kMarkSpaces, 1) == 0, "escape_whitespaces=false"}}) {
+    if (departs) fail("it was trained with ", name, ", which is not supported");
   }
 }
 
 PieceModel parse_model(std::string_view bytes) {
-  refuse_placeholder(bytes);
   PieceModel model;
-  Message trainer;
-  Message normalizer;
-  for (ByteReader reader(bytes); reader.remaining() > 0;) {
-    const auto [number, field] = read_field(reader);
-    if (number == kPiece) model.pieces.push_back(parse_piece(field.bytes));
-    if (number == kTrainer) trainer.merge(field.bytes);
-    if (number == kNormalizer) normalizer.merge(field.bytes);
+  // Messages that come again are merged, which is the same as joining their bytes.
+  std::string trainer;
+  std::string normalizer;
+  for (Reader reader(bytes.data(), bytes.size()); reader.next();) {
+    switch (reader.tag_and_type()) {
+      case kPiece:
+        model.pieces.push_back(parse_piece(reader.get_message()));
+        break;
+      case kTrainer:
+        trainer += reader.get_string();
+        break;
+      case kNormalizer:
+        normalizer += reader.get_string();
+        break;
+      default:
+        reader.skip();
+    }
     if (std::ssize(model.pieces) > kMaxVocabulary) fail("it has over ", kMaxVocabulary, " pieces");
   }
   if (model.pieces.empty()) fail("it is not a SentencePiece model: it has no pieces");
   check_settings(trainer, normalizer);
-  model.space_prefix = normalizer.integer(kAddPrefix, 1) != 0;
+  model.space_prefix = setting(normalizer, kAddPrefix, 1) != 0;
   return model;
 }
 
@@ -119,7 +119,18 @@ PieceModel parse_model(std::string_view bytes) {
 
 PieceModel read_piece_model(const std::filesystem::path& path) {
   const MappedFile file(path);
-  auto model = concerning(path.string(), [&] { return parse_model(file.text()); });
+  auto model = concerning(path.string(), [&] {
+    refuse_placeholder(file.text());
+    try {
+      return parse_model(file.text());
+    } catch (const protozero::end_of_buffer_exception&) {
+      fail("the file is cut short, or is not a SentencePiece model");
+    } catch (const protozero::varint_too_long_exception&) {
+      fail("it is not a SentencePiece model: an integer has over 10 bytes");
+    } catch (const protozero::exception& error) {
+      fail("it is not a SentencePiece model: ", error.what());
+    }
+  });
   file.check_unchanged();
   return model;
 }

@@ -147,7 +147,7 @@ void import_pieces(const TokenizerFiles& files, TokenList& list, Metadata& metad
                                         ? define_from_model(*model, list)
                                         : define_from_json(tokenizer, list);
   if (spacing.splits) refuse_inner_spaces(list);
-  metadata.set("tokenizer.ggml.model", Value::text("llama"));
+  metadata.set("tokenizer.ggml.model", Value::text(kPiecesKind));
   metadata.set("tokenizer.ggml.pre", Value::text("default"));
   metadata.set("tokenizer.ggml.scores", Value::array(scores));
   // Only a class that builds its own steps reads this setting.

@@ -1,6 +1,7 @@
 #include "models/checkpoint/vocabulary/token_list.h"
 
 #include "models/checkpoint/vocabulary/tokenizer_json.h"
+#include "models/conventions.h"
 #include "models/text/text.h"
 #include "models/tokenizer/tokenizer.h"
 
@@ -77,11 +78,11 @@ void TokenList::define_added(int64_t id, const Json& token) {
 void TokenList::write(Metadata& metadata) const {
   metadata.set("tokenizer.ggml.tokens", Value::array(tokens_));
   metadata.set("tokenizer.ggml.token_type", Value::array(types_));
-  // Without the key, a phi3 would be given Phi-3's own.
-  if (metadata.text("general.architecture") == "phi3") {
+  // Without the key, the architecture's usual tokens would strip.
+  if (conventions_of(metadata).implied_rstrip() != nullptr) {
     metadata.set(kRstripKey, Value::array(std::vector<int32_t>()));
   }
-  const bool is_byte_level = metadata.text("tokenizer.ggml.model") == "gpt2";
+  const bool is_byte_level = metadata.text("tokenizer.ggml.model") == kByteLevelKind;
   for (const auto& [key, ids] : flagged_) {
     if (ids.empty() || (key == kNormalizedKey && !is_byte_level)) continue;
     metadata.set(key, Value::array(std::vector<int32_t>(ids.begin(), ids.end())));

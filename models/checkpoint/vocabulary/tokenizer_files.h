@@ -8,6 +8,7 @@
 
 #include "models/checkpoint/json_file.h"
 #include "models/checkpoint/vocabulary/piece_model.h"
+#include "models/checkpoint/vocabulary/tokenizer_class.h"
 
 namespace tileq {
 
@@ -19,15 +20,14 @@ struct TokenizerFiles {
   bool is_byte_level = false;
   Json settings;   // tokenizer_config.json, with special_tokens_map.json where that counts.
   Json old_added;  // added_tokens.json.
-  // The special tokens that the settings name, each by a text or an object, in the order that
-  // gives the ids of those that are new. Some may come twice, or be null.
-  std::vector<Json> named;
+  std::vector<Json> named;  // See named_tokens.h.
   // Of transformers' class for it, without "Fast". Empty for one that takes the files as they are.
   std::string class_name;
 };
 
 // `config` is config.json. Every path that counts is added to `paths`, whether it exists or not.
 TokenizerFiles read_tokenizer_files(const std::filesystem::path& folder, const Json& config,
+                                    const TokenizerClass& usual_class,
                                     std::vector<std::filesystem::path>& paths);
 
 }  // namespace tileq

@@ -38,8 +38,9 @@ void define_added_tokens(const TokenizerFiles& files, TokenList& list) {
 }  // namespace
 
 void import_vocabulary(const std::filesystem::path& folder, const Json& config,
-                       std::span<const int64_t> stop_ids, Need need, ModelData& model) {
-  const TokenizerFiles files = read_tokenizer_files(folder, config, model.files);
+                       const TokenizerClass& usual_class, std::span<const int64_t> stop_ids,
+                       Need need, ModelData& model) {
+  const TokenizerFiles files = read_tokenizer_files(folder, config, usual_class, model.files);
   concerning_json(files.source, [&] {
     if (value_or(member(files.tokenizer, "model"), "dropout", 0.0) > 0) {
       fail("'dropout' makes its ids random, which is not supported");

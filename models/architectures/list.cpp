@@ -1,0 +1,35 @@
+#include <array>
+
+#include "models/architecture.h"
+
+// Each name is a file of this folder, and the function that the file defines.
+#define TILEQ_ARCHITECTURES(X) \
+  X(llama)                     \
+  X(qwen2)                     \
+  X(qwen3)                     \
+  X(qwen3moe)                  \
+  X(phi3)                      \
+  X(gpt2)
+
+#define TILEQ_ONLY_QUANTIZED(X) X(falcon)
+
+namespace tileq {
+
+#define TILEQ_DECLARE_ARCHITECTURE(name) const Architecture* name##_architecture();
+#define TILEQ_DECLARE_CONVENTIONS(name) const Conventions* name##_architecture();
+#define TILEQ_CALL(name) name##_architecture(),
+
+TILEQ_ARCHITECTURES(TILEQ_DECLARE_ARCHITECTURE)
+TILEQ_ONLY_QUANTIZED(TILEQ_DECLARE_CONVENTIONS)
+
+std::span<const Architecture* const> all_architectures() {
+  static const std::array all = {TILEQ_ARCHITECTURES(TILEQ_CALL)};
+  return all;
+}
+
+std::span<const Conventions* const> other_conventions() {
+  static const std::array all = {TILEQ_ONLY_QUANTIZED(TILEQ_CALL)};
+  return all;
+}
+
+}  // namespace tileq

@@ -1,0 +1,48 @@
+#include "models/blocks/blocks.h"
+
+namespace tileq {
+namespace {
+
+Heads from_three_matrices(Builder& net, NodeId x, Bias need) {
+  const int64_t key_width = net.layer.kv_heads * net.layer.head_size;
+  return {net.linear("attn_q", x, net.layer.heads * net.layer.head_size, need),
+          net.linear("attn_k", x, key_width, need), net.linear("attn_v", x, key_width, need)};
+}
+
+Heads from_one_matrix(Builder& net, NodeId x, Bias need) {
+  const int64_t query_width = net.layer.heads * net.layer.head_size;
+  const int64_t key_width = net.layer.kv_heads * net.layer.head_size;
+  const NodeId all = net.linear("attn_qkv", x, query_width + 2 * key_width, need);
+  return {net.graph.columns({0, query_width}, all),
+          net.graph.columns({query_width, key_width}, all),
+          net.graph.columns({query_width + key_width, key_width}, all)};
+}
+
+}  // namespace
+
+Heads project_heads(Builder& net, NodeId x, Bias need) {
+  return (net.has("attn_qkv.weight") ? from_one_matrix : from_three_matrices)(net, x, need);
+}
+
+Heads project_fused_heads(Builder& net, NodeId x, Bias need) {
+  return (net.has("attn_q.weight") ? project_heads : from_one_matrix)(net, x, need);
+}
+
+NodeId rotate(Builder& net, NodeId x, Pairs pairs) {
+  return net.graph.rope({pairs == Pairs::kAdjacent, net.layer.head_size}, x, net.angles());
+}
+
+NodeId attend(Builder& net, const Heads& heads) {
+  const Layer& layer = net.layer;
+  NodeId attended = net.graph.attention(
+      {.head_size = layer.head_size, .window = layer.window, .scale = layer.attention_scale},
+      heads.queries, heads.keys, heads.values);
+  // Once the last keys and values are stored, only the tokens with outputs matter.
+  if (layer.index == net.shape.layers - 1) {
+    attended = net.graph.output_rows(attended);
+    net.residual = net.graph.output_rows(net.residual);
+  }
+  return net.linear("attn_output", attended, net.shape.width);
+}
+
+}  // namespace tileq

@@ -1,0 +1,62 @@
+// The parts that architectures share. Each adds nodes to `net.graph`, goes by the settings in
+// `net.layer`, and takes its tensors under their usual GGUF names. A bias counts wherever the file
+// has one.
+#pragma once
+
+#include <string_view>
+
+#include "models/blocks/builder.h"
+
+namespace tileq {
+
+// embeddings.cpp
+
+NodeId token_embeddings(Builder& net);
+NodeId position_embeddings(Builder& net);
+// By the output matrix, or else by the embeddings. `x` is where the layers' stages end.
+NodeId output_logits(Builder& net, NodeId x);
+
+// norms.cpp
+
+NodeId rms_norm(Builder& net, std::string_view stem, NodeId x);
+// Of each head on its own.
+NodeId head_norm(Builder& net, std::string_view stem, NodeId x);
+NodeId layer_norm(Builder& net, std::string_view stem, NodeId x);
+
+// attention.cpp
+
+struct Heads {
+  NodeId queries;
+  NodeId keys;
+  NodeId values;
+};
+// Both take attn_qkv, or attn_q, attn_k and attn_v. They differ in which they ask for if the file
+// has neither.
+Heads project_heads(Builder& net, NodeId x, Bias need = Bias::kIfPresent);
+Heads project_fused_heads(Builder& net, NodeId x, Bias need = Bias::kIfPresent);
+
+// Which of a head's values RoPE turns together.
+enum class Pairs { kHalves, kAdjacent };
+NodeId rotate(Builder& net, NodeId x, Pairs pairs = Pairs::kHalves);
+
+// Attention, and attn_output. In the last layer, its result and `net.residual` keep only the rows
+// of the tokens that have outputs.
+NodeId attend(Builder& net, const Heads& heads);
+
+// feed_forward.cpp
+
+// SwiGLU, in one set of matrices or in the layer's experts.
+NodeId feed_forward(Builder& net, NodeId x);
+// The gate is the first half of ffn_up.
+NodeId fused_feed_forward(Builder& net, NodeId x);
+// GELU, without a gate.
+NodeId plain_feed_forward(Builder& net, NodeId x);
+
+// experts.cpp
+
+// The experts with the best scores, and the softmax of those scores.
+NodeId route_by_softmax(Builder& net, NodeId x);
+// SwiGLU in each of a token's experts, summed by their routing weights.
+NodeId routed_experts(Builder& net, NodeId x, NodeId route);
+
+}  // namespace tileq

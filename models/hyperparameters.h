@@ -1,0 +1,89 @@
+// The GGUF keys that most architectures share, and the settings of one layer.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ggml/metadata.h"
+#include "models/rope.h"
+
+namespace tileq {
+
+class Architecture;
+
+// What the blocks of one layer go by.
+struct Layer {
+  int64_t index = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+  int64_t window = 0;          // 0 for none.
+  float attention_scale = 0;   // Of the scores. 0 for one over the root of the head size.
+  std::optional<Rope> rope{};  // None if positions come in some other way.
+  int64_t feed_forward = 0;    // With experts, that of each.
+  int64_t experts = 0;         // 0 for a dense layer.
+  int64_t experts_used = 0;
+};
+
+// A key that only one architecture has does not belong here: that one reads it where it is needed.
+struct Hyperparameters {
+  const Architecture* architecture = nullptr;
+  int64_t context = 0;  // As trained.
+  int64_t width = 0;
+  int64_t layers = 0;
+  int64_t feed_forward = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+  double epsilon = 1e-5;
+  Rope rope{};
+  int64_t window = 0;                  // 0 for none.
+  std::vector<bool> sliding_layers{};  // Which have the window. Empty for all.
+  bool causal = true;
+  int64_t experts = 0;  // 0 for a dense model. Otherwise `feed_forward` is that of each.
+  int64_t experts_used = 0;
+
+  int64_t window_of(int64_t layer) const {
+    return sliding_layers.empty() || sliding_layers[layer] ? window : 0;
+  }
+
+  // Refuses a layer count, a head size or a number of experts above its limit.
+  void check_limits() const;
+
+  // To and from the GGUF keys. Reading refuses settings that these fields cannot hold.
+  static Hyperparameters read(const Metadata& metadata);
+  void write(Metadata& metadata) const;
+  // The name of one of those keys, with the architecture's in front.
+  std::string key(std::string_view name) const;
+};
+
+// The parts of Architecture::read_keys and write_keys.
+
+inline constexpr std::string_view kRmsEpsilonKey = "attention.layer_norm_rms_epsilon";
+
+// The layers that have a window, where no key lists them: all but every `period`-th.
+inline constexpr int64_t kAllSlide = 0;
+inline constexpr int64_t kNoneSlides = 1;
+inline bool slides_by_period(int64_t layer, int64_t period) {
+  return period == kAllSlide || (layer + 1) % period != 0;
+}
+
+// The context, and the sizes of layers and heads.
+void read_size_keys(const Metadata& keys, Hyperparameters& shape,
+                    std::string_view feed_forward_key = "feed_forward_length");
+void read_expert_keys(const Metadata& keys, Hyperparameters& shape);
+// RMS norm's epsilon, RoPE and the window. It needs the sizes.
+void read_attention_keys(const Metadata& keys, Hyperparameters& shape, int64_t period);
+
+// The context, the sizes of layers, and the numbers of experts if there are any.
+void write_size_keys(const Hyperparameters& shape, Metadata& keys);
+// The heads, RMS norm's epsilon, and that the model is not causal if so.
+void write_head_keys(const Hyperparameters& shape, Metadata& keys);
+void write_window_keys(const Hyperparameters& shape, Metadata& keys, int64_t period);
+// All of those, and RoPE's.
+void write_decoder_keys(const Hyperparameters& shape, Metadata& keys, int64_t period);
+
+}  // namespace tileq
