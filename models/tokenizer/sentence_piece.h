@@ -16,6 +16,10 @@ namespace tileq {
 // How pieces spell a space.
 inline constexpr const char* kSpaceMark = "\u2581";
 
+inline bool is_run_of_spaces(std::string_view text) {
+  return !text.empty() && text.find_first_not_of(' ') == std::string_view::npos;
+}
+
 // The byte that a piece such as <0x0A> stands for.
 std::optional<uint8_t> byte_of_piece(std::string_view piece);
 

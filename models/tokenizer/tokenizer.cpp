@@ -137,10 +137,14 @@ void Tokenizer::read_added_tokens(const Metadata& metadata) {
     });
     const AddedTokens::Rules rules{lstrip.contains(id), rstrip.contains(id),
                                    single_word.contains(id)};
+    const bool is_user_piece =
+        pieces != nullptr && types_[id] == kUserToken && !rules.lstrip && !rules.rstrip;
     if (pieces == nullptr && normalized.contains(id)) {
       in_normalized_text_.add(normalize(text, false), id, rules);
-    } else if (pieces != nullptr && pieces->prefix_after == PrefixAfter::kControl &&
-               types_[id] == kUserToken && !rules.lstrip && !rules.rstrip) {
+    } else if (is_user_piece && !pieces->space_prefix && is_run_of_spaces(text)) {
+      // It stands for marks in the text too.
+      in_normalized_text_.add(normalize(text, false), id, rules);
+    } else if (is_user_piece && pieces->prefix_after == PrefixAfter::kControl) {
       // SentencePiece itself looks for its user-defined pieces only after it has marked the spaces.
       in_normalized_text_.add(text, id, rules);
     } else {

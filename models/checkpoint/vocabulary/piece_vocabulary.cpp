@@ -17,6 +17,12 @@ struct Spacing {
   bool splits = false;   // The text is cut before each space.
 };
 
+// It finds nothing to cut where a normalizer has already marked the spaces.
+bool cuts_at_spaces(const Json& step) {
+  return type_of(step) == "Split" && member(member(step, "pattern"), "String") == " " &&
+         !value_or(step, "invert", false);
+}
+
 // Spaces are marked by normalizers in the legacy spelling, and by Metaspace in the later one.
 Spacing parse_spacing(const Json& tokenizer) {
   Spacing spacing;
@@ -33,6 +39,7 @@ Spacing parse_spacing(const Json& tokenizer) {
     }
   }
   for (const Json* step : steps_of(member(tokenizer, "pre_tokenizer"), "pretokenizers")) {
+    if (marked && cuts_at_spaces(*step)) continue;
     const auto scheme = value_or<std::string>(*step, "prepend_scheme", "always");
     if (type_of(*step) != "Metaspace" || member(*step, "replacement") != kSpaceMark ||
         (scheme != "always" && scheme != "first" && scheme != "never")) {
@@ -159,6 +166,15 @@ void import_pieces(const TokenizerFiles& files, TokenList& list, Metadata& metad
   }
   if (spacing.prefix_after != "added") {
     metadata.set(kPrefixAfterKey, Value::text(spacing.prefix_after));
+  }
+}
+
+void spell_runs_of_spaces(const TokenizerFiles& files, TokenList& list) {
+  if (files.is_byte_level || !cuts_at_spaces(member(files.tokenizer, "pre_tokenizer"))) return;
+  for (int64_t id = 0; id < list.size(); ++id) {
+    if (list.type(id) != kUserToken) continue;
+    const std::string spaces = replace_all(list.text(id), kSpaceMark, " ");
+    if (is_run_of_spaces(spaces) && !list.find(spaces)) list.respell(id, spaces);
   }
 }
 

@@ -28,6 +28,7 @@ class TokenList {
   // token keeps its id. Llama 2's first tokenizer added a token that has no embedding; such ones
   // are left out.
   void define_added(int64_t id, const Json& token);
+  void respell(int64_t id, const std::string& text) { set(id, text, type(id)); }
   // `metadata` must already name the architecture and the kind of tokenizer.
   void write(Metadata& metadata) const;
 

@@ -48,6 +48,7 @@ void import_vocabulary(const std::filesystem::path& folder, const Json& config,
     TokenList list(model.tensor("token_embd.weight").rows());
     (files.is_byte_level ? import_byte_level : import_pieces)(files, list, model.metadata);
     define_added_tokens(files, list);
+    spell_runs_of_spaces(files, list);
     if (files.source.filename() == "vocab.json") check_merges_file(files, list, model.warnings);
     if (!list.left_out().empty()) {
       model.warnings.push_back(
