@@ -20,8 +20,8 @@ fs::path data_path(const std::string& name);
 
 // The folders in data/checkpoints.
 inline const std::vector<std::string> kCheckpoints = {
-    "llama",   "llama-3", "llama-linear", "qwen2",     "qwen3",           "gpt2",
-    "mistral", "phi3",    "phi3-long",    "qwen3-moe", "qwen3-moe-fused", "mixtral"};
+    "llama", "llama-3",   "llama-linear", "qwen2",           "qwen3",   "gpt2",   "mistral",
+    "phi3",  "phi3-long", "qwen3-moe",    "qwen3-moe-fused", "mixtral", "gemma3", "gemma3-vision"};
 
 // A fresh folder, with a space and another script in its name, that is removed afterwards.
 class Folder {

@@ -49,6 +49,8 @@ NodeId attend(Builder& net, const Heads& heads);
 NodeId feed_forward(Builder& net, NodeId x);
 // The gate is the first half of ffn_up.
 NodeId fused_feed_forward(Builder& net, NodeId x);
+// GELU(ffn_gate) * ffn_up.
+NodeId gelu_gated_feed_forward(Builder& net, NodeId x);
 // GELU, without a gate.
 NodeId plain_feed_forward(Builder& net, NodeId x);
 

@@ -23,6 +23,12 @@ NodeId fused_feed_forward(Builder& net, NodeId x) {
   return project_down(net, net.graph.swiglu(gate, net.graph.columns({length, length}, both)));
 }
 
+NodeId gelu_gated_feed_forward(Builder& net, NodeId x) {
+  const NodeId up = net.linear("ffn_up", x, net.layer.feed_forward);
+  const NodeId gate = net.linear("ffn_gate", x, net.layer.feed_forward);
+  return project_down(net, net.graph.multiply(net.graph.gelu(gate), up));
+}
+
 NodeId plain_feed_forward(Builder& net, NodeId x) {
   return project_down(net, net.graph.gelu(net.linear("ffn_up", x, net.layer.feed_forward)));
 }

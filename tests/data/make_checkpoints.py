@@ -100,7 +100,7 @@ def write_byte_level(folder: Path, kind: str) -> Samples:
     return {text: tokenizer.encode(text).ids for text in TEXTS}
 
 
-def train_pieces(user_pieces: list[str]) -> ModelProto:
+def train_pieces(user_pieces: list[str], **settings: object) -> ModelProto:
     """With Llama 2's settings. Rare characters get no piece, and so fall back to bytes."""
     trained = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
@@ -115,10 +115,11 @@ def train_pieces(user_pieces: list[str]) -> ModelProto:
         allow_whitespace_only_pieces=True,
         user_defined_symbols=user_pieces,
         minloglevel=2,
+        **settings,
     )
     model = ModelProto.FromString(trained.getvalue())
     for piece in model.pieces:
-        if not piece.piece.strip(SPACE):
+        if piece.type == piece.NORMAL and not piece.piece.strip(SPACE):
             piece.score = -1e9  # As in Llama's and Mistral's: runs of spaces tie for last place.
     return model
 
@@ -159,6 +160,53 @@ def write_pieces(folder: Path, kind: str) -> Samples:
     return samples
 
 
+def write_gemma_pieces(folder: Path, kind: str) -> Samples:
+    """As Gemma's are published: no space prefix, and added tokens for runs of white space."""
+    turns = ["<start_of_turn>", "<end_of_turn>"]
+    runs = ["\n", "\n\n", "\t", *(SPACE * count for count in range(2, 6))]
+    roles = {"pad": "<pad>", "eos": "<eos>", "bos": "<bos>", "unk": "<unk>"}
+    model = train_pieces(
+        turns + runs,
+        add_dummy_prefix=False,
+        **{f"{role}_id": index for index, role in enumerate(roles)},
+        **{f"{role}_piece": text for role, text in roles.items()},
+    )
+    ids = {piece.piece: index for index, piece in enumerate(model.pieces)}
+    merges = generate_merges(ids, {piece.piece: piece.score for piece in model.pieces})
+    tokenizer = transformers.GemmaTokenizer(ids, merges, mask_token=None).backend_tokenizer
+    tokenizer.add_special_tokens(turns)
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in runs])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<bos> $A", special_tokens=[("<bos>", ids["<bos>"])]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    write_settings(folder, "<bos>", "<eos>")
+    if kind == "gemma":
+        (folder / "tokenizer.model").write_bytes(model.SerializeToString())
+
+    processor = sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
+    texts = [*TEXTS, *PIECE_TEXTS, f"a{SPACE * 3}b", "<start_of_turn>the\n    the<end_of_turn>\n"]
+    samples = {text: processor.encode(text, add_bos=True) for text in texts}
+    # The two packages cut up a run that is longer than any piece in different ways.
+    for text, expected in samples.items():
+        assert " " * 6 in text or tokenizer.encode(text).ids == expected, text
+    return samples
+
+
+def spell_as_published(path: Path) -> None:
+    """Gemma 3's own configs are those of transformers 4, without the text model's defaults."""
+    config = json.loads(path.read_text())
+    defaults = transformers.Gemma3TextConfig().to_dict()
+    text = {
+        key: value for key, value in config["text_config"].items() if value != defaults.get(key)
+    }
+    text["model_type"] = "gemma3_text"
+    scaling = text.pop("rope_parameters")["full_attention"]
+    del scaling["rope_theta"], text["layer_types"]
+    config["text_config"] = text | {"rope_scaling": scaling}
+    path.write_text(json.dumps(config, indent=2) + "\n")
+
+
 def make(
     name: str, config: transformers.PretrainedConfig, kind: str, dtype: torch.dtype, shard: str
 ) -> None:
@@ -170,7 +218,8 @@ def make(
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             is_gain = parameter.ndim == 1 and key.endswith("weight")
-            parameter.normal_(1.0 if is_gain else 0.0, 0.2)
+            # Gemma's checkpoints hold each gain less one.
+            parameter.normal_(1.0 if is_gain and "gemma" not in kind else 0.0, 0.2)
     folder = HERE / "checkpoints" / name
     shutil.rmtree(folder, ignore_errors=True)
     model.to(dtype).save_pretrained(
@@ -178,8 +227,12 @@ def make(
     )
     (folder / "generation_config.json").unlink()
 
-    has_pieces = kind in ("legacy", "metaspace", "model-only")
-    samples = write_pieces(folder, kind) if has_pieces else write_byte_level(folder, kind)
+    writers = dict.fromkeys(("legacy", "metaspace", "model-only"), write_pieces)
+    writers |= dict.fromkeys(("gemma", "gemma-json"), write_gemma_pieces)
+    has_pieces = kind in writers
+    samples = writers.get(kind, write_byte_level)(folder, kind)
+    if name == "gemma3-vision":
+        spell_as_published(folder / "config.json")
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokens = torch.randint(VOCABULARY, (1, TOKENS))
@@ -260,6 +313,24 @@ def main() -> None:
         make(name, qwen3_moe, "qwen2", bf16, whole)
     mixtral = transformers.MixtralConfig(**shape, num_local_experts=4, tie_word_embeddings=True)
     make("mixtral", mixtral, "legacy", bf16, whole)
+
+    def gemma(**settings: object) -> transformers.PretrainedConfig:
+        return transformers.Gemma3TextConfig(
+            **shape | {"num_hidden_layers": 6, "num_attention_heads": 2, "num_key_value_heads": 1},
+            head_dim=24,
+            query_pre_attn_scalar=24,
+            sliding_window=30,
+            rope_scaling={"rope_type": "linear", "factor": 8.0},
+            **settings,
+        )
+
+    make("gemma3", gemma(final_logit_softcapping=4.0), "gemma", bf16, whole)
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "image_size": 4, "patch_size": 2}
+    vision = {**sizes, "num_hidden_layers": 1, "num_attention_heads": 1, "vision_use_head": False}
+    both = transformers.Gemma3Config(
+        text_config=gemma(), vision_config=vision, mm_tokens_per_image=4
+    )
+    make("gemma3-vision", both, "gemma-json", bf16, whole)
 
 
 if __name__ == "__main__":

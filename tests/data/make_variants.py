@@ -57,6 +57,7 @@ SLIDING = config(use_sliding_window=True, sliding_window=20)
 MIXED = config(layer_types=["sliding_attention", "full_attention"])
 LONG = {"short_factor": [1.0, 1.1, 1.3, 2.0], "long_factor": [1.2, 2.0, 3.0, 7.5]}
 BANDS = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+GLOBAL, LOCAL = "/rope_parameters/full_attention", "/rope_parameters/sliding_attention"
 
 # Each gives other logits than its base, and than all the others.
 CHANGING_MODELS: dict[str, Variant] = {
@@ -111,6 +112,24 @@ CHANGING_MODELS: dict[str, Variant] = {
     "LongRoPE stretched to the longest context": (
         "phi3-long",
         config(max_position_embeddings=2**31 - 1),
+    ),
+    "Gemma without a soft cap": ("gemma3", config(final_logit_softcapping=None)),
+    "Gemma's scale of scores": ("gemma3", config(query_pre_attn_scalar=16)),
+    "Gemma's window": ("gemma3", config(sliding_window=29)),
+    "Gemma's endless window": ("gemma3", config(sliding_window=10**9)),
+    "Gemma's period": ("gemma3", without("layer_types") + config(sliding_window_pattern=2)),
+    "Gemma without local layers": ("gemma3", config(layer_types=["full_attention"] * 6)),
+    "Gemma's local base": ("gemma3", [[CONFIG, f"{LOCAL}/rope_theta", 500.0]]),
+    "Gemma's global base": ("gemma3", [[CONFIG, f"{GLOBAL}/rope_theta", 500.0]]),
+    "Gemma's global factor": ("gemma3", [[CONFIG, f"{GLOBAL}/factor", 1.0]]),
+    "YaRN for Gemma's global layers": ("gemma3", [[CONFIG, f"{GLOBAL}/rope_type", "yarn"]]),
+    "Llama 3 RoPE for them": (
+        "gemma3",
+        [[CONFIG, GLOBAL, {"rope_type": "llama3", "rope_theta": 500.0, **BANDS}]],
+    ),
+    "Gemma's bases in transformers 4": (
+        "gemma3",
+        without("rope_parameters") + config(rope_theta=2000.0, rope_local_base_freq=100.0),
     ),
 }
 

@@ -147,6 +147,16 @@ TEST_CASE("checkpoints that are broken or unsupported are refused, naming the ca
        "'per_layer_config'"},
       {"llama-3", "tokenizer.json", "TemplateProcessing", "BertProcessing", "post-processor"},
       {"gpt2", "config.json", "gelu_new", "gelu", "'activation_function' is gelu"},
+      {"gemma3", "config.json", "gelu_pytorch_tanh", "gelu", "'hidden_activation' is gelu"},
+      {"gemma3", "config.json", R"("attn_logit_softcapping": null)",
+       R"("attn_logit_softcapping": 50)", "'attn_logit_softcapping'"},
+      {"gemma3", "config.json", R"("use_bidirectional_attention": false)",
+       R"("use_bidirectional_attention": true)", "'use_bidirectional_attention' is true"},
+      {"gemma3", "config.json", R"("default")", R"("dynamic")", "dynamic for sliding_attention"},
+      {"gemma3", "config.json", R"("rope_parameters": {)", R"("rope_parameters": {"factor": 2,)",
+       "'rope_parameters' must hold only"},
+      {"gemma3-vision", "config.json", R"("head_dim")",
+       R"("final_logit_softcapping": 30, "head_dim")", "'text_config': 'final_logit_softcapping'"},
   };
   const Folder folder;
   for (const auto& [name, file, from, to, cause] : cases) {
