@@ -37,9 +37,11 @@ target_sources(tileq_tests PRIVATE
 add_sources_in(tileq_tests api cli models pipeline)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 target_link_libraries(tileq_tests PRIVATE tileq_api tileq_models_api tileq_tools PkgConfig::XXHASH)
-target_compile_definitions(tileq_tests PRIVATE
-  TILEQ_HAS_EMULATOR TILEQ_COMMAND="$<TARGET_FILE:tileq_command>")
+target_compile_definitions(tileq_tests PRIVATE TILEQ_HAS_EMULATOR)
+set_source_files_properties(cli/command.cpp PROPERTIES
+  COMPILE_DEFINITIONS TILEQ_COMMAND="$<TARGET_FILE:tileq_command>")
 add_dependencies(tileq_tests tileq_command)
+add_subdirectory(api/linking)
 
 if(TILEQ_FUZZ)
   add_executable(tileq_fuzz fuzz/fuzzer.cpp support.cpp ${fuzz_targets})
@@ -56,7 +58,11 @@ foreach(suite base formats gguf graph checkpoint tokenizer text quantize evaluat
   add_test(NAME ${suite} COMMAND tileq_tests --test-suite=${suite})
 endforeach()
 
-foreach(isa scalar neon avx2 avx-vnni-evex avx-vnni avx512 avx512-vbmi)
+set(isa_table ${PROJECT_SOURCE_DIR}/base/simd/isa_table.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${isa_table})
+file(STRINGS ${isa_table} isas REGEX "IsaRow{\"")
+list(TRANSFORM isas REPLACE "^[^\"]*\"([^\"]+)\".*$" "\\1")
+foreach(isa ${isas})
   foreach(suite encode panel matmul ops model)
     add_test(NAME ${suite}.${isa} COMMAND tileq_tests --test-suite=${suite})
     set_tests_properties(${suite}.${isa} PROPERTIES ENVIRONMENT TILEQ_ISA=${isa} SKIP_RETURN_CODE 77)
