@@ -1,6 +1,8 @@
 // What holds for every architecture in the list.
 #include "models/architecture.h"
 
+#include <tileq_models.h>
+
 #include <cmath>
 #include <set>
 
@@ -70,6 +72,20 @@ TEST_CASE("every architecture has a checkpoint among the fixtures, whose keys it
   }
   CHECK(seen.size() == all_architectures().size());
   CHECK(find_architecture_for("mamba") == nullptr);
+}
+
+TEST_CASE("the C API names a model_type's architecture, and says how that orders its queries") {
+  const char* name = nullptr;
+  REQUIRE(tileq_architecture_for("mixtral", &name) == TILEQ_OK);
+  CHECK(std::string(name) == "llama");
+  int32_t paired = -1;
+  for (const Architecture* architecture : all_architectures()) {
+    REQUIRE(tileq_architecture_pairs_rows(architecture->name.c_str(), &paired) == TILEQ_OK);
+    CHECK(paired == (architecture->name == "llama" ? 1 : 0));
+  }
+  REQUIRE(tileq_architecture_for("falcon", &name) == TILEQ_OK);
+  CHECK(name == nullptr);
+  CHECK(tileq_architecture_pairs_rows("falcon", &paired) != TILEQ_OK);
 }
 
 TEST_CASE("a random model of any architecture runs") {
