@@ -139,10 +139,9 @@ void Tokenizer::read_added_tokens(const Metadata& metadata) {
                                    single_word.contains(id)};
     const bool is_user_piece =
         pieces != nullptr && types_[id] == kUserToken && !rules.lstrip && !rules.rstrip;
-    if (pieces == nullptr && normalized.contains(id)) {
-      in_normalized_text_.add(normalize(text, false), id, rules);
-    } else if (is_user_piece && !pieces->space_prefix && is_run_of_spaces(text)) {
-      // It stands for marks in the text too.
+    // A run of spaces stands for marks in the text too.
+    if (pieces == nullptr ? normalized.contains(id)
+                          : is_user_piece && !pieces->space_prefix && is_run_of_spaces(text)) {
       in_normalized_text_.add(normalize(text, false), id, rules);
     } else if (is_user_piece && pieces->prefix_after == PrefixAfter::kControl) {
       // SentencePiece itself looks for its user-defined pieces only after it has marked the spaces.
