@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "models/conventions.h"
+
 namespace tileq {
 namespace {
 
@@ -21,7 +23,7 @@ Tensor stacked(const Tensor& top, const Tensor& bottom) {
 }  // namespace
 
 bool wants_fused_gates(const ModelData& model) {
-  return model.metadata.text("general.architecture", "") == "phi3";
+  return conventions_of(model.metadata).engines_refuse("blk.0.ffn_gate.weight");
 }
 
 ModelData fuse_gates(const ModelData& model) {
