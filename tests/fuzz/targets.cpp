@@ -6,10 +6,10 @@
 #include "backends/cpu/backend.h"
 #include "ggml/checksums.h"
 #include "ggml/gguf.h"
+#include "models/checkpoint/card/model_card.h"
 #include "models/checkpoint/checkpoint.h"
 #include "models/checkpoint/generation_config.h"
-#include "models/checkpoint/model_card.h"
-#include "models/checkpoint/vocabulary.h"
+#include "models/checkpoint/vocabulary/vocabulary.h"
 #include "models/context.h"
 #include "models/tokenizer/tokenizer.h"
 #include "pipeline/calibrate/imatrix.h"
@@ -144,7 +144,7 @@ void run_tokenizer(std::string_view input) {
   model.add({"token_embd.weight", &format_named("F32"), {1, 384}, {}});
   model.metadata.set("general.name", Value::text("tiny-1b7-chat"));
   const Json config = {{"eos_token_id", 2}};
-  import_vocabulary(folder / "", config,
+  import_vocabulary(folder / "", config, {},
                     read_generation_config(folder / "", config, model).stop_ids, Need::kWholeFile,
                     model);
   import_model_card(folder / "", config, model);
