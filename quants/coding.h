@@ -11,6 +11,7 @@
 #include <concepts>
 #include <cstdint>
 #include <span>
+#include <tuple>
 #include <type_traits>
 #include <variant>
 
@@ -154,20 +155,18 @@ class Coding {
       : codes_(codes),
         group_weights_(kSliceWeights),
         scale_kind_(S::kKind),
-        levels_(levels),
-        scales_(scales),
-        offsets_(offsets) {
+        parts_(levels, scales, offsets) {
     if constexpr (std::derived_from<S, IntegerScales>) group_weights_ = scales.group_weights;
   }
 
   template <class Part>
   constexpr bool has() const {
-    return std::holds_alternative<Part>(holder_of<Part>());
+    return std::holds_alternative<Part>(std::get<Holder<Part>>(parts_));
   }
   // A part that it lacks comes back with its defaults, which have no effect: a shift of 0, say.
   template <class Part>
   constexpr Part get() const {
-    return has<Part>() ? std::get<Part>(holder_of<Part>()) : Part{};
+    return has<Part>() ? std::get<Part>(std::get<Holder<Part>>(parts_)) : Part{};
   }
 
   constexpr int code_bits() const { return codes_.bits; }
@@ -217,24 +216,11 @@ class Coding {
       std::is_constructible_v<Levels, Part>, Levels,
       std::conditional_t<std::is_constructible_v<Scales, Part>, Scales, Offsets>>;
 
-  template <class Part>
-  constexpr const Holder<Part>& holder_of() const {
-    if constexpr (std::same_as<Holder<Part>, Levels>) {
-      return levels_;
-    } else if constexpr (std::same_as<Holder<Part>, Scales>) {
-      return scales_;
-    } else {
-      return offsets_;
-    }
-  }
-
   Codes codes_{};
   // These two follow from the scales, and inner loops read them.
   int group_weights_ = 0;
   ScaleKind scale_kind_ = ScaleKind::kHalfPerGroup;
-  Levels levels_{};
-  Scales scales_{};
-  Offsets offsets_{};
+  std::tuple<Levels, Scales, Offsets> parts_{};
 };
 
 }  // namespace tileq
