@@ -45,7 +45,7 @@ Tensor random_like(const Tensor& needed, uint32_t seed) {
 
 }  // namespace
 
-ModelData random_llama(const Hyperparameters& shape, int64_t vocabulary) {
+ModelData random_model(const Hyperparameters& shape, int64_t vocabulary) {
   ModelData model;
   shape.write(model.metadata);
   model.metadata.set("general.name", Value::text("random weights"));

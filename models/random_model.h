@@ -11,7 +11,7 @@ namespace tileq {
 
 // Of any architecture, with the tensors that its graph needs, an output matrix, and a vocabulary of
 // bytes and fillers that other engines accept too.
-ModelData random_llama(const Hyperparameters& shape, int64_t vocabulary);
+ModelData random_model(const Hyperparameters& shape, int64_t vocabulary);
 
 // These two are defined with their architectures.
 // Four layers of Llama 3.1 8B, with 32,000 tokens.

@@ -29,6 +29,10 @@ std::unique_ptr<Backend> choose_backend(const RunOptions& run, int64_t layers, M
   return split_backend(cpu::make_backend(options), layers - wanted, std::move(on_device));
 }
 
+CacheType cache_type_named(const std::string& name) {
+  return name == cache_type_name(CacheType::kQ8_0) ? CacheType::kQ8_0 : CacheType::kF16;
+}
+
 }  // namespace
 
 void list_model(OptionList& list, std::string& path) {
@@ -58,6 +62,11 @@ void list_gpu_layers(OptionList& list, RunOptions& run) {
       .at_least(-1);
 }
 
+void list_cache_types(OptionList& list, RunOptions& run) {
+  list.add("--cache-type-k", &run.cache_type_k, kKeyTypeHelp).one_of(kCacheTypes);
+  list.add("--cache-type-v", &run.cache_type_v, kValueTypeHelp).one_of(kCacheTypes);
+}
+
 void list_no_repack(OptionList& list, RunOptions& run) {
   list.add("--no-repack", &run.no_repack,
            "Run from the mapped file: slow, but the model may be larger than memory (-nr)");
@@ -76,6 +85,7 @@ void list_opening(OptionList& list, RunOptions& run) {
 void list_loading(OptionList& list, RunOptions& run) {
   list_device(list, run);
   list_gpu_layers(list, run);
+  list_cache_types(list, run);
   list_no_repack(list, run);
   list_opening(list, run);
 }
@@ -141,8 +151,10 @@ std::unique_ptr<Backend> open_backend(const RunOptions& run, const ModelData& da
   return backend;
 }
 
-Context load_model(const ModelData& data, const RunOptions& run, const Limits& limits,
-                   Monitor& monitor, const Watcher& watcher) {
+Context load_model(const ModelData& data, const RunOptions& run, Limits limits, Monitor& monitor,
+                   const Watcher& watcher) {
+  limits.keys = cache_type_named(run.cache_type_k);
+  limits.values = cache_type_named(run.cache_type_v);
   const int64_t trained = Hyperparameters::read(data.metadata).context;
   const auto backend = open_backend(run, data, monitor);
   if (run.no_repack && std::ranges::none_of(data.tensors(), &Tensor::mapped))

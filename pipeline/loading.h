@@ -20,6 +20,8 @@ struct RunOptions {
   std::string precision = "fast";
   int threads = default_threads();
   int gpu_layers = -1;  // All.
+  std::string cache_type_k = "f16";
+  std::string cache_type_v = "f16";
   bool no_repack = false;
   bool ignore_checksums = false;
   std::vector<std::string> overrides{};
@@ -31,12 +33,17 @@ inline constexpr const char* kModelHelp = "A GGUF file or a Hugging Face folder"
 inline constexpr const char* kGpuLayersHelp =
     "How many of the last layers go to the GPU; -1 for all (-ngl)";
 
+inline const std::vector<std::string> kCacheTypes = {"f16", "q8_0"};
+inline constexpr const char* kKeyTypeHelp = "The type of the KV cache's keys (-ctk)";
+inline constexpr const char* kValueTypeHelp = "The type of its values (-ctv)";
+
 // Each job offers those of the fields that it uses.
 void list_model(OptionList& list, std::string& path);
 void list_threads(OptionList& list, RunOptions& run);
 void list_micro_batch(OptionList& list, int64_t& tokens);
 void list_device(OptionList& list, RunOptions& run);
 void list_gpu_layers(OptionList& list, RunOptions& run);
+void list_cache_types(OptionList& list, RunOptions& run);
 void list_no_repack(OptionList& list, RunOptions& run);
 void list_ignore_checksums(OptionList& list, bool& ignore);
 // Overrides and checksums.
@@ -59,8 +66,9 @@ std::shared_ptr<cuda::Device> open_device(const RunOptions& run);
 // These log what was chosen.
 std::unique_ptr<Backend> open_backend(const RunOptions& run, const ModelData& data,
                                       Monitor& monitor);
-Context load_model(const ModelData& data, const RunOptions& run, const Limits& limits,
-                   Monitor& monitor, const Watcher& watcher = {});
+// The cache types are those of `run`, whatever `limits` says.
+Context load_model(const ModelData& data, const RunOptions& run, Limits limits, Monitor& monitor,
+                   const Watcher& watcher = {});
 void log_activity(const Context& model, Monitor& monitor);
 
 }  // namespace tileq

@@ -6,7 +6,7 @@
 namespace tileq::test {
 
 ModelData small_llama() {
-  return random_llama({.architecture = &architecture_named("llama"),
+  return random_model({.architecture = &architecture_named("llama"),
                        .context = 256,
                        .width = 256,
                        .layers = 2,

@@ -76,7 +76,7 @@ const Architecture* llama_architecture() {
 }
 
 ModelData standard_speed_model() {
-  return random_llama({.architecture = llama_architecture(),
+  return random_model({.architecture = llama_architecture(),
                        .context = 131072,
                        .width = 4096,
                        .layers = 4,

@@ -95,7 +95,7 @@ const Architecture* qwen3moe_architecture() {
 }
 
 ModelData expert_speed_model() {
-  return random_llama({.architecture = qwen3moe_architecture(),
+  return random_model({.architecture = qwen3moe_architecture(),
                        .context = 40960,
                        .width = 2048,
                        .layers = 2,

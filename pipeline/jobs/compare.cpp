@@ -98,6 +98,7 @@ void list_options(OptionList& list, CompareOptions& options) {
   list_chunks(list, options.chunks).required();
   list_threads(list, options.run);
   list_device(list, options.run);
+  list_cache_types(list, options.run);  // The quants'. The base keeps f16.
   list_ignore_checksums(list, options.run.ignore_checksums);
 }
 

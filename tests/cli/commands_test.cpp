@@ -128,6 +128,36 @@ TEST_CASE("bench has llama-bench's fields") {
                            '\n') == 3);
 }
 
+TEST_CASE("bench counts the tokens of all its parallel sequences") {
+  const Workspace work;
+  const Json records =
+      Json::parse(output_of({"bench", "-m", work.model, "-p", "0", "-n", "4", "-d", "3", "-npl",
+                             "1,5", "-ctk", "f16,Q8_0", "-r", "1", "-o", "json"}));
+  REQUIRE(records.size() == 4);
+  const Json& last = records[3];
+  CHECK(last["test"] == "tg4 @ d3 x 5");
+  CHECK(last["n_parallel"] == 5);
+  CHECK(last["type_k"] == "q8_0");
+  CHECK(last["type_v"] == "f16");
+  CHECK(last["samples_ts"][0].get<double>() ==
+        doctest::Approx(20e9 / last["samples_ns"][0].get<double>()).epsilon(1e-4));
+}
+
+TEST_CASE("each cache type moves the logits a little, and only those of compare's quants") {
+  const Workspace work;
+  const auto divergence = [&](const char* keys, const char* values) {
+    const Json records =
+        Json::parse(output_of({"compare", work.model, work.model, "-f", work.text, "-c", "64",
+                               "-ctk", keys, "-ctv", values, "-o", "json"}));
+    return records[1]["kld"].get<double>();
+  };
+  CHECK(std::abs(divergence("f16", "f16")) < 1e-9);
+  for (const double each : {divergence("q8_0", "f16"), divergence("f16", "q8_0")}) {
+    CHECK(each > 1e-7);
+    CHECK(each < 0.01);
+  }
+}
+
 TEST_CASE("bench-matmul reports the kernel and its error") {
   const Json records =
       Json::parse(output_of({"bench-matmul", "--type", "iq4_k", "--shape", "64x512", "-n", "1,40",

@@ -12,7 +12,7 @@ TEST_SUITE_BEGIN("engines");
 // Four queries share a key, and only ffn_down has rows of whole K-quant blocks.
 struct OddRows : Workspace {
   OddRows() {
-    write_gguf(random_llama({.architecture = &architecture_named("llama"),
+    write_gguf(random_model({.architecture = &architecture_named("llama"),
                              .context = 64,
                              .width = 96,
                              .layers = 2,

@@ -38,11 +38,14 @@ TEST_CASE("those that would change it are refused by name") {
   const auto check = [&](const std::vector<std::string>& command, const std::string& line) {
     check_refusal(work, plus(command, line), line + " would change the result", 2);
   };
-  for (const char* line : {"-ctk q4_0", "-ser 6,1", "--hellaswag", "--ppl-stride 16", "--lora a"})
+  for (const char* line :
+       {"-ctk-first q8_0", "-ser 6,1", "--hellaswag", "--ppl-stride 16", "--lora a"})
     check({"perplexity", "-m", work.model, "-f", work.text}, line);
   for (const char* line : {"-cnv", "--repeat-penalty 1.1", "--rope-scale 4"})
     check({"generate", "-m", work.model, "-p", "a"}, line);
-  for (const char* line : {"-ctk f16,q4_0", "-embd 1"}) check({"bench", "-m", work.model}, line);
+  check({"bench", "-m", work.model}, "-embd 1");
+  for (const char* line : {"bench -ctk f16,q4_0", "generate -p a -ctv q4_0"})
+    check_refusal(work, plus(plus({}, line), "-m absent"), "q4_0 not in {f16,q8_0}", 2);
   for (const char* line : {"--repack", "--prune-layers 1"})
     check({"quantize", work.model, work.out, "Q4_0"}, line);
 }

@@ -164,7 +164,7 @@ std::vector<std::string> model_seeds() {
     seeds.push_back(description(model, seeds.size() % 2 == 0 ? "Q4_0" : "GPTQ4_G16_Z"));
   }
   for (const int64_t experts : {0, 3}) {
-    const ModelData model = random_llama({.architecture = &architecture_named("llama"),
+    const ModelData model = random_model({.architecture = &architecture_named("llama"),
                                           .context = 16,
                                           .width = 256,
                                           .layers = 1,

@@ -47,7 +47,7 @@ TEST_CASE("a model's buffers do not grow with its depth") {
   const auto bytes_for = [](int64_t layers) {
     Hyperparameters shape = Hyperparameters::read(small_llama().metadata);
     shape.layers = layers;
-    return plan_memory(build_model_graph(random_llama(shape, 300)), {64, 1, 64}).bytes;
+    return plan_memory(build_model_graph(random_model(shape, 300)), {64, 1, 64}).bytes;
   };
   CHECK(bytes_for(40) == bytes_for(4));
 }

@@ -91,7 +91,7 @@ TEST_CASE("the C API names a model_type's architecture, and says how that orders
 TEST_CASE("a random model of any architecture runs") {
   for (const Architecture* architecture : all_architectures()) {
     CAPTURE(architecture->name);
-    const ModelData model = random_llama({.architecture = architecture,
+    const ModelData model = random_model({.architecture = architecture,
                                           .context = 128,
                                           .width = 32,
                                           .layers = 2,

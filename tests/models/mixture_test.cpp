@@ -21,7 +21,7 @@ constexpr int64_t kWidth = 256;
 
 // Of 8 experts, the last has the first's scores, and so loses every tie for the one place.
 ModelData small_mixture(int64_t used = 1) {
-  const ModelData source = random_llama({.architecture = &architecture_named("qwen3moe"),
+  const ModelData source = random_model({.architecture = &architecture_named("qwen3moe"),
                                          .context = 256,
                                          .width = kWidth,
                                          .layers = 1,

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <ctime>
+#include <utility>
 
 #include <fmt/chrono.h>
 #include <nlohmann/json.hpp>
@@ -40,21 +41,23 @@ std::vector<SpeedTest> list_tests(const BenchArguments& arguments) {
 struct Setup : RunOptions {
   int64_t batch = 0;
   int64_t micro_batch = 0;
+  int64_t sequences = 0;
 };
 
 std::vector<Setup> list_setups(const BenchArguments& arguments) {
-  std::vector<Setup> setups;
-  for (const int gpu_layers : arguments.gpu_layer_counts) {
-    for (const int64_t batch : arguments.batches) {
-      for (const int64_t micro_batch : arguments.micro_batches) {
-        for (const int threads : arguments.thread_counts) {
-          Setup& setup = setups.emplace_back(Setup{arguments, batch, micro_batch});
-          setup.gpu_layers = gpu_layers;
-          setup.threads = threads;
-        }
-      }
+  std::vector<Setup> setups = {Setup{arguments}};
+  const auto vary = [&](auto field, const auto& values) {
+    for (const Setup& setup : std::exchange(setups, {})) {
+      for (const auto& value : values) setups.emplace_back(setup).*field = value;
     }
-  }
+  };
+  vary(&Setup::gpu_layers, arguments.gpu_layer_counts);
+  vary(&Setup::batch, arguments.batches);
+  vary(&Setup::micro_batch, arguments.micro_batches);
+  vary(&Setup::cache_type_k, arguments.key_types);
+  vary(&Setup::cache_type_v, arguments.value_types);
+  vary(&Setup::threads, arguments.thread_counts);
+  vary(&Setup::sequences, arguments.sequence_counts);
   return setups;
 }
 
@@ -67,7 +70,7 @@ std::string model_type(const ModelData& data) {
   return fmt::format("{} {}", data.metadata.text("general.architecture"), commonest->first);
 }
 
-// llama-bench's fields, and three of ours.
+// llama-bench's fields, and four of ours.
 Record describe_run(const Setup& arguments, const std::string& path, const ModelData& data) {
   const auto device = open_device(arguments);
   const int64_t layers = Hyperparameters::read(data.metadata).layers;
@@ -88,12 +91,13 @@ Record describe_run(const Setup& arguments, const std::string& path, const Model
           {"n_batch", arguments.batch},
           {"n_ubatch", arguments.micro_batch},
           {"n_threads", arguments.threads},
-          {"type_k", "f16"},
-          {"type_v", "f16"},
+          {"type_k", arguments.cache_type_k},
+          {"type_v", arguments.cache_type_v},
           {"n_gpu_layers", gpu_layers},
           {"flash_attn", true},
           {"repack", !arguments.no_repack || gpu_layers == layers ||
-                         std::ranges::none_of(data.tensors(), &Tensor::mapped)}};
+                         std::ranges::none_of(data.tensors(), &Tensor::mapped)},
+          {"n_parallel", arguments.sequences}};
 }
 
 void add_timings(const SpeedTest& test, const std::vector<double>& seconds, Record& record) {
@@ -103,7 +107,7 @@ void add_timings(const SpeedTest& test, const std::vector<double>& seconds, Reco
   std::vector<double> speed_samples;
   for (const double sample : seconds) {
     time_samples.push_back(std::llround(1e9 * sample));
-    speed_samples.push_back(static_cast<double>(test.prompt + test.generated) / sample);
+    speed_samples.push_back(static_cast<double>(test.timed_tokens()) / sample);
     times.add(1e9 * sample);
     speeds.add(speed_samples.back());
   }
@@ -127,7 +131,9 @@ Table bench_table(const BenchArguments& arguments, const Record& records) {
        {std::tuple{"ngl:", "n_gpu_layers", arguments.gpu_layer_counts.size() > 1},
         {"threads:", "n_threads", true},
         {"n_batch:", "n_batch", arguments.batches.size() > 1},
-        {"n_ubatch:", "n_ubatch", true}}) {
+        {"n_ubatch:", "n_ubatch", true},
+        {"type_k:", "type_k", arguments.key_types != BenchArguments().key_types},
+        {"type_v:", "type_v", arguments.value_types != BenchArguments().value_types}}) {
     if (!is_shown) continue;
     headings.emplace_back(heading);
     fields.push_back(field);
@@ -138,7 +144,10 @@ Table bench_table(const BenchArguments& arguments, const Record& records) {
     std::vector<std::string> cells = {
         record["model_type"], size_text(record["model_size"]),
         fmt::format("{:.2f} M", record["model_n_params"].get<double>() / 1e6), record["backends"]};
-    for (const char* field : fields) cells.push_back(record[field].dump());
+    for (const char* field : fields) {
+      const Record& value = record[field];
+      cells.push_back(value.is_string() ? value.get<std::string>() : value.dump());
+    }
     cells.push_back(record["test"]);
     cells.push_back(fmt::format("{:.2f} ± {:.2f}", record["avg_ts"].get<double>(),
                                 record["stddev_ts"].get<double>()));
@@ -167,11 +176,13 @@ void bench(const BenchArguments& arguments) {
   for (const std::string& path : arguments.models) {
     const ModelData data = open_and_warn(path, Need::kWeights, console);
     for (const Setup& setup : list_setups(arguments)) {
-      Context model = load_model(
-          data, setup, {std::min({setup.micro_batch, setup.batch, longest_prompt}), 1, context},
-          console);
+      const int64_t batch =
+          std::min({setup.micro_batch, setup.batch, longest_prompt * setup.sequences});
+      Context model =
+          load_model(data, setup, {batch, setup.sequences, context, setup.sequences}, console);
       const Record run = describe_run(setup, path, data);
-      for (const SpeedTest& test : tests) {
+      for (SpeedTest test : tests) {
+        test.sequences = setup.sequences;
         records.push_back(run);
         add_timings(test, time_test(model, test, arguments.repetitions), records.back());
         log("{}: {:.2f} t/s", test.name(), records.back()["avg_ts"].get<double>());

@@ -89,10 +89,10 @@ constexpr PeerOptions kPeerOptions[] = {
      "--reasoning-budget-message -hfv -hfrv --hf-repo-v -hffv --hf-file-v",
      1, "*", kOtherPrograms},
 
-    {kRunning, "-ctk --cache-type-k -ctv --cache-type-v", 1, "f16", "tileq's KV cache is f16"},
+    {"tokenize bench-matmul", "-ctk --cache-type-k -ctv --cache-type-v", 1, "*", "there is no KV cache"},
     {kRunning, "-ctk-first --cache-type-k-first -ctk-last --cache-type-k-last -ctv-first "
      "--cache-type-v-first -ctv-last --cache-type-v-last",
-     1, "", "tileq's KV cache is f16"},
+     1, "", "-ctk and -ctv hold for every layer"},
     {kRunning, "-ser --smart-expert-reduction", 1, "-1 0", "tileq runs every expert that a token chooses"},
     {kRunning, "--rope-freq-base --yarn-orig-ctx", 1, "0", kOwnRope},
     {kRunning, "--rope-freq-scale --rope-scale --rope-scaling", 1, "", kOwnRope},
@@ -173,6 +173,7 @@ constexpr std::pair<std::string_view, std::string_view> kOwnNames[] = {
     {"-nr", "--no-repack"},     {"-ofreq", "--output-frequency"}, {"-okv", "--override-kv"},
     {"-pg", "--prompt-gen"},    {"-gp", "--gen-after-prompt"},    {"--predict", "--n-predict"},
     {"-bf", "--file"},          {"--binary-file", "--file"},      {"--temperature", "--temp"},
+    {"-ctk", "--cache-type-k"}, {"-ctv", "--cache-type-v"},       {"-npl", "--n-parallel"},
     {"--usage", "--help"},
 };
 // clang-format on
