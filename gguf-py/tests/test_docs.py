@@ -15,6 +15,8 @@ import tileq
 
 ROOT = Path(__file__).parents[2]
 
+PAGES = ("commands", "files", "folders", "imports", "models", "quantizing")
+
 # What stands in for the examples' files and placeholders.
 WORDS = {
     **dict.fromkeys(["MODEL", "BASE"], "model.gguf"),
@@ -57,10 +59,7 @@ def workspace(data, tmp_path, monkeypatch):
         run("imatrix", "-m", "qwen3", "-f", "text.txt", "-o", name, *SHORTER["imatrix"])
 
 
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("commands", "files", "imports", "quantizing"))],
-)
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_the_commands(workspace, page):
     lines = re.findall(r"^    tileq (.*)", (ROOT / page).read_text(), re.M)
     assert lines
