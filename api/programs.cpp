@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <functional>
 #include <numeric>
 
 #include "api/boundary.h"
@@ -23,7 +24,13 @@ struct tileq_program {  // NOLINT(readability-identifier-naming)
   std::unique_ptr<Program> program;
   int64_t most_tokens;
   std::vector<std::span<const float>> inputs;
-  Buffer packed;  // For inputs whose rows are not dense.
+  Buffer packed;  // For inputs whose rows are not dense, or that a run would overwrite.
+  std::span<const float> result{};  // Of the latest run.
+
+  bool is_result(const float* rows) const {
+    return std::less_equal()(result.data(), rows) &&
+           std::less()(rows, result.data() + result.size());
+  }
 };
 
 namespace {
@@ -71,9 +78,9 @@ void take_inputs(tileq_program& handle, const tileq_mixed_batch& batch) {
     const tileq_input_rows rows = given(batch.inputs, "inputs")[i];
     const int64_t width = handle.widths()[i];
     const bool is_dense = reach_of(count, width, rows.stride) == count * width;
-    given(rows.data, "data");
-    if (!is_dense) copy_rows(count, width, rows.data, rows.stride, place, width);
-    handle.inputs[i] = std::span(is_dense ? rows.data : place, count * width);
+    const bool stays = !handle.is_result(given(rows.data, "data")) && is_dense;
+    if (!stays) copy_rows(count, width, rows.data, rows.stride, place, width);
+    handle.inputs[i] = std::span(stays ? rows.data : place, count * width);
     place += count * width;
   }
 }
@@ -124,11 +131,15 @@ tileq_status tileq_program_run(tileq_program* program, const tileq_batch* batch,
     given(floats, "floats");
     const int64_t width = given(program, "program")->widths().empty() ? 0 : program->widths()[0];
     const int64_t count = given(batch, "batch")->count;
-    const auto rows =
-        program->program->run({count, batch->position, batch->outputs,
-                               list_of(batch->tokens, count), list_of(batch->rows, count, width)});
-    *result = rows.data();
-    *floats = std::ssize(rows);
+    std::span<const float> rows = list_of(batch->rows, count, width);
+    if (program->is_result(rows.data()) && count <= program->most_tokens) {
+      std::ranges::copy(rows, program->packed.data<float>());
+      rows = std::span(program->packed.data<float>(), rows.size());
+    }
+    program->result = program->program->run(
+        {count, batch->position, batch->outputs, list_of(batch->tokens, count), rows});
+    *result = program->result.data();
+    *floats = std::ssize(program->result);
   });
 }
 

@@ -1,5 +1,9 @@
 #include "ggml/backend.h"
 
+#include <algorithm>
+
+#include "base/cancel.h"
+
 namespace tileq {
 
 Program::Program(const Graph& graph, const Limits& limits,
@@ -17,8 +21,17 @@ Program::Program(const Program& other, const Limits& limits)
 
 std::span<const float> Program::run(const Batch& batch) {
   const CheckedBatch checked = check_(batch);
+  check_cancelled();
   state_.advance(checked.parts);
-  return executor_->run(checked);
+  try {
+    return executor_->run(checked);
+  } catch (...) {
+    // Some layers may not have stored these tokens.
+    for (const SequencePart& part : checked.parts)
+      state_.cut(part.sequence,
+                 std::min<int64_t>(part.position, state_.extent(part.sequence).length));
+    throw;
+  }
 }
 
 std::unique_ptr<Program> Backend::compile(const Graph& graph, const Limits& limits) const {

@@ -1,6 +1,7 @@
 #include "ggml/batch.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 
 #include "base/error.h"
@@ -90,6 +91,10 @@ void BatchCheck::check_tokens(const Batch& batch) const {
 }
 
 void BatchCheck::take_places(const Batch& batch) {
+  if (batch.positions.empty() &&
+      std::ranges::adjacent_find(batch.sequences, std::not_equal_to()) != batch.sequences.end()) {
+    fail("a batch of several sequences must give its tokens' positions too");
+  }
   if (batch.positions.empty()) check_fit(batch.count, batch.position, limits_);
   fill(positions_, batch.positions, batch.count, batch.position, "positions");
   if (batch.sequences.empty()) return sequences_.assign(batch.count, 0);

@@ -11,7 +11,7 @@ namespace {
 class Fingerprint {
  public:
   void add(const Node& node) {
-    hasher_.add(&node.width, sizeof(node.width));
+    add_numbers(node.op.index(), node.width);
     hasher_.add(node.inputs);
     add(weights_of(node.op));
     std::visit(*this, node.op);
@@ -36,11 +36,14 @@ class Fingerprint {
     add_numbers(attention.head_size, attention.window, attention.scale, attention.soft_cap);
   }
   void operator()(const op::Columns& columns) { add_numbers(columns.first); }
+  void operator()(const op::Embed& embed) { add_numbers(embed.by_position); }
+  void operator()(const op::Gather& gather) { hasher_.add(gather.sources); }
   void operator()(const auto& /*other*/) {}
 
  private:
   void add(const Tensor* tensor) {
     if (tensor == nullptr) return;
+    add_numbers(tensor->format->gguf_id);
     for (const int64_t row : {int64_t{0}, tensor->rows() - 1}) hasher_.add(tensor->read(row, 1));
   }
   void add_numbers(auto... numbers) { (hasher_.add(&numbers, sizeof(numbers)), ...); }

@@ -236,7 +236,8 @@ typedef struct tileq_batch {
   const float* rows;     /* For every tileq_input. */
 } tileq_batch;
 
-/* The result is `floats` long, in host memory, and valid until the next run. */
+/* The result is `floats` long, in host memory, and valid until the next run, whose input it may be.
+ */
 tileq_status tileq_program_run(tileq_program* program, const tileq_batch* batch,
                                const float** result, int64_t* floats);
 
@@ -251,7 +252,7 @@ typedef struct tileq_limits {
   int64_t context; /* For each sequence. */
   int64_t sequences;
   /* Attention with a window forgets. A sequence can then go back by `rewind` or `batch` positions
-   * from the furthest that it has been, or to 0. Under tileq_program_create it can go anywhere. */
+   * from the furthest that it has been, or to 0. tileq_program_create sets it to the context. */
   int64_t rewind;
   int32_t key_cache;
   int32_t value_cache;
@@ -274,7 +275,7 @@ typedef struct tileq_input_rows {
 typedef struct tileq_mixed_batch {
   int64_t count;
   const int32_t* sequences; /* Of each token, or NULL for 0. */
-  const int32_t* positions; /* Of each token, or NULL to count from 0. */
+  const int32_t* positions; /* Of each token, or NULL for one sequence from 0. */
   const int32_t* tokens;
   int64_t input_count;
   const tileq_input_rows* inputs; /* For each tileq_input, in order. */
@@ -295,7 +296,8 @@ tileq_status tileq_sequence_copy(tileq_program* program, int64_t from, int64_t t
 /* Sets `bytes` to the size of the saved form, and writes it unless `out` is NULL. */
 tileq_status tileq_sequence_save(const tileq_program* program, int64_t sequence, void* out,
                                  int64_t room, int64_t* bytes);
-/* Into any program of the same graph, weights and cache types. Refuses damaged bytes. */
+/* Into any program of the same graph, weights and cache types. Refuses damaged bytes. What a window
+ * had forgotten stays forgotten. If memory or a device fails, this and a copy leave it empty. */
 tileq_status tileq_sequence_load(tileq_program* program, int64_t sequence, const void* data,
                                  int64_t bytes);
 

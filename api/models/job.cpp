@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/cancel.h"
 #include "models/text/text.h"
 
 using namespace tileq;
@@ -13,6 +14,7 @@ void send(tileq_job& job, int32_t kind, const std::string& text, tileq_event eve
   event.kind = kind;
   event.text = text.c_str();
   event.bytes = std::ssize(text);
+  const CancelScope shield(nullptr);  // The callback's own calls are no part of the job.
   if (job.callback != nullptr && job.callback(&event, job.user) != 0) job.is_cancelled = true;
 }
 

@@ -1,8 +1,7 @@
 #include "backends/cuda/device_cache.h"
 
-#include <vector>
-
 #include "base/arithmetic.h"
+#include "base/buffer.h"
 #include "base/half.h"
 
 namespace tileq::cuda {
@@ -40,7 +39,7 @@ void DeviceCache::allocate() {
 KvCache::Place DeviceCache::place(int64_t head, int64_t slot) const {
   const int64_t index = head * slots() + slot;
   const auto vector = [&](const CacheVectors& vectors) {
-    const int64_t size = vectors.is_coded ? 1 : 2;
+    const int64_t size = element_bytes(vectors.is_coded ? CacheType::kQ8_0 : CacheType::kF16);
     return Place::Vector{vectors.elements + index * padded_size_ * size, size,
                          vectors.scales + index * padded_size_ / kCacheGroup * 2, 2};
   };
@@ -48,24 +47,46 @@ KvCache::Place DeviceCache::place(int64_t head, int64_t slot) const {
           view_.exponents + index * int64_t{sizeof(CacheExponents)}};
 }
 
-void DeviceCache::copy(int64_t from, int64_t to, Extent /*extent*/) {
-  const auto turn = device_->take_turn();
-  device_->copy(view_.memory_of(to), view_.memory_of(from), view_.sequence_bytes);
+// Calls move(offset, bytes) for the parts of a sequence's memory that hold any of its positions.
+template <class Move>
+void DeviceCache::for_each_used(Extent extent, const Move& move) const {
+  if (extent.length >= slots()) return move(0, view_.sequence_bytes);
+  for (int64_t head = 0; head < shape().heads && extent.length > 0; ++head) {
+    const Place first = place(head, 0);
+    const Place end = place(head, extent.length);
+    move(first.key.elements, end.key.elements - first.key.elements);
+    move(first.value.elements, end.value.elements - first.value.elements);
+    if (view_.keys.is_coded) move(first.key.scales, end.key.scales - first.key.scales);
+    if (view_.values.is_coded) move(first.value.scales, end.value.scales - first.value.scales);
+    move(first.exponents, end.exponents - first.exponents);
+  }
 }
 
-void DeviceCache::save(int64_t sequence, Extent extent, uint8_t* out) const {
-  std::vector<uint8_t> memory(view_.sequence_bytes);
+void DeviceCache::copy(int64_t from, int64_t to, Extent extent) {
   const auto turn = device_->take_turn();
-  device_->download(memory.data(), view_.memory_of(sequence), view_.sequence_bytes);
+  for_each_used(extent, [&](int64_t at, int64_t bytes) {
+    device_->copy(view_.memory_of(to) + at, view_.memory_of(from) + at, bytes);
+  });
+}
+
+// Here and below, only the pages of the host's buffer that are used take memory.
+void DeviceCache::save(int64_t sequence, Extent extent, uint8_t* out) const {
+  const Buffer memory(view_.sequence_bytes);
+  const auto turn = device_->take_turn();
+  for_each_used(extent, [&](int64_t at, int64_t bytes) {
+    device_->download(memory.data() + at, view_.memory_of(sequence) + at, bytes);
+  });
   device_->finish();
   save_from(memory.data(), extent, out);
 }
 
-void DeviceCache::load(int64_t sequence, Extent extent, const uint8_t* bytes) {
-  std::vector<uint8_t> memory(view_.sequence_bytes);
-  load_into(memory.data(), extent, bytes);
+void DeviceCache::load(int64_t sequence, Extent extent, const uint8_t* saved) {
+  const Buffer memory(view_.sequence_bytes);
+  load_into(memory.data(), extent, saved);
   const auto turn = device_->take_turn();
-  device_->upload(view_.memory_of(sequence), memory.data(), view_.sequence_bytes);
+  for_each_used(extent, [&](int64_t at, int64_t bytes) {
+    device_->upload(view_.memory_of(sequence) + at, memory.data() + at, bytes);
+  });
 }
 
 }  // namespace tileq::cuda

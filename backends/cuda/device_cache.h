@@ -19,10 +19,12 @@ class DeviceCache final : public KvCache {
 
   void copy(int64_t from, int64_t to, Extent extent) override;
   void save(int64_t sequence, Extent extent, uint8_t* out) const override;
-  void load(int64_t sequence, Extent extent, const uint8_t* bytes) override;
+  void load(int64_t sequence, Extent extent, const uint8_t* saved) override;
 
  private:
   Place place(int64_t head, int64_t slot) const override;
+  template <class Move>
+  void for_each_used(Extent extent, const Move& move) const;
 
   std::shared_ptr<Device> device_;
   int64_t padded_size_;

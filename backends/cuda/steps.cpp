@@ -151,7 +151,7 @@ AttentionArguments shape_of(const op::Attention& attention, const Node& node, Bu
   shape.padded_size = padded_head_size(shape.head_size);
   const double scale = attention.scale != 0 ? attention.scale : 1 / std::sqrt(shape.head_size);
   shape.score_scale = static_cast<float>(std::numbers::log2e * scale);
-  shape.soft_cap = std::numbers::log2e_v<float> * attention.soft_cap;
+  shape.soft_cap = std::numbers::log2e_v<float> * std::min(attention.soft_cap, 1e30F);  // Finite.
   return shape;
 }
 

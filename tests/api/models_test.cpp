@@ -175,6 +175,28 @@ TEST_CASE("checksums, loading and a batch notice a cancel, and the model still r
   CHECK(logits() == expected);
 }
 
+TEST_CASE("cancelling a job does not cancel the calls that its callback makes") {
+  struct Seen {
+    tileq_job* job = nullptr;
+    tileq_status status = TILEQ_INTERNAL;
+  } seen;
+  const auto callback = [](const tileq_event* /*event*/, void* user) -> int32_t {
+    auto& own = *static_cast<Seen*>(user);
+    tileq_job_cancel(own.job);
+    const std::array<float, 32> weights{};
+    std::array<uint8_t, 18> block{};
+    own.status = tileq_quantize(2, 1, 32, weights.data(), nullptr, 1, 1, block.data());
+    return 0;
+  };
+  REQUIRE(tileq_job_create(callback, &seen, &seen.job) == TILEQ_OK);
+  const Folder folder;
+  const Texts texts = quantizing(folder / "out");
+  const char* options[] = {texts[0].c_str(), texts[1].c_str(), texts[2].c_str(), nullptr};
+  CHECK(tileq_job_run(seen.job, "quantize", options) == TILEQ_CANCELLED);
+  CHECK(seen.status == TILEQ_OK);
+  tileq_job_free(seen.job);
+}
+
 TEST_SUITE_END();
 
 }  // namespace

@@ -211,6 +211,30 @@ TEST_CASE("under tileq_program_create, a graph with a window can go back to any 
   tileq_graph_free(graph);
 }
 
+TEST_CASE("a run's result can be the next run's input") {
+  const Floats frequencies = gaussian(4, 1);
+  const Floats gains = gaussian(8, 2);
+  const tileq_tensor gain = view_of(gains, {8, 1, 1});
+  const auto program = program_of(
+      [&](tileq_graph* g) {
+        const tileq_node x = tileq_input(g, 8);
+        const tileq_node turned = tileq_rope(g, x, tileq_angles(g, frequencies.data(), 4), 8, 0);
+        tileq_norm(g, turned, &gain, nullptr, 1e-5F, 0);
+      },
+      {3, 1, 3, 1, 0, TILEQ_CACHE_F16, TILEQ_CACHE_F16});
+  const auto run = [&](const float* rows) {
+    const tileq_batch batch{3, 0, 0, nullptr, rows};
+    const float* result = nullptr;
+    int64_t floats = 0;
+    require_ok(tileq_program_run(program.get(), &batch, &result, &floats));
+    return std::span(result, floats);
+  };
+  const auto kept = [](std::span<const float> rows) { return Floats(rows.begin(), rows.end()); };
+  const Floats start = gaussian(24, 3);
+  const Floats expected = kept(run(kept(run(start.data())).data()));
+  CHECK(kept(run(run(start.data()).data())) == expected);
+}
+
 TEST_SUITE_END();
 
 }  // namespace

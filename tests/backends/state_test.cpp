@@ -1,10 +1,12 @@
 // Sequences, the KV cache, and programs that share weights.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <random>
 #include <thread>
 
 #include "backends/cpu/backend.h"
+#include "base/cancel.h"
 #include "base/half.h"
 #include "ggml/checksums.h"
 #include "ggml/split_backend.h"
@@ -315,6 +317,41 @@ TEST_CASE("programs that share weights outlive the first, and run on two threads
   thread.join();
   check_same(own, expected);
   check_same(beside, expected);
+}
+
+TEST_CASE("a run that is cancelled half way leaves none of its tokens in the sequence") {
+  std::atomic<bool> is_cancelled = false;
+  Graph graph;
+  const NodeId x = graph.input(16);
+  graph.watch({[&](int64_t /*expert*/, std::span<const float> /*row*/) { is_cancelled = true; }},
+              x);
+  graph.attention({16}, x, x, x);
+  const auto program = cpu::make_backend({.threads = 2})->compile(graph, {8, 1, 16});
+  const Floats rows = gaussian(8 * 16, 1);
+  program->run({.count = 8, .rows = rows});
+  is_cancelled = false;
+  const CancelScope scope(&is_cancelled);
+  CHECK_THROWS_AS(program->run({.count = 8, .position = 5, .rows = rows}), Cancelled);
+  CHECK(program->state().extent(0).length == 5);
+}
+
+TEST_CASE("several sequences without positions are refused, since they could only be guessed") {
+  const std::vector<int32_t> sequences = {0, 1};
+  const Floats text = gaussian(2 * Model::kWidth, 1);
+  check_refused("positions too", [&] {
+    Model(0).compile({2, 1, 8, 2})->run({.count = 2, .rows = text, .sequences = sequences});
+  });
+}
+
+TEST_CASE("a soft cap that no score nears changes nothing") {
+  const Floats rows = gaussian(4 * 16, 1);
+  const auto attended = [&](float cap) {
+    Graph graph;
+    const NodeId x = graph.input(16);
+    graph.attention({.head_size = 16, .soft_cap = cap}, x, x, x);
+    return kept(subject().compile(graph, {4, 1, 4})->run({.count = 4, .rows = rows}));
+  };
+  CHECK(relative_difference(attended(std::numeric_limits<float>::max()), attended(0)) < 1e-3);
 }
 
 TEST_SUITE_END();
