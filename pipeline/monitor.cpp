@@ -10,10 +10,6 @@ const char* stage_name(Stage stage) {
   return kNames[static_cast<size_t>(stage)];
 }
 
-std::string first_and_more(const std::vector<std::string>& names) {
-  return names.size() > 1 ? fmt::format("{} and {} more", names[0], names.size() - 1) : names[0];
-}
-
 std::string size_text(int64_t bytes) {
   const auto size = static_cast<double>(bytes);
   if (bytes >= 1 << 30) return fmt::format("{:.2f} GiB", size / (1 << 30));

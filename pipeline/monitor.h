@@ -5,7 +5,6 @@
 #include <functional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "pipeline/evaluate/statistics.h"
 
@@ -71,9 +70,6 @@ class RescueScope {
  private:
   Monitor& monitor_;
 };
-
-// Such as "a and 2 more". There must be one.
-std::string first_and_more(const std::vector<std::string>& names);
 
 // Such as "4.37 GiB".
 std::string size_text(int64_t bytes);

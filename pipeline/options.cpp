@@ -49,7 +49,8 @@ Number number_in(const Option& option, const std::string& text) {
     return static_cast<Number>(found->second);
   Number number{};
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  const std::string suffix = to_lower(text.substr(end - text.data()));
+  std::string suffix = to_lower(text.substr(end - text.data()));
+  if (suffix.starts_with(' ')) suffix.erase(0, 1);
   if (error == std::errc() && suffix.empty()) return number;
   const auto suffixes = size_suffixes();
   if (error != std::errc() || !option.is_size || !suffixes.contains(suffix))
@@ -162,8 +163,10 @@ void OptionList::set(std::span<const std::string> settings) {
     const size_t equals = setting.find('=');
     const std::string name = setting.substr(0, equals);
     const Option& option = options[place_of(*this, name)];
-    given.insert(&option);
-    Setter setter{option, {}, spelling(option, name).starts_with('!')};
+    const bool is_list = std::holds_alternative<std::vector<std::string>*>(option.field);
+    if (!given.insert(&option).second && !is_list)
+      throw UsageError(title(option) + " takes one value, but was given several");
+    Setter setter{option, {}, spelling(option, name).starts_with('!') != name.starts_with('!')};
     if (equals != std::string::npos) setter.value = setting.substr(equals + 1);
     as_usage([&] { concerning(title(option), [&] { std::visit(setter, option.field); }); });
   }

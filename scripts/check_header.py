@@ -20,7 +20,7 @@ def main() -> int:
     released, current = map(code_of, sys.argv[1:])
     declarations = re.findall(r"[^;{ ][^;{]*(?:\{[^}]*\}[^;]*)?;", released)
     kept = [each.split(" }")[0] if "enum" in each.split() else each for each in declarations]
-    missing = [each for each in kept if each not in current]
+    missing = [each for each in kept if f"{each} " not in f"{current} "]
     for each in missing:
         print("changed or gone:", each)
     print(f"{len(kept) - len(missing)} of {len(kept)} released declarations are unchanged")

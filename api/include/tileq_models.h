@@ -2,8 +2,9 @@
  * which also has all of tileq.h. The rules at the top of that header hold here too.
  *
  * The command's options are given as an array of "name=value" texts that ends in NULL, or as NULL
- * for none. A name is that of a flag or an argument in `tileq COMMAND --help`, without its dashes.
- * A flag needs no value, and an option that takes a list is given once for each value. So:
+ * for none. A name is the long name of a flag or an argument in `tileq COMMAND --help`, without its
+ * dashes; those that only say how to print are not offered. A flag needs no value, "!name" turns it
+ * off, and an option that takes a list is given once for each value. So:
  * {"in=model/", "out=q.gguf", "type=IQ4_K", "pure", NULL}.
  *
  * A call leaves a tree of named results in its job. Later versions may add names.
@@ -41,7 +42,7 @@ typedef struct tileq_event {
 /* Called on the thread that made the call. Returning anything but 0 is tileq_job_cancel. */
 typedef int32_t (*tileq_callback)(const tileq_event* event, void* user);
 
-/* It serves one call at a time, and holds that call's results until the next. */
+/* It serves one call at a time, and holds that call's results until the next has ended. */
 typedef struct tileq_job tileq_job;
 
 /* The callback may be NULL. */

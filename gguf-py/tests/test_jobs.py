@@ -7,6 +7,7 @@ import random
 import re
 import signal
 import subprocess
+import sys
 import threading
 import time
 import warnings
@@ -292,3 +293,38 @@ def test_generating():
     assert once["tokens"] == sampled.tokens
     with pytest.raises(tileq.Error, match="the context is 32"):
         model.logits([1] * 33)
+
+
+def test_a_bool_is_only_for_a_flag_and_a_list_only_for_a_list(inputs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for value in (False, True):
+        with pytest.raises(tileq.UsageError, match="needs a value"):
+            tileq.perplexity(DENSE, inputs / "text", kl_divergence_base=value, **SHORT)
+    with pytest.raises(tileq.UsageError, match="takes one value"):
+        tileq.quantize_model(MIXTURE, "out", "Q4_0", imatrix=["absent", inputs / "imatrix"])
+    assert not any(path.is_file() for path in tmp_path.iterdir())
+    for value in (np.False_, np.True_):
+        tileq.quantize_model(DENSE, "out", "Q4_0", dry_run=not value, pure=value, threads=0)
+        assert Path("out").exists() == value
+
+
+def test_an_imatrix_stands_for_its_file(inputs, tmp_path):
+    imatrix = tileq.make_imatrix(DENSE, inputs / "text", tmp_path / "imatrix", **SHORT)
+    tileq.quantize_model(DENSE, tmp_path / "out", "Q4_0", imatrix=imatrix)
+    assert tileq.read(tmp_path / "out").keys["quantize.imatrix.chunks_count"] == 3
+
+
+def test_compare_reports_the_base_model_too(inputs):
+    steps = []
+    tileq.compare(DENSE, [inputs / "quant"], inputs / "text", progress=steps.append, **SHORT)
+    assert [step.done for step in steps] == [0, 1, 2, 3] * 2
+
+
+def test_a_thread_may_outlive_the_script(tmp_path):
+    script = """import sys, threading, tileq
+def work():
+    threading.main_thread().join()
+    tileq.quantize_model(sys.argv[1], sys.argv[2], "Q4_0")
+threading.Thread(target=work).start()"""
+    subprocess.run([sys.executable, "-c", script, DENSE, tmp_path / "out"], check=True)
+    tileq.verify(tmp_path / "out")

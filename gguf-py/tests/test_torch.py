@@ -105,3 +105,15 @@ def test_queries_and_keys_come_back_in_the_order_of_transformers(data, tmp_path,
             ) is not None:
                 tensor = tileq.transformers_tensor(model, f"blk.1.attn_{role}.{ending}")
                 assert (tensor.decode() == expected.float().numpy()).all()
+
+
+def test_a_multimodal_gemma_has_the_layers_and_gains_of_its_text_model(data):
+    transformers = pytest.importorskip("transformers")
+    from tileq._mix import Mix, _keys_of
+
+    folder = data / "checkpoints" / "gemma3-vision"
+    config = transformers.AutoConfig.from_pretrained(folder)
+    assert _keys_of(config)["gemma3.block_count"] == config.text_config.num_hidden_layers
+    model = transformers.AutoModelForCausalLM.from_config(config.text_config).float()
+    model.model.norm.weight.data.fill_(1)
+    assert Mix(model, "Q4_K_M").importance(model.lm_head) == pytest.approx(4, rel=1e-3)

@@ -10,10 +10,12 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
+
+import numpy as np
 
 from tileq import _library as c
 from tileq.files import PathLike
@@ -42,18 +44,21 @@ OnProgress = Callable[[Progress], object] | None
 OnText = Callable[[str], object] | None
 
 
-def _value_bytes(name: str, value: object) -> bytes:
+def _setting(name: str, value: object) -> bytes:
+    key = c.to_bytes(name.rstrip("_"))
+    if isinstance(value, bool | np.bool_):
+        return key if value else b"!" + key  # Which only a flag takes.
     if isinstance(value, str | bytes | os.PathLike):
-        return os.fsencode(value)
+        return key + b"=" + os.fsencode(value)
     if isinstance(value, numbers.Real):
-        return str(value).encode()
+        return key + b"=" + str(value).encode()
     raise TypeError(f"the option {name} cannot take a {type(value).__name__}")
 
 
 def to_settings(*groups: Mapping[str, Option]) -> Any:
     """The C API's array of options. One that is None keeps its default."""
     settings = [
-        c.to_name(c.to_bytes(name.rstrip("_")) + b"=" + _value_bytes(name, each))
+        c.to_name(_setting(name, each))
         for group in groups
         for name, value in group.items()
         if value is not None
@@ -115,7 +120,7 @@ class _Relay:
             self._handled.acquire()
         return 0
 
-    def close(self, _future: object) -> None:
+    def close(self) -> None:
         self._events.put(None)
 
     def receive(self, progress: OnProgress, on_text: OnText) -> None:
@@ -150,13 +155,25 @@ def call(
     """
     relay = _Relay()
     job = Job(c.Callback(relay.send))
-    with ThreadPoolExecutor(1, "tileq") as pool:
+    outcome: Future[T] = Future()
+
+    def run() -> None:
         try:
-            future = pool.submit(lambda: work(job.handle))
-            future.add_done_callback(relay.close)
-            relay.receive(progress, on_text)
-        except BaseException:
-            c.job_cancel(job.handle)
-            relay.abandon()
-            raise
-    return job, future.result()
+            outcome.set_result(work(job.handle))
+        except BaseException as error:
+            outcome.set_exception(error)
+        relay.close()
+
+    # Not an executor's thread, since executors refuse work once the main thread has ended.
+    thread = threading.Thread(target=run, name="tileq")
+    try:
+        thread.start()
+        relay.receive(progress, on_text)
+    except BaseException:
+        c.job_cancel(job.handle)
+        relay.abandon()
+        raise
+    finally:
+        if thread.is_alive():
+            thread.join()
+    return job, outcome.result()

@@ -35,6 +35,7 @@ _SETTINGS = {
 
 
 def _keys_of(config: Any) -> dict[str, Any]:
+    config = getattr(config, "text_config", None) or config
     model_type, known = getattr(config, "model_type", ""), c_char_p()
     c.architecture_for(c.to_name(model_type), known)
     family = c.to_text(known.value) if known.value else model_type
@@ -44,6 +45,14 @@ def _keys_of(config: Any) -> dict[str, Any]:
             if isinstance(value := getattr(config, name, None), int):
                 keys[f"{family}.{key}"] = value
     return keys
+
+
+def _gains_of(norm: Any) -> Any:
+    weight = getattr(norm, "weight", None)
+    if weight is None or not type(norm).__name__.endswith("RMSNorm"):
+        return weight
+    # Some families store each gain less one.
+    return norm(weight.new_ones(1, len(weight)))[0].detach()
 
 
 class Mix:
@@ -58,7 +67,7 @@ class Mix:
             is_tied = network.get_input_embeddings().weight is head
             self._head_name = "token_embd.weight" if is_tied else "output.weight"
         norms = [each for each in network.modules() if type(each).__name__.endswith("Norm")]
-        self._gains = getattr(norms[-1], "weight", None) if norms else None
+        self._gains = _gains_of(norms[-1]) if norms else None
         # Of these, a mix asks only whether they are there, and for the size of the vocabulary.
         column = Tensor.from_array(np.zeros((1 if head is None else len(head), 1), np.float16))
         tensors = dict.fromkeys(("token_embd.weight", self._head_name), column)

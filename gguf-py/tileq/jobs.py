@@ -1,8 +1,9 @@
 """What the tileq command does with whole models, as functions.
 
-Each takes the command's flags as keyword options, with `_` for `-`: `--target-bpw 4.5` is
+Each takes the command's long flags as keyword options, with `_` for `-`: `--target-bpw 4.5` is
 `target_bpw=4.5`, a flag is True or False, and an option that may be repeated takes a list. None
-leaves the default. `tileq COMMAND --help` lists them, and a bad one raises UsageError.
+leaves the default. `tileq COMMAND --help` lists them, and a bad one raises UsageError. Those that
+only say how to print are not offered.
 
 `progress` is called on the calling thread. An exception from it, or Ctrl-C, stops the work and is
 then raised, and `resume=True` goes on from there. Warnings are TileqWarning, and the command's log
@@ -60,6 +61,9 @@ class Imatrix:
     warnings: list[str]
     perplexity: float | None = None
     """Of the chunks that this call ran."""
+
+    def __fspath__(self) -> str:
+        return self.file
 
 
 @dataclass(frozen=True)

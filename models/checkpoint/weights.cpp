@@ -6,6 +6,7 @@
 #include "models/checkpoint/experts.h"
 #include "models/checkpoint/quantized/quantized.h"
 #include "models/model_graph.h"
+#include "models/text/text.h"
 #include "quants/foreign.h"
 
 namespace tileq {
@@ -97,7 +98,6 @@ PlacedTensors place_quantized(const std::map<std::string, Tensor>& quantized, co
                               Names& left_out) {
   PlacedTensors tensors;
   for (const auto& entry : quantized) {
-    if (places.ignores(entry.first)) continue;
     concerning("tensor " + entry.first, [&] {
       const std::vector<Place> found = places.of(entry.first);
       if (found.empty()) left_out.push_back(entry.first);
@@ -113,7 +113,6 @@ PlacedTensors place_tensors(const Safetensors& source,
   PlacedTensors tensors = place_quantized(quantized, places, left_out);
   for (const auto& entry : source.tensors) {
     const std::string& name = entry.first;
-    if (places.ignores(name)) continue;
     concerning("tensor " + name, [&] {
       const std::vector<Place> found = places.of(name);
       const bool is_wanted =
@@ -194,16 +193,13 @@ void refuse_absent(const Safetensors& source, const Places& places) {
   }
 }
 
-std::string count_and_example(const Names& names) {
-  return names.size() == 1 ? names[0] : concat(names[0], " and ", names.size() - 1, " more");
-}
-
 }  // namespace
 
 void import_weights(Safetensors source, const Config& config,
                     const QuantizationConfig& quantization, ModelData& model) {
   const Places places(model.metadata);
   refuse_absent(source, places);
+  std::erase_if(source.tensors, [&](const auto& entry) { return places.ignores(entry.first); });
   const auto quantized = take_quantized(quantization, source.tensors, model.warnings);
   if (config.shape.experts > 0) split_fused_experts(source.tensors, config.shape.experts);
   Names left_out;
@@ -221,11 +217,11 @@ void import_weights(Safetensors source, const Config& config,
   } catch (const Error& error) {
     if (left_out.empty()) throw;
     // What is missing may be there under a name that we do not know.
-    fail(error.what(), "; its config has no place for ", count_and_example(left_out));
+    fail(error.what(), "; its config has no place for ", first_and_more(left_out));
   }
 
   const auto warn = [&](const Names& names, const char* doubt) {
-    if (!names.empty()) model.warnings.push_back(concat(count_and_example(names), ": ", doubt));
+    if (!names.empty()) model.warnings.push_back(concat(first_and_more(names), ": ", doubt));
   };
   warn(left_out, "left out, since the model that config.json describes has no such tensor");
   warn(zeroed, "config.json calls for a bias that the checkpoint lacks, so it is zero");

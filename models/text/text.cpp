@@ -151,4 +151,8 @@ std::string replace_all(std::string_view text, std::string_view from, std::strin
   return result.append(text);
 }
 
+std::string first_and_more(const std::vector<std::string>& names) {
+  return names.size() > 1 ? concat(names[0], " and ", names.size() - 1, " more") : names[0];
+}
+
 }  // namespace tileq

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace tileq {
 
@@ -46,5 +47,8 @@ size_t whole_characters(std::string_view text);
 size_t text_length(std::string_view text);
 
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
+
+// Such as "a and 2 more". There must be one.
+std::string first_and_more(const std::vector<std::string>& names);
 
 }  // namespace tileq

@@ -3,25 +3,25 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/cancel.h"
 #include "models/context.h"
 #include "models/model_graph.h"
 
 namespace tileq {
 
 HeldBaseline::HeldBaseline(const ModelData& model, const Backend& backend, const Chunks& chunks,
-                           std::optional<int32_t> bos, int64_t batch) {
+                           std::optional<int32_t> bos, int64_t batch,
+                           const std::function<void(int64_t chunks_done)>& on_chunk) {
   const auto [body, head] = build_model_graph(model, chunks.context).split_before_head();
   vocabulary_ = head.nodes().back().width;
   width_ = body.nodes().back().width;
   {
     Context layers(body, backend, {batch, chunks.scored(), chunks.context});
     for (int64_t i = 0; i < chunks.count(); ++i) {
-      check_cancelled();
       layers.evaluate(chunks.inputs(i, bos), 0, chunks.scored(),
                       [&](int64_t /*first*/, std::span<const float> rows) {
                         rows_.insert(rows_.end(), rows.begin(), rows.end());
                       });
+      on_chunk(i + 1);
     }
   }
   const int64_t most = std::min(batch, chunks.scored());

@@ -1,6 +1,7 @@
 // The predictions that a KL divergence is measured from.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -33,7 +34,8 @@ class HeldBaseline final : public Baseline {
  public:
   // Up to `batch` records can be prepared at once.
   HeldBaseline(const ModelData& model, const Backend& backend, const Chunks& chunks,
-               std::optional<int32_t> bos, int64_t batch);
+               std::optional<int32_t> bos, int64_t batch,
+               const std::function<void(int64_t chunks_done)>& on_chunk);
 
   int64_t vocabulary() const override { return vocabulary_; }
   void prepare(int64_t first, int64_t count) const override;

@@ -119,8 +119,14 @@ CompareResult compare_models(const CompareOptions& options, Monitor& monitor) {
 
   monitor.log(concat("scoring ", text.chunks.count(), " chunks of ", text.chunks.context,
                      " tokens with ", options.base));
-  const HeldBaseline base(entrants[0].data, *open_backend(options.run, entrants[0].data, monitor),
-                          text.chunks, text.bos, options.chunks.tokens_at_once());
+  const auto backend = open_backend(options.run, entrants[0].data, monitor);
+  const auto report = [&](int64_t done) {
+    monitor.advance({Stage::kComparing, done, text.chunks.count()});
+  };
+  report(0);
+  const HeldBaseline base(entrants[0].data, *backend, text.chunks, text.bos,
+                          options.chunks.tokens_at_once(), report);
+  monitor.finish(Stage::kComparing);
   for (size_t i = 1; i < entrants.size(); ++i)
     result.models[i].scores = score(entrants[i], text, base, options, monitor);
   result.models[0].scores.loss = result.models[1].scores.base_loss;

@@ -88,6 +88,7 @@ void list_options(OptionList& list, QuantizeOptions& options) {
   for (const Format& format : all_formats()) types += concat(format.name, ", ");
   list.add("TYPE", &options.type, "Required: " + types + "a preset such as Q3_K_S, or COPY");
   list.add("THREADS,-t,--threads", &options.run.threads, "CPU threads")
+      .reads("0", default_threads())
       .reads("-1", default_threads())
       .between(1, kMaxThreads);
   list_opening(list, options.run);

@@ -8,6 +8,7 @@
 
 #include "ggml/gguf.h"
 #include "models/engines.h"
+#include "models/text/text.h"
 
 namespace tileq {
 namespace {

@@ -3,6 +3,7 @@
 
 #include "models/checkpoint/checkpoint.h"
 #include "models/checkpoint/config.h"
+#include "models/tokenizer/tokenizer.h"
 #include "tests/support.h"
 
 namespace tileq::test {
@@ -41,6 +42,21 @@ TEST_CASE("Gemma's runs of spaces are spelled with spaces, where other engines l
     const Metadata keys = open_model(data_path("checkpoints") / name, Need::kTokenizer).metadata;
     CHECK(std::ranges::count(keys.texts("tokenizer.ggml.tokens", 384), "   ") == 1);
   }
+}
+
+TEST_CASE("those runs are found without the idle pre-tokenizer, and from tokenizer.model alone") {
+  const auto ids = [](const fs::path& model) {
+    return Tokenizer(open_model(model, Need::kTokenizer).metadata).encode("a   the\n  end", {});
+  };
+  const Folder folder;
+  const fs::path model = folder.copy_checkpoint("gemma3");
+  const auto expected = ids(model);
+  Json tokenizer = read_json(model / "tokenizer.json");
+  tokenizer["pre_tokenizer"] = nullptr;
+  write_file(model / "tokenizer.json", tokenizer.dump());
+  CHECK(ids(model) == expected);
+  fs::remove(model / "tokenizer.json");
+  CHECK(ids(model) == expected);
 }
 
 TEST_SUITE_END();

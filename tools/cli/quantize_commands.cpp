@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "models/text/text.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/common.h"
 

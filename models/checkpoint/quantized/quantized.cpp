@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "models/checkpoint/quantized/module_parts.h"
+#include "models/text/text.h"
 
 namespace tileq {
 namespace {
@@ -76,8 +77,7 @@ std::map<std::string, Tensor> take_quantized(const QuantizationConfig& config,
   }
   for (const auto& entry : stored) refuse_if_orphan(entry.first);
   for (const auto& [doubt, names] : doubted) {
-    warnings.push_back(concat(
-        names[0], names.size() > 1 ? concat(" and ", names.size() - 1, " more") : "", ": ", doubt));
+    warnings.push_back(concat(first_and_more(names), ": ", doubt));
   }
   return tensors;
 }

@@ -170,9 +170,15 @@ void import_pieces(const TokenizerFiles& files, TokenList& list, Metadata& metad
 }
 
 void spell_runs_of_spaces(const TokenizerFiles& files, TokenList& list) {
-  if (files.is_byte_level || !cuts_at_spaces(member(files.tokenizer, "pre_tokenizer"))) return;
+  if (files.is_byte_level) return;
+  const bool has_json = !files.tokenizer.is_null();
+  const Spacing spacing =
+      has_json ? parse_spacing(files.tokenizer) : Spacing{files.pieces->space_prefix};
+  if (spacing.prefix || spacing.splits) return;
   for (int64_t id = 0; id < list.size(); ++id) {
     if (list.type(id) != kUserToken) continue;
+    // Marked spaces reach only the model's own pieces.
+    if (has_json && !files.tokenizer.at("model").at("vocab").contains(list.text(id))) continue;
     const std::string spaces = replace_all(list.text(id), kSpaceMark, " ");
     if (is_run_of_spaces(spaces) && !list.find(spaces)) list.respell(id, spaces);
   }
