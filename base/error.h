@@ -42,10 +42,12 @@ class Cancelled : public SystemError {
 struct MessagePart {
   MessagePart(const char* text);
   template <class T>
-  MessagePart(const T& part)
-      : value(&part), print([](std::ostream& out, const void* erased) {
-          out << *static_cast<const T*>(erased);
-        }) {}
+  MessagePart(const T& part) : value(static_cast<const void*>(&part)), print(print_as<T>) {}
+
+  template <class T>
+  static void print_as(std::ostream& out, const void* erased) {
+    out << *static_cast<const T*>(erased);
+  }
 
   const void* value;
   void (*print)(std::ostream& out, const void* value);

@@ -13,7 +13,8 @@ set_source_files_properties(support.cpp PROPERTIES
   COMPILE_DEFINITIONS TILEQ_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 # Optimizing the tests themselves would cost more time than it saves.
 target_compile_options(tileq_tests PRIVATE $<$<CONFIG:Release>:-O1>)
-precompile_common_headers(tileq_tests)
+precompile_common_headers(tileq_tests <doctest/doctest.h> $<$<BOOL:${TILEQ_BUILD_TOOLS}>:<nlohmann/json.hpp$<ANGLE-R>>)
+set_source_files_properties(main.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
 # Those are the kernels' tests. They need no library built for the target, so they cross-compile.
 if(NOT TILEQ_BUILD_TOOLS)
@@ -80,3 +81,6 @@ foreach(device forward backward shuffled gpu small-gpu)
       ENVIRONMENT TILEQ_TEST_DEVICE=${device} SKIP_RETURN_CODE 77)
   endforeach()
 endforeach()
+
+# A third order of the emulator's threads, which only scripts/test-slow runs.
+set_tests_properties(matmul.cuda-backward ops.cuda-backward device.cuda-backward PROPERTIES LABELS slow)
