@@ -63,8 +63,8 @@ void list_gpu_layers(OptionList& list, RunOptions& run) {
 }
 
 void list_cache_types(OptionList& list, RunOptions& run) {
-  list.add("--cache-type-k", &run.cache_type_k, kKeyTypeHelp).one_of(kCacheTypes);
-  list.add("--cache-type-v", &run.cache_type_v, kValueTypeHelp).one_of(kCacheTypes);
+  list.add("--cache-type-k", &run.cache_type_k, kKeyTypeHelp).one_of(cache_type_names());
+  list.add("--cache-type-v", &run.cache_type_v, kValueTypeHelp).one_of(cache_type_names());
 }
 
 void list_no_repack(OptionList& list, RunOptions& run) {

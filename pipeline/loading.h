@@ -33,7 +33,7 @@ inline constexpr const char* kModelHelp = "A GGUF file or a Hugging Face folder"
 inline constexpr const char* kGpuLayersHelp =
     "How many of the last layers go to the GPU; -1 for all (-ngl)";
 
-inline const std::vector<std::string> kCacheTypes = {"f16", "q8_0"};
+inline std::vector<std::string> cache_type_names() { return {"f16", "q8_0"}; }
 inline constexpr const char* kKeyTypeHelp = "The type of the KV cache's keys (-ctk)";
 inline constexpr const char* kValueTypeHelp = "The type of its values (-ctv)";
 

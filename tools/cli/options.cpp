@@ -183,9 +183,10 @@ void add_bench(CLI::App& app) {
   add_list(command, "-d,--n-depth", a.depths, "Tokens already in the cache")->check(count_from(0));
   add_list(command, "--n-parallel", a.sequence_counts, "Sequences that run side by side (-npl)")
       ->check(CLI::Range(int64_t{1}, kMaxSequences).description(""));
-  add_list(command, "--cache-type-k", a.key_types, kKeyTypeHelp)->transform(one_of(kCacheTypes));
+  add_list(command, "--cache-type-k", a.key_types, kKeyTypeHelp)
+      ->transform(one_of(cache_type_names()));
   add_list(command, "--cache-type-v", a.value_types, kValueTypeHelp)
-      ->transform(one_of(kCacheTypes));
+      ->transform(one_of(cache_type_names()));
   add_list(command, "--ubatch-size", a.micro_batches, "Tokens computed at once (-ub)")
       ->check(count_from(1));
   add_list(command, "-b,--batch-size", a.batches, "A second bound on those")->check(count_from(1));

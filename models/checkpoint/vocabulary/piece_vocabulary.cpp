@@ -172,8 +172,8 @@ void import_pieces(const TokenizerFiles& files, TokenList& list, Metadata& metad
 void spell_runs_of_spaces(const TokenizerFiles& files, TokenList& list) {
   if (files.is_byte_level) return;
   const bool has_json = !files.tokenizer.is_null();
-  const Spacing spacing =
-      has_json ? parse_spacing(files.tokenizer) : Spacing{files.pieces->space_prefix};
+  const Spacing spacing = has_json ? parse_spacing(files.tokenizer)
+                                   : Spacing{files.pieces && files.pieces->space_prefix};
   if (spacing.prefix || spacing.splits) return;
   for (int64_t id = 0; id < list.size(); ++id) {
     if (list.type(id) != kUserToken) continue;
