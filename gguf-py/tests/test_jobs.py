@@ -296,13 +296,14 @@ def test_generating():
 
 
 def test_a_bool_is_only_for_a_flag_and_a_list_only_for_a_list(inputs, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
     for value in (False, True):
         with pytest.raises(tileq.UsageError, match="needs a value"):
             tileq.perplexity(DENSE, inputs / "text", kl_divergence_base=value, **SHORT)
     with pytest.raises(tileq.UsageError, match="takes one value"):
         tileq.quantize_model(MIXTURE, "out", "Q4_0", imatrix=["absent", inputs / "imatrix"])
-    assert not any(path.is_file() for path in tmp_path.iterdir())
+    assert contents(".") == {}
     for value in (np.False_, np.True_):
         tileq.quantize_model(DENSE, "out", "Q4_0", dry_run=not value, pure=value, threads=0)
         assert Path("out").exists() == value
