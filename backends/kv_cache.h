@@ -11,6 +11,13 @@
 
 namespace tileq {
 
+// Of one attention node's KV cache.
+struct CacheShape {
+  int64_t heads;
+  int64_t head_size;
+  int64_t window;  // 0 for none.
+};
+
 class KvCache : public LayerState {
  public:
   static constexpr int64_t kSlotMultiple = 64;

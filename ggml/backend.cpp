@@ -11,7 +11,8 @@ Program::Program(const Graph& graph, const Limits& limits,
     : outline_(graph),
       check_(outline_, limits),
       executor_(load()),
-      state_(executor_->layer_states(), limits, outline_.caches.empty() ? 0 : fingerprint(graph)) {}
+      state_(executor_->layer_states(), limits,
+             executor_->layer_states().empty() ? 0 : fingerprint(graph)) {}
 
 Program::Program(const Program& other, const Limits& limits)
     : outline_(other.outline_),

@@ -10,8 +10,12 @@ enum class Function {
   kGelu,     // In the tanh form.
   kAdd,
   kMultiply,
-  kSwiglu,  // silu(a) * b
-  kGeglu,   // gelu(a) * b
+  kSwiglu,         // silu(a) * b
+  kGeglu,          // gelu(a) * b
+  kSigmoidGate,    // sigmoid(a) * b
+  kClampedSwiglu,  // g * sigmoid(kClampedSwigluSlope * g) * (clamp(b, -p, p) + 1), g = min(a, p)
 };
+
+inline constexpr float kClampedSwigluSlope = 1.702F;
 
 }  // namespace tileq

@@ -44,7 +44,8 @@ class Fuser {
   op::Matmul product(NodeId id) const {
     const Node& node = nodes_[id];
     if (readers_[id] != 1 || node.finish) return {nullptr};
-    if (const auto* experts = std::get_if<op::Experts>(&node.op)) return {experts->stack};
+    if (const auto* experts = std::get_if<op::Experts>(&node.op))
+      return {experts->stack, experts->bias};
     const auto* matmul = std::get_if<op::Matmul>(&node.op);
     return matmul == nullptr ? op::Matmul{nullptr} : *matmul;
   }
@@ -70,7 +71,10 @@ class Fuser {
   }
 
   void gate_matmuls(Node& node) {
-    if (!applies(node, Function::kSwiglu) && !applies(node, Function::kGeglu)) return;
+    if (!applies(node, Function::kSwiglu) && !applies(node, Function::kGeglu) &&
+        !applies(node, Function::kClampedSwiglu)) {
+      return;
+    }
     const op::Matmul gate = product(node.inputs[0]);
     const op::Matmul up = product(node.inputs[1]);
     if (gate.matrix == nullptr || up.matrix == nullptr ||

@@ -73,8 +73,16 @@ void Graph::to_kernel_form(const Tensor*& matrix, NodeId& x) {
     }
     x = gather(std::move(sources), x);
   }
-  if (form.matrix)
-    matrix = stand_ins_.emplace_back(std::make_shared<Tensor>(std::move(*form.matrix))).get();
+  if (form.matrix) matrix = hold(std::move(*form.matrix));
+}
+
+const Tensor* Graph::hold(Tensor tensor) {
+  return held_.emplace_back(std::make_shared<Tensor>(std::move(tensor))).get();
+}
+
+NodeId Graph::columns(op::Columns columns, NodeId x) {
+  if (columns.piece == 0) columns.piece = width(x);
+  return append(columns, {x});
 }
 
 // Matrices that agree on it share one, and so also the rounding of its result.
@@ -115,7 +123,7 @@ Graph Graph::stage(int64_t index) const {
 
 Graph Graph::between(NodeId input, NodeId last) const {
   Graph part;
-  part.stand_ins_ = stand_ins_;
+  part.held_ = held_;
   std::vector<NodeId> renamed(nodes_.size(), -1);
   renamed.at(input) = part.input(width(input));
   for (NodeId id = input + 1; id <= last; ++id) {

@@ -32,6 +32,7 @@ class Graph {
   NodeId norm(const op::Norm& norm, NodeId x) { return append(norm, {x}); }
   NodeId matmul(op::Matmul matmul, NodeId x);
 
+  NodeId map(const op::Map& map, NodeId a, NodeId b) { return append(map, {a, b}); }
   NodeId scale(float factor, NodeId x) { return append(op::Map{Function::kScale, factor}, {x}); }
   NodeId soft_cap(float cap, NodeId x) { return append(op::Map{Function::kSoftCap, cap}, {x}); }
   NodeId gelu(NodeId x) { return append(op::Map{Function::kGelu}, {x}); }
@@ -54,9 +55,14 @@ class Graph {
     return append(attention, {queries, keys, values});
   }
 
-  NodeId columns(const op::Columns& columns, NodeId x) { return append(columns, {x}); }
+  NodeId columns(op::Columns columns, NodeId x);
+  NodeId concat(NodeId left, NodeId right) { return append(op::Concat{}, {left, right}); }
+  NodeId gather(std::vector<int32_t> sources, NodeId x);
   NodeId output_rows(NodeId x) { return append(op::OutputRows{}, {x}); }
   void watch(op::Watch watch, NodeId x, std::optional<NodeId> route = {});
+
+  // Keeps a tensor that no model file has, such as a constant, alive for the ops that name it.
+  const Tensor* hold(Tensor tensor);
 
   // Notes that a layer starts here, and takes nothing from earlier ones but `x`.
   void begin_layer(NodeId x) { layer_inputs_.push_back(x); }
@@ -84,14 +90,13 @@ class Graph {
   NodeId append(Op op, std::vector<NodeId> inputs);
   std::pair<Graph, Graph> split_after(NodeId last) const;
   Graph between(NodeId input, NodeId last) const;
-  NodeId gather(std::vector<int32_t> sources, NodeId x);
   // Puts a matrix, and `x`, which is one or more of its inputs, in the form that kernels take.
   void to_kernel_form(const Tensor*& matrix, NodeId& x);
 
   std::vector<Node> nodes_;
   std::vector<NodeId> layer_inputs_;
   NodeId head_input_ = -1;
-  std::vector<std::shared_ptr<const Tensor>> stand_ins_;  // See KernelForm.
+  std::vector<std::shared_ptr<const Tensor>> held_;
 };
 
 }  // namespace tileq

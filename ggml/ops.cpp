@@ -87,7 +87,20 @@ Shape Map::shape(Shapes in) const {
   return {common_width(name, in.front(), in.back())};
 }
 
-Shape Route::shape(Shapes in) const { return route_shape(in[0].width, used); }
+Shape Route::shape(Shapes in) const {
+  const int64_t experts = in[0].width;
+  const Shape route = route_shape(experts, used);
+  check_vector(bias, experts);
+  check_vector(scales, experts);
+  if (!std::isfinite(rule.scale)) fail("route: the scale is ", rule.scale);
+  if (rule.groups < 1 || experts % rule.groups != 0 || (rule.groups > 1 && rule.groups == experts))
+    fail("route: ", experts, " experts do not form ", rule.groups, " groups of two or more");
+  if (rule.groups_used > rule.groups || experts / rule.groups * rule.groups_used < used) {
+    fail("route: a token cannot take ", used, " of ", experts, " experts from ", rule.groups_used,
+         " of ", rule.groups, " groups");
+  }
+  return route;
+}
 
 Shape GivenRoute::shape(Shapes in) const {
   return route_shape(experts, common_width("route", in[0], in[1]));
@@ -103,6 +116,11 @@ Shape Experts::shape(Shapes in) const {
   if (in[0].width != stack->columns() && in[0].width != used * stack->columns()) {
     fail("experts: tensor ", stack->name, " has rows of ", stack->columns(), ", but its input has ",
          in[0].width, " for ", used, " experts");
+  }
+  if (bias != nullptr &&
+      (bias->columns() != stack->matrix_rows() || bias->rows() != stack->matrices())) {
+    fail("tensor ", bias->name, " is ", shape_text(bias->shape), ", but must be ",
+         stack->matrix_rows(), " x ", stack->matrices());
   }
   return {checked_product(used, stack->matrix_rows())};
 }
@@ -152,11 +170,15 @@ Shape Attention::shape(Shapes in) const {
 }
 
 Shape Columns::shape(Shapes in) const {
-  if (first < 0 || count > in[0].width - first) {
-    fail("columns: ", count, " from ", first, " do not lie in a row of ", in[0].width);
+  if (piece < 1 || in[0].width % piece != 0)
+    fail("columns: a row of ", in[0].width, " is not whole pieces of ", piece);
+  if (first < 0 || count < 0 || count > piece - first) {
+    fail("columns: ", count, " from ", first, " do not lie in a row of ", piece);
   }
-  return {count};
+  return {in[0].width / piece * count};
 }
+
+Shape Concat::shape(Shapes in) { return {in[0].width + in[1].width}; }
 
 Shape OutputRows::shape(Shapes in) {
   check_all_rows(in[0]);

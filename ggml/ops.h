@@ -9,12 +9,14 @@
 #include <vector>
 
 #include "ggml/function.h"
+#include "ggml/routing.h"
 #include "ggml/tensor.h"
 
 namespace tileq {
 
 inline constexpr int64_t kMaxContext = 1 << 24;
 inline constexpr int64_t kMaxHeadSize = 512;
+inline constexpr int kMaxNodeInputs = 6;
 inline constexpr int64_t kMaxExperts = 4096;
 inline constexpr int64_t kMaxExpertsUsed = 256;
 
@@ -77,10 +79,13 @@ struct Map {
   Shape shape(Shapes in) const;
 };
 
-// The route to the `used` largest of a token's scores, best first. A tie goes to the first. The
-// routing weights are the softmax of those scores.
+// The route to the `used` most probable experts, by a token's scores, best first. A tie goes to the
+// first. By default the routing weights are the softmax of their scores.
 struct Route {
   int64_t used;
+  RoutingRule rule{};
+  const Tensor* bias = nullptr;    // Added to the probabilities, but only for choosing.
+  const Tensor* scales = nullptr;  // A further factor of each expert's routing weight.
 
   Shape shape(Shapes in) const;
 };
@@ -97,6 +102,7 @@ struct GivenRoute {
 // input is one row for all of them, or a row for each, side by side as the products are.
 struct Experts {
   const Tensor* stack;
+  const Tensor* bias = nullptr;  // A row for each expert.
 
   Shape shape(Shapes in) const;
 };
@@ -136,11 +142,18 @@ struct Attention {
   Shape shape(Shapes in) const;
 };
 
+// Some columns of each piece of a row, such as a head.
 struct Columns {
   int64_t first;
   int64_t count;
+  int64_t piece = 0;  // Its length. Graph::columns makes 0 into the whole row.
 
   Shape shape(Shapes in) const;
+};
+
+// Two rows, side by side.
+struct Concat {
+  static Shape shape(Shapes in);
 };
 
 // Drops the rows of tokens whose results are not wanted.
@@ -170,6 +183,6 @@ struct Watch {
 
 using Op = std::variant<op::Input, op::Embed, op::Norm, op::Matmul, op::Map, op::Route,
                         op::GivenRoute, op::Experts, op::Blend, op::Angles, op::Rope, op::Attention,
-                        op::Columns, op::OutputRows, op::Gather, op::Watch>;
+                        op::Columns, op::OutputRows, op::Gather, op::Watch, op::Concat>;
 
 }  // namespace tileq

@@ -36,6 +36,14 @@ class Fingerprint {
     add_numbers(attention.head_size, attention.window, attention.scale, attention.soft_cap);
   }
   void operator()(const op::Columns& columns) { add_numbers(columns.first); }
+  void operator()(const op::Experts& experts) { add(experts.bias); }
+  void operator()(const op::Route& route) {
+    add(route.bias);
+    add(route.scales);
+    const RoutingRule& rule = route.rule;
+    if (rule == RoutingRule{}) return;
+    add_numbers(rule.gating, rule.normalized, rule.scale, rule.groups, rule.groups_used);
+  }
   void operator()(const op::Embed& embed) { add_numbers(embed.by_position); }
   void operator()(const op::Gather& gather) { hasher_.add(gather.sources); }
   void operator()(const auto& /*other*/) {}
@@ -58,10 +66,6 @@ Outline::Outline(std::span<const Node> graph) {
   for (const Node& node : graph) {
     nodes.push_back({node, node.inputs, std::holds_alternative<op::Input>(node.op)});
     if (nodes.back().is_input) input_widths.push_back(node.width);
-    if (const auto* attention = std::get_if<op::Attention>(&node.op)) {
-      const int64_t size = attention->head_size;
-      caches.push_back({graph[node.inputs[1]].width / size, size, attention->window});
-    }
     if (const auto* embed = std::get_if<op::Embed>(&node.op)) {
       int64_t& most = embed->by_position ? positions : vocabulary;
       most = most == 0 ? embed->table->rows() : std::min(most, embed->table->rows());

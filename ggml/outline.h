@@ -9,13 +9,6 @@
 
 namespace tileq {
 
-// Of one attention node's KV cache.
-struct CacheShape {
-  int64_t heads;
-  int64_t head_size;
-  int64_t window;  // 0 for none.
-};
-
 struct Outline {
   struct Entry : Shape {
     std::vector<NodeId> inputs;
@@ -30,7 +23,6 @@ struct Outline {
 
   std::vector<Entry> nodes;
   std::vector<int64_t> input_widths;  // Of the op::Input nodes, in order.
-  std::vector<CacheShape> caches;     // Of the op::Attention nodes, in order.
   int64_t vocabulary = 0;             // 0 if it takes no token ids.
   int64_t positions = kMaxContext;    // That it has embeddings for.
 };

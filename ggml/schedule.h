@@ -13,7 +13,7 @@ namespace tileq {
 // One node in one run.
 struct NodeRows {
   int64_t rows;  // At least 1.
-  std::array<const float*, 3> in;
+  std::array<const float*, kMaxNodeInputs> in;
   float* out;
 };
 

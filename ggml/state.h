@@ -22,6 +22,10 @@ class LayerState {
  public:
   virtual ~LayerState() = default;
 
+  virtual int64_t bytes() const = 0;
+  // For a backend that measures all that it needs before it takes any.
+  virtual void allocate() {}
+
   // How far back this layer can take a sequence that has reached `length`.
   virtual int64_t earliest(int64_t length) const = 0;
   virtual void copy(int64_t from, int64_t to, Extent extent) = 0;

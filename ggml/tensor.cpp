@@ -106,8 +106,8 @@ void check_shape(const Tensor& tensor) {
 
 std::vector<float> finite_vector(const Tensor* tensor) {
   if (tensor == nullptr) return {};
-  tensor->check_finite(tensor->read(0, 1), 0);
-  return tensor->decode(0, 1);
+  tensor->check_finite(tensor->read(0, tensor->rows()), 0);
+  return tensor->decode(0, tensor->rows());
 }
 
 std::string shape_text(std::span<const int64_t> shape) {

@@ -89,7 +89,7 @@ struct Tensor {
 // that is no permutation. After that, none of the sizes above can overflow.
 void check_shape(const Tensor& tensor);
 
-// The first row, refusing values that are not finite. Empty for null.
+// All its rows, refusing values that are not finite. Empty for null.
 std::vector<float> finite_vector(const Tensor* tensor);
 
 // Such as "4096 x 32000".

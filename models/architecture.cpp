@@ -33,9 +33,14 @@ std::vector<Layer> Architecture::layers(const Hyperparameters& shape,
                    .head_size = shape.head_size,
                    .window = shape.window_of(index),
                    .rope = shape.rope,
-                   .feed_forward = shape.feed_forward,
-                   .experts = shape.experts,
-                   .experts_used = shape.experts_used});
+                   .feed_forward = shape.dense_feed_forward});
+    if (index < shape.dense_layers) continue;
+    Layer& layer = all.back();
+    layer.feed_forward = shape.feed_forward;
+    layer.experts = shape.experts;
+    layer.experts_used = shape.experts_used;
+    layer.routing = shape.routing;
+    layer.shared_feed_forward = shape.shared_feed_forward;
   }
   return all;
 }
@@ -75,7 +80,8 @@ std::pair<const Architecture*, ModelType> model_type_named(std::string_view name
       known += concat(known.empty() ? "" : ", ", type.name);
     }
   }
-  fail("the architecture '", name, "' is unknown; tileq converts ", known);
+  fail("the architecture '", name, "' is unknown; tileq converts ", known,
+       ". Convert the model with llama.cpp's convert_hf_to_gguf.py, and quantize that file here");
 }
 
 const Architecture* find_architecture_for(std::string_view model_type) {

@@ -22,6 +22,9 @@ struct ModelType {
   std::string_view name;  // model_type in config.json.
   // Honours each key that changes the maths, or refuses it by name.
   void (*parse)(const nlohmann::json& json, Config& config);
+  // Those of its published configs that have no effect, between spaces. Any other key that `parse`
+  // does not read draws a warning.
+  std::string_view idle_keys{};
 };
 
 class Architecture : public Conventions {
@@ -45,12 +48,18 @@ class Architecture : public Conventions {
   virtual NodeId embed(Builder& net) const;
   virtual void add_layer(Builder& net) const = 0;
   virtual NodeId logits(Builder& net) const;
+
+  // The keys of a few layers of a real model, for `speed-model`. Most architectures leave it empty.
+  virtual void write_speed_keys(Metadata& /*keys*/) const {}
 };
 
 // Those that tileq converts and runs.
 std::span<const Architecture* const> all_architectures();
 // Those that it only quantizes, but whose mixes or engines are not the usual ones.
 std::span<const Conventions* const> other_conventions();
+
+// Of the speed model that is made unless another is named.
+const Architecture& usual_speed_architecture(bool with_experts);
 
 // Refuses an unknown one, listing the known.
 const Architecture& architecture_named(std::string_view name);

@@ -11,6 +11,7 @@ namespace tileq {
 namespace {
 
 constexpr int64_t kMaxLayers = 4096;
+constexpr std::string_view kPredictionKey = "nextn_predict_layers";
 constexpr std::string_view kWindowKey = "attention.sliding_window";
 constexpr std::string_view kPatternKey = "attention.sliding_window_pattern";
 
@@ -44,9 +45,10 @@ std::string Hyperparameters::key(std::string_view name) const {
 }
 
 void Hyperparameters::check_limits() const {
-  for (const auto& [what, value, limit] : {std::tuple{"the number of layers", layers, kMaxLayers},
-                                           {"the head size", head_size, kMaxHeadSize},
-                                           {"the number of experts", experts, kMaxExperts}}) {
+  for (const auto& [what, value, limit] :
+       {std::tuple{"the number of layers", layers + prediction_layers, kMaxLayers},
+        {"the head size", head_size, kMaxHeadSize},
+        {"the number of experts", experts, kMaxExperts}}) {
     if (value > limit) fail(what, " is ", value, ", above the limit of ", limit);
   }
 }
@@ -66,6 +68,13 @@ void Hyperparameters::write(Metadata& metadata) const {
   architecture->write_keys(*this, metadata);
 }
 
+bool has_period(const Hyperparameters& shape, int64_t period) {
+  for (int64_t layer = 0; layer < shape.layers; ++layer) {
+    if ((shape.window_of(layer) > 0) != slides_by_period(layer, period)) return false;
+  }
+  return true;
+}
+
 void read_size_keys(const Metadata& keys, Hyperparameters& shape,
                     std::string_view feed_forward_key) {
   const auto size = [&](std::string_view name, std::optional<int64_t> fallback = {}) {
@@ -74,6 +83,8 @@ void read_size_keys(const Metadata& keys, Hyperparameters& shape,
   shape.context = keys.integer(shape.key("context_length"), 1, kMaxSize);
   shape.width = size("embedding_length");
   shape.layers = keys.integer(shape.key("block_count"), 1, kMaxLayers);
+  shape.prediction_layers = keys.integer(shape.key(kPredictionKey), 0, shape.layers - 1, 0);
+  shape.layers -= shape.prediction_layers;
   shape.feed_forward = size(feed_forward_key);
   shape.heads = size("attention.head_count");
   shape.kv_heads = size("attention.head_count_kv", shape.heads);
@@ -98,7 +109,9 @@ void read_attention_keys(const Metadata& keys, Hyperparameters& shape, int64_t p
 }
 
 void write_size_keys(const Hyperparameters& shape, Metadata& keys) {
-  keys.set(shape.key("block_count"), Value::u32(shape.layers));
+  keys.set(shape.key("block_count"), Value::u32(shape.layers + shape.prediction_layers));
+  if (shape.prediction_layers > 0)
+    keys.set(shape.key(kPredictionKey), Value::u32(shape.prediction_layers));
   keys.set(shape.key("context_length"), Value::u32(shape.context));
   keys.set(shape.key("embedding_length"), Value::u32(shape.width));
   keys.set(shape.key("feed_forward_length"), Value::u32(shape.feed_forward));
@@ -119,14 +132,12 @@ void write_head_keys(const Hyperparameters& shape, Metadata& keys) {
 void write_window_keys(const Hyperparameters& shape, Metadata& keys, int64_t period) {
   if (shape.window == 0) return;
   keys.set(shape.key(kWindowKey), Value::u32(shape.window));
+  if (has_period(shape, period)) return;
   std::vector<Value> pattern;
-  bool is_implied = true;
-  for (int64_t layer = 0; layer < shape.layers; ++layer) {
-    const bool slides = shape.window_of(layer) > 0;
-    pattern.push_back(Value::flag(slides));
-    is_implied &= slides == slides_by_period(layer, period);
-  }
-  if (!is_implied) keys.set(shape.key(kPatternKey), Value::array(ValueType::kBool, pattern));
+  pattern.reserve(shape.layers);
+  for (int64_t layer = 0; layer < shape.layers; ++layer)
+    pattern.push_back(Value::flag(shape.window_of(layer) > 0));
+  keys.set(shape.key(kPatternKey), Value::array(ValueType::kBool, pattern));
 }
 
 void write_decoder_keys(const Hyperparameters& shape, Metadata& keys, int64_t period) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ggml/metadata.h"
+#include "ggml/routing.h"
 #include "models/rope.h"
 
 namespace tileq {
@@ -26,6 +27,8 @@ struct Layer {
   int64_t feed_forward = 0;    // With experts, that of each.
   int64_t experts = 0;         // 0 for a dense layer.
   int64_t experts_used = 0;
+  RoutingRule routing{};
+  int64_t shared_feed_forward = 0;  // Of the experts that every token uses, together.
 };
 
 // A key that only one architecture has does not belong here: that one reads it where it is needed.
@@ -45,6 +48,12 @@ struct Hyperparameters {
   bool causal = true;
   int64_t experts = 0;  // 0 for a dense model. Otherwise `feed_forward` is that of each.
   int64_t experts_used = 0;
+  RoutingRule routing{};
+  int64_t shared_feed_forward = 0;
+  int64_t dense_layers = 0;  // The first ones, which have no experts.
+  int64_t dense_feed_forward = 0;
+  // They follow `layers` in the file, and guess further tokens. tileq does not run them.
+  int64_t prediction_layers = 0;
 
   int64_t window_of(int64_t layer) const {
     return sliding_layers.empty() || sliding_layers[layer] ? window : 0;
@@ -63,6 +72,7 @@ struct Hyperparameters {
 // The parts of Architecture::read_keys and write_keys.
 
 inline constexpr std::string_view kRmsEpsilonKey = "attention.layer_norm_rms_epsilon";
+inline constexpr std::string_view kExpertLengthKey = "expert_feed_forward_length";
 
 // The layers that have a window, where no key lists them: all but every `period`-th.
 inline constexpr int64_t kAllSlide = 0;
@@ -70,6 +80,9 @@ inline constexpr int64_t kNoneSlides = 1;
 inline bool slides_by_period(int64_t layer, int64_t period) {
   return period == kAllSlide || (layer + 1) % period != 0;
 }
+
+// Whether those, and no others, have one.
+bool has_period(const Hyperparameters& shape, int64_t period);
 
 // The context, and the sizes of layers and heads.
 void read_size_keys(const Metadata& keys, Hyperparameters& shape,

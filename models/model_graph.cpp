@@ -29,8 +29,8 @@ void refuse_unrunnable(const Metadata& metadata) {
          ", or is_causal in config.json, is false), so tileq can quantize it but not run it");
   }
   if (const std::string key = shape.key("expert_group_count");
-      shape.experts > 0 && metadata.integer(key, 0, kMaxExperts, 0) > 1) {
-    fail("key ", key, ": choosing experts by groups is not supported");
+      shape.experts > 0 && metadata.integer(key, 0, kMaxExperts, 0) > shape.routing.groups) {
+    fail("key ", key, ": choosing experts by groups is not supported in this architecture");
   }
   if (metadata.find("prism.hadamard.version") != nullptr) {
     fail("key prism.hadamard.version: weights that need rotated activations are not supported");

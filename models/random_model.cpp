@@ -46,8 +46,14 @@ Tensor random_like(const Tensor& needed, uint32_t seed) {
 }  // namespace
 
 ModelData random_model(const Hyperparameters& shape, int64_t vocabulary) {
+  Metadata keys;
+  shape.write(keys);
+  return random_model(keys, vocabulary);
+}
+
+ModelData random_model(const Metadata& keys, int64_t vocabulary) {
   ModelData model;
-  shape.write(model.metadata);
+  model.metadata = keys;
   model.metadata.set("general.name", Value::text("random weights"));
   add_vocabulary(vocabulary, model.metadata);
 
@@ -57,6 +63,18 @@ ModelData random_model(const Hyperparameters& shape, int64_t vocabulary) {
       model.add(random_like(*tensor, static_cast<uint32_t>(model.tensors().size())));
   }
   return model;
+}
+
+ModelData speed_model_of(std::string_view architecture) {
+  std::string known;
+  for (const Architecture* each : all_architectures()) {
+    Metadata keys;
+    each->write_speed_keys(keys);
+    if (keys.entries().empty()) continue;
+    if (each->name == architecture) return random_model(keys, 32000);
+    known += concat(known.empty() ? "" : ", ", each->name);
+  }
+  throw UsageError(concat("there is no speed model of '", architecture, "', only of ", known));
 }
 
 }  // namespace tileq

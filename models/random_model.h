@@ -12,11 +12,11 @@ namespace tileq {
 // Of any architecture, with the tensors that its graph needs, an output matrix, and a vocabulary of
 // bytes and fillers that other engines accept too.
 ModelData random_model(const Hyperparameters& shape, int64_t vocabulary);
+// For an architecture with keys of its own.
+ModelData random_model(const Metadata& keys, int64_t vocabulary);
 
-// These two are defined with their architectures.
-// Four layers of Llama 3.1 8B, with 32,000 tokens.
-ModelData standard_speed_model();
-// Two of Qwen3-30B-A3B, with as many.
-ModelData expert_speed_model();
+// By Architecture::write_speed_keys, with 32,000 tokens. Refuses an architecture that has none,
+// listing those that do.
+ModelData speed_model_of(std::string_view architecture);
 
 }  // namespace tileq

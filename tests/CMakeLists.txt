@@ -56,7 +56,8 @@ endif()
 
 foreach(suite base formats gguf graph checkpoint tokenizer text quantize evaluate commands refusals
               calibrate quantizing shards strangers import cuda-plan emulator cuda-commands
-              threads mixture limits api replay damage engines interruptions peer-options)
+              threads mixture limits api replay damage engines interruptions peer-options
+              families family-commands)
   add_test(NAME ${suite} COMMAND tileq_tests --test-suite=${suite})
 endforeach()
 

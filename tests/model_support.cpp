@@ -1,9 +1,19 @@
 // The helpers in support.h that need the tools.
+#include <set>
+
 #include "models/context.h"
 #include "models/random_model.h"
 #include "tests/support.h"
 
 namespace tileq::test {
+
+std::vector<fs::path> family_folders() {
+  std::set<fs::path> folders;
+  for (const fs::path& path : fs::directory_iterator(data_path("families"))) {
+    if (fs::exists(path / "config.json")) folders.insert(path);
+  }
+  return {folders.begin(), folders.end()};
+}
 
 ModelData small_llama() {
   return random_model({.architecture = &architecture_named("llama"),

@@ -23,6 +23,9 @@ inline const std::vector<std::string> kCheckpoints = {
     "llama", "llama-3",   "llama-linear", "qwen2",           "qwen3",   "gpt2",   "mistral",
     "phi3",  "phi3-long", "qwen3-moe",    "qwen3-moe-fused", "mixtral", "gemma3", "gemma3-vision"};
 
+// Those in data/families.
+std::vector<fs::path> family_folders();
+
 // A fresh folder, with a space and another script in its name, that is removed afterwards.
 class Folder {
  public:

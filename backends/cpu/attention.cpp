@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "backends/cpu/step.h"
+#include "backends/cpu/tiled_cache.h"
 
 namespace tileq::cpu {
 namespace {
@@ -43,7 +44,9 @@ int slots_before(int64_t position, int64_t index) {
 class AttentionStep {
  public:
   AttentionStep(const op::Attention& attention, const Node& node, Builder& builder)
-      : cache_index_(builder.caches++),
+      : cache_index_(builder.add_state<TiledCache>(
+            CacheShape{builder.width(node.inputs[1]) / attention.head_size, attention.head_size,
+                       attention.window})),
         size_(attention.head_size),
         width_(node.width),
         key_heads_(builder.width(node.inputs[1]) / size_),
@@ -54,7 +57,7 @@ class AttentionStep {
         kernels_(builder.kernels.floats) {}
 
   void operator()(const Pass& pass) const {
-    const TiledCache& cache = *pass.caches[cache_index_];
+    const TiledCache& cache = pass.state<TiledCache>(cache_index_);
     // A batch may come round the ring to the tile that it began in, which one thread must write.
     const auto tiles_of = [&](const SequencePart& part) {
       return std::min(cache.tiles(), ceil_div(part.position % kScoreTile + part.count, kScoreTile));

@@ -19,6 +19,7 @@ struct LoadedGraph {
           std::visit([&](const auto& op) { return make_step(op, node, builder); }, node.op));
     }
     needs = builder.needs;
+    states = std::move(builder.states);
     weight_bytes = builder.weight_bytes;
   }
 
@@ -26,6 +27,7 @@ struct LoadedGraph {
   int threads;
   std::vector<Step> steps;
   Needs needs;
+  std::vector<MakeState> states;
   int64_t weight_bytes;
 };
 
@@ -41,8 +43,7 @@ class CpuExecutor final : public Executor {
         common_(checked_product(limits.batch, graph_->needs.token_bytes)),
         sorting_(graph_->needs, limits) {
     schedule_.use_arena(arena_.data<float>());
-    for (const CacheShape& shape : graph_->outline.caches)
-      caches_.push_back(std::make_shared<TiledCache>(shape, limits));
+    for (const MakeState& make : graph_->states) states_.push_back(make(limits));
   }
 
   std::span<const float> run(const CheckedBatch& batch) override {
@@ -53,7 +54,7 @@ class CpuExecutor final : public Executor {
                     rooms_.data() + worker.index() * graph_->needs.room_bytes, common_.data(),
                     sorting_};
       schedule_.for_each_node(batch.count(), batch.outputs(), [&](size_t id, const NodeRows& rows) {
-        graph_->steps[id]({rows, thread, batch, caches_});
+        graph_->steps[id]({rows, thread, batch, states_});
       });
     });
     return schedule_.result(batch.count(), batch.outputs());
@@ -63,12 +64,12 @@ class CpuExecutor final : public Executor {
     return std::make_unique<CpuExecutor>(graph_, limits);
   }
 
-  LayerStates layer_states() const override { return {caches_.begin(), caches_.end()}; }
+  LayerStates layer_states() const override { return states_; }
 
   Memory memory() const override {
     Memory memory{.weights = graph_->weight_bytes,
                   .buffers = arena_.size() + scratch_.size() + rooms_.size() + common_.size()};
-    for (const auto& cache : caches_) memory.cache += cache->bytes();
+    for (const auto& state : states_) memory.cache += state->bytes();
     return memory;
   }
 
@@ -81,7 +82,7 @@ class CpuExecutor final : public Executor {
   Buffer rooms_;
   Buffer common_;
   Sorting sorting_;
-  std::vector<std::shared_ptr<TiledCache>> caches_;
+  LayerStates states_;
 };
 
 class CpuBackend final : public Backend {

@@ -1,7 +1,6 @@
 // The steps of a mixture of experts. A pair is one token's use of one expert. Pairs are sorted by
 // expert, so that each tile is unpacked once for all the tokens that chose it.
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "backends/cpu/step.h"
@@ -12,7 +11,8 @@ namespace {
 class ExpertsStep {
  public:
   ExpertsStep(const op::Experts& experts, const Node& node, Builder& builder)
-      : multiplier_(builder.multiplier({experts.stack}, node, std::make_shared<ColumnEnergies>())),
+      : multiplier_(builder.multiplier({experts.stack, experts.bias}, node,
+                                       std::make_shared<ColumnEnergies>())),
         experts_(experts.stack->matrices()),
         used_(builder.nodes[node.inputs[1]].experts_used()),
         sharing_(used_ * multiplier_.columns() / builder.width(node.inputs[0])),
@@ -100,29 +100,6 @@ class ExpertsStep {
   int64_t pair_bytes_;
 };
 
-// A NaN ranks last, so that there are always `used` different experts.
-void route_token(std::span<const float> scores, std::span<float> chosen,
-                 std::span<float> routing_weights) {
-  const auto rank_of = [](float score) { return std::isnan(score) ? -INFINITY : score; };
-  const size_t used = chosen.size();
-  for (size_t expert = 0; expert < scores.size(); ++expert) {
-    size_t slot = std::min(expert, used);
-    for (; slot > 0 && rank_of(scores[expert]) > rank_of(routing_weights[slot - 1]); --slot) {
-      if (slot == used) continue;
-      chosen[slot] = chosen[slot - 1];
-      routing_weights[slot] = routing_weights[slot - 1];
-    }
-    if (slot == used) continue;
-    chosen[slot] = static_cast<float>(expert);
-    routing_weights[slot] = scores[expert];
-  }
-  const float best = routing_weights[0];
-  float total = 0;
-  for (float& routing_weight : routing_weights)
-    total += routing_weight = std::exp(routing_weight - best);
-  for (float& routing_weight : routing_weights) routing_weight /= total;
-}
-
 }  // namespace
 
 Sorting::Sorting(const Needs& needs, const Limits& limits) : ends(needs.experts) {
@@ -135,26 +112,6 @@ Sorting::Sorting(const Needs& needs, const Limits& limits) : ends(needs.experts)
 
 Step make_step(const op::Experts& experts, const Node& node, Builder& builder) {
   return ExpertsStep(experts, node, builder);
-}
-
-Step make_step(const op::Route& route, const Node& node, Builder& builder) {
-  return for_each_row(node, [used = route.used, experts = builder.width(node.inputs[0])](
-                                const Pass& pass, int64_t row, std::span<float> out) {
-    route_token(std::span(pass.in[0] + row * experts, experts), out.first(used), out.last(used));
-  });
-}
-
-Step make_step(const op::GivenRoute& route, const Node& node, Builder& /*builder*/) {
-  return for_each_row(
-      node, [used = node.experts_used(), experts = static_cast<float>(route.experts)](
-                const Pass& pass, int64_t row, std::span<float> out) {
-        for (int64_t slot = 0; slot < used; ++slot) {
-          const float index = pass.in[0][row * used + slot];
-          const bool exists = index >= 0 && index < experts && index == std::floor(index);
-          out[slot] = exists ? index : 0;
-          out[used + slot] = exists ? pass.in[1][row * used + slot] : 0;
-        }
-      });
 }
 
 Step make_step(const op::Blend& /*blend*/, const Node& node, Builder& builder) {

@@ -149,7 +149,8 @@ void Multiplier::write_results(const Operands& operands, const BlockProduct& pro
       const int64_t count = std::min<int64_t>(kBlockRows, width - row);
       const auto biased = [&](int64_t f) {
         float* sums = product.sums(b + f) + t * kBlockRows;
-        if (!factors_[f].bias.empty()) floats.add(sums, &factors_[f].bias[row], count, sums);
+        const std::vector<float>& bias = factors_[f].bias;
+        if (!bias.empty()) floats.add(sums, &bias[operands.expert * width + row], count, sums);
         return sums;
       };
       float* out = operands.out + start + row;

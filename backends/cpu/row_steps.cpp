@@ -66,7 +66,18 @@ Step make_step(const op::Rope& rope, const Node& node, Builder& builder) {
 Step make_step(const op::Columns& columns, const Node& node, Builder& builder) {
   return for_each_row(node, [columns, stride = builder.width(node.inputs[0])](
                                 const Pass& pass, int64_t row, std::span<float> out) {
-    std::copy_n(pass.in[0] + row * stride + columns.first, out.size(), out.begin());
+    const float* x = pass.in[0] + row * stride + columns.first;
+    for (int64_t i = 0; i < std::ssize(out); i += columns.count, x += columns.piece)
+      std::copy_n(x, columns.count, &out[i]);
+  });
+}
+
+Step make_step(const op::Concat& /*concat*/, const Node& node, Builder& builder) {
+  return for_each_row(node, [left = builder.width(node.inputs[0])](const Pass& pass, int64_t row,
+                                                                   std::span<float> out) {
+    const int64_t right = std::ssize(out) - left;
+    std::copy_n(pass.in[0] + row * left, left, out.data());
+    std::copy_n(pass.in[1] + row * right, right, &out[left]);
   });
 }
 

@@ -10,8 +10,8 @@
 
 #include "backends/cpu/multiplier.h"
 #include "backends/cpu/team.h"
-#include "backends/cpu/tiled_cache.h"
 #include "ggml/schedule.h"
+#include "ggml/state.h"
 
 namespace tileq::cpu {
 
@@ -69,8 +69,17 @@ struct Thread {
 struct Pass : NodeRows {
   Thread& thread;
   const CheckedBatch& batch;
-  std::span<const std::shared_ptr<TiledCache>> caches;
+  const LayerStates& states;
+
+  // By the index from Builder::add_state.
+  template <class T>
+  T& state(size_t index) const {
+    return static_cast<T&>(*states[index]);
+  }
 };
+
+// Makes a step's state for one program.
+using MakeState = std::function<std::shared_ptr<LayerState>(const Limits&)>;
 
 // Every thread calls it, and it returns when all have finished.
 using Step = std::function<void(const Pass&)>;
@@ -85,8 +94,14 @@ struct Builder {
   std::map<NodeId, std::shared_ptr<ColumnEnergies>> input_energies{};
   int64_t weight_bytes = 0;
   Needs needs{};
-  size_t caches = 0;  // How many steps so far have one.
+  std::vector<MakeState> states{};
 
+  template <class T, class StateShape>
+  size_t add_state(const StateShape& shape) {
+    states.emplace_back(
+        [shape](const Limits& limits) { return std::make_shared<T>(shape, limits); });
+    return states.size() - 1;
+  }
   int64_t width(NodeId id) const { return nodes[id].width; }
   std::shared_ptr<const Matrix> matrix(const Tensor& tensor);
   // Empty for null.
@@ -117,6 +132,7 @@ Step make_step(const op::Angles& angles, const Node& node, Builder& builder);
 Step make_step(const op::Rope& rope, const Node& node, Builder& builder);
 Step make_step(const op::Attention& attention, const Node& node, Builder& builder);
 Step make_step(const op::Columns& columns, const Node& node, Builder& builder);
+Step make_step(const op::Concat& concat, const Node& node, Builder& builder);
 Step make_step(const op::OutputRows& output_rows, const Node& node, Builder& builder);
 Step make_step(const op::Gather& gather, const Node& node, Builder& builder);
 Step make_step(const op::Watch& watch, const Node& node, Builder& builder);

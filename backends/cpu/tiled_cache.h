@@ -37,7 +37,7 @@ class TiledCache final : public KvCache {
 
   TiledCache(const CacheShape& shape, const Limits& limits);
 
-  int64_t bytes() const { return memory_.size(); }
+  int64_t bytes() const override { return memory_.size(); }
   int64_t padded_size() const { return padded_size_; }
   int64_t tiles() const { return slots() / kScoreTile; }
   // The one that holds the positions from 64 * index on.

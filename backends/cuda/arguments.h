@@ -7,6 +7,7 @@
 #include "backends/cuda/layout.h"
 #include "backends/half_range.h"
 #include "ggml/function.h"
+#include "ggml/routing.h"
 
 namespace tileq::cuda {
 
@@ -36,6 +37,17 @@ struct RouteArguments {
   const float* scores;
   float* out;
   int experts;
+  int used;
+  RoutingRule rule{};
+  const float* bias = nullptr;
+  const float* scales = nullptr;
+};
+
+struct ExpertBiasArguments {
+  const float* bias;
+  const float* routes;
+  float* out;  // A row for each pair, to add to.
+  int width;
   int used;
 };
 
@@ -235,6 +247,14 @@ struct CopyArguments {
   int x_stride;
   const int32_t* rows = nullptr;  // Unless null, the row of x for each row of out.
   bool to_halves = false;
+};
+
+struct ConcatArguments {
+  const float* left;
+  const float* right;
+  float* out;
+  int left_width;
+  int width;
 };
 
 struct GatherArguments {

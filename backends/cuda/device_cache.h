@@ -12,8 +12,8 @@ class DeviceCache final : public KvCache {
  public:
   // Only measures it.
   DeviceCache(std::shared_ptr<Device> device, const CacheShape& shape, const Limits& limits);
-  int64_t bytes() const { return bytes_; }
-  void allocate();
+  int64_t bytes() const override { return bytes_; }
+  void allocate() override;
 
   const CacheView& view() const { return view_; }
 

@@ -26,12 +26,14 @@ struct KernelTable {
   Kernel<RouteArguments> route;
   Kernel<GivenRouteArguments> given_route;
   Kernel<SortArguments> sort_pairs;
+  Kernel<ExpertBiasArguments> add_expert_bias;
   Kernel<BlendArguments> blend;
 
   Kernel<EmbedArguments> embed;
   Kernel<NormArguments> norm;
   Kernel<MapArguments> map;
   Kernel<CopyArguments> copy;
+  Kernel<ConcatArguments> concat;
   Kernel<GatherArguments> gather;
   Kernel<AnglesArguments> angles;
   Kernel<RopeArguments> rope;

@@ -74,15 +74,13 @@ class CudaExecutor final : public Executor {
         schedule_(graph_->outline, limits),
         multiplier_(device_, graph_->choices),
         batch_(limits) {
-    Workspace workspace{limits, device_.info(), multiplier_};
+    Workspace workspace{limits, graph_->device, multiplier_, states_};
     for (const Need& need : graph_->needs) need(workspace);
-    for (const CacheShape& shape : graph_->outline.caches)
-      caches_.push_back(std::make_shared<DeviceCache>(graph_->device, shape, limits));
     add_up_memory(weight_sizes, workspace.scratch_bytes);
 
     multiplier_.allocate();
     batch_.allocate(device_);
-    for (const auto& cache : caches_) cache->allocate();
+    for (const auto& state : states_) state->allocate();
     if (workspace.scratch_bytes > 0) scratch_ = device_.allocate(workspace.scratch_bytes);
     arena_ = device_.allocate(schedule_.arena_bytes());
     schedule_.use_arena(reinterpret_cast<float*>(arena_.get()));
@@ -128,7 +126,7 @@ class CudaExecutor final : public Executor {
     return other;
   }
 
-  LayerStates layer_states() const override { return {caches_.begin(), caches_.end()}; }
+  LayerStates layer_states() const override { return states_; }
   Memory memory() const override { return memory_; }
 
   std::string activity() const override {
@@ -151,7 +149,7 @@ class CudaExecutor final : public Executor {
       total += device_.info().taken_by(bytes);
     };
     for (const int64_t bytes : weight_sizes) count(memory_.weights, bytes);
-    for (const auto& cache : caches_) count(memory_.cache, cache->bytes());
+    for (const auto& state : states_) count(memory_.cache, state->bytes());
     for (const int64_t bytes :
          {multiplier_.bytes(), batch_.bytes(), scratch_bytes, schedule_.arena_bytes()}) {
       count(memory_.buffers, bytes);
@@ -171,7 +169,7 @@ class CudaExecutor final : public Executor {
     Quantized quantized;
     const BatchView batch = batch_.view(tokens, parts);
     schedule_.for_each_node(tokens, outputs, [&](size_t id, const NodeRows& rows) {
-      graph_->steps[id]({rows, device_, multiplier_, quantized, batch, parts, longest_part, caches_,
+      graph_->steps[id]({rows, device_, multiplier_, quantized, batch, parts, longest_part, states_,
                          reinterpret_cast<float*>(scratch_.get())});
     });
   }
@@ -181,7 +179,7 @@ class CudaExecutor final : public Executor {
   Schedule schedule_;
   Multiplier multiplier_;
   BatchUpload batch_;
-  std::vector<std::shared_ptr<DeviceCache>> caches_;
+  LayerStates states_;
   Allocation scratch_;
   Allocation arena_;
   Allocation results_;

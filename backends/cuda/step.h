@@ -5,9 +5,9 @@
 #include <functional>
 #include <map>
 
-#include "backends/cuda/device_cache.h"
 #include "backends/cuda/multiplier.h"
 #include "ggml/schedule.h"
+#include "ggml/state.h"
 
 namespace tileq::cuda {
 
@@ -32,8 +32,14 @@ struct Pass : NodeRows {
   BatchView batch;
   int64_t parts;
   int64_t longest_part;
-  std::span<const std::shared_ptr<DeviceCache>> caches;
+  const LayerStates& states;
   float* scratch;  // Of Workspace::scratch_bytes.
+
+  // By the index from Builder::add_state.
+  template <class T>
+  T& state(size_t index) const {
+    return static_cast<T&>(*states[index]);
+  }
 };
 
 using Step = std::function<void(const Pass&)>;
@@ -41,8 +47,9 @@ using Step = std::function<void(const Pass&)>;
 // A program's working memory, while it is being added up.
 struct Workspace {
   const Limits& limits;
-  const DeviceInfo& device;
+  const std::shared_ptr<Device>& device;
   Multiplier& multiplier;
+  LayerStates& states;
   int64_t scratch_bytes = 0;
 
   int64_t most_rows(const Shape& node) const {
@@ -71,8 +78,14 @@ class Builder {
 
   int width(NodeId id) const { return static_cast<int>(nodes_[id].width); }
   void need(Need need) { needs_.push_back(std::move(need)); }
-  // The index in Pass::caches for the next step that has one.
-  size_t next_cache() { return caches_++; }
+  // Each program gets a T of its own, which only measures itself until LayerState::allocate.
+  template <class T, class StateShape>
+  size_t add_state(const StateShape& shape) {
+    need([shape](Workspace& workspace) {
+      workspace.states.push_back(std::make_shared<T>(workspace.device, shape, workspace.limits));
+    });
+    return states_++;
+  }
 
   std::shared_ptr<const Matrix> matrix(const Tensor& tensor);
   // The same, for one that multiplies `input`.
@@ -94,7 +107,7 @@ class Builder {
 
   std::span<const Node> nodes_;
   std::vector<Need>& needs_;
-  size_t caches_ = 0;
+  size_t states_ = 0;
   std::map<const Tensor*, std::shared_ptr<Matrix>> matrices_;
   std::map<NodeId, std::vector<Matrix*>> factors_;
   std::vector<const Tensor*> load_order_;

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "backends/cuda/device_cache.h"
 #include "backends/cuda/step.h"
 #include "base/arithmetic.h"
 
@@ -16,11 +17,20 @@ Step step_for(const op::Map& map, const Node& node, Builder& /*builder*/) {
   };
 }
 
-Step step_for(const op::Columns& columns, const Node& node, Builder& builder) {
-  return [first = columns.first, width = static_cast<int>(node.width),
-          stride = builder.width(node.inputs[0])](const Pass& pass) {
-    pass.device.launch(pass.device.kernels().copy, plan_each_value(pass.rows, width),
-                       {pass.in[0] + first, pass.out, width, stride});
+Step step_for(const op::Columns& columns, const Node& node, Builder& /*builder*/) {
+  return [columns, pieces = node.width / columns.count](const Pass& pass) {
+    pass.device.launch(pass.device.kernels().copy,
+                       plan_each_value(pass.rows * pieces, columns.count),
+                       {pass.in[0] + columns.first, pass.out, static_cast<int>(columns.count),
+                        static_cast<int>(columns.piece)});
+  };
+}
+
+Step step_for(const op::Concat& /*concat*/, const Node& node, Builder& builder) {
+  return [left = builder.width(node.inputs[0]),
+          width = static_cast<int>(node.width)](const Pass& pass) {
+    pass.device.launch(pass.device.kernels().concat, plan_each_value(pass.rows, width),
+                       {pass.in[0], pass.in[1], pass.out, left, width});
   };
 }
 
@@ -78,10 +88,12 @@ Step step_for(const op::Matmul& matmul, const Node& node, Builder& builder) {
 }
 
 Step step_for(const op::Route& route, const Node& node, Builder& builder) {
-  return [experts = builder.width(node.inputs[0]),
-          used = static_cast<int>(route.used)](const Pass& pass) {
-    pass.device.launch(pass.device.kernels().route, {{pass.rows}, kWarpLanes},
-                       {pass.in[0], pass.out, experts, used});
+  return [experts = builder.width(node.inputs[0]), used = static_cast<int>(route.used),
+          rule = route.rule, bias = builder.vector(route.bias),
+          scales = builder.vector(route.scales)](const Pass& pass) {
+    pass.device.launch(
+        pass.device.kernels().route, {{pass.rows}, kWarpLanes, 4 * (experts + rule.groups)},
+        {pass.in[0], pass.out, experts, used, rule, bias->as<float>(), scales->as<float>()});
   };
 }
 
@@ -100,7 +112,7 @@ Step step_for(const op::Experts& experts, const Node& node, Builder& builder) {
     workspace.multiplier.reserve(*stack, {workspace.most_rows(shape), stack->matrices(), used});
   });
   const int sharing = builder.width(node.inputs[0]) == stack->view().columns ? used : 1;
-  return [=, inputs = node.inputs](const Pass& pass) {
+  return [=, inputs = node.inputs, bias = builder.vector(experts.bias)](const Pass& pass) {
     const Routing routing{pass.rows, stack->matrices(), used};
     const MatmulPlan plan = pass.multiplier.plan(*stack, routing);
     const Quantized needed{inputs[0],          plan.method,           inputs[1],
@@ -109,6 +121,11 @@ Step step_for(const op::Experts& experts, const Node& node, Builder& builder) {
       pass.multiplier.sort_and_quantize(*stack, plan, routing, pass.in[1], pass.in[0], sharing);
     }
     pass.multiplier.multiply(*stack, plan, routing.pairs(), nullptr, pass.out);
+    if (bias->as<float>() == nullptr) return;
+    const int rows = stack->view().rows;
+    pass.device.launch(pass.device.kernels().add_expert_bias,
+                       plan_each_value(routing.pairs(), rows),
+                       {bias->as<float>(), pass.in[1], pass.out, rows, used});
   };
 }
 
@@ -160,16 +177,18 @@ Step step_for(const op::Attention& attention, const Node& node, Builder& builder
   std::vector<float> sinks = finite_vector(attention.sinks);
   for (float& sink : sinks) sink *= std::numbers::log2e_v<float>;
   builder.need([shape](Workspace& workspace) {
-    workspace.scratch_bytes =
-        std::max(workspace.scratch_bytes,
-                 attention_workspace_bytes(shape, workspace.limits.batch, workspace.device));
+    workspace.scratch_bytes = std::max(
+        workspace.scratch_bytes,
+        attention_workspace_bytes(shape, workspace.limits.batch, workspace.device->info()));
   });
-  return [shape, sinks = builder.floats(sinks), cache = builder.next_cache()](const Pass& pass) {
+  const size_t cache = builder.add_state<DeviceCache>(
+      CacheShape{shape.key_heads, shape.head_size, attention.window});
+  return [shape, sinks = builder.floats(sinks), cache](const Pass& pass) {
     AttentionArguments a = shape;
     a.queries = pass.in[0];
     a.keys = pass.in[1];
     a.values = pass.in[2];
-    a.cache = pass.caches[cache]->view();
+    a.cache = pass.state<DeviceCache>(cache).view();
     a.sinks = sinks->as<float>();
     a.batch = pass.batch;
     a.out = pass.out;

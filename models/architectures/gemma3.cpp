@@ -43,7 +43,7 @@ void parse_both_ropes(const Json& json, Config& config) {
   }
   const double base =
       read_positive(local, "rope_theta", read_positive(json, "rope_local_base_freq", kLocalBase));
-  config.own_keys.set(config.shape.key(kLocalBaseKey), Value::f32(base));
+  config.set(kLocalBaseKey, Value::f32(base));
   if (base != kLocalBase) {
     config.warnings.push_back(concat("ik_llama.cpp ignores the local layers' RoPE base of ", base,
                                      ", so its results will differ"));
@@ -59,12 +59,10 @@ void parse_windows(const Json& json, Config& config) {
   const int64_t period = read_size(json, "sliding_window_pattern", kPeriod);
   choose_sliding_layers(json, shape,
                         [&](int64_t layer) { return slides_by_period(layer, period); });
-  for (int64_t layer = 0; layer < shape.layers; ++layer) {
-    if ((shape.window_of(layer) > 0) == slides_by_period(layer, kPeriod)) continue;
+  if (!has_period(shape, kPeriod)) {
     config.warnings.emplace_back(
         "ik_llama.cpp takes every sixth layer, and no other, to be global, so its results will "
         "differ");
-    break;
   }
 }
 
@@ -92,12 +90,11 @@ void parse_text(const Json& json, Config& config) {
   parse_both_ropes(json, config);
   parse_windows(json, config);
   if (!member(json, "final_logit_softcapping").is_null()) {
-    config.own_keys.set(shape.key(kSoftCapKey),
-                        Value::f32(read_positive(json, "final_logit_softcapping")));
+    config.set(kSoftCapKey, Value::f32(read_positive(json, "final_logit_softcapping")));
   }
   if (const double scalar = read_positive(json, "query_pre_attn_scalar", 256);
       scalar != implied_scalar(shape)) {
-    config.own_keys.set(shape.key(kScaleKey), Value::f32(1 / std::sqrt(scalar)));
+    config.set(kScaleKey, Value::f32(1 / std::sqrt(scalar)));
     config.warnings.push_back(concat("other engines take 'query_pre_attn_scalar' to be ",
                                      implied_scalar(shape), ", so their results will differ"));
   }
@@ -116,25 +113,15 @@ void parse_multimodal(const Json& json, Config& config) {
   config.tied_embeddings = value_or(json, "tie_word_embeddings", true);
 }
 
-// A checkpoint holds each gain less one.
-Tensor plus_one(const Tensor& gains, const Layer& /*layer*/) {
-  std::vector<float> values = gains.decode(0, gains.rows());
-  for (float& value : values) value += 1;
-  return tensor_in_memory(gains.name, gains.shape, values);
-}
-
 struct Gemma3 : Architecture {
   using Architecture::Architecture;
 
   std::vector<ModelType> model_types() const override {
-    return {{"gemma3_text", parse_text}, {"gemma3", parse_multimodal}};
+    return {{"gemma3_text", parse_text, "rope_local_base_freq"}, {"gemma3", parse_multimodal}};
   }
 
   TensorNames tensor_names() const override {
-    return {
-        .roots = {"language_model.model.", "language_model.", "model.language_model.", "model."},
-        .after_layers = {{"norm", "output_norm", plus_one}, {"lm_head", "output"}},
-        .ignored = {"vision_tower.", "multi_modal_projector."}};
+    return {.after_layers = {{"norm", "output_norm", plus_one}, {"lm_head", "output"}}};
   }
 
   Modules modules(const Layer& /*layer*/) const override {

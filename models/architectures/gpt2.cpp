@@ -31,7 +31,10 @@ void parse_gpt2(const Json& json, Config& config) {
 struct Gpt2 : Architecture {
   using Architecture::Architecture;
 
-  std::vector<ModelType> model_types() const override { return {{"gpt2", parse_gpt2}}; }
+  std::vector<ModelType> model_types() const override {
+    return {{"gpt2", parse_gpt2,
+             "n_ctx summary_type summary_use_proj summary_proj_to_labels reorder_and_upcast_attn"}};
+  }
 
   TensorNames tensor_names() const override {
     return {.roots = {"transformer.", "model."},

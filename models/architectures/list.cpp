@@ -8,6 +8,9 @@
   X(qwen2)                     \
   X(qwen3)                     \
   X(qwen3moe)                  \
+  X(glm4moe)                   \
+  X(minimax_m2)                \
+  X(gpt_oss)                   \
   X(gemma3)                    \
   X(phi3)                      \
   X(gpt2)
@@ -26,6 +29,10 @@ TILEQ_ONLY_QUANTIZED(TILEQ_DECLARE_CONVENTIONS)
 std::span<const Architecture* const> all_architectures() {
   static const std::array all = {TILEQ_ARCHITECTURES(TILEQ_CALL)};
   return all;
+}
+
+const Architecture& usual_speed_architecture(bool with_experts) {
+  return with_experts ? *qwen3moe_architecture() : *llama_architecture();
 }
 
 std::span<const Conventions* const> other_conventions() {

@@ -2,7 +2,6 @@
 #include "models/architecture.h"
 #include "models/blocks/blocks.h"
 #include "models/checkpoint/config.h"
-#include "models/random_model.h"
 
 namespace tileq {
 namespace {
@@ -35,7 +34,7 @@ struct Llama : Architecture {
   using Architecture::Architecture;
 
   std::vector<ModelType> model_types() const override {
-    return {{"llama", parse_llama},
+    return {{"llama", parse_llama, "is_llama_config"},
             {"mistral", parse_mistral},
             {"ministral", parse_mistral},
             {"mixtral", parse_mixtral}};
@@ -66,6 +65,20 @@ struct Llama : Architecture {
   bool counts_as_8b(int64_t layers, int64_t /*width*/) const override {
     return layers == 32 || layers == 36;
   }
+
+  // Four layers of Llama 3.1 8B.
+  void write_speed_keys(Metadata& keys) const override {
+    const Hyperparameters shape{.architecture = this,
+                                .context = 131072,
+                                .width = 4096,
+                                .layers = 4,
+                                .feed_forward = 14336,
+                                .heads = 32,
+                                .kv_heads = 8,
+                                .head_size = 128,
+                                .rope = {.base = 500000}};
+    shape.write(keys);
+  }
 };
 
 }  // namespace
@@ -73,19 +86,6 @@ struct Llama : Architecture {
 const Architecture* llama_architecture() {
   static const Llama architecture("llama");
   return &architecture;
-}
-
-ModelData standard_speed_model() {
-  return random_model({.architecture = llama_architecture(),
-                       .context = 131072,
-                       .width = 4096,
-                       .layers = 4,
-                       .feed_forward = 14336,
-                       .heads = 32,
-                       .kv_heads = 8,
-                       .head_size = 128,
-                       .rope = {.base = 500000}},
-                      32000);
 }
 
 }  // namespace tileq

@@ -33,7 +33,9 @@ void parse_phi3(const Json& json, Config& config) {
 struct Phi3 : Architecture {
   using Architecture::Architecture;
 
-  std::vector<ModelType> model_types() const override { return {{"phi3", parse_phi3}}; }
+  std::vector<ModelType> model_types() const override {
+    return {{"phi3", parse_phi3, "full_attn_mod interpolate_factor"}};
+  }
 
   // Some quantizers save the parts of a fused matrix on their own.
   Modules modules(const Layer& layer) const override {

@@ -2,12 +2,9 @@
 #include "models/architecture.h"
 #include "models/blocks/blocks.h"
 #include "models/checkpoint/config.h"
-#include "models/random_model.h"
 
 namespace tileq {
 namespace {
-
-constexpr std::string_view kExpertLengthKey = "expert_feed_forward_length";
 
 int64_t layers_with_experts(const Json& json, int64_t layers) {
   const auto dense = value_or<std::vector<int64_t>>(json, "mlp_only_layers", {});
@@ -49,7 +46,9 @@ void parse_qwen3_moe(const Json& json, Config& config) {
 struct Qwen3Moe : Architecture {
   using Architecture::Architecture;
 
-  std::vector<ModelType> model_types() const override { return {{"qwen3_moe", parse_qwen3_moe}}; }
+  std::vector<ModelType> model_types() const override {
+    return {{"qwen3_moe", parse_qwen3_moe, "num_experts"}};
+  }
 
   Modules modules(const Layer& layer) const override {
     return joined({attention_modules(head_norm_modules()), feed_forward_modules(layer)});
@@ -85,6 +84,22 @@ struct Qwen3Moe : Architecture {
   bool engines_refuse(std::string_view tensor) const override {
     return tensor.starts_with("rope_") || tensor.ends_with("attn_output.bias");
   }
+
+  // Two layers of Qwen3-30B-A3B.
+  void write_speed_keys(Metadata& keys) const override {
+    const Hyperparameters shape{.architecture = this,
+                                .context = 40960,
+                                .width = 2048,
+                                .layers = 2,
+                                .feed_forward = 768,
+                                .heads = 32,
+                                .kv_heads = 4,
+                                .head_size = 128,
+                                .rope = {.base = 1000000},
+                                .experts = 128,
+                                .experts_used = 8};
+    shape.write(keys);
+  }
 };
 
 }  // namespace
@@ -92,21 +107,6 @@ struct Qwen3Moe : Architecture {
 const Architecture* qwen3moe_architecture() {
   static const Qwen3Moe architecture("qwen3moe");
   return &architecture;
-}
-
-ModelData expert_speed_model() {
-  return random_model({.architecture = qwen3moe_architecture(),
-                       .context = 40960,
-                       .width = 2048,
-                       .layers = 2,
-                       .feed_forward = 768,
-                       .heads = 32,
-                       .kv_heads = 4,
-                       .head_size = 128,
-                       .rope = {.base = 1000000},
-                       .experts = 128,
-                       .experts_used = 8},
-                      32000);
 }
 
 }  // namespace tileq

@@ -32,17 +32,26 @@ NodeId rotate(Builder& net, NodeId x, Pairs pairs) {
   return net.graph.rope({pairs == Pairs::kAdjacent, net.layer.head_size}, x, net.angles());
 }
 
-NodeId attend(Builder& net, const Heads& heads) {
+NodeId attention(Builder& net, const Heads& heads) {
   const Layer& layer = net.layer;
-  NodeId attended = net.graph.attention(
-      {.head_size = layer.head_size, .window = layer.window, .scale = layer.attention_scale},
+  constexpr std::string_view kSinks = "attn_sinks.weight";
+  return net.graph.attention(
+      {.head_size = layer.head_size,
+       .window = layer.window,
+       .scale = layer.attention_scale,
+       .sinks = net.has(kSinks) ? net.tensor(kSinks, {layer.heads}) : nullptr},
       heads.queries, heads.keys, heads.values);
-  // Once the last keys and values are stored, only the tokens with outputs matter.
-  if (layer.index == net.shape.layers - 1) {
-    attended = net.graph.output_rows(attended);
-    net.residual = net.graph.output_rows(net.residual);
-  }
-  return net.linear("attn_output", attended, net.shape.width);
+}
+
+NodeId needed_rows(Builder& net, NodeId x) {
+  if (net.layer.index < net.shape.layers - 1) return x;
+  x = net.graph.output_rows(x);
+  net.residual = net.graph.output_rows(net.residual);
+  return x;
+}
+
+NodeId attend(Builder& net, const Heads& heads) {
+  return net.linear("attn_output", needed_rows(net, attention(net, heads)), net.shape.width);
 }
 
 }  // namespace tileq

@@ -39,14 +39,20 @@ Heads project_fused_heads(Builder& net, NodeId x, Bias need = Bias::kIfPresent);
 enum class Pairs { kHalves, kAdjacent };
 NodeId rotate(Builder& net, NodeId x, Pairs pairs = Pairs::kHalves);
 
-// Attention, and attn_output. In the last layer, its result and `net.residual` keep only the rows
-// of the tokens that have outputs.
+// Attention, with attn_sinks if the file has them.
+NodeId attention(Builder& net, const Heads& heads);
+// In the last layer, `x` and `net.residual` keep only the rows of the tokens that have outputs.
+// It is called once in a layer, when its state has seen every token.
+NodeId needed_rows(Builder& net, NodeId x);
+// Those two, and attn_output.
 NodeId attend(Builder& net, const Heads& heads);
 
 // feed_forward.cpp
 
-// SwiGLU, in one set of matrices or in the layer's experts.
-NodeId feed_forward(Builder& net, NodeId x);
+// SwiGLU, in one set of matrices or in the layer's routed and shared experts.
+NodeId feed_forward(Builder& net, NodeId x, Bias routing_bias = Bias::kIfPresent);
+// The shared experts alone.
+NodeId shared_experts(Builder& net, NodeId x);
 // The gate is the first half of ffn_up.
 NodeId fused_feed_forward(Builder& net, NodeId x);
 // GELU(ffn_gate) * ffn_up.
@@ -56,9 +62,12 @@ NodeId plain_feed_forward(Builder& net, NodeId x);
 
 // experts.cpp
 
-// The experts with the best scores, and the softmax of those scores.
-NodeId route_by_softmax(Builder& net, NodeId x);
-// SwiGLU in each of a token's experts, summed by their routing weights.
-NodeId routed_experts(Builder& net, NodeId x, NodeId route);
+// By ffn_gate_inp.
+NodeId router_scores(Builder& net, NodeId x);
+// By those, the layer's rule, and the bias exp_probs_b.
+NodeId choose_experts(Builder& net, NodeId x, Bias need = Bias::kIfPresent);
+// The gated feed-forward block in each of a token's experts, summed by their routing weights. It
+// takes ffn_gate_up_exps, or ffn_gate_exps and ffn_up_exps.
+NodeId routed_experts(Builder& net, NodeId x, NodeId route, op::Map gate = {Function::kSwiglu});
 
 }  // namespace tileq

@@ -52,6 +52,10 @@ const Tensor* Builder::bias(std::string_view stem, int64_t length, Bias need) {
   return need == Bias::kRequired || has(name) ? tensor(name, {length}) : nullptr;
 }
 
+const Tensor* Builder::constant(int64_t length, float value) {
+  return graph.hold(tensor_in_memory("constant", {length}, std::vector<float>(length, value)));
+}
+
 void Builder::watch(const Tensor& matrix, NodeId x, std::optional<NodeId> route) {
   if (!watcher_) return;
   if (const auto wanted = watcher_(matrix, {x, route ? graph.experts_used(*route) : 0}))
@@ -68,9 +72,9 @@ NodeId Builder::linear(std::string_view stem, NodeId x, int64_t rows, Bias need)
   return matmul({matrix, bias(stem, rows, need)}, x);
 }
 
-NodeId Builder::experts(const Tensor* stack, NodeId x, NodeId route) {
-  watch(*stack, x, route);
-  return graph.experts({stack}, x, route);
+NodeId Builder::experts(const op::Experts& product, NodeId x, NodeId route) {
+  watch(*product.stack, x, route);
+  return graph.experts(product, x, route);
 }
 
 std::vector<float> Builder::rope_divisors(const Rope& rope, int64_t pairs) {
@@ -125,8 +129,11 @@ void Builder::begin_layer(const Layer& next) {
 }
 
 void Builder::refuse_unused_tensors() const {
+  std::set<std::string> carried;
+  for (int64_t i = 0; i < shape.prediction_layers; ++i)
+    carried.insert(concat("blk.", shape.layers + i));
   for (const Tensor& each : model_.tensors()) {
-    if (!used_.contains(&each)) {
+    if (!used_.contains(&each) && !carried.contains(each.name.substr(0, each.name.find('.', 4)))) {
       fail("tensor ", each.name, " has no place in this ", shape.architecture->name, " model");
     }
   }

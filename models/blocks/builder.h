@@ -40,12 +40,14 @@ class Builder {
   // Refuses one that is missing or of another shape, which is given row length first.
   const Tensor* tensor(std::string_view name, const std::vector<int64_t>& wanted);
   const Tensor* bias(std::string_view stem, int64_t length, Bias need);
+  // A vector of one value, such as the gains of a norm that has none.
+  const Tensor* constant(int64_t length, float value);
   int64_t vocabulary() const { return model_.tensor("token_embd.weight").rows(); }
 
   // Every product goes through one of these, so that calibration sees its inputs.
   NodeId matmul(const op::Matmul& product, NodeId x);
   NodeId linear(std::string_view stem, NodeId x, int64_t rows, Bias need = Bias::kIfPresent);
-  NodeId experts(const Tensor* stack, NodeId x, NodeId route);
+  NodeId experts(const op::Experts& product, NodeId x, NodeId route);
 
   // Those of the layer's RoPE. Layers with the same settings share them.
   NodeId angles() const;
@@ -54,6 +56,7 @@ class Builder {
   void prepare_angles(const Layer& user);
   void begin_layer(const Layer& next);
   void end_layers() { prefix_.clear(); }
+  // Those of prediction layers pass.
   void refuse_unused_tensors() const;
   // For the tensors that passed only because of the purpose.
   const std::deque<Tensor>& stand_ins() const { return stand_ins_; }

@@ -2,28 +2,55 @@
 #include "models/blocks/blocks.h"
 
 namespace tileq {
+namespace {
 
-NodeId route_by_softmax(Builder& net, NodeId x) {
-  const Tensor* router = net.tensor("ffn_gate_inp.weight", {net.shape.width, net.layer.experts});
-  return net.graph.route({net.layer.experts_used},
-                         net.matmul({.matrix = router, .sensitive = true}, x));
+NodeId product(Builder& net, const std::string& stem, NodeId x, NodeId route, int64_t columns,
+               int64_t rows) {
+  const int64_t experts = net.layer.experts;
+  const std::string bias = stem + ".bias";
+  return net.experts({net.tensor(stem + ".weight", {columns, rows, experts}),
+                      net.has(bias) ? net.tensor(bias, {rows, experts}) : nullptr},
+                     x, route);
 }
 
-NodeId routed_experts(Builder& net, NodeId x, NodeId route) {
+NodeId gated(Builder& net, NodeId x, NodeId route, op::Map gate) {
+  const int64_t width = net.shape.width;
+  const int64_t length = net.layer.feed_forward;
+  if (!net.has("ffn_gate_up_exps.weight")) {
+    const NodeId up = product(net, "ffn_up_exps", x, route, width, length);
+    return net.graph.map(gate, product(net, "ffn_gate_exps", x, route, width, length), up);
+  }
+  const NodeId both = product(net, "ffn_gate_up_exps", x, route, width, 2 * length);
+  const NodeId up = net.graph.columns({length, length, 2 * length}, both);
+  return net.graph.map(gate, net.graph.columns({0, length, 2 * length}, both), up);
+}
+
+}  // namespace
+
+NodeId router_scores(Builder& net, NodeId x) {
+  const int64_t experts = net.layer.experts;
+  return net.matmul({.matrix = net.tensor("ffn_gate_inp.weight", {net.shape.width, experts}),
+                     .bias = net.bias("ffn_gate_inp", experts, Bias::kIfPresent),
+                     .sensitive = true},
+                    x);
+}
+
+NodeId choose_experts(Builder& net, NodeId x, Bias need) {
+  const Layer& layer = net.layer;
+  const NodeId scores = router_scores(net, x);
+  return net.graph.route(
+      {layer.experts_used, layer.routing, net.bias("exp_probs_b", layer.experts, need)}, scores);
+}
+
+NodeId routed_experts(Builder& net, NodeId x, NodeId route, op::Map gate) {
   if (net.has("ffn_gate.0.weight")) {
     fail(
         "each expert has tensors of its own, as in GGUF files from before April 2024; convert "
         "the model again");
   }
-  const auto product = [&](const char* name, NodeId input, int64_t columns, int64_t rows) {
-    return net.experts(net.tensor(name, {columns, rows, net.layer.experts}), input, route);
-  };
-  const int64_t width = net.shape.width;
-  const int64_t length = net.layer.feed_forward;
-  const NodeId up = product("ffn_up_exps.weight", x, width, length);
-  const NodeId gate = product("ffn_gate_exps.weight", x, width, length);
-  const NodeId hidden = net.graph.swiglu(gate, up);
-  return net.graph.blend(product("ffn_down_exps.weight", hidden, length, width), route);
+  const NodeId hidden = gated(net, x, route, gate);
+  return net.graph.blend(
+      product(net, "ffn_down_exps", hidden, route, net.layer.feed_forward, net.shape.width), route);
 }
 
 }  // namespace tileq

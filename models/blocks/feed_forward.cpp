@@ -7,13 +7,23 @@ NodeId project_down(Builder& net, NodeId hidden) {
   return net.linear("ffn_down", hidden, net.shape.width);
 }
 
+NodeId swiglu_block(Builder& net, NodeId x, int64_t length, const std::string& suffix) {
+  const NodeId up = net.linear("ffn_up" + suffix, x, length);
+  const NodeId gate = net.linear("ffn_gate" + suffix, x, length);
+  return net.linear("ffn_down" + suffix, net.graph.swiglu(gate, up), net.shape.width);
+}
+
 }  // namespace
 
-NodeId feed_forward(Builder& net, NodeId x) {
-  if (net.layer.experts > 0) return routed_experts(net, x, route_by_softmax(net, x));
-  const NodeId up = net.linear("ffn_up", x, net.layer.feed_forward);
-  const NodeId gate = net.linear("ffn_gate", x, net.layer.feed_forward);
-  return project_down(net, net.graph.swiglu(gate, up));
+NodeId feed_forward(Builder& net, NodeId x, Bias routing_bias) {
+  if (net.layer.experts == 0) return swiglu_block(net, x, net.layer.feed_forward, "");
+  const NodeId routed = routed_experts(net, x, choose_experts(net, x, routing_bias));
+  return net.layer.shared_feed_forward == 0 ? routed
+                                            : net.graph.add(routed, shared_experts(net, x));
+}
+
+NodeId shared_experts(Builder& net, NodeId x) {
+  return swiglu_block(net, x, net.layer.shared_feed_forward, "_shexp");
 }
 
 NodeId fused_feed_forward(Builder& net, NodeId x) {

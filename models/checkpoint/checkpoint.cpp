@@ -4,6 +4,7 @@
 #include "models/checkpoint/card/model_card.h"
 #include "models/checkpoint/fused_gates.h"
 #include "models/checkpoint/generation_config.h"
+#include "models/checkpoint/text_model.h"
 #include "models/checkpoint/vocabulary/vocabulary.h"
 #include "models/checkpoint/weights.h"
 #include "models/engines.h"
@@ -36,10 +37,12 @@ fs::path snapshot_in(const fs::path& folder) {
 
 ModelData import_checkpoint(const fs::path& folder, Need need) {
   const fs::path config_path = folder / "config.json";
-  const Json json = read_json(config_path);
-  const Config config = concerning_json(config_path, [&] { return parse_config(json); });
+  const Json whole = read_json(config_path);
+  const Json json = concerning_json(config_path, [&] { return text_config(whole); });
+  Config config = concerning_json(config_path, [&] { return parse_config(json); });
   const QuantizationConfig quantization = read_quantization_config(folder, json);
   Safetensors source = read_safetensors(folder, config.weights_file);
+  keep_text_model(config, source);
 
   ModelData model;
   model.files = source.files;

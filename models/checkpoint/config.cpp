@@ -6,6 +6,8 @@
 #include "base/letters.h"
 #include "ggml/tensor.h"
 #include "models/checkpoint/rope_config.h"
+#include "models/checkpoint/unread_keys.h"
+#include "models/text/text.h"
 
 namespace tileq {
 namespace {
@@ -29,6 +31,11 @@ Config parse_config(const Json& json) {
   // Only now, since RoPE may take its factor from the whole length.
   config.shape.context = std::min(config.shape.context, kMaxRowWeights);
   config.shape.check_limits();
+  if (const std::vector<std::string> unread = unread_keys(json, *architecture, type);
+      !unread.empty()) {
+    config.warnings.push_back(concat("config.json: ", first_and_more(unread), ": no setting of a ",
+                                     type.name, " model, so without effect"));
+  }
   return config;
 }
 
@@ -38,6 +45,10 @@ int64_t read_size(const Json& json, const std::string& key, std::optional<int64_
     fail("'", key, "' is ", size, ", but must be from 1 to ", kMaxRowWeights);
   }
   return size;
+}
+
+int64_t read_count(const Json& json, const std::string& key, int64_t fallback) {
+  return value_or(json, key, fallback) == 0 ? 0 : read_size(json, key, fallback);
 }
 
 double read_positive(const Json& json, const std::string& key, std::optional<double> fallback) {
@@ -56,6 +67,12 @@ double read_epsilon(const Json& json, const std::string& key, double fallback) {
 void expect_flag(const Json& json, const std::string& key, bool supported) {
   if (value_or(json, key, supported) != supported) {
     fail("'", key, "' is ", Json(!supported), ", but tileq supports only ", Json(supported));
+  }
+}
+
+void expect_number(const Json& json, const std::string& key, double supported) {
+  if (const double value = value_or(json, key, supported); value != supported) {
+    fail("'", key, "' is ", value, ", but tileq supports only ", supported);
   }
 }
 
@@ -97,11 +114,14 @@ void parse_sizes(const Json& json, const Defaults& defaults, Config& config) {
   shape.check_limits();
 }
 
-void parse_decoder(const Json& json, const Defaults& defaults, Config& config) {
+void parse_decoder(const Json& json, const Defaults& defaults, Config& config,
+                   std::optional<double> rotated_part) {
   parse_sizes(json, defaults, config);
   config.tied_embeddings = value_or(json, "tie_word_embeddings", false);
   expect_name(json, "hidden_act", kSiluNames);
-  parse_rope(rope_parameters(json, config), config);
+  const Json parameters = rope_parameters(json, config);
+  if (rotated_part) return parse_partial_rope(parameters, *rotated_part, config);
+  parse_rope(parameters, config);
 }
 
 int64_t read_window(const Json& json, int64_t fallback) {

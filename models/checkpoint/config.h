@@ -24,6 +24,9 @@ struct Config {
   TokenizerClass tokenizer_class;
   std::string weights_file;  // Empty unless the config names it.
   std::vector<std::string> warnings;
+
+  // Sets one of `own_keys`, by its name after the architecture's.
+  void set(std::string_view key, Value value) { own_keys.set(shape.key(key), std::move(value)); }
 };
 
 // Reads config.json, refusing any setting that would make our graph differ from transformers'.
@@ -31,6 +34,8 @@ Config parse_config(const Json& json);
 
 // These refuse a value out of range, naming its key.
 int64_t read_size(const Json& json, const std::string& key, std::optional<int64_t> fallback = {});
+// It may be zero.
+int64_t read_count(const Json& json, const std::string& key, int64_t fallback);
 double read_positive(const Json& json, const std::string& key, std::optional<double> fallback = {});
 double read_epsilon(const Json& json, const std::string& key, double fallback);
 // `alias` if the config has it, since transformers lets that override `key`.
@@ -43,6 +48,7 @@ inline constexpr std::string_view kTanhGeluNames =
 
 // These refuse any other setting by name. An absent key passes.
 void expect_flag(const Json& json, const std::string& key, bool supported);
+void expect_number(const Json& json, const std::string& key, double supported);
 void expect_name(const Json& json, const std::string& key, std::string_view names);
 void expect_uniform_layers(const Json& json);
 
@@ -61,8 +67,9 @@ struct Defaults {
 
 // The sizes and the epsilon, under the names that Llama's descendants share.
 void parse_sizes(const Json& json, const Defaults& defaults, Config& config);
-// Those, tie_word_embeddings, SiLU and RoPE.
-void parse_decoder(const Json& json, const Defaults& defaults, Config& config);
+// Those, tie_word_embeddings, SiLU and RoPE. Given its default, it heeds partial_rotary_factor.
+void parse_decoder(const Json& json, const Defaults& defaults, Config& config,
+                   std::optional<double> rotated_part = {});
 void parse_attention_bias(const Json& json, Config& config);
 
 // sliding_window, or 0 for none: if it is null, or longer than any context.

@@ -10,29 +10,39 @@ namespace {
 
 using StoredTensors = std::map<std::string, StoredTensor>;
 
-constexpr size_t kMaxStemBytes = 64;
+constexpr size_t kMaxNameBytes = 96;
 
-// Each expert's rows are those of all the modules, one after another.
-void split(const std::string& stem, const StoredTensor& fused, int64_t experts,
-           const std::vector<const char*>& modules, StoredTensors& stored) {
-  const auto parts = std::ssize(modules);
+// The names of a stack's parts, before and after the expert's number. Both are empty for a tensor
+// that is no stack.
+std::pair<std::string, std::string> part_names(const std::string& name) {
+  const size_t own = name.rfind('.') + 1;
+  if (!name.substr(0, own).ends_with(".experts.")) return {};
+  for (const std::string module : {"gate_up_proj", "down_proj"}) {
+    if (!name.substr(own).starts_with(module)) continue;
+    const std::string rest = name.substr(own + module.size());
+    return {name.substr(0, own),
+            concat('.', module, '.', rest.empty() ? "weight" : rest.substr(1))};
+  }
+  return {};
+}
+
+void split(const std::string& name, const StoredTensor& fused, int64_t experts,
+           StoredTensors& stored) {
   const std::vector<int64_t>& shape = fused.shape;
-  if (shape.size() != 3 || shape[0] != experts || experts < 1 || shape[1] % parts != 0 ||
-      fused.bytes == 0 || fused.bytes % (experts * parts) != 0) {
+  if (shape.empty() || shape[0] != experts || fused.bytes == 0 || fused.bytes % experts != 0) {
     fail("its shape is ", shape_text(shape), ", which is not that of ", experts, " experts");
   }
   // Each part gets a name, so a small header could otherwise fill memory.
-  if (stem.size() > kMaxStemBytes) fail("tileq does not know where it belongs");
-  if (std::ssize(stored) + experts * parts > kMaxTensors) {
+  if (name.size() > kMaxNameBytes) fail("tileq does not know where it belongs");
+  if (std::ssize(stored) + experts > kMaxTensors) {
     fail("with its experts, there are over ", kMaxTensors, " tensors");
   }
-  const int64_t bytes = fused.bytes / shape[0] / parts;
-  for (int64_t i = 0; i < shape[0] * parts; ++i) {
+  const auto [before, after] = part_names(name);
+  const int64_t bytes = fused.bytes / experts;
+  for (int64_t i = 0; i < experts; ++i) {
     const StoredTensor part{
-        fused.dtype, {shape[1] / parts, shape[2]}, fused.file, fused.offset + i * bytes, bytes};
-    if (!stored.emplace(concat(stem, i / parts, '.', modules[i % parts], ".weight"), part).second) {
-      fail("it occurs under two names");
-    }
+        fused.dtype, {shape.begin() + 1, shape.end()}, fused.file, fused.offset + i * bytes, bytes};
+    if (!stored.emplace(concat(before, i, after), part).second) fail("it occurs under two names");
   }
 }
 
@@ -58,18 +68,11 @@ Tensor stacked(std::vector<Tensor> parts) {
 void split_fused_experts(StoredTensors& stored, int64_t experts) {
   StoredTensors fused;
   for (const auto& [name, tensor] : stored) {
-    if (name.ends_with(".experts.gate_up_proj") || name.ends_with(".experts.down_proj"))
-      fused[name] = tensor;
+    if (!part_names(name).first.empty()) fused[name] = tensor;
   }
   for (const auto& entry : fused) {
-    const std::string& name = entry.first;
-    stored.erase(name);
-    concerning("tensor " + name, [&] {
-      split(name.substr(0, name.rfind('.') + 1), entry.second, experts,
-            name.ends_with("down_proj") ? std::vector{"down_proj"}
-                                        : std::vector{"gate_proj", "up_proj"},
-            stored);
-    });
+    stored.erase(entry.first);
+    concerning("tensor " + entry.first, [&] { split(entry.first, entry.second, experts, stored); });
   }
 }
 

@@ -7,7 +7,9 @@
 
 namespace tileq {
 
-// transformers 5 can save a layer's experts as two tensors. This cuts those into the usual ones.
+// Some checkpoints stack a layer's experts. This cuts experts.gate_up_proj and experts.down_proj
+// into experts.N.gate_up_proj.weight and so on, and a stack such as experts.down_proj_bias into
+// experts.N.down_proj.bias.
 void split_fused_experts(std::map<std::string, StoredTensor>& stored, int64_t experts);
 
 // Refuses a stack that does not have `experts` matrices of one shape. Those that differ in type or

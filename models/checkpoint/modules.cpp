@@ -1,28 +1,64 @@
 #include "models/checkpoint/modules.h"
 
+#include <algorithm>
 #include <cstring>
 
-#include "base/arithmetic.h"
 #include "base/error.h"
+#include "ggml/ops.h"
 
 namespace tileq {
+
+Tensor with_rows(const Tensor& matrix, int64_t rows,
+                 std::function<int64_t(int64_t row)> source_of) {
+  Tensor chosen = matrix;
+  chosen.shape[1] = rows;
+  chosen.read_rows = [matrix, source_of = std::move(source_of)](int64_t first, int64_t count,
+                                                                uint8_t* out) {
+    const int64_t stride = matrix.row_bytes();
+    // Each read takes the rows that lie close together, and those between them.
+    for (const int64_t end = first + count; first < end;) {
+      int64_t low = source_of(first);
+      int64_t high = low;
+      int64_t stop = first + 1;
+      for (; stop < end; ++stop) {
+        const int64_t next = source_of(stop);
+        if (std::max(high, next) - std::min(low, next) > 2 * (stop - first) + kMaxHeadSize) break;
+        low = std::min(low, next);
+        high = std::max(high, next);
+      }
+      const std::vector<uint8_t> bytes = matrix.read(low, high + 1 - low);
+      for (; first < stop; ++first, out += stride)
+        std::memcpy(out, &bytes[(source_of(first) - low) * stride], stride);
+    }
+  };
+  return chosen;
+}
+
+Tensor first_half(const Tensor& tensor, const Layer& /*layer*/) {
+  if (tensor.rows() % 2 != 0) fail("its ", tensor.rows(), " rows are not two halves");
+  return with_rows(tensor, tensor.rows() / 2, std::identity());
+}
+
+Tensor second_half(const Tensor& tensor, const Layer& layer) {
+  const int64_t half = first_half(tensor, layer).rows();
+  return with_rows(tensor, half, [half](int64_t row) { return half + row; });
+}
+
+Tensor plus_one(const Tensor& gains, const Layer& /*layer*/) {
+  std::vector<float> values = gains.decode(0, gains.rows());
+  for (float& value : values) value += 1;
+  return tensor_in_memory(gains.name, gains.shape, values);
+}
 
 Tensor with_paired_rows(const Tensor& tensor, const Layer& layer) {
   const int64_t head_size = layer.head_size;
   if (head_size % 2 != 0 || tensor.rows() % head_size != 0) {
     fail("its ", tensor.rows(), " rows are not whole heads of ", head_size, " in pairs");
   }
-  Tensor paired = tensor;
-  paired.read_rows = [=, stride = tensor.row_bytes()](int64_t first, int64_t count, uint8_t* out) {
-    const int64_t start = first / head_size * head_size;
-    const auto heads = tensor.read(start, round_up(first + count, head_size) - start);
-    for (int64_t r = first; r < first + count; ++r) {
-      const int64_t within = r % head_size;
-      const int64_t source = r - within - start + within / 2 + within % 2 * head_size / 2;
-      std::memcpy(out + (r - first) * stride, &heads[source * stride], stride);
-    }
-  };
-  return paired;
+  return with_rows(tensor, tensor.rows(), [head_size](int64_t row) {
+    const int64_t within = row % head_size;
+    return row - within + within / 2 + within % 2 * head_size / 2;
+  });
 }
 
 Tensor widened(const Tensor& tensor, const Layer& /*layer*/) {
@@ -54,24 +90,29 @@ Modules gated_modules() {
   return {{"mlp.gate_proj", "ffn_gate"}, {"mlp.up_proj", "ffn_up"}, {"mlp.down_proj", "ffn_down"}};
 }
 
-Modules feed_forward_modules(const Layer& layer) {
-  const Module norm = {"post_attention_layernorm", "ffn_norm"};
-  if (layer.experts == 0) return joined({{norm}, gated_modules()});
-  return {norm,
-          {"mlp.gate", "ffn_gate_inp", widened},
-          {"mlp.experts.#.gate_proj", "ffn_gate_exps"},
-          {"mlp.experts.#.up_proj", "ffn_up_exps"},
-          {"mlp.experts.#.down_proj", "ffn_down_exps"},
-          {"mlp.experts.#.w1", "ffn_gate_exps"},
-          {"mlp.experts.#.w3", "ffn_up_exps"},
-          {"mlp.experts.#.w2", "ffn_down_exps"},
-          {"block_sparse_moe.gate", "ffn_gate_inp", widened},
-          {"block_sparse_moe.experts.#.w1", "ffn_gate_exps"},
-          {"block_sparse_moe.experts.#.w3", "ffn_up_exps"},
-          {"block_sparse_moe.experts.#.w2", "ffn_down_exps"},
-          {"block_sparse_moe.experts.#.gate_proj", "ffn_gate_exps"},
-          {"block_sparse_moe.experts.#.up_proj", "ffn_up_exps"},
-          {"block_sparse_moe.experts.#.down_proj", "ffn_down_exps"}};
+Modules feed_forward_modules(const Layer& layer, std::string_view norm) {
+  const Module before = {"post_attention_layernorm", norm};
+  if (layer.experts == 0) return joined({{before}, gated_modules()});
+  const Modules routed = {before,
+                          {"mlp.gate", "ffn_gate_inp", widened},
+                          {"mlp.experts.#.gate_proj", "ffn_gate_exps"},
+                          {"mlp.experts.#.up_proj", "ffn_up_exps"},
+                          {"mlp.experts.#.down_proj", "ffn_down_exps"},
+                          {"mlp.experts.#.w1", "ffn_gate_exps"},
+                          {"mlp.experts.#.w3", "ffn_up_exps"},
+                          {"mlp.experts.#.w2", "ffn_down_exps"},
+                          {"mlp.experts.#.gate_up_proj", "ffn_gate_exps", first_half},
+                          {"mlp.experts.#.gate_up_proj", "ffn_up_exps", second_half}};
+  const Modules bias = {parameter("mlp.gate.e_score_correction_bias", "exp_probs_b.bias"),
+                        parameter("mlp.e_score_correction_bias", "exp_probs_b.bias")};
+  const Modules shared = {{"mlp.shared_experts.gate_proj", "ffn_gate_shexp"},
+                          {"mlp.shared_experts.up_proj", "ffn_up_shexp"},
+                          {"mlp.shared_experts.down_proj", "ffn_down_shexp"},
+                          {"mlp.shared_expert.gate_proj", "ffn_gate_shexp"},
+                          {"mlp.shared_expert.up_proj", "ffn_up_shexp"},
+                          {"mlp.shared_expert.down_proj", "ffn_down_shexp"}};
+  return joined({routed, layer.routing.gating == Gating::kSigmoid ? bias : Modules{},
+                 layer.shared_feed_forward > 0 ? shared : Modules{}});
 }
 
 }  // namespace tileq

@@ -34,11 +34,23 @@ bool match(std::string_view name, Place& place) {
     source.remove_prefix(mark + 1);
   }
   if (!consume(name, source)) return false;
+  if (place.module.is_parameter) return name.empty();
   place.is_bias = name == ".bias";
   return place.is_bias || name == ".weight";
 }
 
+void consume_root(const TensorNames& names, std::string_view& name) {
+  for (const std::string_view root : names.roots) {
+    if (consume(name, root)) return;
+  }
+}
+
 }  // namespace
+
+int64_t layer_of(const TensorNames& names, std::string_view tensor) {
+  consume_root(names, tensor);
+  return consume(tensor, names.layers) ? consume_number(tensor) : -1;
+}
 
 bool Place::operator<(const Place& other) const {
   return std::tie(layer, order, is_bias, expert) <
@@ -48,7 +60,9 @@ bool Place::operator<(const Place& other) const {
 std::string Place::name() const {
   const bool in_layer = layer != kBeforeLayers && layer != kAfterLayers;
   return concat(in_layer ? concat("blk.", layer, '.') : "", module.gguf,
-                is_bias ? ".bias" : ".weight");
+                module.is_parameter ? ""
+                : is_bias           ? ".bias"
+                                    : ".weight");
 }
 
 Tensor Place::reshaped(const Tensor& tensor) const {
@@ -58,7 +72,10 @@ Tensor Place::reshaped(const Tensor& tensor) const {
 Places::Places(const Metadata& keys)
     : shape_(Hyperparameters::read(keys)),
       names_(shape_.architecture->tensor_names()),
-      layers_(shape_.architecture->layers(shape_, keys)) {}
+      layers_(shape_.architecture->layers(shape_, keys)) {
+  for (int64_t i = 0; i < shape_.prediction_layers; ++i)
+    ++layers_.emplace_back(Layer(layers_.back())).index;
+}
 
 std::vector<Place> Places::in_layer(int64_t layer) const {
   Layer settings;
@@ -66,6 +83,7 @@ std::vector<Place> Places::in_layer(int64_t layer) const {
   if (layer != Place::kBeforeLayers && layer != Place::kAfterLayers) {
     settings = layers_[layer];
     modules = shape_.architecture->modules(settings);
+    if (layer >= shape_.layers) modules = joined({modules, names_.prediction});
   }
   std::vector<Place> places;
   for (const Module& module : modules) {
@@ -76,18 +94,19 @@ std::vector<Place> Places::in_layer(int64_t layer) const {
 }
 
 std::vector<Place> Places::of(std::string_view name) const {
-  for (const std::string_view root : names_.roots) {
-    if (consume(name, root)) break;
-  }
+  consume_root(names_, name);
   std::vector<int64_t> layers = {Place::kBeforeLayers, Place::kAfterLayers};
   if (consume(name, names_.layers)) {
     layers = {consume_number(name)};
-    if (layers[0] < 0 || layers[0] >= shape_.layers || !consume(name, ".")) return {};
+    if (layers[0] < 0 || layers[0] >= std::ssize(layers_) || !consume(name, ".")) return {};
   }
+  // Mixtral's name for it, which transformers 5 has dropped.
+  const bool is_sparse_block = consume(name, "block_sparse_moe.");
+  const std::string usual = concat(is_sparse_block ? "mlp." : "", name);
   std::vector<Place> found;
   for (const int64_t layer : layers) {
     for (Place& place : in_layer(layer)) {
-      if (match(name, place)) found.push_back(place);
+      if (match(usual, place)) found.push_back(place);
     }
   }
   return found;
@@ -108,7 +127,7 @@ std::vector<std::string> Places::all_names() const {
   for (int64_t layer = Place::kBeforeLayers; layer <= shape_.layers; ++layer) {
     for (Place& place : in_layer(layer < shape_.layers ? layer : Place::kAfterLayers)) {
       places.insert(place);
-      place.is_bias = true;
+      place.is_bias = !place.module.is_parameter;
       places.insert(place);
     }
   }

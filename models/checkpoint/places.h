@@ -27,6 +27,9 @@ struct Place {
   Tensor reshaped(const Tensor& tensor) const;
 };
 
+// The number of the layer that a checkpoint's tensor is in, or a negative one.
+int64_t layer_of(const TensorNames& names, std::string_view tensor);
+
 // Those of the model that some keys describe.
 class Places {
  public:
@@ -45,7 +48,7 @@ class Places {
 
   Hyperparameters shape_;
   TensorNames names_;
-  std::vector<Layer> layers_;
+  std::vector<Layer> layers_;  // The prediction layers too.
 };
 
 }  // namespace tileq

@@ -141,6 +141,11 @@ void parse_rope_of_type(const std::string& type, const Json& parameters, Config&
     shape.rope.factor = read_positive(parameters, "factor");
   } else if (type == "yarn") {
     parse_yarn(parameters, shape);
+    if (shape.rope.yarn != YarnRamp{}) {
+      config.warnings.emplace_back(
+          "other engines ignore YaRN's 'beta_fast', 'beta_slow' and 'truncate', so their results "
+          "will differ");
+    }
   } else if (type == "longrope") {
     parse_long_rope(parameters, config);
   } else if (type == "llama3") {
@@ -155,6 +160,15 @@ void parse_rope_of_type(const std::string& type, const Json& parameters, Config&
     config.warnings.push_back(concat("llama.cpp cannot load a ", shape.architecture->name,
                                      " model with RoPE of the type '", type, "'"));
   }
+}
+
+void parse_partial_rope(Json parameters, double usual_part, Config& config) {
+  parameters["partial_rotary_factor"] = value_or(parameters, "partial_rotary_factor", usual_part);
+  const std::string type = rope_type(parameters);
+  Hyperparameters& shape = config.shape;
+  if (type != "proportional")
+    shape.rope.unrotated = shape.head_size - turned_values(parameters, shape.head_size);
+  parse_rope_of_type(type, parameters, config);
 }
 
 void parse_rope(const Json& parameters, Config& config) {

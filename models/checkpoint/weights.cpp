@@ -45,7 +45,10 @@ Tensor narrowed(const Tensor& doubles) {
           }};
 }
 
-Tensor import_tensor(const Place& place, const StoredTensor& stored) {
+Tensor import_tensor(const Place& place, StoredTensor stored) {
+  // A convolution of each channel on its own has an axis of one input.
+  if (stored.shape.size() == 3 && stored.shape[1] == 1)
+    stored.shape.erase(stored.shape.begin() + 1);
   const bool is_double = stored.dtype == "F64";
   const Format* format = is_double ? find_foreign_format(stored.dtype) : find_format(stored.dtype);
   if (format == nullptr || (format->is_coded() && !is_double)) {
@@ -200,8 +203,8 @@ void import_weights(Safetensors source, const Config& config,
   const Places places(model.metadata);
   refuse_absent(source, places);
   std::erase_if(source.tensors, [&](const auto& entry) { return places.ignores(entry.first); });
-  const auto quantized = take_quantized(quantization, source.tensors, model.warnings);
   if (config.shape.experts > 0) split_fused_experts(source.tensors, config.shape.experts);
+  const auto quantized = take_quantized(quantization, source.tensors, model.warnings);
   Names left_out;
   PlacedTensors tensors = place_tensors(source, quantized, config, places, left_out);
   const Names zeroed = settle_missing_biases(config, model.metadata, tensors);

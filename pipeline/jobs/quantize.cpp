@@ -245,8 +245,11 @@ QuantizeResult write_speed_model(const SpeedModelOptions& options, Monitor& moni
   const Format* format = parse_recipe(settings, monitor).preset.format;
   if (format != nullptr && format->is_coded() && options.rules.empty())
     settings.output_type = "Q6_K";
+  if (options.experts && !options.architecture.empty())
+    throw UsageError("--experts and --architecture both choose the model; give one of them");
+  const std::string& usual = usual_speed_architecture(options.experts).name;
   return QuantizeJob(settings, Leftovers::kNone, monitor)
-      .run(options.experts ? expert_speed_model() : standard_speed_model());
+      .run(speed_model_of(options.architecture.empty() ? usual : options.architecture));
 }
 
 }  // namespace tileq

@@ -65,6 +65,7 @@ struct ConvertOptions {
 struct SpeedModelOptions {
   std::string output{};
   std::string type{};
+  std::string architecture{};
   bool experts = false;
   std::vector<std::string> rules{};
   RunOptions run{};

@@ -114,6 +114,8 @@ void list_options(OptionList& list, ConvertOptions& options) {
 void list_options(OptionList& list, SpeedModelOptions& options) {
   list.add("OUT", &options.output, "The GGUF file to write").required();
   list.add("TYPE", &options.type, "As for quantize --pure, with a Q6_K output matrix").required();
+  list.add("--architecture", &options.architecture,
+           "Layers of a real model of this architecture, such as deepseek2 or qwen35");
   list.add("--experts", &options.experts, "Two layers of Qwen3-30B-A3B, not four of Llama 3.1 8B");
   list.add("--custom-q", &options.rules, "Rules as for quantize, in place of that Q6_K");
   list_threads(list, options.run);

@@ -51,6 +51,100 @@ TEST_CASE("a route has the best experts, the first of equals, and the softmax of
   }
 }
 
+// By the definition, in doubles: the experts, and then their routing weights.
+std::vector<double> route_by_rule(std::span<const float> scores, const RoutingRule& rule,
+                                  int64_t used, std::span<const float> bias) {
+  double total = 0;
+  for (const float score : scores) total += std::exp(score);
+  const auto probability = [&](size_t i) {
+    return std::exp(scores[i]) /
+           (rule.gating == Gating::kSoftmax ? total : 1 + std::exp(scores[i]));
+  };
+  std::vector<float> ranks(scores.size());
+  for (size_t i = 0; i < ranks.size(); ++i) ranks[i] = static_cast<float>(probability(i) + bias[i]);
+  const size_t size = ranks.size() / rule.groups;
+  std::vector<float> sums;
+  for (size_t first = 0; first < ranks.size(); first += size) {
+    const auto two = best_of(std::span(ranks).subspan(first, size), 2);
+    sums.push_back(ranks[first + two[0]] + ranks[first + two[1]]);
+  }
+  const auto groups = best_of(sums, rule.groups);
+  for (int i = rule.groups_used; i < rule.groups; ++i)
+    std::fill_n(&ranks[groups[i] * size], size, -9);
+  const auto best = best_of(ranks, used);
+  double chosen = 0;
+  for (const int64_t expert : best) chosen += probability(expert);
+  std::vector<double> route(best.begin(), best.end());
+  for (const int64_t expert : best)
+    route.push_back(probability(expert) * rule.scale / (rule.normalized ? chosen : 1));
+  return route;
+}
+
+TEST_CASE("a route follows its gating, bias, groups and scales") {
+  constexpr int kExperts = 96;
+  constexpr int kUsed = 5;
+  const std::vector<float> scores = gaussian(int64_t{4} * kExperts, 1);
+  const std::vector<float> biases = gaussian(kExperts, 2, 0.02F);
+  const std::vector<float> factors = gaussian(kExperts, 3);
+  const Tensor bias = tensor_in_memory("bias", {kExperts}, biases);
+  const Tensor scales = tensor_in_memory("scales", {kExperts}, factors);
+  for (const Gating gating : {Gating::kSoftmax, Gating::kSigmoid}) {
+    for (const RoutingRule& rule :
+         {RoutingRule{gating, false}, RoutingRule{gating, true, 2.5F, 8, 2},
+          RoutingRule{gating, false, 1, 48, 3}}) {
+      Graph graph;
+      graph.route({kUsed, rule, &bias, &scales}, graph.input(kExperts));
+      const std::vector<float> routes = run(graph, scores);
+      for (int64_t token = 0; token < 4; ++token) {
+        const auto expected = route_by_rule(std::span(scores).subspan(token * kExperts, kExperts),
+                                            rule, kUsed, biases);
+        const float* own = &routes[2 * token * kUsed];
+        for (int slot = 0; slot < kUsed; ++slot) {
+          CHECK(own[slot] == expected[slot]);
+          const float factor = factors[static_cast<size_t>(expected[slot])];
+          CHECK(std::fabs(own[kUsed + slot] - expected[kUsed + slot] * factor) < 2e-6);
+        }
+      }
+    }
+  }
+  for (const RoutingRule& rule :
+       {RoutingRule{.groups = 5}, RoutingRule{.groups = 48, .groups_used = 2},
+        RoutingRule{.groups = 2, .groups_used = 3}}) {
+    Graph graph;
+    check_refused("groups", [&] { graph.route({kUsed, rule}, graph.input(kExperts)); });
+  }
+}
+
+TEST_CASE("columns come from each piece of a row, and rows join side by side") {
+  Graph graph;
+  const NodeId x = graph.input(6);
+  graph.concat(x, graph.columns({1, 2, 3}, x));
+  const std::vector<float> rows = {0, 1, 2, 3, 4, 5, 10, 11, 12, 13, 14, 15};
+  const std::vector<float> expected = {0,  1,  2,  3,  4,  5,  1,  2,  4,  5,
+                                       10, 11, 12, 13, 14, 15, 11, 12, 14, 15};
+  CHECK(run(graph, rows) == expected);
+}
+
+TEST_CASE("the sigmoid gate and the clamped SwiGLU are as defined") {
+  const std::vector<float> pairs = gaussian(200, 4, 3);
+  for (const Function function : {Function::kSigmoidGate, Function::kClampedSwiglu}) {
+    Graph graph;
+    const NodeId x = graph.input(2);
+    const NodeId first = graph.columns({0, 1}, x);
+    graph.map({function, 2}, first, graph.columns({1, 1}, x));
+    const std::vector<float> results = run(graph, pairs);
+    for (size_t i = 0; i < results.size(); ++i) {
+      const double a = pairs[2 * i];
+      const double b = pairs[2 * i + 1];
+      const double g = std::min(a, 2.0);
+      const double expected = function == Function::kSigmoidGate
+                                  ? b / (1 + std::exp(-a))
+                                  : g / (1 + std::exp(-1.702 * g)) * (std::clamp(b, -2.0, 2.0) + 1);
+      CHECK(std::fabs(results[i] - expected) < 5e-6);
+    }
+  }
+}
+
 TEST_CASE("a given route may repeat an expert, and an index that names none adds nothing") {
   const std::vector<float> indices = {2, 0, 1, 1, -1, 3, NAN, 2, 0.5F, INFINITY, -1e30F, 1};
   const std::vector<float> routing_weights = gaussian(12, 1);

@@ -8,7 +8,7 @@
 
 #include "backends/cpu/backend.h"
 #include "models/checkpoint/checkpoint.h"
-#include "models/checkpoint/json_file.h"
+#include "models/checkpoint/text_model.h"
 #include "models/mix.h"
 #include "models/random_model.h"
 #include "tests/support.h"
@@ -26,6 +26,12 @@ std::set<std::string> names_of_families() {
   }
   for (const Conventions* conventions : other_conventions()) names.insert(conventions->name);
   return names;
+}
+
+std::vector<fs::path> all_fixtures() {
+  std::vector<fs::path> all = family_folders();
+  for (const std::string& name : kCheckpoints) all.push_back(data_path("checkpoints") / name);
+  return all;
 }
 
 TEST_CASE("no source names an architecture or a model_type outside models/architectures") {
@@ -59,11 +65,11 @@ TEST_CASE("no source names an architecture or a model_type outside models/archit
 
 TEST_CASE("every architecture has a checkpoint among the fixtures, whose keys it writes back") {
   std::set<const Architecture*> seen;
-  for (const std::string& name : kCheckpoints) {
-    CAPTURE(name);
-    const Metadata keys = open_model(data_path("checkpoints") / name, Need::kWeights).metadata;
+  for (const fs::path& path : all_fixtures()) {
+    CAPTURE(path);
+    const Metadata keys = open_model(path, Need::kWeights).metadata;
     const Hyperparameters shape = Hyperparameters::read(keys);
-    const Json config = read_json(data_path("checkpoints") / name / "config.json");
+    const Json config = text_config(read_json(path / "config.json"));
     CHECK(find_architecture_for(config["model_type"].get<std::string>()) == shape.architecture);
     seen.insert(shape.architecture);
     Metadata again = keys;
@@ -89,17 +95,9 @@ TEST_CASE("the C API names a model_type's architecture, and says how that orders
 }
 
 TEST_CASE("a random model of any architecture runs") {
-  for (const Architecture* architecture : all_architectures()) {
-    CAPTURE(architecture->name);
-    const ModelData model = random_model({.architecture = architecture,
-                                          .context = 128,
-                                          .width = 32,
-                                          .layers = 2,
-                                          .feed_forward = 48,
-                                          .heads = 2,
-                                          .kv_heads = 2,
-                                          .head_size = 16},
-                                         300);
+  for (const fs::path& path : all_fixtures()) {
+    CAPTURE(path);
+    const ModelData model = random_model(open_model(path, Need::kWeights).metadata, 300);
     const auto logits = logits_of(model, *cpu::make_backend({}), some_tokens(), 1, 64);
     // The last norm gives each input a size of 1, which the output matrix keeps.
     double squares = 0;

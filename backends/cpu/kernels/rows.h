@@ -113,6 +113,11 @@ struct Rows {
         return a / (1.0F + exp(-a)) * b;
       case Function::kGeglu:
         return gelu(a) * b;
+      case Function::kSigmoidGate:
+        return b / (1.0F + exp(-a));
+      case Function::kClampedSwiglu:
+        a = S::min(S::splat(parameter), a);
+        return a / (1.0F + exp(a * -kClampedSwigluSlope)) * (clamp(b, parameter) + 1.0F);
     }
     return a;
   }

@@ -5,7 +5,7 @@
 
 namespace tileq::cuda::TILEQ_TARGET {
 
-// A warp for each token.
+// A warp for each token. Shared memory takes a rank for each expert, and then for each group.
 struct Route {
   using Arguments = RouteArguments;
   static constexpr const char* kName = "route";
@@ -21,11 +21,12 @@ struct Route {
     }
   };
 
-  // A NaN ranks last, so that there are always enough different experts.
-  static TILEQ_DEVICE Choice best_after(const Choice& previous, const float* scores, int experts) {
-    Choice best{-INFINITY, experts};
-    for (int expert = lane_index(); expert < experts; expert += kWarpLanes) {
-      const Choice own{fmaxf(load<float>(scores + expert), -INFINITY), expert};
+  static TILEQ_DEVICE float* ranks() { return reinterpret_cast<float*>(shared_memory()); }
+
+  static TILEQ_DEVICE Choice best_after(const Choice& previous, const float* from, int count) {
+    Choice best{-INFINITY, count};
+    for (int index = lane_index(); index < count; index += kWarpLanes) {
+      const Choice own{load<float>(from + index), index};
       if (previous.beats(own) && own.beats(best)) best = own;
     }
     TILEQ_UNROLLED
@@ -37,24 +38,76 @@ struct Route {
     return best;
   }
 
+  static TILEQ_DEVICE float gate(const Arguments& a, float score, float largest) {
+    return a.rule.gating == Gating::kSoftmax ? expf(score - largest) : 1 / (1 + expf(-score));
+  }
+
+  static TILEQ_DEVICE float softmax_divisor(const Arguments& a, const float* scores,
+                                            float largest) {
+    float sum = 0;
+    for (int expert = lane_index(); expert < a.experts; expert += kWarpLanes)
+      sum += expf(load<float>(scores + expert) - largest);
+    TILEQ_UNROLLED
+    for (int mask = 1; mask < kWarpLanes; mask *= 2)
+      sum += as_float(shuffle_xor(as_bits(sum), mask));
+    return sum;
+  }
+
+  static TILEQ_DEVICE void keep_best_groups(const Arguments& a) {
+    const int size = a.experts / a.rule.groups;
+    float* group_ranks = ranks() + a.experts;
+    sync_block();
+    for (int group = lane_index(); group < a.rule.groups; group += kWarpLanes) {
+      float first = -INFINITY;
+      float second = -INFINITY;
+      for (int expert = group * size; expert < (group + 1) * size; ++expert) {
+        const auto rank = load<float>(ranks() + expert);
+        second = fmaxf(second, fminf(first, rank));
+        first = fmaxf(first, rank);
+      }
+      store(group_ranks + group, first + second);
+    }
+    sync_block();
+    Choice last{INFINITY, -1};
+    for (int i = 0; i < a.rule.groups_used; ++i)
+      last = best_after(last, group_ranks, a.rule.groups);
+    for (int expert = lane_index(); expert < a.experts; expert += kWarpLanes) {
+      if (last.beats({load<float>(group_ranks + expert / size), expert / size}))
+        store(ranks() + expert, -INFINITY);
+    }
+  }
+
   static TILEQ_DEVICE void run(const Arguments& a) {
     const float* scores = a.scores + int64_t{block_x()} * a.experts;
     float* out = a.out + int64_t{block_x()} * 2 * a.used;
+    // A NaN ranks last, so that there are always enough different experts.
+    for (int expert = lane_index(); expert < a.experts; expert += kWarpLanes)
+      store(ranks() + expert, fmaxf(load<float>(scores + expert), -INFINITY));
+    const float largest = best_after({INFINITY, -1}, ranks(), a.experts).rank;
+    float divisor = a.rule.gating == Gating::kSoftmax ? softmax_divisor(a, scores, largest) : 1;
+    if (a.bias != nullptr || a.rule.groups > 1) {
+      for (int expert = lane_index(); expert < a.experts; expert += kWarpLanes) {
+        const float bias = a.bias == nullptr ? 0 : load<float>(a.bias + expert);
+        const float probability = gate(a, load<float>(scores + expert), largest) / divisor;
+        store(ranks() + expert, fmaxf(probability + bias, -INFINITY));
+      }
+    }
+    if (a.rule.groups > 1) keep_best_groups(a);
+
     Choice choice{INFINITY, -1};
-    float best = 0;
     float total = 0;
     for (int slot = 0; slot < a.used; ++slot) {
-      choice = best_after(choice, scores, a.experts);
-      const auto score = load<float>(scores + choice.expert);
-      if (slot == 0) best = score;
-      const float routing_weight = expf(score - best);
+      choice = best_after(choice, ranks(), a.experts);
+      const float routing_weight = gate(a, load<float>(scores + choice.expert), largest);
       total += routing_weight;
       if (slot % kWarpLanes != lane_index()) continue;
+      const float own_scale = a.scales == nullptr ? 1 : load<float>(a.scales + choice.expert);
       store(out + slot, static_cast<float>(choice.expert));
-      store(out + a.used + slot, routing_weight);
+      store(out + a.used + slot, routing_weight * own_scale);
     }
+    if (a.rule.normalized) divisor = total + kLeastRoutingSum;
     for (int slot = lane_index(); slot < a.used; slot += kWarpLanes) {
-      store(out + a.used + slot, load<float>(out + a.used + slot) / total);
+      store(out + a.used + slot, load<float>(out + a.used + slot) / divisor * a.rule.scale);
     }
   }
 };
@@ -127,6 +180,18 @@ struct SortPairs {
     for (int rest = segment + thread_index(); rest < a.most_segments; rest += block_threads()) {
       store(a.segments + rest, Segment{});
     }
+  }
+};
+
+struct AddExpertBias {
+  using Arguments = ExpertBiasArguments;
+  static constexpr const char* kName = "add expert bias";
+  static TILEQ_DEVICE int width(const Arguments& a) { return a.width; }
+
+  static TILEQ_DEVICE void at(const Arguments& a, int64_t pair, int column) {
+    const auto expert = static_cast<int64_t>(load<float>(a.routes + pair + pair / a.used * a.used));
+    float* out = a.out + pair * a.width + column;
+    store(out, load<float>(out) + load<float>(a.bias + expert * a.width + column));
   }
 };
 

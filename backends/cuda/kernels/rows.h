@@ -127,6 +127,19 @@ struct Copy {
   }
 };
 
+struct Concat {
+  using Arguments = ConcatArguments;
+  static constexpr const char* kName = "concat";
+  static TILEQ_DEVICE int width(const Arguments& a) { return a.width; }
+
+  static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int column) {
+    const float* from = column < a.left_width
+                            ? a.left + row * a.left_width + column
+                            : a.right + row * (a.width - a.left_width) + column - a.left_width;
+    store(a.out + row * a.width + column, load<float>(from));
+  }
+};
+
 struct Map {
   using Arguments = MapArguments;
   static constexpr const char* kName = "map";
@@ -153,6 +166,13 @@ struct Map {
         return a / (1 + expf(-a)) * b;
       case Function::kGeglu:
         return gelu(a) * b;
+      case Function::kSigmoidGate:
+        return b / (1 + expf(-a));
+      case Function::kClampedSwiglu:
+        // Unlike fminf and fmaxf, these let a NaN through.
+        a = std::min(a, parameter);
+        b = std::max(std::min(b, parameter), -parameter);
+        return a / (1 + expf(-kClampedSwigluSlope * a)) * (b + 1);
     }
     return a;
   }
