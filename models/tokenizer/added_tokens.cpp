@@ -3,16 +3,10 @@
 #include <utf8proc.h>
 
 #include "models/text/text.h"
+#include "models/tokenizer/last_character.h"
 
 namespace tileq {
 namespace {
-
-std::string_view last_character(std::string_view text) {
-  if (text.empty()) return text;
-  size_t start = text.size() - 1;
-  while (start > 0 && (text[start] & 0xC0) == 0x80) --start;
-  return text.substr(start);
-}
 
 std::string_view without_trailing_space(std::string_view text) {
   while (const size_t bytes = leading_space(last_character(text))) text.remove_suffix(bytes);

@@ -7,12 +7,18 @@
 
 namespace tileq {
 
+std::pair<std::string_view, std::string_view> halves_of(std::string_view merge) {
+  const size_t space = merge.find(' ', 1);
+  if (space == std::string_view::npos) fail("the merge '", merge, "' is not two tokens");
+  return {merge.substr(0, space), merge.substr(space + 1)};
+}
+
 const MergeTable::Merge* MergeTable::find(int32_t left, int32_t right) const {
   const auto found = merges_.find(pair_key(left, right));
   return found == merges_.end() ? nullptr : &found->second;
 }
 
-void MergeTable::apply(std::vector<int32_t>& word) const {
+void MergeTable::apply(std::vector<int32_t>& word, int32_t fewest) const {
   if (word.size() >= std::numeric_limits<int32_t>::max()) {
     fail("a word of ", word.size(), " symbols is too long");
   }
@@ -40,7 +46,7 @@ void MergeTable::apply(std::vector<int32_t>& word) const {
     if (const Merge* merge = merge_at(place)) queue.emplace(merge->rank, place);
   };
   for (int32_t place = 0; place < count; ++place) consider(place);
-  while (!queue.empty()) {
+  for (int32_t remaining = count; remaining > fewest && !queue.empty();) {
     const auto [rank, place] = queue.top();
     queue.pop();
     const Merge* merge = merge_at(place);
@@ -49,6 +55,7 @@ void MergeTable::apply(std::vector<int32_t>& word) const {
     Symbol& right = symbols[left.next];
     left = {merge->result, left.previous, right.next};
     right.id = kGone;
+    --remaining;
     if (left.next < count) symbols[left.next].previous = place;
     consider(left.previous);
     consider(place);

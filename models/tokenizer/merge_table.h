@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 namespace tileq {
@@ -10,6 +12,9 @@ namespace tileq {
 inline uint64_t pair_key(int32_t left, int32_t right) {
   return uint64_t{static_cast<uint32_t>(left)} << 32 | static_cast<uint32_t>(right);
 }
+
+// The two tokens of a merge, which has a space between them.
+std::pair<std::string_view, std::string_view> halves_of(std::string_view merge);
 
 class MergeTable {
  public:
@@ -21,9 +26,9 @@ class MergeTable {
   // Symbols are not negative.
   void add(int32_t left, int32_t right, Merge merge) { merges_[pair_key(left, right)] = merge; }
 
-  // Merges the neighbours of the lowest rank, and of those the leftmost, until none can be merged.
-  // Takes n log n time for n symbols.
-  void apply(std::vector<int32_t>& word) const;
+  // Merges the neighbours of the lowest rank, and of those the leftmost, until none can be merged
+  // or only `fewest` symbols are left. Takes n log n time for n symbols.
+  void apply(std::vector<int32_t>& word, int32_t fewest = 1) const;
 
  private:
   const Merge* find(int32_t left, int32_t right) const;

@@ -17,6 +17,8 @@ struct PreTokenizerKind {
   bool nfc = false;            // The text is normalized first.
   bool ignore_merges = false;  // A word that is a token is taken whole.
   bool add_bos = false;        // Where the file does not say.
+  bool by_rank = false;        // As in tiktoken, the ids give the order of merges.
+  bool needs_sign = false;     // It is written only for the TokenFamily that names it.
 };
 
 // What Hugging Face's ByteLevel and Digits steps cut at.
@@ -39,11 +41,12 @@ class PreTokenizer {
   explicit PreTokenizer(const PreTokenizerKind& kind);
 
   // `text` must be valid UTF-8.
-  void split(std::string_view text, const OnWord& on_word) const { split(text, 0, on_word); }
+  void split(std::string_view text, const OnWord& on_word) const;
 
  private:
   struct Pattern;
-  void split(std::string_view text, size_t level, const OnWord& on_word) const;
+  // `older` is what with_older_characters makes of `text`.
+  void split(std::string_view text, const char* older, size_t level, const OnWord& on_word) const;
 
   std::vector<std::shared_ptr<const Pattern>> patterns_;
 };

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "models/text/text.h"
+#include "models/tokenizer/last_character.h"
 #include "models/tokenizer/token_type.h"
 
 namespace tileq {
@@ -89,6 +90,38 @@ SentencePiece::SentencePiece(const std::vector<std::string>& tokens,
         merges_.add(symbol_of(left), symbol_of(right), {ranks[id], id});
       }
     }
+  }
+}
+
+SentencePiece::SentencePiece(const std::vector<std::string>& tokens,
+                             const std::vector<std::string>& merges) {
+  find_bytes(tokens);
+  std::unordered_map<std::string_view, int32_t> symbols(tokens.size());
+  for (int32_t id = 0; id < std::ssize(tokens); ++id) {
+    if (tokens[id].empty()) continue;
+    concerning("token " + std::to_string(id), [&] { check_utf8(tokens[id]); });
+    const Character first = first_character(tokens[id]);
+    const bool is_character = first.bytes == tokens[id].size();
+    if (is_character) character_ids_.emplace(first.code, id);
+    symbols.emplace(tokens[id], is_character ? kFirstCharacter + first.code : id);
+  }
+  for (int32_t rank = 0; rank < std::ssize(merges); ++rank) {
+    const std::string& merge = merges[rank];
+    const auto symbol_of = [&](std::string_view piece) {
+      const auto found = symbols.find(piece);
+      if (found == symbols.end()) {
+        fail("the merge '", merge, "' needs a token that is not in the vocabulary");
+      }
+      return found->second;
+    };
+    const auto [left, right] = halves_of(merge);
+    if (byte_of_piece(left) || byte_of_piece(right)) {
+      fail("the merge '", merge, "' joins a byte token, which is not supported");
+    }
+    merges_.add(symbol_of(left), symbol_of(right),
+                {rank, symbol_of(std::string(left).append(right))});
+    neighbours_.insert(
+        pair_key(first_character(last_character(left)).code, first_character(right).code));
   }
 }
 

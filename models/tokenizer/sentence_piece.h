@@ -1,4 +1,5 @@
-// SentencePiece's byte-pair encoding: of characters, by score, and falling back to bytes.
+// SentencePiece's byte-pair encoding: of characters, by score or by a list, and falling back to
+// bytes.
 #pragma once
 
 #include <array>
@@ -32,6 +33,8 @@ class SentencePiece {
   // All by id. Only normal tokens are merged.
   SentencePiece(const std::vector<std::string>& tokens, const std::vector<int64_t>& types,
                 const std::vector<double>& scores);
+  // As in Hugging Face's: each merge is two tokens with a space between, best first.
+  SentencePiece(const std::vector<std::string>& tokens, const std::vector<std::string>& merges);
 
   // `text` is valid UTF-8, with its spaces already marked. Takes n log n time for n bytes.
   void append_tokens(std::string_view text, std::vector<int32_t>& out) const;

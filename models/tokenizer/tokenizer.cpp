@@ -5,6 +5,8 @@
 
 #include "models/conventions.h"
 #include "models/text/text.h"
+#include "models/tokenizer/token_families.h"
+#include "models/tokenizer/unicode_versions.h"
 
 namespace tileq {
 namespace {
@@ -40,6 +42,16 @@ std::set<int64_t> id_set(const Metadata& metadata, const char* key) {
   return {ids.begin(), ids.end()};
 }
 
+std::optional<int32_t> special_id(const Metadata& metadata, std::string_view role, int64_t count) {
+  const std::string key = concat("tokenizer.ggml.", role, "_token_id");
+  if (metadata.find(key) == nullptr) return {};
+  return metadata.integer(key, 0, count - 1);
+}
+
+std::vector<std::string> merges_in(const Metadata& metadata) {
+  return metadata.texts("tokenizer.ggml.merges", kMaxVocabulary);
+}
+
 }  // namespace
 
 bool is_usual_ending(std::string_view token) {
@@ -65,17 +77,25 @@ Tokenizer::Kind Tokenizer::read_kind(const Metadata& metadata) const {
   const std::string model = metadata.text("tokenizer.ggml.model");
   if (model == kByteLevelKind) {
     const PreTokenizerKind& kind = pre_tokenizer_of(metadata);
+    const bool ignore_merges = metadata.flag(kIgnoreMergesKey, kind.ignore_merges);
     return ByteLevel{
         PreTokenizer(kind),
-        Bpe(tokens_, metadata.texts("tokenizer.ggml.merges", kMaxVocabulary),
-            metadata.flag(kIgnoreMergesKey, kind.ignore_merges),
-            static_cast<int32_t>(metadata.integer(kUnknownByteKey, -1, size() - 1, -1))),
+        kind.by_rank
+            ? Bpe(tokens_, types_, ignore_merges)
+            : Bpe(tokens_, merges_in(metadata), ignore_merges,
+                  static_cast<int32_t>(metadata.integer(kUnknownByteKey, -1, size() - 1, -1))),
         metadata.flag(kNfcKey, metadata.flag("tokenizer.ggml.normalizer.nfc", kind.nfc)),
         metadata.flag(kBytePrefixKey, false), kind.add_bos};
   }
+  if (model == kMergedPiecesKind) {
+    return Pieces{SentencePiece(tokens_, merges_in(metadata)),
+                  metadata.flag("tokenizer.ggml.add_space_prefix", false), PrefixAfter::kAdded,
+                  true};
+  }
   if (model != kPiecesKind) {
     fail("the tokenizer is of the kind '", model,
-         "', but tileq has only byte-level BPE ('gpt2') and SentencePiece BPE ('llama')");
+         "', but tileq has only byte-level BPE ('gpt2') and SentencePiece BPE ('llama' and "
+         "'gemma4')");
   }
   if (metadata.flag("tokenizer.ggml.remove_extra_whitespaces", false)) {
     fail("tokenizer.ggml.remove_extra_whitespaces is not supported");
@@ -89,7 +109,7 @@ Tokenizer::Kind Tokenizer::read_kind(const Metadata& metadata) const {
   }
   return Pieces{
       SentencePiece(tokens_, types_, metadata.reals("tokenizer.ggml.scores", kMaxVocabulary)),
-      metadata.flag("tokenizer.ggml.add_space_prefix", true), rules.at(rule)};
+      metadata.flag("tokenizer.ggml.add_space_prefix", true), rules.at(rule), false};
 }
 
 Tokenizer::Tokenizer(const Metadata& metadata)
@@ -97,26 +117,41 @@ Tokenizer::Tokenizer(const Metadata& metadata)
       types_(read_types(metadata, tokens_.size())),
       kind_(read_kind(metadata)) {
   read_special_tokens(metadata);
+  read_endings(metadata);
   read_added_tokens(metadata);
 }
 
 void Tokenizer::read_special_tokens(const Metadata& metadata) {
-  const auto special = [&](std::string_view role) -> std::optional<int32_t> {
-    const std::string key = concat("tokenizer.ggml.", role, "_token_id");
-    if (metadata.find(key) == nullptr) return {};
-    return metadata.integer(key, 0, size() - 1);
-  };
   const auto* bytes = std::get_if<ByteLevel>(&kind_);
-  bos_ = special("bos");
+  bos_ = special_id(metadata, "bos", size());
   add_bos_ = metadata.flag("tokenizer.ggml.add_bos_token", bytes == nullptr || bytes->add_bos);
+  // Gemma 4 needs BOS, but some of its files leave that to the chat template.
+  if (bos_ && metadata.text("tokenizer.ggml.model") == kMergedPiecesKind) add_bos_ = true;
   if (add_bos_ && !bos_) {
     fail("the tokenizer adds a BOS token, but tokenizer.ggml.bos_token_id is missing");
   }
-  if (metadata.flag("tokenizer.ggml.add_eos_token", false)) added_eos_ = special("eos");
+  if (metadata.flag("tokenizer.ggml.add_eos_token", false))
+    added_eos_ = special_id(metadata, "eos", size());
   parses_special_ = !metadata.flag(kSplitSpecialKey, false);
+}
+
+void Tokenizer::read_endings(const Metadata& metadata) {
   stop_ids_ = id_set(metadata, kStopIdsKey);
   for (const char* role : {"eos", "eot", "eom"}) {
-    if (const auto id = special(role)) stop_ids_.insert(*id);
+    if (const auto id = special_id(metadata, role, size())) stop_ids_.insert(*id);
+  }
+  std::set<std::string_view> added;
+  for (int32_t id = 0; id < size(); ++id) {
+    if (is_added(id)) added.insert(tokens_[id]);
+  }
+  const TokenFamily& family =
+      token_family([&](const std::string& token) { return added.contains(token); });
+  for (int32_t id = 0; id < size(); ++id) {
+    const std::string& token = tokens_[id];
+    if (std::ranges::count(family.endings, token) > 0 ||
+        (is_usual_ending(token) && token != family.false_ending)) {
+      stop_ids_.insert(id);
+    }
   }
 }
 
@@ -126,6 +161,7 @@ void Tokenizer::read_added_tokens(const Metadata& metadata) {
   const auto single_word = id_set(metadata, kSingleWordKey);
   const auto normalized = id_set(metadata, kNormalizedKey);
   const auto* pieces = std::get_if<Pieces>(&kind_);
+  if (pieces != nullptr && pieces->has_merges) pieces = nullptr;  // Hugging Face's rules hold.
   for (int32_t id = 0; id < size(); ++id) {
     if (!is_added(id)) continue;
     const std::string& text = tokens_[id];
@@ -175,7 +211,7 @@ bool Tokenizer::is_added(int32_t id) const {
 
 std::string Tokenizer::normalize(std::string_view text, bool is_first) const {
   if (const auto* bytes = std::get_if<ByteLevel>(&kind_)) {
-    return bytes->nfc ? to_nfc(text) : std::string(text);
+    return bytes->nfc ? to_older_nfc(text) : std::string(text);
   }
   const auto& pieces = std::get<Pieces>(kind_);
   std::string marked = replace_all(text, " ", kSpaceMark);
@@ -212,9 +248,7 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, const Options& opt
   return ids;
 }
 
-bool Tokenizer::ends_text(int32_t id) const {
-  return stop_ids_.contains(id) || (id >= 0 && id < size() && is_usual_ending(tokens_[id]));
-}
+bool Tokenizer::ends_text(int32_t id) const { return stop_ids_.contains(id); }
 
 std::string Tokenizer::decode(int32_t id, bool starts_text) const {
   if (id < 0 || id >= size() || is_control(id) || types_[id] == kUnusedToken) return {};

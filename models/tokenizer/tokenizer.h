@@ -19,6 +19,8 @@ namespace tileq {
 // The values of tokenizer.ggml.model. They name kinds of tokenizer, which any architecture may use.
 inline constexpr const char* kByteLevelKind = "gpt2";
 inline constexpr const char* kPiecesKind = "llama";
+// Pieces that are merged by a list, not by their scores.
+inline constexpr const char* kMergedPiecesKind = "gemma4";
 
 // Written only where a checkpoint differs from what its pre-tokenizer's name implies.
 inline constexpr const char* kNfcKey = "tileq.tokenizer.nfc";
@@ -30,7 +32,7 @@ inline constexpr const char* kUnknownByteKey = "tileq.tokenizer.unknown_byte_id"
 inline constexpr const char* kLstripKey = "tileq.tokenizer.lstrip_ids";
 inline constexpr const char* kRstripKey = "tileq.tokenizer.rstrip_ids";
 inline constexpr const char* kSingleWordKey = "tileq.tokenizer.single_word_ids";
-// Byte-level only: the ids of those that are sought after the others, in the normalized text.
+// The ids of those that are sought after the others, in the normalized text. Not for kPiecesKind.
 inline constexpr const char* kNormalizedKey = "tileq.tokenizer.normalized_ids";
 // True if the text of a control token is always plain text.
 inline constexpr const char* kSplitSpecialKey = "tileq.tokenizer.split_special_tokens";
@@ -82,11 +84,13 @@ class Tokenizer {
     SentencePiece model;
     bool space_prefix;
     PrefixAfter prefix_after;
+    bool has_merges;
   };
   using Kind = std::variant<ByteLevel, Pieces>;
 
   Kind read_kind(const Metadata& metadata) const;
   void read_special_tokens(const Metadata& metadata);
+  void read_endings(const Metadata& metadata);
   void read_added_tokens(const Metadata& metadata);
   std::set<int64_t> rstrip_ids(const Metadata& metadata) const;
   bool is_control(int32_t id) const;

@@ -1,6 +1,7 @@
 #include "models/checkpoint/vocabulary/byte_vocabulary.h"
 
 #include "models/checkpoint/vocabulary/tokenizer_json.h"
+#include "models/text/text.h"
 #include "models/tokenizer/tokenizer.h"
 
 namespace tileq {
@@ -20,7 +21,8 @@ std::vector<std::string> patterns_of(const Steps& steps) {
     } else if (type == "Digits" && value_or(*step, "individual_digits", false)) {
       patterns.emplace_back(kDigitPattern);
     } else if (type == "Split" && (behavior == "Isolated" || is_inverted)) {
-      patterns.push_back(value_or<std::string>(step->at("pattern"), "Regex", ""));
+      const auto pattern = value_or<std::string>(step->at("pattern"), "Regex", "");
+      patterns.push_back(replace_all(replace_all(pattern, "\r", R"(\r)"), "\n", R"(\n)"));
       keeps_only_matches |= is_inverted;
     } else {
       fail("the pre-tokenizer's ", type, " step is not supported with these settings");
@@ -37,12 +39,37 @@ std::vector<std::string> patterns_of(const Steps& steps) {
 const PreTokenizerKind& closest_kind(const std::vector<std::string>& patterns, bool ignore_merges) {
   const PreTokenizerKind* found = nullptr;
   for (const PreTokenizerKind& kind : pre_tokenizer_kinds()) {
-    if (kind.patterns != patterns) continue;
+    if (kind.patterns != patterns || kind.needs_sign) continue;
     if (kind.ignore_merges == ignore_merges) return kind;
     if (found == nullptr) found = &kind;
   }
   if (found == nullptr) fail("the pre-tokenizer is unknown; tileq has ", pre_tokenizer_names());
   return *found;
+}
+
+const PreTokenizerKind& kind_of(const TokenizerFiles& files, const Steps& steps,
+                                bool ignore_merges) {
+  const std::vector<std::string> patterns = patterns_of(steps);
+  const PreTokenizerKind* named = find_pre_tokenizer(files.family.tokenizer_name);
+  if (named != nullptr && named->patterns == patterns) return *named;
+  const PreTokenizerKind& kind = closest_kind(patterns, ignore_merges);
+  // Qwen 3.5's folders name Qwen 2's class, which writes its own pattern when they are saved again.
+  const bool is_outdated = files.class_name == kQwen35Class && kind.names[0] == "qwen2";
+  return is_outdated ? *find_pre_tokenizer("qwen35") : kind;
+}
+
+void check_order_of_ranks(const std::vector<std::string>& merges, const TokenList& list) {
+  int64_t previous = 0;
+  for (const std::string& merge : merges) {
+    const int64_t id = list.find(replace_all(merge, " ", "")).value_or(-1);
+    if (id < previous) {
+      fail(
+          "with this pre-tokenizer, merges must be in the order of the tokens that they make, "
+          "but '",
+          merge, "' is not");
+    }
+    previous = id;
+  }
 }
 
 bool normalizes(const Json& tokenizer) {
@@ -58,7 +85,8 @@ bool normalizes(const Json& tokenizer) {
 bool adds_prefix_space(const TokenizerFiles& files, const Steps& steps) {
   bool adds = value_or(*steps.back(), "add_prefix_space", false);
   // Only these classes pass their setting on to the pre-tokenizer.
-  if (files.class_name == "GPT2Tokenizer" || files.class_name == "Qwen2Tokenizer") {
+  if (files.class_name == "GPT2Tokenizer" || files.class_name == "Qwen2Tokenizer" ||
+      files.class_name == kQwen35Class) {
     adds = value_or(files.settings, "add_prefix_space", adds);
   }
   if (adds && steps.size() > 1) {
@@ -101,7 +129,7 @@ void import_byte_level(const TokenizerFiles& files, TokenList& list, Metadata& m
         "has");
   }
   const bool ignore_merges = value_or(model, "ignore_merges", false);
-  const PreTokenizerKind& kind = closest_kind(patterns_of(steps), ignore_merges);
+  const PreTokenizerKind& kind = kind_of(files, steps, ignore_merges);
   metadata.set("tokenizer.ggml.model", Value::text(kByteLevelKind));
   metadata.set("tokenizer.ggml.pre", Value::text(kind.names[0]));
   const bool nfc = normalizes(files.tokenizer);
@@ -118,7 +146,9 @@ void import_byte_level(const TokenizerFiles& files, TokenList& list, Metadata& m
   list.define_vocabulary(files.tokenizer,
                          [](const std::string& /*token*/) { return kNormalToken; });
   import_unknown_byte(model, list, metadata);
-  metadata.set("tokenizer.ggml.merges", Value::array(merges_of(model)));
+  const std::vector<std::string> merges = merges_of(model);
+  if (kind.by_rank) check_order_of_ranks(merges, list);
+  metadata.set("tokenizer.ggml.merges", Value::array(merges));
 }
 
 void check_merges_file(const TokenizerFiles& files, const TokenList& list,

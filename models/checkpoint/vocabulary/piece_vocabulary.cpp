@@ -112,18 +112,22 @@ std::vector<float> scores_of_merges(const PieceIds& ids, std::vector<std::string
   return scores;
 }
 
-std::vector<float> define_from_json(const Json& tokenizer, TokenList& list) {
+void define_pieces(const Json& tokenizer, TokenList& list) {
   const Json& model = tokenizer.at("model");
   list.define_vocabulary(tokenizer, [&](const std::string& piece) {
     if (member(model, "unk_token") == piece) return kUnknownToken;
     return byte_of_piece(piece) ? kByteToken : kNormalToken;
   });
+}
+
+std::vector<float> define_from_json(const Json& tokenizer, TokenList& list) {
+  define_pieces(tokenizer, list);
   const auto added = added_ids(tokenizer);
   PieceIds ids;
   for (int64_t id = 0; id < list.size(); ++id) {
     if (list.type(id) == kNormalToken && !added.contains(id)) ids.emplace(list.text(id), id);
   }
-  return scores_of_merges(ids, merges_of(model), list.size());
+  return scores_of_merges(ids, merges_of(tokenizer.at("model")), list.size());
 }
 
 // Cutting the text before each space changes nothing unless a piece could span the cut.
@@ -133,6 +137,19 @@ void refuse_inner_spaces(const TokenList& list) {
       fail("Metaspace with 'split' is not supported with pieces such as '", list.text(id), "'");
     }
   }
+}
+
+// Gemma 4's kind keeps the merges themselves. Other engines give it no space prefix.
+bool keeps_merges(const TokenizerFiles& files, const Spacing& spacing) {
+  return files.family.tokenizer_name == kMergedPiecesKind && !files.tokenizer.is_null() &&
+         !spacing.prefix && !spacing.splits;
+}
+
+void import_merged_pieces(const Json& tokenizer, TokenList& list, Metadata& metadata) {
+  define_pieces(tokenizer, list);
+  metadata.set("tokenizer.ggml.model", Value::text(kMergedPiecesKind));
+  metadata.set("tokenizer.ggml.merges", Value::array(merges_of(tokenizer.at("model"))));
+  metadata.set("tokenizer.ggml.add_space_prefix", Value::flag(false));
 }
 
 }  // namespace
@@ -150,6 +167,7 @@ void import_pieces(const TokenizerFiles& files, TokenList& list, Metadata& metad
   } else if (model) {
     spacing = {model->space_prefix, value_or(settings, "legacy", true) ? "control" : "none"};
   }
+  if (keeps_merges(files, spacing)) return import_merged_pieces(tokenizer, list, metadata);
   const std::vector<float> scores = model && (tokenizer.is_null() || same_pieces(tokenizer, *model))
                                         ? define_from_model(*model, list)
                                         : define_from_json(tokenizer, list);
@@ -174,7 +192,7 @@ void spell_runs_of_spaces(const TokenizerFiles& files, TokenList& list) {
   const bool has_json = !files.tokenizer.is_null();
   const Spacing spacing = has_json ? parse_spacing(files.tokenizer)
                                    : Spacing{files.pieces && files.pieces->space_prefix};
-  if (spacing.prefix || spacing.splits) return;
+  if (spacing.prefix || spacing.splits || keeps_merges(files, spacing)) return;
   for (int64_t id = 0; id < list.size(); ++id) {
     if (list.type(id) != kUserToken) continue;
     // Marked spaces reach only the model's own pieces.

@@ -6,7 +6,7 @@
 
 namespace tileq {
 
-// Defines all but the added tokens, and sets the kind, the scores and the space prefix.
+// Defines all but the added tokens, and sets the kind, the scores or merges, and the space prefix.
 void import_pieces(const TokenizerFiles& files, TokenList& list, Metadata& metadata);
 
 // In Gemma's form of tokenizer.json, runs of spaces are added tokens that are spelled with marks,

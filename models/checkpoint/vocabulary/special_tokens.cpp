@@ -119,7 +119,10 @@ class SpecialTokens {
                    list_.text(others[2]), "'"));
       }
     }
-    if (others.size() > 1 && list_.text(others[0]) == "<|eom_id|>") std::swap(others[0], others[1]);
+    const auto ends_message = [&](int32_t id) {
+      return list_.text(id) == "<|eom_id|>" || list_.text(id) == "<|eom|>";
+    };
+    if (others.size() > 1 && ends_message(others[0])) std::swap(others[0], others[1]);
     if (!others.empty()) set_id("eot", others[0]);
     if (others.size() > 1) set_id("eom", others[1]);
   }
@@ -164,7 +167,8 @@ void import_special_tokens(const TokenizerFiles& files, const Json& config,
   const Json& settings = files.settings;
   const Frame frame = frame_of(files.tokenizer);
   SpecialTokens special(files, config, list, model);
-  const auto bos = special.id_of("bos", frame.before);
+  auto bos = special.id_of("bos", frame.before);
+  if (!bos && !files.family.bos.empty()) bos = list.find(files.family.bos);
   const auto eos = special.id_of("eos", frame.after);
   const auto separator = special.id_of("sep");
   special.set_id("bos", bos);
@@ -177,14 +181,19 @@ void import_special_tokens(const TokenizerFiles& files, const Json& config,
   std::vector<int64_t> endings;
   for (const char* role : {"eos", "eot", "eom"})
     endings.push_back(special.id_of(role).value_or(-1));
+  for (const std::string& token : files.family.endings)
+    endings.push_back(list.find(token).value_or(-1));
   endings.insert(endings.end(), stop_ids.begin(), stop_ids.end());
   special.set_stop_ids(eos, endings);
 
   const auto set_flag = [&](const std::string& key, bool value) {
     model.metadata.set("tokenizer.ggml." + key, Value::flag(value));
   };
-  set_flag("add_bos_token", bos && (!frame.before.empty() || value_or(settings, "add_bos_token",
-                                                                      files.tokenizer.is_null())));
+  // The engines add it for this kind, whatever the key says.
+  const bool needs_bos = model.metadata.text("tokenizer.ggml.model") == kMergedPiecesKind;
+  set_flag("add_bos_token",
+           bos && (needs_bos || !frame.before.empty() ||
+                   value_or(settings, "add_bos_token", files.tokenizer.is_null())));
   set_flag("add_eos_token",
            eos && (!frame.after.empty() || value_or(settings, "add_eos_token", false)));
   if (!frame.between.empty()) {

@@ -82,9 +82,9 @@ void TokenList::write(Metadata& metadata) const {
   if (conventions_of(metadata).implied_rstrip() != nullptr) {
     metadata.set(kRstripKey, Value::array(std::vector<int32_t>()));
   }
-  const bool is_byte_level = metadata.text("tokenizer.ggml.model") == kByteLevelKind;
+  const bool has_scores = metadata.text("tokenizer.ggml.model") == kPiecesKind;
   for (const auto& [key, ids] : flagged_) {
-    if (ids.empty() || (key == kNormalizedKey && !is_byte_level)) continue;
+    if (ids.empty() || (key == kNormalizedKey && has_scores)) continue;
     metadata.set(key, Value::array(std::vector<int32_t>(ids.begin(), ids.end())));
   }
 }

@@ -29,6 +29,7 @@ class TokenList {
   // are left out.
   void define_added(int64_t id, const Json& token);
   void respell(int64_t id, const std::string& text) { set(id, text, type(id)); }
+  void retype(int64_t id, TokenType type) { types_[id] = type; }
   // `metadata` must already name the architecture and the kind of tokenizer.
   void write(Metadata& metadata) const;
 

@@ -9,12 +9,15 @@
 #include "models/checkpoint/json_file.h"
 #include "models/checkpoint/vocabulary/piece_model.h"
 #include "models/checkpoint/vocabulary/tokenizer_class.h"
+#include "models/tokenizer/token_families.h"
 
 namespace tileq {
 
+inline constexpr const char* kQwen35Class = "Qwen3_5Tokenizer";
+
 struct TokenizerFiles {
   std::filesystem::path source;  // The one to blame for a fault in the vocabulary.
-  // tokenizer.json, or what vocab.json and merges.txt amount to. Null if there is only `pieces`.
+  // tokenizer.json, or what the other files of a BPE amount to. Null if there is only `pieces`.
   Json tokenizer;
   std::optional<PieceModel> pieces;  // tokenizer.model.
   bool is_byte_level = false;
@@ -23,6 +26,7 @@ struct TokenizerFiles {
   std::vector<Json> named;  // See named_tokens.h.
   // Of transformers' class for it, without "Fast". Empty for one that takes the files as they are.
   std::string class_name;
+  TokenFamily family;
 };
 
 // `config` is config.json. Every path that counts is added to `paths`, whether it exists or not.

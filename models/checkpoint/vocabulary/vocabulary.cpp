@@ -4,6 +4,7 @@
 #include "models/checkpoint/vocabulary/chat_templates.h"
 #include "models/checkpoint/vocabulary/piece_vocabulary.h"
 #include "models/checkpoint/vocabulary/special_tokens.h"
+#include "models/checkpoint/vocabulary/tiktoken_model.h"
 #include "models/tokenizer/tokenizer.h"
 
 namespace tileq {
@@ -33,6 +34,12 @@ void define_added_tokens(const TokenizerFiles& files, TokenList& list) {
     }
   }
   define_named_tokens(files, list);
+  define_reserved_tokens(files, list);
+  for (const std::string& token : files.family.shown) {
+    if (const auto id = list.find(token); id && list.type(*id) == kControlToken) {
+      list.retype(*id, kUserToken);
+    }
+  }
 }
 
 }  // namespace
