@@ -102,6 +102,7 @@ void parse_text(const Json& json, Config& config) {
 
 void parse_multimodal(const Json& json, Config& config) {
   const Json text = value_or(json, "text_config", Json::object());
+  if (!text.is_object()) fail("'text_config' is not an object");
   concerning("'text_config'", [&] {
     // transformers applies it only in the text model on its own, and llama.cpp in both.
     if (!member(text, "final_logit_softcapping").is_null()) {

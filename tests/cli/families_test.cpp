@@ -13,7 +13,12 @@ void check_commands(const std::string& checkpoint) {
   const Folder work;
   const auto file = [&](const char* name) { return (work / name).string(); };
   const std::string text = file("text");
-  write_file(text, read_file(data_path("../../scripts/sample.txt")).substr(0, 1500));
+  const std::string passage = read_file(data_path("../../scripts/sample.txt")).substr(0, 1500);
+  write_file(text, passage);
+  const std::string repeated = file("repeated");  // Calibration asks for 16,000 tokens.
+  std::string passages;
+  while (passages.size() < 21000) passages += passage;
+  write_file(repeated, passages);
   output_of({"convert", checkpoint, file("base")});
   const auto scores = [&](const std::string& model) {
     return output_of({"perplexity", "-m", model, "-f", text, "-c", "64", "--chunks", "2"});
@@ -26,11 +31,11 @@ void check_commands(const std::string& checkpoint) {
       run_tileq({"quantize", "--imatrix", file("imatrix"), checkpoint, file("mixed"), "IQ4_K"});
   CHECK_MESSAGE(guided.status == 0, guided.log);
   CHECK_MESSAGE(guided.log.find("has no entry") == std::string::npos, guided.log);
-  output_of({"quantize", "--pure", "--calibration", text, "-c", "64", checkpoint, file("fitted"),
-             "Q4_0"});
+  output_of({"quantize", "--pure", "--calibration", repeated, "-c", "64", checkpoint,
+             file("fitted"), "Q4_0"});
   const int64_t size = static_cast<int64_t>(fs::file_size(file("plain"))) * 6 / 5;
-  output_of({"quantize", "--calibration", text, "-c", "64", "--target-size", std::to_string(size),
-             "--effort", "0", checkpoint, file("budgeted"), "Q4_K_M"});
+  output_of({"quantize", "--calibration", repeated, "-c", "64", "--target-size",
+             std::to_string(size), "--effort", "0", checkpoint, file("budgeted"), "Q4_K_M"});
   CHECK(std::cmp_less_equal(fs::file_size(file("budgeted")), size));
 
   const Json records =
