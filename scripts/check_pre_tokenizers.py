@@ -43,8 +43,8 @@ def make_text(parts: int, seed: int) -> str:
     # These neighbours tell all the classes apart.
     lines = [f"a{c}A{c}a {c}1.{c}!\u4f60{c}\n" for c in edges]
     marks = "".join(classes[CLASSES.index("M")])
-    lines += [f"a\u0345{c}\u0334" for c in marks]
-    lines += [unicodedata.normalize("NFD", chr(code)) for code in range(0x11000, 0x12000)]
+    lines += [f" a\u0345{c}\u0334" for c in marks]
+    lines += [unicodedata.normalize("NFD", f" {code:c}") for code in range(0x11000, 0x12000)]
     chance = random.Random(seed)
     for _ in range(parts):
         rare = chance.choice(chance.choice(chance.choice(classes)))

@@ -174,11 +174,12 @@ TEST_CASE("a tiktoken.model that is broken or of another class is refused") {
   const std::string cut = good.ranks.substr(0, good.ranks.rfind('\n', 5000) + 1);
   const std::string first = good.ranks.substr(0, good.ranks.find(' '));
   const std::string last = good.ranks.substr(0, good.ranks.rfind('\n', good.ranks.size() - 2) + 1);
+  const auto count = std::ranges::count(good.ranks, '\n');
   const std::vector<std::pair<std::string, std::string>> cases = {
       {cut, "cut short or of another model"},
       {good.ranks + "enp6 5\n", "two tokens have the rank 5"},
-      {good.ranks + "enp6 9999\n", "no token has the rank 701"},
-      {last + first + " 700\n", "has two ranks"},
+      {good.ranks + "enp6 9999\n", concat("no token has the rank ", count)},
+      {concat(last, first, ' ', count - 1), "has two ranks"},
       {"enp6\n", "line 1: it is not a token and a rank"},
       {"\nenp6 -1\n", "line 2: it is not a token and a rank"},
       {"enp6 99999999999999999999\n", "not a token and a rank"},
@@ -186,7 +187,6 @@ TEST_CASE("a tiktoken.model that is broken or of another class is refused") {
       {"e\u00e9p 0\n", "not base64"},
       {"==== 0\n", "not base64"},
       {" 0\n", "not base64"},
-      {last + std::string(4000, 'e') + " 700\n", "above the limit of 2048"},
       {"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"},
   };
   for (const auto& each : cases) {
@@ -200,6 +200,8 @@ TEST_CASE("a tiktoken.model that is broken or of another class is refused") {
   files.settings["tokenizer_class"] = "Other";
   check_refused("must be Kimi's TikTokenTokenizer, not 'Other'", [&] { files.keys(); });
   files.settings = {{"tokenizer_class", "TikTokenTokenizer"}};
+  files.ranks = concat(good.ranks, std::string(4000, 'e'), ' ', count);
+  check_refused("above the limit of 2048", [&] { files.keys(); });
   files.ranks = "YQ== 0\n";
   check_refused("no token for the byte 0", [&] { files.keys(); });
 }
