@@ -1,6 +1,7 @@
 #include "models/sampler.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <numeric>
 #include <vector>
@@ -9,10 +10,22 @@
 
 namespace tileq {
 
-int32_t Sampler::pick(std::span<const float> logits) {
+int32_t Sampler::pick(std::span<const float> logits, std::span<const int32_t> history) {
   if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
     fail("the model's logits are not finite");
   }
+  if (options_.repeat_penalty == 1) return draw(logits);
+  std::vector<float> penalized(logits.begin(), logits.end());
+  for (const int32_t id : history.last(std::min(options_.repeat_window, std::ssize(history)))) {
+    if (id < 0 || id >= std::ssize(logits)) continue;
+    // From the original, so that a token pays once however often it came.
+    const double factor = logits[id] > 0 ? 1 / options_.repeat_penalty : options_.repeat_penalty;
+    penalized[id] = static_cast<float>(std::clamp<double>(logits[id] * factor, -FLT_MAX, FLT_MAX));
+  }
+  return draw(penalized);
+}
+
+int32_t Sampler::draw(std::span<const float> logits) {
   if (options_.temperature == 0) {
     return static_cast<int32_t>(std::ranges::max_element(logits) - logits.begin());
   }

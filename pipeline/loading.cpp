@@ -11,6 +11,7 @@
 #include "ggml/split_backend.h"
 #include "models/architecture.h"
 #include "models/checkpoint/holes.h"
+#include "pipeline/hub.h"
 #include "pipeline/quantize/overrides.h"
 
 namespace tileq {
@@ -91,7 +92,7 @@ void list_loading(OptionList& list, RunOptions& run) {
 }
 
 ModelData open_and_warn(const std::string& path, Need need, Monitor& monitor) {
-  ModelData data = open_model(path, need);
+  ModelData data = open_model(locate_model(path, monitor), need);
   for (const std::string& warning : data.warnings) monitor.warn(warning);
   return data;
 }

@@ -29,7 +29,8 @@ struct RunOptions {
   std::shared_ptr<cuda::Device> (*open_emulator)() = nullptr;
 };
 
-inline constexpr const char* kModelHelp = "A GGUF file or a Hugging Face folder";
+inline constexpr const char* kModelHelp =
+    "A GGUF file, a Hugging Face folder, or OWNER/NAME on the hub";
 inline constexpr const char* kGpuLayersHelp =
     "How many of the last layers go to the GPU; -1 for all (-ngl)";
 
@@ -51,6 +52,7 @@ void list_opening(OptionList& list, RunOptions& run);
 // All but the threads.
 void list_loading(OptionList& list, RunOptions& run);
 
+// Here and below, `path` may be a name on the hub.
 ModelData open_and_warn(const std::string& path, Need need, Monitor& monitor);
 // Refuses a tensor that does not match its checksum, or has holes, unless the options say not to.
 void refuse_damage(const ModelData& data, const std::string& path, const RunOptions& run);

@@ -5,8 +5,8 @@
 namespace tileq {
 
 const char* stage_name(Stage stage) {
-  constexpr const char* kNames[] = {"measuring", "writing",   "collecting",
-                                    "scoring",   "comparing", "generating"};
+  constexpr const char* kNames[] = {"measuring", "writing",    "collecting", "scoring",
+                                    "comparing", "generating", "downloading"};
   return kNames[static_cast<size_t>(stage)];
 }
 

@@ -11,12 +11,13 @@
 namespace tileq {
 
 enum class Stage {
-  kMeasuring,   // A budget's trials, in layers.
-  kWriting,     // In weights. Calibration goes on as the tensors are written.
-  kCollecting,  // An imatrix, in chunks.
-  kScoring,     // Perplexity, in chunks.
-  kComparing,   // One quant of several, in chunks.
-  kGenerating,  // In tokens. It may end before the total.
+  kMeasuring,    // A budget's trials, in layers.
+  kWriting,      // In weights. Calibration goes on as the tensors are written.
+  kCollecting,   // An imatrix, in chunks.
+  kScoring,      // Perplexity, in chunks.
+  kComparing,    // One quant of several, in chunks.
+  kGenerating,   // In tokens. It may end before the total.
+  kDownloading,  // A model from the hub, in bytes.
 };
 
 // Such as "writing".

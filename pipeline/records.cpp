@@ -95,6 +95,15 @@ Record record_of(const Generation& result) {
           {"seconds", result.seconds}};
 }
 
+Record record_of(const Reply& result) {
+  Record record = record_of(static_cast<const Generation&>(result));
+  record["content"] = result.content;
+  record["reasoning"] = result.reasoning;
+  record["prompt_tokens"] = result.prompt_tokens;
+  record["reused_tokens"] = result.reused_tokens;
+  return record;
+}
+
 Record record_of(const std::vector<int32_t>& tokens) { return {{"tokens", tokens}}; }
 
 Record record_of(const ModelData& model) {

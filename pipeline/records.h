@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "pipeline/chat/reply.h"
 #include "pipeline/jobs/files.h"
 #include "pipeline/jobs/generate.h"
 #include "pipeline/jobs/imatrix.h"
@@ -19,6 +20,7 @@ Record record_of(const ImatrixResult& result);
 Record record_of(const PerplexityResult& result);
 Record record_of(const CompareResult& result);
 Record record_of(const Generation& result);
+Record record_of(const Reply& result);
 Record record_of(const std::vector<int32_t>& tokens);
 Record record_of(const ModelData& model);
 Record record_of(const VerifyResult& result);

@@ -13,6 +13,12 @@ void list_reading(OptionList& list, TextOptions& text) {
            "Expand \\n and the like; the default for a prompt, but not for a file");
 }
 
+void list_conversations(OptionList& list, TextOptions& text) {
+  list.add("--conversations,!--no-conversations", &text.conversations,
+           "The file has a conversation on each line, as JSON; by default its start shows that");
+  list_options(list, text.chat_template);
+}
+
 TextInput::TextInput(const TextOptions& options, Monitor& monitor)
     : options_(options), monitor_(monitor), file_(options.file) {}
 
@@ -38,12 +44,30 @@ std::string TextInput::start(size_t bytes, bool without_last_newline) {
   return text;
 }
 
+bool TextInput::has_conversations() {
+  if (!has_conversations_) has_conversations_ = options_.conversations;
+  if (!has_conversations_) has_conversations_ = holds_conversations(file_, options_.file, monitor_);
+  return has_conversations_.value_or(false);
+}
+
 // Cutting a text changes its last tokens, so those wanted must agree between two lengths of it.
-std::vector<int32_t> TextInput::tokens(const Tokenizer& tokenizer, int64_t context, int64_t chunks,
-                                       bool parse_special) {
+std::vector<int32_t> TextInput::tokens(const ModelData& model, const Tokenizer& tokenizer,
+                                       int64_t context, int64_t chunks, bool parse_special) {
   constexpr size_t kLeastBytes = 1 << 16;
   constexpr size_t kUsualTokenBytes = 5;
   const auto wanted = static_cast<size_t>(context * std::max<int64_t>(chunks, 2));
+  if (has_conversations()) {
+    const bool is_first = !conversations_;
+    Conversations& lines = conversations_ ? *conversations_
+                                          : conversations_.emplace(file_, options_.file, model,
+                                                                   options_.chat_template);
+    std::vector<int32_t> tokens = lines.tokens(tokenizer, chunks > 0 ? wanted : SIZE_MAX);
+    if (is_first)
+      monitor_.log(concat("rendered ", lines.count(), " conversations of ", options_.file));
+    return tokens;
+  }
+  if (options_.chat_template != TemplateOptions())
+    monitor_.warn(options_.file + " is read as plain text, so no chat template is used");
   std::vector<int32_t> before;
   for (size_t bytes = chunks > 0 ? kLeastBytes + kUsualTokenBytes * wanted : SIZE_MAX;;
        bytes *= 2) {

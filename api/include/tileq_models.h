@@ -68,9 +68,9 @@ tileq_status tileq_job_json(tileq_job* job, const char** json);
 
 /* ---- Models -------------------------------------------------------------------------------- */
 
-/* A GGUF file or a Hugging Face folder, which stays open. The first call that runs it checks and
- * loads its weights, and each starts from an empty cache. What a call returns belongs to its job.
- */
+/* A GGUF file, a Hugging Face folder or a model on the hub, which stays open. The first call that
+ * runs it checks and loads its weights, and each but a chat starts from an empty cache. What a call
+ * returns belongs to its job. */
 typedef struct tileq_model tileq_model;
 
 /* It takes generate's options for loading, "threads", "ubatch-size", and "ctx-size", which by
@@ -96,6 +96,27 @@ tileq_status tileq_model_logits(tileq_job* job, tileq_model* model, const int32_
  * and is then the result "/text". */
 tileq_status tileq_model_generate(tileq_job* job, tileq_model* model, const char* prompt,
                                   int64_t bytes, const char* const* options);
+
+/* ---- Chat ---------------------------------------------------------------------------------- */
+
+/* A conversation is JSON: [{"role": "user", "content": "Hello"}], or an object with such "messages"
+ * and perhaps "tools" and "chat_template_kwargs". */
+
+/* The assistant's next turn, with chat's options for sampling and for the template. It comes in
+ * TILEQ_OUTPUT events, and is then the results "/content" and "/reasoning". What the last turn left
+ * in the cache is reused, as far as the conversations agree. */
+tileq_status tileq_model_chat(tileq_job* job, tileq_model* model, const char* conversation,
+                              int64_t bytes, const char* const* options);
+
+/* The results "/text" and "/tokens" are the conversation under the model's template. It takes
+ * chat's options for the template, and "add-generation-prompt" to start the assistant's turn. */
+tileq_status tileq_model_render_chat(tileq_job* job, tileq_model* model, const char* conversation,
+                                     int64_t bytes, const char* const* options);
+
+/* Chat templates and the hub need a Python with Jinja2 and huggingface_hub, which runs as a child
+ * process. This gives its path, for all later calls; TILEQ_PYTHON in the environment overrules it.
+ * With NULL, as at first, it is the python3 beside the program, or else on the PATH. */
+tileq_status tileq_set_python(const char* path);
 
 /* ---- Mixes --------------------------------------------------------------------------------- */
 

@@ -1,5 +1,6 @@
 #include "api/models/job.h"
 #include "pipeline/language_model.h"
+#include "pipeline/python/worker.h"
 
 using namespace tileq;
 using namespace tileq::api;
@@ -13,6 +14,16 @@ struct tileq_model : LanguageModel {  // NOLINT(readability-identifier-naming): 
 namespace {
 
 using Results = tileq_job::Results;
+
+struct RenderOptions {
+  TemplateOptions chat_template;
+  bool prompts = false;
+};
+
+void list_options(OptionList& list, RenderOptions& options) {
+  list_options(list, options.chat_template);
+  list.add("--add-generation-prompt", &options.prompts, "");
+}
 
 template <class T>
 std::span<const T> span_of(const T* values, int64_t count, const char* name) {
@@ -83,4 +94,28 @@ tileq_status tileq_model_generate(tileq_job* job, tileq_model* model, const char
     results.record = record_of(
         model->generate(text_of(prompt, bytes, "prompt"), parsed<SamplingOptions>(options), *job));
   });
+}
+
+tileq_status tileq_model_chat(tileq_job* job, tileq_model* model, const char* conversation,
+                              int64_t bytes, const char* const* options) {
+  return run_in(job, [&](Results& results) {
+    const Claim claim(given(model, "model")->is_busy, "model");
+    results.record = record_of(model->chat(text_of(conversation, bytes, "conversation"),
+                                           parsed<ReplyOptions>(options), *job));
+  });
+}
+
+tileq_status tileq_model_render_chat(tileq_job* job, tileq_model* model, const char* conversation,
+                                     int64_t bytes, const char* const* options) {
+  return run_in(job, [&](Results& results) {
+    const Claim claim(given(model, "model")->is_busy, "model");
+    const auto wanted = parsed<RenderOptions>(options);
+    const ChatPrompt prompt = model->render(text_of(conversation, bytes, "conversation"),
+                                            wanted.chat_template, wanted.prompts);
+    results.record = {{"text", prompt.text}, {"tokens", prompt.tokens}};
+  });
+}
+
+tileq_status tileq_set_python(const char* path) {
+  return guarded([&] { python::set_interpreter(path == nullptr ? "" : path); });
 }

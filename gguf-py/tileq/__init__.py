@@ -20,7 +20,7 @@ from tileq.jobs import (
     quantize_model,
     run,
 )
-from tileq.language_model import Generation, LanguageModel
+from tileq.language_model import Generation, LanguageModel, Reply
 from tileq.layouts import transformers_tensor
 from tileq.matrix import Matrix
 from tileq.tensor import Tensor, quantize, row_bytes, type_for_rows
@@ -39,6 +39,7 @@ __all__ = [
     "PlannedTensor",
     "Progress",
     "Quantized",
+    "Reply",
     "Tensor",
     "TileqWarning",
     "UsageError",

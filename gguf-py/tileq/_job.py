@@ -21,7 +21,7 @@ from tileq import _library as c
 from tileq.files import PathLike
 
 Scalar = bool | int | float | PathLike
-Option = Scalar | Sequence[Scalar] | None
+Option = Scalar | Sequence[Scalar] | Mapping[str, Any] | None
 T = TypeVar("T")
 
 
@@ -52,6 +52,8 @@ def _setting(name: str, value: object) -> bytes:
         return key + b"=" + os.fsencode(value)
     if isinstance(value, numbers.Real):
         return key + b"=" + str(value).encode()
+    if isinstance(value, Mapping) and key == b"chat_template_kwargs":
+        return key + b"=" + json.dumps(dict(value)).encode()
     raise TypeError(f"the option {name} cannot take a {type(value).__name__}")
 
 

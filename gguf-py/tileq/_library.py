@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_uint32, c_void_p
@@ -158,6 +159,13 @@ model_tokenize = _raising(
 model_detokenize = _raising("model_detokenize", *_job_and_model, c_void_p, c_int64, *_out_array)
 model_logits = _raising("model_logits", *_job_and_model, c_void_p, c_int64, c_int64, *_out_array)
 model_generate = _raising("model_generate", *_job_and_model, c_char_p, c_int64, _options)
+model_chat = _raising("model_chat", *_job_and_model, c_char_p, c_int64, _options)
+model_render_chat = _raising("model_render_chat", *_job_and_model, c_char_p, c_int64, _options)
+
+# Chat templates and the hub are served by children of this same Python. In a frozen program,
+# sys.executable is the program itself.
+if sys.executable and not getattr(sys, "frozen", False):
+    _raising("set_python", c_char_p)(os.fsencode(sys.executable))
 
 
 def version() -> str:

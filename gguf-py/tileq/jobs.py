@@ -127,7 +127,7 @@ def _imatrix(job: Job) -> Imatrix:
 
 
 def run(command: str, *, progress: OnProgress = None, **options: Option) -> dict[str, Any]:
-    """Any command but the benchmarks, with its results as the C API gives them.
+    """Any command but chat and the benchmarks, with its results as the C API gives them.
 
     Its arguments are options too, named as in its help: `run("verify", model="a.gguf")`.
     """
@@ -142,9 +142,10 @@ def quantize_model(
     progress: OnProgress = None,
     **options: Option,
 ) -> Quantized:
-    """`tileq quantize`, of a GGUF file or a Hugging Face folder. The file has the same bytes.
+    """`tileq quantize`, of a GGUF file, a folder or a model on the hub, to the same bytes.
 
-    If `out` is None, it is ggml-model-TYPE.gguf beside the source.
+    If `out` is None, it is ggml-model-TYPE.gguf beside the source. For a model on the hub, it is
+    NAME-TYPE.gguf in the current folder.
     """
     return _quantized(_run("quantize", progress, {"in": source, "out": out, "type": type}, options))
 

@@ -1,8 +1,9 @@
 """A model that stays open, to tokenize and to run."""
 
 import ctypes
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import c_int64, c_void_p
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,6 +16,7 @@ from tileq._job import Job, OnProgress, OnText, Option, call, from_record, to_se
 from tileq.files import PathLike
 
 Tokens = Sequence[int] | NDArray[np.integer[Any]]
+Objects = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,28 @@ class Generation:
     """The model ended its text, `n_predict` was reached, or the context is full."""
     seconds: float
     warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Reply(Generation):
+    """Its `text` is all that the model wrote, with any marks around its reasoning."""
+
+    content: str
+    reasoning: str
+    prompt_tokens: int
+    reused_tokens: int
+    """Those of the prompt that were still in the cache."""
+
+    @property
+    def message(self) -> dict[str, str]:
+        """To append to the conversation."""
+        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        return {"role": "assistant", "content": self.content, **reasoning}
+
+
+def _as_json(messages: str | Objects, tools: Objects | None) -> bytes:
+    listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    return c.to_bytes(json.dumps({"messages": listed, "tools": tools}, ensure_ascii=False))
 
 
 def _as_ids(tokens: Tokens) -> NDArray[np.int32]:
@@ -45,18 +69,18 @@ def _copied(address: c_void_p, shape: tuple[int, ...], dtype: type) -> NDArray[A
 
 
 class LanguageModel:
-    """A GGUF file or a Hugging Face folder.
+    """A GGUF file, a Hugging Face folder, or "OWNER/NAME" on the hub.
 
     The options are those with which `tileq generate` loads a model, such as `threads`, `precision`
     and `backend`. `ctx_size` is by default the model's own, up to 4096. The weights are loaded by
-    the first call that runs the model. Each call starts from an empty cache, and one that comes
-    while another runs is refused.
+    the first call that runs the model. Each call but `chat` starts from an empty cache, and one that
+    comes while another runs is refused. `progress` follows a download.
     """
 
-    def __init__(self, path: PathLike, **options: Option) -> None:
+    def __init__(self, path: PathLike, *, progress: OnProgress = None, **options: Option) -> None:
         name, settings = c.to_name(os.fsencode(path)), to_settings(options)
         job, self._handle = call(
-            lambda job: c.Handle(c.model_open, c.model_free, job, name, settings)
+            lambda job: c.Handle(c.model_open, c.model_free, job, name, settings), progress
         )
         record = job.record()
         self.architecture: str = record["architecture"]
@@ -97,7 +121,7 @@ class LanguageModel:
         """Continues a text, and hands each new piece to `on_text` as it comes.
 
         The options are `n_predict` (64), `temp` (0, for the likeliest token), `top_k`, `top_p`,
-        `min_p` and `seed`.
+        `min_p`, `repeat_penalty`, `repeat_last_n` and `seed`.
         """
         raw, settings = c.to_bytes(prompt), to_settings(options)
 
@@ -105,3 +129,38 @@ class LanguageModel:
             c.model_generate(job, self._handle, raw, len(raw), settings)
 
         return from_record(Generation, call(work, progress, on_text)[0].record())
+
+    def chat(
+        self,
+        messages: str | Objects,
+        *,
+        tools: Objects | None = None,
+        on_text: OnText = None,
+        progress: OnProgress = None,
+        **options: Option,
+    ) -> Reply:
+        """The assistant's next turn, after messages that have a "role" and a "content".
+
+        A string is one message from the user. What the last turn left in the cache is reused, as
+        far as the conversations agree. The options are those of `generate`, which here default to
+        the model's own, and `chat_template`, `chat_template_file`, `chat_template_kwargs` (a dict)
+        and `reasoning`.
+        """
+        raw, settings = _as_json(messages, tools), to_settings(options)
+
+        def work(job: c.Handle) -> None:
+            c.model_chat(job, self._handle, raw, len(raw), settings)
+
+        return from_record(Reply, call(work, progress, on_text)[0].record())
+
+    def render_chat(
+        self, messages: str | Objects, *, tools: Objects | None = None, **options: Option
+    ) -> str:
+        """The conversation under the model's template. Tokenize it with `no_bos=True`.
+
+        The options are those of `chat` for the template, and `add_generation_prompt`.
+        """
+        raw, settings = _as_json(messages, tools), to_settings(options)
+        job, _ = call(lambda job: c.model_render_chat(job, self._handle, raw, len(raw), settings))
+        text: str = job.record()["text"]
+        return text

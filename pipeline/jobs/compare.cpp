@@ -15,7 +15,7 @@ struct Entrant {
   ModelData data;
 
   int64_t bytes() const {
-    if (fs::is_directory(path)) return data.bytes();
+    if (!folder_of(data).empty()) return data.bytes();
     int64_t total = 0;
     for (const fs::path& file : data.files) total += static_cast<int64_t>(fs::file_size(file));
     return total;
@@ -50,10 +50,10 @@ CommonText load_text(const ChunkOptions& options, const std::vector<Entrant>& en
   for (const Entrant& each : entrants) {
     concerning(each.path, [&] {
       const Tokenizer tokenizer(each.data.metadata);
-      const CommonText own{cut_chunks(input.tokens(tokenizer, options.context, options.count),
-                                      options.context, options.count),
-                           tokenizer.added_bos(),
-                           build_model_graph(each.data).nodes().back().width};
+      const CommonText own{
+          cut_chunks(input.tokens(each.data, tokenizer, options.context, options.count),
+                     options.context, options.count),
+          tokenizer.added_bos(), build_model_graph(each.data).nodes().back().width};
       if (text.vocabulary == 0) text = own;
       if (own.chunks.tokens != text.chunks.tokens || own.vocabulary != text.vocabulary)
         fail("its tokens are not those of ", entrants[0].path);

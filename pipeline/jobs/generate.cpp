@@ -5,6 +5,7 @@
 #include "base/cancel.h"
 #include "models/architecture.h"
 #include "models/text/text.h"
+#include "pipeline/hub.h"
 
 namespace tileq {
 namespace {
@@ -31,6 +32,11 @@ void list_sampler(OptionList& list, SamplerOptions& sampler) {
       .between(0, 1);
   list.add("--min-p", &sampler.min_p, "And only those this likely, beside the likeliest")
       .between(0, 1);
+  list.add("--repeat-penalty", &sampler.repeat_penalty, "Above 1, recent tokens become less likely")
+      .between(0.01, 100);
+  list.add("--repeat-last-n", &sampler.repeat_window, "How many count as recent; -1 for all")
+      .reads("-1", kMaxContext)
+      .at_least(0);
 }
 
 void list_seed(OptionList& list, uint32_t& seed) {
@@ -38,14 +44,29 @@ void list_seed(OptionList& list, uint32_t& seed) {
       .reads("-1", std::random_device{}());
 }
 
-std::string text_of(const PromptOptions& text, Monitor& monitor) {
+// The prompt's last token is always run, for its logits.
+int64_t reusable_tokens(std::span<const int32_t> held, std::span<const int32_t> prompt,
+                        Extent extent) {
+  const int64_t common = std::ranges::mismatch(held, prompt).in1 - held.begin();
+  const int64_t kept = std::min({common, std::ssize(prompt) - 1, extent.length});
+  return kept < extent.earliest ? 0 : kept;
+}
+
+std::string summary(const Generation& result) {
+  std::string line = fmt::format("{} tokens in {:.2f} s", result.tokens.size(), result.seconds);
+  if (result.reused_tokens > 0)
+    line += concat("; reused ", result.reused_tokens, " of the prompt's ", result.prompt_tokens);
+  return line + (result.stop == Generation::Stop::kFullContext ? "; the context is full" : "");
+}
+
+}  // namespace
+
+std::string prompt_text(const PromptOptions& text, Monitor& monitor) {
   if (text.file.empty())
     return text.escapes.value_or(true) ? expand_escapes(text.prompt) : text.prompt;
   if (!text.prompt.empty()) throw UsageError("--prompt excludes --file");
   return TextInput(text, monitor).whole();
 }
-
-}  // namespace
 
 void list_options(OptionList& list, EncodingOptions& options) {
   list.add("--no-bos", &options.no_bos, "Add no BOS, even if the model wants one");
@@ -88,8 +109,10 @@ std::vector<int32_t> encode_text(const Tokenizer& tokenizer, std::string_view te
 
 std::vector<int32_t> tokenize_text(const TokenizeOptions& options, Monitor& monitor) {
   check_options(options);
-  const Tokenizer tokenizer(open_and_warn(options.model, Need::kTokenizer, monitor).metadata);
-  return encode_text(tokenizer, text_of(options.text, monitor), options.encoding);
+  const Tokenizer tokenizer(hub_name(options.model)
+                                ? open_hub_tokenizer(options.model, monitor).metadata
+                                : open_and_warn(options.model, Need::kTokenizer, monitor).metadata);
+  return encode_text(tokenizer, prompt_text(options.text, monitor), options.encoding);
 }
 
 Prompt::Prompt(const Tokenizer& tokenizer, std::string_view text, int64_t context)
@@ -100,32 +123,37 @@ Prompt::Prompt(const Tokenizer& tokenizer, std::string_view text, int64_t contex
     fail("the prompt has ", tokens.size(), " tokens, but the context is ", context);
 }
 
-Generation continue_prompt(Context& model, const Tokenizer& tokenizer, const Prompt& prompt,
-                           const SamplingOptions& options, Monitor& monitor) {
+void generate_tokens(Context& model, std::vector<int32_t>& held, std::span<const int32_t> prompt,
+                     const SamplingOptions& options, const Wording& wording, Monitor& monitor,
+                     Generation& result) {
   const int64_t context = model.limits().context;
   const int64_t count = options.count < 0 ? context : options.count;
   // The last token is never run, so it needs no place.
-  const int64_t total = std::min(count, context - std::ssize(prompt.tokens) + 1);
+  const int64_t total = std::min(count, context - std::ssize(prompt) + 1);
   Sampler sampler(options.sampler);
-  Generation result;
   if (total < count) result.stop = Generation::Stop::kFullContext;
-  std::vector<int32_t> input = prompt.tokens;
+  result.prompt_tokens = std::ssize(prompt);
+  result.reused_tokens = reusable_tokens(held, prompt, model.state().extent(0));
+  held.resize(result.reused_tokens);
+  std::vector<int32_t> all(prompt.begin(), prompt.end());
   size_t shown = 0;  // A token can end inside a character.
   const Stopwatch watch;
   monitor.advance({Stage::kGenerating, 0, total});
-  for (int64_t position = 0; std::ssize(result.tokens) < total;) {
+  while (std::ssize(result.tokens) < total) {
     check_cancelled();
     int32_t next = 0;
-    model.evaluate(input, position, 1, [&](int64_t /*first*/, std::span<const float> logits) {
-      next = sampler.pick(logits);
-    });
-    if (tokenizer.ends_text(next)) {
+    const auto input = std::span(all).subspan(held.size());
+    model.evaluate(input, std::ssize(held), 1,
+                   [&](int64_t /*first*/, std::span<const float> logits) {
+                     next = sampler.pick(logits, all);
+                   });
+    held.insert(held.end(), input.begin(), input.end());
+    if (wording.ends(next, result.text)) {
       result.stop = Generation::Stop::kEndOfText;
       break;
     }
-    position += std::ssize(input);
-    input = {next};
-    result.text += tokenizer.decode(next, prompt.is_empty && result.tokens.empty());
+    all.push_back(next);
+    result.text += wording.spell(next, result.tokens.empty());
     result.tokens.push_back(next);
     const std::string_view pending = std::string_view(result.text).substr(shown);
     const size_t whole = whole_characters(pending);
@@ -136,10 +164,18 @@ Generation continue_prompt(Context& model, const Tokenizer& tokenizer, const Pro
   if (shown < result.text.size()) monitor.output(std::string_view(result.text).substr(shown));
   result.seconds = watch.seconds();
   monitor.finish(Stage::kGenerating);
-  monitor.log(
-      fmt::format("{} tokens in {:.2f} s{}", result.tokens.size(), result.seconds,
-                  result.stop == Generation::Stop::kFullContext ? "; the context is full" : ""));
+  monitor.log(summary(result));
   log_activity(model, monitor);
+}
+
+Generation continue_prompt(Context& model, const Tokenizer& tokenizer, const Prompt& prompt,
+                           const SamplingOptions& options, Monitor& monitor) {
+  const Wording plain{
+      [&](int32_t id, std::string_view /*text*/) { return tokenizer.ends_text(id); },
+      [&](int32_t id, bool is_first) { return tokenizer.decode(id, prompt.is_empty && is_first); }};
+  std::vector<int32_t> held;
+  Generation result;
+  generate_tokens(model, held, prompt.tokens, options, plain, monitor, result);
   return result;
 }
 
@@ -148,7 +184,7 @@ Generation generate_text(const GenerateOptions& options, Monitor& monitor) {
   const ModelData data = open_to_run(options.model, options.run, monitor);
   const int64_t trained = Hyperparameters::read(data.metadata).context;
   const Tokenizer tokenizer(data.metadata);
-  std::string text = text_of(options.text, monitor);
+  std::string text = prompt_text(options.text, monitor);
   if (!options.text.file.empty() && text.ends_with('\n')) text.pop_back();
   const int64_t room = options.context > 0 ? options.context : trained;
   const Prompt prompt(tokenizer, text, room);

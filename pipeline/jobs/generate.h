@@ -12,6 +12,8 @@ struct PromptOptions : TextOptions {
   std::string prompt{};
 };
 
+std::string prompt_text(const PromptOptions& text, Monitor& monitor);
+
 struct EncodingOptions {
   bool no_bos = false;
   bool no_parse_special = false;
@@ -55,7 +57,23 @@ struct Generation {
   std::vector<int32_t> tokens;
   Stop stop = Stop::kCount;
   double seconds = 0;
+  int64_t prompt_tokens = 0;
+  int64_t reused_tokens = 0;  // Those of the prompt that did not have to be run.
 };
+
+// How tokens are read.
+struct Wording {
+  // Whether the token ends the text, which so far is `text`.
+  std::function<bool(int32_t id, std::string_view text)> ends;
+  std::function<std::string(int32_t id, bool is_first)> spell;
+};
+
+// Continues `prompt`, which must fit the context. `held` is the tokens that the model's sequence 0
+// has run, and is kept up to date. Those that the prompt starts with are not run again, if the
+// model's state can go back to them. `result` has the text so far, even if this throws.
+void generate_tokens(Context& model, std::vector<int32_t>& held, std::span<const int32_t> prompt,
+                     const SamplingOptions& options, const Wording& wording, Monitor& monitor,
+                     Generation& result);
 
 struct Prompt {
   // An empty text starts from BOS. Refuses more tokens than `context`.

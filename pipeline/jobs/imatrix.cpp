@@ -112,9 +112,10 @@ Chunks load_chunks(const ImatrixOptions& options, const ModelData& data, Monitor
   const Tokenizer tokenizer(data.metadata);
   const ChunkOptions& wanted = options.chunks;
   const int64_t end = wanted.count > 0 ? options.first_chunk + wanted.count : -1;
-  Chunks chunks = cut_chunks(
-      TextInput(wanted.text, monitor).tokens(tokenizer, wanted.context, end, options.parse_special),
-      wanted.context, end);
+  Chunks chunks =
+      cut_chunks(TextInput(wanted.text, monitor)
+                     .tokens(data, tokenizer, wanted.context, end, options.parse_special),
+                 wanted.context, end);
   chunks.start_each_with(tokenizer.added_bos());
   if (options.first_chunk >= chunks.count())
     fail("the text has ", chunks.count(), " chunks, so none is left after ", options.first_chunk);

@@ -17,15 +17,18 @@ ScoredText load_text(const ChunkOptions& options, const ModelData& data, const L
                      Monitor& monitor) {
   const Tokenizer tokenizer(data.metadata);
   if (base != nullptr) return {base->chunks(), tokenizer.added_bos()};
-  auto tokens = TextInput(options.text, monitor).tokens(tokenizer, options.context, options.count);
+  auto tokens =
+      TextInput(options.text, monitor).tokens(data, tokenizer, options.context, options.count);
   return {cut_chunks(std::move(tokens), options.context, options.count), tokenizer.added_bos()};
 }
 
 }  // namespace
 
 Option& list_chunks(OptionList& list, ChunkOptions& chunks) {
-  Option& file = list.add("-f,--file", &chunks.text.file, "The UTF-8 text");
+  Option& file =
+      list.add("-f,--file", &chunks.text.file, "The UTF-8 text, or conversations as JSON lines");
   list_reading(list, chunks.text);
+  list_conversations(list, chunks.text);
   list.add("-c,--ctx-size", &chunks.context, "Tokens in a chunk").at_least(kMinChunkTokens);
   list.add("--chunks", &chunks.count, "How many chunks to take; 0 or -1 for all").at_least(-1);
   list_micro_batch(list, chunks.micro_batch);

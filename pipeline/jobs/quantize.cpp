@@ -3,6 +3,7 @@
 #include "base/letters.h"
 #include "models/random_model.h"
 #include "models/text/text.h"
+#include "pipeline/hub.h"
 #include "pipeline/jobs/quantize_inputs.h"
 #include "pipeline/jobs/quantize_report.h"
 #include "pipeline/quantize/overrides.h"
@@ -202,6 +203,10 @@ std::string converted_name(const ConvertOptions& options, const ModelData& sourc
   const Tensor* embeddings = source.find("token_embd.weight");
   const std::string type = to_lower(
       options.type == "auto" && embeddings != nullptr ? embeddings->format->name : options.type);
+  if (const auto hub = hub_name(options.input);
+      hub && (options.output.empty() || fs::is_directory(options.output))) {
+    return fs::path(options.output) / concat(hub->title(), '-', type, ".gguf");
+  }
   const fs::path name = options.output.empty() ? options.input : options.output;
   if (fs::is_directory(name)) return name / concat("ggml-model-", type, ".gguf");
   return replace_all(replace_all(name.string(), "{ftype}", type), "{outtype}", type);
@@ -211,8 +216,10 @@ std::string converted_name(const ConvertOptions& options, const ModelData& sourc
 
 std::string default_output(const std::string& input, const std::string& type) {
   const std::string_view name = as_usage([&] { return preset_named(type); }).name;
+  const std::string ending = concat('-', name.empty() ? "COPY" : name, ".gguf");
+  if (const auto hub = hub_name(input)) return hub->title() + ending;
   const fs::path folder = fs::is_directory(input) ? fs::path(input) : fs::path(input).parent_path();
-  return folder / concat("ggml-model-", name.empty() ? "COPY" : name, ".gguf");
+  return folder / ("ggml-model" + ending);
 }
 
 QuantizeResult quantize_model(const QuantizeOptions& options, Monitor& monitor) {

@@ -104,7 +104,8 @@ struct QuantizeResult {
 // The RMS error, as a fraction of the RMS weight.
 double relative_error(const ErrorSums& sums);
 
-// ggml-model-TYPE.gguf, in the folder of the input, as llama-quantize names it.
+// ggml-model-TYPE.gguf, in the folder of the input, as llama-quantize names it. For a model on the
+// hub, NAME-TYPE.gguf in the current folder.
 std::string default_output(const std::string& input, const std::string& type);
 
 // The output appears only when it is whole, and its bytes do not depend on the threads.

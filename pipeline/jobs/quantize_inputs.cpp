@@ -148,7 +148,8 @@ Chunks load_calibration_text(const QuantizeOptions& options, const ModelData& so
   const BatchCheck check(build_model_graph(source, context), {1, 1, context});
   const int64_t wanted =
       options.chunks == 0 ? ceil_div(kCalibrationTokens, context) : options.chunks;
-  Chunks text{context, TextInput(options.calibration, monitor).tokens(tokenizer, context, wanted)};
+  Chunks text{context,
+              TextInput(options.calibration, monitor).tokens(source, tokenizer, context, wanted)};
   const int64_t chunks = wanted < 0 ? text.count() : std::min(wanted, text.count());
   const int64_t tokens = chunks * text.context;
   if (tokens < kLeastCalibrationTokens) {

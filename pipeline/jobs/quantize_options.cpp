@@ -44,7 +44,7 @@ void list_fitting(OptionList& list, QuantizeOptions& o) {
       .excludes("--include-weights");
   list.add("--hide-imatrix", &o.hide_imatrix, "Say nothing of it in the file");
   list.add("--calibration", &o.calibration.file,
-           "Run this UTF-8 text, and round with error feedback")
+           "Run this UTF-8 text or these conversations, and round with error feedback")
       .file();
   list.add("-c,--ctx-size", &o.context, "Its tokens in a chunk")
       .at_least(3)
@@ -54,6 +54,7 @@ void list_fitting(OptionList& list, QuantizeOptions& o) {
       .at_least(-1)
       .needs("--calibration");
   list_reading(list, o.calibration);
+  list_conversations(list, o.calibration);
   const size_t backend = list.options.size();
   list_device(list, o.run);
   list.options[backend].help = "Where to run the text of a calibration or a budget";
@@ -100,7 +101,7 @@ void list_options(OptionList& list, QuantizeOptions& options) {
 }
 
 void list_options(OptionList& list, ConvertOptions& options) {
-  list.add("FOLDER", &options.input, "A Hugging Face folder").required();
+  list.add("FOLDER", &options.input, "A Hugging Face folder, or OWNER/NAME on the hub").required();
   list.add("OUT,--outfile", &options.output,
            "The GGUF file to write, or a folder for ggml-model-TYPE.gguf; if left out, FOLDER");
   list.add("--outtype", &options.type, "The type of the matrices; auto keeps each as it is")

@@ -41,7 +41,7 @@ TEST_CASE("those that would change it are refused by name") {
   for (const char* line :
        {"-ctk-first q8_0", "-ser 6,1", "--hellaswag", "--ppl-stride 16", "--lora a"})
     check({"perplexity", "-m", work.model, "-f", work.text}, line);
-  for (const char* line : {"-cnv", "--repeat-penalty 1.1", "--rope-scale 4"})
+  for (const char* line : {"-cnv", "--presence-penalty 0.5", "--rope-scale 4"})
     check({"generate", "-m", work.model, "-p", "a"}, line);
   check({"bench", "-m", work.model}, "-embd 1");
   for (const char* line : {"bench -ctk f16,q4_0", "generate -p a -ctv q4_0"})

@@ -8,6 +8,7 @@
 #include "models/architecture.h"
 #include "models/checkpoint/checkpoint.h"
 #include "models/model_graph.h"
+#include "pipeline/hub.h"
 #include "tools/bench/model_bench.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/common.h"
@@ -167,14 +168,16 @@ void bench(const BenchArguments& arguments) {
   }
 
   // A mistyped name should not cost the results before it.
+  Console console;
+  std::map<std::string, std::string> places;
   for (const std::string& path : arguments.models) {
-    build_model_graph(open_model(path, Need::kWeights));
+    places[path] = locate_model(path, console);
+    build_model_graph(open_model(places[path], Need::kWeights));
   }
 
-  Console console;
   Record records = Record::array();
   for (const std::string& path : arguments.models) {
-    const ModelData data = open_and_warn(path, Need::kWeights, console);
+    const ModelData data = open_and_warn(places[path], Need::kWeights, console);
     for (const Setup& setup : list_setups(arguments)) {
       const int64_t batch =
           std::min({setup.micro_batch, setup.batch, longest_prompt * setup.sequences});

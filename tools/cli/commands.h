@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "pipeline/chat/dialogue.h"
 #include "pipeline/jobs/files.h"
 #include "pipeline/jobs/generate.h"
 #include "pipeline/jobs/imatrix.h"
@@ -61,6 +62,12 @@ struct BenchMatmulArguments : RunOptions {
 void bench_matmul(const BenchMatmulArguments& arguments);
 
 void generate(const GenerateOptions& options);
+
+struct ChatArguments : DialogueOptions {
+  bool is_single_turn = false;
+  bool is_multiline = false;
+};
+void chat(const ChatArguments& arguments);
 
 struct TokenizeArguments : TokenizeOptions {
   bool as_list = false;

@@ -63,7 +63,7 @@ void Console::log(const std::string& line) {
 
 void Console::advance(const Progress& progress) {
   if (progress.stage != Stage::kMeasuring && progress.stage != Stage::kWriting &&
-      progress.stage != Stage::kComparing) {
+      progress.stage != Stage::kComparing && progress.stage != Stage::kDownloading) {
     return;  // The others show in what they print.
   }
   if (!bar_) bar_.emplace(progress.total);
@@ -71,5 +71,20 @@ void Console::advance(const Progress& progress) {
 }
 
 void Console::set_rescue(const Rescue& rescue) { on_stop(rescue); }
+
+void TextConsole::output(std::string_view text) {
+  print(printable(text, "\n\t"));
+  is_text_open_ = true;
+}
+
+void TextConsole::finish(Stage stage) {
+  Console::finish(stage);
+  if (stage == Stage::kGenerating) print("\n");
+  is_text_open_ = false;
+}
+
+void TextConsole::end_text() {
+  if (is_text_open_) finish(Stage::kGenerating);
+}
 
 }  // namespace tileq::cli

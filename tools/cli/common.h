@@ -60,4 +60,16 @@ class Console : public Monitor {
   std::optional<ProgressBar> bar_;
 };
 
+// Also prints generated text as it comes, made safe for a terminal.
+class TextConsole : public Console {
+ public:
+  void output(std::string_view text) override;
+  void finish(Stage stage) override;
+  // Ends the line of a text that was broken off.
+  void end_text();
+
+ private:
+  bool is_text_open_ = false;
+};
+
 }  // namespace tileq::cli

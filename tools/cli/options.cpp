@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
+#include <cstdlib>
 #include <memory>
 
 #include "backends/cuda/emulator/emulator.h"
@@ -168,7 +169,7 @@ void add_compare(CLI::App& app) {
 void add_bench(CLI::App& app) {
   auto [command, a] = add_command(
       app, "bench", "Measure a model's speed; -m and the counts take comma lists", bench);
-  add_list(command, "-m,--model", a.models, "GGUF files or Hugging Face folders")
+  add_list(command, "-m,--model", a.models, "GGUF files, Hugging Face folders or names on the hub")
       ->required()
       ->default_str("");
   add_list(command, "-p,--n-prompt", a.prompts, "Prompt tokens; 0 for none")->check(count_from(0));
@@ -224,6 +225,15 @@ void add_generate(CLI::App& app) {
   add_flags(command, list);
 }
 
+void add_chat(CLI::App& app) {
+  auto [command, a] = add_job(app, "chat", "Talk to an instruct model", chat);
+  a.loading.run.open_emulator = open_emulator;
+  command.add_flag("--single-turn", a.is_single_turn,
+                   "Answer one message and end; a pipe is read to its end for it (-st)");
+  command.add_flag("--multiline-input", a.is_multiline,
+                   "A last backslash ends a message, and does not continue it (-mli)");
+}
+
 void add_tokenize(CLI::App& app) {
   auto [command, a] =
       add_command(app, "tokenize", "Print a text's token ids, one to a line", tokenize);
@@ -250,10 +260,17 @@ void add_commands(CLI::App& app) {
   add_bench_matmul(app);
   add_job(app, "speed-model", "Write the standard speed model, of random weights", speed_model);
   add_generate(app);
+  add_chat(app);
   add_tokenize(app);
   add_inspect(app);
   add_job(app, "verify", "Check structure, finite weights and checksums", verify);
   add_job(app, "dump", "Write one tensor as raw fp32 rows", dump);
+  for (CLI::App* command : app.get_subcommands({})) {
+    if (command->check_name("bench-matmul") || command->check_name("speed-model")) continue;
+    command->add_flag_callback(
+        "--offline", [] { setenv("HF_HUB_OFFLINE", "1", 1); },
+        "Take a model of the hub only from its cache");
+  }
 }
 
 std::vector<std::string> words_for_parser(const CLI::App& app, std::vector<std::string> words) {

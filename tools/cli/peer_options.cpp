@@ -11,8 +11,9 @@ namespace tileq::cli {
 namespace {
 
 constexpr std::string_view kRunning =
-    "perplexity imatrix compare generate tokenize bench bench-matmul";
+    "perplexity imatrix compare generate chat tokenize bench bench-matmul";
 constexpr std::string_view kScoring = "perplexity imatrix compare";
+constexpr std::string_view kSampling = "generate chat";
 constexpr int kSwitch = PeerOptions::kSwitch;
 
 constexpr std::string_view kOwnKernels =
@@ -23,16 +24,25 @@ constexpr std::string_view kLogging = "tileq has one kind of log";
 constexpr std::string_view kOtherPrograms = "it is for another kind of program or model";
 constexpr std::string_view kNoSampling = "nothing is sampled";
 constexpr std::string_view kFewSamplers =
-    "tileq samples only by --temp, --top-k, --top-p and --min-p";
+    "tileq samples only by --temp, --top-k, --top-p, --min-p and --repeat-penalty";
 constexpr std::string_view kOwnRope =
     "tileq takes RoPE from the model's keys, which --override-kv sets";
-constexpr std::string_view kNoChat = "tileq only continues a text, and does not chat";
+constexpr std::string_view kNoChat = "generate only continues a text; see tileq chat";
+constexpr std::string_view kByTemplate = "chat always takes turns, by a Jinja template";
 constexpr std::string_view kOwnLayout = "tileq writes each tensor once, in its ordinary layout";
 constexpr std::string_view kWholeText = "tileq scores only whole chunks of a text";
 
 // The first row with the command and the name holds.
 // clang-format off
 constexpr PeerOptions kPeerOptions[] = {
+    {"chat", "--jinja -cnv --conversation -i --interactive -if --interactive-first -sp --special",
+     0, "*", kByTemplate},
+    {"chat", "--no-jinja -no-cnv --no-conversation --in-prefix-bos", 0, "", kByTemplate},
+    {"chat", "--in-prefix --in-suffix -r --reverse-prompt", 1, "", kByTemplate},
+    {"chat", "--reasoning-budget", 1, "-1", "--reasoning off and -n shorten a reply"},
+    {"chat", "--prompt-cache", 1, "*", kOwnMemory},
+    {"chat", "--display-prompt --no-display-prompt --show-timings --no-show-timings", 0, "*", kLogging},
+
     {kRunning,
      "-fa --flash-attn -no-fa --no-flash-attn -fmoe --fused-moe -no-fmoe --no-fused-moe -no-fug "
      "--no-fused-up-gate -no-mmad --no-fused-mul-multiadd -rtr --run-time-repack --repack -mqkv "
@@ -103,7 +113,7 @@ constexpr PeerOptions kPeerOptions[] = {
      "--control-vector-layer-range --mmproj --image --audio",
      1, "", "tileq runs a text model alone"},
     {kRunning, "-hf -hfr --hf-repo -hff --hf-file -mu --model-url -dr --docker-repo",
-     1, "", "tileq downloads nothing; name a file or a folder with -m"},
+     1, "", "name a model as a path, as OWNER/NAME on the hub, or as OWNER/NAME:FILE"},
     {kRunning, "--version --license -cl --cache-list --completion-bash --list-devices",
      0, "", "it prints facts of another program; see tileq --version"},
     {kRunning, "-embd --embedding --embeddings", kSwitch, "0", "tileq computes logits, not embeddings"},
@@ -126,19 +136,19 @@ constexpr PeerOptions kPeerOptions[] = {
      "--process-output covers the output matrix, tied or not"},
     {"imatrix", "--show-statistics", 0, "", "tileq reports only an imatrix's coverage of experts"},
 
-    {"generate", "--repeat-penalty --tfs --typical --typical-p", 1, "1", kFewSamplers},
-    {"generate", "--presence-penalty --frequency-penalty --dynatemp-range --mirostat "
+    {kSampling, "--tfs --typical --typical-p", 1, "1", kFewSamplers},
+    {kSampling, "--presence-penalty --frequency-penalty --dynatemp-range --mirostat "
      "--xtc-probability --dry-multiplier",
      1, "0", kFewSamplers},
-    {"generate", "--top-n-sigma --top-nsigma --adaptive-target", 1, "-1", kFewSamplers},
+    {kSampling, "--top-n-sigma --top-nsigma --adaptive-target", 1, "-1", kFewSamplers},
     // These only tune the samplers above.
-    {"generate", "--repeat-last-n --dynatemp-exp --mirostat-lr --mirostat-ent --xtc-threshold "
+    {kSampling, "--dynatemp-exp --mirostat-lr --mirostat-ent --xtc-threshold "
      "--dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker --adaptive-decay",
      1, "*", kFewSamplers},
-    {"generate", "--samplers --sampling-seq --sampler-seq -l --logit-bias --grammar --grammar-file "
+    {kSampling, "--samplers --sampling-seq --sampler-seq -l --logit-bias --grammar --grammar-file "
      "-j --json-schema -jf --json-schema-file",
      1, "", kFewSamplers},
-    {"generate", "--ignore-eos", 0, "", "tileq stops where the model ends its text"},
+    {kSampling, "--ignore-eos", 0, "", "tileq stops where the model ends its text"},
     {"generate", "-cnv --conversation -i --interactive -if --interactive-first -sp --special "
      "--in-prefix-bos",
      0, "", kNoChat},
@@ -174,7 +184,9 @@ constexpr std::pair<std::string_view, std::string_view> kOwnNames[] = {
     {"-pg", "--prompt-gen"},    {"-gp", "--gen-after-prompt"},    {"--predict", "--n-predict"},
     {"-bf", "--file"},          {"--binary-file", "--file"},      {"--temperature", "--temp"},
     {"-ctk", "--cache-type-k"}, {"-ctv", "--cache-type-v"},       {"-npl", "--n-parallel"},
-    {"--usage", "--help"},
+    {"--usage", "--help"},      {"-sys", "--system-prompt"},      {"-sysf", "--system-prompt-file"},
+    {"-st", "--single-turn"},   {"-mli", "--multiline-input"},    {"-rea", "--reasoning"},
+    {"-hf", "--model"},         {"-hfr", "--model"},              {"--hf-repo", "--model"},
 };
 // clang-format on
 

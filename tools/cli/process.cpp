@@ -26,6 +26,8 @@ constexpr std::chrono::milliseconds kSameSignal{200};
 sem_t wakeup;
 std::atomic<int> caught = 0;
 std::atomic<Clock::time_point> caught_at{Clock::time_point::max()};
+std::atomic<bool> spares_process = false;
+std::atomic<bool> is_interrupted = false;
 
 struct StopAction {
   std::mutex mutex;
@@ -44,6 +46,7 @@ void die_of(int signal) {
 }
 
 void on_signal(int signal) {
+  if (signal == SIGINT && spares_process && !is_interrupted.exchange(true)) return;
   if (int none = 0; caught.compare_exchange_strong(none, signal)) {
     caught_at = Clock::now();
     sem_post(&wakeup);
@@ -116,5 +119,12 @@ void on_stop(const std::function<std::string()>& action) {
   const std::lock_guard lock(stop_action().mutex);
   stop_action().run = action;
 }
+
+InterruptScope::InterruptScope() : scope_(&is_interrupted) {
+  is_interrupted = false;
+  spares_process = true;
+}
+
+InterruptScope::~InterruptScope() { spares_process = false; }
 
 }  // namespace tileq::cli

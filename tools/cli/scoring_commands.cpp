@@ -19,10 +19,12 @@ std::string final_estimate(const Mean& loss) {
 class PerplexityConsole : public Console {
  public:
   void advance(const Progress& progress) override {
+    Console::advance(progress);
     loss_ = progress.loss;
     if (loss_.count() > 0) print(fmt::format("[{}]{:.4f},", progress.done, perplexity_of(loss_)));
   }
   void finish(Stage stage) override {
+    Console::finish(stage);
     if (loss_.count() > 0) print("\n" + (stage == Stage::kCollecting ? final_estimate(loss_) : ""));
   }
 

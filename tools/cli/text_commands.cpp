@@ -1,19 +1,10 @@
 // The commands that take a prompt.
 #include <fmt/ranges.h>
 
-#include "models/text/text.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/common.h"
 
 namespace tileq::cli {
-namespace {
-
-struct TextConsole : Console {
-  void output(std::string_view text) override { print(printable(text, "\n\t")); }
-  void finish(Stage /*stage*/) override { print("\n"); }
-};
-
-}  // namespace
 
 void tokenize(const TokenizeArguments& arguments) {
   Console console;

@@ -1,17 +1,27 @@
 #include "models/checkpoint/vocabulary/chat_templates.h"
 
-#include <map>
+#include <algorithm>
 #include <set>
 
 #include "base/letters.h"
 #include "base/placeholder.h"
 #include "models/text/text.h"
+#include "models/tokenizer/token_type.h"
 
 namespace tileq {
 namespace {
 
 namespace fs = std::filesystem;
-using Templates = std::map<std::string, std::string>;  // By name.
+using Templates = ChatTexts;
+
+constexpr std::string_view kNamedPrefix = "tokenizer.chat_template.";
+// For a variable that GGUF's token ids would give another value. If it is empty, there is none.
+constexpr std::string_view kTokenPrefix = "tileq.chat_template.";
+
+// Each variable, with its role in GGUF's keys.
+constexpr std::pair<const char*, const char*> kTokenRoles[] = {
+    {"bos_token", "bos"},       {"eos_token", "eos"},     {"unk_token", "unknown"},
+    {"sep_token", "seperator"}, {"pad_token", "padding"}, {"mask_token", "mask"}};
 
 // The key holds one text, a list of named ones, or an object of them.
 Templates templates_in(const Json& json) {
@@ -66,11 +76,73 @@ Templates read_templates(const fs::path& folder, const Json& settings,
   return templates;
 }
 
+ChatTexts texts_under(const Metadata& keys, std::string_view prefix) {
+  ChatTexts texts;
+  for (const auto& entry : keys.entries()) {
+    if (entry.first.starts_with(prefix))
+      texts[entry.first.substr(prefix.size())] = keys.text(entry.first);
+  }
+  return texts;
+}
+
+// As transformers gives them to a template. The usual ones that it lacks are empty.
+ChatTexts tokens_in(const Json& settings) {
+  ChatTexts tokens;
+  for (const auto& role : kTokenRoles) tokens[role.first] = "";
+  for (const Json* group : {&settings, &member(settings, "extra_special_tokens"),
+                            &member(settings, "model_specific_special_tokens")}) {
+    for (const auto& entry : group->items()) {
+      const Json& text =
+          entry.value().is_object() ? member(entry.value(), "content") : entry.value();
+      if (entry.key().ends_with("_token") && entry.key() == key_name(entry.key()) &&
+          text.is_string())
+        tokens[entry.key()] = text.get<std::string>();
+    }
+  }
+  return tokens;
+}
+
+// An id may come from config.json, where transformers has no such token; and most roles have no id.
+void keep_used_tokens(const Templates& templates, const Json& settings, Metadata& keys) {
+  constexpr size_t kMostTokens = 256;
+  const ChatTexts tokens = tokens_in(settings);
+  if (templates.empty() || tokens.size() > kMostTokens) return;
+  ChatTexts implied = chat_tokens_of(keys);
+  for (const auto& token : tokens) {
+    const auto uses_it = [&](const auto& each) {
+      return each.second.find(token.first) != std::string::npos;
+    };
+    if (implied[token.first] != token.second && std::ranges::any_of(templates, uses_it))
+      keys.set(concat(kTokenPrefix, token.first), Value::text(token.second));
+  }
+}
+
 }  // namespace
+
+ChatTexts chat_templates_of(const Metadata& keys) {
+  ChatTexts templates = texts_under(keys, kNamedPrefix);
+  if (const std::string usual = keys.text("tokenizer.chat_template", ""); !usual.empty())
+    templates["default"] = usual;
+  return templates;
+}
+
+ChatTexts chat_tokens_of(const Metadata& keys) {
+  const auto texts = keys.texts("tokenizer.ggml.tokens", kMaxVocabulary);
+  ChatTexts tokens = texts_under(keys, kTokenPrefix);
+  for (const auto& [name, role] : kTokenRoles) {
+    // Old files have -1, as an unsigned number, for a role without a token.
+    const int64_t id =
+        keys.integer(concat("tokenizer.ggml.", role, "_token_id"), -1, INT64_MAX, -1);
+    if (id >= 0 && id < std::ssize(texts)) tokens.emplace(name, texts[id]);
+  }
+  std::erase_if(tokens, [](const auto& token) { return token.second.empty(); });
+  return tokens;
+}
 
 void import_chat_templates(const fs::path& folder, const Json& settings, ModelData& model) {
   std::set<std::string> names;
-  for (const auto& [given, text] : read_templates(folder, settings, model.files)) {
+  const Templates templates = read_templates(folder, settings, model.files);
+  for (const auto& [given, text] : templates) {
     if (given.empty() || text.empty()) continue;
     const std::string name = key_name(given);
     if (name != "default") names.insert(name);
@@ -81,6 +153,7 @@ void import_chat_templates(const fs::path& folder, const Json& settings, ModelDa
     model.metadata.set("tokenizer.chat_templates",
                        Value::array(std::vector<std::string>(names.begin(), names.end())));
   }
+  keep_used_tokens(templates, settings, model.metadata);
 }
 
 }  // namespace tileq
