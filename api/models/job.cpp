@@ -4,6 +4,7 @@
 
 #include "base/cancel.h"
 #include "models/text/text.h"
+#include "pipeline/chat/dialogue.h"
 
 using namespace tileq;
 using namespace tileq::api;
@@ -42,6 +43,7 @@ constexpr Command kCommands[] = {
     {"perplexity", run<PerplexityOptions, measure_perplexity>},
     {"compare", run<CompareOptions, compare_models>},
     {"generate", run<GenerateOptions, generate_text>},
+    {"chat", run<DialogueOptions, chat_once>},
     {"tokenize", run<TokenizeOptions, tokenize_text>},
     {"inspect", run<FileOptions, inspect_model>},
     {"verify", run<FileOptions, verify_model>},

@@ -146,6 +146,7 @@ def test_the_figures_are_the_commands():
 # These only say how to print a result, or are the command line's own way to name an input.
 PRINTING = {"compare": ["output", "json", "svg"], "tokenize": ["ids", "show-count"]}
 PRINTING["inspect"] = ["json"]
+PRINTING["chat"] = ["single-turn", "multiline-input"]
 
 
 def test_every_option_of_every_command_is_reachable():

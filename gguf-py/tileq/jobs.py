@@ -127,7 +127,7 @@ def _imatrix(job: Job) -> Imatrix:
 
 
 def run(command: str, *, progress: OnProgress = None, **options: Option) -> dict[str, Any]:
-    """Any command but chat and the benchmarks, with its results as the C API gives them.
+    """Any command but the benchmarks, with its results as the C API gives them.
 
     Its arguments are options too, named as in its help: `run("verify", model="a.gguf")`.
     """

@@ -116,4 +116,11 @@ Reply Dialogue::say(const std::string& message) {
   return reply;
 }
 
+Reply chat_once(const DialogueOptions& options, Monitor& monitor) {
+  if (options.first.prompt.empty() && options.first.file.empty())
+    throw UsageError("give a message with --prompt or --file");
+  Dialogue dialogue(options, monitor);
+  return dialogue.say(dialogue.first_message().value_or(""));
+}
+
 }  // namespace tileq

@@ -50,4 +50,7 @@ class Dialogue {
   std::vector<Turn> turns_;
 };
 
+// The reply to the first message, which the options must give.
+Reply chat_once(const DialogueOptions& options, Monitor& monitor);
+
 }  // namespace tileq

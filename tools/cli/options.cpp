@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
-#include <cstdlib>
 #include <memory>
 
 #include "backends/cuda/emulator/emulator.h"
@@ -265,12 +264,6 @@ void add_commands(CLI::App& app) {
   add_inspect(app);
   add_job(app, "verify", "Check structure, finite weights and checksums", verify);
   add_job(app, "dump", "Write one tensor as raw fp32 rows", dump);
-  for (CLI::App* command : app.get_subcommands({})) {
-    if (command->check_name("bench-matmul") || command->check_name("speed-model")) continue;
-    command->add_flag_callback(
-        "--offline", [] { setenv("HF_HUB_OFFLINE", "1", 1); },
-        "Take a model of the hub only from its cache");
-  }
 }
 
 std::vector<std::string> words_for_parser(const CLI::App& app, std::vector<std::string> words) {

@@ -84,7 +84,7 @@ constexpr PeerOptions kPeerOptions[] = {
      "--print-token-count",
      1, "*", kLogging},
     {kRunning,
-     "--offline -cb --cont-batching -nocb --no-cont-batching --metrics --jinja --no-jinja -no-cnv "
+     "-cb --cont-batching -nocb --no-cont-batching --metrics --jinja --no-jinja -no-cnv "
      "--no-conversation -st --single-turn -mli --multiline-input -ger --grouped-expert-routing "
      "-dsa --dsa -fidx --fused-indexer-topk -mtp --multi-token-prediction -no-mtp "
      "--no-multi-token-prediction -bs --backend-sampling --skip-chat-parsing "

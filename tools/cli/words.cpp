@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <map>
 #include <regex>
 #include <utility>
@@ -85,6 +86,10 @@ class Translator {
       if (!value) value = next();
       const bool has_ranges = command_ == "bench" && own != "-m" && own != "--model";
       return own_.push_back(has_ranges ? with_ranges_expanded(*value) : *value);
+    }
+    if (name == "--offline") {  // huggingface_hub takes that from the environment.
+      setenv("HF_HUB_OFFLINE", "1", 1);
+      return;
     }
     const PeerOptions* peer = find_peer_option(command_, name);
     if (peer == nullptr) throw UsageError("the option " + name + " is unknown");
