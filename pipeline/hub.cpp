@@ -5,6 +5,7 @@
 
 #include "base/letters.h"
 #include "models/checkpoint/checkpoint.h"
+#include "models/checkpoint/json_file.h"
 #include "models/checkpoint/without_weights.h"
 #include "pipeline/python/sources.h"
 #include "pipeline/python/worker.h"

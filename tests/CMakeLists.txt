@@ -55,6 +55,7 @@ if(TILEQ_FUZZ)
 endif()
 
 foreach(suite base formats gguf graph checkpoint tokenizer text quantize evaluate commands refusals
+              chat
               calibrate quantizing shards strangers import cuda-plan emulator cuda-commands
               threads mixture limits api replay damage engines interruptions peer-options
               families family-commands)

@@ -73,8 +73,8 @@ class LanguageModel:
 
     The options are those with which `tileq generate` loads a model, such as `threads`, `precision`
     and `backend`. `ctx_size` is by default the model's own, up to 4096. The weights are loaded by
-    the first call that runs the model. Each call but `chat` starts from an empty cache, and one that
-    comes while another runs is refused. `progress` follows a download.
+    the first call that runs the model. Each call but `chat` starts from an empty cache, and one
+    that comes while another runs is refused. `progress` follows a download.
     """
 
     def __init__(self, path: PathLike, *, progress: OnProgress = None, **options: Option) -> None:

@@ -101,14 +101,12 @@ class Repository:
         self.failure: Exception | None = None
         self.folder = Path()
         try:
-            info = hub.model_info(
-                name, revision=revision, files_metadata=True, timeout=LISTING_SECONDS
-            )
-            self.sizes = {each.rfilename: each.size or 0 for each in info.siblings or []}
+            info = hub.model_info(name, revision=revision, timeout=LISTING_SECONDS)
+            self.names = {each.rfilename for each in info.siblings or []}
             self._commit = info.sha
         except Exception as error:
             self.failure = error
-            self.sizes = dict.fromkeys(self._cached_names(), 0)
+            self.names = set(self._cached_names())
 
     def _cached_names(self) -> list[str]:
         try:
@@ -130,23 +128,26 @@ class Repository:
         self._revision = self.folder.name
         return path
 
-    def _is_cached(self, name: str) -> bool:
-        path = hub.try_to_load_from_cache(self._name, name, revision=self._commit)
-        return self.failure is not None or isinstance(path, str)
+    def _bytes_to_fetch(self, name: str) -> int:
+        cached = hub.try_to_load_from_cache(self._name, name, revision=self._commit)
+        if self.failure is not None or isinstance(cached, str):
+            return 0
+        address = hub.hf_hub_url(self._name, name, revision=self._commit)
+        return hub.get_hf_file_metadata(address).size or 0
 
     def fetch_large(self, names: list[str]) -> None:
-        total = sum(self.sizes[name] for name in names if not self._is_cached(name))
-        done = 0
+        sizes = {name: self._bytes_to_fetch(name) for name in names}
+        done, total = 0, sum(sizes.values())
         # Before huggingface_hub 1.1, progress can only come file by file.
         has_bars = "tqdm_class" in inspect.signature(hub.hf_hub_download).parameters
-        for name in names:
-            if total == 0 or self._is_cached(name):
+        for name, size in sizes.items():
+            if size == 0:
                 self.fetch(name)
                 continue
             self._notify({"done": done, "total": total})
-            bar = _bar_class(self._notify, done, self.sizes[name], total)
+            bar = _bar_class(self._notify, done, size, total)
             self.fetch(name, **({"tqdm_class": bar} if has_bars else {}))
-            done += self.sizes[name]
+            done += size
         if total > 0:
             self._notify({"done": total, "total": total})
 
@@ -208,7 +209,7 @@ class Worker:
 
     def _fetch(self, want: str, choice: str) -> Path:
         repository = self._repository
-        names = repository.sizes
+        names = repository.names
         if choice or "config.json" not in names or self._has_only_gguf():
             shards = _gguf_files(names, choice)
             repository.fetch_large(shards)
@@ -225,11 +226,11 @@ class Worker:
 
     def _has_only_gguf(self) -> bool:
         """Many repositories of quants keep a config.json too."""
-        endings = {Path(name).suffix for name in self._repository.sizes}
+        endings = {Path(name).suffix for name in self._repository.names}
         return ".gguf" in endings and ".safetensors" not in endings
 
     def _shards(self, config: Any) -> list[str]:
-        names = self._repository.sizes
+        names = self._repository.names
         first = _weights_file(names, config)
         if not first.endswith(".json"):
             return [first]

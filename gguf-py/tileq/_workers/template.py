@@ -4,7 +4,6 @@ import codecs
 import functools
 import importlib
 import json
-import os
 import re
 import resource
 import signal
@@ -132,7 +131,8 @@ def _reply_form(source: str, variables: dict[str, Any]) -> dict[str, str]:
 
     def parts(answer: dict[str, str], pattern: str, *names: str) -> dict[str, str]:
         whole = render(answer)
-        found = re.match(pattern, whole[len(os.path.commonprefix([prompt, whole])) :], re.S)
+        shared = next((i for i, char in enumerate(whole) if char != prompt[i : i + 1]), len(whole))
+        found = re.match(pattern, whole[shared:], re.S)
         return {name: found[i].strip() for i, name in enumerate(names, 1)} if found else {}
 
     return parts(plain, "(.*?)TheContent(.*)", "before_content", "after") | parts(
