@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import tileq
+from tileq._workers.template import _reply_form
 
 ROOT = Path(__file__).parents[2]
 WORDS = (ROOT / "scripts" / "sample.txt").read_text().split()
@@ -240,9 +241,28 @@ def test_calls_and_reasoning_as_data_sets_save_them(model):
         {"from": "function_call", "value": json.dumps(call)},
     ):
         assert model.render_chat([message], chat_template=source) == "1"
+    message = {"role": "assistant", "content": None, "tool_calls": [as_string]}
+    source = "{{ messages[0].content + messages[0].tool_calls[0].function.arguments }}"
+    assert model.render_chat([message], chat_template=source) == '{"a": 1}'
     parts = [{"type": "thinking", "thinking": "Why"}, {"type": "output_text", "text": "So"}]
     source = "{{ messages[0].reasoning_content }} {{ messages[0].content }}"
     assert model.render_chat([user(parts)], chat_template=source) == "Why So"
+
+
+@pytest.mark.parametrize(
+    ("turn", "marks"),
+    [
+        ("{{ '[a]' + m.thinking + '[b]' if m.thinking }}{{ m.content }}", ("[a]", "[b]")),
+        ("{{ '<a>' + m.thinking + '<b><call>' if m.tool_calls }}{{ m.content }}", ("<a>", "<b>")),
+        ("{{ m.content.split('</think>')[-1] }}", ("<think>", "</think>")),
+        ("{{ m.content }}", (None, None)),
+    ],
+)
+def test_the_marks_of_a_reply_are_learned_from_the_template(turn, marks):
+    source = "{% for m in messages %}{{ m.role }}:" + turn + "<stop>{% endfor %}"
+    source += "{{ 'assistant:' if add_generation_prompt }}"
+    form = _reply_form(source, {})
+    assert (form.get("before_reasoning"), form.get("between"), form["after"]) == (*marks, "<stop>")
 
 
 def saved_conversations(count):

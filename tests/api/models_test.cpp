@@ -76,7 +76,7 @@ TEST_CASE("a job's results are read by their paths") {
 
   check_failure(watched.run("quantize", {"type=Q4_0"}), TILEQ_BAD_OPTION, "IN is required");
   check_failure(watched.run("quantize", {"in"}), TILEQ_BAD_OPTION, "needs a value");
-  check_failure(watched.run("chat", {}), TILEQ_BAD_OPTION, "'chat' is unknown");
+  check_failure(watched.run("serve", {}), TILEQ_BAD_OPTION, "'serve' is unknown");
   REQUIRE(tileq_job_json(watched.job, &text) == TILEQ_OK);
   CHECK(std::string(text) == R"({"warnings":[]})");
 }

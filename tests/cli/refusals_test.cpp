@@ -248,7 +248,7 @@ TEST_CASE("bad usage has its own status") {
   }
   check_refusal(work, {"imatrix", "-m", work.model}, "-f", 2);
   check_refusal(work, {"bench", "-m", work.model, "-mpp", "0"}, "-mpp is unknown", 2);
-  check_refusal(work, {"chat", "-m", "x"}, "the command 'chat' is unknown", 2);
+  check_refusal(work, {"serve", "-m", "x"}, "the command 'serve' is unknown", 2);
   check_refusal(work, {"verify", work.model, "one", "two"}, "not expected: one two", 2);
   for (const char* flag : {"--temp", "--top-p", "--min-p"})
     check_refusal(work, {"generate", "-m", work.model, "-p", "a", flag, "nan"}, flag, 2);

@@ -67,12 +67,11 @@ def _message(given: Any) -> Message:
     # Templates disagree on the name.
     for name in ("reasoning_content", "thinking", "reasoning"):
         if name in message:
-            message["reasoning_content"] = message.setdefault("reasoning_content", message[name])
+            message.setdefault("reasoning_content", message[name])
             message.setdefault("thinking", message[name])
             break
-    if "tool_calls" in message or "thinking" in message:
-        message.setdefault("content", "")
-    if not isinstance(message.get("content"), str):
+    needs_content = "tool_calls" not in message and "thinking" not in message
+    if not isinstance(message.get("content", None if needs_content else ""), str):
         raise ValueError("its content is neither a string nor a list of parts")
     return message
 
@@ -106,9 +105,7 @@ def read_conversation(text: str) -> dict[str, Any]:
     return {**variables, "messages": messages}
 
 
-def with_arguments_parsed(message: Message) -> Message:
-    """OpenAI's API gives a call's arguments as a string, where most templates want an object."""
-
+def _with_arguments_parsed(message: Message) -> Message:
     def parsed(call: Any) -> Any:
         try:
             arguments = json.loads(call["function"]["arguments"])
@@ -120,3 +117,20 @@ def with_arguments_parsed(message: Message) -> Message:
     if not isinstance(calls, list):
         return message
     return {**message, "tool_calls": [parsed(call) for call in calls]}
+
+
+def spellings(messages: list[Message]) -> list[list[Message]]:
+    """The ways to give messages with tool calls to a template, the likeliest to suit it first.
+
+    OpenAI's API has a call's arguments as a string, where most templates want an object. Beside the
+    calls it has no content, where some want an empty one.
+    """
+    found = []
+    for each in ([_with_arguments_parsed(message) for message in messages], messages):
+        for spelling in (
+            each,
+            [{**message, "content": message.get("content", "")} for message in each],
+        ):
+            if spelling not in found:
+                found.append(spelling)
+    return found

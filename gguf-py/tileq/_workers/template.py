@@ -9,16 +9,18 @@ import resource
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from .conversation import parse_json, read_conversation, with_arguments_parsed
+from .conversation import parse_json, read_conversation, spellings
 
 MOST_SECONDS = 5  # Of CPU time, for one request.
 MOST_MEMORY = 1 << 30
@@ -114,13 +116,22 @@ def _render(source: str, variables: dict[str, Any], most: int) -> str:
     return "".join(pieces)
 
 
+def _render_any_spelling(source: str, variables: dict[str, Any], most: int) -> str:
+    *first, last = spellings(variables["messages"])
+    for messages in first:
+        with suppress(ValueError):
+            return _render(source, variables | {"messages": messages}, most)
+    return _render(source, variables | {"messages": last}, most)
+
+
 def _reply_form(source: str, variables: dict[str, Any]) -> dict[str, str]:
-    """What stands around a reply's reasoning and content, learned from a sample conversation."""
+    """What stands around a reply's reasoning and content, learned from sample conversations."""
     question = {"role": "user", "content": "Why?"}
     plain = {"role": "assistant", "content": "TheContent"}
     reasoned = plain | dict.fromkeys(("reasoning_content", "thinking"), "TheReasoning")
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {}}}
 
-    def render(*answers: dict[str, str]) -> str:
+    def render(*answers: dict[str, Any]) -> str:
         sample = {"messages": [question, *answers], "add_generation_prompt": not answers}
         try:
             return _render(source, variables | sample, MOST_OWN_CHARACTERS)
@@ -129,15 +140,20 @@ def _reply_form(source: str, variables: dict[str, Any]) -> dict[str, str]:
 
     prompt = render()
 
-    def parts(answer: dict[str, str], pattern: str, *names: str) -> dict[str, str]:
+    def parts(answer: dict[str, Any], pattern: str) -> dict[str, str]:
         whole = render(answer)
         shared = next((i for i, char in enumerate(whole) if char != prompt[i : i + 1]), len(whole))
         found = re.match(pattern, whole[shared:], re.S)
-        return {name: found[i].strip() for i, name in enumerate(names, 1)} if found else {}
+        return {name: text.strip() for name, text in found.groupdict().items()} if found else {}
 
-    return parts(plain, "(.*?)TheContent(.*)", "before_content", "after") | parts(
-        reasoned, "(.*?)TheReasoning(.*?)TheContent", "before_reasoning", "between"
+    opening = "(?P<before_reasoning>.*?)TheReasoning"
+    marks = (
+        parts(reasoned, opening + "(?P<between>.*?)TheContent")
+        # Some templates keep reasoning only before a call, and some only ever cut it out.
+        or parts({**reasoned, "tool_calls": [call]}, opening + r"\s*(?P<between><[^>]*>)")
+        or ({"before_reasoning": "<think>", "between": "</think>"} if "</think>" in source else {})
     )
+    return marks | parts(plain, "(?P<before_content>.*?)TheContent(?P<after>.*)")
 
 
 class Worker:
@@ -175,13 +191,7 @@ class Worker:
         variables["add_generation_prompt"] = prompts
         source = self._source(variables["tools"] is not None)
         most = MOST_OWN_CHARACTERS + MOST_GROWTH * (len(text) + self._given_characters)
-        parsed = [with_arguments_parsed(message) for message in variables["messages"]]
-        try:
-            rendered = _render(source, variables | {"messages": parsed}, most)
-        except ValueError:
-            if parsed == variables["messages"]:
-                raise
-            rendered = _render(source, variables, most)  # A few want the arguments as a string.
+        rendered = _render_any_spelling(source, variables, most)
         if re.search("[\ud800-\udfff]", rendered):
             raise ValueError("it has half of a surrogate pair, which is no character")
         return {"text": rendered, "form": _reply_form(source, variables) if prompts else {}}
