@@ -142,9 +142,10 @@ def quantize_model(
     progress: OnProgress = None,
     **options: Option,
 ) -> Quantized:
-    """`tileq quantize`, of a GGUF file or a Hugging Face folder. The file has the same bytes.
+    """`tileq quantize`, of a GGUF file, a folder or a model on the hub, to the same bytes.
 
-    If `out` is None, it is ggml-model-TYPE.gguf beside the source.
+    If `out` is None, it is ggml-model-TYPE.gguf beside the source. For a model on the hub, it is
+    NAME-TYPE.gguf in the current folder.
     """
     return _quantized(_run("quantize", progress, {"in": source, "out": out, "type": type}, options))
 
