@@ -21,6 +21,7 @@ void parse_glm4_moe(const Json& json, Config& config) {
                 config, 0.5);
   parse_grouped_mixture(json, {.experts = 128, .feed_forward = 1408, .dense_layers = 1}, config);
   if (value_or(json, "attention_bias", false)) config.biased = {"attn_q", "attn_k", "attn_v"};
+  config.tokenizer_class.is_overruled = true;
   config.set(kHeadNormsKey, Value::flag(value_or(json, "use_qk_norm", false)));
 }
 

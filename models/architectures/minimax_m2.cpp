@@ -40,6 +40,7 @@ void parse_minimax_m2(const Json& json, Config& config) {
                  .rope_base = 5e6},
                 config, static_cast<double>(rotated) / static_cast<double>(head_size));
   expect_published_design(json);
+  config.tokenizer_class.is_overruled = true;
   Hyperparameters& shape = config.shape;
   shape.experts = read_size(json, spelling(json, "num_local_experts", "num_experts"), 256);
   shape.experts_used = read_size(json, "num_experts_per_tok", 8);
