@@ -58,7 +58,10 @@ Tensor tensor_of(const tileq_tensor* view) {
          tensor.bytes(), " bytes, not ", view->bytes);
   }
   if (view->column_order != nullptr) {
-    tensor.column_order.assign(view->column_order, view->column_order + tensor.columns());
+    const bool is_for_each = tensor.matrices() > 1 && *view->column_order == TILEQ_ORDER_FOR_EACH;
+    const int32_t* order = view->column_order + (is_for_each ? 1 : 0);
+    tensor.column_order.assign(order,
+                               order + tensor.columns() * (is_for_each ? tensor.matrices() : 1));
     check_shape(tensor);
   }
   MappedFile::check_unchanged_at(view->data);

@@ -110,6 +110,19 @@ struct tileq_file {  // NOLINT(readability-identifier-naming)
   ModelData model;
   mutable std::mutex mutex;
   mutable std::map<std::string, ValueView> views;  // Of the keys that have been asked for.
+  mutable std::map<std::string, std::vector<int32_t>> orders;
+
+  // Those of a stack that has one for each matrix, as C sees them.
+  const int32_t* marked_order(const Tensor& stack) const {
+    const std::lock_guard lock(mutex);
+    std::vector<int32_t>& order = orders.try_emplace(stack.name).first->second;
+    if (order.empty()) {
+      std::vector<int32_t> marked(1 + stack.column_order.size(), TILEQ_ORDER_FOR_EACH);
+      std::ranges::copy(stack.column_order, marked.begin() + 1);
+      order = std::move(marked);
+    }
+    return order.data();
+  }
 };
 
 const ModelData& api::data_of(const tileq_file* file) { return given(file, "file")->model; }
@@ -171,7 +184,9 @@ const char* tileq_file_tensor_name(const tileq_file* file, int64_t index) {
 
 tileq_status tileq_file_tensor(const tileq_file* file, const char* name, tileq_tensor* tensor) {
   return guarded([&] {
-    *given(tensor, "tensor") = view_of(given(file, "file")->model.tensor(given(name, "name")));
+    const Tensor& found = given(file, "file")->model.tensor(given(name, "name"));
+    *given(tensor, "tensor") = view_of(found);
+    if (found.column_orders() > 1) tensor->column_order = file->marked_order(found);
   });
 }
 

@@ -1,6 +1,9 @@
-// Two ways in which every backend packs integer scales more tightly than a byte each, so that a
-// matrix stays within a few percent of its size in the file.
+// The ways in which every backend packs scales, so that a matrix stays within a few percent of its
+// size in the file.
 #pragma once
+
+#include <bit>
+#include <cstdint>
 
 #include "quants/coding.h"
 
@@ -18,6 +21,14 @@ constexpr bool has_shifts_in_scales(const Coding& coding) {
   const IntegerScales scales = coding.integer_scales();
   return coding.has<GroupShift>() && scales.step == 2 && scales.first % 2 != 0 &&
          coding.code_bits() < 4;
+}
+
+// A power of two is kept as the exponent field of a float that is 1 / kPowerUnit times as large.
+// Even the least is then a normal float, and a field of 0 is the zero that padding needs.
+inline constexpr float kPowerUnit = 0.25F;
+
+constexpr uint8_t power_field(float scale) {
+  return static_cast<uint8_t>(std::bit_cast<uint32_t>(scale / kPowerUnit) >> 23);
 }
 
 }  // namespace tileq

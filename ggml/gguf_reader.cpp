@@ -61,7 +61,7 @@ std::vector<int32_t> column_order(const Metadata& orders, const Tensor& tensor) 
   const std::string key = concat(kColumnOrderPrefix, tensor.name);
   std::vector<int32_t> order;
   if (orders.find(key) == nullptr) return order;
-  for (const int64_t column : orders.integers(key, tensor.columns())) {
+  for (const int64_t column : orders.integers(key, tensor.columns() * tensor.matrices())) {
     order.push_back(static_cast<int32_t>(std::clamp<int64_t>(column, -1, kMaxRowWeights)));
   }
   return order;

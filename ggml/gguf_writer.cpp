@@ -50,6 +50,7 @@ std::string key_bytes(const Metadata& keys) {
 
 void add_column_order(const Tensor& tensor, Metadata& keys) {
   if (tensor.column_order.empty()) return;
+  check_count("entries in a column order", tensor.column_order.size(), kMaxArrayNumbers);
   keys.set(concat(kColumnOrderPrefix, tensor.name), Value::array(tensor.column_order));
 }
 

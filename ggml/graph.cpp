@@ -59,13 +59,15 @@ NodeId Graph::matmul(op::Matmul matmul, NodeId x) {
 
 NodeId Graph::experts(op::Experts experts, NodeId x, NodeId route) {
   shape_of(experts, {x, route});
-  to_kernel_form(experts.stack, x);
+  to_kernel_form(experts.stack, x, route);
   return append(experts, {x, route});
 }
 
-void Graph::to_kernel_form(const Tensor*& matrix, NodeId& x) {
+void Graph::to_kernel_form(const Tensor*& matrix, NodeId& x, std::optional<NodeId> route) {
   KernelForm form = kernel_form(*matrix);
-  if (!form.sources.empty()) {
+  if (route && matrix->column_orders() > 1 && !form.sources.empty()) {
+    x = shared_gather({std::move(form.sources), matrix->columns()}, {x, *route});
+  } else if (!form.sources.empty()) {
     std::vector<int32_t> sources;
     for (int64_t first = 0; first < width(x); first += matrix->columns()) {
       for (const int32_t source : form.sources)
@@ -85,13 +87,20 @@ NodeId Graph::columns(op::Columns columns, NodeId x) {
   return append(columns, {x});
 }
 
-// Matrices that agree on it share one, and so also the rounding of its result.
 NodeId Graph::gather(std::vector<int32_t> sources, NodeId x) {
-  for (NodeId id = x + 1; id < std::ssize(nodes_); ++id) {
+  return shared_gather({std::move(sources)}, {x});
+}
+
+// Matrices that agree on it share one, and so also the rounding of its result.
+NodeId Graph::shared_gather(op::Gather gather, std::vector<NodeId> inputs) {
+  for (NodeId id = inputs[0] + 1; id < std::ssize(nodes_); ++id) {
     const auto* earlier = std::get_if<op::Gather>(&node(id).op);
-    if (earlier != nullptr && node(id).inputs[0] == x && earlier->sources == sources) return id;
+    if (earlier != nullptr && node(id).inputs == inputs && earlier->columns == gather.columns &&
+        earlier->sources == gather.sources) {
+      return id;
+    }
   }
-  return append(op::Gather{std::move(sources)}, {x});
+  return append(std::move(gather), std::move(inputs));
 }
 
 NodeId Graph::rope(op::Rope rope, NodeId x, NodeId angles) {

@@ -91,7 +91,8 @@ class Graph {
   std::pair<Graph, Graph> split_after(NodeId last) const;
   Graph between(NodeId input, NodeId last) const;
   // Puts a matrix, and `x`, which is one or more of its inputs, in the form that kernels take.
-  void to_kernel_form(const Tensor*& matrix, NodeId& x);
+  void to_kernel_form(const Tensor*& matrix, NodeId& x, std::optional<NodeId> route = {});
+  NodeId shared_gather(op::Gather gather, std::vector<NodeId> inputs);
 
   std::vector<Node> nodes_;
   std::vector<NodeId> layer_inputs_;

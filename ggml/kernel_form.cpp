@@ -19,9 +19,12 @@ KernelForm padded(const Tensor& matrix) {
 
   const Format& format = grouped_format(grouping);
   const int64_t columns = round_up(place(matrix.columns() - 1) + 1, kSliceWeights);
-  std::vector<int32_t> sources(columns, -1);
-  for (int32_t j = 0; j < matrix.columns(); ++j) {
-    sources[place(j)] = matrix.column_order.empty() ? j : matrix.column_order[j];
+  const int64_t orders = std::max<int64_t>(1, matrix.column_orders());
+  std::vector<int32_t> sources(orders * columns, -1);
+  for (int64_t m = 0; m < orders; ++m) {
+    const std::span<const int32_t> order = matrix.column_order_of(m);
+    for (int32_t j = 0; j < matrix.columns(); ++j)
+      sources[m * columns + place(j)] = order.empty() ? j : order[j];
   }
   const auto read_rows = [=, &format](int64_t first, int64_t count, uint8_t* out) {
     const std::vector<uint8_t> bytes = matrix.read(first, count);

@@ -13,7 +13,7 @@ namespace tileq {
 
 struct KernelForm {
   // For each stored column, the one of the input that it multiplies, or -1 for padding. Empty if
-  // the input serves as it is.
+  // the input serves as it is. A stack with a column order for each matrix has these for each.
   std::vector<int32_t> sources;
   // What stands in for the matrix, if it cannot serve as it is. Its weights are the same.
   std::optional<Tensor> matrix;

@@ -185,7 +185,10 @@ Shape OutputRows::shape(Shapes in) {
   return {in[0].width, in[0].experts, true};
 }
 
-Shape Gather::shape(Shapes /*in*/) const { return {std::ssize(sources)}; }
+Shape Gather::shape(Shapes in) const {
+  if (in.size() == 1) return {std::ssize(sources)};
+  return {in[1].experts_used() * (std::ssize(sources) / in[1].experts)};
+}
 
 Shape Watch::shape(Shapes in) const {
   const int64_t used = in.size() > 1 ? in[1].experts_used() : 1;

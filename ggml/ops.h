@@ -162,8 +162,10 @@ struct OutputRows {
 };
 
 // out[j] = x[sources[j]], or zero for -1. Graph::matmul adds it where a matrix needs it.
+// With a route as the second input, `sources` has a part for each expert, and x is as for Experts.
 struct Gather {
   std::vector<int32_t> sources;
+  int64_t columns = 0;  // With a route, the length of an expert's row of x.
 
   Shape shape(Shapes in) const;
 };

@@ -11,15 +11,22 @@
 namespace tileq {
 namespace {
 
+bool is_permutation(std::span<const int32_t> order) {
+  std::vector<uint8_t> seen(order.size());
+  return std::ranges::all_of(order, [&](int32_t column) {
+    return column >= 0 && column < std::ssize(seen) && seen[column]++ == 0;
+  });
+}
+
 void check_column_order(const Tensor& tensor) {
   if (tensor.column_order.empty()) return;
   if (!tensor.format->is_grouped()) fail("a ", tensor.format->name, " tensor has no column order");
-  std::vector<int32_t> sorted = tensor.column_order;
-  std::ranges::sort(sorted);
-  if (std::ssize(sorted) != tensor.columns() || sorted.front() != 0 ||
-      sorted.back() != tensor.columns() - 1 || std::ranges::adjacent_find(sorted) != sorted.end()) {
-    fail("its column order does not name each of its ", tensor.columns(), " columns once");
-  }
+  const int64_t columns = tensor.columns();
+  const int64_t entries = std::ssize(tensor.column_order);
+  bool is_sound = entries == columns || entries == columns * tensor.matrices();
+  for (int64_t m = 0; is_sound && m < tensor.column_orders(); ++m)
+    is_sound = is_permutation(tensor.column_order_of(m));
+  if (!is_sound) fail("its column order does not name each of its ", columns, " columns once");
 }
 
 }  // namespace
@@ -28,6 +35,11 @@ int64_t Tensor::rows() const {
   int64_t count = 1;
   for (size_t axis = 1; axis < shape.size(); ++axis) count *= shape[axis];
   return count;
+}
+
+std::span<const int32_t> Tensor::column_order_of(int64_t matrix) const {
+  if (column_orders() <= 1) return column_order;
+  return std::span(column_order).subspan(matrix * columns(), columns());
 }
 
 const uint8_t* Tensor::in_place() const {
@@ -62,11 +74,12 @@ std::vector<float> Tensor::decode(int64_t first, int64_t count) const {
   check_decodable();
   const std::vector<uint8_t> stored = read(first, count);
   std::vector<float> result(count * columns());
-  std::vector<float> sorted(column_order.size());
+  std::vector<float> sorted(column_order_of(0).size());
   for (int64_t r = 0; r < count; ++r) {
     const auto row = std::span(result).subspan(r * columns(), columns());
     decode_row(*format, &stored[r * row_bytes()], sorted.empty() ? row : sorted);
-    for (size_t j = 0; j < sorted.size(); ++j) row[column_order[j]] = sorted[j];
+    const std::span<const int32_t> order = column_order_of((first + r) / matrix_rows());
+    for (size_t j = 0; j < sorted.size(); ++j) row[order[j]] = sorted[j];
   }
   return result;
 }
@@ -117,11 +130,15 @@ std::string shape_text(std::span<const int64_t> shape) {
 }
 
 Tensor as_floats(const Tensor& tensor) {
-  return {tensor.name, &format_named("F32"), tensor.shape,
+  return {tensor.name,
+          &format_named("F32"),
+          tensor.shape,
           [tensor](int64_t first, int64_t count, uint8_t* out) {
             const std::vector<float> weights = tensor.decode(first, count);
             std::memcpy(out, weights.data(), weights.size() * sizeof(float));
-          }};
+          },
+          {},
+          tensor.published_as};
 }
 
 Tensor tensor_in_memory(std::string name, const Format& format, std::vector<int64_t> shape,

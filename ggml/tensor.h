@@ -4,7 +4,9 @@
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/mapped_file.h"
@@ -53,14 +55,19 @@ struct Tensor {
   std::vector<int64_t> shape;  // Row length first, as in GGUF.
   ReadRows read_rows;
   // For each stored column, the one that it stands for. Empty unless a grouped tensor had its
-  // columns sorted by group.
+  // columns sorted by group. A stack has one such order, or one for each matrix in turn.
   std::vector<int32_t> column_order{};
+  // Such as "FP8", if the model is published with these weights in few bits. No better ones exist,
+  // so quantizing them does not count as requantizing.
+  std::string_view published_as{};
 
   int64_t columns() const { return shape.empty() ? 1 : shape[0]; }
   int64_t rows() const;
   // How many matrices it is a stack of, such as experts.
   int64_t matrices() const { return shape.size() > 2 ? rows() / shape[1] : 1; }
   int64_t matrix_rows() const { return shape.size() > 1 ? shape[1] : 1; }
+  int64_t column_orders() const { return std::ssize(column_order) / columns(); }
+  std::span<const int32_t> column_order_of(int64_t matrix) const;
   int64_t weights() const { return rows() * columns(); }
   int64_t row_bytes() const { return format->row_bytes(columns()); }
   int64_t bytes() const { return rows() * row_bytes(); }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -74,6 +75,19 @@ struct BlockReader {
   }
   static void half(Half stored, float& value) { value = to_float(stored); }
   static void negated_half(Half stored, float& value) { value = -to_float(stored); }
+  // 2^(stored - 128). The two least are subnormal.
+  static void power(uint8_t stored, float& value) {
+    value = std::bit_cast<float>(stored < 2 ? 0x200000U << stored : (stored - 1U) << 23);
+  }
+  // A Plane<4, 16> of a sign above a 3-bit size, whose codes count from the most negative.
+  static void sign_magnitudes(const uint8_t (&bytes)[16], uint8_t* codes) {
+    constexpr uint64_t kOnes = 0x0101010101010101;
+    plane(Plane<4, 16>{}, bytes, codes);
+    for (int j = 0; j < 32; j += 8) {
+      const auto eight = load_as<uint64_t>(codes + j);
+      store_as(codes + j, eight ^ (8 * kOnes + 7 * (eight >> 3 & kOnes)));
+    }
+  }
   // A sign bit and a 4-bit size each, whose codes count from the most negative.
   static void signed_nibbles(const uint8_t (&signs)[2], const uint8_t (&sizes)[8], uint8_t* codes) {
     uint8_t negative[16] = {};
@@ -108,6 +122,16 @@ struct BlockWriter {
   }
   static void half(Half& stored, float value) { stored = to_half(value); }
   static void negated_half(Half& stored, float value) { stored = to_half(-value); }
+  // The greatest that is not above the value's size, or else the least.
+  static void power(uint8_t& stored, float value) {
+    const uint32_t bits = std::bit_cast<uint32_t>(value) & 0x7FFFFFFF;
+    stored = static_cast<uint8_t>(bits < 0x400000 ? 0 : std::min((bits >> 23) + 1, 255U));
+  }
+  static void sign_magnitudes(uint8_t (&bytes)[16], const uint8_t* codes) {
+    uint8_t fields[32];
+    for (int j = 0; j < 32; ++j) fields[j] = codes[j] ^ (codes[j] < 8 ? 15 : 8);
+    plane(Plane<4, 16>{}, bytes, fields);
+  }
   static void signed_nibbles(uint8_t (&signs)[2], uint8_t (&sizes)[8], const uint8_t* codes) {
     for (int i = 0; i < 16; ++i) {
       const int negative = codes[i] < 16 ? 1 : 0;

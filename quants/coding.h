@@ -68,7 +68,7 @@ struct RealLevels {
 // Scales. A group is the weights under one.
 
 // For kernels, which are compiled for each.
-enum class ScaleKind { kHalfPerGroup, kHalfPerSpan, kFloatPerRow, kFloatPerGroup };
+enum class ScaleKind { kHalfPerGroup, kHalfPerSpan, kFloatPerRow, kFloatPerGroup, kPowerPerGroup };
 
 constexpr bool has_integer_scales(ScaleKind kind) {
   return kind == ScaleKind::kHalfPerSpan || kind == ScaleKind::kFloatPerRow;
@@ -77,6 +77,11 @@ constexpr bool has_integer_scales(ScaleKind kind) {
 // An fp16 for each slice.
 struct HalfScales {
   static constexpr ScaleKind kKind = ScaleKind::kHalfPerGroup;
+};
+
+// A power of two for each slice, from 2^-128 to 2^127.
+struct PowerScales {
+  static constexpr ScaleKind kKind = ScaleKind::kPowerPerGroup;
 };
 
 // first + step * code, for each group of 16 or 32. They all fit an int8.
@@ -139,7 +144,7 @@ concept Combination =
     (OneOf<L, UniformLevels> && OneOf<S, SpanScales> && OneOf<O, NoOffsets, IntegerMinimums>) ||
     (OneOf<L, UniformLevels> && OneOf<S, RowScales> && OneOf<O, NoOffsets>) ||
     (OneOf<L, UniformLevels> && OneOf<S, FloatScales> && OneOf<O, NoOffsets, ZeroPoints>) ||
-    (OneOf<L, LevelTable> && OneOf<S, HalfScales> && OneOf<O, NoOffsets>) ||
+    (OneOf<L, LevelTable> && OneOf<S, HalfScales, PowerScales> && OneOf<O, NoOffsets>) ||
     (OneOf<L, LevelTable> && OneOf<S, SpanScales, RowScales> && OneOf<O, NoOffsets, GroupShift>) ||
     (OneOf<L, RealLevels> && OneOf<S, FloatScales> && OneOf<O, NoOffsets>);
 // clang-format on
@@ -208,7 +213,7 @@ class Coding {
 
  private:
   using Levels = std::variant<UniformLevels, LevelTable, RealLevels>;
-  using Scales = std::variant<HalfScales, SpanScales, RowScales, FloatScales>;
+  using Scales = std::variant<HalfScales, PowerScales, SpanScales, RowScales, FloatScales>;
   using Offsets = std::variant<NoOffsets, GroupShift, HalfMinimums, IntegerMinimums, ZeroPoints>;
 
   template <class Part>

@@ -16,6 +16,7 @@
 #include "quants/formats/iq5_k.h"
 #include "quants/formats/iq5_ks.h"
 #include "quants/formats/iq6_k.h"
+#include "quants/formats/mxfp4.h"
 #include "quants/formats/q2_k.h"
 #include "quants/formats/q3_k.h"
 #include "quants/formats/q4_0.h"
@@ -41,6 +42,7 @@ inline constexpr std::array kFormats = {
     CodedFormat<formats::Q6_0>::describe(),
     CodedFormat<formats::Q8_0>::describe(),
     CodedFormat<formats::Iq4Nl>::describe(),
+    CodedFormat<formats::Mxfp4>::describe(),
     CodedFormat<formats::Q2K>::describe(),
     CodedFormat<formats::Q3K>::describe(),
     CodedFormat<formats::Q4K>::describe(),

@@ -47,6 +47,10 @@ tileq_status tileq_row_bytes(tileq_type type, int64_t columns, int64_t* bytes);
 /* The type itself if it fits such rows, or else the one that `tileq quantize` falls back to. */
 tileq_status tileq_type_for_rows(tileq_type type, int64_t columns, tileq_type* fitting);
 
+/* A stack's column_order serves all its matrices, unless it starts with this. An order for each
+ * matrix then follows. */
+enum { TILEQ_ORDER_FOR_EACH = -1 };
+
 /* A view of weights that lie elsewhere, as GGUF stores them. */
 typedef struct tileq_tensor {
   const char* name; /* Only files need one. */

@@ -89,6 +89,11 @@ void pack_integer_scales(const Levels& levels, std::span<const Terms> rows, uint
 void pack_float_scales(const Levels& levels, const Terms& terms, int64_t row, int slices,
                        uint8_t* panel) {
   const FloatGroups& float_groups = levels.float_groups;
+  if (levels.layout.has_power_scales()) {
+    for (int64_t u = 0; u < slices; ++u)
+      panel[levels.layout.scales_at() + u * kPanelRows + row] = power_field(terms.float_scales[u]);
+    return;
+  }
   if (!levels.layout.has_float_groups()) {
     const int64_t stride = levels.layout.slice_bytes();
     for (int u = 0; u < slices; ++u) {
@@ -200,6 +205,10 @@ Terms unpack_span(const Block& block, int row, int64_t first) {
     const uint8_t* slice =
         panel + float_groups.bytes + layout.slices_at() + u * layout.slice_bytes();
     if (layout.scale_kind == ScaleKind::kHalfPerGroup) terms.float_scales[u] = half_of(slice);
+    if (layout.has_power_scales()) {
+      const uint32_t field = group_field(layout, panel + layout.scales_at() + lane, u);
+      terms.float_scales[u] = std::bit_cast<float>(field << 23) * kPowerUnit;
+    }
     if (coding.has<HalfMinimums>()) terms.float_minimums[u] = half_of(slice + kHalvesBytes);
     if (layout.has_float_groups()) {
       const uint8_t* float_group = panel + float_groups.at(static_cast<int>(u));

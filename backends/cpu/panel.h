@@ -11,7 +11,8 @@
 //   slice:        [fp16 scale x 16] [fp16 minimum x 16]  low plane  [high plane]
 //
 // Bracketed parts exist where the coding has them. Integer scales and minimums of four bits are
-// kept as codes, a slice's two in one byte. A slice is 32 weights of each row, in 8 steps of
+// kept as codes, a slice's two in one byte. Powers of two lie where int8 scales would. A slice is
+// 32 weights of each row, in 8 steps of
 // 4. A plane is vectors of 64 bytes, in which byte 4 r + j serves weight j of a step of row r. One
 // byte holds the fields of consecutive steps, from the lowest bits up. With a 4-bit plane:
 //
@@ -80,6 +81,7 @@ struct PanelLayout {
 
   constexpr bool has_integer_scales() const { return tileq::has_integer_scales(scale_kind); }
   constexpr bool has_float_groups() const { return scale_kind == ScaleKind::kFloatPerGroup; }
+  constexpr bool has_power_scales() const { return scale_kind == ScaleKind::kPowerPerGroup; }
   constexpr bool has_real_levels() const { return has_float_groups() && has_table; }
   // A tile takes these unrounded, a piece to a float group.
   constexpr bool has_uniform_groups() const { return has_float_groups() && !has_table; }
@@ -100,7 +102,8 @@ struct PanelLayout {
   }
   constexpr int scales_at() const { return shifts_at() + (has_shift_bits() ? 2 * groups() : 0); }
   constexpr int minimums_at() const {
-    return scales_at() + (has_integer_scales() ? kPanelRows * scale_bytes() : 0);
+    return scales_at() +
+           (has_integer_scales() || has_power_scales() ? kPanelRows * scale_bytes() : 0);
   }
   constexpr int slices_at() const {
     return minimums_at() + (has_integer_minimums() ? kPanelRows * scale_bytes() : 0);

@@ -89,10 +89,18 @@ Step make_step(const op::OutputRows& /*output_rows*/, const Node& node, Builder&
 }
 
 Step make_step(const op::Gather& gather, const Node& node, Builder& builder) {
-  builder.weight_bytes += node.width * int64_t{sizeof(int32_t)};
-  return for_each_row(node, [sources = gather.sources, stride = builder.width(node.inputs[0])](
+  builder.weight_bytes += std::ssize(gather.sources) * int64_t{sizeof(int32_t)};
+  const bool is_routed = node.inputs.size() > 1;
+  const int64_t used = is_routed ? builder.width(node.inputs[1]) / 2 : 1;
+  const int64_t stride = builder.width(node.inputs[0]);
+  return for_each_row(node, [=, sources = gather.sources, width = node.width / used,
+                             slot_stride = stride == gather.columns ? 0 : gather.columns](
                                 const Pass& pass, int64_t row, std::span<float> out) {
-    gather_row(sources, pass.in[0] + row * stride, out.data());
+    for (int64_t slot = 0; slot < used; ++slot) {
+      const auto expert = is_routed ? static_cast<int64_t>(pass.in[1][2 * row * used + slot]) : 0;
+      gather_row(std::span(sources).subspan(expert * width, width),
+                 pass.in[0] + row * stride + slot * slot_stride, &out[slot * width]);
+    }
   });
 }
 

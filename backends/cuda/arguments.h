@@ -263,6 +263,10 @@ struct GatherArguments {
   float* out;
   int width;
   int x_stride;
+  // Unless null, the rows are pairs, and each expert has its own sources.
+  const float* routes = nullptr;
+  int used = 1;
+  int sharing = 1;  // How many pairs read each row of x.
 };
 
 struct AnglesArguments {

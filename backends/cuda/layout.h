@@ -119,6 +119,7 @@ struct Layout {
   }
 
   constexpr bool has_integer_scales() const { return tileq::has_integer_scales(scale_kind); }
+  constexpr bool has_power_scales() const { return scale_kind == ScaleKind::kPowerPerGroup; }
   constexpr bool is_grouped() const { return scale_kind == ScaleKind::kFloatPerGroup; }
   constexpr bool has_shift_bits() const {
     return shift != 0 && !has_zeros && !has_shifts_in_scales;
@@ -135,6 +136,7 @@ struct Layout {
   constexpr int groups() const { return kTileRows * kTileSlices * slice_groups() / scale_slices; }
   constexpr int scale_bits() const {
     if (has_integer_scales()) return has_nibble_scales ? 4 : 8;
+    if (has_power_scales()) return 8;
     return is_grouped() ? 32 : 16;
   }
   constexpr int minimum_bits() const { return has_zeros ? 8 : has_minimums ? scale_bits() : 0; }

@@ -43,6 +43,7 @@ std::pair<uint32_t, uint32_t> group_fields(const Layout& layout, const Coding& c
     return {static_cast<uint8_t>(coding.integer_scales().value(terms.scale_codes[g]) ^ flip),
             terms.minimums[g]};
   }
+  if (layout.has_power_scales()) return {power_field(terms.float_scales[g]), 0};
   if (layout.is_grouped()) {
     return {std::bit_cast<uint32_t>(terms.float_scales[g] / coding.get<RealLevels>().scale),
             terms.zeros[g]};

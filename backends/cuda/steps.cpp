@@ -42,11 +42,15 @@ Step step_for(const op::OutputRows& /*output_rows*/, const Node& node, Builder& 
 }
 
 Step step_for(const op::Gather& gather, const Node& node, Builder& builder) {
-  return [sources = builder.constants(std::as_bytes(std::span(gather.sources))),
-          width = static_cast<int>(node.width),
-          stride = builder.width(node.inputs[0])](const Pass& pass) {
-    pass.device.launch(pass.device.kernels().gather, plan_each_value(pass.rows, width),
-                       {pass.in[0], sources->as<int32_t>(), pass.out, width, stride});
+  const bool is_routed = node.inputs.size() > 1;
+  const int used = is_routed ? builder.width(node.inputs[1]) / 2 : 1;
+  const int stride = is_routed ? static_cast<int>(gather.columns) : builder.width(node.inputs[0]);
+  return [=, sources = builder.constants(std::as_bytes(std::span(gather.sources))),
+          width = static_cast<int>(node.width) / used,
+          sharing = builder.width(node.inputs[0]) == stride ? used : 1](const Pass& pass) {
+    pass.device.launch(pass.device.kernels().gather, plan_each_value(pass.rows * used, width),
+                       {pass.in[0], sources->as<int32_t>(), pass.out, width, stride,
+                        is_routed ? pass.in[1] : nullptr, used, sharing});
   };
 }
 

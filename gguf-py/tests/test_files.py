@@ -181,3 +181,13 @@ def test_a_file_that_was_overwritten_in_place_is_refused(tmp_path, noise):
         model.tensors["w"].decode()
     with pytest.raises(tileq.Error, match="changed while"):
         tileq.write(model, tmp_path / "copy")
+
+
+def test_each_matrix_of_a_stack_keeps_its_own_column_order(tmp_path, noise):
+    plain = tileq.quantize(noise(3, 4, 64), "GPTQ4_G32")
+    orders = np.argsort(noise(3, 64)).astype(np.int32)
+    stack = tileq.Tensor(plain.type, plain.shape, plain.data, orders)
+    tileq.write(tileq.Model({}, {"stack": stack}), tmp_path / "out")
+    saved = tileq.read(tmp_path / "out").tensors["stack"]
+    assert np.array_equal(saved.column_order, orders)
+    assert np.array_equal(np.take_along_axis(saved.decode(), orders[:, None], -1), plain.decode())

@@ -21,6 +21,9 @@ class UsageError(Error, ValueError):
     """Options that make no sense, whatever the files hold."""
 
 
+ORDER_FOR_EACH = -1
+
+
 class TensorView(ctypes.Structure):
     _fields_ = (
         ("name", c_char_p),

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -65,6 +66,9 @@ def _tensor(file: c.Handle, name: bytes) -> Tensor:
 
     data = mapped(view.data, view.bytes, "|u1").reshape(*shape[:-1], -1)
     order = mapped(view.column_order, view.shape[0], "<i4") if view.column_order else None
+    if order is not None and order[0] == c.ORDER_FOR_EACH:
+        each = (*shape[:-2], shape[-1])
+        order = mapped(view.column_order + order.itemsize, math.prod(each), "<i4").reshape(each)
     return Tensor(type_name(view.type), shape, data, order)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from ctypes import c_int64, c_uint32
 from dataclasses import dataclass, field
@@ -62,7 +63,8 @@ class Tensor:
     type: str
     shape: tuple[int, ...]
     data: NDArray[np.uint8] = field(repr=False)
-    # For each stored column of an act-order GPTQ tensor, the one that it stands for.
+    # For each stored column of an act-order GPTQ tensor, the one that it stands for. A stack has
+    # one such row, or one for each matrix.
     column_order: NDArray[np.int32] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -73,7 +75,8 @@ class Tensor:
             fits = isinstance(array, np.ndarray) and array.dtype == dtype
             if array is not None and not (fits and array.flags.c_contiguous):
                 raise TypeError(f"{name} must be a contiguous array of {dtype.__name__}")
-        if self.column_order is not None and self.column_order.shape != self.shape[-1:]:
+        order_shapes = (self.shape[-1:], self.shape[:-2] + self.shape[-1:])
+        if self.column_order is not None and self.column_order.shape not in order_shapes:
             raise ValueError("column_order must have one entry for each column")
 
     @staticmethod
@@ -99,8 +102,15 @@ class Tensor:
         c.decode(self.view(), 0, math.prod(self.shape[:-1]), out.ctypes.data)
         return out
 
+    @functools.cached_property
+    def _marked_order(self) -> NDArray[np.int32] | None:
+        if self.column_order is None or self.column_order.size == self.shape[-1]:
+            return self.column_order
+        return np.insert(self.column_order.ravel(), 0, c.ORDER_FOR_EACH)
+
     def view(self, name: str | None = None) -> c.TensorView:
         """For the C library. It is valid while this tensor lives."""
+        order = self._marked_order
         return c.TensorView(
             None if name is None else c.to_name(name),
             type_id(self.type),
@@ -108,7 +118,7 @@ class Tensor:
             tuple(reversed(self.shape)),
             self.data.ctypes.data,
             self.data.nbytes,
-            None if self.column_order is None else self.column_order.ctypes.data,
+            None if order is None else order.ctypes.data,
         )
 
 

@@ -1,6 +1,7 @@
 #include "models/checkpoint/experts.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/error.h"
 #include "ggml/gguf.h"
@@ -15,8 +16,10 @@ constexpr size_t kMaxNameBytes = 96;
 // The names of a stack's parts, before and after the expert's number. Both are empty for a tensor
 // that is no stack.
 std::pair<std::string, std::string> part_names(const std::string& name) {
-  const size_t own = name.rfind('.') + 1;
-  if (!name.substr(0, own).ends_with(".experts.")) return {};
+  constexpr std::string_view kExperts = ".experts.";
+  const size_t found = name.rfind(kExperts);
+  if (found == std::string::npos) return {};
+  const size_t own = found + kExperts.size();
   for (const std::string module : {"gate_up_proj", "down_proj"}) {
     if (!name.substr(own).starts_with(module)) continue;
     const std::string rest = name.substr(own + module.size());
@@ -46,8 +49,25 @@ void split(const std::string& name, const StoredTensor& fused, int64_t experts,
   }
 }
 
+// The one that they share, or else each one's in turn.
+std::vector<int32_t> column_orders(const std::vector<Tensor>& parts) {
+  const auto agrees = [&](const Tensor& part) {
+    return part.column_order == parts[0].column_order;
+  };
+  if (std::ranges::all_of(parts, agrees)) return parts[0].column_order;
+  std::vector<int32_t> unsorted(parts[0].columns());
+  std::iota(unsorted.begin(), unsorted.end(), 0);
+  std::vector<int32_t> orders;
+  for (const Tensor& part : parts) {
+    const std::vector<int32_t>& order = part.column_order.empty() ? unsorted : part.column_order;
+    orders.insert(orders.end(), order.begin(), order.end());
+  }
+  return orders;
+}
+
 Tensor stacked(std::vector<Tensor> parts) {
   Tensor stack = parts[0];
+  stack.column_order = column_orders(parts);
   stack.shape.push_back(std::ssize(parts));
   stack.read_rows = [held = std::make_shared<const std::vector<Tensor>>(std::move(parts))](
                         int64_t first, int64_t count, uint8_t* out) {
@@ -97,9 +117,7 @@ void stack_experts(std::map<Place, Tensor>& tensors, int64_t experts,
       fail("tensor ", model.name, ": expert ", parts.size(), " is missing");
     if (std::ssize(parts) > experts || parts.empty())
       fail("tensor ", model.name, ": the config gives only ", experts, " experts");
-    const auto differs = [&](const Tensor& part) {
-      return part.format != model.format || part.column_order != model.column_order;
-    };
+    const auto differs = [&](const Tensor& part) { return part.format != model.format; };
     if (std::ranges::any_of(parts, differs)) {
       std::ranges::transform(parts, parts.begin(), as_floats);
       decoded.push_back(model.name);
@@ -110,8 +128,8 @@ void stack_experts(std::map<Place, Tensor>& tensors, int64_t experts,
   }
   if (!decoded.empty()) {
     warnings.push_back(concat("the experts of ", decoded.size(), " tensors, such as ", decoded[0],
-                              ", differ in type or column order, so they are held as F32, in ",
-                              decoded_bytes >> 20, " MiB; quantize them anew to run them"));
+                              ", differ in type, so they are held as F32, in ", decoded_bytes >> 20,
+                              " MiB; quantize them anew to run them"));
   }
 }
 

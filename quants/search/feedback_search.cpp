@@ -53,7 +53,7 @@ void FeedbackSearch::load_group(std::span<const float> rows, int64_t first) {
     }
     groups_.w[j].fill(feedback_.costs[first + j] / largest_cost);
   }
-  settings_.kernels.fit_freely(settings_, groups_);
+  if (!coding_.has<PowerScales>()) settings_.kernels.fit_freely(settings_, groups_);
 }
 
 // Tries fp16 scales around the free fits, at half the usual distance.
@@ -100,7 +100,8 @@ void FeedbackSearch::fit_group(std::span<const float> rows, int64_t first) {
     settings_.kernels.fit_integers(settings_, groups_, &factor_, block_scale, block_minimum, fit);
     for (int r = 0; r < count; ++r) fit.store(r, group, terms_of(r));
   } else {
-    const FreeFit fit = fit_halves();
+    const FreeFit fit =
+        coding_.has<PowerScales>() ? fit_powers(settings_, groups_, &factor_) : fit_halves();
     for (int64_t r = 0; r < count; ++r) {
       terms_of(r).float_scales[group] = fit.scale[r];
       terms_of(r).float_minimums[group] = fit.minimum[r];

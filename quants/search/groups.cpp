@@ -1,5 +1,6 @@
 #include "quants/search/groups.h"
 
+#include <bit>
 #include <cmath>
 
 #include "base/half.h"
@@ -41,6 +42,7 @@ Settings::Settings(const Format& format, int effort, Isa isa)
   integer_reach = std::min(integer_reach, scales.count / 2);
   feedback_reach = std::max(integer_reach, reach);
   block_scale_trials = std::array{1, 1, 3, 5}[effort];
+  power_trials = std::array{1, 3, 4, 4}[effort];
 }
 
 // Subnormal halves are coarse. Rounding one down would clip the weights, so it is rounded up. But a
@@ -52,6 +54,37 @@ float Settings::storable(float scale) const {
   const float stored =
       size < 0x1p-14F ? std::ceil(size * 0x1p24F) * 0x1p-24F : to_float(to_half(size));
   return std::copysign(stored, scale);
+}
+
+// The first candidate puts the largest weight in the levels' highest octave, as the formats'
+// standard does. That may clip it, so the next is twice as large. Smaller ones can pay where the
+// largest weights are of little importance.
+FreeFit fit_powers(const Settings& settings, const Groups& groups, const GroupFactor* factor) {
+  constexpr std::array kMultiples = {1.0F, 2.0F, 0.5F, 0.25F};
+  constexpr float kLeastWeight = 0x1p-96F;  // Keeps every scale, and its inverse, a normal float.
+  const auto octave =
+      static_cast<float>(std::bit_floor(static_cast<unsigned>(settings.largest_level)));
+  Lanes first;
+  first.fill(kLeastWeight);
+  for (int j = 0; j < settings.coding.group_weights(); ++j) {
+    for (int i = 0; i < kGroupLanes; ++i) first[i] = std::max(first[i], std::fabs(groups.x[j][i]));
+  }
+  for (float& each : first)
+    each = std::bit_cast<float>(std::bit_cast<uint32_t>(each) & 0x7F800000) / octave;
+
+  FreeFit best;
+  for (int trial = 0; trial < settings.power_trials; ++trial) {
+    Line line;
+    for (int i = 0; i < kGroupLanes; ++i) line.scale[i] = first[i] * kMultiples[trial];
+    Rounded rounded;
+    settings.kernels.round(settings, groups, factor, line, rounded);
+    for (int i = 0; i < kGroupLanes; ++i) {
+      if (trial > 0 && !(rounded.error[i] < best.error[i])) continue;
+      best.scale[i] = line.scale[i];
+      best.error[i] = rounded.error[i];
+    }
+  }
+  return best;
 }
 
 }  // namespace tileq::search

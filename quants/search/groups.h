@@ -130,7 +130,11 @@ struct Settings {
   int integer_reach = 0;   // ...for stored integer ones...
   int feedback_reach;      // ...and for stored ones under error feedback.
   int block_scale_trials;  // Candidates for the scale above the groups.
+  int power_trials;        // Candidates for a scale that is a power of two.
 };
+
+// Each group's best scale among the powers of two. It needs no free fits.
+FreeFit fit_powers(const Settings& settings, const Groups& groups, const GroupFactor* factor);
 
 // Sums over the weights that were encoded.
 struct ErrorSums {

@@ -91,7 +91,8 @@ class LaneSearch {
   }
 
   void round(const GroupFactor* factor, const Line& line, Rounded& out) const {
-    put(out.error, round_in_turn(factor, get(line.scale), get(line.offset), &out));
+    const Floats scale = get(line.scale) / static_cast<float>(rounding_.stretch);
+    put(out.error, round_in_turn(factor, scale, get(line.offset), &out));
   }
 
  private:

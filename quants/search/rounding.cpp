@@ -7,21 +7,23 @@
 namespace tileq::search {
 
 Rounding::Rounding(const Coding& coding, int first_code)
-    : lowest(static_cast<float>(coding.level(first_code))),
-      highest(static_cast<float>(coding.level(coding.last_code()))) {
-  const auto gap = [&](int code) { return coding.level(code + 1) - coding.level(code); };
+    : stretch(coding.has<PowerScales>() ? 8 : 1),
+      lowest(static_cast<float>(stretch * coding.level(first_code))),
+      highest(static_cast<float>(stretch * coding.level(coding.last_code()))) {
+  const auto level = [&](int code) { return stretch * coding.level(code); };
+  const auto gap = [&](int code) { return level(code + 1) - level(code); };
   if (!coding.has_table()) return;
 
   cells = 32;
   for (int code = 0; code < coding.last_code(); ++code) {
-    while (cells < kMaxCells && gap(code) < 256 / cells) cells *= 2;
+    while (cells < kMaxCells && gap(code) > 0 && gap(code) < 256 / cells) cells *= 2;
   }
   cells_per_level = static_cast<float>(cells) / 256;
   const auto half_gap = [&](int code) {
     return static_cast<float>(gap(code)) / 2 * cells_per_level;
   };
   const auto midpoint = [&](int code) {
-    return static_cast<float>(coding.level(code)) * cells_per_level + half_gap(code);
+    return static_cast<float>(level(code)) * cells_per_level + half_gap(code);
   };
   const auto lower_code = [&](float value) {
     int code = first_code;

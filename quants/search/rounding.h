@@ -14,6 +14,9 @@ struct Rounding {
 
   Rounding(const Coding& coding, int first_code);
 
+  // Levels are taken as this many times their size, where neighbours would otherwise share a cell.
+  // Only Kernels::round allows for it.
+  int stretch;
   float lowest;
   float highest;
   int cells = 0;  // 32, 64 or 128, or none for levels that are evenly spaced.

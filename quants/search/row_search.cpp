@@ -70,6 +70,8 @@ std::span<const Terms> RowSearch::fit(std::span<const float> row) {
       const int distance = trial % 2 == 0 ? -trial / 2 : (trial + 1) / 2;
       try_block_scales(1 + static_cast<float>(distance) * stride);
     }
+  } else if (coding_.has<PowerScales>()) {
+    choose_powers();
   } else {
     choose_float_scales();
   }
@@ -81,7 +83,7 @@ void RowSearch::load(std::span<const float> row) {
   const Kernels& kernels = settings_.kernels;
   for (size_t b = 0; b < groups_.size(); ++b) {
     kernels.deal(part_of(row, b), coding_.group_weights(), groups_[b].x);
-    kernels.fit_freely(settings_, groups_[b]);
+    if (!coding_.has<PowerScales>()) kernels.fit_freely(settings_, groups_[b]);
   }
 }
 
@@ -92,6 +94,14 @@ void RowSearch::choose_float_scales() {
     Terms& terms = terms_of(g);
     terms.float_scales[place_of(g)] = settings_.storable(free.scale[lane]);
     terms.float_minimums[place_of(g)] = settings_.storable(free.minimum[lane]);
+  }
+}
+
+void RowSearch::choose_powers() {
+  for (size_t b = 0; b < groups_.size(); ++b) {
+    const FreeFit fit = fit_powers(settings_, groups_[b], nullptr);
+    for (int lane = 0; lane < groups_in(b); ++lane)
+      terms_of(b * kGroupLanes + lane).float_scales[place_of(lane)] = fit.scale[lane];
   }
 }
 

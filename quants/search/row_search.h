@@ -21,6 +21,7 @@ class RowSearch {
  private:
   void load(std::span<const float> row);
   void choose_float_scales();
+  void choose_powers();
   void try_block_scales(float factor);
   void keep_if_better(size_t first_group, size_t end_group);
   void choose_codes();

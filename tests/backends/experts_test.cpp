@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <random>
 
 #include "tests/backends/subject.h"
 #include "tests/support.h"
@@ -269,6 +270,21 @@ TEST_CASE("imported experts with sorted columns and ragged groups") {
     const Tensor matrices =
         with_act_order(gaussian_matrix(format_named("GPTQ4_G48_Z"), 120, 200, 1));
     Mixture(matrices, 3, 2, is_shared).check({12}, Precision::kFast);
+  }
+}
+
+TEST_CASE("imported experts that each have their own column order") {
+  std::mt19937 engine(3);
+  for (const char* type : {"GPTQ4_G32", "GPTQ4_G48_Z", "GPTQ4_G4"}) {
+    Tensor matrices = gaussian_matrix(format_named(type), 160, 192, 1);
+    std::vector<int32_t> order(192);
+    std::iota(order.begin(), order.end(), 0);
+    for (int expert = 0; expert < 4; ++expert) {
+      std::ranges::shuffle(order, engine);
+      matrices.column_order.insert(matrices.column_order.end(), order.begin(), order.end());
+    }
+    for (const bool is_shared : {true, false})
+      Mixture(matrices, 4, 2, is_shared).check({12, 1}, Precision::kFast);
   }
 }
 

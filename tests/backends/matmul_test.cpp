@@ -311,6 +311,30 @@ TEST_CASE("integer sums are exact with the outermost codes and scales, at +127 a
   }
 }
 
+TEST_CASE("scales that are powers of two are right far beyond the range of fp16") {
+  const Format& format = format_named("MXFP4");
+  constexpr int64_t kRows = 225;  // Row r has the exponents r and r + 1, up to 2^97.
+  auto bytes = random_bits(format, 64, kRows, 16).read(0, kRows);
+  for (int64_t block = 0; block < 2 * kRows; ++block)
+    bytes[block * format.block_bytes] = static_cast<uint8_t>((block + 1) / 2);
+  const Tensor matrix = tensor_in_memory("matrix", format, {64, kRows}, bytes);
+  const std::vector<float> weights = matrix.decode(0, kRows);
+  constexpr float kActivation = 127 << 12;  // Exact in every kernel, as are the products.
+  for (const int64_t tokens : {1, 4, 17}) {
+    std::vector<float> x(tokens * 64);
+    for (int64_t t = 0; t < tokens; ++t) x[t * 64 + (37 * t + 3) % 64] = kActivation;
+    for (const Method method : kMethods) {
+      const auto result = multiply(matrix, method, x);
+      for (int64_t i = 0; i < tokens * kRows; ++i) {
+        const float expected = weights[i % kRows * 64 + (37 * (i / kRows) + 3) % 64] * kActivation;
+        REQUIRE_MESSAGE(
+            std::fabs(result[i] - expected) <= 3 * half_rounding() * std::fabs(expected),
+            label(format, method), ", row ", i % kRows);
+      }
+    }
+  }
+}
+
 TEST_CASE("an outlier does not round its neighbours away") {
   for (const Format* format : swept(unpacked_formats())) {
     auto weights = gaussian(int64_t{64} * 256, 5);

@@ -26,7 +26,7 @@ TEST_CASE("a model of another architecture is quantized, and what is not underst
     model.add(tensor_in_memory(name, {256, 2, 3}, gaussian(1536, 1)));
   }
   model.add(foreign_tensor("blk.0.routes.weight", 26, {256, 2}, 2048));
-  model.add(foreign_tensor("blk.0.ffn_up_exps.weight", 39, {64, 2, 2}, 136));
+  model.add(foreign_tensor("blk.0.ffn_up_exps.weight", 353, {64, 2, 2}, 136));
   model.add(foreign_tensor("blk.0.ffn_down_exps.weight", 145, {512, 3}, 426));
   for (const char* name : {"v.patch_embd.weight", "v.sam.neck.0.weight"}) {
     model.add(tensor_in_memory(name, {256, 2}, gaussian(512, 2)));
@@ -38,7 +38,7 @@ TEST_CASE("a model of another architecture is quantized, and what is not underst
   CHECK(tensors[3]["type"] == "I32");
   CHECK(tensors[5]["type"] == "IQ2_KS");
   check_contains(run_tileq({"quantize", "--allow-requantize", work.model, work.out, "IQ4_K"}).log,
-                 "blk.0.ffn_up_exps.weight is MXFP4, which tileq cannot decode, so it cannot "
+                 "blk.0.ffn_up_exps.weight is MXFP4_R8, which tileq cannot decode, so it cannot "
                  "follow TYPE. The rule "
                  "--custom-q '\\bffn_up_exps\\b=copy'");
   check_contains(run_tileq({"dump", work.model, "blk.0.routes.weight", work.out}).log, "is I32");

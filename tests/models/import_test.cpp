@@ -10,8 +10,10 @@
 #include "ggml/gguf.h"
 #include "models/architecture.h"
 #include "models/checkpoint/checkpoint.h"
+#include "models/checkpoint/experts.h"
 #include "models/checkpoint/json_file.h"
 #include "models/model_graph.h"
+#include "models/text/text.h"
 #include "quants/encode.h"
 #include "tests/backends/subject.h"
 #include "tests/models/edited_weights.h"
@@ -184,6 +186,47 @@ TEST_CASE("a GPTQ mixture of experts, with a float router and one matrix left un
   const std::array<int32_t, 8> tokens = {1, 2, 3, 4, 5, 6, 7, 8};
   CHECK(relative_difference(logits_of(mixture, *backend, tokens, 8, 8),
                             logits_of(dense, *backend, tokens, 8, 8)) < 1e-5);
+}
+
+// The second expert is the first with its hidden values in reverse, so its down projection has
+// another column order, and the logits are still the dense model's.
+TEST_CASE("GPTQ experts with column orders of their own stay quantized, through a GGUF file too") {
+  const ModelData dense = open_model(variant_path("gptq-4-act-order"), Need::kWeights);
+  std::map<Place, Tensor> parts;
+  int64_t order = 0;
+  for (const char* name : {"ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"}) {
+    const Tensor& first = dense.tensor(replace_all(concat("blk.0.", name, ".weight"), "_exps", ""));
+    Tensor second = first;
+    for (int32_t& column : second.column_order) column = 159 - column;
+    if (first.rows() == 160) second = with_rows(first, 160, [](int64_t row) { return 159 - row; });
+    Place place{.layer = 0, .module = {"", name}, .order = order++};
+    for (place.expert = 0; place.expert < 2; ++place.expert)
+      (parts[place] = place.expert == 0 ? first : second).name = place.name();
+  }
+  ModelData mixture;
+  stack_experts(parts, 2, mixture.warnings);
+  mixture.metadata = dense.metadata;
+  mixture.metadata.set("llama.expert_count", Value::u32(2));
+  mixture.metadata.set("llama.expert_used_count", Value::u32(2));
+  mixture.add(tensor_in_memory("blk.0.ffn_gate_inp.weight", {64, 2}, gaussian(128, 1, 0.1F)));
+  for (const auto& entry : parts) mixture.add(entry.second);
+  for (const Tensor& tensor : dense.tensors()) {
+    if (tensor.rows() == 1 || !tensor.name.starts_with("blk.0.ffn_")) mixture.add(tensor);
+  }
+  const Folder folder;
+  write_gguf(mixture, folder / "file");
+  const ModelData saved = read_gguf(folder / "file");
+  Tensor down = saved.tensor("blk.0.ffn_down_exps.weight");
+  CHECK(down.format->name == "GPTQ4_G64_Z");
+  CHECK(down.column_orders() == 2);
+  CHECK(verify_tensors(saved).matched == std::ssize(saved.tensors()));
+  const auto backend = cpu::make_backend({.precision = Precision::kExact});
+  const std::array<int32_t, 8> tokens = {1, 2, 3, 4, 5, 6, 7, 8};
+  CHECK(relative_difference(logits_of(saved, *backend, tokens, 8, 8),
+                            logits_of(dense, *backend, tokens, 8, 8)) < 1e-5);
+
+  down.column_order[161] = down.column_order[160];
+  check_refused("does not name each of its 160 columns once", [&] { check_shape(down); });
 }
 
 TEST_CASE("running an NF4 model changes nothing that is saved afterwards") {

@@ -200,11 +200,14 @@ TEST_CASE("fused experts are checked before they are cut up") {
   }
 }
 
-TEST_CASE("imported experts keep their type if they share it and their column order") {
-  for (const bool differs : {false, true}) {
+TEST_CASE("imported experts keep their type if they share it, whatever their column orders") {
+  for (const int variant : {0, 1, 2}) {
+    const bool differs = variant == 2;
     const Tensor plain = gaussian_matrix(format_named("GPTQ4_G32"), 3, 64, 1);
     const std::array parts = {
-        plain, differs ? with_act_order(plain) : gaussian_matrix(*plain.format, 3, 64, 1, 2)};
+        plain, variant == 1 ? with_act_order(plain)
+                            : gaussian_matrix(format_named(differs ? "GPTQ8_G32" : "GPTQ4_G32"), 3,
+                                              64, 1, 2)};
     std::map<Place, Tensor> tensors;
     for (int i = 0; i < 2; ++i) {
       const Place place{.layer = 0, .module = {"", "ffn_up_exps"}, .expert = i};

@@ -36,7 +36,17 @@ std::vector<float> heavy_tailed(int64_t rows, uint32_t seed) {
 }
 
 // An ideal quantizer of b bits leaves 2^-b of a Gaussian. The formats spend more than b on it.
-double usual_error(const Format& format) { return 1.6 * std::exp2(-format.coding.code_bits()); }
+// A scale that is a power of two is up to a factor of 1.4 from the best.
+double usual_error(const Format& format) {
+  return (format.coding.has<PowerScales>() ? 1.9 : 1.6) * std::exp2(-format.coding.code_bits());
+}
+
+// Those whose scales can be tuned to a few weights.
+std::vector<const Format*> finely_scaled_formats() {
+  std::vector<const Format*> formats = coded_formats();
+  std::erase_if(formats, [](const Format* format) { return format->coding.has<PowerScales>(); });
+  return formats;
+}
 
 TEST_CASE("each format comes close to the best that its bits allow") {
   const auto weights = gaussian(16 * kColumns, 1, 0.02F);
@@ -134,7 +144,7 @@ TEST_CASE("important columns are fitted more closely") {
     for (size_t j = 0; j < weights.size(); j += 8) sum += std::pow(decoded[j] - weights[j], 2);
     return sum;
   };
-  for (const Format* format : coded_formats()) {
+  for (const Format* format : finely_scaled_formats()) {
     CAPTURE(std::string(format->name));
     CHECK(important_error(round_trip(*format, weights, {.importance = importance})) <
           0.7 * important_error(round_trip(*format, weights)));
@@ -207,7 +217,7 @@ TEST_CASE("tiny weights come back no worse than as zeros") {
 }
 
 TEST_CASE("constant rows, lone weights and large weights are kept") {
-  for (const Format* format : coded_formats()) {
+  for (const Format* format : finely_scaled_formats()) {
     CAPTURE(std::string(format->name));
     // Much smaller values would need subnormal scales, which have fewer digits.
     for (const float value : {1.0F, -1.0F, 3.7F, 60000.0F}) {
@@ -223,6 +233,47 @@ TEST_CASE("constant rows, lone weights and large weights are kept") {
             doctest::Approx(value).epsilon(std::max(0.002, drag)).scale(0));
     }
   }
+}
+
+// The least weighted squared error that any exponent gives a group.
+double least_mxfp4_cost(std::span<const float> group, std::span<const float> importance) {
+  double least = INFINITY;
+  for (int exponent = -20; exponent < 0; ++exponent) {
+    double cost = 0;
+    for (size_t j = 0; j < group.size(); ++j) {
+      double miss = INFINITY;
+      for (const double level : {0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0})
+        miss = std::min(miss, std::fabs(std::fabs(group[j]) - std::ldexp(level, exponent)));
+      cost += importance[j] * miss * miss;
+    }
+    least = std::min(least, cost);
+  }
+  return least;
+}
+
+TEST_CASE("MXFP4 finds the exponents that suit the importances, and keeps weights that it holds") {
+  const Format& format = format_named("MXFP4");
+  const auto weights = heavy_tailed(2, 11);
+  std::vector<float> importance = gaussian(kColumns, 12);
+  for (float& each : importance) each = std::exp(2 * each);
+  const auto cost = [&](const EncodeOptions& options) {
+    const auto decoded = round_trip(format, weights, options);
+    double sum = 0;
+    for (size_t i = 0; i < weights.size(); ++i)
+      sum += importance[i % kColumns] * std::pow(decoded[i] - weights[i], 2);
+    return sum;
+  };
+  double least = 0;
+  for (size_t i = 0; i < weights.size(); i += 32) {
+    least += least_mxfp4_cost(std::span(weights).subspan(i, 32),
+                              std::span(importance).subspan(i % kColumns, 32));
+  }
+  CHECK(cost({.effort = kMaxEffort, .importance = importance}) < 1.001 * least);
+  CHECK(cost({.importance = importance}) < 0.95 * cost({}));
+
+  const auto held = random_bits(format, kColumns, 4, 13).decode(0, 4);
+  for (const int effort : {0, kMaxEffort})
+    CHECK(round_trip(format, held, {.effort = effort}) == held);
 }
 
 TEST_CASE("weights and settings that cannot be encoded are refused") {

@@ -55,6 +55,18 @@ TEST_CASE("writing the terms that were read gives the golden bytes back") {
   }
 }
 
+TEST_CASE("MXFP4 decodes every exponent and code as the gguf package does") {
+  const Tensor tensor = golden("MXFP4.exponents");
+  CHECK(whole(tensor) == whole(golden("MXFP4.exponents.decoded")));
+  for (int exponent = 0; exponent < 256; ++exponent) {
+    const auto block = tensor.read(exponent, 1);
+    REQUIRE(block[0] == exponent);
+    std::vector<uint8_t> copy(block.size());
+    tensor.format->write_terms(tensor.format->read_terms(block.data(), 0, 32), 0, 32, copy.data());
+    CHECK(copy == block);
+  }
+}
+
 TEST_CASE("our encoders leave no more error than the golden file's") {
   const Tensor source = golden("source");
   const std::vector<float> weights = whole(source);

@@ -56,7 +56,7 @@ TILEQ_INLINE void multiply_slice(const Unpacker<S, kLayout>& weights, int slice,
   TILEQ_UNROLL
   for (int t = 0; t < kTokens; ++t) {
     auto scale = S::splat(x[t].scales[slice]);
-    if constexpr (kLayout.scale_kind == ScaleKind::kHalfPerGroup)
+    if constexpr (kLayout.scale_kind == ScaleKind::kHalfPerGroup || kLayout.has_power_scales())
       scale *= weights.group_scale(slice);
     if constexpr (kLayout.has_real_levels()) scale *= real_scale;
     sums[t] = S::fma(__builtin_convertvector(totals[t], Floats), scale, sums[t]);

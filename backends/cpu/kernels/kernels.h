@@ -41,10 +41,10 @@ inline constexpr int kSplitTileScaleWeights = 128;
 
 // Beside a minimum, whose weights it leaves far from zero, rounding costs too much. It would cost
 // 8-bit codes as much as their own rounding did. With split sums, float groups are copied
-// instead.
+// instead. Powers of two have too wide a range.
 constexpr bool can_fold(const PanelLayout& layout, bool split_sums) {
   return (!layout.has_minimums || layout.folds_exactly) && layout.code_bits < 8 &&
-         !(split_sums && layout.has_float_groups());
+         !layout.has_power_scales() && !(split_sums && layout.has_float_groups());
 }
 
 // With split sums, the chains of wide levels are too short to end in floats.

@@ -46,12 +46,15 @@ class Unpacker {
   // The scale above the groups' scales.
   TILEQ_INLINE Floats scale() const {
     if (kLayout.has_real_levels()) return S::splat(1 / levels_.table_scale);
+    if (kLayout.has_power_scales()) return S::splat(kPowerUnit);
     if (kLayout.scale_kind == ScaleKind::kFloatPerRow) return S::load(row_scales_);
     return kLayout.scale_kind == ScaleKind::kHalfPerSpan ? halves(panel_) : S::splat(1.0F);
   }
   TILEQ_INLINE Floats group_scale(int group) const {
     if (kLayout.has_float_groups())
       return float_group_scale(panel_ + levels_.float_groups.at(group));
+    if (kLayout.has_power_scales())
+      return S::from_bits((group_field(kLayout.scales_at(), group) & 255) << 23);
     if (!kLayout.has_integer_scales()) return halves(slice_bytes(group));
     return S::to_floats(integer_scale(group));
   }

@@ -52,7 +52,10 @@ TILEQ_DEVICE void fold_codes(const Unpacker<L>& unpacker, const uint8_t* tile, f
       largest = fmaxf(largest, reach);
     }
     scale[h] = max_of_lanes(largest, kTileSlices);
-    const float inverse = reciprocal(fmaxf(scale[h], 0x1p-60F));
+    // Powers of two reach below the normal floats, which have no reciprocal.
+    if constexpr (kLayout.has_power_scales()) scale[h] = fmaxf(scale[h], 0x1p-126F);
+    const float inverse =
+        reciprocal(kLayout.has_power_scales() ? scale[h] : fmaxf(scale[h], 0x1p-60F));
     uint32_t quads[8];
     uint32_t high_bytes[8];
     const int row = lane_row() + 8 * h;

@@ -68,7 +68,8 @@ struct Embed {
       level += layout.shift * static_cast<int>(own & 1);
       own |= 1;
     }
-    scale *= field_value(bits, own, layout.first_scale);
+    scale *=
+        layout.has_power_scales() ? power_value(own) : field_value(bits, own, layout.first_scale);
     float minimum =
         layout.has_minimums ? field_value(bits, group_field(layout.minimums_at()), 0) : 0;
     if (layout.has_minimum_scales())
@@ -107,9 +108,13 @@ struct Gather {
   static TILEQ_DEVICE int width(const Arguments& a) { return a.width; }
 
   static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int column) {
-    const auto source = load<int32_t>(a.sources + column);
+    const int64_t expert =
+        a.routes == nullptr
+            ? 0
+            : static_cast<int64_t>(load<float>(a.routes + row + row / a.used * a.used));
+    const auto source = load<int32_t>(a.sources + expert * a.width + column);
     store(a.out + row * a.width + column,
-          source < 0 ? 0 : load<float>(a.x + row * a.x_stride + source));
+          source < 0 ? 0 : load<float>(a.x + row / a.sharing * a.x_stride + source));
   }
 };
 

@@ -17,6 +17,9 @@ TILEQ_DEVICE float field_value(int bits, uint32_t word, int first) {
   return bits == 8 ? static_cast<float>(static_cast<int8_t>(word)) : half_to_float(word);
 }
 
+// The same for a scale that is a power_field.
+TILEQ_DEVICE float power_value(uint32_t word) { return as_float((word & 255) << 23) * kPowerUnit; }
+
 // The scales of one slice in the lane's two rows, without any row scale.
 template <class L>
 struct SliceScales {
@@ -79,6 +82,7 @@ struct SliceScales {
       const uint32_t bits = own >> (kBits * i);
       float value =
           field_value(kBits, kLayout.has_shifts_in_scales ? bits | 1 : bits, kLayout.first_scale);
+      if constexpr (kLayout.has_power_scales()) value = power_value(bits);
       if (kLayout.scale_kind == ScaleKind::kHalfPerSpan) value *= half_to_float(upper >> (16 * h));
       scale[h][i % kGroups] = value;
       value = kLayout.has_minimums ? field_value(kBits, minimums >> (kBits * i), 0) : 0;
