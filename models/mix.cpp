@@ -14,14 +14,22 @@ struct NamedPreset {
   std::string_view base;
   uint32_t file_type;
   const char* alias = "";
+  std::string_view dense{};
 };
 
 // The other presets are named after their types.
 constexpr NamedPreset kPresets[] = {
-    {"Q2_K", "Q2_K", 10},           {"Q2_K_S", "Q2_K", 21}, {"Q3_K_S", "Q3_K", 11},
-    {"Q3_K_M", "Q3_K", 12, "Q3_K"}, {"Q3_K_L", "Q3_K", 13}, {"Q4_K_S", "Q4_K", 14},
-    {"Q4_K_M", "Q4_K", 15, "Q4_K"}, {"Q5_K_S", "Q5_K", 16}, {"Q5_K_M", "Q5_K", 17, "Q5_K"},
+    {"Q2_K", "Q2_K", 10},
+    {"Q2_K_S", "Q2_K", 21},
+    {"Q3_K_S", "Q3_K", 11},
+    {"Q3_K_M", "Q3_K", 12, "Q3_K"},
+    {"Q3_K_L", "Q3_K", 13},
+    {"Q4_K_S", "Q4_K", 14},
+    {"Q4_K_M", "Q4_K", 15, "Q4_K"},
+    {"Q5_K_S", "Q5_K", 16},
+    {"Q5_K_M", "Q5_K", 17, "Q5_K"},
     {"IQ3_KL", "IQ3_K", 146},
+    {"MXFP4_MOE", "MXFP4", 38, "", "Q8_0"},
 };
 
 using enum Role;
@@ -128,22 +136,66 @@ int64_t setting(const Metadata& metadata, const std::string& key, int64_t fallba
   });
 }
 
-uint32_t facts_of(const ModelData& model, const Tensor& tensor, bool guided) {
-  const std::string family = model.metadata.text("general.architecture", "");
+int64_t count_in(const Metadata& metadata, const char* key, int64_t fallback = 0) {
+  const std::string family = metadata.text("general.architecture", "");
+  return std::clamp<int64_t>(setting(metadata, concat(family, '.', key), fallback), 0, INT32_MAX);
+}
+
+// 0 for a tensor outside the layers.
+int64_t layer_number(std::string_view name) {
+  unsigned layer = 0;
+  if (name.starts_with("blk.")) std::from_chars(name.data() + 4, name.data() + name.size(), layer);
+  return layer;
+}
+
+// Where a tensor stands among those of its role.
+struct Turn {
+  int64_t index;
+  int64_t count;
+};
+
+// Both engines count the matrices of values, which some layers lack. ik_llama.cpp has a fused one
+// in the total, but gives it no turn.
+Turn turn_of_values(const ModelData& model, Turn by_layer, bool is_ik) {
+  constexpr int64_t kMostLayers = 512;  // This takes their square, and no model has so many.
+  if (by_layer.count > kMostLayers) return by_layer;
+  Turn turn = by_layer;
+  for (int64_t layer = 0; layer < by_layer.count; ++layer) {
+    const auto has = [&, prefix = "blk." + std::to_string(layer)](const char* stem) {
+      return model.find(prefix + stem + ".weight") != nullptr;
+    };
+    if (has(".attn_v") || !has(".attn_norm")) continue;
+    const bool is_counted =
+        has(".attn_qkv") || (!is_ik && (has(".attn_kv_b") || has(".attn_qkv_gate")));
+    if (!is_counted) --turn.count;
+    if (layer < by_layer.index && (is_ik || !is_counted)) --turn.index;
+  }
+  return turn;
+}
+
+// The engines differ on a matrix that holds keys or values beside something else.
+Role role_in_engine(const ModelData& model, const Tensor& tensor, bool is_ik) {
+  const Role role = role_of(model, tensor);
+  if (is_ik) return role == kQkv ? kQuery : role;
+  if (role == kQkv || tensor.name.ends_with("attn_kv_b.weight")) return kValue;
+  if (role == kKey && !tensor.name.ends_with("attn_k.weight")) return kOther;
+  const bool is_tied = model.find("output.weight") == nullptr;
+  return is_tied && tensor.name == "per_layer_token_embd.weight" ? kOutput : role;
+}
+
+uint32_t facts_of(const ModelData& model, const Tensor& tensor, Turn turn, bool guided) {
   const auto count = [&](const char* key, int64_t fallback = 0) {
-    return std::clamp<int64_t>(setting(model.metadata, concat(family, '.', key), fallback), 0,
-                               INT32_MAX);
+    return count_in(model.metadata, key, fallback);
   };
   const int64_t layers = count("block_count");
   const int64_t heads = count("attention.head_count");
-  const int64_t sharing = heads / std::max<int64_t>(1, count("attention.head_count_kv", heads));
+  const int64_t key_heads = count("attention.head_count_kv", heads);
+  const int64_t sharing = key_heads == 0 ? 0 : heads / key_heads;
   const bool is_70b = layers == 80 && sharing > 1;
   const bool is_8b = conventions_of(model.metadata).counts_as_8b(layers, count("embedding_length"));
   const Tensor* embeddings = model.find("token_embd.weight");
-  unsigned layer = 0;
-  if (const std::string& name = tensor.name; name.starts_with("blk."))
-    std::from_chars(name.data() + 4, name.data() + name.size(), layer);
-  const int64_t eighth = layers / 8;
+  const int64_t index = turn.index;
+  const int64_t eighth = turn.count / 8;
 
   uint32_t facts = guided ? kGuided : kUnguided;
   for (const auto& [fact, holds] :
@@ -156,11 +208,11 @@ uint32_t facts_of(const ModelData& model, const Tensor& tensor, bool guided) {
         {k70B, is_70b},
         {kLargeVocabulary,
          (is_8b || is_70b) && embeddings != nullptr && embeddings->rows() >= 127999},
-        {kFirstTwo, layer < 2},
-        {kFirstFour, layer < 4},
-        {kFirstSixteenth, layer < layers / 16},
-        {kFirstEighth, layer < eighth},
-        {kFavoured, layer < eighth || layer >= 7 * layers / 8 || (layer - eighth) % 3 == 2}}) {
+        {kFirstTwo, index < 2},
+        {kFirstFour, index < 4},
+        {kFirstSixteenth, index < turn.count / 16},
+        {kFirstEighth, index < eighth},
+        {kFavoured, index < eighth || index >= 7 * turn.count / 8 || (index - eighth) % 3 == 2}}) {
     if (holds) facts |= fact;
   }
   return facts;
@@ -185,7 +237,8 @@ std::optional<Preset> find_preset(std::string_view name) {
   if (is("COPY")) return Preset{};
   for (const NamedPreset& preset : kPresets) {
     if (is(preset.name) || is(preset.alias) || is(std::to_string(preset.file_type))) {
-      return Preset{&format_named(preset.base), preset.file_type, preset.name};
+      return Preset{&format_named(preset.base), preset.file_type, preset.name,
+                    find_format(preset.dense)};
     }
   }
   for (const Format& format : all_formats()) {
@@ -215,15 +268,24 @@ Role role_of(const ModelData& model, const Tensor& tensor) {
   return conventions_of(model.metadata).role_of(tensor.name);
 }
 
+bool is_in_prediction_layer(const Metadata& metadata, std::string_view tensor) {
+  const int64_t carried = count_in(metadata, "nextn_predict_layers");
+  return carried > 0 && tensor.starts_with("blk.") &&
+         layer_number(tensor) >= count_in(metadata, "block_count") - carried;
+}
+
 const Format& mixed_type(const Preset& preset, Engine engine, const ModelData& model,
                          const Tensor& tensor, bool guided) {
   if (!preset.format->is_coded()) return *preset.format;
-  const bool is_ik = engine == Engine::kIk || !preset.format->is_in_llama_cpp();
-  // The engines differ on a matrix that holds values beside something else.
-  Role role = role_of(model, tensor);
-  if (role == kQkv) role = is_ik ? kQuery : kValue;
-  if (!is_ik && tensor.name.ends_with("attn_kv_b.weight")) role = kValue;
-  const uint32_t facts = facts_of(model, tensor, guided);
+  if (preset.dense_format != nullptr)
+    return tensor.name.find("_exps.") != std::string::npos ? *preset.format : *preset.dense_format;
+  // llama.cpp has the type MXFP4, but no preset of that name.
+  const bool is_ik =
+      engine == Engine::kIk || !preset.format->is_in_llama_cpp() || preset.name == "MXFP4";
+  const Role role = role_in_engine(model, tensor, is_ik);
+  Turn turn{layer_number(tensor.name), count_in(model.metadata, "block_count")};
+  if (role == kValue) turn = turn_of_values(model, turn, is_ik);
+  const uint32_t facts = facts_of(model, tensor, turn, guided);
   using Rules = std::span<const Rule>;
   for (const Rules rules :
        {conventions_of(model.metadata).mix_rules(), is_ik ? Rules(kIkRules) : Rules(kLlamaCppRules),

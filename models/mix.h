@@ -14,6 +14,7 @@ struct Preset {
   const Format* format = nullptr;  // Null for COPY.
   uint32_t file_type = 0;
   std::string_view name{};
+  const Format* dense_format = nullptr;  // Unless null, the mix is this for all but routed experts.
 };
 
 // Refuses a type that is only imported.
@@ -26,6 +27,9 @@ Preset preset_named(std::string_view name);
 
 // Embeddings that also serve as the output matrix count as that.
 Role role_of(const ModelData& model, const Tensor& tensor);
+
+// Such a layer is carried but never run, so no text tells anything about its tensors.
+bool is_in_prediction_layer(const Metadata& metadata, std::string_view tensor);
 
 // The preset's own type, or a larger one. `guided` is whether an imatrix or calibration is used.
 // A preset that llama.cpp lacks has ik_llama.cpp's mix for either.

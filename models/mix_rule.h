@@ -37,7 +37,7 @@ enum Fact : uint32_t {
   kLargeVocabulary = 1 << 6,  // In a model of 8B or 70B.
   kGuided = 1 << 7,
   kUnguided = 1 << 8,
-  kFirstTwo = 1 << 9,  // Of the layers.
+  kFirstTwo = 1 << 9,  // Of the layers, or for values, of those layers that have them.
   kFirstFour = 1 << 10,
   kFirstSixteenth = 1 << 11,
   kFirstEighth = 1 << 12,

@@ -13,15 +13,23 @@ from tileq.tensor import Tensor, as_floats, type_name
 
 # How transformers' names end, and GGUF's for them. The first that fits holds.
 _ROLES = {
+    r"experts\.\d+\.(gate_proj|w1)": "ffn_gate_exps",
+    r"experts\.\d+\.(up_proj|w3)": "ffn_up_exps",
+    r"experts\.\d+\.(down_proj|w2)": "ffn_down_exps",
+    r"linear_attn\.out_proj": "ssm_out",
+    r"q_a_proj": "attn_q_a",
+    r"q_b_proj": "attn_q_b",
+    r"kv_a_proj_with_mqa": "attn_kv_a_mqa",
+    r"kv_b_proj": "attn_kv_b",
     r"q_proj": "attn_q",
     r"k_proj": "attn_k",
     r"v_proj": "attn_v",
-    r"qkv_proj|c_attn|query_key_value": "attn_qkv",
+    r"qkv_proj|c_attn|query_key_value|in_proj_qkvz?": "attn_qkv",
     r"o_proj|out_proj|attn\.c_proj": "attn_output",
     r"gate_proj|w1": "ffn_gate",
     r"up_proj|gate_up_proj|w3|c_fc|fc1": "ffn_up",
     r"down_proj|w2|c_proj|fc2": "ffn_down",
-    r"gate|router": "ffn_gate_inp",
+    r"gate|router|router\.proj|shared_expert_gate": "ffn_gate_inp",
 }
 
 # GGUF's keys that mixes depend on, and the names that configs have for them.
@@ -45,6 +53,22 @@ def _keys_of(config: Any) -> dict[str, Any]:
             if isinstance(value := getattr(config, name, None), int):
                 keys[f"{family}.{key}"] = value
     return keys
+
+
+def _layer_and_role(name: str) -> tuple[str, str]:
+    found = (role for ending, role in _ROLES.items() if re.search(rf"(^|\.)({ending})$", name))
+    return next(filter(str.isdecimal, name.split(".")), "0"), next(found, "other")
+
+
+def _attention_names(network: Any) -> list[str]:
+    """Mixes count the layers that have a matrix of values."""
+    places = (_layer_and_role(name) for name, _ in network.named_modules())
+    return [
+        f"blk.{layer}.{stem}.weight"
+        for layer, role in places
+        if role.startswith("attn_")
+        for stem in ("attn_norm", role)
+    ]
 
 
 def _gains_of(norm: Any) -> Any:
@@ -71,6 +95,7 @@ class Mix:
         # Of these, a mix asks only whether they are there, and for the size of the vocabulary.
         column = Tensor.from_array(np.zeros((1 if head is None else len(head), 1), np.float16))
         tensors = dict.fromkeys(("token_embd.weight", self._head_name), column)
+        tensors |= dict.fromkeys(_attention_names(network), column)
         self._model = Model(_keys_of(getattr(network, "config", None)), tensors)
         self._file = to_handle(self._model)
 
@@ -86,11 +111,9 @@ class Mix:
 
     def type_of(self, name: str, module: Any, columns: int) -> str | None:
         """None for a router of experts, which is never quantized."""
-        found = (role for ending, role in _ROLES.items() if re.search(rf"(^|\.)({ending})$", name))
-        role = next(found, "other")
+        layer, role = _layer_and_role(name)
         if role == "ffn_gate_inp":
             return None
-        layer = next(filter(str.isdecimal, name.split(".")), "0")
         gguf_name = self._head_name if module is self._head else f"blk.{layer}.{role}.weight"
         result = c_uint32()
         c.file_mixed_type(self._file, self._preset, c.to_name(gguf_name), columns, result)

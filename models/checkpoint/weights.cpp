@@ -203,8 +203,14 @@ void import_weights(Safetensors source, const Config& config,
   const Places places(model.metadata);
   refuse_absent(source, places);
   std::erase_if(source.tensors, [&](const auto& entry) { return places.ignores(entry.first); });
+  drop_activation_scales(quantization, source.tensors);
   if (config.shape.experts > 0) split_fused_experts(source.tensors, config.shape.experts);
-  const auto quantized = take_quantized(quantization, source.tensors, model.warnings);
+  const auto is_transposed = [&](const std::string& name) {
+    const std::vector<Place> found = places.of(name);
+    return !found.empty() && found[0].module.transposed;
+  };
+  const auto quantized =
+      take_quantized(quantization, is_transposed, source.tensors, model.warnings);
   Names left_out;
   PlacedTensors tensors = place_tensors(source, quantized, config, places, left_out);
   const Names zeroed = settle_missing_biases(config, model.metadata, tensors);
@@ -233,10 +239,9 @@ void import_weights(Safetensors source, const Config& config,
 
   const Tensor& embeddings = model.tensor("token_embd.weight");
   model.metadata.set(config.shape.key("vocab_size"), Value::u32(embeddings.rows()));
+  const Format& usual = quantized.empty() ? *embeddings.format : *quantized.begin()->second.format;
   // No other engine reads grouped types, or has a number for them.
-  if (quantized.empty()) {
-    model.metadata.set("general.file_type", Value::u32(embeddings.format->file_type));
-  }
+  if (!usual.is_grouped()) model.metadata.set("general.file_type", Value::u32(usual.file_type));
 }
 
 }  // namespace tileq

@@ -5,6 +5,7 @@
 #include "models/text/text.h"
 #include "pipeline/jobs/quantize_inputs.h"
 #include "pipeline/jobs/quantize_report.h"
+#include "pipeline/quantize/lossless.h"
 #include "pipeline/quantize/overrides.h"
 #include "pipeline/quantize/partial_file.h"
 #include "pipeline/quantize/prior.h"
@@ -59,7 +60,9 @@ class QuantizeJob {
   void prepare_source(ModelData source) {
     for (const Override& each : overrides_) each.apply(source.metadata);
     if (options_.engine.empty()) recipe_.engine = default_engine(recipe_, source);
-    source_ = with_gates_fused(std::move(source), recipe_);
+    source_ =
+        repacked_for(recipe_, options_.has_budget(), with_gates_fused(std::move(source), recipe_),
+                     options_.run.threads, monitor_);
     for (const std::string& path : options_.rule_files) source_.files.emplace_back(path);
   }
 
@@ -231,6 +234,8 @@ QuantizeResult convert_model(const ConvertOptions& options, Monitor& monitor) {
                            .pure = true,
                            .split = options.split};
   ModelData source = open_source(settings, monitor);
+  if (options.type == "auto")
+    source = repacked_for_engines(std::move(source), options.run.threads, monitor);
   settings.output = converted_name(options, source);
   return QuantizeJob(settings, Leftovers::kNone, monitor).run(std::move(source));
 }

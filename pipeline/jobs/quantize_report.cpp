@@ -9,6 +9,7 @@
 #include "ggml/gguf.h"
 #include "models/engines.h"
 #include "models/text/text.h"
+#include "pipeline/quantize/lossless.h"
 
 namespace tileq {
 namespace {
@@ -79,12 +80,14 @@ void report_plan(const Quantization& quantization, const Recipe& recipe, const M
                  Monitor& monitor) {
   for (const std::string& sentence : idle_settings(recipe, source)) monitor.warn(sentence);
   log_fallbacks(quantization, monitor);
+  report_published(quantization, monitor);
   bool is_redone = false;
   bool is_coarse = false;
   std::set<std::string_view> foreign;
   for (const Conversion& each : quantization.conversions()) {
     const Format& format = *each.type.format;
-    is_redone |= each.source.format->is_coded() && &format != each.source.format;
+    is_redone |= each.source.format->is_coded() && each.source.published_as.empty() &&
+                 &format != each.source.format;
     is_coarse |= each.is_fitted() && format.coding.code_bits() <= 2;
     if (!reads(Engine::kLlamaCpp, format)) foreign.insert(format.name);
   }
@@ -104,7 +107,9 @@ void report_gaps(const Quantization& quantization, Monitor& monitor) {
   std::vector<std::string> missing;
   std::vector<std::string> dead;
   for (const Conversion& each : quantization.conversions()) {
-    if (!each.is_fitted()) continue;
+    if (!each.is_fitted() ||
+        is_in_prediction_layer(quantization.result().metadata, each.source.name))
+      continue;
     const std::vector<float>& importance = each.guidance.importance;
     if (importance.empty() && each.source.name.starts_with("blk."))
       missing.push_back(each.source.name);

@@ -11,14 +11,28 @@ namespace tileq {
 namespace {
 
 // Small, sensitive, or read by other engines only as floats.
-constexpr std::string_view kNeverQuantized[] = {
-    "_norm.weight",   "position_embd", "token_types",          "ffn_gate_inp.weight",
-    "ssm_conv1d",     "ssm_x.weight",  "ssm_dt.weight",        "attn_rel_b.weight",
-    "altup",          "laurel",        "per_layer_model_proj", "shortconv.conv.weight",
-    "time_mix_first", "time_mix_lerp", "time_mix_decay",       ".patch_embd",
-    ".patch_merger",  ".rel_pos",      "sam.pos_embd",         "sam.neck.",
-    "sam.net_"};
-constexpr std::string_view kNeverQuantizedByLlamaCpp[] = {"engram_gate.weight",
+constexpr std::string_view kNeverQuantized[] = {"_norm.weight",
+                                                "position_embd",
+                                                "token_types",
+                                                "ffn_gate_inp.weight",
+                                                "ssm_conv1d",
+                                                "ssm_x.weight",
+                                                "ssm_dt.weight",
+                                                "attn_rel_b.weight",
+                                                "altup",
+                                                "laurel",
+                                                "shortconv.conv.weight",
+                                                "time_mix_first",
+                                                "time_mix_lerp",
+                                                "time_mix_decay",
+                                                ".patch_embd",
+                                                ".patch_merger",
+                                                ".rel_pos",
+                                                "sam.pos_embd",
+                                                "sam.neck.",
+                                                "sam.net_"};
+constexpr std::string_view kNeverQuantizedByLlamaCpp[] = {"per_layer_model_proj",
+                                                          "engram_gate.weight",
                                                           "indexer.k_proj.weight",
                                                           "indexer.q_proj.weight",
                                                           "conv2d_spatial.weight",
@@ -43,6 +57,16 @@ bool is_quantizable(const Tensor& tensor, Engine engine) {
          !holds_plain_numbers(*tensor.format) && !is_time_mix_factor(tensor.name) &&
          std::ranges::none_of(kNeverQuantized, is_in_name) &&
          (engine == Engine::kIk || std::ranges::none_of(kNeverQuantizedByLlamaCpp, is_in_name));
+}
+
+// A mix would only make these larger, and no better. MXFP4 counts as published in a GGUF file too.
+bool is_kept_by_mix(const Recipe& recipe, const Tensor& tensor, const Format& mixed) {
+  const Format& own = *tensor.format;
+  const bool is_published = !tensor.published_as.empty() || own.coding.has<PowerScales>();
+  if (!is_published || !own.is_coded() || own.is_grouped()) return false;
+  const Format& fitting = fitting_format(mixed, tensor.columns(), recipe.engine);
+  return mixed.is_coded() && &mixed != &own && !recipe.pure && !recipe.allow_requantize &&
+         fitting.row_bytes(tensor.columns()) >= tensor.row_bytes();
 }
 
 // Its `format` is still the one wanted.
@@ -82,12 +106,18 @@ TypeChoice wanted_type(const Recipe& recipe, const ModelData& model, const Tenso
     const Format* format = rule->format() != nullptr ? rule->format() : tensor.format;
     return {format, format, "the rule " + rule->text(), false, &*rule};
   }
+  if (recipe.engine == Engine::kLlamaCpp && recipe.embedding_type != nullptr &&
+      tensor.name == "per_layer_token_embd.weight") {
+    return chosen(recipe.embedding_type, "--token-embedding-type");
+  }
   if (role_type(role) != nullptr) return chosen(role_type(role), role_flag(role));
   if (const auto found = recipe.budgeted.find(tensor.name); found != recipe.budgeted.end()) {
     return chosen(found->second, "the budget");
   }
   const Format* mixed =
       recipe.pure ? base : &mixed_type(recipe.preset, recipe.engine, model, tensor, recipe.guided);
+  if (is_kept_by_mix(recipe, tensor, *mixed))
+    return chosen(tensor.format, "kept as published", !tensor.published_as.empty());
   return chosen(mixed, mixed == base ? "TYPE" : concat("the ", recipe.preset.name, " mix"), true);
 }
 
@@ -110,7 +140,7 @@ const Format* base_type(const Recipe& recipe) {
 }
 
 void check_requantizing(const Recipe& recipe, const Tensor& tensor) {
-  if (tensor.format->is_coded() && !recipe.allow_requantize) {
+  if (tensor.format->is_coded() && tensor.published_as.empty() && !recipe.allow_requantize) {
     fail("tensor ", tensor.name, " is already quantized, as ", tensor.format->name,
          ". Start from a 16-bit model, or accept the loss with --allow-requantize");
   }

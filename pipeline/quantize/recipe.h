@@ -41,7 +41,8 @@ struct TypeChoice {
 // The preset's type, or the one that takes its place in the engine. Null for COPY.
 const Format* base_type(const Recipe& recipe);
 
-// Both refuse to quantize what is already quantized, unless the recipe allows it.
+// Both refuse to quantize what is already quantized, unless the recipe allows it, or the model
+// is published so.
 void check_requantizing(const Recipe& recipe, const Tensor& tensor);
 TypeChoice choose_type(const Recipe& recipe, const ModelData& model, const Tensor& tensor);
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "base/arithmetic.h"
 #include "base/cancel.h"
@@ -26,13 +27,27 @@ std::vector<Offer> offers_for(const Tensor& source, const Format& base, int64_t 
   std::vector<Offer> offers;
   for (const Format& format : all_formats()) {
     const bool is_readable = format.is_in_llama_cpp() || !base.is_in_llama_cpp();
-    if (format.fits(source.columns()) && is_readable &&
-        (format.is_coded() || &format == source.format)) {
+    // Its scales are too coarse to be worth trying on weights that were not trained for them.
+    const bool is_coarse = format.coding.has<PowerScales>() && &format != &base;
+    // Filling the target with one that is larger than what is published would only add error.
+    const bool is_wasteful = !source.published_as.empty() && &format != source.format &&
+                             !source.format->is_grouped() &&
+                             format.row_bytes(source.columns()) >= source.row_bytes();
+    if (format.fits(source.columns()) && is_readable && !is_wasteful &&
+        ((format.is_coded() && !is_coarse) || &format == source.format)) {
       offers.push_back(
           {&format, round_up(source.rows() * format.row_bytes(source.columns()), alignment)});
     }
   }
   return offers;
+}
+
+// The largest that has no more bits a weight, or else the smallest.
+Offer offer_within(const std::vector<Offer>& offers, double bits, int64_t weights) {
+  return std::ranges::min(offers, {}, [&](const Offer& offer) {
+    const bool fits = 8 * static_cast<double>(offer.bytes) <= bits * static_cast<double>(weights);
+    return std::tuple(!fits, fits ? -offer.bytes : offer.bytes, -offer.format->block_weights);
+  });
 }
 
 // The starts of chunks spread over the text, from its end.
@@ -75,6 +90,8 @@ TargetSearch::TargetSearch(const Quantization& plan, const Format& base, const T
   const int64_t alignment = gguf_alignment(model.metadata);
   const auto weights = static_cast<double>(model.weights());
   const bool by_size = target.file_bytes > 0;
+  const double budget = by_size ? static_cast<double>(target.file_bytes)
+                                : std::min<double>(target.bits_per_weight * weights / 8, kMaxSize);
   int64_t fixed = by_size ? GgufWriter(model).place(0).offset : 0;
   int64_t smallest = 0;
   int64_t largest = 0;
@@ -85,8 +102,11 @@ TargetSearch::TargetSearch(const Quantization& plan, const Format& base, const T
       fixed += round_up(model.tensors()[i].bytes(), alignment);
       continue;
     }
-    const Trial& trial = trials_[each.source.name] = {
-        nullptr, offers_for(each.source, base, alignment), each.guidance.importance};
+    Trial& trial = trials_[each.source.name] = {nullptr, offers_for(each.source, base, alignment),
+                                                each.guidance.importance};
+    // Its errors would seem to cost nothing, so it gets the mean of the whole file.
+    if (is_in_prediction_layer(model.metadata, each.source.name))
+      trial.offers = {offer_within(trial.offers, 8 * budget / weights, each.source.weights())};
     smallest += std::ranges::min(trial.offers, {}, &Offer::bytes).bytes;
     largest += std::ranges::max(trial.offers, {}, &Offer::bytes).bytes;
     open_weights += each.source.weights();
@@ -95,8 +115,6 @@ TargetSearch::TargetSearch(const Quantization& plan, const Format& base, const T
   int64_t slack = by_size ? round_up(3 * std::ssize(trials_), alignment) : 0;
   constexpr int64_t kShardKeyBytes = 160;
   if (by_size) slack += target.shards * (kShardKeyBytes + alignment);
-  const double budget = by_size ? static_cast<double>(target.file_bytes)
-                                : std::min<double>(target.bits_per_weight * weights / 8, kMaxSize);
   most_ = static_cast<int64_t>(budget) - fixed - slack;
   least_ = static_cast<int64_t>(std::ceil(kLeastFraction * budget)) - fixed + slack;
   if (smallest > most_ || largest < least_) {

@@ -110,6 +110,50 @@ TEST_CASE("mixes give more bits where llama-quantize does") {
   CHECK(layer_types({preset_named("Q4_K_M"), true}, "ffn_down", 8) == "4444444444444444");
 }
 
+// The bits of the values' codes, in a model whose layers have attn_v (v), attn_qkv (q) or neither.
+std::string value_types(Engine engine, const char* preset, const std::string& layers) {
+  ModelData model;
+  model.metadata.set("general.architecture", Value::text("any"));
+  model.metadata.set("any.block_count", Value::u32(layers.size()));
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const char* role = layers[i] == 'v' ? "attn_v" : layers[i] == 'q' ? "attn_qkv" : "attn_q";
+    for (const char* stem : {"attn_norm", role})
+      model.add(gaussian_tensor(concat("blk.", i, '.', stem, ".weight"), 256, 2, 1));
+  }
+  std::string bits;
+  for (size_t i = 1; i < model.tensors().size(); i += 2) {
+    const Recipe recipe{.preset = preset_named(preset), .engine = engine};
+    bits +=
+        std::to_string(choose_type(recipe, model, model.tensors()[i]).format->coding.code_bits());
+  }
+  return bits;
+}
+
+TEST_CASE("mixes count the layers that have values, each engine in its own way") {
+  CHECK(value_types(Engine::kIk, "Q4_K_S", "qvqvqvqvqv") == "4545454544");
+  CHECK(value_types(Engine::kLlamaCpp, "Q4_K_S", "qvqvqvqvqv") == "5555444444");
+  CHECK(value_types(Engine::kIk, "Q4_K_M", "qvqvqvqv") == "46444446");
+  CHECK(value_types(Engine::kLlamaCpp, "Q4_K_M", "vv-vv-vv-vv-") == "644464444664");
+}
+
+TEST_CASE("the two MXFP4 presets, and the tensors that the engines treat differently") {
+  const std::vector<std::string> names = {"output.weight", "blk.0.attn_k_b.weight",
+                                          "blk.0.ffn_gate_up_exps.weight",
+                                          "blk.0.ffn_up_shexp.weight"};
+  CHECK(types_for({preset_named("MXFP4_MOE")}, names) == "Q8_0 Q8_0 MXFP4 Q8_0");
+  CHECK(types_for({preset_named("MXFP4")}, names) == "Q6_K MXFP4 MXFP4 MXFP4");
+  CHECK(preset_named("38").name == "MXFP4_MOE");
+
+  Recipe recipe{preset_named("Q4_0")};
+  const std::vector<std::string> per_layer = {"per_layer_token_embd.weight",
+                                              "per_layer_model_proj.weight"};
+  CHECK(types_for(recipe, per_layer) == "Q4_0 Q4_0");
+  CHECK(layer_types(recipe, "attn_kv_a_mqa", 8, 8) == "8888888888888888");
+  recipe.engine = Engine::kLlamaCpp;
+  CHECK(types_for(recipe, per_layer) == "Q6_K F32");
+  CHECK(layer_types(recipe, "attn_kv_a_mqa", 8, 8) == "4444444444444444");
+}
+
 TEST_CASE("rules beat role types, under a mix, --pure and a float type alike") {
   const std::vector<std::string> names = {
       "token_embd.weight",   "blk.0.attn_qkv.weight", "blk.0.attn_output.weight",

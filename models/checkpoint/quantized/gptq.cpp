@@ -288,7 +288,9 @@ Tensor import_pack_quantized(ModuleParts& parts, const QuantizationConfig& confi
     for (int64_t r = 0; r < std::ssize(terms); ++r)
       unpack_fields(codes.row(first + r), bits, terms[r].codes);
   };
-  return tensor_of(parts, module, count_zeros(module));
+  Tensor tensor = tensor_of(parts, module, count_zeros(module));
+  if (bits == 4) tensor.published_as = "int4";
+  return tensor;
 }
 
 }  // namespace tileq

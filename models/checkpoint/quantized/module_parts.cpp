@@ -9,9 +9,9 @@ namespace tileq {
 namespace {
 
 int bytes_of(const std::string& dtype) {
-  static const std::map<std::string, int> kBytes = {{"U8", 1},  {"I8", 1},   {"I16", 2},
-                                                    {"F16", 2}, {"BF16", 2}, {"I32", 4},
-                                                    {"U32", 4}, {"F32", 4},  {"I64", 8}};
+  static const std::map<std::string, int> kBytes = {
+      {"U8", 1},  {"I8", 1},  {"I16", 2}, {"F16", 2},     {"BF16", 2},   {"I32", 4},
+      {"U32", 4}, {"F32", 4}, {"I64", 8}, {"F8_E4M3", 1}, {"F8_E8M0", 1}};
   const auto found = kBytes.find(dtype);
   if (found == kBytes.end()) fail("its type is ", dtype, ", which tileq does not read");
   return found->second;
@@ -58,6 +58,12 @@ std::vector<int64_t> Part::integers() const {
   return values;
 }
 
+std::vector<uint8_t> Part::take(int64_t first, int64_t count) const {
+  std::vector<uint8_t> copy(count * element_bytes);
+  file->take(offset + first * element_bytes, std::ssize(copy), copy.data());
+  return copy;
+}
+
 std::optional<Part> ModuleParts::take_if_there(const std::string& name) {
   auto entry = stored_.extract(concat(module_, '.', name));
   if (entry.empty()) return {};
@@ -80,6 +86,13 @@ Part ModuleParts::take(const std::string& name) {
     fail("tensor ", module_, '.', name, " is missing; fetch the whole checkpoint again");
   }
   return std::move(*part);
+}
+
+Tensor ModuleParts::tensor(const Format& format, int64_t columns, int64_t rows,
+                           Tensor::ReadRows read) const {
+  Tensor result{module_ + ".weight", &format, {columns, rows}, std::move(read)};
+  check_shape(result);
+  return result;
 }
 
 Tensor ModuleParts::tensor(const Grouping& grouping, int64_t columns, int64_t rows,

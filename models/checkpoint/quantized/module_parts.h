@@ -34,6 +34,8 @@ struct Part : StoredTensor {
   const uint8_t* row(int64_t index) const { return at(index * shape.back()); }
   std::vector<int64_t> integers() const;
   void release() const { file->release(offset, bytes); }
+  // Copies `count` elements from `first`, and releases only those.
+  std::vector<uint8_t> take(int64_t first, int64_t count) const;
 };
 
 // The tensors named MODULE.SOMETHING. Each is removed from the checkpoint as it is taken.
@@ -51,7 +53,11 @@ class ModuleParts {
   Tensor tensor(const Grouping& grouping, int64_t columns, int64_t rows, std::vector<int32_t> order,
                 std::vector<Part> sources, ReadTerms read) const;
 
-  std::string doubt;  // Becomes a warning.
+  // The same for a type that is not grouped.
+  Tensor tensor(const Format& format, int64_t columns, int64_t rows, Tensor::ReadRows read) const;
+
+  std::string doubt;           // Becomes a warning.
+  bool is_transposed = false;  // FP8 weights lie as their floats would.
 
  private:
   std::string module_;
@@ -61,6 +67,8 @@ class ModuleParts {
 Tensor import_gptq(ModuleParts& parts, const QuantizationConfig& config);
 Tensor import_awq(ModuleParts& parts, const QuantizationConfig& config);
 Tensor import_pack_quantized(ModuleParts& parts, const QuantizationConfig& config);
+Tensor import_fp8(ModuleParts& parts, const QuantizationConfig& config);
+Tensor import_mxfp4(ModuleParts& parts, const QuantizationConfig& config);
 Tensor import_bitsandbytes(ModuleParts& parts, const QuantizationConfig& config);
 
 }  // namespace tileq

@@ -88,14 +88,50 @@ void parse_auto_round(const Json& settings, QuantizationConfig& config) {
   std::tie(config.scheme, config.zeros) = kLayouts.at(format.value);
 }
 
+void note_block_shape(const Json& settings, const char* key, QuantizationConfig& config) {
+  if (member(settings, key).is_null()) return;
+  const auto sizes = required<std::vector<int64_t>>(settings, key);
+  if (sizes.size() != 2 || std::ranges::min(sizes) < 1)
+    fail("'", key, "' must be two positive sizes");
+  config.block_shapes.insert({sizes[0], sizes[1]});
+}
+
+// The tensors say which FP8 it is, and how their scales are stored.
+void parse_fp8(const Json& settings, QuantizationConfig& config) {
+  config.scheme = Scheme::kFp8;
+  note_block_shape(settings, "weight_block_size", config);
+  if (!settings.contains("weight_block_size")) config.block_shapes.insert({128, 128});
+}
+
+bool has_fp8_weights(const Json& group) {
+  const Json& weights = member(group, "weights");
+  return member(weights, "type") == "float" && value_or<int64_t>(weights, "num_bits", 8) == 8;
+}
+
+void parse_float_quantized(const Json& groups, QuantizationConfig& config) {
+  config.scheme = Scheme::kFp8;
+  for (const Json& group : groups) {
+    const Json& weights = member(group, "weights");
+    if (!value_or(weights, "symmetric", true))
+      fail("'symmetric' is false, but tileq reads FP8 only without zero points");
+    note_block_shape(weights, "block_structure", config);
+    if (const auto size = value_or<int64_t>(weights, "group_size", 0); size > 0)
+      config.block_shapes.insert({1, size});
+  }
+}
+
 void parse_compressed_tensors(const Json& settings, QuantizationConfig& config) {
-  concerning("compressed-tensors",
-             [&] { expect_label(label(settings, {"format"}, ""), {"pack-quantized"}); });
+  const Label format = label(settings, {"format"}, "");
+  const Json& groups = member(settings, "config_groups");
+  const bool is_fp8 = is_listed("float-quantized naive-quantized", format.value) &&
+                      !groups.empty() && std::ranges::all_of(groups, has_fp8_weights);
+  if (!is_fp8) concerning("compressed-tensors", [&] { expect_label(format, {"pack-quantized"}); });
   refuse_if_set(settings, "transform_config", "rotate activations");
   refuse_if_set(settings, "kv_cache_scheme", "round the KV cache as it says");
+  if (is_fp8) return parse_float_quantized(groups, config);
   config.scheme = Scheme::kPackQuantized;
-  config.asymmetric = config.act_order = !member(settings, "config_groups").empty();
-  for (const Json& group : member(settings, "config_groups")) {
+  config.asymmetric = config.act_order = !groups.empty();
+  for (const Json& group : groups) {
     const Json& weights = member(group, "weights");
     expect_label(label(weights, {"type"}, "int"), {"int"});
     const Label strategy = label(weights, {"strategy"}, "group");
@@ -129,6 +165,10 @@ void parse(const Json& settings, QuantizationConfig& config) {
     parse_auto_round(settings, config);
   } else if (method.value == "compressed-tensors") {
     parse_compressed_tensors(settings, config);
+  } else if (method.value == "fp8" || method.value == "fbgemm_fp8") {
+    parse_fp8(settings, config);
+  } else if (method.value == "mxfp4") {
+    config.scheme = Scheme::kMxfp4;
   } else {
     expect_label(method, {"gptq", "bitsandbytes"});
   }
@@ -154,6 +194,7 @@ QuantizationConfig read_quantization_config(const fs::path& folder, const Json& 
     fail(path.string(), ": tileq cannot rotate activations; use a checkpoint without it");
   }
   Json settings = member(config, "quantization_config");
+  if (settings.is_null()) settings = member(member(config, "text_config"), "quantization_config");
   // The key of compressed-tensors before 0.7.
   if (settings.is_null()) settings = member(config, "compression_config");
   fs::path source = folder / "config.json";

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <set>
 #include <string>
@@ -12,7 +13,8 @@ namespace tileq {
 // What a checkpoint's tensors cannot say for themselves. Widths, symmetry and column orders are
 // taken from the tensors, so per-module overrides need no patterns.
 struct QuantizationConfig {
-  enum class Scheme { kAny, kGptq, kAwq, kPackQuantized };
+  enum class Scheme { kAny, kGptq, kAwq, kPackQuantized, kFp8, kMxfp4 };
+  using BlockShape = std::array<int64_t, 2>;  // Rows and columns.
 
   // How GPTQ's zero points are stored. The last two differ only after a zero point of 0.
   enum class Zeros {
@@ -28,7 +30,8 @@ struct QuantizationConfig {
   bool symmetric = false;
   bool asymmetric = false;
   bool act_order = false;
-  std::set<int64_t> group_sizes;  // All that it mentions.
+  std::set<int64_t> group_sizes;      // All that it mentions.
+  std::set<BlockShape> block_shapes;  // Likewise, for FP8.
   std::vector<std::filesystem::path> files;
 };
 
