@@ -15,7 +15,8 @@ namespace tileq {
 struct CacheShape {
   int64_t heads;
   int64_t head_size;
-  int64_t window;  // 0 for none.
+  int64_t window;    // 0 for none.
+  int64_t name = 0;  // See op::Attention::cache_name.
 };
 
 class KvCache : public LayerState {
@@ -28,6 +29,7 @@ class KvCache : public LayerState {
   // How many positions a token sees at most. It is no more than slots().
   int64_t window() const { return window_; }
 
+  int64_t name() const final { return shape_.name; }
   int64_t earliest(int64_t length) const final;
   int64_t saved_bytes(Extent extent) const final;
 

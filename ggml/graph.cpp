@@ -104,41 +104,17 @@ void Graph::watch(op::Watch watch, NodeId x, std::optional<NodeId> route) {
   append(std::move(watch), route ? std::vector{x, *route} : std::vector{x});
 }
 
-std::pair<Graph, Graph> Graph::split_before(int64_t layer) const {
-  return split_after(layer_inputs_.at(layer));
-}
-
-std::pair<Graph, Graph> Graph::split_after(NodeId last) const {
-  Graph first = *this;
-  first.nodes_.resize(last + 1);
-  std::erase_if(first.layer_inputs_, [&](NodeId input) { return input >= last; });
-  return {std::move(first), between(last, static_cast<NodeId>(nodes_.size()) - 1)};
-}
-
-Graph Graph::stage(int64_t index) const {
-  std::vector<NodeId> ends = layer_inputs_;
-  ends.insert(ends.end(), {head_input_, static_cast<NodeId>(nodes_.size()) - 1});
-  return index == 0 ? split_after(ends[0]).first : between(ends.at(index - 1), ends.at(index));
-}
-
-Graph Graph::between(NodeId input, NodeId last) const {
-  Graph part;
-  part.held_ = held_;
-  std::vector<NodeId> renamed(nodes_.size(), -1);
-  renamed.at(input) = part.input(width(input));
-  for (NodeId id = input + 1; id <= last; ++id) {
-    Node copy = node(id);
-    if (std::holds_alternative<op::Input>(copy.op)) fail("a layer has an input of its own");
-    for (NodeId& source : copy.inputs) {
-      // Angles depend on the position alone, so each part computes those that it reads.
-      if (renamed[source] < 0 && std::holds_alternative<op::Angles>(node(source).op))
-        renamed[source] = part.append(node(source).op, {});
-      if (renamed[source] < 0) fail("a layer reads more than its input from earlier ones");
-      source = renamed[source];
-    }
-    renamed[id] = part.append(std::move(copy.op), std::move(copy.inputs));
-  }
-  return part;
+NodeId Graph::attention_over(NodeId earlier, NodeId queries) {
+  if (!std::holds_alternative<op::Attention>(node(earlier).op))
+    fail("node ", earlier, " is not attention");
+  auto& attention = std::get<op::Attention>(nodes_[earlier].op);
+  if (attention.cache_name == 0) attention.cache_name = earlier + 1;
+  const NodeId keys = node(earlier).inputs[1];
+  const NodeId values = node(earlier).inputs[2];
+  // A part of the graph that lacks the earlier node fills a cache of its own from these.
+  carry(keys);
+  carry(values);
+  return append(attention, {queries, keys, values});
 }
 
 void Graph::replace(const Tensor& old, const Tensor& replacement) {

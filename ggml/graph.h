@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "ggml/ops.h"
@@ -22,6 +23,8 @@ struct Node : Shape {
   std::optional<op::Matmul> second{};
   std::optional<op::Map> finish{};
 };
+
+struct GraphStage;
 
 // Each function adds a node, refusing shapes that disagree. Tensors must stay alive until the
 // graph has been compiled.
@@ -54,6 +57,9 @@ class Graph {
   NodeId attention(const op::Attention& attention, NodeId queries, NodeId keys, NodeId values) {
     return append(attention, {queries, keys, values});
   }
+  // Attention from other queries, with the keys, the values and the settings of an earlier one. In
+  // one program, the two have one cache.
+  NodeId attention_over(NodeId earlier, NodeId queries);
 
   NodeId columns(op::Columns columns, NodeId x);
   NodeId concat(NodeId left, NodeId right) { return append(op::Concat{}, {left, right}); }
@@ -64,20 +70,25 @@ class Graph {
   // Keeps a tensor that no model file has, such as a constant, alive for the ops that name it.
   const Tensor* hold(Tensor tensor);
 
-  // Notes that a layer starts here, and takes nothing from earlier ones but `x`.
-  void begin_layer(NodeId x) { layer_inputs_.push_back(x); }
-  void end_layers(NodeId x) { head_input_ = x; }
-  int64_t layers() const { return std::ssize(layer_inputs_); }
+  // Notes that a layer starts here. It takes nothing from earlier ones but the residual `x`,
+  // angles, and nodes that are carried.
+  void begin_layer(NodeId x) { layer_cuts_.push_back(cut_after(x)); }
+  void end_layers(NodeId x) { head_cut_ = cut_after(x); }
+  int64_t layers() const { return std::ssize(layer_cuts_); }
+  // Lets later layers read `x`.
+  void carry(NodeId x);
 
-  // Parts of the graph. One that does not start it takes the rows of the part before as its input.
-  std::pair<Graph, Graph> split_before(int64_t layer) const;
+  // Two parts of the graph. The result of the first is the input of the second: the residual, and
+  // beside it the carried nodes that the second reads.
+  std::pair<Graph, Graph> split_before(int64_t layer) const { return split(layer_cuts_.at(layer)); }
   // These need end_layers. The stages are the embeddings, each layer, and the head, which is the
   // output matrix and whatever follows it.
-  std::pair<Graph, Graph> split_before_head() const { return split_after(head_input_); }
+  std::pair<Graph, Graph> split_before_head() const { return split(head_cut_); }
   int64_t stages() const { return layers() + 2; }
-  Graph stage(int64_t index) const;
+  GraphStage stage(int64_t index) const;
 
-  // Every use of one matrix or table becomes a use of another of its shape. Neither may be grouped.
+  // Every use of one matrix or table becomes a use of another. That has its shape, though a table
+  // may have other rows. Neither may be grouped.
   void replace(const Tensor& old, const Tensor& replacement);
 
   const std::vector<Node>& nodes() const { return nodes_; }
@@ -86,17 +97,45 @@ class Graph {
   int64_t experts_used(NodeId route) const { return node(route).experts_used(); }
 
  private:
+  struct Cut {
+    NodeId residual = -1;
+    NodeId next = 0;  // The first node after it.
+  };
+
   Shape shape_of(const Op& op, const std::vector<NodeId>& inputs) const;
   NodeId append(Op op, std::vector<NodeId> inputs);
-  std::pair<Graph, Graph> split_after(NodeId last) const;
-  Graph between(NodeId input, NodeId last) const;
+
+  // These are in graph_parts.cpp.
+  Cut cut_after(NodeId residual) const;
+  Cut final_cut() const;
+  std::vector<NodeId> carried_across(Cut cut, NodeId made_from, NodeId read_before) const;
+  NodeId join(std::span<const NodeId> parts);
+  void end_with(NodeId residual, std::vector<NodeId> carried);
+  Graph before(Cut cut) const;
+  Graph between(Cut from, Cut to) const;
+  std::pair<Graph, Graph> split(Cut cut) const;
+
   // Puts a matrix, and `x`, which is one or more of its inputs, in the form that kernels take.
   void to_kernel_form(const Tensor*& matrix, NodeId& x);
 
   std::vector<Node> nodes_;
-  std::vector<NodeId> layer_inputs_;
-  NodeId head_input_ = -1;
+  std::vector<Cut> layer_cuts_;
+  Cut head_cut_;
+  std::set<NodeId> carried_;
   std::vector<std::shared_ptr<const Tensor>> held_;
+};
+
+// A part of a graph. A row of its input, which the first stage lacks, is the residual and then the
+// nodes that it `takes`. A row of its result is the residual and then those that it `yields`.
+struct GraphStage : Graph {
+  struct Carried {
+    NodeId id;  // In the whole graph.
+    int64_t width;
+  };
+
+  std::vector<Carried> takes;
+  std::vector<Carried> yields;
+  std::vector<NodeId> lasting;  // Of all that is carried so far, what later stages take.
 };
 
 }  // namespace tileq

@@ -164,6 +164,10 @@ Shape Attention::shape(Shapes in) const {
   if (window < 0) fail("attention: the window is ", window);
   if (!std::isfinite(scale)) fail("attention: the scale is ", scale);
   if (soft_cap != 0) check_soft_cap(soft_cap);
+  if (!std::isfinite(temperature.weight) || temperature.period < 1) {
+    fail("attention: the temperature grows by ", temperature.weight, " with a period of ",
+         temperature.period);
+  }
   check_vector(sinks, in[0].width / head_size);
   check_all_rows(in[0]);
   return {in[0].width};

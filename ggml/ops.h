@@ -10,6 +10,7 @@
 
 #include "ggml/function.h"
 #include "ggml/routing.h"
+#include "ggml/temperature.h"
 #include "ggml/tensor.h"
 
 namespace tileq {
@@ -138,6 +139,10 @@ struct Attention {
   float soft_cap = 0;  // Unless 0, a scaled score s becomes soft_cap * tanh(s / soft_cap).
   // Unless null, a logit for each query head, which joins its softmax but has no value.
   const Tensor* sinks = nullptr;
+  bool chunked = false;  // The window does not slide: it starts at the latest multiple of its size.
+  Temperature temperature{};
+  // Unless 0, the nodes that agree on it have one cache. Only Graph::attention_over sets it.
+  int64_t cache_name = 0;
 
   Shape shape(Shapes in) const;
 };

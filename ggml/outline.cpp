@@ -34,6 +34,8 @@ class Fingerprint {
   void operator()(const op::Attention& attention) {
     add(attention.sinks);
     add_numbers(attention.head_size, attention.window, attention.scale, attention.soft_cap);
+    if (attention.chunked || attention.temperature.weight != 0)
+      add_numbers(attention.chunked, attention.temperature.weight, attention.temperature.period);
   }
   void operator()(const op::Columns& columns) { add_numbers(columns.first); }
   void operator()(const op::Experts& experts) { add(experts.bias); }

@@ -1,9 +1,39 @@
 #include "ggml/split_backend.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace tileq {
 namespace {
+
+// A state that both parts read, so that each has a copy. It is saved once, as without a split.
+class MirroredState final : public LayerState {
+ public:
+  MirroredState(std::shared_ptr<LayerState> first, std::shared_ptr<LayerState> second)
+      : first_(std::move(first)), second_(std::move(second)) {}
+
+  int64_t bytes() const override { return first_->bytes() + second_->bytes(); }
+  int64_t name() const override { return first_->name(); }
+  int64_t earliest(int64_t length) const override { return first_->earliest(length); }
+  int64_t saved_bytes(Extent extent) const override { return first_->saved_bytes(extent); }
+
+  void copy(int64_t from, int64_t to, Extent extent) override {
+    first_->copy(from, to, extent);
+    second_->copy(from, to, extent);
+  }
+  void save(int64_t sequence, Extent extent, uint8_t* out) const override {
+    first_->save(sequence, extent, out);
+  }
+  void load(int64_t sequence, Extent extent, const uint8_t* saved) override {
+    first_->load(sequence, extent, saved);
+    second_->load(sequence, extent, saved);
+  }
+
+ private:
+  std::shared_ptr<LayerState> first_;
+  std::shared_ptr<LayerState> second_;
+};
 
 class SplitExecutor final : public Executor {
  public:
@@ -23,7 +53,14 @@ class SplitExecutor final : public Executor {
 
   LayerStates layer_states() const override {
     LayerStates all = first_->layer_states();
-    for (const auto& layer : rest_->layer_states()) all.push_back(layer);
+    for (const auto& layer : rest_->layer_states()) {
+      const auto twin = std::ranges::find(all, layer->name(), &LayerState::name);
+      if (layer->name() == 0 || twin == all.end()) {
+        all.push_back(layer);
+      } else {
+        *twin = std::make_shared<MirroredState>(*twin, layer);
+      }
+    }
     return all;
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
@@ -25,6 +26,8 @@ class LayerState {
   virtual int64_t bytes() const = 0;
   // For a backend that measures all that it needs before it takes any.
   virtual void allocate() {}
+  // Unless 0, states of one name hold the same, in the parts of a graph that was split.
+  virtual int64_t name() const { return 0; }
 
   // How far back this layer can take a sequence that has reached `length`.
   virtual int64_t earliest(int64_t length) const = 0;
@@ -38,6 +41,25 @@ class LayerState {
 };
 
 using LayerStates = std::vector<std::shared_ptr<LayerState>>;
+
+// Lets a backend give one state to the steps that name it.
+class NamedStates {
+ public:
+  struct Use {
+    size_t index;
+    bool is_first;  // That step writes the state, and later ones only read it.
+  };
+
+  // `add` makes a state and returns its index. The name 0 always gets a new one.
+  template <class Add>
+  Use use(int64_t name, const Add& add) {
+    if (name != 0 && indices_.contains(name)) return {indices_.at(name), false};
+    return {indices_[name] = add(), true};
+  }
+
+ private:
+  std::map<int64_t, size_t> indices_;
+};
 
 // Sequences are numbered from 0, and start empty. Without layers they stay so. A call that refuses
 // changes nothing. One thread at a time, and not during a run.

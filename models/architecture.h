@@ -36,6 +36,10 @@ class Architecture : public Conventions {
   virtual TensorNames tensor_names() const { return {}; }
   // Those that such a layer has, in the order of the GGUF file.
   virtual Modules modules(const Layer& layer) const = 0;
+  // As TensorNames::ignored, but in such a layer alone.
+  virtual std::vector<std::string_view> ignored_in(const Layer& /*layer*/) const { return {}; }
+  // Whether experts whose gates a checkpoint holds apart go into ffn_gate_up_exps all the same.
+  virtual bool fuses_expert_gates() const { return false; }
 
   // To and from GGUF's keys.
   virtual void write_keys(const Hyperparameters& shape, Metadata& keys) const = 0;

@@ -9,6 +9,7 @@
 
 #include "ggml/metadata.h"
 #include "ggml/routing.h"
+#include "ggml/temperature.h"
 #include "models/rope.h"
 
 namespace tileq {
@@ -29,6 +30,10 @@ struct Layer {
   int64_t experts_used = 0;
   RoutingRule routing{};
   int64_t shared_feed_forward = 0;  // Of the experts that every token uses, together.
+  bool chunked = false;             // The window does not slide: see op::Attention.
+  Temperature temperature{};
+  bool keys_as_values = false;         // attn_k serves as attn_v too.
+  std::optional<int64_t> kv_lender{};  // The earlier layer whose keys and values it attends to.
 };
 
 // A key that only one architecture has does not belong here: that one reads it where it is needed.

@@ -21,7 +21,8 @@ struct Queries {
   float unpacked[kCacheGroup * kScoreTile];  // One group of a tile's q8_0 keys or values.
   Softmax states[kItemQueries];
   // Worked out once, since divisions for each tile would show.
-  int64_t offsets[kItemQueries];     // In the input, and in the output.
+  int64_t offsets[kItemQueries];  // In the input, and in the output.
+  int64_t visible_from[kItemQueries];
   int64_t visible_to[kItemQueries];  // The position after the query's own.
   int64_t count;
 };
@@ -44,31 +45,27 @@ int slots_before(int64_t position, int64_t index) {
 class AttentionStep {
  public:
   AttentionStep(const op::Attention& attention, const Node& node, Builder& builder)
-      : cache_index_(builder.add_state<TiledCache>(
-            CacheShape{builder.width(node.inputs[1]) / attention.head_size, attention.head_size,
-                       attention.window})),
+      : cache_(builder.named_states.use(attention.cache_name,
+                                        [&] {
+                                          return builder.add_state<TiledCache>(CacheShape{
+                                              builder.width(node.inputs[1]) / attention.head_size,
+                                              attention.head_size, attention.window,
+                                              attention.cache_name});
+                                        })),
         size_(attention.head_size),
         width_(node.width),
         key_heads_(builder.width(node.inputs[1]) / size_),
         sharing_(width_ / size_ / key_heads_),
         scale_(attention.scale != 0 ? attention.scale : 1 / std::sqrt(static_cast<float>(size_))),
         soft_cap_(attention.soft_cap),
+        chunked_(attention.chunked),
+        temperature_(attention.temperature),
         sinks_(builder.vector(attention.sinks)),
         kernels_(builder.kernels.floats) {}
 
   void operator()(const Pass& pass) const {
-    const TiledCache& cache = pass.state<TiledCache>(cache_index_);
-    // A batch may come round the ring to the tile that it began in, which one thread must write.
-    const auto tiles_of = [&](const SequencePart& part) {
-      return std::min(cache.tiles(), ceil_div(part.position % kScoreTile + part.count, kScoreTile));
-    };
-    for_each_item(pass, tiles_of, [&](const SequencePart& part, int64_t head, int64_t item) {
-      for (int64_t index = part.position / kScoreTile + item;
-           index * kScoreTile < part.position + part.count; index += cache.tiles()) {
-        store(pass, cache, part, head, index);
-      }
-    });
-
+    const TiledCache& cache = pass.state<TiledCache>(cache_.index);
+    if (cache_.is_first) store_batch(pass, cache);
     const auto items_of = [&](const SequencePart& part) {
       return ceil_div(part.count * sharing_, kItemQueries);
     };
@@ -93,6 +90,19 @@ class AttentionStep {
       }
       while (item % total >= first + items_of(*part)) first += items_of(*part++);
       body(*part, item / total, item % total - first);
+    });
+  }
+
+  void store_batch(const Pass& pass, const TiledCache& cache) const {
+    // A batch may come round the ring to the tile that it began in, which one thread must write.
+    const auto tiles_of = [&](const SequencePart& part) {
+      return std::min(cache.tiles(), ceil_div(part.position % kScoreTile + part.count, kScoreTile));
+    };
+    for_each_item(pass, tiles_of, [&](const SequencePart& part, int64_t head, int64_t item) {
+      for (int64_t index = part.position / kScoreTile + item;
+           index * kScoreTile < part.position + part.count; index += cache.tiles()) {
+        store(pass, cache, part, head, index);
+      }
     });
   }
 
@@ -142,6 +152,12 @@ class AttentionStep {
                : kernels_.to_codes(x, size_, values.codes() + slot * stride, values.scales + slot);
   }
 
+  float scale_at(int64_t position) const {
+    if (temperature_.weight == 0) return scale_;
+    const int64_t periods = (position + 1) / temperature_.period;
+    return scale_ * (1 + temperature_.weight * std::log1p(static_cast<float>(periods)));
+  }
+
   // A key head's queries are numbered by token, and then by query head.
   void attend(const Pass& pass, const TiledCache& cache, const SequencePart& part, int64_t head,
               int64_t first) const {
@@ -152,26 +168,29 @@ class AttentionStep {
       const int64_t token = (first + q) / sharing_;
       const int64_t own_head = head * sharing_ + (first + q) % sharing_;
       queries.offsets[q] = pass.batch.order[part.first + token] * width_ + own_head * size_;
-      queries.visible_to[q] = part.position + token + 1;
+      const int64_t position = part.position + token;
+      queries.visible_from[q] =
+          chunked_ ? position - position % cache.window() : position + 1 - cache.window();
+      queries.visible_to[q] = position + 1;
       queries.states[q] = sinks_.empty() ? Softmax{std::numeric_limits<float>::lowest(), 0}
                                          : Softmax{sinks_[own_head], 1};
       prefetch(pass.in[0] + queries.offsets[q], size_);
     }
-    const float scale = scale_;
     for (int64_t q = 0; q < count; ++q) {
+      const float scale = scale_at(queries.visible_to[q] - 1);
       const float* query = pass.in[0] + queries.offsets[q];
       for (int64_t i = 0; i < size_; ++i) queries.scaled[q * size_ + i] = query[i] * scale;
     }
     std::fill_n(queries.results, count * padded_size, 0.0F);
 
-    const int64_t start = std::max<int64_t>(0, queries.visible_to[0] - cache.window());
+    const int64_t start = std::max<int64_t>(0, queries.visible_from[0]);
     const int64_t end = queries.visible_to[count - 1];
     for (int64_t index = start / kScoreTile; index * kScoreTile < end; ++index) {
       const TiledCache::Tile tile = cache.tile(part.sequence, head, index);
       score(tile.keys, slots_before(end, index), queries);
       for (int64_t q = 0; q < count; ++q) {
         if ((index + 1) * kScoreTile >= end) prefetch(pass.out + queries.offsets[q], size_);
-        weigh(tile.exponents, slots_before(queries.visible_to[q] - cache.window(), index),
+        weigh(tile.exponents, slots_before(queries.visible_from[q], index),
               slots_before(queries.visible_to[q], index), padded_size, queries, q);
       }
       add_values(tile.values, slots_before(end, index), padded_size, queries);
@@ -248,13 +267,15 @@ class AttentionStep {
     }
   }
 
-  size_t cache_index_;
+  NamedStates::Use cache_;
   int64_t size_;
   int64_t width_;
   int64_t key_heads_;
   int64_t sharing_;  // Query heads for each key head.
   float scale_;
   float soft_cap_;
+  bool chunked_;
+  Temperature temperature_;
   std::vector<float> sinks_;
   FloatKernels kernels_;
 };

@@ -95,6 +95,7 @@ struct Builder {
   int64_t weight_bytes = 0;
   Needs needs{};
   std::vector<MakeState> states{};
+  NamedStates named_states{};
 
   template <class T, class StateShape>
   size_t add_state(const StateShape& shape) {

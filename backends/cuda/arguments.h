@@ -8,6 +8,7 @@
 #include "backends/half_range.h"
 #include "ggml/function.h"
 #include "ggml/routing.h"
+#include "ggml/temperature.h"
 
 namespace tileq::cuda {
 
@@ -285,11 +286,13 @@ struct RopeArguments {
 
 inline constexpr int kAttentionWarps = 4;
 inline constexpr int kAttentionPositions = 32;  // At a time.
-inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kMaxHeadSize = 512;
 
 inline constexpr int kStoreWarps = 4;
 
-constexpr int padded_head_size(int size) { return size <= 64 ? 64 : size <= 128 ? 128 : 256; }
+constexpr int padded_head_size(int size) {
+  return size <= 64 ? 64 : size <= 128 ? 128 : size <= 256 ? 256 : kMaxHeadSize;
+}
 
 // A cache's keys or its values, in bytes from the start of a sequence's memory.
 struct CacheVectors {
@@ -327,16 +330,23 @@ struct AttentionArguments {
   int head_size;
   int padded_size;
   int part_blocks;  // For each part of the batch, along the grid's x.
-  int query_warps;  // Each takes 16 queries that share a key head.
+  int query_tiles;  // In a block. Each is 16 queries that share a key head.
   int splits;       // Of the positions, among blocks.
   float score_scale;
   float soft_cap;      // Of base-2 scores, or 0.
   const float* sinks;  // Base-2 logits, or null.
+  bool chunked;
+  Temperature temperature;
 };
 
 constexpr int attention_pitch(int padded_size) { return 2 * padded_size + 16; }
-constexpr int attention_shared_bytes(int padded_size, int query_warps) {
-  return (2 * 16 * query_warps + 4 * kAttentionPositions) * attention_pitch(padded_size);
+// The sums of the largest heads would not fit in one warp's registers, so two warps share a tile of
+// queries. Nor would a second stage of their keys and values fit in 99 KiB of shared memory.
+constexpr int warps_to_a_tile(int padded_size) { return padded_size > 256 ? 2 : 1; }
+constexpr int attention_stages(int padded_size) { return padded_size > 256 ? 1 : 2; }
+constexpr int attention_shared_bytes(int padded_size, int query_tiles) {
+  return 2 * (16 * query_tiles + attention_stages(padded_size) * kAttentionPositions) *
+         attention_pitch(padded_size);
 }
 
 // Each warp issues kSpinProducts int8 or fp16 mma instructions a round, and nothing else.

@@ -148,16 +148,17 @@ constexpr int64_t kMostSplits = 32;
 AttentionPlan plan_attention(const AttentionArguments& shape, int64_t parts, int64_t longest_part,
                              const DeviceInfo& device) {
   const int64_t queries = longest_part * (shape.heads / shape.key_heads);
-  int warps = static_cast<int>(std::min<int64_t>(kAttentionWarps, ceil_div(queries, 16)));
-  while (attention_shared_bytes(shape.padded_size, warps) > device.shared_bytes) --warps;
-  const int64_t blocks = parts * ceil_div(queries, int64_t{16} * warps);
+  const int most = kAttentionWarps / warps_to_a_tile(shape.padded_size);
+  int tiles = static_cast<int>(std::min<int64_t>(most, ceil_div(queries, 16)));
+  while (attention_shared_bytes(shape.padded_size, tiles) > device.shared_bytes) --tiles;
+  const int64_t blocks = parts * ceil_div(queries, int64_t{16} * tiles);
   const int64_t splits =
       std::clamp<int64_t>(int64_t{2} * device.multiprocessors / (blocks * shape.key_heads), 1,
                           std::min<int64_t>(kMostSplits, shape.cache.slots / kAttentionPositions));
-  return {warps,
+  return {tiles,
           {{blocks, shape.key_heads, splits},
            kAttentionWarps * kWarpLanes,
-           attention_shared_bytes(shape.padded_size, warps)}};
+           attention_shared_bytes(shape.padded_size, tiles)}};
 }
 
 int64_t attention_workspace_bytes(const AttentionArguments& shape, int64_t tokens,

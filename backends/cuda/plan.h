@@ -54,7 +54,7 @@ Launch plan_each_value(int64_t rows, int64_t width);
 Launch plan_dequantize(const MatrixView& matrix);
 
 struct AttentionPlan {
-  int query_warps = 0;
+  int query_tiles = 0;
   Launch launch{};  // Its z is the number of splits.
 };
 

@@ -87,6 +87,8 @@ class Builder {
     return states_++;
   }
 
+  NamedStates named_states;
+
   std::shared_ptr<const Matrix> matrix(const Tensor& tensor);
   // The same, for one that multiplies `input`.
   std::shared_ptr<const Matrix> factor(const Tensor& tensor, NodeId input);

@@ -158,9 +158,7 @@ Step step_for(const op::Rope& rope, const Node& node, Builder& builder) {
 
 // The arguments that are the same in every run.
 AttentionArguments shape_of(const op::Attention& attention, const Node& node, Builder& builder) {
-  if (attention.head_size > kMaxHeadSize) {
-    fail("the head size is ", attention.head_size, ", but CUDA's limit is ", kMaxHeadSize);
-  }
+  static_assert(kMaxHeadSize >= tileq::kMaxHeadSize);
   AttentionArguments shape{};
   shape.head_size = static_cast<int>(attention.head_size);
   shape.heads = builder.width(node.inputs[0]) / shape.head_size;
@@ -169,6 +167,8 @@ AttentionArguments shape_of(const op::Attention& attention, const Node& node, Bu
   const double scale = attention.scale != 0 ? attention.scale : 1 / std::sqrt(shape.head_size);
   shape.score_scale = static_cast<float>(std::numbers::log2e * scale);
   shape.soft_cap = std::numbers::log2e_v<float> * std::min(attention.soft_cap, 1e30F);  // Finite.
+  shape.chunked = attention.chunked;
+  shape.temperature = attention.temperature;
   return shape;
 }
 
@@ -181,14 +181,16 @@ Step step_for(const op::Attention& attention, const Node& node, Builder& builder
         workspace.scratch_bytes,
         attention_workspace_bytes(shape, workspace.limits.batch, workspace.device->info()));
   });
-  const size_t cache = builder.add_state<DeviceCache>(
-      CacheShape{shape.key_heads, shape.head_size, attention.window});
+  const NamedStates::Use cache = builder.named_states.use(attention.cache_name, [&] {
+    return builder.add_state<DeviceCache>(
+        CacheShape{shape.key_heads, shape.head_size, attention.window, attention.cache_name});
+  });
   return [shape, sinks = builder.floats(sinks), cache](const Pass& pass) {
     AttentionArguments a = shape;
     a.queries = pass.in[0];
     a.keys = pass.in[1];
     a.values = pass.in[2];
-    a.cache = pass.state<DeviceCache>(cache).view();
+    a.cache = pass.state<DeviceCache>(cache.index).view();
     a.sinks = sinks->as<float>();
     a.batch = pass.batch;
     a.out = pass.out;
@@ -196,12 +198,14 @@ Step step_for(const op::Attention& attention, const Node& node, Builder& builder
     a.tokens = static_cast<int>(pass.rows);
     const AttentionPlan plan = plan_attention(a, pass.parts, pass.longest_part, pass.device.info());
     a.part_blocks = static_cast<int>(plan.launch.grid.x / pass.parts);
-    a.query_warps = plan.query_warps;
+    a.query_tiles = plan.query_tiles;
     a.splits = static_cast<int>(plan.launch.grid.z);
     const KernelTable& kernels = pass.device.kernels();
-    pass.device.launch(kernels.store_in_cache,
-                       {{pass.rows, ceil_div(a.key_heads, kStoreWarps)}, kStoreWarps * kWarpLanes},
-                       a);
+    if (cache.is_first) {
+      pass.device.launch(
+          kernels.store_in_cache,
+          {{pass.rows, ceil_div(a.key_heads, kStoreWarps)}, kStoreWarps * kWarpLanes}, a);
+    }
     pass.device.launch(kernels.attend(a.padded_size), plan.launch, a);
     if (a.splits > 1) {
       pass.device.launch(kernels.merge_attention, plan_each_value(pass.rows * a.heads, a.head_size),

@@ -12,6 +12,8 @@
   X(minimax_m2)                \
   X(gpt_oss)                   \
   X(gemma3)                    \
+  X(gemma4)                    \
+  X(llama4)                    \
   X(phi3)                      \
   X(gpt2)
 

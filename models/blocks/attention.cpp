@@ -5,8 +5,10 @@ namespace {
 
 Heads from_three_matrices(Builder& net, NodeId x, Bias need) {
   const int64_t key_width = net.layer.kv_heads * net.layer.head_size;
-  return {net.linear("attn_q", x, net.layer.heads * net.layer.head_size, need),
-          net.linear("attn_k", x, key_width, need), net.linear("attn_v", x, key_width, need)};
+  const NodeId queries = net.linear("attn_q", x, net.layer.heads * net.layer.head_size, need);
+  const NodeId keys = net.linear("attn_k", x, key_width, need);
+  return {queries, keys,
+          net.layer.keys_as_values ? keys : net.linear("attn_v", x, key_width, need)};
 }
 
 Heads from_one_matrix(Builder& net, NodeId x, Bias need) {
@@ -35,12 +37,14 @@ NodeId rotate(Builder& net, NodeId x, Pairs pairs) {
 NodeId attention(Builder& net, const Heads& heads) {
   const Layer& layer = net.layer;
   constexpr std::string_view kSinks = "attn_sinks.weight";
-  return net.graph.attention(
-      {.head_size = layer.head_size,
-       .window = layer.window,
-       .scale = layer.attention_scale,
-       .sinks = net.has(kSinks) ? net.tensor(kSinks, {layer.heads}) : nullptr},
-      heads.queries, heads.keys, heads.values);
+  return net.attentions[layer.index] = net.graph.attention(
+             {.head_size = layer.head_size,
+              .window = layer.window,
+              .scale = layer.attention_scale,
+              .sinks = net.has(kSinks) ? net.tensor(kSinks, {layer.heads}) : nullptr,
+              .chunked = layer.chunked,
+              .temperature = layer.temperature},
+             heads.queries, heads.keys, heads.values);
 }
 
 NodeId needed_rows(Builder& net, NodeId x) {
@@ -52,6 +56,11 @@ NodeId needed_rows(Builder& net, NodeId x) {
 
 NodeId attend(Builder& net, const Heads& heads) {
   return net.linear("attn_output", needed_rows(net, attention(net, heads)), net.shape.width);
+}
+
+NodeId attend_over(Builder& net, int64_t lender, NodeId queries) {
+  const NodeId x = net.graph.attention_over(net.attentions.at(lender), queries);
+  return net.linear("attn_output", needed_rows(net, x), net.shape.width);
 }
 
 }  // namespace tileq

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <set>
 #include <string>
 #include <string_view>
@@ -31,8 +32,10 @@ class Builder {
   const Metadata& keys;
   const Hyperparameters shape;
   Graph graph;
-  Layer layer;          // The one that is being built.
-  NodeId residual = 0;  // What the layers so far have made of the embeddings.
+  Layer layer;                           // The one that is being built.
+  NodeId residual = 0;                   // What the layers so far have made of the embeddings.
+  std::map<int64_t, NodeId> attentions;  // By layer, for those that borrow keys and values.
+  std::vector<NodeId> layer_inputs;      // One for each layer, if the model has such.
 
   void add_to_residual(NodeId x) { residual = graph.add(residual, x); }
 

@@ -53,4 +53,25 @@ NodeId routed_experts(Builder& net, NodeId x, NodeId route, op::Map gate) {
       product(net, "ffn_down_exps", hidden, route, net.layer.feed_forward, net.shape.width), route);
 }
 
+NodeId input_weighted_experts(Builder& net, NodeId x, NodeId route) {
+  Graph& graph = net.graph;
+  const int64_t width = net.shape.width;
+  const int64_t used = net.layer.experts_used;
+  if (used * width > kMaxRowWeights)
+    fail(used, " experts' inputs of ", width, " are above the limit of ", kMaxRowWeights);
+  std::vector<int32_t> columns(used * width);
+  std::vector<int32_t> weights(used * width);
+  for (int64_t i = 0; i < used * width; ++i) {
+    columns[i] = static_cast<int32_t>(i % width);
+    weights[i] = static_cast<int32_t>(used + i / width);
+  }
+  const NodeId copies = used == 1 ? x : graph.gather(std::move(columns), x);
+  const NodeId inputs = graph.multiply(copies, graph.gather(std::move(weights), route));
+  const NodeId hidden = gated(net, inputs, route, {Function::kSwiglu});
+  const NodeId all = product(net, "ffn_down_exps", hidden, route, net.layer.feed_forward, width);
+  NodeId sum = used == 1 ? all : graph.columns({0, width}, all);
+  for (int64_t i = 1; i < used; ++i) sum = graph.add(sum, graph.columns({i * width, width}, all));
+  return sum;
+}
+
 }  // namespace tileq

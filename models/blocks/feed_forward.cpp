@@ -34,8 +34,10 @@ NodeId fused_feed_forward(Builder& net, NodeId x) {
 }
 
 NodeId gelu_gated_feed_forward(Builder& net, NodeId x) {
-  const NodeId up = net.linear("ffn_up", x, net.layer.feed_forward);
-  const NodeId gate = net.linear("ffn_gate", x, net.layer.feed_forward);
+  const Layer& layer = net.layer;
+  const int64_t length = layer.experts > 0 ? layer.shared_feed_forward : layer.feed_forward;
+  const NodeId up = net.linear("ffn_up", x, length);
+  const NodeId gate = net.linear("ffn_gate", x, length);
   return project_down(net, net.graph.multiply(net.graph.gelu(gate), up));
 }
 

@@ -113,9 +113,13 @@ std::vector<Place> Places::of(std::string_view name) const {
 }
 
 bool Places::ignores(std::string_view name) const {
-  return std::ranges::any_of(names_.ignored, [&](std::string_view part) {
+  const auto is_in_name = [&](std::string_view part) {
     return name.find(part) != std::string_view::npos;
-  });
+  };
+  const int64_t layer = layer_of(names_, name);
+  return std::ranges::any_of(names_.ignored, is_in_name) ||
+         (layer >= 0 && layer < std::ssize(layers_) &&
+          std::ranges::any_of(shape_.architecture->ignored_in(layers_[layer]), is_in_name));
 }
 
 bool Places::is_in_a_layer(std::string_view name) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "models/checkpoint/expert_gates.h"
 #include "models/checkpoint/experts.h"
 #include "models/checkpoint/quantized/quantized.h"
 #include "models/model_graph.h"
@@ -211,6 +212,7 @@ void import_weights(Safetensors source, const Config& config,
   const Names refused = settle_biases_that_engines_refuse(*config.shape.architecture, tensors);
   stack_experts(tensors, config.shape.experts, model.warnings);
   try {
+    if (config.shape.architecture->fuses_expert_gates()) fuse_expert_gates(tensors);
     tie_embeddings(config.tied_embeddings, tensors);
     for (const auto& [name, divisors] : config.rope_divisors) {
       model.add(tensor_in_memory(name, {std::ssize(divisors)}, divisors));

@@ -1,6 +1,5 @@
 #include "pipeline/calibrate/layerwise.h"
 
-#include "base/cancel.h"
 #include "base/parallel.h"
 #include "models/model_graph.h"
 
@@ -21,34 +20,15 @@ float damping(const Tensor& matrix, int64_t tokens) {
 
 }  // namespace
 
-StageRunner::StageRunner(const Graph& stage, const Calibration& calibration)
-    : calibration_(calibration), width_(stage.nodes().back().width) {
-  const int64_t context = calibration.text.context;
-  program_ = calibration.backend.compile(stage, {context, context, context});
-}
-
-void StageRunner::advance(std::vector<float>& rows, const std::function<void()>& after_chunk) {
-  const Chunks& text = calibration_.text;
-  const bool is_first = rows.empty();
-  rows.resize(text.tokens.size() * width_);
-  for (int64_t i = 0; i < text.count(); ++i) {
-    check_cancelled();
-    const auto own = std::span(rows).subspan(i * text.context * width_, text.context * width_);
-    std::ranges::copy(program_->run({.count = text.context,
-                                     .outputs = text.context,
-                                     .tokens = text.chunk(i),
-                                     .rows = own.first(is_first ? 0 : own.size())}),
-                      own.begin());
-    if (after_chunk) after_chunk();
-  }
-}
-
 LayerwiseCalibration::LayerwiseCalibration(const ModelData& model, const Calibration& calibration,
                                            const std::set<std::string>& wanted)
     : calibration_(calibration) {
+  std::map<std::pair<NodeId, bool>, Input*> by_node;  // And by whether it is for experts.
   const auto watcher = [&](const Tensor& matrix, MatrixInput from) -> std::optional<op::Watch> {
     if (!wanted.contains(matrix.name)) return {};
-    Input& input = inputs_[{from.node, from.experts_used > 0}];
+    Input*& known = by_node[{from.node, from.experts_used > 0}];
+    if (known == nullptr) known = &inputs_.emplace_back();
+    Input& input = *known;
     input.matrices.push_back(&matrix);
     if (input.matrices.size() > 1) return {};
     input.rows_per_token = std::max<int64_t>(1, from.experts_used);
@@ -82,8 +62,8 @@ void LayerwiseCalibration::Input::add_rows(int threads) {
 // They are at hand, and nothing needs the head's results.
 void LayerwiseCalibration::add_head_inputs(Input& input) const {
   const size_t chunk = calibration_.text.context * input.matrices[0]->columns();
-  for (size_t first = 0; first < rows_.size(); first += chunk) {
-    input.sums[0].add(std::span(rows_).subspan(first, chunk), calibration_.threads);
+  for (size_t first = 0; first < rows_.residual.size(); first += chunk) {
+    input.sums[0].add(std::span(rows_.residual).subspan(first, chunk), calibration_.threads);
   }
 }
 
@@ -116,13 +96,11 @@ LayerwiseCalibration::Feedbacks LayerwiseCalibration::factor(std::span<Input* co
 }
 
 LayerwiseCalibration::Feedbacks LayerwiseCalibration::advance() {
-  const Graph stage = graph_.stage(stage_++);
-  // Watches are in the order of their inputs.
+  const GraphStage stage = graph_.stage(stage_++);
   std::vector<Input*> watched;
-  auto next = inputs_.begin();
   for (const Node& node : stage.nodes()) {
     if (!std::holds_alternative<op::Watch>(node.op)) continue;
-    Input& input = *watched.emplace_back(&next++->second);
+    Input& input = *watched.emplace_back(&inputs_[watched.size()]);
     const Tensor& matrix = *input.matrices[0];
     const int64_t rows = calibration_.text.context * input.rows_per_token;
     input.rows.reserve(rows * matrix.columns());
@@ -137,7 +115,7 @@ LayerwiseCalibration::Feedbacks LayerwiseCalibration::advance() {
     for (Input* input : watched) add_head_inputs(*input);
   }
   Feedbacks feedbacks = factor(watched);
-  inputs_.erase(inputs_.begin(), next);
+  inputs_.erase(inputs_.begin(), inputs_.begin() + std::ssize(watched));
   return feedbacks;
 }
 

@@ -1,39 +1,18 @@
-// Takes a text through a model one layer at a time, so that memory holds one layer and one row for
-// each token.
+// Takes a text through a model one layer at a time, so that memory holds one layer and, for each
+// token, only what later layers read.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <set>
 
-#include "ggml/backend.h"
 #include "ggml/model_data.h"
 #include "pipeline/calibrate/covariance.h"
 #include "pipeline/calibrate/coverage.h"
-#include "pipeline/evaluate/chunks.h"
+#include "pipeline/calibrate/stage_runner.h"
 #include "quants/feedback.h"
 
 namespace tileq {
-
-struct Calibration {
-  Chunks text;  // With any BOS in place.
-  const Backend& backend;
-  int threads = 1;
-};
-
-// One stage of a model's graph, ready to run.
-class StageRunner {
- public:
-  StageRunner(const Graph& stage, const Calibration& calibration);
-
-  // Turns the rows of every token of the text into this stage's. They are empty before the first.
-  // `after_chunk` is called as each chunk is done.
-  void advance(std::vector<float>& rows, const std::function<void()>& after_chunk = {});
-
- private:
-  const Calibration& calibration_;
-  int64_t width_;
-  std::unique_ptr<Program> program_;
-};
 
 class LayerwiseCalibration {
  public:
@@ -66,16 +45,15 @@ class LayerwiseCalibration {
 
     void add_rows(int threads);
   };
-  using Key = std::pair<NodeId, bool>;  // Whether for experts, which come after their router.
 
   void add_head_inputs(Input& input) const;
   Feedbacks factor(std::span<Input* const> inputs);
 
   const Calibration& calibration_;
-  std::map<Key, Input> inputs_;  // Those still to come.
+  std::deque<Input> inputs_;  // Those still to come, in the order of their watches.
   Graph graph_;
   int64_t stage_ = 0;
-  std::vector<float> rows_;
+  TextRows rows_;
   Coverage coverage_;
 };
 

@@ -82,6 +82,9 @@ TypeChoice wanted_type(const Recipe& recipe, const ModelData& model, const Tenso
     const Format* format = rule->format() != nullptr ? rule->format() : tensor.format;
     return {format, format, "the rule " + rule->text(), false, &*rule};
   }
+  // A further table follows the flag only where no rule names it.
+  if (role == Role::kEmbeddings && recipe.embedding_type != nullptr)
+    return chosen(recipe.embedding_type, "--token-embedding-type");
   if (role_type(role) != nullptr) return chosen(role_type(role), role_flag(role));
   if (const auto found = recipe.budgeted.find(tensor.name); found != recipe.budgeted.end()) {
     return chosen(found->second, "the budget");

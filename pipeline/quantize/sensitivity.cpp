@@ -15,7 +15,7 @@ namespace {
 struct Stream {
   Trial* trial;
   std::vector<double> errors;  // Of each offer, as a multiple of the probe's.
-  std::vector<float> rows;
+  TextRows rows;
   std::unique_ptr<Program> head{};  // Where that is what was quantized.
   double divergence = 0;
 };
@@ -83,13 +83,17 @@ size_t choose_probe(const Trial& trial, const std::vector<double>& errors) {
   return errors[wanted] < errors[worst] / 4 ? worst : wanted;
 }
 
+// Rows are encoded as they are read, so all the arguments must outlive it.
 Tensor quantized(const Tensor& source, const Format& format, const Guidance& guidance,
-                 const EncodeOptions& options, int threads) {
-  const Tensor view{
-      source.name, &format, source.shape, [&](int64_t first, int64_t count, uint8_t* out) {
-        encode_rows(source, first, source.decode(first, count), format, guidance, options, out);
-      }};
-  return tensor_in_memory(source.name, format, source.shape, view.read(0, view.rows(), threads));
+                 const EncodeOptions& options) {
+  return {source.name, &format, source.shape, [&](int64_t first, int64_t count, uint8_t* out) {
+            encode_rows(source, first, source.decode(first, count), format, guidance, options, out);
+          }};
+}
+
+Tensor in_memory(const Tensor& tensor, int threads) {
+  return tensor_in_memory(tensor.name, *tensor.format, tensor.shape,
+                          tensor.read(0, tensor.rows(), threads));
 }
 
 // Sums over the second half of each chunk, where a token has some context.
@@ -110,7 +114,7 @@ void add_divergences(Program& head, const Calibration& probe, const std::vector<
       expected[t] = log_softmax(base_logits.subspan(t * vocabulary, vocabulary));
     });
     for (Stream& stream : streams) {
-      const auto logits = logits_of(stream.head ? *stream.head : head, stream.rows);
+      const auto logits = logits_of(stream.head ? *stream.head : head, stream.rows.residual);
       std::vector<double> each(count);
       parallel_for(probe.threads, count, [&](int64_t t) {
         each[t] = small_divergence(expected[t], logits.subspan(t * vocabulary, vocabulary));
@@ -138,11 +142,11 @@ void measure_costs(const ModelData& model, const Calibration& probe, const Calib
     layerwise.emplace(plain, *calibration, names);
   }
 
-  std::vector<float> base;
+  TextRows base;
   std::vector<Stream> streams;
   for (int64_t index = 0; index < graph.stages(); ++index) {
     if (progress) progress(index, graph.stages());
-    const Graph stage = graph.stage(index);
+    const GraphStage stage = graph.stage(index);
     const bool is_head = index + 1 == graph.stages();
     const Limits head_limits{context / 2, 1, context / 2};
     auto feedbacks = layerwise && !layerwise->is_done() ? layerwise->advance()
@@ -156,9 +160,10 @@ void measure_costs(const ModelData& model, const Calibration& probe, const Calib
       const size_t tried_at = choose_probe(trial, errors);
       const double probed = errors[tried_at];
       for (double& error : errors) error = probed > 0 ? error / probed : 0;
-      const Tensor tried =
-          quantized(*tensor, *trial.offers[tried_at].format, guidance, options, probe.threads);
-      Graph changed = stage;
+      const Tensor view = quantized(*tensor, *trial.offers[tried_at].format, guidance, options);
+      // Of the embeddings, the text reads only a few rows.
+      const Tensor tried = index == 0 ? view : in_memory(view, probe.threads);
+      GraphStage changed = stage;
       changed.replace(*tensor, tried);
       Stream& stream = streams.emplace_back(Stream{&trial, std::move(errors), base});
       if (is_head) {
@@ -168,7 +173,7 @@ void measure_costs(const ModelData& model, const Calibration& probe, const Calib
       }
     }
     if (is_head) {
-      add_divergences(*probe.backend.compile(stage, head_limits), probe, base, streams);
+      add_divergences(*probe.backend.compile(stage, head_limits), probe, base.residual, streams);
     } else {
       StageRunner runner(stage, probe);
       runner.advance(base);

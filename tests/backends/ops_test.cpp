@@ -131,6 +131,8 @@ struct AttentionCase {
   float scale = 0;
   float soft_cap = 0;
   std::vector<float> sinks{};
+  bool chunked = false;
+  Temperature temperature{};
 
   int64_t width() const { return (heads + 2 * key_heads) * size; }
 
@@ -140,8 +142,9 @@ struct AttentionCase {
     const NodeId queries = graph.columns({0, heads * size}, x);
     const NodeId keys = graph.columns({heads * size, key_heads * size}, x);
     const Tensor logits = sinks.empty() ? Tensor{} : tensor_in_memory("sinks", {heads}, sinks);
-    graph.attention({size, window, scale, soft_cap, sinks.empty() ? nullptr : &logits}, queries,
-                    keys, graph.columns({(heads + key_heads) * size, key_heads * size}, x));
+    graph.attention(
+        {size, window, scale, soft_cap, sinks.empty() ? nullptr : &logits, chunked, temperature},
+        queries, keys, graph.columns({(heads + key_heads) * size, key_heads * size}, x));
     return subject().compile(graph, {tokens, 1, tokens});
   }
 
@@ -159,10 +162,13 @@ struct AttentionCase {
             scores[past] += x[token * width() + head * size + i] * cached(past, key_head, i);
           }
           scores[past] *= scale != 0 ? scale : 1 / std::sqrt(size);
+          const int64_t periods = (token + 1) / temperature.period;
+          scores[past] *= 1 + temperature.weight * std::log1p(periods);
           if (soft_cap != 0) scores[past] = soft_cap * std::tanh(scores[past] / soft_cap);
         }
         if (window > 0 && token >= window)
-          std::fill_n(scores.begin(), token + 1 - window, -INFINITY);
+          std::fill_n(scores.begin(), chunked ? token / window * window : token + 1 - window,
+                      -INFINITY);
         if (!sinks.empty()) scores.push_back(sinks[head]);
         const double largest = std::ranges::max(scores);
         double total = 0;
@@ -193,6 +199,11 @@ TEST_CASE("attention matches the definition however the tokens are batched, on a
                              {2, 1, 24, 0, 0, 2},
                              {4, 2, 24, 0, 0, 0, {-3, 0, 5, 30}},
                              {2, 1, 24, 40, 0.3F, 5, {1, 4}}});
+  // Chunks, a temperature, and a head that two of a GPU's warps share.
+  tests.insert(tests.end(), {{2, 1, 24, 40, 0, 0, {}, true},
+                             {1, 1, 24, 64, 0, 0, {}, true},
+                             {2, 1, 24, 0, 0, 0, {}, false, {0.1F, 9}},
+                             {1, 1, 400, 50, 0, 0, {2}}});
   for (const AttentionCase& test : tests) {
     CAPTURE(test.window);
     for (const float deviation : {1.0F, 12.0F}) {
@@ -221,6 +232,19 @@ TEST_CASE("attention matches the definition however the tokens are batched, on a
       }
     }
   }
+}
+
+TEST_CASE("the largest heads match the definition, in a prompt and for one token") {
+  constexpr int64_t kTokens = 70;
+  const AttentionCase test{4, 2, kMaxHeadSize};
+  const auto x = gaussian(kTokens * test.width(), 7);
+  const std::vector<float> expected = test.reference(x);
+  const auto program = test.compile(kTokens);
+  CHECK(relative_difference(program->run({.count = kTokens, .rows = x}), expected) <
+        1e-6 + half_rounding());
+  const auto last =
+      program->run({.count = 1, .position = kTokens - 1, .rows = std::span(x).last(test.width())});
+  CHECK(relative_difference(last, std::span(expected).last(last.size())) < 1e-6 + half_rounding());
 }
 
 TEST_CASE("attention is as exact for queries, keys and values beyond fp16, large or small") {

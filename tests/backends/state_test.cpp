@@ -217,6 +217,49 @@ TEST_CASE("a sequence goes back as far as its window allows, and is refused beyo
   check_same(run(*program, 0, text, 1, 2, 1), rows_of(expected, 1, 1));
 }
 
+// Three layers that attend to the first one's keys and values.
+Graph with_one_set_of_keys(bool borrowed) {
+  const op::Attention attention{Model::kHead, 20};
+  Graph graph;
+  NodeId x = graph.input(Model::kWidth);
+  graph.begin_layer(x);
+  const NodeId keys = graph.columns({0, Model::kHead}, x);
+  const NodeId values = graph.columns({Model::kHead, Model::kHead}, x);
+  const NodeId lender = graph.attention(attention, x, keys, values);
+  x = graph.add(x, lender);
+  for (int layer = 1; layer < 3; ++layer) {
+    graph.begin_layer(x);
+    x = graph.add(x, borrowed ? graph.attention_over(lender, x)
+                              : graph.attention(attention, x, keys, values));
+  }
+  return graph;
+}
+
+TEST_CASE(
+    "layers that borrow keys and values have one cache, and save one even if they are split") {
+  const Graph graph = with_one_set_of_keys(true);
+  const Limits limits{8, 8, 80, 2};
+  const Floats text = gaussian(80 * Model::kWidth, 3);
+  const auto apart = subject().compile(with_one_set_of_keys(false), limits);
+  const auto whole = subject().compile(graph, limits);
+  CHECK(3 * whole->memory().cache == apart->memory().cache);
+  CHECK(run(*whole, 0, text, 0, 72, 8) == run(*apart, 0, text, 0, 72, 8));
+  const auto saved = whole->state().save(0);
+  const Floats expected = run(*apart, 0, text, 72, 80, 8);
+
+  const cpu::Options one{.threads = 1};
+  for (const int64_t layers : {1, 2}) {
+    const auto split = split_backend(cpu::make_backend(one), layers, cpu::make_backend(one))
+                           ->compile(graph, limits);
+    CHECK(split->memory().cache ==
+          2 * cpu::make_backend(one)->compile(graph, limits)->memory().cache);
+    split->state().load(0, saved);
+    CHECK(split->state().save(0) == saved);
+    split->state().copy(0, 1);
+    check_same(run(*split, 1, text, 72, 80, 8), expected);
+  }
+}
+
 TEST_CASE("a sequence continues alike once copied, or saved and loaded on any backend") {
   const Model model(20);
   const Floats text = gaussian(140 * Model::kWidth, 3);

@@ -108,6 +108,47 @@ TEST_CASE("a model split between two backends gives the same bits") {
   check_refused("reads more than its input", [&] { graph.split_before(0); });
 }
 
+// Each layer reads some of the earlier layers' nodes, and leaves one of its own for later ones.
+Graph randomly_carrying(uint32_t seed) {
+  std::mt19937 engine(seed);
+  Graph graph;
+  NodeId x = graph.input(4);
+  std::vector<NodeId> left = {x};
+  graph.carry(x);
+  for (int layer = 0; layer < 5; ++layer) {
+    graph.begin_layer(x);
+    for (const NodeId earlier : left) {
+      if (engine() % 2 == 0)
+        x = graph.add(x, graph.columns({0, 4}, graph.concat(graph.gelu(earlier), x)));
+    }
+    x = graph.add(x, graph.scale(0.5F, x));
+    left.push_back(engine() % 4 == 0 ? x : graph.columns({1, 1 + layer % 3}, x));
+    graph.carry(left.back());
+  }
+  graph.end_layers(x);
+  graph.gelu(x);
+  return graph;
+}
+
+TEST_CASE("carried nodes cross any split, and a first part can be split again") {
+  const std::vector<float> rows = gaussian(12, 1);
+  const auto result = [&](const Graph& graph, const Backend& backend) {
+    const auto program = backend.compile(graph, {3, 3, 3});
+    const auto values = program->run({.count = 3, .rows = rows});
+    return std::vector(values.begin(), values.end());
+  };
+  const auto one = [] { return cpu::make_backend({.threads = 1}); };
+  for (uint32_t seed = 0; seed < 20; ++seed) {
+    const Graph graph = randomly_carrying(seed);
+    for (int64_t layers = 1; layers < 5; ++layers) {
+      CHECK(result(graph, *split_backend(one(), layers, one())) == result(graph, *one()));
+      if (layers == 4) continue;
+      CHECK(result(graph, *split_backend(split_backend(one(), layers, one()), 4, one())) ==
+            result(graph, *one()));
+    }
+  }
+}
+
 TEST_CASE("each stage computes the angles that it reads, and no others") {
   Graph graph;
   NodeId x = graph.input(4);

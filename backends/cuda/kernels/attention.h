@@ -1,8 +1,9 @@
 // Attention on tensor cores, 32 positions at a time, with a running softmax.
 //
 // A sequence's queries that share a key head are numbered by token and then by head, and a warp
-// takes 16 of them, so even one token reads each key once. When that makes too few blocks, they
-// split the positions, and a second kernel merges their results.
+// takes a tile of 16, so even one token reads each key once. When that makes too few blocks, they
+// split the positions, and a second kernel merges their results. Warps that share a tile each find
+// all its scores, and sum their own columns of the values.
 #pragma once
 
 #include "backends/cuda/kernels/simt.h"
@@ -95,19 +96,22 @@ template <int kSize>
 class QueryBlock {
   static constexpr int kPitch = attention_pitch(kSize);
   static constexpr int kPositions = kAttentionPositions;
+  static constexpr int kStages = attention_stages(kSize);
+  static constexpr int kTileWarps = warps_to_a_tile(kSize);
+  static constexpr int kColumns = kSize / kTileWarps;  // Of the values, for each warp.
 
  public:
   TILEQ_DEVICE explicit QueryBlock(const AttentionArguments& a)
       : a_(a),
         sharing_(a.heads / a.key_heads),
         part_(load<PartView>(a.batch.parts + block_x() / a.part_blocks)),
-        first_query_(block_x() % a.part_blocks * 16 * a.query_warps),
-        queries_(std::min(16 * a.query_warps, part_.count * sharing_ - first_query_)) {}
+        first_query_(block_x() % a.part_blocks * 16 * a.query_tiles),
+        queries_(std::min(16 * a.query_tiles, part_.count * sharing_ - first_query_)) {}
 
   TILEQ_DEVICE void run() {
     if (queries_ <= 0) return;
     const int steps = position_of(queries_ - 1) / kPositions + 1;
-    const int skipped = std::max(0, position_of(0) + 1 - a_.cache.window) / kPositions;
+    const int skipped = std::max(0, position_of(0) + 1 - reach_of(position_of(0))) / kPositions;
     const int split_steps = (steps - skipped + a_.splits - 1) / a_.splits;
     const int first = skipped + block_z() * split_steps;
     const int end = std::min(steps, first + split_steps);
@@ -119,29 +123,45 @@ class QueryBlock {
     for (int step = first; step < end; ++step) {
       wait_copies<0>();
       sync_block();
-      if (step + 1 < end) fetch(step + 1);
-      if (16 * warp_index() < queries_) attend(step);
+      if (kStages > 1 && step + 1 < end) fetch(step + 1);
+      if (tile_start() < queries_) attend(step);
+      if (kStages == 1 && step + 1 < end) {
+        sync_block();
+        fetch(step + 1);
+      }
     }
-    if (16 * warp_index() < queries_) write();
+    if (tile_start() < queries_) write();
   }
 
  private:
   TILEQ_DEVICE int position_of(int query) const {
     return part_.position + (first_query_ + query) / sharing_;
   }
+  // How many positions a token sees at most, its own included.
+  TILEQ_DEVICE int reach_of(int position) const {
+    return a_.chunked ? position % a_.cache.window + 1 : a_.cache.window;
+  }
+  TILEQ_DEVICE float score_scale(int query) const {
+    if (a_.temperature.weight == 0) return a_.score_scale;
+    const int periods = (position_of(query) + 1) / a_.temperature.period;
+    return a_.score_scale * (1 + a_.temperature.weight * log1pf(static_cast<float>(periods)));
+  }
+  // The warp's first query, and its first column of the values.
+  static TILEQ_DEVICE int tile_start() { return warp_index() / kTileWarps * 16; }
+  static TILEQ_DEVICE int first_column() { return warp_index() % kTileWarps * kColumns; }
   // Among all tokens' heads.
   TILEQ_DEVICE int64_t head_of(int query) const {
     const int index = first_query_ + query;
     const int64_t token = load<int32_t>(a_.batch.order + part_.first + index / sharing_);
     return token * a_.heads + block_y() * sharing_ + index % sharing_;
   }
-  // Shared memory has two stages of keys and values, and then each warp's queries.
+  // Shared memory has the stages of keys and values, and then each tile of queries.
   static TILEQ_DEVICE uint8_t* keys(int step) {
-    return shared_memory() + step % 2 * 2 * kPositions * kPitch;
+    return shared_memory() + step % kStages * 2 * kPositions * kPitch;
   }
   static TILEQ_DEVICE uint8_t* values(int step) { return keys(step) + kPositions * kPitch; }
   static TILEQ_DEVICE uint8_t* query_row(int query) {
-    return shared_memory() + (4 * kPositions + query / 16 * 32 + query % 16) * kPitch;
+    return shared_memory() + (2 * kStages * kPositions + query / 16 * 32 + query % 16) * kPitch;
   }
   // In the padding of its row.
   static TILEQ_DEVICE uint8_t* query_scale(int query) { return query_row(query) + 2 * kSize; }
@@ -193,13 +213,13 @@ class QueryBlock {
     TILEQ_ROLLED
     for (int query = warp_index(); query < (queries_ + 15) / 16 * 16; query += kAttentionWarps) {
       const int64_t first = head_of(std::min(query, queries_ - 1)) * a_.head_size;
+      const float scale = score_scale(query);
       float own[kSize / kWarpLanes];
       TILEQ_UNROLLED
       for (int i = 0; i < kSize / kWarpLanes; ++i) {
         const int j = i * kWarpLanes + lane_index();
-        own[i] = query < queries_ && j < a_.head_size
-                     ? load<float>(a_.queries + first + j) * a_.score_scale
-                     : 0;
+        own[i] =
+            query < queries_ && j < a_.head_size ? load<float>(a_.queries + first + j) * scale : 0;
       }
       const int exponent = exponent_of(own);
       if (lane_index() == 0) store(query_scale(query), scale_of(exponent));
@@ -216,7 +236,7 @@ class QueryBlock {
 
   TILEQ_DEVICE void score(int step, float (&scores)[kPositions / 8][4]) const {
     const int lane = lane_index();
-    const uint8_t* query = query_row(16 * warp_index() + lane % 16) + lane / 16 * 16;
+    const uint8_t* query = query_row(tile_start() + lane % 16) + lane / 16 * 16;
     const uint8_t* key = keys(step) + (lane % 8 + lane / 16 * 8) * kPitch + lane / 8 % 2 * 16;
     TILEQ_UNROLLED
     for (int at = 0; at < 2 * kSize; at += 32) {
@@ -246,7 +266,7 @@ class QueryBlock {
       corrections[i] = two_to(-own.value);
       TILEQ_UNROLLED
       for (int h = 0; h < 2; ++h) {
-        const auto scale = load<float>(query_scale(16 * warp_index() + lane_row() + 8 * h));
+        const auto scale = load<float>(query_scale(tile_start() + lane_row() + 8 * h));
         float& value = scores[i / 2][2 * h + i % 2];
         value *= scale * scale_of(own.key);
         if (a_.soft_cap != 0) value = a_.soft_cap * tanhf(value * reciprocal(a_.soft_cap));
@@ -258,15 +278,16 @@ class QueryBlock {
   // Turns the scores of query g + 8h into weights, and rescales what came before.
   TILEQ_DEVICE void weigh(int step, int h, float (&scores)[kPositions / 8][4],
                           const float (&corrections)[kPositions / 4]) {
-    const int last =
-        position_of(16 * warp_index() + lane_row() + 8 * h) - step * kPositions - 2 * lane_column();
+    const int position = position_of(tile_start() + lane_row() + 8 * h);
+    const int last = position - step * kPositions - 2 * lane_column();
+    const auto reach = static_cast<uint32_t>(reach_of(position));
     float largest = largest_[h];
     TILEQ_UNROLLED
     for (int i = 0; i < kPositions / 4; ++i) {
       float& value = scores[i / 2][2 * h + i % 2];
       // As unsigned, a position in the future is older than any window.
       const auto age = static_cast<uint32_t>(last - (i / 2 * 8 + i % 2));
-      if (age >= static_cast<uint32_t>(a_.cache.window)) value = -INFINITY;
+      if (age >= reach) value = -INFINITY;
       largest = fmaxf(largest, value);
     }
     largest = max_of_lanes(largest, 4);
@@ -280,7 +301,7 @@ class QueryBlock {
       totals_[h] = fmaf(value, corrections[i], totals_[h]);
     }
     TILEQ_UNROLLED
-    for (int i = 0; i < kSize / 4; ++i) sums_[i / 2][2 * h + i % 2] *= fade;
+    for (int i = 0; i < kColumns / 4; ++i) sums_[i / 2][2 * h + i % 2] *= fade;
   }
 
   TILEQ_DEVICE void attend(int step) {
@@ -288,14 +309,15 @@ class QueryBlock {
     const auto* exponents =
         reinterpret_cast<const CacheExponents*>(cache() + a_.cache.exponents) + first_vector(step);
     const bool is_scaled = load<uint32_t>(exponents + lane_index()) != 0 ||
-                           load<float>(query_scale(16 * warp_index() + lane_index() % 16)) != 1;
+                           load<float>(query_scale(tile_start() + lane_index() % 16)) != 1;
     float scores[kPositions / 8][4] = {};
     score(step, scores);
     float corrections[kPositions / 4] = {1, 1, 1, 1, 1, 1, 1, 1};
     if (ballot(is_scaled) != 0 || a_.soft_cap != 0) apply_exponents(exponents, scores, corrections);
     weigh(step, 0, scores, corrections);
     weigh(step, 1, scores, corrections);
-    const uint8_t* value = values(step) + lane_index() % 16 * kPitch + lane_index() / 16 * 16;
+    const uint8_t* value =
+        values(step) + lane_index() % 16 * kPitch + lane_index() / 16 * 16 + 2 * first_column();
     TILEQ_UNROLLED
     for (int n = 0; n < kPositions / 8; n += 2) {
       // Two tiles of sums are laid out like one A operand.
@@ -304,7 +326,7 @@ class QueryBlock {
                                  pack_halves(scores[n + 1][0], scores[n + 1][1]),
                                  pack_halves(scores[n + 1][2], scores[n + 1][3])}};
       TILEQ_UNROLLED
-      for (int d = 0; d < kSize / 8; d += 2) {
+      for (int d = 0; d < kColumns / 8; d += 2) {
         const Words<4> v = load_matrices_transposed(value + 8 * n * kPitch + 16 * d);
         mma_halves(weights, {{v.at[0], v.at[1]}}, sums_[d]);
         mma_halves(weights, {{v.at[2], v.at[3]}}, sums_[d + 1]);
@@ -316,7 +338,7 @@ class QueryBlock {
     const float totals[2] = {sum_of_lanes(totals_[0], 4), sum_of_lanes(totals_[1], 4)};
     TILEQ_UNROLLED
     for (int h = 0; h < 2; ++h) {
-      const int query = 16 * warp_index() + lane_row() + 8 * h;
+      const int query = tile_start() + lane_row() + 8 * h;
       if (query >= queries_) continue;
       const int64_t slot = int64_t{block_z()} * a_.tokens * a_.heads + head_of(query);
       const bool whole = a_.splits == 1;
@@ -330,11 +352,11 @@ class QueryBlock {
       const float total = fmaf(totals[h], fade, power_of_two(sink - largest));
       const float scale = whole ? fade / total : fade;
       TILEQ_UNROLLED
-      for (int i = 0; i < kSize / 4; ++i) {
-        const int j = i / 2 * 8 + 2 * lane_column() + i % 2;
+      for (int i = 0; i < kColumns / 4; ++i) {
+        const int j = first_column() + i / 2 * 8 + 2 * lane_column() + i % 2;
         if (j < a_.head_size) store(to + j, sums_[i / 2][2 * h + i % 2] * scale);
       }
-      if (!whole && lane_column() == 0) {
+      if (!whole && lane_column() == 0 && first_column() == 0) {
         store(to + a_.head_size, largest);
         store(to + a_.head_size + 1, total);
       }
@@ -348,7 +370,7 @@ class QueryBlock {
   int queries_;
   float largest_[2] = {kLeastScore, kLeastScore};
   float totals_[2] = {};
-  float sums_[kSize / 8][4] = {};
+  float sums_[kColumns / 8][4] = {};
 };
 
 // Block (x, y, z) takes some of one part's queries of key head y, and split z of their positions.

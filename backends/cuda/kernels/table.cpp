@@ -17,7 +17,8 @@ struct Dequantizers {
 
 Kernel<AttentionArguments> attention_kernel(int padded_size) {
   if (padded_size == 64) return kernel_of<Attend<64>>();
-  return padded_size == 128 ? kernel_of<Attend<128>>() : kernel_of<Attend<kMaxHeadSize>>();
+  if (padded_size == 128) return kernel_of<Attend<128>>();
+  return padded_size == 256 ? kernel_of<Attend<256>>() : kernel_of<Attend<kMaxHeadSize>>();
 }
 
 }  // namespace
