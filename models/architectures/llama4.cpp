@@ -139,7 +139,10 @@ void parse_text(const Json& json, Config& config) {
     shape.experts = read_size(json, "num_local_experts", 16);
     shape.experts_used = read_size(json, "num_experts_per_tok", 1);
   }
-  if (const bool norms = value_or(json, "use_qk_norm", true); norms != implies_head_norms(shape)) {
+  const bool norms = value_or(json, "use_qk_norm", true);
+  if (norms)
+    config.warnings.emplace_back("ik_llama.cpp ignores 'use_qk_norm', so its results will differ");
+  if (norms != implies_head_norms(shape)) {
     config.set(kHeadNormKey, Value::flag(norms));
     warn_of("use_qk_norm", config);
   }
