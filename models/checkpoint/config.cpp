@@ -1,5 +1,7 @@
 #include "models/checkpoint/config.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <limits>
 
@@ -7,7 +9,6 @@
 #include "ggml/tensor.h"
 #include "models/checkpoint/rope_config.h"
 #include "models/checkpoint/unread_keys.h"
-#include "models/text/text.h"
 
 namespace tileq {
 namespace {
@@ -33,8 +34,9 @@ Config parse_config(const Json& json) {
   config.shape.check_limits();
   if (const std::vector<std::string> unread = unread_keys(json, *architecture, type);
       !unread.empty()) {
-    config.warnings.push_back(concat("config.json: ", first_and_more(unread), ": no setting of a ",
-                                     type.name, " model, so without effect"));
+    config.warnings.push_back(
+        fmt::format("config.json: {}: no setting of a {} model, so without effect",
+                    fmt::join(unread, ", "), type.name));
   }
   return config;
 }

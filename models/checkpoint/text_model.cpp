@@ -27,7 +27,10 @@ bool names_a_text_model(const std::string& name) {
 
 Json text_config(const Json& json) {
   const Json& inner = member(json, "text_config");
-  if (is_known(json) || !is_known(inner)) return json;
+  if (is_known(json) || !member(inner, "model_type").is_string()) return json;
+  // The wrapper may be one that converts with another text model, so a refusal names both.
+  concerning(concat("the text model of '", value_or<std::string>(json, "model_type", ""), "'"),
+             [&] { model_type_named(required<std::string>(inner, "model_type")); });
   Json text = inner;
   for (const char* key : {"quantization_config", "transformers_weights", "_name_or_path",
                           "bos_token_id", "eos_token_id", "pad_token_id"}) {

@@ -18,10 +18,11 @@ constexpr std::string_view kIdleKeys =
     "temperature top_k top_p typical_p max_length num_beams num_beam_groups num_return_sequences "
     "length_penalty repetition_penalty gradient_checkpointing tie_word_embeddings "
     "sliding_window max_window_layers layer_types partial_rotary_factor rope_theta rope_parameters "
-    "original_max_position_embeddings";
+    "original_max_position_embeddings name_or_path attn_implementation problem_type is_decoder "
+    "min_length early_stopping no_repeat_ngram_size max_sequence_length";
 constexpr std::string_view kIdleParts[] = {"token",    "drop",   "transformers", "unsloth",
                                            "aux_loss", "jitter", "output_",      "vision",
-                                           "image",    "mm_"};
+                                           "image",    "mm_",    "perceiver",    "pixel_"};
 
 bool is_idle(const std::string& key, const Json& value, const ModelType& type) {
   return value.empty() || value == false || value == 0 || key.starts_with('_') ||

@@ -130,6 +130,22 @@ TEST_CASE("a key that means nothing to the architecture draws a warning that nam
   check_contains(model.warnings[0], "'residual_multiplier': no setting of a glm4_moe model");
 }
 
+TEST_CASE("that warning names every such key, and none that is only about sampling") {
+  const Folder folder;
+  const Fixture f(data_path("families/glm4-moe"));
+  const ModelData model = f.edited(folder, {{"/a", 1}, {"/b", 1}, {"/early_stopping", true}});
+  REQUIRE(model.warnings.size() == 1);
+  check_contains(model.warnings[0], ": 'a', 'b': ");
+}
+
+TEST_CASE("a multimodal checkpoint is refused by the name of its text model") {
+  const Folder folder;
+  const Fixture f(data_path("families/llava"));
+  check_refused("the text model of 'llava': the architecture 'jamba' is unknown", [&] {
+    f.edited(folder, {{"/text_config/model_type", "jamba"}});
+  });
+}
+
 TEST_CASE("a family that tileq lacks is refused by name, with the way round") {
   const Folder folder;
   const Fixture f(data_path("families/glm4-moe"));
