@@ -141,6 +141,13 @@ def test_a_gguf_file_is_chosen_by_the_end_of_its_name(hub, source):
     assert hub.fetched == sorted(shards)
 
 
+def test_a_gguf_file_is_chosen_by_its_whole_name(hub, source):
+    whole = Path(tileq.quantize_model(source, "local.gguf", "Q8_0").files[0]).read_bytes()
+    hub.models["owner/tiny-GGUF"] = {"tiny-Q8_0.gguf": whole, "draft-tiny-Q8_0.gguf": b""}
+    run("verify", "owner/tiny-GGUF:tiny-Q8_0.gguf")
+    assert hub.fetched == ["tiny-Q8_0.gguf"]
+
+
 def test_what_cannot_be_had_is_refused_clearly_and_before_the_weights(hub):
     hub.models["owner/odd"] = hub.models[NAME] | {"config.json": b'{"model_type": "odd"}'}
     for name, cause in {

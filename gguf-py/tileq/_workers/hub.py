@@ -41,6 +41,7 @@ OTHER_FILES = (
     "hadamard_packing.json",
     "adapter_config.json",
 )
+GGUF_ENDING = r"(-\d{5}-of-\d{5})?\.gguf$"
 LISTING_SECONDS = 20
 
 
@@ -68,8 +69,11 @@ def _gguf_files(names: Collection[str], choice: str) -> list[str]:
     models: dict[str, list[str]] = {}
     for name in sorted(names):
         if name.endswith(".gguf") and not re.search("mmproj|imatrix[^-/]*$", name):
-            models.setdefault(re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", name), []).append(name)
-    pattern = rf"(^|[-./]){re.escape(choice.removesuffix('.gguf'))}$" if choice else ""
+            models.setdefault(re.sub(GGUF_ENDING, "", name), []).append(name)
+    choice = re.sub(GGUF_ENDING, "", choice)
+    if choice in models:  # Another's name may end with it.
+        return models[choice]
+    pattern = rf"(^|[-./]){re.escape(choice)}$" if choice else ""
     found = [stem for stem in models if re.search(pattern, stem, re.I)]
     if len(found) == 1:
         return models[found[0]]
