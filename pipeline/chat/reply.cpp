@@ -54,6 +54,12 @@ bool drop_mark(std::string_view& text, std::string_view mark) {
   return true;
 }
 
+// Whether a reply that has come as far as `text` is still reasoning.
+bool is_reasoning(std::string_view text, const ReplyForm& form) {
+  return !form.between.empty() && trimmed(text).starts_with(form.before_reasoning) &&
+         text.find(form.between) == std::string::npos;
+}
+
 }  // namespace
 
 void list_options(OptionList& list, ReplyOptions& options) {
@@ -88,8 +94,10 @@ void Reply::split(const ReplyForm& form) {
     thought = rest.substr(0, at);
     drop_mark(thought, form.before_reasoning);
     rest = trimmed(rest.substr(at + form.between.size()));
-  } else if (!drop_mark(rest, form.before_content) && drop_mark(rest, form.before_reasoning)) {
-    std::swap(thought, rest);  // It was cut short.
+  } else if (!drop_mark(rest, form.before_content) && is_reasoning(rest, form)) {
+    // It was cut short, unless the model took a prompt's open reasoning for its answer.
+    if (drop_mark(rest, form.before_reasoning) || stop != Stop::kEndOfText)
+      std::swap(thought, rest);
   }
   reasoning = trimmed(thought);
   content = rest;
@@ -111,13 +119,11 @@ Wording reply_wording(const Tokenizer& tokenizer, const ControlTokens& controls,
   const auto ends = [&](int32_t id, std::string_view text) {
     const auto control = controls.find(id);
     if (control == controls.end()) return tokenizer.ends_text(id);
+    // Some models end their reasoning with a token that otherwise ends a turn.
+    if (form.between.find(control->second) != std::string::npos && is_reasoning(text, form))
+      return false;
     // Many files do not name the token that ends a turn.
-    if (form.after.starts_with(control->second)) return true;
-    // Some models end their reasoning with a token that otherwise ends a text.
-    const bool is_between = form.between.find(control->second) != std::string::npos &&
-                            text.find(form.between) == std::string::npos &&
-                            text.starts_with(form.before_reasoning);
-    return !is_between && tokenizer.ends_text(id);
+    return form.after.starts_with(control->second) || tokenizer.ends_text(id);
   };
   const auto spell = [&](int32_t id, bool is_first) {
     const auto control = controls.find(id);

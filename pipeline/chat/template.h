@@ -31,9 +31,9 @@ Metadata with_chat_keys(const Metadata& keys, const std::filesystem::path& folde
 
 // What a template writes around a reply, without spaces at the ends. Any of them may be empty.
 struct ReplyForm {
-  std::string before_reasoning{};
-  std::string between{};         // The reasoning and the content.
-  std::string before_content{};  // In a reply without reasoning.
+  std::string before_reasoning{};  // Empty beside a `between`, if the prompt opens the reasoning.
+  std::string between{};           // The reasoning and the content.
+  std::string before_content{};    // In a reply without reasoning.
   std::string after{};
 };
 

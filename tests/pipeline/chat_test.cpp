@@ -89,6 +89,14 @@ TEST_CASE("a reply is split into reasoning and content as its template would wri
   CHECK(split("[a]Wh", form) == "Wh|");
   CHECK(split(" So [a]", form) == "| So [a]");
   CHECK(split("[a]Why", {}) == "|[a]Why");
+
+  const ReplyForm opened_by_prompt{"", "[b]", "", "[stop]"};
+  CHECK(split("Wh", opened_by_prompt) == "Wh|");
+  Reply finished;
+  finished.text = "So";
+  finished.stop = Generation::Stop::kEndOfText;
+  finished.split(opened_by_prompt);
+  CHECK(finished.content == "So");
 }
 
 TEST_CASE("a turn ends where its template ends it, and not after the reasoning") {
@@ -104,6 +112,10 @@ TEST_CASE("a turn ends where its template ends it, and not after the reasoning")
   CHECK(wording.ends(end, "[b]So"));
   CHECK(wording.ends(begin, "[b]So"));
   CHECK(wording.spell(end, false) == "<|end|>");
+
+  const ReplyForm alike{"", "<|end|>[b]", "", "<|end|>[stop]"};
+  CHECK(!reply_wording(tokenizer, controls, alike).ends(end, "Why"));
+  CHECK(reply_wording(tokenizer, controls, alike).ends(end, "Why<|end|>[b]So"));
 }
 
 TEST_CASE("a template gets the special tokens that the tokenizer's settings name") {
