@@ -186,6 +186,8 @@ def test_the_command_through_pipes(folder, model):
     assert counts == [str(second.prompt_tokens), str(first.prompt_tokens)]
     assert not re.search("[\0-\b\v-\x1f]", result.stdout)
     assert result.stdout.startswith(tileq_command(*options, "-st", "-p", "One").stdout)
+    empty = tileq_command(*options, "-st", text="\n")
+    assert (empty.returncode, "no message" in empty.stderr) == (1, True)
 
 
 def test_a_full_context_forgets_the_oldest_turns(folder):
@@ -265,6 +267,32 @@ def test_the_marks_of_a_reply_are_learned_from_the_template(turn, marks):
     assert (form.get("before_reasoning"), form.get("between"), form["after"]) == (*marks, "<stop>")
 
 
+@pytest.mark.parametrize(
+    ("opening", "marks"),
+    [("", ("<r>", "</r>")), ("<r>\n", ("", "</r>")), ("<r></r>", (None, None))],
+)
+def test_a_prompt_may_open_or_close_the_reasoning(opening, marks):
+    source = "{% for m in messages %}<{{ m.role }}>{% if m.role == 'assistant' %}"
+    source += "{{ '<r>' + m.thinking if m.thinking }}</r>{% endif %}{{ m.content }}{% endfor %}"
+    source += "{{ '<assistant>' + opening if add_generation_prompt }}"
+    form = _reply_form(source, {"opening": opening})
+    assert (form.get("before_reasoning"), form.get("between")) == marks
+    assert (form["before_content"], form["after"]) == ("</r>", "<user>")
+
+
+def test_a_template_that_takes_only_parts_gets_them(model):
+    source = "{% for m in messages %}{% for part in m.content %}"
+    source += "{{ part.text if part.type == 'text' }}{% endfor %};{% endfor %}"
+    messages = [user("One"), user([{"type": "text", "text": "Two"}])]
+    assert model.render_chat(messages, chat_template=source) == "One;Two;"
+
+
+@pytest.mark.parametrize("result", [{"a": 1}, [{"a": 1}], 7])
+def test_a_tools_result_may_be_any_json(model, result):
+    messages, source = [{"role": "tool", "content": result}], "{{ messages[0].content | tojson }}"
+    assert model.render_chat(messages, chat_template=source) == json.dumps(result)
+
+
 def saved_conversations(count):
     """Lines of JSON in a mixture of forms, and the text that they should give."""
     generator, lines, text = random.Random(1), [], ""
@@ -277,6 +305,7 @@ def saved_conversations(count):
             messages,
             {"id": 1, "messages": messages},
             {"messages": [user(parts), {**messages[1], "tool_calls": None}]},
+            {"prompt": messages[:1], "completion": messages[1:]},
             {"conversations": turns, "system": "", "tools": ""},
         ]
         line = json.dumps(generator.choice(forms), ensure_ascii=generator.random() < 0.5)
@@ -313,6 +342,22 @@ def test_conversations_give_the_imatrix_of_their_rendered_text(folder, tmp_path)
     assert alone.perplexity == pytest.approx(quant.perplexity) != base.perplexity
 
 
+@pytest.mark.parametrize("name", ["mail.jsonl", "mail.txt"])
+def test_other_json_lines_stay_plain_text(folder, tmp_path, name):
+    mail = {"from": "Ann", "role": "editor", "messages": 2, "text": " ".join(WORDS[:200])}
+    (tmp_path / name).write_text(json.dumps(mail) + "\n")
+    words = ("perplexity", "-m", folder, "-f", tmp_path / name, "-c", 32, "--chunks", 2, "-t", 1)
+    result = tileq_command(*words)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout == tileq_command(*words, "--no-conversations").stdout
+
+
+def test_a_model_without_a_template_says_how_to_read_conversations_as_text(data, tmp_path):
+    (tmp_path / "chats.jsonl").write_text(json.dumps([user("a")]))
+    with pytest.raises(tileq.Error, match=r"--no-conversations .* has no chat template"):
+        tileq.perplexity(data / "checkpoints" / "llama", tmp_path / "chats.jsonl")
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -320,13 +365,14 @@ def test_conversations_give_the_imatrix_of_their_rendered_text(folder, tmp_path)
         ("[" * 100000, "it is nested too deeply"),
         ('{"text": "a"}', "it has no list of 'messages'"),
         ('{"messages": []}', "it has no messages"),
+        ('[{"messages": []}]', "conversations must stand one to a line"),
         ('[{"content": "a"}]', "message 1: it has no 'role'"),
         ('[{"role": "user", "content": 1}]', "message 1: its content is neither"),
         ('[{"role": "user", "content": [{"type": "image"}]}]', "message 1: .* type 'image'"),
         ('[{"role": "user", "content": "\\ud800"}]', "it has half of a surrogate pair"),
         ('[{"role": "judge", "content": "a"}]', "the chat template: no role judge"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_line_is_named(folder, tmp_path, line, cause):
     path = tmp_path / "chats.jsonl"

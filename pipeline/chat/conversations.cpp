@@ -11,9 +11,14 @@ constexpr size_t kFirstBytes = 1 << 16;
 constexpr std::string_view kBlanks = " \t\r\n";
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
+// A speaker alone does not show one, since mail has a "from" too. The runs of spaces are bounded
+// because std::regex recurses on them.
 bool has_conversation_keys(std::string_view text) {
-  const std::regex key(R"re("(messages|conversations?|role|from)" ?:)re");
-  return std::regex_search(text.begin(), text.end(), key);
+  const auto has = [&](const char* pattern) {
+    return std::regex_search(text.begin(), text.end(), std::regex(pattern));
+  };
+  return has(R"re((^|"(messages|conversations?|prompt)" ?:)\s{0,40}\[\s{0,40}\{)re") &&
+         has(R"re("(role|from)" ?:)re");
 }
 
 // An object or a list that ends on this line, or goes on past all that we have seen.
@@ -21,6 +26,13 @@ bool is_json_line(std::string_view line, bool is_cut) {
   if (!line.starts_with('{') && !line.starts_with('[')) return false;
   const char last = line[line.find_last_not_of(kBlanks)];
   return is_cut ? line[0] == '{' : last == (line[0] == '{' ? '}' : ']');
+}
+
+ChatTemplate template_for(const std::string& name, const ModelData& model,
+                          const TemplateOptions& options) {
+  return concerning(name + " holds conversations (--no-conversations reads it as plain text)", [&] {
+    return ChatTemplate(with_chat_keys(model.metadata, folder_of(model)), options);
+  });
 }
 
 }  // namespace
@@ -37,7 +49,7 @@ bool holds_conversations(TextFile& file, const std::string& name, Monitor& monit
     return true;
   }
   if (is_named) {
-    monitor.warn(name + " has no 'messages' or 'conversations', so it is read as plain text");
+    monitor.warn(name + " has no lists of messages, so it is read as plain text");
   } else if (ending == ".json" && has_conversation_keys(start)) {
     monitor.warn(name +
                  " is read as plain text. Conversations must stand one to a line, as "
@@ -48,9 +60,7 @@ bool holds_conversations(TextFile& file, const std::string& name, Monitor& monit
 
 Conversations::Conversations(TextFile& file, std::string name, const ModelData& model,
                              const TemplateOptions& options)
-    : file_(file),
-      name_(std::move(name)),
-      template_(with_chat_keys(model.metadata, folder_of(model)), options) {}
+    : file_(file), name_(std::move(name)), template_(template_for(name_, model, options)) {}
 
 std::optional<std::string> Conversations::next_line() {
   size_t end = text_.find('\n', offset_);

@@ -19,8 +19,8 @@ ChatTexts choose_templates(const Metadata& keys, const TemplateOptions& options)
   ChatTexts own = chat_templates_of(keys);
   if (own.empty()) {
     fail(
-        "the model has no chat template, so it may be a base model, which 'tileq generate' runs. "
-        "--chat-template-file gives it one");
+        "the model has no chat template, so it may be a base model. tileq has no templates of its "
+        "own, but --chat-template-file gives it one");
   }
   if (options.name.empty()) return own;
   if (own.contains(options.name)) return {{"default", own[options.name]}};

@@ -45,7 +45,11 @@ class Talk {
         if (arguments_.is_single_turn) return;
       }
     }
-    if (is_terminal_) std::fputc('\n', stderr);
+    if (is_terminal_) {
+      std::fputc('\n', stderr);
+    } else if (arguments_.is_single_turn) {
+      fail("the input is empty, so there is no message to answer");
+    }
   }
 
  private:

@@ -54,6 +54,13 @@ def _join_parts(message: Message) -> None:
         message.setdefault("reasoning_content", "".join(texts["thinking"]))
 
 
+def _is_data(content: Any) -> bool:
+    """A tool's result may be any JSON, which the template then writes."""
+    if isinstance(content, list):
+        return not any(isinstance(part, dict) and "type" in part for part in content)
+    return not isinstance(content, str)
+
+
 def _message(given: Any) -> Message:
     if not isinstance(given, dict):
         raise ValueError("it is not an object")
@@ -62,6 +69,8 @@ def _message(given: Any) -> Message:
         message = _from_sharegpt(message)
     if not isinstance(message.get("role"), str):
         raise ValueError("it has no 'role' string")
+    if message["role"] == "tool" and _is_data(message.get("content", "")):
+        return message
     if isinstance(message.get("content"), list):
         _join_parts(message)
     # Templates disagree on the name.
@@ -76,16 +85,25 @@ def _message(given: Any) -> Message:
     return message
 
 
-def read_conversation(text: str) -> dict[str, Any]:
-    given = parse_json(text, "it")
-    record = given if isinstance(given, dict) else {"messages": given}
+def _turns(record: dict[str, Any]) -> list[Any]:
     turns = next((record[key] for key in LIST_KEYS if record.get(key) is not None), None)
+    prompt, completion = record.get("prompt"), record.get("completion") or []
+    if turns is None and isinstance(prompt, list) and isinstance(completion, list):
+        turns = prompt + completion
     if not isinstance(turns, list):
         raise ValueError("it has no list of 'messages' or 'conversations'")
     if not turns:
         raise ValueError("it has no messages")
+    if isinstance(turns[0], dict) and any(isinstance(turns[0].get(key), list) for key in LIST_KEYS):
+        raise ValueError("conversations must stand one to a line, as `jq -c '.[]'` writes them")
+    return turns
+
+
+def read_conversation(text: str) -> dict[str, Any]:
+    given = parse_json(text, "it")
+    record = given if isinstance(given, dict) else {"messages": given}
     messages = []
-    for number, turn in enumerate(turns, 1):
+    for number, turn in enumerate(_turns(record), 1):
         try:
             messages.append(_message(turn))
         except ValueError as error:
@@ -103,6 +121,16 @@ def read_conversation(text: str) -> dict[str, Any]:
                 raise ValueError(f"'{key}' is not a list")
             variables[key] = listed
     return {**variables, "messages": messages}
+
+
+def in_parts(messages: list[Message]) -> list[Message]:
+    """With each text as a list of one part."""
+    return [
+        {**message, "content": [{"type": "text", "text": message["content"]}]}
+        if isinstance(message.get("content"), str)
+        else message
+        for message in messages
+    ]
 
 
 def _with_arguments_parsed(message: Message) -> Message:

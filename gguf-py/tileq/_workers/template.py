@@ -20,12 +20,13 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from .conversation import parse_json, read_conversation, spellings
+from .conversation import Message, in_parts, parse_json, read_conversation, spellings
 
 MOST_SECONDS = 5  # Of CPU time, for one request.
 MOST_MEMORY = 1 << 30
 MOST_OWN_CHARACTERS = 1 << 20
 MOST_GROWTH = 16  # For each character that the template is given.
+QUESTION = {"role": "user", "content": "TheQuestion"}
 
 
 class GenerationTag(Extension):
@@ -124,36 +125,60 @@ def _render_any_spelling(source: str, variables: dict[str, Any], most: int) -> s
     return _render(source, variables | {"messages": last}, most)
 
 
-def _reply_form(source: str, variables: dict[str, Any]) -> dict[str, str]:
+def _sample(source: str, variables: dict[str, Any], messages: list[Message]) -> str:
+    """Empty if the template refuses it. It may still take the real conversation."""
+    sample = {"messages": messages, "add_generation_prompt": messages[-1]["role"] == "user"}
+    try:
+        return _render(source, variables | sample, MOST_OWN_CHARACTERS)
+    except ValueError:
+        return ""
+
+
+def _takes_only_parts(source: str, variables: dict[str, Any]) -> bool:
+    """Those of some multimodal models pass over a string, and so would lose every message."""
+
+    def shows(messages: list[Message]) -> bool:
+        return "TheQuestion" in _sample(source, variables, messages)
+
+    return not shows([QUESTION]) and shows(in_parts([QUESTION]))
+
+
+def _after_shared_start(whole: str, prompt: str) -> str:
+    shared = next((i for i, char in enumerate(whole) if char != prompt[i : i + 1]), len(whole))
+    # They can part within a mark, as <think> and </think> do.
+    mark = re.search(r"<[^<>\s]*\Z", whole[:shared])
+    return whole[mark.start() if mark else shared :]
+
+
+def _reply_form(
+    source: str, variables: dict[str, Any], spell: Callable[[list[Message]], list[Message]] = list
+) -> dict[str, str]:
     """What stands around a reply's reasoning and content, learned from sample conversations."""
-    question = {"role": "user", "content": "Why?"}
     plain = {"role": "assistant", "content": "TheContent"}
     reasoned = plain | dict.fromkeys(("reasoning_content", "thinking"), "TheReasoning")
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {}}}
+    prompt = _sample(source, variables, spell([QUESTION]))
 
-    def render(*answers: dict[str, Any]) -> str:
-        sample = {"messages": [question, *answers], "add_generation_prompt": not answers}
-        try:
-            return _render(source, variables | sample, MOST_OWN_CHARACTERS)
-        except ValueError:
-            return ""  # It may still take the real conversation.
-
-    prompt = render()
-
-    def parts(answer: dict[str, Any], pattern: str) -> dict[str, str]:
-        whole = render(answer)
-        shared = next((i for i, char in enumerate(whole) if char != prompt[i : i + 1]), len(whole))
-        found = re.match(pattern, whole[shared:], re.S)
+    def parts(pattern: str, *turns: Message) -> dict[str, str]:
+        whole = _sample(source, variables, spell([QUESTION, *turns]))
+        found = re.match(pattern, _after_shared_start(whole, prompt), re.S)
         return {name: text.strip() for name, text in found.groupdict().items()} if found else {}
 
     opening = "(?P<before_reasoning>.*?)TheReasoning"
     marks = (
-        parts(reasoned, opening + "(?P<between>.*?)TheContent")
+        parts(opening + "(?P<between>.*?)TheContent", reasoned)
         # Some templates keep reasoning only before a call, and some only ever cut it out.
-        or parts({**reasoned, "tool_calls": [call]}, opening + r"\s*(?P<between><[^>]*>)")
+        or parts(opening + r"\s*(?P<between><[^>]*>)", {**reasoned, "tool_calls": [call]})
         or ({"before_reasoning": "<think>", "between": "</think>"} if "</think>" in source else {})
     )
-    return marks | parts(plain, "(?P<before_content>.*?)TheContent(?P<after>.*)")
+    if marks and prompt.rstrip().endswith(marks["between"]):
+        marks = {}  # The prompt has closed the reasoning.
+    elif marks and prompt.rstrip().endswith(marks["before_reasoning"]):
+        marks["before_reasoning"] = ""
+    form = marks | parts("(?P<before_content>.*?)TheContent(?P<after>.*)", plain)
+    if not form.get("after"):  # Such a model ends its turn by starting the user's.
+        form |= parts(".*?TheContent(?P<after>.*?)TheQuestion", plain, QUESTION)
+    return form
 
 
 class Worker:
@@ -191,7 +216,9 @@ class Worker:
         variables["add_generation_prompt"] = prompts
         source = self._source(variables["tools"] is not None)
         most = MOST_OWN_CHARACTERS + MOST_GROWTH * (len(text) + self._given_characters)
+        spell = in_parts if _takes_only_parts(source, variables) else list
+        variables["messages"] = spell(variables["messages"])
         rendered = _render_any_spelling(source, variables, most)
         if re.search("[\ud800-\udfff]", rendered):
             raise ValueError("it has half of a surrogate pair, which is no character")
-        return {"text": rendered, "form": _reply_form(source, variables) if prompts else {}}
+        return {"text": rendered, "form": _reply_form(source, variables, spell) if prompts else {}}
