@@ -27,10 +27,12 @@ std::span<const float> Program::run(const Batch& batch) {
   try {
     return executor_->run(checked);
   } catch (...) {
-    // Some layers may not have stored these tokens.
-    for (const SequencePart& part : checked.parts)
-      state_.cut(part.sequence,
-                 std::min<int64_t>(part.position, state_.extent(part.sequence).length));
+    // Some layers may not have stored these tokens. A recurrent one cannot take them back.
+    for (const SequencePart& part : checked.parts) {
+      const Extent extent = state_.extent(part.sequence);
+      const int64_t before = std::min<int64_t>(part.position, extent.length);
+      state_.cut(part.sequence, before < extent.earliest ? 0 : before);
+    }
     throw;
   }
 }

@@ -50,7 +50,8 @@ class Program {
   Program(const Program& other, const Limits& limits);
 
   // The last node's rows, valid until the next run. Allocates nothing. One run at a time. A batch
-  // that is refused changes nothing.
+  // that is refused changes nothing. If a run is cancelled or fails, its sequences end where it
+  // began, or are empty if the state is recurrent.
   std::span<const float> run(const Batch& batch);
 
   State& state() { return state_; }

@@ -55,6 +55,14 @@ class Graph {
     return append(attention, {queries, keys, values});
   }
 
+  NodeId convolution(const op::Convolution& convolution, NodeId x) {
+    return append(convolution, {x});
+  }
+  NodeId delta_rule(const op::DeltaRule& rule, NodeId x, NodeId forgetting, NodeId writing) {
+    return append(rule, {x, forgetting, writing});
+  }
+  NodeId gate_rows(const op::GateRows& gate, NodeId x, NodeId y) { return append(gate, {x, y}); }
+
   NodeId columns(op::Columns columns, NodeId x);
   NodeId concat(NodeId left, NodeId right) { return append(op::Concat{}, {left, right}); }
   NodeId gather(std::vector<int32_t> sources, NodeId x);

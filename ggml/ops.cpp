@@ -169,6 +169,52 @@ Shape Attention::shape(Shapes in) const {
   return {in[0].width};
 }
 
+Shape Convolution::shape(Shapes in) const {
+  check_matrix(*weights);
+  if (weights->rows() != in[0].width || weights->columns() < 2 ||
+      weights->columns() > kMaxConvolutionTaps) {
+    fail("convolution: tensor ", weights->name, " is ", shape_text(weights->shape),
+         ", but must have 2 to ", kMaxConvolutionTaps, " taps for each of ", in[0].width,
+         " channels");
+  }
+  if (in[0].outputs_only) fail("a convolution needs the rows of all tokens");
+  return {in[0].width};
+}
+
+std::vector<float> Convolution::by_tap() const {
+  const std::vector<float> stored = finite_vector(weights);
+  const int64_t taps = weights->columns();
+  const int64_t channels = weights->rows();
+  std::vector<float> result(stored.size());
+  for (int64_t i = 0; i < std::ssize(stored); ++i)
+    result[i % taps * channels + i / taps] = stored[i];
+  return result;
+}
+
+Shape DeltaRule::shape(Shapes in) const {
+  if (std::min({heads.key_heads, heads.value_heads, heads.key_size, heads.value_size}) < 1 ||
+      std::max(heads.key_size, heads.value_size) > kMaxDeltaHeadSize ||
+      heads.value_heads > kMaxDeltaHeads || heads.value_heads % heads.key_heads != 0) {
+    fail("delta rule: ", heads.value_heads, " value heads of ", heads.value_size, " cannot share ",
+         heads.key_heads, " key heads of ", heads.key_size, "; the limits are ", kMaxDeltaHeads,
+         " heads of ", kMaxDeltaHeadSize);
+  }
+  if (in[0].width != heads.width() ||
+      common_width("delta rule", in[1], in[2]) != heads.value_heads) {
+    fail("delta rule: its inputs have ", in[0].width, " and ", in[1].width, " values, not ",
+         heads.width(), " and ", heads.value_heads);
+  }
+  check_vector(rates, heads.value_heads);
+  check_vector(bias, heads.value_heads);
+  if (in[0].outputs_only) fail("the delta rule needs the rows of all tokens");
+  return {heads.value_width()};
+}
+
+Shape GateRows::shape(Shapes in) const {
+  check_vector(vector, in[0].width);
+  return {in[1].width};
+}
+
 Shape Columns::shape(Shapes in) const {
   if (piece < 1 || in[0].width % piece != 0)
     fail("columns: a row of ", in[0].width, " is not whole pieces of ", piece);

@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "ggml/delta_heads.h"
 #include "ggml/function.h"
 #include "ggml/routing.h"
 #include "ggml/tensor.h"
@@ -142,6 +143,36 @@ struct Attention {
   Shape shape(Shapes in) const;
 };
 
+// Mixes each channel with its own values at the positions just before, in the token's sequence, and
+// applies SiLU. Before position 0 they are zero.
+struct Convolution {
+  const Tensor* weights;  // A row for each channel, whose last tap is for the token itself.
+
+  Shape shape(Shapes in) const;
+  // The weights, as a row for each tap.
+  std::vector<float> by_tap() const;
+};
+
+// The gated delta rule. The first input has all queries, all keys, and all values. The second and
+// the third, f and w, have a number for each value head. Keys are scaled to a length of 1, and
+// queries to 1 / sqrt(key_size). Each token then changes its sequence's matrix S of each head:
+//
+//   S *= exp(rate * softplus(f + bias));  S += k' (v - k S) * sigmoid(w);  out = q S
+struct DeltaRule {
+  DeltaHeads heads;
+  const Tensor* rates;  // Negative.
+  const Tensor* bias;
+
+  Shape shape(Shapes in) const;
+};
+
+// The second input, times the sigmoid of the first input's dot product with a vector.
+struct GateRows {
+  const Tensor* vector;
+
+  Shape shape(Shapes in) const;
+};
+
 // Some columns of each piece of a row, such as a head.
 struct Columns {
   int64_t first;
@@ -183,6 +214,7 @@ struct Watch {
 
 using Op = std::variant<op::Input, op::Embed, op::Norm, op::Matmul, op::Map, op::Route,
                         op::GivenRoute, op::Experts, op::Blend, op::Angles, op::Rope, op::Attention,
-                        op::Columns, op::OutputRows, op::Gather, op::Watch, op::Concat>;
+                        op::Columns, op::OutputRows, op::Gather, op::Watch, op::Concat,
+                        op::Convolution, op::DeltaRule, op::GateRows>;
 
 }  // namespace tileq

@@ -44,6 +44,13 @@ class Fingerprint {
     if (rule == RoutingRule{}) return;
     add_numbers(rule.gating, rule.normalized, rule.scale, rule.groups, rule.groups_used);
   }
+  void operator()(const op::Convolution& convolution) { add(convolution.weights); }
+  void operator()(const op::DeltaRule& rule) {
+    add(rule.rates);
+    add(rule.bias);
+    add_numbers(rule.heads.key_heads, rule.heads.key_size, rule.heads.take_turns);
+  }
+  void operator()(const op::GateRows& gate) { add(gate.vector); }
   void operator()(const op::Embed& embed) { add_numbers(embed.by_position); }
   void operator()(const op::Gather& gather) { hasher_.add(gather.sources); }
   void operator()(const auto& /*other*/) {}

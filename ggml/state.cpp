@@ -59,8 +59,15 @@ Extent State::extent(int64_t sequence) const {
   return extents_[sequence];
 }
 
+bool State::is_recurrent() const { return std::ranges::any_of(layers_, &LayerState::is_recurrent); }
+
 void State::check_return(int64_t sequence, int64_t length) const {
   if (const int64_t earliest = extent(sequence).earliest; length > 0 && length < earliest) {
+    if (is_recurrent()) {
+      fail("sequence ", sequence, " cannot go back to position ", length,
+           ", since recurrent layers keep only their latest state; it can go on from ", earliest,
+           ", or start again from 0");
+    }
     fail("sequence ", sequence, " cannot go back to position ", length,
          ", since a sliding window has forgotten what came before; it can go back to ", earliest,
          ", or start again from 0");

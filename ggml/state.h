@@ -28,6 +28,8 @@ class LayerState {
 
   // How far back this layer can take a sequence that has reached `length`.
   virtual int64_t earliest(int64_t length) const = 0;
+  // Whether that is always `length` itself, since each token overwrites what the layer held.
+  virtual bool is_recurrent() const { return false; }
   virtual void copy(int64_t from, int64_t to, Extent extent) = 0;
 
   // The saved form depends on neither the backend nor the sizes in Limits.
@@ -48,8 +50,10 @@ class State {
 
   uint64_t model() const { return model_; }
   Extent extent(int64_t sequence) const;
+  // If so, a sequence can only go on or start again. To return to a length, copy or save it there.
+  bool is_recurrent() const;
 
-  // Keeps the first `length` tokens. Refuses to go back further than a window has kept.
+  // Keeps the first `length` tokens. Refuses to go back further than Extent::earliest.
   void cut(int64_t sequence, int64_t length);
   // Replaces `to`.
   void copy(int64_t from, int64_t to);

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "ggml/delta_heads.h"
 #include "ggml/metadata.h"
 #include "ggml/routing.h"
 #include "models/rope.h"
@@ -29,6 +30,10 @@ struct Layer {
   int64_t experts_used = 0;
   RoutingRule routing{};
   int64_t shared_feed_forward = 0;  // Of the experts that every token uses, together.
+  DeltaHeads delta{};               // Of a gated delta net in the place of attention.
+  int64_t convolution_taps = 0;
+
+  bool is_recurrent() const { return delta.value_heads > 0; }
 };
 
 // A key that only one architecture has does not belong here: that one reads it where it is needed.

@@ -30,10 +30,19 @@ void add_vocabulary(int64_t size, Metadata& metadata) {
   metadata.set("tokenizer.ggml.eos_token_id", Value::u32(size - 1));
 }
 
+// A delta net's heads remember for between about one token and a thousand.
+Tensor decay_rates_like(const Tensor& needed) {
+  std::vector<float> rates(needed.columns());
+  for (size_t head = 0; head < rates.size(); ++head)
+    rates[head] = -std::pow(0.001F, static_cast<float>(head) / static_cast<float>(rates.size()));
+  return tensor_in_memory(needed.name, needed.shape, rates);
+}
+
 // Gains are one, biases zero, and a matrix keeps the size of its input.
 Tensor random_like(const Tensor& needed, uint32_t seed) {
   const int64_t columns = needed.columns();
-  if (needed.shape.size() == 1) {
+  if (needed.name.ends_with(".ssm_a")) return decay_rates_like(needed);
+  if (needed.shape.size() == 1 && !needed.name.ends_with("ffn_gate_inp_shexp.weight")) {
     const float value = needed.name.ends_with(".bias") ? 0 : 1;
     return tensor_in_memory(needed.name, needed.shape, std::vector<float>(columns, value));
   }

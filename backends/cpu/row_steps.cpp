@@ -40,6 +40,17 @@ Step make_step(const op::Map& map, const Node& node, Builder& builder) {
   };
 }
 
+Step make_step(const op::GateRows& gate, const Node& node, Builder& builder) {
+  return for_each_row(node, [dot = builder.kernels.floats.dot, map = builder.kernels.floats.map,
+                             vector = builder.vector(gate.vector)](const Pass& pass, int64_t row,
+                                                                   std::span<float> out) {
+    const float score =
+        dot(pass.in[0] + row * std::ssize(vector), vector.data(), std::ssize(vector));
+    const float* y = pass.in[1] + row * std::ssize(out);
+    map(Function::kScale, 1 / (1 + std::exp(-score)), y, y, std::ssize(out), out.data());
+  });
+}
+
 Step make_step(const op::Angles& angles, const Node& node, Builder& /*builder*/) {
   return for_each_row(node, [angles](const Pass& pass, int64_t row, std::span<float> out) {
     const size_t pairs = angles.frequencies.size();

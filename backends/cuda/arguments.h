@@ -227,6 +227,15 @@ struct NormArguments {
   bool centered;
 };
 
+struct GateRowsArguments {
+  const float* x;
+  const float* vector;
+  const float* y;
+  float* out;
+  int length;  // Of x and the vector.
+  int width;
+};
+
 // Kernels that make each value of a row on its own take a block for each row and each piece.
 inline constexpr int kPieceThreads = 128;
 inline constexpr int kPieceColumns = 4 * kPieceThreads;

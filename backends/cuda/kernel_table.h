@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/arguments.h"
+#include "backends/cuda/recurrent_arguments.h"
 
 namespace tileq::cuda {
 
@@ -28,6 +29,11 @@ struct KernelTable {
   Kernel<SortArguments> sort_pairs;
   Kernel<ExpertBiasArguments> add_expert_bias;
   Kernel<BlendArguments> blend;
+
+  Kernel<ConvolutionArguments> convolve;
+  Kernel<ConvolutionArguments> keep_history;
+  Kernel<DeltaRuleArguments> (*delta_rule)(int key_size);
+  Kernel<GateRowsArguments> gate_rows;
 
   Kernel<EmbedArguments> embed;
   Kernel<NormArguments> norm;

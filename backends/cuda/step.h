@@ -114,6 +114,10 @@ class Builder {
   std::vector<Pending> pending_;
 };
 
+// For make_step, from recurrent.cpp.
+Step step_for(const op::Convolution& convolution, const Node& node, Builder& builder);
+Step step_for(const op::DeltaRule& rule, const Node& node, Builder& builder);
+
 // Empty for op::Input, whose rows are read where they were uploaded.
 Step make_step(const Node& node, Builder& builder);
 

@@ -71,6 +71,18 @@ Step step_for(const op::Norm& norm, const Node& node, Builder& builder) {
   };
 }
 
+Step step_for(const op::GateRows& gate, const Node& node, Builder& builder) {
+  const int length = builder.width(node.inputs[0]);
+  const auto warps =
+      static_cast<int>(std::min<int64_t>(kPieceThreads / kWarpLanes, ceil_div(length, 128)));
+  return [=, vector = builder.vector(gate.vector),
+          width = static_cast<int>(node.width)](const Pass& pass) {
+    pass.device.launch(pass.device.kernels().gate_rows,
+                       {{pass.rows}, warps * kWarpLanes, 4 * warps},
+                       {pass.in[0], vector->as<float>(), pass.in[1], pass.out, length, width});
+  };
+}
+
 Step step_for(const op::Matmul& matmul, const Node& node, Builder& builder) {
   const auto matrix = builder.factor(*matmul.matrix, node.inputs[0]);
   builder.need([matrix, shape = Shape{node}, sensitive = matmul.sensitive](Workspace& workspace) {

@@ -2,12 +2,15 @@
 
 #include "models/architecture.h"
 
-// Each name is a file of this folder, and the function that the file defines.
+// Each name is a function that a file of this folder defines, and mostly that of the file.
 #define TILEQ_ARCHITECTURES(X) \
   X(llama)                     \
   X(qwen2)                     \
   X(qwen3)                     \
   X(qwen3moe)                  \
+  X(qwen3next)                 \
+  X(qwen35)                    \
+  X(qwen35moe)                 \
   X(glm4moe)                   \
   X(minimax_m2)                \
   X(gpt_oss)                   \

@@ -56,6 +56,8 @@ class Family:
     ablations: dict[str, Ablation] = field(default_factory=dict)
     tokenizer: str = "gpt-2"
     seed: int = 0
+    # Changes the model's first weights, before it is trained.
+    prepare: Callable[[Any], None] = lambda model: None
 
 
 def fill(pattern: str, value: float = 0) -> Ablation:

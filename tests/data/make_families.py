@@ -52,13 +52,15 @@ def loss_of(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def train(config: transformers.PretrainedConfig, text: torch.Tensor) -> Any:
+def train(family: Family, size: Size, text: torch.Tensor) -> Any:
+    config = family.config(size)
     model = auto_class(config).from_config(config, dtype=torch.float32).train()
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point() and (tensor.ndim == 1 or name.endswith("bias")):
             tensor += 0.2 * torch.randn_like(tensor)
         elif tensor.is_floating_point():
             tensor.normal_(0, 0.7 / math.sqrt(config.get_text_config().hidden_size))
+    family.prepare(model)
     optimizer = torch.optim.AdamW(model.parameters(), 0.25 / config.get_text_config().hidden_size)
     for _ in range(STEPS):
         starts = torch.randint(len(text) - 64, (4,))
@@ -154,7 +156,7 @@ def make(family: Family, size: Size, folder: Path) -> None:
     make_checkpoints.write_byte_level(folder, family.tokenizer)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     text = torch.tensor(tokenizer.encode(TEXT.read_text()).ids)
-    save(train(family.config(size), text if size.is_large else text[: 4 * TOKENS]), folder)
+    save(train(family, size, text if size.is_large else text[: 4 * TOKENS]), folder)
 
     config = json.loads((folder / "config.json").read_text())
     tensors = load_file(folder / "model.safetensors")

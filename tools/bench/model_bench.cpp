@@ -23,8 +23,15 @@ std::vector<double> time_test(Context& model, const SpeedTest& test, int repetit
       parts[i] = {i, position, std::span(tokens).subspan(i * test.context() + position, count), 1};
     model.evaluate(parts);
   };
+  // A recurrent state can never go back, so it is saved rather than computed for each repetition.
+  std::vector<uint8_t> saved;
   const auto fill_depth = [&] {
-    model.evaluate(std::span(tokens).first(test.depth), 0, 1);
+    if (saved.empty()) {
+      model.evaluate(std::span(tokens).first(test.depth), 0, 1);
+      if (test.depth > 0 && model.state().is_recurrent()) saved = model.state().save(0);
+    } else {
+      model.state().load(0, saved);
+    }
     for (int64_t i = 1; test.depth > 0 && i < test.sequences; ++i) model.state().copy(0, i);
   };
 

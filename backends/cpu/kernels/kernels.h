@@ -8,6 +8,7 @@
 #include <span>
 
 #include "backends/cpu/activations.h"
+#include "backends/cpu/kernels/delta_kernels.h"
 #include "backends/cpu/panel.h"
 #include "backends/outliers.h"
 #include "base/cpu.h"
@@ -123,6 +124,8 @@ struct FloatKernels {
   void (*normalize)(const float* x, const float* gain, const float* bias, int64_t count,
                     float epsilon, bool centered, float* out);
   void (*add)(const float* a, const float* b, int64_t count, float* out);
+  float (*dot)(const float* a, const float* b, int64_t count);
+  DeltaKernels delta;
   // For a function of one value, `b` is `a`.
   void (*map)(Function function, float parameter, const float* a, const float* b, int64_t count,
               float* out);

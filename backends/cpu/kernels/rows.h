@@ -2,6 +2,7 @@
 // code, padded, so a result does not depend on where its piece of work began.
 #pragma once
 
+#include "backends/cpu/kernels/delta.h"
 #include "backends/cpu/kernels/float_product.h"
 #include "backends/cpu/kernels/outliers.h"
 #include "backends/cpu/kernels/prelude.h"
@@ -79,6 +80,13 @@ struct Rows {
     for (int64_t i = 0; i < count; i += S::kLanes) {
       put(out, i, count, get(a, i, count) + get(b, i, count));
     }
+  }
+
+  static float dot(const float* a, const float* b, int64_t count) {
+    Floats sum{};
+    for (int64_t i = 0; i < count; i += S::kLanes)
+      sum = S::fma(get(a, i, count), get(b, i, count), sum);
+    return S::sum_lanes(sum);
   }
 
   // (1 + tanh u) / 2 is the sigmoid of 2u.
@@ -249,6 +257,8 @@ struct Rows {
                                             multiply_floats<S, Bfloat>,
                                             normalize,
                                             add,
+                                            dot,
+                                            Delta<S>::kKernels,
                                             map,
                                             rotate,
                                             to_halves,

@@ -264,4 +264,22 @@ struct Norm {
   }
 };
 
+// A block for each row.
+struct GateRows {
+  using Arguments = GateRowsArguments;
+  static constexpr const char* kName = "gate_rows";
+  static constexpr int kThreads = kPieceThreads;
+  static constexpr int kBlocks = 1;
+
+  static TILEQ_DEVICE void run(const Arguments& a) {
+    const int64_t row = block_x();
+    float score = 0;
+    for (int j = thread_index(); j < a.length; j += block_threads())
+      score = fmaf(load<float>(a.x + row * a.length + j), load<float>(a.vector + j), score);
+    const float factor = 1 / (1 + expf(-Norm::mean_of_block(score, 1, 0)));
+    for (int j = thread_index(); j < a.width; j += block_threads())
+      store(a.out + row * a.width + j, load<float>(a.y + row * a.width + j) * factor);
+  }
+};
+
 }  // namespace tileq::cuda::TILEQ_TARGET

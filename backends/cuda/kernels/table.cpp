@@ -4,6 +4,7 @@
 #include "backends/cuda/kernels/layouts.h"
 #include "backends/cuda/kernels/output.h"
 #include "backends/cuda/kernels/quantize.h"
+#include "backends/cuda/kernels/recurrent.h"
 #include "backends/cuda/kernels/rows.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
@@ -14,6 +15,10 @@ struct Dequantizers {
   using Code = Dequantize<L>;
   static constexpr bool serves(const Layout& layout) { return layout.is_coded(); }
 };
+
+Kernel<DeltaRuleArguments> delta_rule_kernel(int key_size) {
+  return key_size <= 128 ? kernel_of<DeltaRule<128>>() : kernel_of<DeltaRule<kMaxDeltaHeadSize>>();
+}
 
 Kernel<AttentionArguments> attention_kernel(int padded_size) {
   if (padded_size == 64) return kernel_of<Attend<64>>();
@@ -34,6 +39,10 @@ KernelTable kernel_table() {
           .sort_pairs = kernel_of<SortPairs>(),
           .add_expert_bias = kernel_of<EachValue<AddExpertBias>>(),
           .blend = kernel_of<EachValue<Blend>>(),
+          .convolve = kernel_of<EachValue<Convolve>>(),
+          .keep_history = kernel_of<EachValue<KeepHistory>>(),
+          .delta_rule = delta_rule_kernel,
+          .gate_rows = kernel_of<GateRows>(),
           .embed = kernel_of<EachValue<Embed>>(),
           .norm = kernel_of<Norm>(),
           .map = kernel_of<EachValue<Map>>(),
