@@ -140,13 +140,13 @@ ABLATIONS = {
     "the gains of its norm": fill("linear_attn.norm", 1),
     "the convolution's earliest tap": drop_earlier_taps,
     "the gate of attention": drop_attention_gates,
-    "the gains of the heads' norms": fill("[qk]_norm"),
+    "the gains of the heads' norms": fill("[qk]_norm", 3),
 }
 EXPERT_ABLATIONS = {
     "the shared expert": fill("shared_expert.down_proj"),
     "its gate": fill("shared_expert_gate"),
 }
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16}
 ROPE = "/text_config/rope_parameters/"
 
 FAMILIES = [
