@@ -146,7 +146,7 @@ EXPERT_ABLATIONS = {
     "the shared expert": fill("shared_expert.down_proj"),
     "its gate": fill("shared_expert_gate"),
 }
-YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 ROPE = "/text_config/rope_parameters/"
 
 FAMILIES = [
@@ -156,7 +156,6 @@ FAMILIES = [
         publish_next,
         settings={
             "RoPE on all of each head": {"/partial_rotary_factor": 1.0},
-            "YaRN": {"/rope_scaling": YARN},
             "routing weights as they are": {"/norm_topk_prob": False},
         },
         ablations=ABLATIONS | EXPERT_ABLATIONS,
