@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "ggml/delta_heads.h"
 #include "ggml/metadata.h"
 #include "ggml/routing.h"
 #include "ggml/temperature.h"
@@ -34,6 +35,10 @@ struct Layer {
   Temperature temperature{};
   bool keys_as_values = false;         // attn_k serves as attn_v too.
   std::optional<int64_t> kv_lender{};  // The earlier layer whose keys and values it attends to.
+  DeltaHeads delta{};               // Of a gated delta net in the place of attention.
+  int64_t convolution_taps = 0;
+
+  bool is_recurrent() const { return delta.value_heads > 0; }
 };
 
 // A key that only one architecture has does not belong here: that one reads it where it is needed.
