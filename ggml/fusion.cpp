@@ -1,5 +1,6 @@
 #include "ggml/fusion.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace tileq {
@@ -22,6 +23,9 @@ class Fuser {
     for (size_t id = 0; id < nodes_.size(); ++id) {
       if (fusions.gated_matmuls) gate_matmuls(nodes_[id]);
       if (fusions.finished_matmul && !merged_[id]) finish_matmul(nodes_[id]);
+    }
+    for (Node& node : nodes_) {
+      if (fusions.latent_heads) join_latent_heads(node);
     }
     std::vector<Node> order;
     std::vector<NodeId> renamed(nodes_.size());
@@ -96,6 +100,35 @@ class Fuser {
     if (product(id).matrix == nullptr || !std::holds_alternative<op::Matmul>(nodes_[id].op)) return;
     take_in(node, id);
     if (adds) node.inputs.push_back(addend);
+  }
+
+  // The stack of a node that is only a product for each of `heads`, of a head's size. Or else null.
+  const Tensor* head_stack(const Node& node, int64_t heads) const {
+    const auto* experts = std::get_if<op::Experts>(&node.op);
+    if (experts == nullptr || experts->bias != nullptr || node.finish) return nullptr;
+    const Tensor* stack = experts->stack;
+    const bool fits = std::holds_alternative<op::EveryExpert>(nodes_[node.inputs[1]].op) &&
+                      stack->matrices() == heads &&
+                      nodes_[node.inputs[0]].width == heads * stack->columns() &&
+                      std::max(stack->columns(), stack->matrix_rows()) <= kMaxHeadSize;
+    return fits ? stack : nullptr;
+  }
+
+  void join_latent_heads(Node& node) {
+    if (node.inputs.empty()) return;
+    const NodeId id = node.inputs[0];
+    const auto* attention = std::get_if<op::LatentAttention>(&nodes_[id].op);
+    if (attention == nullptr || attention->keys != nullptr) return;
+    std::vector<NodeId> inputs = nodes_[id].inputs;
+    const int64_t heads = nodes_[id].width / nodes_[inputs[2]].width;
+    const Tensor* keys = head_stack(nodes_[inputs[0]], heads);
+    const Tensor* values = head_stack(node, heads);
+    if (keys == nullptr || values == nullptr || readers_[id] != 1 || readers_[inputs[0]] != 1)
+      return;
+    merged_[id] = merged_[inputs[0]] = true;
+    inputs[0] = nodes_[inputs[0]].inputs[0];
+    node.op = op::LatentAttention{attention->scale, keys, values};
+    node.inputs = std::move(inputs);
   }
 
   std::vector<Node> nodes_;

@@ -44,6 +44,7 @@ class Graph {
   NodeId given_route(const op::GivenRoute& route, NodeId indices, NodeId routing_weights) {
     return append(route, {indices, routing_weights});
   }
+  NodeId every_expert(int64_t experts) { return append(op::EveryExpert{experts}, {}); }
   NodeId experts(op::Experts experts, NodeId x, NodeId route);
   NodeId blend(NodeId x, NodeId route) { return append(op::Blend{}, {x, route}); }
 
@@ -51,6 +52,10 @@ class Graph {
     return append(op::Angles{std::move(frequencies), magnitude}, {});
   }
   NodeId rope(op::Rope rope, NodeId x, NodeId angles);
+  NodeId latent_attention(float scale, NodeId queries, NodeId turned_queries, NodeId latents,
+                          NodeId turned_keys) {
+    return append(op::LatentAttention{scale}, {queries, turned_queries, latents, turned_keys});
+  }
   NodeId attention(const op::Attention& attention, NodeId queries, NodeId keys, NodeId values) {
     return append(attention, {queries, keys, values});
   }

@@ -169,6 +169,33 @@ Shape Attention::shape(Shapes in) const {
   return {in[0].width};
 }
 
+Shape LatentAttention::shape(Shapes in) const {
+  const int64_t heads = in[0].width / in[2].width;
+  if (in[0].width != heads * in[2].width || in[1].width != heads * in[3].width) {
+    fail("latent attention: queries of ", in[0].width, " and ", in[1].width,
+         " are not the same heads of ", in[2].width, " and ", in[3].width);
+  }
+  if (const int64_t size = std::max(in[2].width, in[3].width); size > kMaxHeadSize)
+    fail("latent attention: a key of ", size, " is above the limit of ", kMaxHeadSize);
+  if (heads > kMaxExpertsUsed)
+    fail("latent attention: ", heads, " heads are above the limit of ", kMaxExpertsUsed);
+  if (!std::isfinite(scale)) fail("latent attention: the scale is ", scale);
+  check_all_rows(in[0]);
+  return {in[0].width};
+}
+
+Shape EveryExpert::shape(Shapes /*in*/) const {
+  if (experts > kMaxExpertsUsed)
+    fail(experts, " heads with matrices of their own are above the limit of ", kMaxExpertsUsed);
+  return route_shape(experts, experts);
+}
+
+std::vector<float> EveryExpert::route() const {
+  std::vector<float> row(2 * experts, 1);
+  for (int64_t i = 0; i < experts; ++i) row[i] = static_cast<float>(i);
+  return row;
+}
+
 Shape Columns::shape(Shapes in) const {
   if (piece < 1 || in[0].width % piece != 0)
     fail("columns: a row of ", in[0].width, " is not whole pieces of ", piece);

@@ -142,6 +142,28 @@ struct Attention {
   Shape shape(Shapes in) const;
 };
 
+// Attention in which all heads share one latent for each position, as both key and value. The
+// inputs are the heads' queries of the latent, their queries of the turned key, the latent, and
+// that key. The last two go to a latent cache. A score is the sum of the two products, times
+// `scale`.
+struct LatentAttention {
+  float scale;
+  // Only fuse() sets these: see Fusions.
+  const Tensor* keys = nullptr;
+  const Tensor* values = nullptr;
+
+  Shape shape(Shapes in) const;
+};
+
+// The route to all the experts in order, with routing weights of 1. With it, op::Experts gives each
+// head a matrix of its own.
+struct EveryExpert {
+  int64_t experts;
+
+  Shape shape(Shapes in) const;
+  std::vector<float> route() const;
+};
+
 // Some columns of each piece of a row, such as a head.
 struct Columns {
   int64_t first;
@@ -183,6 +205,7 @@ struct Watch {
 
 using Op = std::variant<op::Input, op::Embed, op::Norm, op::Matmul, op::Map, op::Route,
                         op::GivenRoute, op::Experts, op::Blend, op::Angles, op::Rope, op::Attention,
-                        op::Columns, op::OutputRows, op::Gather, op::Watch, op::Concat>;
+                        op::Columns, op::OutputRows, op::Gather, op::Watch, op::Concat,
+                        op::LatentAttention, op::EveryExpert>;
 
 }  // namespace tileq

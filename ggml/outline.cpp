@@ -36,6 +36,7 @@ class Fingerprint {
     add_numbers(attention.head_size, attention.window, attention.scale, attention.soft_cap);
   }
   void operator()(const op::Columns& columns) { add_numbers(columns.first); }
+  void operator()(const op::LatentAttention& attention) { add_numbers(attention.scale); }
   void operator()(const op::Experts& experts) { add(experts.bias); }
   void operator()(const op::Route& route) {
     add(route.bias);

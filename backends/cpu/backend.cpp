@@ -7,7 +7,8 @@
 namespace tileq::cpu {
 namespace {
 
-constexpr Fusions kFusions = {.gated_gelu = true, .finished_matmul = true, .gated_matmuls = true};
+constexpr Fusions kFusions = {
+    .gated_gelu = true, .finished_matmul = true, .gated_matmuls = true, .latent_heads = true};
 
 // What programs share. The steps hold the weights.
 struct LoadedGraph {
@@ -40,7 +41,8 @@ class CpuExecutor final : public Executor {
         arena_(schedule_.arena_bytes()),
         scratch_(graph_->threads * kScratchBytes),
         rooms_(checked_product(graph_->threads, graph_->needs.room_bytes)),
-        common_(checked_product(limits.batch, graph_->needs.token_bytes)),
+        common_(std::max(checked_product(limits.batch, graph_->needs.token_bytes),
+                         graph_->needs.common_bytes)),
         sorting_(graph_->needs, limits) {
     schedule_.use_arena(arena_.data<float>());
     for (const MakeState& make : graph_->states) states_.push_back(make(limits));

@@ -20,9 +20,10 @@ inline constexpr int64_t kScratchBytes = 320 << 10;
 // The most working memory that any step asks of its program.
 struct Needs {
   int64_t token_bytes = 0;  // Of Thread::common, for each token of a batch.
-  int64_t room_bytes = 0;   // For the blocks of matrices in place.
+  int64_t room_bytes = 0;   // Of Thread::room, such as for the blocks of matrices in place.
   int64_t experts = 0;
   int64_t experts_used = 0;
+  int64_t common_bytes = 0;  // Of Thread::common, however small the batch.
 };
 
 // A batch's uses of experts, sorted by expert. The vectors never outgrow what was reserved.
@@ -126,6 +127,8 @@ Step make_step(const op::Matmul& matmul, const Node& node, Builder& builder);
 Step make_step(const op::Map& map, const Node& node, Builder& builder);
 Step make_step(const op::Route& route, const Node& node, Builder& builder);
 Step make_step(const op::GivenRoute& route, const Node& node, Builder& builder);
+Step make_step(const op::LatentAttention& attention, const Node& node, Builder& builder);
+Step make_step(const op::EveryExpert& every, const Node& node, Builder& builder);
 Step make_step(const op::Experts& experts, const Node& node, Builder& builder);
 Step make_step(const op::Blend& blend, const Node& node, Builder& builder);
 Step make_step(const op::Angles& angles, const Node& node, Builder& builder);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/arguments.h"
+#include "backends/cuda/latent_arguments.h"
 
 namespace tileq::cuda {
 
@@ -28,6 +29,9 @@ struct KernelTable {
   Kernel<SortArguments> sort_pairs;
   Kernel<ExpertBiasArguments> add_expert_bias;
   Kernel<BlendArguments> blend;
+
+  Kernel<LatentArguments> store_latent;
+  Kernel<LatentArguments> attend_to_latents;
 
   Kernel<EmbedArguments> embed;
   Kernel<NormArguments> norm;

@@ -2,6 +2,7 @@
 #include <numbers>
 
 #include "backends/cuda/device_cache.h"
+#include "backends/cuda/latent_step.h"
 #include "backends/cuda/step.h"
 #include "base/arithmetic.h"
 

@@ -122,6 +122,12 @@ struct Avx2 {
     asm("" : "+x"(sum));
     return sum;
   }
+  static constexpr bool kDotsPairs = true;
+  static Ints dot_pairs(Ints sum, Ints a, Ints b) {
+    sum = ints(_mm256_add_epi32(raw(sum), _mm256_madd_epi16(raw(a), raw(b))));
+    asm("" : "+x"(sum));
+    return sum;
+  }
   // Partial sums as int32, alone or times a multiplier made by one of the two functions below.
   static Ints widen(Ints partial) { return widen(partial, splat(0x00010001)); }
   static Ints widen(Ints partial, Ints multiplier) {

@@ -108,6 +108,12 @@ struct Avx512 {
   }
   static Ints widen(Ints partial) { return partial; }
 
+  static constexpr bool kDotsPairs = true;
+  static Ints dot_pairs(Ints sum, Ints a, Ints b) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+
   // AvxVnni documents these.
   static Ints in_both_halves(Ints a) {
     return ints(_mm512_shuffle_epi8(

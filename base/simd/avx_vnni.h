@@ -7,12 +7,16 @@
 TILEQ_BEGIN_AVX2
 namespace tileq::simd {
 
-// AVX2 with a dot product that sums in int32. That one instruction is in assembly.
+// AVX2 with dot products that sum in int32. Those two instructions are in assembly.
 struct AvxVnni : Avx2 {
   static constexpr bool kSplitSums = false;
   static Ints dot_step(Ints partial, Ints unsigned_bytes, Ints signed_bytes) {
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(partial) : "x"(unsigned_bytes), "x"(signed_bytes));
     return partial;
+  }
+  static Ints dot_pairs(Ints sum, Ints a, Ints b) {
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
   }
   static Ints widen(Ints partial) { return partial; }
 
@@ -31,11 +35,15 @@ struct AvxVnni : Avx2 {
   }
 };
 
-// The same, with that instruction in AVX-512VL's encoding.
+// The same, with those instructions in AVX-512VL's encoding.
 struct AvxVnniEvex : AvxVnni {
   static Ints dot_step(Ints partial, Ints unsigned_bytes, Ints signed_bytes) {
     asm("%{evex%} vpdpbusd %2, %1, %0" : "+x"(partial) : "x"(unsigned_bytes), "x"(signed_bytes));
     return partial;
+  }
+  static Ints dot_pairs(Ints sum, Ints a, Ints b) {
+    asm("%{evex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
   }
 };
 

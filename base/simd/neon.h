@@ -85,6 +85,7 @@ struct Neon {
 
   static constexpr bool kSplitSums = false;
   static constexpr bool kSignedDots = true;
+  static constexpr bool kDotsPairs = false;
   static Ints dot_step(Ints partial, Ints a, Ints b) {
     // Before version 16, Clang declares the intrinsic only if the whole file may use it.
     asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(partial) : "w"(a), "w"(b));

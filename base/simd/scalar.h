@@ -41,6 +41,14 @@ struct Scalar {
   static Floats to_floats(Ints a) { return static_cast<Floats>(a); }
   static Floats from_bits(Ints a) { return std::bit_cast<Floats>(a); }
 
+  // Adds the products of the two int16 halves of a with those of b, wrapping. A wrapper has it only
+  // where it is faster than two multiply-adds of floats, and says so in kDotsPairs.
+  static Ints dot_pairs(Ints sum, Ints a, Ints b) {
+    const int low = static_cast<int16_t>(a) * static_cast<int16_t>(b);
+    const int high = (a >> 16) * (b >> 16);
+    return static_cast<Ints>(int64_t{sum} + low + high);
+  }
+
   static float sum_lanes(Floats a) { return a; }
   static float max_lane(Floats a) { return a; }
 };

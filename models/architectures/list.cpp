@@ -8,6 +8,7 @@
   X(qwen2)                     \
   X(qwen3)                     \
   X(qwen3moe)                  \
+  X(deepseek2)                 \
   X(glm4moe)                   \
   X(minimax_m2)                \
   X(gpt_oss)                   \

@@ -58,8 +58,15 @@ const Tensor* Builder::constant(int64_t length, float value) {
 
 void Builder::watch(const Tensor& matrix, NodeId x, std::optional<NodeId> route) {
   if (!watcher_) return;
-  if (const auto wanted = watcher_(matrix, {x, route ? graph.experts_used(*route) : 0}))
-    graph.watch(*wanted, x, route);
+  auto wanted = watcher_(matrix, {x, route ? graph.experts_used(*route) : 0});
+  if (!wanted) return;
+  // One matrix that stands for a stack meets the rows of all its parts.
+  if (route && matrix.matrices() == 1) {
+    wanted->see = [see = wanted->see](int64_t /*expert*/, std::span<const float> row) {
+      see(0, row);
+    };
+  }
+  graph.watch(*wanted, x, route);
 }
 
 NodeId Builder::matmul(const op::Matmul& product, NodeId x) {

@@ -48,6 +48,8 @@ class Builder {
   NodeId matmul(const op::Matmul& product, NodeId x);
   NodeId linear(std::string_view stem, NodeId x, int64_t rows, Bias need = Bias::kIfPresent);
   NodeId experts(const op::Experts& product, NodeId x, NodeId route);
+  // Or else this shows it them, where the graph multiplies by another view of the file's matrix.
+  void watch(const Tensor& matrix, NodeId x, std::optional<NodeId> route = {});
 
   // Those of the layer's RoPE. Layers with the same settings share them.
   NodeId angles() const;
@@ -70,7 +72,6 @@ class Builder {
 
   const Angles* find_angles(const Layer& user) const;
   std::vector<float> rope_divisors(const Rope& rope, int64_t pairs);
-  void watch(const Tensor& matrix, NodeId x, std::optional<NodeId> route = {});
 
   const ModelData& model_;
   Purpose purpose_;

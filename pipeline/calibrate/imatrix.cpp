@@ -1,5 +1,8 @@
 #include "pipeline/calibrate/imatrix.h"
 
+#include <algorithm>
+#include <array>
+
 #include "models/text/text.h"
 
 namespace tileq {
@@ -11,7 +14,25 @@ constexpr std::pair<std::string_view, std::string_view> kSameInputs[] = {
     {"ffn_gate_exps.", "ffn_up_exps."},
     {"ffn_gate_shexp.", "ffn_up_shexp."},
     {"ffn_gate_exps.", "ffn_gate_up_exps."},
-    {"ffn_up_exps.", "ffn_gate_up_exps."}};
+    {"ffn_up_exps.", "ffn_gate_up_exps."},
+    {"attn_kv_b.", "attn_v_b."}};
+
+// Latent attention's matrices are a stack of heads in some files, and one matrix in others.
+bool may_be_stacked(const std::string& name) {
+  return std::ranges::any_of(
+      std::array{".attn_k_b.", ".attn_v_b.", ".attn_kv_b."},
+      [&](const char* part) { return name.find(part) != std::string::npos; });
+}
+
+// The mean of the heads' means, for each of `matrices`.
+std::vector<float> pooled(const std::vector<float>& means, size_t columns, size_t matrices) {
+  const size_t heads = means.size() / columns;
+  std::vector<float> result(columns * matrices);
+  for (size_t j = 0; j < means.size(); ++j)
+    result[j % columns] += means[j] / static_cast<float>(heads);
+  for (size_t j = columns; j < result.size(); ++j) result[j] = result[j - columns];
+  return result;
+}
 
 }  // namespace
 
@@ -49,13 +70,20 @@ void Imatrix::merge(const Imatrix& other) {
 
 std::vector<float> Imatrix::importance(const Tensor& tensor) const {
   auto found = entries.find(tensor.name);
+  // ik_llama.cpp names a view of a matrix so.
+  if (found == entries.end()) found = entries.find(tensor.name + " (reshaped)");
   for (const auto& [one, other] : kSameInputs) {
     if (found == entries.end()) found = entries.find(replace_all(tensor.name, one, other));
     if (found == entries.end()) found = entries.find(replace_all(tensor.name, other, one));
   }
   if (found == entries.end()) return {};
   const int64_t needed = tensor.columns() * tensor.matrices();
-  if (std::ssize(found->second.sums) != needed) {
+  const int64_t size = std::ssize(found->second.sums);
+  if (size != needed && may_be_stacked(tensor.name) && size % tensor.columns() == 0 &&
+      (size == tensor.columns() || tensor.matrices() == 1)) {
+    return pooled(found->second.means(), tensor.columns(), tensor.matrices());
+  }
+  if (size != needed) {
     fail("the entry ", found->first, " has ", found->second.sums.size(), " values, but tensor ",
          tensor.name, " is ", shape_text(tensor.shape), " and needs ", needed,
          ". Is it for another model?");

@@ -31,7 +31,8 @@ struct Imatrix {
   void merge(const Imatrix& other);
 
   // For each column of each matrix in the tensor, from its own entry or from one with the same
-  // inputs. Empty if there is none. Refuses one of the wrong size.
+  // inputs. Empty if there is none. Refuses one of the wrong size, though an entry for each head
+  // serves a matrix of all heads, and the other way round.
   std::vector<float> importance(const Tensor& tensor) const;
 
   Coverage coverage() const;

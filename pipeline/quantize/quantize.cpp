@@ -5,6 +5,8 @@
 namespace tileq {
 
 EncodeOptions Guidance::applied(EncodeOptions options, int64_t matrix, int64_t columns) const {
+  // A graph may view one matrix as a stack, whose parts then share its guidance.
+  if (std::ssize(importance) == columns || feedback.size() == 1) matrix = 0;
   if (!importance.empty())
     options.importance = std::span(importance).subspan(matrix * columns, columns);
   options.feedback = feedback.empty() ? nullptr : feedback[matrix].get();

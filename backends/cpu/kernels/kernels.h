@@ -8,6 +8,7 @@
 #include <span>
 
 #include "backends/cpu/activations.h"
+#include "backends/cpu/kernels/packed.h"
 #include "backends/cpu/panel.h"
 #include "backends/outliers.h"
 #include "base/cpu.h"
@@ -175,6 +176,8 @@ struct Kernels {
   Unpackers (*unpackers)(const PanelLayout& layout);
   int direct_tokens;
   void (*multiply_tile)(const TileProduct& product);
+  PackedKernels packed;  // Of int16, unless floats are faster.
+  PackedKernels exact_packed;
 
   // The ceilings: independent int8 multiply-adds, which it counts, and a read of a multiple of 256
   // bytes.

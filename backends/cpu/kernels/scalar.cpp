@@ -1,6 +1,7 @@
 // The kernels in plain C++: for any CPU, and as the definition of the others.
 #include "base/simd/scalar.h"
 
+#include "backends/cpu/kernels/packed_kernels.h"
 #include "backends/cpu/kernels/prelude.h"
 #include "backends/cpu/kernels/rows.h"
 #include "quants/decode.h"
@@ -196,6 +197,8 @@ Kernels kernels_of<Isa::kScalar>() {
           .unpackers = unpackers,
           .direct_tokens = 64,
           .multiply_tile = multiply_tile,
+          .packed = Packed<simd::Scalar, true>::kKernels,
+          .exact_packed = Packed<simd::Scalar, false>::kKernels,
           .spin_multipliers = spin_multipliers,
           .read_memory = read_memory};
 }

@@ -3,6 +3,7 @@
 
 #include "backends/cpu/kernels/ceilings.h"
 #include "backends/cpu/kernels/layouts.h"
+#include "backends/cpu/kernels/packed_kernels.h"
 #include "backends/cpu/kernels/quantize.h"
 #include "backends/cpu/kernels/rows.h"
 #include "backends/cpu/kernels/tile_product.h"
@@ -19,6 +20,8 @@ inline constexpr Kernels kInt8Kernels = {
     .unpackers = find_unpackers<S, T>,
     .direct_tokens = kDirectTokens<S>,
     .multiply_tile = multiply_tile<S>,
+    .packed = Packed<S, S::kDotsPairs>::kKernels,
+    .exact_packed = Packed<T, false>::kKernels,
     .spin_multipliers = spin_multipliers<S>,
     .read_memory = read_memory<T>};
 

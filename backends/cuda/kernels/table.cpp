@@ -1,6 +1,7 @@
 #include "backends/cuda/kernels/attention.h"
 #include "backends/cuda/kernels/experts.h"
 #include "backends/cuda/kernels/instruments.h"
+#include "backends/cuda/kernels/latent.h"
 #include "backends/cuda/kernels/layouts.h"
 #include "backends/cuda/kernels/output.h"
 #include "backends/cuda/kernels/quantize.h"
@@ -34,6 +35,8 @@ KernelTable kernel_table() {
           .sort_pairs = kernel_of<SortPairs>(),
           .add_expert_bias = kernel_of<EachValue<AddExpertBias>>(),
           .blend = kernel_of<EachValue<Blend>>(),
+          .store_latent = kernel_of<StoreLatent>(),
+          .attend_to_latents = kernel_of<AttendToLatents>(),
           .embed = kernel_of<EachValue<Embed>>(),
           .norm = kernel_of<Norm>(),
           .map = kernel_of<EachValue<Map>>(),

@@ -1,0 +1,295 @@
+// Latent attention on tensor cores, in the absorbed form. A block takes 16 queries, which are
+// numbered by token and then by head, through 32 positions at a time.
+//
+// A latent is too long for one warp's registers. So each warp scores 8 of the positions, all warps
+// take the same softmax of all the scores, and each sums a quarter of the latent's values.
+#pragma once
+
+#include "backends/cuda/kernels/attention.h"
+
+namespace tileq::cuda::TILEQ_TARGET {
+
+// For a warp: the exponent of a vector in memory, once it is multiplied by `factor`.
+TILEQ_DEVICE int exponent_in(const float* x, int size, float factor) {
+  float largest[1] = {};
+  for (int j = lane_index(); j < size; j += kWarpLanes)
+    largest[0] = fmaxf(largest[0], fminf(fabsf(load<float>(x + j) * factor), INFINITY));
+  return exponent_of(largest);
+}
+
+// A warp for each token.
+struct StoreLatent {
+  using Arguments = LatentArguments;
+  static constexpr const char* kName = "store latent";
+  static constexpr int kThreads = kWarpLanes;
+  static constexpr int kBlocks = 1;
+
+  // From element `first` of the record on. Returns the exponent.
+  static TILEQ_DEVICE int store_vector(const LatentRecord& record, const float* x, int size,
+                                       uint8_t* to, int first) {
+    static_assert(kCacheGroup == kWarpLanes);
+    const int exponent = exponent_in(x, size, 1);
+    for (int j = lane_index(); j < LatentRecord::padded(size); j += kWarpLanes) {
+      const float value = j < size ? within_half(load<float>(x + j), exponent) : 0;
+      uint8_t* place = to + record.element_at(first + j);
+      if (!record.is_coded) {
+        store(place, static_cast<uint16_t>(pack_halves(value, 0)));
+        continue;
+      }
+      const float largest = max_of_lanes(fabsf(value), kWarpLanes);
+      uint32_t scale = pack_halves(largest / 127, 0);
+      if (half_to_float(scale) * 127 < largest) ++scale;
+      store(place, static_cast<int8_t>(scale == 0 ? 0 : rintf(value / half_to_float(scale))));
+      if (lane_index() == 0) store(to + record.scale_at(first + j), static_cast<uint16_t>(scale));
+    }
+    return exponent;
+  }
+
+  static TILEQ_DEVICE void run(const Arguments& a) {
+    const int64_t token = block_x();
+    const LatentRecord& record = a.record;
+    uint8_t* to = a.record_at(load<int32_t>(a.batch.sequences + token),
+                              load<int32_t>(a.batch.positions + token));
+    const int of_latent =
+        store_vector(record, a.latents + token * record.latent_size, record.latent_size, to, 0);
+    const int of_turned = store_vector(record, a.turned_keys + token * record.turned_size,
+                                       record.turned_size, to, record.turned_first());
+    if (lane_index() == 0)
+      store(to + record.exponents_at(), CacheExponents::of(of_turned, of_latent));
+  }
+};
+
+class LatentBlock {
+  static constexpr int kPositions = kLatentPositions;
+  // A warp sums every fourth group of 16 values.
+  static constexpr int kGroups = kMaxLatentSize / 16 / kLatentWarps;
+
+ public:
+  TILEQ_DEVICE explicit LatentBlock(const LatentArguments& a)
+      : a_(a),
+        shared_(a.record),
+        part_(load<PartView>(a.batch.parts + block_x() / a.part_blocks)),
+        first_query_(block_x() % a.part_blocks * kLatentQueries),
+        queries_(std::min(int{kLatentQueries}, part_.count * a.heads - first_query_)) {}
+
+  TILEQ_DEVICE void run() {
+    if (queries_ <= 0) return;
+    const int steps = position_of(queries_ - 1) / kPositions + 1;
+    const int split_steps = (steps + a_.splits - 1) / a_.splits;
+    const int first = block_z() * split_steps;
+    const int end = std::min(steps, first + split_steps);
+    if (first < end) stage_queries();
+    TILEQ_ROLLED
+    for (int step = first; step < end; ++step) {
+      fetch(step);
+      sync_block();
+      score(step);
+      sync_block();
+      add_values(step);
+      sync_block();
+    }
+    write();
+  }
+
+ private:
+  TILEQ_DEVICE int position_of(int query) const {
+    return part_.position + (first_query_ + query) / a_.heads;
+  }
+  // Among all tokens' heads.
+  TILEQ_DEVICE int64_t head_of(int query) const {
+    const int index = first_query_ + query;
+    const int64_t token = load<int32_t>(a_.batch.order + part_.first + index / a_.heads);
+    return token * a_.heads + index % a_.heads;
+  }
+  TILEQ_DEVICE const uint8_t* record(int step, int slot) const {
+    return a_.record_at(part_.sequence, step * kPositions + slot);
+  }
+  TILEQ_DEVICE CacheExponents exponents(int step, int slot) const {
+    return load<CacheExponents>(record(step, slot) + a_.record.exponents_at());
+  }
+  TILEQ_DEVICE int first_value(int group) const {
+    return 16 * (group * kLatentWarps + warp_index());
+  }
+
+  // As the sum of two fp16, since scores can be in the hundreds.
+  TILEQ_DEVICE void stage_part(int query, int part, const float* x, int size) const {
+    const int exponent = exponent_in(x, size, a_.score_scale);
+    if (lane_index() == 0)
+      store(shared_memory() + shared_.query_scale_at(query, part), scale_of(exponent));
+    uint8_t* row = shared_memory() + shared_.query_at(query) + 2 * part * a_.record.turned_first();
+    for (int j = lane_index(); j < LatentRecord::padded(size); j += kWarpLanes) {
+      const float value = j < size ? within_half(load<float>(x + j) * a_.score_scale, exponent) : 0;
+      const uint32_t both = pack_halves(value, value - half_to_float(pack_halves(value, 0)));
+      store(row + 2 * j, static_cast<uint16_t>(both));
+      store(row + kLatentQueries * shared_.pitch + 2 * j, static_cast<uint16_t>(both >> 16));
+    }
+  }
+
+  // The last query fills the rows that are left over.
+  TILEQ_DEVICE void stage_queries() const {
+    const LatentRecord& sizes = a_.record;
+    TILEQ_ROLLED
+    for (int query = warp_index(); query < kLatentQueries; query += kLatentWarps) {
+      const int64_t head = head_of(std::min(query, queries_ - 1));
+      stage_part(query, 0, a_.queries + head * sizes.latent_size, sizes.latent_size);
+      stage_part(query, 1, a_.turned_queries + head * sizes.turned_size, sizes.turned_size);
+    }
+  }
+
+  // Brings a step's records to shared memory as fp16. Four threads share each, eight at a time.
+  TILEQ_DEVICE void fetch(int step) const {
+    const int slot = thread_index() / 4;
+    const uint8_t* from = record(step, slot);
+    uint8_t* to = shared_memory() + shared_.position_at(slot);
+    TILEQ_ROLLED
+    for (int element = thread_index() % 4 * 8; element < a_.record.elements(); element += 32) {
+      if (!a_.record.is_coded) {
+        copy_async(to + 2 * element, from + 2 * element);
+        continue;
+      }
+      const auto codes = load<Words<2>>(from + element);
+      const float scale = half_to_float(load<uint16_t>(from + a_.record.scale_at(element)));
+      const auto value = [&](int i) {
+        return scale * static_cast<float>(static_cast<int8_t>(codes.at[i / 4] >> (i % 4 * 8)));
+      };
+      Words<4> halves;
+      TILEQ_UNROLLED
+      for (int i = 0; i < 4; ++i) halves.at[i] = pack_halves(value(2 * i), value(2 * i + 1));
+      store(to + 2 * element, halves);
+    }
+    commit_copies();
+    wait_copies<0>();
+  }
+
+  // Of all queries with the warp's eight positions, over the elements [first, end).
+  TILEQ_DEVICE void multiply(int first, int end, float (&sums)[4]) const {
+    const int lane = lane_index();
+    const uint8_t* query = shared_memory() + shared_.query_at(lane % 16) + lane / 16 * 16;
+    const uint8_t* key =
+        shared_memory() + shared_.position_at(8 * warp_index() + lane % 8) + lane / 8 * 16;
+    TILEQ_ROLLED
+    for (int at = 2 * first; at < 2 * end; at += 64) {
+      const Words<4> k = load_matrices(key + at);
+      TILEQ_UNROLLED
+      for (int half = 0; half < 2; ++half) {
+        const uint8_t* own = query + half * kLatentQueries * shared_.pitch + at;
+        mma_halves(load_matrices(own), {{k.at[0], k.at[1]}}, sums);
+        mma_halves(load_matrices(own + 32), {{k.at[2], k.at[3]}}, sums);
+      }
+    }
+  }
+
+  // A latent's exponent joins its score, which keeps its weight within fp16.
+  TILEQ_DEVICE void score(int step) const {
+    float plain[4] = {};
+    float turned[4] = {};
+    multiply(0, a_.record.turned_first(), plain);
+    multiply(a_.record.turned_first(), a_.record.elements(), turned);
+    TILEQ_UNROLLED
+    for (int i = 0; i < 4; ++i) {
+      const int query = lane_row() + i / 2 * 8;
+      const int slot = 8 * warp_index() + 2 * lane_column() + i % 2;
+      const CacheExponents own = exponents(step, slot);
+      const auto query_scale = [&](int part) {
+        return load<float>(shared_memory() + shared_.query_scale_at(query, part));
+      };
+      const float value = plain[i] * (query_scale(0) * two_to(own.value)) +
+                          turned[i] * (query_scale(1) * scale_of(own.key));
+      const bool is_seen = step * kPositions + slot <= position_of(query);
+      store(shared_memory() + shared_.score_at(query, slot),
+            is_seen ? value + static_cast<float>(own.value) : -INFINITY);
+    }
+  }
+
+  // The weights of query g + 8h, laid out like the sums of four products. It rescales what came
+  // before.
+  TILEQ_DEVICE void weigh(int step, int h, float (&weights)[kPositions / 8][4]) {
+    const auto slot_of = [](int i) { return i / 2 * 8 + 2 * lane_column() + i % 2; };
+    float largest = largest_[h];
+    TILEQ_UNROLLED
+    for (int i = 0; i < kPositions / 4; ++i) {
+      float& value = weights[i / 2][2 * h + i % 2];
+      value = load<float>(shared_memory() + shared_.score_at(lane_row() + 8 * h, slot_of(i)));
+      largest = fmaxf(largest, value);
+    }
+    largest = max_of_lanes(largest, 4);
+    const float fade = power_of_two(largest_[h] - largest);
+    largest_[h] = largest;
+    totals_[h] *= fade;
+    TILEQ_UNROLLED
+    for (int i = 0; i < kPositions / 4; ++i) {
+      float& value = weights[i / 2][2 * h + i % 2];
+      value = power_of_two(value - largest);
+      totals_[h] = fmaf(value, two_to(-exponents(step, slot_of(i)).value), totals_[h]);
+    }
+    TILEQ_UNROLLED
+    for (int i = 0; i < 4 * kGroups; ++i) sums_[i / 2][2 * h + i % 2] *= fade;
+  }
+
+  TILEQ_DEVICE void add_values(int step) {
+    float weights[kPositions / 8][4];
+    weigh(step, 0, weights);
+    weigh(step, 1, weights);
+    const uint8_t* value =
+        shared_memory() + shared_.position_at(lane_index() % 16) + lane_index() / 16 * 16;
+    TILEQ_UNROLLED
+    for (int n = 0; n < kPositions / 8; n += 2) {
+      const Words<4> packed = {{pack_halves(weights[n][0], weights[n][1]),
+                                pack_halves(weights[n][2], weights[n][3]),
+                                pack_halves(weights[n + 1][0], weights[n + 1][1]),
+                                pack_halves(weights[n + 1][2], weights[n + 1][3])}};
+      TILEQ_UNROLLED
+      for (int d = 0; d < 2 * kGroups; d += 2) {
+        if (first_value(d / 2) >= a_.record.latent_size) continue;
+        const Words<4> v =
+            load_matrices_transposed(value + shared_.position_at(8 * n) + 2 * first_value(d / 2));
+        mma_halves(packed, {{v.at[0], v.at[1]}}, sums_[d]);
+        mma_halves(packed, {{v.at[2], v.at[3]}}, sums_[d + 1]);
+      }
+    }
+  }
+
+  TILEQ_DEVICE void write() const {
+    const float totals[2] = {sum_of_lanes(totals_[0], 4), sum_of_lanes(totals_[1], 4)};
+    const int size = a_.record.latent_size;
+    const bool whole = a_.splits == 1;
+    TILEQ_UNROLLED
+    for (int h = 0; h < 2; ++h) {
+      const int query = lane_row() + 8 * h;
+      if (query >= queries_) continue;
+      const int64_t slot = int64_t{block_z()} * a_.tokens * a_.heads + head_of(query);
+      float* to = whole ? a_.out + slot * size : a_.workspace + slot * (size + 2);
+      const float scale = whole ? 1 / totals[h] : 1;
+      TILEQ_UNROLLED
+      for (int i = 0; i < 4 * kGroups; ++i) {
+        const int j = first_value(i / 4) + i / 2 % 2 * 8 + 2 * lane_column() + i % 2;
+        if (j < size) store(to + j, sums_[i / 2][2 * h + i % 2] * scale);
+      }
+      if (!whole && warp_index() == 0 && lane_column() == 0) {
+        store(to + size, largest_[h]);
+        store(to + size + 1, totals[h]);
+      }
+    }
+  }
+
+  const LatentArguments& a_;
+  LatentShared shared_;
+  PartView part_;
+  int first_query_;
+  int queries_;
+  float largest_[2] = {kLeastScore, kLeastScore};
+  float totals_[2] = {};
+  float sums_[2 * kGroups][4] = {};
+};
+
+// Block (x, 0, z) takes some of one part's queries, and split z of their positions.
+struct AttendToLatents {
+  using Arguments = LatentArguments;
+  static constexpr const char* kName = "attend to latents";
+  static constexpr int kThreads = kLatentWarps * kWarpLanes;
+  static constexpr int kBlocks = 1;
+
+  static TILEQ_DEVICE void run(const Arguments& a) { LatentBlock(a).run(); }
+};
+
+}  // namespace tileq::cuda::TILEQ_TARGET
