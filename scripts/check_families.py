@@ -6,6 +6,7 @@ packages in scripts/requirements.txt and a built tileq, and exits with 1 if a ch
 """
 
 import argparse
+import json
 import sys
 import tempfile
 from pathlib import Path
@@ -23,10 +24,15 @@ PEER_LIMIT, PEER_INT8_LIMIT = 0.003, 0.01
 
 def check(folder: Path, text: Path, peers: dict[str, Path], work: Path) -> bool:
     report = Report(folder.name)
-    config = transformers.AutoConfig.from_pretrained(folder)
+    # transformers knows Kimi-K2 only as the DeepSeek-V3 that it is.
+    is_kimi = json.loads((folder / "config.json").read_text())["model_type"] == "kimi_k2"
+    config_class = transformers.DeepseekV3Config if is_kimi else transformers.AutoConfig
+    config = config_class.from_pretrained(folder)
     has_vision = hasattr(config, "vision_config")
     loader = "AutoModelForImageTextToText" if has_vision else "AutoModelForCausalLM"
-    model = getattr(transformers, loader).from_pretrained(folder, dtype=torch.float32)
+    model = getattr(transformers, loader).from_pretrained(
+        folder, config=config, dtype=torch.float32
+    )
     base, quant = work / "base.gguf", work / "quant.gguf"
     warnings = run(TILEQ, "convert", folder, base, "--outtype", "f16").stderr
     ours = perplexity(base, text, CHUNKS, *EXACT)

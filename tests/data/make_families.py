@@ -68,10 +68,18 @@ def train(config: transformers.PretrainedConfig, text: torch.Tensor) -> Any:
     return model.eval()
 
 
+def read_config(folder: Path) -> Any:
+    """transformers knows Kimi-K2 only as the DeepSeek-V3 that it is."""
+    config = json.loads((folder / "config.json").read_text())
+    if config["model_type"] == "kimi_k2":
+        return transformers.DeepseekV3Config.from_dict(config | {"model_type": "deepseek_v3"})
+    return transformers.AutoConfig.from_pretrained(folder)
+
+
 def load(folder: Path) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder)
+    config = read_config(folder)
     model, report = auto_class(config).from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+        folder, config=config, dtype=torch.float32, output_loading_info=True
     )
     if report["missing_keys"]:
         raise ValueError(f"{folder} lacks {report['missing_keys']}")
