@@ -19,22 +19,25 @@ from programs import TILEQ, print_headings, print_row, run
 
 TYPES = ["IQ4_K", "IQ5_K", "IQ6_K", "IQ4_KS", "Q4_0", "Q3_K"]
 PARTS = ["shallow", "deep", "kernels"]
-DEPTH = 8192
-ENGINES = ("tileq", "default", "repacked")
+PEER_MODES = ["default", "repacked"]
 
 Speeds = Iterator[tuple[str, float]]
 
 
 def summary(samples: list[float]) -> str:
+    if not samples:
+        return ""
     digits = 0 if median(samples) >= 100 else 1 if median(samples) >= 3 else 2
     middle, least, most = (f"{pick(samples):.{digits}f}" for pick in (median, min, max))
     return middle if len(samples) == 1 else f"{middle} ({least}-{most})"
 
 
 class Comparison:
-    def __init__(self, label: str, model: Path, peer: Path, threads: int) -> None:
-        self.label, self.peer, self.threads = label, peer.resolve(), threads
-        self.flags = ("-m", model.resolve(), "-t", threads)
+    def __init__(self, label: str, model: Path, arguments: argparse.Namespace) -> None:
+        self.label, self.peer, self.threads = label, arguments.peer.resolve(), arguments.threads
+        self.depth, self.generated = arguments.depth, arguments.generated
+        self.modes = arguments.peer_modes
+        self.flags = ("-m", model.resolve(), "-t", self.threads)
         self.gigabytes = model.stat().st_size / 1e9
         self.loads: list[float] = []
 
@@ -54,22 +57,23 @@ class Comparison:
 
     def shallow(self, engine: str) -> Speeds:
         # 16 tokens take only milliseconds, so each round has five of them.
-        return self.bench(engine, "-p", "512" + 5 * ",16", "-n", 128)
+        return self.bench(engine, "-p", "512" + 5 * ",16", "-n", self.generated)
 
     def deep(self, engine: str) -> Speeds:
+        depth, generated = self.depth, self.generated
         if engine == "tileq":
-            speeds = dict(self.bench(engine, "-p", 512, "-n", 128, "-d", DEPTH))
+            speeds = dict(self.bench(engine, "-p", 512, "-n", generated, "-d", depth))
         else:
-            sweep = ("-c", DEPTH + 512, "-ub", 512, "-n", 128, "--sweep-stride", DEPTH // 512)
+            sweep = ("-c", depth + 512, "-ub", 512, "-n", generated, "--sweep-stride", depth // 512)
             mode = ("-fa", "on", *(["-rtr"] if engine == "repacked" else []))
             program = self.peer / "llama-sweep-bench"
             with tempfile.TemporaryDirectory() as folder:  # For the log that it leaves.
                 output = ("--output-format", "jsonl")
                 result = run(program, *self.flags, *sweep, *mode, *output, folder=folder)
             lines = (result.stdout + result.stderr).splitlines()
-            record = next(json.loads(line) for line in lines if f'"n_kv": {DEPTH},' in line)
-            speeds = {"pp512": record["speed_pp"], "tg128": record["speed_tg"]}
-        return ((f"{test} at {DEPTH}", speed) for test, speed in speeds.items())
+            record = next(json.loads(line) for line in lines if f'"n_kv": {depth},' in line)
+            speeds = {"pp512": record["speed_pp"], f"tg{generated}": record["speed_tg"]}
+        return ((f"{test} at {depth}", speed) for test, speed in speeds.items())
 
     def read_speed(self) -> float:
         probe = ("--type", "Q8_0", "--shape", "64x256", "-n", 1, "-r", 3, "-t", self.threads)
@@ -80,48 +84,59 @@ class Comparison:
         speeds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         reads = []
         for _ in range(rounds):
-            for engine in ENGINES:
+            for engine in ("tileq", *self.modes):
                 for test, speed in self.deep(engine) if deep else self.shallow(engine):
                     speeds[test][engine].append(speed)
             reads.append(self.read_speed())
         for test, samples in speeds.items():
-            ours, default, repacked = (median(samples[engine]) for engine in ENGINES)
+            ours = median(samples["tileq"])
+            theirs = {mode: median(samples[mode]) for mode in self.modes}
             print_row(
                 self.label,
                 test,
-                *(summary(samples[engine]) for engine in ENGINES),
-                f"{ours / default:.2f}",
-                f"{ours / max(default, repacked):.2f}",
+                *(summary(samples[engine]) for engine in ("tileq", *PEER_MODES)),
+                f"{ours / theirs['default']:.2f}" if "default" in theirs else "",
+                f"{ours / max(theirs.values()):.2f}",
                 summary(reads) if test.startswith("tg") else "",
             )
 
 
 def models_to_compare(arguments: argparse.Namespace) -> Iterator[tuple[str, Path]]:
     yield from ((model.stem, model) for model in arguments.models or [])
+    architecture = arguments.architecture
     for name in [] if arguments.models else arguments.types:
         with tempfile.TemporaryDirectory() as work:
-            model = (arguments.store or Path(work)) / f"{name}.gguf"
+            label = f"{architecture}-{name}" if architecture else name
+            model = (arguments.store or Path(work)) / f"{label}.gguf"
             if not model.exists():
                 model.parent.mkdir(parents=True, exist_ok=True)
-                run(TILEQ, "speed-model", model, name)
-            yield name, model
+                chosen = ("--architecture", architecture) if architecture else ()
+                run(TILEQ, "speed-model", *chosen, model, name)
+            yield label, model
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", type=Path, help="the folder of ik_llama.cpp's programs")
     parser.add_argument("--types", nargs="+", default=TYPES)
+    parser.add_argument("--architecture", help="of the speed model, such as deepseek2 or qwen35")
     parser.add_argument("--models", type=Path, nargs="+", help="GGUF files, not the speed model")
     parser.add_argument("--store", type=Path, help="a folder that keeps the speed models")
     parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default, all that can run")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--deep-rounds", type=int, default=1, help="each takes minutes")
+    parser.add_argument("--depth", type=int, default=8192, help="a multiple of 512")
+    parser.add_argument("--generated", type=int, default=128, help="tokens in a test of generation")
+    parser.add_argument("--peer-modes", nargs="+", choices=PEER_MODES, default=PEER_MODES)
     parser.add_argument("--plot", type=Path, help="an SVG of the kernels' speed; needs matplotlib")
     arguments = parser.parse_args()
+    if arguments.depth < 512 or arguments.depth % 512 != 0:
+        parser.error("--depth must be a positive multiple of 512")
 
     can_sweep = (arguments.peer / "llama-sweep-bench").exists()
-    usual = {"shallow": True, "deep": can_sweep, "kernels": not arguments.models}
+    is_usual_model = not arguments.models and not arguments.architecture
+    usual = {"shallow": True, "deep": can_sweep, "kernels": is_usual_model}
     parts = arguments.parts or [part for part in PARTS if usual[part]]
     if "deep" in parts and not can_sweep:
         parser.error(f"{arguments.peer} has no llama-sweep-bench")
@@ -141,7 +156,7 @@ def main() -> None:
         )
         loads = {}
         for label, model in models_to_compare(arguments):
-            comparison = Comparison(label, model, arguments.peer, arguments.threads)
+            comparison = Comparison(label, model, arguments)
             if "shallow" in parts:
                 comparison.print_rows(False, arguments.rounds)
             if "deep" in parts:
