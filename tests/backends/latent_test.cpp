@@ -133,8 +133,8 @@ struct Model {
 
   Floats run(const Setup& setup, const Floats& rows, int64_t batch,
              CacheType type = CacheType::kF16) const {
-    return run(*subject(setup).compile(graph, {batch, 1, std::ssize(rows) / width, 1, type}), rows,
-               batch);
+    const int64_t context = std::max(batch, std::ssize(rows) / width);
+    return run(*subject(setup).compile(graph, {batch, 1, context, 1, type}), rows, batch);
   }
 
   Sizes sizes;
@@ -265,7 +265,7 @@ TEST_CASE("sequences of latents mix in a batch, and continue alike once cut, cop
       std::copy_n(&texts[i][positions.back() * model.width], model.width, std::back_inserter(rows));
       std::copy_n(&alone[i][positions.back() * kOut], kOut, std::back_inserter(expected));
     }
-    const Limits limits{std::ssize(sequences), 1, lengths[0], 4, type};
+    const Limits limits{std::ssize(sequences), 1, std::ssize(sequences), 4, type};
     const auto program = backend.compile(model.graph, limits);
     const auto actual = program->run(
         {.count = limits.batch, .rows = rows, .sequences = sequences, .positions = positions});
@@ -311,8 +311,10 @@ TEST_CASE("latents may be beyond fp16, and one that is not finite spoils only th
 TEST_CASE("latent attention's integer sums hold when every product is as large as can be") {
   const Model model({1, 32, 64, 512, 32}, false);
   const Floats rows(prompt_tokens() * model.width, 1);
-  CHECK(relative_difference(model.run({}, rows, 50), model.definition(rows)) <
-        tolerance(Precision::kFast));
+  // Equal numbers all round one way, by up to half a step. 96 weights share 32,000 steps, and the
+  // latent's length is as many.
+  const double bound = 0.5 * (96 + std::sqrt(512)) / 32000;
+  CHECK(relative_difference(model.run({}, rows, 50), model.definition(rows)) < bound);
 }
 
 TEST_CASE("latent attention refuses inputs that disagree, and sizes above its limits") {

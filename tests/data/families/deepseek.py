@@ -101,8 +101,8 @@ FAMILIES = [
         ablations={
             "the routing bias": fill("e_score_correction_bias"),
             "the shared expert": fill("shared_experts.down_proj"),
-            "the gains of the latent's norm": fill("kv_a_layernorm", 1),
-            "the gains of the queries' norm": fill("q_a_layernorm", 1),
+            "the gains of the latent's norm": fill("kv_a_layernorm", 0.5),
+            "the gains of the queries' norm": fill("q_a_layernorm", 0.5),
         },
     ),
     Family(
