@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/arguments.h"
+#include "backends/cuda/latent_arguments.h"
 #include "backends/cuda/recurrent_arguments.h"
 
 namespace tileq::cuda {
@@ -34,6 +35,8 @@ struct KernelTable {
   Kernel<ConvolutionArguments> keep_history;
   Kernel<DeltaRuleArguments> (*delta_rule)(int key_size);
   Kernel<GateRowsArguments> gate_rows;
+  Kernel<LatentArguments> store_latent;
+  Kernel<LatentArguments> attend_to_latents;
 
   Kernel<EmbedArguments> embed;
   Kernel<NormArguments> norm;

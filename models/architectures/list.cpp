@@ -11,6 +11,7 @@
   X(qwen3next)                 \
   X(qwen35)                    \
   X(qwen35moe)                 \
+  X(deepseek2)                 \
   X(glm4moe)                   \
   X(minimax_m2)                \
   X(gpt_oss)                   \

@@ -1,6 +1,7 @@
 #include "backends/cuda/kernels/attention.h"
 #include "backends/cuda/kernels/experts.h"
 #include "backends/cuda/kernels/instruments.h"
+#include "backends/cuda/kernels/latent.h"
 #include "backends/cuda/kernels/layouts.h"
 #include "backends/cuda/kernels/output.h"
 #include "backends/cuda/kernels/quantize.h"
@@ -44,6 +45,8 @@ KernelTable kernel_table() {
           .keep_history = kernel_of<EachValue<KeepHistory>>(),
           .delta_rule = delta_rule_kernel,
           .gate_rows = kernel_of<GateRows>(),
+          .store_latent = kernel_of<StoreLatent>(),
+          .attend_to_latents = kernel_of<AttendToLatents>(),
           .embed = kernel_of<EachValue<Embed>>(),
           .norm = kernel_of<Norm>(),
           .map = kernel_of<EachValue<Map>>(),
