@@ -83,6 +83,12 @@ def lengthen_memories(model: Any) -> None:
             tensor += 1
 
 
+def soften(tensors: Tensors) -> None:
+    """These models learn their text by heart, and are then surer than any real one."""
+    for name in tensors.keys() & {"model.norm.weight", "model.language_model.norm.weight"}:
+        tensors[name] = 0.4 * (tensors[name] + 1) - 1
+
+
 def add_prediction_layer(tensors: Tensors, attending: int) -> None:
     for name in [name for name in tensors if f".layers.{attending}.self_attn." in name]:
         tensors["mtp.layers.0." + name[name.index("self_attn") :]] = tensors[name]
@@ -92,6 +98,7 @@ def publish_next(config: Json, tensors: Tensors) -> None:
     with_old_rope(config)
     del config["layer_types"]
     config |= {"full_attention_interval": 4, "use_sliding_window": False}
+    soften(tensors)
     add_prediction_layer(tensors, 3)
 
 
@@ -117,6 +124,7 @@ def publish(config: Json, tensors: Tensors) -> None:
         "mtp_use_dedicated_embeddings": False,
     }
     stack_experts(tensors, text.get("num_experts", 0))
+    soften(tensors)
     add_prediction_layer(tensors, attending)
 
 
@@ -156,7 +164,7 @@ FAMILIES = [
         publish_next,
         settings={
             "RoPE on all of each head": {"/partial_rotary_factor": 1.0},
-            "routing weights as they are": {"/norm_topk_prob": False},
+            "one routing weight as it is": {"/norm_topk_prob": False, "/num_experts_per_tok": 1},
         },
         ablations=ABLATIONS | EXPERT_ABLATIONS,
         prepare=lengthen_memories,
