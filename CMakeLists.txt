@@ -8,6 +8,7 @@ option(TILEQ_INSTALL "Install the libraries and the header, and offer packages" 
 option(TILEQ_CUDA "Build the CUDA backend, if the toolkit is there" ON)
 option(TILEQ_FAIL_ON_SPILLS "Refuse a CUDA kernel that needs local memory" OFF)
 option(TILEQ_FUZZ "Build tileq_fuzz, which needs Clang" OFF)
+option(TILEQ_UNITY "Compile the files of a folder together" ON)
 option(TILEQ_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -38,9 +39,17 @@ endfunction()
 
 # Every C++ file of those folders, so that a new file needs no line here.
 function(add_sources_in target)
-  list(TRANSFORM ARGN APPEND /*.cpp OUTPUT_VARIABLE patterns)
-  file(GLOB sources CONFIGURE_DEPENDS ${patterns})
-  target_sources(${target} PRIVATE ${sources})
+  foreach(folder ${ARGN})
+    file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+    target_sources(${target} PRIVATE ${sources})
+    string(MAKE_C_IDENTIFIER "in_${folder}" group)
+    set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
+# Each of those folders is then one translation unit, which takes under half the time.
+function(compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${TILEQ_UNITY} UNITY_BUILD_MODE GROUP)
 endfunction()
 
 include(backends/cuda/find_toolkit.cmake)

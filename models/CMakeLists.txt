@@ -8,6 +8,7 @@ pkg_check_modules(YAML_CPP REQUIRED IMPORTED_TARGET yaml-cpp)
 add_library(tileq_models STATIC)
 add_sources_in(tileq_models . architectures blocks checkpoint checkpoint/card checkpoint/quantized
   checkpoint/vocabulary text tokenizer)
+compile_by_folder(tileq_models)
 target_include_directories(tileq_models SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
 target_link_libraries(tileq_models
   PUBLIC tileq_backends fmt::fmt nlohmann_json::nlohmann_json

@@ -23,7 +23,7 @@ struct ModelType {
   // Honours each key that changes the maths, or refuses it by name.
   void (*parse)(const nlohmann::json& json, Config& config);
   // Those of its published configs that have no effect, between spaces. Any other key that `parse`
-  // does not read draws a warning.
+  // does not read is refused.
   std::string_view idle_keys{};
 };
 
@@ -62,6 +62,9 @@ std::span<const Architecture* const> all_architectures();
 // Those that it only quantizes, but whose mixes or engines are not the usual ones.
 std::span<const Conventions* const> other_conventions();
 
+// Whether a config key that it does not read only draws a warning. That is so for the first
+// architectures, whose folders have always been converted whatever else their configs held.
+bool tolerates_unread_keys(const Architecture& architecture);
 // Of the speed model that is made unless another is named.
 const Architecture& usual_speed_architecture(bool with_experts);
 

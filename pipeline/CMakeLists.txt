@@ -2,6 +2,7 @@ find_package(Eigen3 REQUIRED NO_MODULE)
 
 add_library(tileq_pipeline STATIC)
 add_sources_in(tileq_pipeline . calibrate chat evaluate jobs python quantize)
+compile_by_folder(tileq_pipeline)
 # With a copy of the Python package's workers, the bare program needs only what they import.
 foreach(module serve conversation template hub)
   set(path ${PROJECT_SOURCE_DIR}/gguf-py/tileq/_workers/${module}.py)

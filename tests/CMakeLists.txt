@@ -37,6 +37,7 @@ target_sources(tileq_tests PRIVATE
   backends/primitives_test.cpp
   tools/text_test.cpp fuzz/replay_test.cpp ${fuzz_targets})
 add_sources_in(tileq_tests api cli models pipeline)
+compile_by_folder(tileq_tests)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 target_link_libraries(tileq_tests PRIVATE tileq_api tileq_models_api tileq_tools PkgConfig::XXHASH)
 target_compile_definitions(tileq_tests PRIVATE TILEQ_HAS_EMULATOR)

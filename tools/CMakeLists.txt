@@ -2,6 +2,7 @@ find_package(CLI11 REQUIRED)
 
 add_library(tileq_tools STATIC)
 add_sources_in(tileq_tools bench report)
+compile_by_folder(tileq_tools)
 target_link_libraries(tileq_tools PUBLIC tileq_pipeline tileq_cuda_emulator PRIVATE ${CMAKE_DL_LIBS})
 # cuBLAS is loaded only when a benchmark wants it, so that nothing else needs it installed.
 if(TILEQ_HAS_CUDA AND TARGET CUDA::cublas)
@@ -12,6 +13,7 @@ endif()
 
 add_executable(tileq_command)
 add_sources_in(tileq_command cli)
+compile_by_folder(tileq_command)
 target_link_libraries(tileq_command PRIVATE tileq_tools CLI11::CLI11)
 target_compile_definitions(tileq_command PRIVATE TILEQ_VERSION="${PROJECT_VERSION}")
 set_target_properties(tileq_command PROPERTIES OUTPUT_NAME tileq)

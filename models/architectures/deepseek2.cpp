@@ -54,7 +54,7 @@ void parse_yarn_scales(const Json& parameters, Config& config) {
 }
 
 // RoPE turns the last values of each head, and its settings are those of that part alone.
-void parse_heads(const Json& json, Config& config) {
+void parse_latent_heads(const Json& json, Config& config) {
   Hyperparameters& shape = config.shape;
   shape.head_size = read_size(json, "qk_rope_head_dim", 64);
   shape.check_limits();
@@ -88,7 +88,7 @@ void parse_deepseek_v3(const Json& json, Config& config) {
               config);
   config.tied_embeddings = value_or(json, "tie_word_embeddings", false);
   expect_name(json, "hidden_act", kSiluNames);
-  parse_heads(json, config);
+  parse_latent_heads(json, config);
   parse_grouped_mixture(json,
                         {.experts = 256,
                          .feed_forward = 2048,

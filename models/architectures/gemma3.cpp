@@ -9,8 +9,6 @@
 namespace tileq {
 namespace {
 
-using gemma::kPeriod;
-
 constexpr std::string_view kScaleKey = "attention.scale";
 
 // The peers have no key for query_pre_attn_scalar, and know the 27B model by its layers.
@@ -37,20 +35,20 @@ void parse_both_ropes(const Json& json, Config& config) {
   }
 }
 
-void parse_windows(const Json& json, Config& config) {
+void parse_local_layers(const Json& json, Config& config) {
   Hyperparameters& shape = config.shape;
   shape.window = gemma::read_local_window(json, 4096);
-  const int64_t period = read_size(json, "sliding_window_pattern", kPeriod);
+  const int64_t period = read_size(json, "sliding_window_pattern", gemma::kPeriod);
   choose_sliding_layers(json, shape,
                         [&](int64_t layer) { return slides_by_period(layer, period); });
-  if (!has_period(shape, kPeriod)) {
+  if (!has_period(shape, gemma::kPeriod)) {
     config.warnings.emplace_back(
         "ik_llama.cpp takes every sixth layer, and no other, to be global, so its results will "
         "differ");
   }
 }
 
-void parse_text(const Json& json, Config& config) {
+void parse_gemma3_text(const Json& json, Config& config) {
   gemma::parse_common(json,
                       {.context = 131072,
                        .width = 2304,
@@ -68,7 +66,7 @@ void parse_text(const Json& json, Config& config) {
     fail("'attn_logit_softcapping' is not supported");
   }
   parse_both_ropes(json, config);
-  parse_windows(json, config);
+  parse_local_layers(json, config);
   gemma::parse_soft_cap(json, config);
   if (const double scalar = read_positive(json, "query_pre_attn_scalar", 256);
       scalar != implied_scalar(shape)) {
@@ -78,7 +76,7 @@ void parse_text(const Json& json, Config& config) {
   }
 }
 
-void parse_multimodal(const Json& json, Config& config) {
+void parse_gemma3(const Json& json, Config& config) {
   const Json text = value_or(json, "text_config", Json::object());
   if (!text.is_object()) fail("'text_config' is not an object");
   concerning("'text_config'", [&] {
@@ -86,7 +84,7 @@ void parse_multimodal(const Json& json, Config& config) {
     if (!member(text, "final_logit_softcapping").is_null()) {
       fail("'final_logit_softcapping' is not supported");
     }
-    parse_text(text, config);
+    parse_gemma3_text(text, config);
   });
   config.shape.causal &= value_or(text, "is_causal", true);
   config.tied_embeddings = value_or(json, "tie_word_embeddings", true);
@@ -96,7 +94,7 @@ struct Gemma3 : gemma::Base {
   using Base::Base;
 
   std::vector<ModelType> model_types() const override {
-    return {{"gemma3_text", parse_text, "rope_local_base_freq"}, {"gemma3", parse_multimodal}};
+    return {{"gemma3_text", parse_gemma3_text, "rope_local_base_freq"}, {"gemma3", parse_gemma3}};
   }
 
   TensorNames tensor_names() const override {
@@ -106,12 +104,12 @@ struct Gemma3 : gemma::Base {
   Modules modules(const Layer& /*layer*/) const override { return gemma::dense_modules(plus_one); }
 
   void write_keys(const Hyperparameters& shape, Metadata& keys) const override {
-    write_decoder_keys(shape, keys, kPeriod);
+    write_decoder_keys(shape, keys, gemma::kPeriod);
   }
 
   void read_keys(const Metadata& keys, Hyperparameters& shape) const override {
     read_size_keys(keys, shape);
-    read_attention_keys(keys, shape, kPeriod);
+    read_attention_keys(keys, shape, gemma::kPeriod);
   }
 
   std::vector<Layer> layers(const Hyperparameters& shape, const Metadata& keys) const override {

@@ -184,7 +184,7 @@ void parse_dense(const Json& json, int64_t usual_context, int64_t usual_window, 
 
 void parse_unified(const Json& json, Config& config) { parse_dense(json, 262144, 1024, config); }
 
-void parse_text(const Json& json, Config& config) {
+void parse_gemma4_text(const Json& json, Config& config) {
   parse_dense(json, 131072, 512, config);
   config.set(kLayerInputKey, Value::u32(read_count(json, "hidden_size_per_layer_input", 256)));
   if (!value_or(json, "enable_moe_block", false)) return;
@@ -274,7 +274,8 @@ struct Gemma4 : gemma::Base {
     constexpr std::string_view kIdle =
         "vocab_size_per_layer_input global_head_dim num_global_key_value_heads num_experts "
         "top_k_experts moe_intermediate_size expert_intermediate_size";
-    return {{"gemma4_text", parse_text, kIdle}, {"gemma4_unified_text", parse_unified, kIdle}};
+    return {{"gemma4_text", parse_gemma4_text, kIdle},
+            {"gemma4_unified_text", parse_unified, kIdle}};
   }
 
   TensorNames tensor_names() const override {

@@ -7,8 +7,8 @@
 namespace tileq {
 namespace {
 
-constexpr int64_t kPeriod = 2;  // Of the global layers.
-constexpr double kLimit = 7;    // Of the SwiGLU's clamp.
+constexpr int64_t kEveryOther = 2;  // Of the global layers.
+constexpr double kLimit = 7;        // Of the SwiGLU's clamp.
 constexpr std::string_view kLimitKey = "swiglu_limit";
 
 // Without settings, transformers takes the published models'.
@@ -22,13 +22,13 @@ Json with_usual_rope(Json json) {
   return json;
 }
 
-void parse_windows(const Json& json, Config& config) {
+void parse_alternating_windows(const Json& json, Config& config) {
   Hyperparameters& shape = config.shape;
   shape.window = read_window(json, 128);
   choose_sliding_layers(json, shape,
-                        [](int64_t layer) { return slides_by_period(layer, kPeriod); });
+                        [](int64_t layer) { return slides_by_period(layer, kEveryOther); });
   if (shape.window == 0) shape.window = kMaxRowWeights;  // Other engines require one.
-  if (shape.window != kMaxRowWeights && !has_period(shape, kPeriod)) {
+  if (shape.window != kMaxRowWeights && !has_period(shape, kEveryOther)) {
     config.warnings.emplace_back(
         "ik_llama.cpp gives the window to every other layer, so its results will differ");
   }
@@ -46,7 +46,7 @@ void parse_gpt_oss(const Json& json, Config& config) {
                  .epsilon = 1e-5,
                  .rope_base = 150000},
                 config);
-  parse_windows(json, config);
+  parse_alternating_windows(json, config);
   Hyperparameters& shape = config.shape;
   shape.experts = read_size(json, spelling(json, "num_local_experts", "num_experts"), 128);
   shape.experts_used = read_size(json, "num_experts_per_tok", 4);
@@ -85,14 +85,14 @@ struct GptOss : Architecture {
   }
 
   void write_keys(const Hyperparameters& shape, Metadata& keys) const override {
-    write_decoder_keys(shape, keys, kPeriod);
+    write_decoder_keys(shape, keys, kEveryOther);
     keys.set(shape.key(kExpertLengthKey), Value::u32(shape.feed_forward));
   }
 
   void read_keys(const Metadata& keys, Hyperparameters& shape) const override {
     read_size_keys(keys, shape, kExpertLengthKey);
     read_expert_keys(keys, shape);
-    read_attention_keys(keys, shape, kPeriod);
+    read_attention_keys(keys, shape, kEveryOther);
   }
 
   void add_layer(Builder& net) const override {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 
 #include "models/architecture.h"
@@ -35,6 +36,14 @@ TILEQ_ONLY_QUANTIZED(TILEQ_DECLARE_CONVENTIONS)
 std::span<const Architecture* const> all_architectures() {
   static const std::array all = {TILEQ_ARCHITECTURES(TILEQ_CALL)};
   return all;
+}
+
+bool tolerates_unread_keys(const Architecture& architecture) {
+  return std::ranges::count(
+             std::array{llama_architecture(), qwen2_architecture(), qwen3_architecture(),
+                        qwen3moe_architecture(), gemma3_architecture(), phi3_architecture(),
+                        gpt2_architecture()},
+             &architecture) > 0;
 }
 
 const Architecture& usual_speed_architecture(bool with_experts) {

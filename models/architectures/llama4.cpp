@@ -11,7 +11,7 @@ namespace tileq {
 namespace {
 
 // Other engines have these built in, so a file has keys only for what differs.
-constexpr int64_t kPeriod = 4;  // Of the layers without RoPE.
+constexpr int64_t kLlama4Period = 4;  // Of the layers without RoPE.
 constexpr int64_t kChunk = 8192;
 constexpr double kTemperatureWeight = 0.1;
 constexpr int64_t kTemperaturePeriod = 8192;
@@ -25,7 +25,7 @@ constexpr std::string_view kWeightKey = "attention.temperature_scale";
 constexpr std::string_view kPeriodKey = "attention.temperature_length";
 
 bool implies_rope(const Hyperparameters& shape, int64_t layer) {
-  return shape.window == 0 || slides_by_period(layer, kPeriod);
+  return shape.window == 0 || slides_by_period(layer, kLlama4Period);
 }
 // The engines know Maverick, which has none, by its experts.
 bool implies_head_norms(const Hyperparameters& shape) { return shape.experts != 128; }
@@ -43,7 +43,7 @@ void check_count(std::string_view key, size_t entries, const Hyperparameters& sh
 // In spite of its name, no_rope_layers has a 1 for each layer with RoPE.
 std::vector<int32_t> read_rope_layers(const Json& json, const Hyperparameters& shape) {
   const auto listed = value_or<std::vector<int64_t>>(json, "no_rope_layers", {});
-  const int64_t period = read_size(json, "no_rope_layer_interval", kPeriod);
+  const int64_t period = read_size(json, "no_rope_layer_interval", kLlama4Period);
   if (!listed.empty()) check_count("no_rope_layers", listed.size(), shape);
   std::vector<int32_t> flags(shape.layers);
   for (int64_t i = 0; i < shape.layers; ++i)
@@ -69,7 +69,7 @@ void parse_chunks(const Json& json, const std::vector<int32_t>& has_rope, Config
   }
   if (shape.window > 0 && !has_chunks) fail("'layer_types' has chunks, but '", key, "' is null");
   if (shape.window != kChunk) warn_of(key, config);
-  if (shape.window > 0 && !has_period(shape, kPeriod)) warn_of("layer_types", config);
+  if (shape.window > 0 && !has_period(shape, kLlama4Period)) warn_of("layer_types", config);
 }
 
 void parse_positions(const Json& json, Config& config) {
@@ -116,7 +116,7 @@ int64_t read_expert_step(const Json& json, const Hyperparameters& shape) {
   return implied;
 }
 
-void parse_text(const Json& json, Config& config) {
+void parse_llama4_text(const Json& json, Config& config) {
   parse_decoder(json,
                 {.context = 131072,
                  .width = 5120,
@@ -152,8 +152,8 @@ struct Llama4 : Architecture {
   using Architecture::Architecture;
 
   std::vector<ModelType> model_types() const override {
-    return {
-        {"llama4_text", parse_text, "for_llm_compressor num_local_experts num_experts_per_tok"}};
+    return {{"llama4_text", parse_llama4_text,
+             "for_llm_compressor num_local_experts num_experts_per_tok"}};
   }
 
   Modules modules(const Layer& layer) const override {
@@ -174,7 +174,7 @@ struct Llama4 : Architecture {
   }
 
   void write_keys(const Hyperparameters& shape, Metadata& keys) const override {
-    write_decoder_keys(shape, keys, kPeriod);
+    write_decoder_keys(shape, keys, kLlama4Period);
     keys.set(shape.key(kChunkKey), Value::u32(shape.window));
     keys.set(shape.key("feed_forward_length"), Value::u32(shape.dense_feed_forward));
     keys.set(shape.key(kExpertLengthKey), Value::u32(shape.feed_forward));
@@ -187,11 +187,11 @@ struct Llama4 : Architecture {
     read_expert_keys(keys, shape);
     shape.routing = {.gating = Gating::kSigmoid, .normalized = false};
     shape.shared_feed_forward = shape.feed_forward;
-    read_attention_keys(keys, shape, kPeriod);
+    read_attention_keys(keys, shape, kLlama4Period);
     if (keys.find(shape.key(kChunkKey)) != nullptr) return;
     shape.window = kChunk;
     for (int64_t i = 0; i < shape.layers; ++i)
-      shape.sliding_layers.push_back(slides_by_period(i, kPeriod));
+      shape.sliding_layers.push_back(slides_by_period(i, kLlama4Period));
   }
 
   std::vector<Layer> layers(const Hyperparameters& shape, const Metadata& keys) const override {

@@ -33,7 +33,7 @@ void parse_text(const Json& json, Defaults defaults, Config& config) {
   defaults.head_size = 256;
   parse_hybrid(json, defaults, true, config);
   parse_sections(json, config);
-  config.tokenizer_class.fallback = "Qwen3_5Tokenizer";
+  config.tokenizer_class = {"Qwen3_5Tokenizer", true};
 }
 
 void parse_dense(const Json& json, Config& config) {

@@ -32,12 +32,13 @@ Config parse_config(const Json& json) {
   // Only now, since RoPE may take its factor from the whole length.
   config.shape.context = std::min(config.shape.context, kMaxRowWeights);
   config.shape.check_limits();
-  if (const std::vector<std::string> unread = unread_keys(json, *architecture, type);
-      !unread.empty()) {
-    config.warnings.push_back(
-        fmt::format("config.json: {}: no setting of a {} model, so without effect",
-                    fmt::join(unread, ", "), type.name));
-  }
+  const std::vector<std::string> unread = unread_keys(json, *architecture, type);
+  if (unread.empty()) return config;
+  const std::string doubt = fmt::format("{}: no setting of a {} model that tileq knows",
+                                        fmt::join(unread, ", "), type.name);
+  if (!tolerates_unread_keys(*architecture))
+    fail(doubt, ". If a key does not change what the model computes, remove it");
+  config.warnings.push_back(concat("config.json: ", doubt, ", so without effect"));
   return config;
 }
 
@@ -50,6 +51,7 @@ int64_t read_size(const Json& json, const std::string& key, std::optional<int64_
 }
 
 int64_t read_count(const Json& json, const std::string& key, int64_t fallback) {
+  if (value_or(json, key, fallback) < 0) fail("'", key, "' must not be negative");
   return value_or(json, key, fallback) == 0 ? 0 : read_size(json, key, fallback);
 }
 

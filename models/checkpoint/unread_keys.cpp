@@ -8,7 +8,7 @@
 namespace tileq {
 namespace {
 
-constexpr int kMostKeysTried = 256;
+constexpr int kMostKeysTried = 1024;
 
 // They are about files, tokens, training or sampling, or a parser reads them only in some configs.
 constexpr std::string_view kIdleKeys =
@@ -19,10 +19,11 @@ constexpr std::string_view kIdleKeys =
     "length_penalty repetition_penalty gradient_checkpointing tie_word_embeddings "
     "sliding_window max_window_layers layer_types partial_rotary_factor rope_theta rope_parameters "
     "original_max_position_embeddings name_or_path attn_implementation problem_type is_decoder "
-    "min_length early_stopping no_repeat_ngram_size max_sequence_length";
-constexpr std::string_view kIdleParts[] = {"token",    "drop",   "transformers", "unsloth",
-                                           "aux_loss", "jitter", "output_",      "vision",
-                                           "image",    "mm_",    "perceiver",    "pixel_"};
+    "min_length early_stopping no_repeat_ngram_size max_sequence_length "
+    "output_attentions output_hidden_states output_router_logits output_scores output_past";
+constexpr std::string_view kIdleParts[] = {
+    "_token_id", "_token_index", "tokenizer", "dropout", "pdrop", "transformers", "unsloth",
+    "aux_loss",  "jitter",       "vision",    "image",   "mm_",   "perceiver",    "pixel_"};
 
 bool is_idle(const std::string& key, const Json& value, const ModelType& type) {
   return value.empty() || value == false || value == 0 || key.starts_with('_') ||
@@ -53,10 +54,10 @@ std::vector<std::string> unread_keys(Json json, const Architecture& architecture
   int tried = 0;
   for (const auto& item : json.items()) {
     if (is_idle(item.key(), item.value(), type)) continue;
+    if (++tried > kMostKeysTried) fail("it has over ", kMostKeysTried, " settings");
     Json own = std::exchange(item.value(), Json::parse("[[[0]]]"));
     if (is_accepted(json, architecture, type)) unread.push_back(concat("'", item.key(), "'"));
     item.value() = std::move(own);
-    if (++tried == kMostKeysTried) break;
   }
   return unread;
 }

@@ -16,8 +16,8 @@ constexpr const char* kContractions = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
 constexpr const char* kThreeDigits = R"(\p{N}{1,3})";
 constexpr const char* kSpaces = R"(\s*[\r\n]+|\s+(?!\S)|\s+)";
 constexpr const char* kTrailingSpaces = R"(\s+$)";
-constexpr const char* kUpper = R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])";
-constexpr const char* kLower = R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])";
+constexpr const char* kUpperClass = R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])";
+constexpr const char* kLowerClass = R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])";
 constexpr const char* kUpperButHan = R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]])";
 constexpr const char* kLowerButHan = R"([\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]])";
 constexpr const char* kDeepSeekIdeographs = "[\u4E00-\u9FA5\u0800-\u4E00\uAC00-\uD7FF]+";
@@ -57,8 +57,8 @@ std::string cased_words(std::string_view upper, std::string_view lower, std::str
 }
 
 std::string cased_pattern(std::string_view ending, std::string_view digits) {
-  return concat(cased_words(kUpper, kLower, ending), '|', digits, R"(| ?[^\s\p{L}\p{N}]+[\r\n/]*|)",
-                kSpaces);
+  return concat(cased_words(kUpperClass, kLowerClass, ending), '|', digits,
+                R"(| ?[^\s\p{L}\p{N}]+[\r\n/]*|)", kSpaces);
 }
 
 std::string gpt_4o_pattern() { return cased_pattern(concat(kContractions, '?'), kThreeDigits); }

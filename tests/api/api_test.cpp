@@ -11,6 +11,7 @@
 #include "ggml/gguf.h"
 #include "models/checkpoint/checkpoint.h"
 #include "models/checkpoint/json_file.h"
+#include "tests/api/status.h"
 #include "tests/backends/subject.h"
 #include "tests/support.h"
 #include "tools/bench/matmul_bench.h"
@@ -22,15 +23,6 @@ TEST_SUITE_BEGIN("api");
 
 template <class T>
 using Owned = std::unique_ptr<T, void (*)(T*)>;
-
-void require_ok(tileq_status status) {
-  REQUIRE_MESSAGE(status == TILEQ_OK, std::string(tileq_error()));
-}
-
-void check_status(tileq_status status, const std::string& cause) {
-  CHECK(status == TILEQ_REFUSED);
-  check_contains(tileq_error(), cause);
-}
 
 // A tensor's bytes, and a view of them.
 struct Held {

@@ -8,6 +8,7 @@
 #include "backends/cpu/backend.h"
 #include "ggml/gguf.h"
 #include "models/checkpoint/checkpoint.h"
+#include "tests/api/status.h"
 #include "tests/support.h"
 
 namespace tileq::test {
@@ -17,15 +18,6 @@ TEST_SUITE_BEGIN("api");
 
 using Floats = std::vector<float>;
 using OwnedProgram = std::unique_ptr<tileq_program, void (*)(tileq_program*)>;
-
-void require_ok(tileq_status status) {
-  REQUIRE_MESSAGE(status == TILEQ_OK, std::string(tileq_error()));
-}
-
-void check_status(tileq_status status, const std::string& cause) {
-  CHECK(status == TILEQ_REFUSED);
-  check_contains(tileq_error(), cause);
-}
 
 OwnedProgram program_of(const std::function<void(tileq_graph*)>& build,
                         const tileq_limits& limits) {

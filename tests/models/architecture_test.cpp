@@ -39,8 +39,13 @@ TEST_CASE("no source names an architecture or a model_type outside models/archit
   const std::set<std::string> namesakes = {
       "models/tokenizer/tokenizer.h gpt2",  // Kinds of tokenizer.
       "models/tokenizer/tokenizer.h llama",
+      "models/tokenizer/tokenizer.h gemma4",
       "models/tokenizer/pre_tokenizer.cpp qwen2",  // Pre-tokenizers.
+      "models/tokenizer/pre_tokenizer.cpp qwen35",
+      "models/tokenizer/pre_tokenizer.cpp llama4",
       "models/tokenizer/pre_tokenizer.cpp minimax-m2",
+      "models/tokenizer/token_families.cpp llama4",
+      "models/checkpoint/vocabulary/byte_vocabulary.cpp qwen35",
       "models/tokenizer/token_families.cpp minimax-m2",
       "models/checkpoint/vocabulary/byte_vocabulary.cpp qwen2",
       "models/checkpoint/vocabulary/tokenizer_files.cpp qwen2",

@@ -6,6 +6,7 @@
 #include "pipeline/calibrate/imatrix_watcher.h"
 #include "pipeline/calibrate/layerwise.h"
 #include "pipeline/quantize/sensitivity.h"
+#include "tests/models/families.h"
 #include "tests/support.h"
 
 namespace tileq::test {
@@ -18,14 +19,6 @@ constexpr int64_t kHeads = 4;
 constexpr int64_t kPlain = 32;
 constexpr int64_t kLatent = 64;
 constexpr int64_t kValue = 16;
-
-ModelData fixture() { return open_model(data_path("families/deepseek-v3"), Need::kWeights); }
-
-std::unique_ptr<Backend> exact_cpu() { return cpu::make_backend({.precision = Precision::kExact}); }
-
-std::vector<float> logits(const ModelData& model) {
-  return logits_of(model, *exact_cpu(), some_tokens(), 8, 64);
-}
 
 Tensor joined_heads(const Tensor& keys, const Tensor& values, const std::string& name) {
   std::vector<float> weights;
@@ -74,7 +67,7 @@ Imatrix imatrix_of(const ModelData& model) {
 }
 
 TEST_CASE("deepseek2 has the same logits in all three forms of its heads' matrices") {
-  const ModelData model = fixture();
+  const ModelData model = fixture("deepseek-v3");
   CHECK(model.tensor("blk.0.attn_k_b.weight").shape == std::vector{kPlain, kLatent, kHeads});
   CHECK(model.tensor("blk.0.attn_v_b.weight").shape == std::vector{kLatent, kValue, kHeads});
   const std::vector<float> expected = logits(model);
@@ -83,7 +76,7 @@ TEST_CASE("deepseek2 has the same logits in all three forms of its heads' matric
 }
 
 TEST_CASE("an imatrix of one form of deepseek2 serves the others") {
-  const ModelData stacked = fixture();
+  const ModelData stacked = fixture("deepseek-v3");
   const ModelData flat = older_form(stacked, true);
   const Imatrix by_head = imatrix_of(stacked);
   const Imatrix pooled = imatrix_of(flat);
@@ -108,7 +101,7 @@ TEST_CASE("an imatrix of one form of deepseek2 serves the others") {
 }
 
 TEST_CASE("calibration and budgets see the heads' matrices in every form of deepseek2") {
-  const ModelData stacked = fixture();
+  const ModelData stacked = fixture("deepseek-v3");
   const auto backend = exact_cpu();
   const Calibration calibration{{70, some_tokens()}, *backend};
   const Format& probe = format_named("Q4_0");
@@ -139,7 +132,7 @@ TEST_CASE("a quantized kv_b_proj is cut into the same weights, whichever rows ar
 }
 
 TEST_CASE("deepseek2 files of other models get their own gating, or are refused by the key") {
-  Metadata keys = fixture().metadata;
+  Metadata keys = fixture("deepseek-v3").metadata;
   keys.erase("deepseek2.expert_gating_func");
   CHECK(Hyperparameters::read(keys).routing.gating == Gating::kSoftmax);
   keys.set("deepseek2.block_count", Value::u32(47));

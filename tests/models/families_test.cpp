@@ -9,6 +9,7 @@
 #include "models/checkpoint/checkpoint.h"
 #include "models/hyperparameters.h"
 #include "tests/models/edited_weights.h"
+#include "tests/models/families.h"
 
 namespace tileq::test {
 namespace {
@@ -16,8 +17,6 @@ namespace {
 TEST_SUITE_BEGIN("families");
 
 constexpr double kTolerance = 0.0005;
-
-std::unique_ptr<Backend> exact_cpu() { return cpu::make_backend({.precision = Precision::kExact}); }
 
 struct Fixture {
   explicit Fixture(fs::path folder)
@@ -122,28 +121,18 @@ TEST_CASE(
   });
 }
 
-TEST_CASE("a key that means nothing to the architecture draws a warning that names it") {
+TEST_CASE("a key that tileq does not know is refused by name, or warned of where it never was") {
   const Folder folder;
   const Fixture f(data_path("families/glm4-moe"));
-  const ModelData model = f.edited(folder, {{"/residual_multiplier", 0.5}, {"/use_magic", false}});
-  REQUIRE(model.warnings.size() == 1);
-  check_contains(model.warnings[0], "'residual_multiplier': no setting of a glm4_moe model");
-}
-
-TEST_CASE("that warning names every such key, and none that is only about sampling") {
-  const Folder folder;
-  const Fixture f(data_path("families/glm4-moe"));
-  const ModelData model = f.edited(folder, {{"/a", 1}, {"/b", 1}, {"/early_stopping", true}});
-  REQUIRE(model.warnings.size() == 1);
-  check_contains(model.warnings[0], ": 'a', 'b': ");
-}
-
-TEST_CASE("a multimodal checkpoint is refused by the name of its text model") {
-  const Folder folder;
-  const Fixture f(data_path("families/llava"));
-  check_refused("the text model of 'llava': the architecture 'jamba' is unknown", [&] {
-    f.edited(folder, {{"/text_config/model_type", "jamba"}});
-  });
+  for (const char* key : {"residual_multiplier", "attn_output_gate", "drop_tokens"}) {
+    check_refused(concat("'", key, "': no setting of a glm4_moe model"), [&] {
+      f.edited(folder, {{concat('/', key), 2}});
+    });
+  }
+  CHECK(f.edited(folder, {{"/use_magic", false}, {"/unsloth_fixed", true}}).warnings.empty());
+  const Fixture qwen(data_path("families/llava"));
+  check_contains(qwen.edited(folder, {{"/text_config/attn_output_gate", true}}).warnings.at(0),
+                 "'attn_output_gate': no setting of a qwen3 model");
 }
 
 TEST_CASE("a family that tileq lacks is refused by name, with the way round") {

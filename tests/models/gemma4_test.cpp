@@ -4,19 +4,12 @@
 #include "models/checkpoint/config.h"
 #include "pipeline/quantize/recipe.h"
 #include "tests/models/edited_weights.h"
+#include "tests/models/families.h"
 
 namespace tileq::test {
 namespace {
 
 TEST_SUITE_BEGIN("families");
-
-ModelData fixture(const std::string& name) {
-  return open_model(data_path("families/" + name), Need::kWeights);
-}
-
-std::vector<float> logits(const ModelData& model) {
-  return logits_of(model, *cpu::make_backend({}), some_tokens(), 3, 64);
-}
 
 TEST_CASE("Gemma 4's files from other converters keep unused weights, and lack a key of ours") {
   for (const char* name : {"gemma4-small", "gemma4-mixture"}) {

@@ -84,9 +84,9 @@ void check_weights(const ModelData& model, const std::string& variant) {
 }
 
 // A copy of a variant, to be changed.
-class Copy : public EditedWeights {
+class QuantizedCopy : public EditedWeights {
  public:
-  explicit Copy(const std::string& variant)
+  explicit QuantizedCopy(const std::string& variant)
       : EditedWeights(variant_path(variant) / "model.safetensors") {
     fs::copy(variant_path(variant), path);
     config = read_json(path / "config.json");
@@ -139,7 +139,7 @@ TEST_CASE("matrices with one input and one column order share a gather") {
 }
 
 TEST_CASE("AutoGPTQ's habits change nothing: its file names, and biases of zero") {
-  Copy copy("gptq-4");
+  QuantizedCopy copy("gptq-4");
   copy.add(kDown + "bias", "F16", 64, std::string(128, 0));
   write_file(copy.path / "quantize_config.json",
              R"({"bits": 4, "group_size": 32, "is_marlin_format": false})");
@@ -155,7 +155,7 @@ TEST_CASE("AutoGPTQ's habits change nothing: its file names, and biases of zero"
 
 // Both experts are the dense model's feed-forward, so the logits are that model's.
 TEST_CASE("a GPTQ mixture of experts, with a float router and one matrix left unquantized") {
-  Copy copy("gptq-4-act-order");
+  QuantizedCopy copy("gptq-4-act-order");
   const ModelData dense = copy.open();
   const Json header = copy.header;
   const std::string layer = "model.layers.0.mlp.";
@@ -239,7 +239,7 @@ TEST_CASE("running an NF4 model changes nothing that is saved afterwards") {
 }
 
 TEST_CASE("without g_idx, the group size comes from the config or one of its overrides") {
-  Copy copy("gptq-overrides");
+  QuantizedCopy copy("gptq-overrides");
   copy.header.erase(kDown + "g_idx");
   check_weights(copy.open(), "gptq-overrides");
   copy.settings().erase("dynamic");
@@ -247,11 +247,11 @@ TEST_CASE("without g_idx, the group size comes from the config or one of its ove
 }
 
 TEST_CASE("zero points that may be wrong draw a warning") {
-  Copy unknown_maker("gptq-4-act-order");
+  QuantizedCopy unknown_maker("gptq-4-act-order");
   unknown_maker.settings()["meta"]["quantizer"] = {"optimum:1.23.3", "auto_gptq:0.7.1"};
   check_contains(unknown_maker.open().warnings.at(0), "down_proj: some zero points are 0");
 
-  Copy mislabelled("gptq-4");
+  QuantizedCopy mislabelled("gptq-4");
   std::fill_n(mislabelled.bytes(kDown + "qzeros"), 4 * 64 / 2, '\x88');
   const ModelData model = mislabelled.open();
   check_contains(model.warnings.at(0), "symmetric 'gptq_v2'");
@@ -259,7 +259,7 @@ TEST_CASE("zero points that may be wrong draw a warning") {
 }
 
 TEST_CASE("a wrong label is noticed in either direction, and despite overrides") {
-  Copy copy("gptq-4");
+  QuantizedCopy copy("gptq-4");
   copy.settings()["format"] = "gptq_v2";
   copy.settings()["dynamic"] = {{"-:lm_head", Json::object()}};
   const ModelData model = copy.open();
@@ -270,20 +270,20 @@ TEST_CASE("a wrong label is noticed in either direction, and despite overrides")
 TEST_CASE("other spellings of the settings give the same weights") {
   for (const auto& label : {std::pair{"packing_format", "auto_round:auto_gptq"},
                             {"backend", "auto_round:gptq:exllamav2"}}) {
-    Copy rounded("auto-round");
+    QuantizedCopy rounded("auto-round");
     rounded.header.erase(kDown + "g_idx");
     rounded.settings() = {{"quant_method", "auto-round"}, {"group_size", 32}, label};
     CHECK(rounded.open().warnings.empty());
     check_weights(rounded.open(), "auto-round");
   }
 
-  Copy awq("awq");
+  QuantizedCopy awq("awq");
   awq.config.erase("quantization_config");
   write_file(awq.path / "quant_config.json",
              R"({"zero_point": true, "q_group_size": 32, "w_bit": 4, "version": "GEMM"})");
   check_weights(awq.open(), "awq");
 
-  Copy packed("pack-quantized-8");
+  QuantizedCopy packed("pack-quantized-8");
   packed.config["compression_config"] = packed.settings();
   packed.config.erase("quantization_config");
   packed.add(kDown + "weight_zero_point", "I8", 64, std::string(64, 0));
@@ -314,21 +314,21 @@ TEST_CASE("a layout that we do not read is refused, naming its key and what to d
            {"pack-quantized-4", "format", "float-quantized", "use a 'pack-quantized' checkpoint"},
            {"nf4", "load_in_8bit", true,
             "'load_in_8bit' is true: the weights are bitsandbytes' LLM.int8"}}) {
-    Copy copy(each.variant);
+    QuantizedCopy copy(each.variant);
     copy.settings()[each.key] = each.value;
     check_refused(each.cause, [&] { copy.open(); });
   }
 }
 
 TEST_CASE("MLX's weights, and compressed-tensors' other scales, are refused by those names") {
-  Copy mlx("gptq-4");
+  QuantizedCopy mlx("gptq-4");
   mlx.config["quantization"] = mlx.settings() = {{"group_size", 64}, {"bits", 4}};
   check_refused("'quantization' is set: the weights are in MLX's format", [&] { mlx.open(); });
   mlx.config.erase("quantization");
   mlx.add("model.embed_tokens.biases", "F16", 1, "xx");
   check_refused("embed_tokens.biases: the weights are in MLX's format", [&] { mlx.open(); });
 
-  Copy packed("pack-quantized-8");
+  QuantizedCopy packed("pack-quantized-8");
   packed.add(kDown + "weight_scale", "F16", 1, "xx");
   check_refused("weight_scale: the weights are compressed-tensors with per-tensor scales",
                 [&] { packed.open(); });
@@ -338,15 +338,15 @@ TEST_CASE("MLX's weights, and compressed-tensors' other scales, are refused by t
 }
 
 TEST_CASE("an unknown part of a quantized module is not taken for a leftover") {
-  Copy copy("gptq-4");
+  QuantizedCopy copy("gptq-4");
   copy.add(kDown + "input_scale", "F16", 1, "xx");
   check_refused("input_scale: it is a part of a quantized module", [&] { copy.open(); });
 }
 
 TEST_CASE("an inconsistent checkpoint is refused, naming the tensor") {
   const auto check = [](const char* variant, const std::string& cause,
-                        const std::function<void(Copy&)>& change) {
-    Copy copy(variant);
+                        const std::function<void(QuantizedCopy&)>& change) {
+    QuantizedCopy copy(variant);
     change(copy);
     check_refused(cause,
                   [&] { cpu::make_backend({})->compile(build_model_graph(copy.open()), {}); });
@@ -354,44 +354,47 @@ TEST_CASE("an inconsistent checkpoint is refused, naming the tensor") {
   for (const int32_t group : {-1, 4}) {
     check("gptq-4",
           concat("g_idx: it puts column 0 in group ", group, ", but the groups are 0 to 3"),
-          [&](Copy& copy) { store_as(copy.bytes(kDown + "g_idx"), group); });
+          [&](QuantizedCopy& copy) { store_as(copy.bytes(kDown + "g_idx"), group); });
   }
   check("gptq-4", "g_idx: group 1 has 33 columns",
-        [](Copy& copy) { store_as(copy.bytes(kDown + "g_idx"), 1); });
+        [](QuantizedCopy& copy) { store_as(copy.bytes(kDown + "g_idx"), 1); });
   for (const auto& missing : {std::pair{"gptq-4", "qzeros"},
                               {"gptq-4", "qweight"},
                               {"gptq-3", "g_idx"},
                               {"pack-quantized-4", "weight_zero_point"},
                               {"pack-quantized-4", "weight_packed"}}) {
     check(missing.first, concat(kDown, missing.second, " is missing"),
-          [&](Copy& copy) { copy.header.erase(kDown + missing.second); });
+          [&](QuantizedCopy& copy) { copy.header.erase(kDown + missing.second); });
   }
-  check("fp4", "down_proj.weight.quant_state is missing",
-        [](Copy& copy) { copy.header.erase(kDown + "weight.quant_state.bitsandbytes__fp4"); });
+  check("fp4", "down_proj.weight.quant_state is missing", [](QuantizedCopy& copy) {
+    copy.header.erase(kDown + "weight.quant_state.bitsandbytes__fp4");
+  });
   check("gptq-4", "down_proj.scales: it has 512 bytes",
-        [](Copy& copy) { copy.header[kDown + "scales"]["shape"][0] = 400; });
-  check("gptq-4", "down_proj.qweight: its shape is [64, 16]", [](Copy& copy) {
+        [](QuantizedCopy& copy) { copy.header[kDown + "scales"]["shape"][0] = 400; });
+  check("gptq-4", "down_proj.qweight: its shape is [64, 16]", [](QuantizedCopy& copy) {
     copy.header[kDown + "qweight"]["shape"] = {64, 16};
   });
   check("gptq-4", "down_proj.scales: its type is I16",
-        [](Copy& copy) { copy.header[kDown + "scales"]["dtype"] = "I16"; });
-  check("gptq-4", "no quantization_config says how", [](Copy& copy) { copy.settings() = nullptr; });
+        [](QuantizedCopy& copy) { copy.header[kDown + "scales"]["dtype"] = "I16"; });
+  check("gptq-4", "no quantization_config says how",
+        [](QuantizedCopy& copy) { copy.settings() = nullptr; });
   check("gptq-4", "down_proj.SCB: the weights are",
-        [](Copy& copy) { copy.add(kDown + "SCB", "U8", 1, "x"); });
+        [](QuantizedCopy& copy) { copy.add(kDown + "SCB", "U8", 1, "x"); });
   check("gptq-4", "down_proj.B: the weights are",
-        [](Copy& copy) { copy.add(kDown + "B", "U8", 1, "x"); });
-  check("fp4", "absmax: bitsandbytes rounded and transposed it", [](Copy& copy) {
+        [](QuantizedCopy& copy) { copy.add(kDown + "B", "U8", 1, "x"); });
+  check("fp4", "absmax: bitsandbytes rounded and transposed it", [](QuantizedCopy& copy) {
     copy.header[kDown + "weight.absmax"]["shape"] = {2, 80};
   });
   check("fp4", "quant_map: level 1 is 0.25",
-        [](Copy& copy) { store_as(copy.bytes(kDown + "weight.quant_map") + 4, 0.25F); });
-  check("fp4", "bitsandbytes__fp4: parse error",
-        [](Copy& copy) { *copy.bytes(kDown + "weight.quant_state.bitsandbytes__fp4") = '!'; });
+        [](QuantizedCopy& copy) { store_as(copy.bytes(kDown + "weight.quant_map") + 4, 0.25F); });
+  check("fp4", "bitsandbytes__fp4: parse error", [](QuantizedCopy& copy) {
+    *copy.bytes(kDown + "weight.quant_state.bitsandbytes__fp4") = '!';
+  });
 }
 
 TEST_CASE("changing any size in a checkpoint's header ends in a refusal, never a wild read") {
   for (const char* variant : {"gptq-3", "awq", "pack-quantized-4", "nf4-nested"}) {
-    Copy copy(variant);
+    QuantizedCopy copy(variant);
     const Json header = copy.header;
     for (const auto& entry : header.items()) {
       if (!entry.key().starts_with(kDown)) continue;

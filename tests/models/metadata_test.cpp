@@ -13,7 +13,7 @@ TEST_SUITE_BEGIN("checkpoint");
 
 using Texts = std::vector<std::string>;
 
-Metadata keys_at(const fs::path& path) { return open_model(path, Need::kWholeFile).metadata; }
+Metadata all_keys_at(const fs::path& path) { return open_model(path, Need::kWholeFile).metadata; }
 
 void check_keys(const Metadata& keys, const std::map<std::string, Value>& expected) {
   for (const auto& entry : expected) {
@@ -27,12 +27,12 @@ TEST_CASE("YaRN has llama.cpp's keys, with a factor that corrects the magnitude 
   const fs::path path = folder.copy_checkpoint("qwen2");
   edit_file(path / "config.json", R"("default")",
             R"("yarn", "factor": 4, "original_max_position_embeddings": 64)");
-  check_keys(keys_at(path), {{"qwen2.rope.scaling.type", Value::text("yarn")},
-                             {"qwen2.rope.scaling.factor", Value::f32(4)},
-                             {"qwen2.rope.scaling.original_context_length", Value::u32(64)}});
-  CHECK(keys_at(path).find("qwen2.rope.scaling.attn_factor") == nullptr);
+  check_keys(all_keys_at(path), {{"qwen2.rope.scaling.type", Value::text("yarn")},
+                                 {"qwen2.rope.scaling.factor", Value::f32(4)},
+                                 {"qwen2.rope.scaling.original_context_length", Value::u32(64)}});
+  CHECK(all_keys_at(path).find("qwen2.rope.scaling.attn_factor") == nullptr);
   edit_file(path / "config.json", R"("yarn")", R"("yarn", "attention_factor": 1.0)");
-  check_keys(keys_at(path),
+  check_keys(all_keys_at(path),
              {{"qwen2.rope.scaling.attn_factor", Value::f32(1 / (1 + 0.1 * std::log(4)))}});
 }
 
@@ -43,15 +43,15 @@ TEST_CASE(
   edit_file(path / "config.json", "{", R"({"limits": [-Infinity,Infinity], "loss": NaN,)");
   edit_file(path / "tokenizer_config.json", "{",
             R"({"model_max_length": Infinity, "chat_template": "\\\" NaN\\",)");
-  CHECK(keys_at(path).text("tokenizer.chat_template") == R"(\" NaN\)");
+  CHECK(all_keys_at(path).text("tokenizer.chat_template") == R"(\" NaN\)");
 }
 
 TEST_CASE("every EOS id of either config ends a text, and has a key") {
   const Folder folder;
   const fs::path path = folder.copy_checkpoint("llama");
-  const int64_t eos = keys_at(path).integer("tokenizer.ggml.eos_token_id", 0, 383);
+  const int64_t eos = all_keys_at(path).integer("tokenizer.ggml.eos_token_id", 0, 383);
   const auto stops = [&] {
-    const Tokenizer tokenizer(keys_at(path));
+    const Tokenizer tokenizer(all_keys_at(path));
     std::vector<int64_t> ids;
     for (int32_t id = 0; id < tokenizer.size(); ++id) {
       if (tokenizer.ends_text(id)) ids.push_back(id);
@@ -63,9 +63,9 @@ TEST_CASE("every EOS id of either config ends a text, and has a key") {
   write_file(path / "generation_config.json",
              concat(R"({"eos_token_id": [7, )", eos, ", 9, 999]}"));
   CHECK(stops() == std::vector<int64_t>{7, 9, eos});
-  check_keys(keys_at(path), {{"tokenizer.ggml.eos_token_id", Value::u32(eos)},
-                             {"tokenizer.ggml.eot_token_id", Value::u32(7)},
-                             {"tokenizer.ggml.eom_token_id", Value::u32(9)}});
+  check_keys(all_keys_at(path), {{"tokenizer.ggml.eos_token_id", Value::u32(eos)},
+                                 {"tokenizer.ggml.eot_token_id", Value::u32(7)},
+                                 {"tokenizer.ggml.eom_token_id", Value::u32(9)}});
   edit_file(path / "config.json", R"("eos_token_id": 5)", R"("eos_token_id": [5, 6])");
   CHECK(stops() == std::vector<int64_t>{5, 6, 7, 9, eos});
   check_contains(open_model(path, Need::kWholeFile).warnings.at(0), "other engines may run past");
@@ -75,8 +75,8 @@ TEST_CASE("add_eos_token is kept, and only a whole text gets the token") {
   const Folder folder;
   const fs::path path = folder.copy_checkpoint("mistral");
   edit_file(path / "tokenizer_config.json", "{", R"({"add_eos_token": true,)");
-  CHECK(keys_at(path).flag("tokenizer.ggml.add_eos_token"));
-  const Tokenizer tokenizer(keys_at(path));
+  CHECK(all_keys_at(path).flag("tokenizer.ggml.add_eos_token"));
+  const Tokenizer tokenizer(all_keys_at(path));
   CHECK(tokenizer.encode("", {.add_eos = true}) == std::vector{1, 2});
   CHECK(tokenizer.encode("", {}) == std::vector{1});
 }
@@ -85,9 +85,9 @@ TEST_CASE("named chat templates are kept, from each place where they may be") {
   const Folder folder;
   const fs::path path = folder.copy_checkpoint("llama");
   const auto check = [&](const char* usual, const std::string& name, const char* named) {
-    check_keys(keys_at(path), {{"tokenizer.chat_template", Value::text(usual)},
-                               {"tokenizer.chat_template." + name, Value::text(named)},
-                               {"tokenizer.chat_templates", Value::array(Texts{name})}});
+    check_keys(all_keys_at(path), {{"tokenizer.chat_template", Value::text(usual)},
+                                   {"tokenizer.chat_template." + name, Value::text(named)},
+                                   {"tokenizer.chat_templates", Value::array(Texts{name})}});
   };
   edit_file(path / "tokenizer_config.json", "{", R"({"chat_template": [
       {"name": "default", "template": "a"}, {"name": "tool-usé", "template": "b"}],)");
@@ -111,25 +111,25 @@ TEST_CASE("the card and the sampling defaults become general keys") {
       "base_model: some-lab/tiny-base-v2\r\ndatasets:\r\n- {name: Tales}\r\n---\r\n# \xFF: [");
   write_file(path / "generation_config.json",
              R"({"temperature": 0.5, "top_k": 20, "top_p": 1, "repetition_penalty": 1.25})");
-  check_keys(keys_at(path), {{"general.type", Value::text("model")},
-                             {"general.size_label", Value::text("28K")},
-                             {"general.license", Value::text("mit,other")},
-                             {"general.license.link", Value::text("LICENSE")},
-                             {"general.author", Value::text("Ann")},
-                             {"general.languages", Value::array(Texts{"no"})},
-                             {"general.tags", Value::array(Texts{"chat", "text-generation"})},
-                             {"general.base_model.count", Value::u32(1)},
-                             {"general.base_model.0.name", Value::text("Tiny Base v2")},
-                             {"general.base_model.0.organization", Value::text("Some Lab")},
-                             {"general.base_model.0.version", Value::text("v2")},
-                             {"general.base_model.0.repo_url",
-                              Value::text("https://huggingface.co/some-lab/tiny-base-v2")},
-                             {"general.dataset.0.name", Value::text("Tales")},
-                             {"general.sampling.temp", Value::f32(0.5)},
-                             {"general.sampling.top_k", Value::integer(ValueType::kI32, 20)},
-                             {"general.sampling.top_p", Value::f32(1)},
-                             {"general.sampling.penalty_repeat", Value::f32(1.25)}});
-  CHECK(keys_at(data_path("checkpoints/mixtral")).text("general.size_label") == "4x28K");
+  check_keys(all_keys_at(path), {{"general.type", Value::text("model")},
+                                 {"general.size_label", Value::text("28K")},
+                                 {"general.license", Value::text("mit,other")},
+                                 {"general.license.link", Value::text("LICENSE")},
+                                 {"general.author", Value::text("Ann")},
+                                 {"general.languages", Value::array(Texts{"no"})},
+                                 {"general.tags", Value::array(Texts{"chat", "text-generation"})},
+                                 {"general.base_model.count", Value::u32(1)},
+                                 {"general.base_model.0.name", Value::text("Tiny Base v2")},
+                                 {"general.base_model.0.organization", Value::text("Some Lab")},
+                                 {"general.base_model.0.version", Value::text("v2")},
+                                 {"general.base_model.0.repo_url",
+                                  Value::text("https://huggingface.co/some-lab/tiny-base-v2")},
+                                 {"general.dataset.0.name", Value::text("Tales")},
+                                 {"general.sampling.temp", Value::f32(0.5)},
+                                 {"general.sampling.top_k", Value::integer(ValueType::kI32, 20)},
+                                 {"general.sampling.top_p", Value::f32(1)},
+                                 {"general.sampling.penalty_repeat", Value::f32(1.25)}});
+  CHECK(all_keys_at(data_path("checkpoints/mixtral")).text("general.size_label") == "4x28K");
 }
 
 TEST_CASE("a broken card or generation config draws only a warning") {
@@ -170,8 +170,9 @@ TEST_CASE("a model's name gives its basename, size, finetune and version") {
 TEST_CASE("a folder's name in Latin-1 gives keys in UTF-8") {
   const Folder folder;
   fs::rename(folder.copy_checkpoint("llama"), folder / "caf\xE9-chat");
-  check_keys(keys_at(folder / "caf\xE9-chat"), {{"general.name", Value::text(R"(caf\xe9-chat)")},
-                                                {"general.basename", Value::text(R"(caf\xe9)")}});
+  check_keys(all_keys_at(folder / "caf\xE9-chat"),
+             {{"general.name", Value::text(R"(caf\xe9-chat)")},
+              {"general.basename", Value::text(R"(caf\xe9)")}});
 }
 
 TEST_SUITE_END();

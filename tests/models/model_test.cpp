@@ -15,9 +15,9 @@ namespace {
 
 TEST_SUITE_BEGIN("model");
 
-std::vector<float> logits_of(const ModelData& data, const cpu::Options& options,
-                             std::span<const int32_t> tokens, int64_t outputs, int64_t batch) {
-  return test::logits_of(data, *cpu::make_backend(options), tokens, outputs, batch);
+std::vector<float> cpu_logits(const ModelData& data, const cpu::Options& options,
+                              std::span<const int32_t> tokens, int64_t outputs, int64_t batch) {
+  return logits_of(data, *cpu::make_backend(options), tokens, outputs, batch);
 }
 
 TEST_CASE(
@@ -28,13 +28,13 @@ TEST_CASE(
     const fs::path path = data_path("checkpoints") / name;
     const Json expected = read_json(path / "expected.json");
     const auto tokens = expected["tokens"].get<std::vector<int32_t>>();
-    const auto logits = logits_of(open_model(path, Need::kWeights), {}, tokens, 6, 512);
+    const auto logits = cpu_logits(open_model(path, Need::kWeights), {}, tokens, 6, 512);
     // The keys and values are rounded to fp16, which is one part in 2048.
     CHECK(relative_difference(logits, expected["logits"].get<std::vector<float>>()) < 1e-3);
 
     write_gguf(open_model(path, Need::kWholeFile), folder / "model.gguf");
     for (const int64_t batch : {1, 37}) {
-      CHECK(logits_of(read_gguf(folder / "model.gguf"), {}, tokens, 6, batch) == logits);
+      CHECK(cpu_logits(read_gguf(folder / "model.gguf"), {}, tokens, 6, batch) == logits);
     }
   }
 }
@@ -46,12 +46,12 @@ TEST_CASE(
     CAPTURE(std::string(type));
     const Quantization quantized(source, {preset_named(type)}, {.effort = 0});
     const Quantization decoded(quantized.result(), {preset_named("F32")}, {});
-    const auto expected = logits_of(decoded.result(), {}, some_tokens(), 8, 64);
-    CHECK(logits_of(quantized.result(), {.precision = Precision::kExact}, some_tokens(), 8, 64) ==
+    const auto expected = cpu_logits(decoded.result(), {}, some_tokens(), 8, 64);
+    CHECK(cpu_logits(quantized.result(), {.precision = Precision::kExact}, some_tokens(), 8, 64) ==
           expected);
     // Each of the 15 matmuls adds an independent error of up to 1.2%.
     for (const int64_t batch : {1, 64}) {
-      CHECK(relative_difference(logits_of(quantized.result(), {}, some_tokens(), 8, batch),
+      CHECK(relative_difference(cpu_logits(quantized.result(), {}, some_tokens(), 8, batch),
                                 expected) < 0.012 * std::sqrt(15));
     }
   }
@@ -62,12 +62,12 @@ TEST_CASE("logits are the same bits for any number of threads, run after run") {
   const Quantization quantized(small_llama(), {preset_named("IQ4_K")}, {.effort = 0});
   write_gguf(quantized.result(), folder / "model.gguf");
   const ModelData data = read_gguf(folder / "model.gguf");
-  const auto expected = logits_of(data, {.threads = 1}, some_tokens(), 5, 32);
+  const auto expected = cpu_logits(data, {.threads = 1}, some_tokens(), 5, 32);
   for (const int threads : {2, 3, 8, 64}) {
-    CHECK(logits_of(data, {.threads = threads}, some_tokens(), 5, 32) == expected);
+    CHECK(cpu_logits(data, {.threads = threads}, some_tokens(), 5, 32) == expected);
   }
   for (int run = 0; run < 20; ++run) {
-    CHECK(logits_of(data, {.threads = 2 * default_threads()}, some_tokens(), 5, 32) == expected);
+    CHECK(cpu_logits(data, {.threads = 2 * default_threads()}, some_tokens(), 5, 32) == expected);
   }
 }
 
@@ -99,8 +99,8 @@ TEST_CASE("queries, keys and values in one matrix give transformers' logits too"
     CAPTURE(name);
     const fs::path path = data_path("checkpoints") / name;
     const Json expected = read_json(path / "expected.json");
-    const auto logits = logits_of(with_qkv_fused(open_model(path, Need::kWeights)), {},
-                                  expected["tokens"].get<std::vector<int32_t>>(), 6, 37);
+    const auto logits = cpu_logits(with_qkv_fused(open_model(path, Need::kWeights)), {},
+                                   expected["tokens"].get<std::vector<int32_t>>(), 6, 37);
     CHECK(relative_difference(logits, expected["logits"].get<std::vector<float>>()) < 1e-3);
   }
 }

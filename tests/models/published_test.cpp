@@ -13,7 +13,7 @@ namespace {
 
 TEST_SUITE_BEGIN("import");
 
-const std::string kDown = "model.layers.0.mlp.experts.0.down_proj.";
+const std::string kExpertDown = "model.layers.0.mlp.experts.0.down_proj.";
 const std::string kDownStack = "blk.0.ffn_down_exps.weight";
 
 // A copy of one, to be changed. It keeps what its jobs say.
@@ -98,7 +98,7 @@ TEST_CASE("FP8's other spellings give the same weights") {
   channel.settings()["format"] = "naive-quantized";
   CHECK(channel.is_exact(channel.open()));
   channel.settings() = {{"quant_method", "fbgemm_fp8"}, {"activation_scale_ub", 1200.0}};
-  channel.add(kDown + "input_scale_ub", "F32", 1, "xxxx");
+  channel.add(kExpertDown + "input_scale_ub", "F32", 1, "xxxx");
   CHECK(channel.is_exact(channel.open()));
 
   Published stacked("fp8-stacked");
@@ -139,7 +139,7 @@ TEST_CASE("FP8 or MXFP4 whose parts do not fit is refused, naming the tensor or 
     change(copy);
     check_refused(cause, [&] { finite_vector(&copy.open().tensor(kDownStack)); });
   };
-  const std::string scales = kDown + "weight_scale_inv";
+  const std::string scales = kExpertDown + "weight_scale_inv";
   check("fp8-block", scales + " is missing", [&](Published& copy) { copy.header.erase(scales); });
   check("fp8-block", "scale_inv: it is 3 x 1 for weights of 64 x 40, which no block size",
         [](Published& copy) {
@@ -151,9 +151,9 @@ TEST_CASE("FP8 or MXFP4 whose parts do not fit is refused, naming the tensor or 
   check("fp8-block", "no quantization_config says how",
         [](Published& copy) { copy.settings() = nullptr; });
   check("fp8-block", scales + " scales FP8 weights, but",
-        [](Published& copy) { copy.header[kDown + "weight"]["dtype"] = "F8_E5M2"; });
+        [](Published& copy) { copy.header[kExpertDown + "weight"]["dtype"] = "F8_E5M2"; });
   check("fp8-block", "row 1 holds a NaN",
-        [](Published& copy) { copy.bytes(kDown + "weight")[41] = 0x7F; });
+        [](Published& copy) { copy.bytes(kExpertDown + "weight")[41] = 0x7F; });
   check("fp8-channel", "'symmetric' is false", [](Published& copy) {
     copy.settings()["config_groups"].front()["weights"]["symmetric"] = false;
   });
@@ -212,7 +212,7 @@ TEST_CASE("int4 experts become Q4_0 without a search, where their scales fit fp1
   check_contains(copy.said, "holds exactly if the scales fit fp16; --custom-q '" + rule);
   CHECK(copy.is_exact(copy.quantize({.type = "Q5_0", .rules = {rule}}), kDownStack));
 
-  store_as(copy.bytes(kDown + "weight_scale") + 6, to_bfloat(0x1.02p-20F));
+  store_as(copy.bytes(kExpertDown + "weight_scale") + 6, to_bfloat(0x1.02p-20F));
   const ModelData source = copy.open();
   const ModelData widened = copy.convert();
   check_contains(copy.said, "warning: " + kDownStack + ": not every scale fits fp16");

@@ -4,16 +4,13 @@
 #include "models/checkpoint/columns.h"
 #include "quants/grouped.h"
 #include "tests/models/edited_weights.h"
+#include "tests/models/families.h"
 #include "tools/bench/model_bench.h"
 
 namespace tileq::test {
 namespace {
 
 TEST_SUITE_BEGIN("families");
-
-ModelData fixture(const std::string& name) {
-  return open_model(data_path("families/" + name), Need::kWeights);
-}
 
 ModelData with_config(const Folder& folder, const std::string& name, const Json& changes) {
   fs::remove_all(folder / "edited");
@@ -22,10 +19,6 @@ ModelData with_config(const Folder& folder, const std::string& name, const Json&
     (config.contains("text_config") ? config["text_config"] : config).update(changes);
   });
   return open_model(folder / "edited", Need::kWeights);
-}
-
-std::vector<float> logits(const ModelData& model, Precision precision = Precision::kExact) {
-  return logits_of(model, *cpu::make_backend({.precision = precision}), some_tokens(), 60, 64);
 }
 
 // `count` rows from `first` of a tensor, by the end of its name.

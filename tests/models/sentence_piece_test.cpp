@@ -15,7 +15,7 @@ TEST_SUITE_BEGIN("tokenizer");
 using namespace std::string_literals;
 
 Metadata keys_at(const fs::path& path) { return open_model(path, Need::kTokenizer).metadata; }
-Metadata keys_of(const std::string& name) { return keys_at(data_path("checkpoints") / name); }
+Metadata piece_keys_of(const std::string& name) { return keys_at(data_path("checkpoints") / name); }
 
 void check_samples(const Metadata& keys, const std::string& name) {
   const Tokenizer tokenizer(keys);
@@ -79,7 +79,7 @@ TEST_CASE("an added token that has no embedding is left out, with a warning") {
 }
 
 TEST_CASE("a phi3 file from another converter swallows space after Phi-3's chat tokens") {
-  Metadata keys = keys_of("phi3");
+  Metadata keys = piece_keys_of("phi3");
   keys.erase(kRstripKey);
   const Tokenizer tokenizer(keys);
   CHECK(tokenizer.encode("<|end|>\nthe", {}) == tokenizer.encode("<|end|>the", {}));
@@ -96,7 +96,7 @@ TEST_CASE("either spelling of tokenizer.json can turn the space prefix off") {
     const fs::path path = folder.copy_checkpoint(name);
     edit_file(path / file, from, to);
     const Tokenizer tokenizer(keys_at(path));
-    CHECK(tokenizer.encode(" the", {}) == Tokenizer(keys_of(name)).encode("the", {}));
+    CHECK(tokenizer.encode(" the", {}) == Tokenizer(piece_keys_of(name)).encode("the", {}));
     CHECK(round_trip(tokenizer, " the") == " the");
   }
 }
@@ -105,7 +105,7 @@ TEST_CASE("decoding pieces gives any text back") {
   const std::vector<std::string> parts = {" ",       "  ", "\n", "a",    "the", "12",   "<0x41>",
                                           "<think>", "é",  "你", "🙂", "<s>", " <x>", "\0"s};
   std::mt19937 engine(1);
-  const Tokenizer tokenizer(keys_of("phi3-long"));
+  const Tokenizer tokenizer(piece_keys_of("phi3-long"));
   for (int trial = 0; trial < 200; ++trial) {
     std::string text;
     for (int i = 0; i < 20; ++i) text += parts[engine() % parts.size()];
@@ -114,7 +114,7 @@ TEST_CASE("decoding pieces gives any text back") {
 }
 
 TEST_CASE("a word of a million letters or spaces is encoded as pieces") {
-  const Tokenizer tokenizer(keys_of("mistral"));
+  const Tokenizer tokenizer(piece_keys_of("mistral"));
   for (const char letter : {'a', ' '}) {
     const std::string word(1000000, letter);
     CHECK((round_trip(tokenizer, word) == word));
@@ -124,7 +124,7 @@ TEST_CASE("a word of a million letters or spaces is encoded as pieces") {
 TEST_CASE(
     "with scores that are all equal, the leftmost pair merges first, and there is a warning") {
   ModelData model;
-  model.metadata = keys_of("mistral");
+  model.metadata = piece_keys_of("mistral");
   auto tokens = model.metadata.texts("tokenizer.ggml.tokens", 384);
   std::vector<int32_t> types(384, kUnusedToken);
   for (const auto& [id, text] : {std::pair{300, "bc"}, {301, "ab"}, {302, "a"}, {303, "c"}}) {
@@ -140,11 +140,11 @@ TEST_CASE(
   const ModelData opened = open_model(folder / "a.gguf", Need::kTokenizer);
   check_contains(opened.warnings.back(), "'tileq convert' keeps the order of merges");
   CHECK(Tokenizer(opened.metadata).encode("abc", {}) == std::vector{1, 301, 303});
-  CHECK(!lacks_merge_order(keys_of("mistral")));
+  CHECK(!lacks_merge_order(piece_keys_of("mistral")));
 }
 
 TEST_CASE("keys of pieces that are broken or unsupported are refused") {
-  const Metadata good = keys_of("mistral");
+  const Metadata good = piece_keys_of("mistral");
   const auto with_token = [&](size_t id, const std::string& text) {
     auto tokens = good.texts("tokenizer.ggml.tokens", 384);
     tokens[id] = text;
