@@ -13,7 +13,6 @@ namespace {
 constexpr int64_t kMaxLayers = 4096;
 constexpr std::string_view kPredictionKey = "nextn_predict_layers";
 constexpr std::string_view kWindowKey = "attention.sliding_window";
-constexpr std::string_view kPatternKey = "attention.sliding_window_pattern";
 
 // The pattern is a flag for each layer, or a period.
 void read_window_keys(const Metadata& keys, Hyperparameters& shape, int64_t period) {
@@ -42,6 +41,14 @@ void read_window_keys(const Metadata& keys, Hyperparameters& shape, int64_t peri
 
 std::string Hyperparameters::key(std::string_view name) const {
   return concat(architecture->name, '.', name);
+}
+
+Metadata Hyperparameters::own_keys_in(const Metadata& metadata) const {
+  Metadata own;
+  for (const auto& [name, value] : metadata.entries()) {
+    if (name.starts_with(key(""))) own.set(name, value);
+  }
+  return own;
 }
 
 void Hyperparameters::check_limits() const {

@@ -35,7 +35,7 @@ struct Layer {
   Temperature temperature{};
   bool keys_as_values = false;         // attn_k serves as attn_v too.
   std::optional<int64_t> kv_lender{};  // The earlier layer whose keys and values it attends to.
-  DeltaHeads delta{};               // Of a gated delta net in the place of attention.
+  DeltaHeads delta{};                  // Of a gated delta net in the place of attention.
   int64_t convolution_taps = 0;
 
   bool is_recurrent() const { return delta.value_heads > 0; }
@@ -77,11 +77,14 @@ struct Hyperparameters {
   void write(Metadata& metadata) const;
   // The name of one of those keys, with the architecture's in front.
   std::string key(std::string_view name) const;
+  // A copy of those that have it in front.
+  Metadata own_keys_in(const Metadata& metadata) const;
 };
 
 // The parts of Architecture::read_keys and write_keys.
 
 inline constexpr std::string_view kRmsEpsilonKey = "attention.layer_norm_rms_epsilon";
+inline constexpr std::string_view kPatternKey = "attention.sliding_window_pattern";
 inline constexpr std::string_view kExpertLengthKey = "expert_feed_forward_length";
 
 // The layers that have a window, where no key lists them: all but every `period`-th.

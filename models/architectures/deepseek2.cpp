@@ -37,11 +37,6 @@ void set_latent_keys(const Hyperparameters& shape, int64_t query_rank, int64_t l
   keys.set(shape.key(kHeadValueLengthKey), Value::u32(value));
 }
 
-void warn_of_ignored(Config& config, std::string_view setting) {
-  config.warnings.push_back(
-      concat("other engines ignore ", setting, ", so their results will differ"));
-}
-
 // mscale_all_dim scales all of each score. The published models leave the turned values' size
 // alone, and other engines assume that.
 void parse_yarn_scales(const Json& parameters, Config& config) {
@@ -50,7 +45,8 @@ void parse_yarn_scales(const Json& parameters, Config& config) {
   if (all != 0) config.set(kLogMultiplierKey, Value::f32(0.1 * all));
   if (std::abs(magnitude - 1) < 1e-6F && (all != 0 || config.shape.rope.factor <= 1)) return;
   config.set(kMagnitudeKey, Value::f32(magnitude));
-  warn_of_ignored(config, "YaRN's 'attention_factor', and an 'mscale' unlike 'mscale_all_dim'");
+  config.warn_that_engines_ignore(
+      "YaRN's 'attention_factor', and an 'mscale' unlike 'mscale_all_dim'");
 }
 
 // RoPE turns the last values of each head, and its settings are those of that part alone.
@@ -71,7 +67,7 @@ void parse_latent_heads(const Json& json, Config& config) {
       read_count(json, "q_lora_rank", json.contains("q_lora_rank") ? 0 : 1536);
   if (!value_or(json, "rope_interleave", !json.contains("rope_interleave"))) {
     config.set(kInterleavedKey, Value::flag(false));
-    warn_of_ignored(config, "'rope_interleave'");
+    config.warn_that_engines_ignore("'rope_interleave'");
   }
   set_latent_keys(shape, query_rank, read_size(json, "kv_lora_rank", 512),
                   read_size(json, "v_head_dim", 128), config.own_keys);
@@ -101,7 +97,7 @@ void parse_deepseek_v3(const Json& json, Config& config) {
     config.biased = {"attn_q_a", "attn_kv_a_mqa", "attn_output"};
   if (static_cast<float>(config.shape.epsilon) != kInnerEpsilon) {
     config.set(kInnerEpsilonKey, Value::f32(kInnerEpsilon));
-    warn_of_ignored(config, "that the norms inside attention do not follow 'rms_norm_eps'");
+    config.warn_that_engines_ignore("that the norms inside attention do not follow 'rms_norm_eps'");
   }
 }
 
@@ -111,10 +107,7 @@ bool is_stacked(const Metadata& keys, const Hyperparameters& shape) {
 
 // The architecture's keys, as if each head had keys and values as long as its queries.
 Metadata with_plain_heads(const Metadata& keys, const Hyperparameters& shape) {
-  Metadata plain;
-  for (const auto& [key, value] : keys.entries()) {
-    if (key.starts_with(shape.key(""))) plain.set(key, value);
-  }
+  Metadata plain = shape.own_keys_in(keys);
   const std::string length = shape.key(is_stacked(keys, shape) ? kHeadKeyLengthKey : kKeyLengthKey);
   plain.set(shape.key(kKeyLengthKey), Value::u32(keys.integer(length, 1, kMaxHeadSize)));
   plain.erase(shape.key(kValueLengthKey));

@@ -12,7 +12,6 @@
 namespace tileq {
 namespace {
 
-constexpr std::string_view kPatternKey = "attention.sliding_window_pattern";
 constexpr std::string_view kLocalHeadKey = "attention.key_length_swa";
 constexpr std::string_view kLocalValueKey = "attention.value_length_swa";
 constexpr std::string_view kLocalTurnedKey = "rope.dimension_count_swa";
@@ -329,10 +328,7 @@ struct Gemma4 : gemma::Base {
 
   // Of a list of sizes, `shape` gets the largest.
   void read_keys(const Metadata& keys, Hyperparameters& shape) const override {
-    Metadata sizes;
-    for (const auto& [key, value] : keys.entries()) {
-      if (key.starts_with(shape.key(""))) sizes.set(key, value);
-    }
+    Metadata sizes = shape.own_keys_in(keys);
     const int64_t count = keys.integer(shape.key("block_count"), 1, kMaxRowWeights);
     for (const std::string& key : {shape.key(kKvHeadsKey), shape.key(kLengthKey)}) {
       if (is_list(keys, key))

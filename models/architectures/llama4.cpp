@@ -30,11 +30,6 @@ bool implies_rope(const Hyperparameters& shape, int64_t layer) {
 // The engines know Maverick, which has none, by its experts.
 bool implies_head_norms(const Hyperparameters& shape) { return shape.experts != 128; }
 
-void warn_of(std::string_view key, Config& config) {
-  config.warnings.push_back(
-      concat("other engines ignore '", key, "', so their results will differ"));
-}
-
 void check_count(std::string_view key, size_t entries, const Hyperparameters& shape) {
   if (entries != static_cast<size_t>(shape.layers))
     fail("'", key, "' has ", entries, " entries, for ", shape.layers, " layers");
@@ -68,8 +63,9 @@ void parse_chunks(const Json& json, const std::vector<int32_t>& has_rope, Config
     if (shape.sliding_layers.back()) shape.window = size;
   }
   if (shape.window > 0 && !has_chunks) fail("'layer_types' has chunks, but '", key, "' is null");
-  if (shape.window != kChunk) warn_of(key, config);
-  if (shape.window > 0 && !has_period(shape, kLlama4Period)) warn_of("layer_types", config);
+  if (shape.window != kChunk) config.warn_that_engines_ignore(concat("'", key, "'"));
+  if (shape.window > 0 && !has_period(shape, kLlama4Period))
+    config.warn_that_engines_ignore("'layer_types'");
 }
 
 void parse_positions(const Json& json, Config& config) {
@@ -79,7 +75,7 @@ void parse_positions(const Json& json, Config& config) {
   for (int64_t i = 0; i < shape.layers; ++i) {
     if ((has_rope[i] != 0) == implies_rope(shape, i)) continue;
     config.set(kRopeLayersKey, Value::array(has_rope));
-    return warn_of("no_rope_layers", config);
+    return config.warn_that_engines_ignore("'no_rope_layers'");
   }
 }
 
@@ -88,17 +84,17 @@ void parse_temperature(const Json& json, Config& config) {
   // The first configs have a number there.
   if (member(json, key).is_number() ? json[key] == 0 : !value_or(json, key, true)) {
     config.set(kTuningKey, Value::flag(false));
-    warn_of(key, config);
+    config.warn_that_engines_ignore(concat("'", key, "'"));
   }
   if (const double weight = read_positive(json, "attn_scale", kTemperatureWeight);
       weight != kTemperatureWeight) {
     config.set(kWeightKey, Value::f32(weight));
-    warn_of("attn_scale", config);
+    config.warn_that_engines_ignore("'attn_scale'");
   }
   if (const int64_t period = read_size(json, "floor_scale", kTemperaturePeriod);
       period != kTemperaturePeriod) {
     config.set(kPeriodKey, Value::u32(period));
-    warn_of("floor_scale", config);
+    config.warn_that_engines_ignore("'floor_scale'");
   }
 }
 
@@ -144,7 +140,7 @@ void parse_llama4_text(const Json& json, Config& config) {
     config.warnings.emplace_back("ik_llama.cpp ignores 'use_qk_norm', so its results will differ");
   if (norms != implies_head_norms(shape)) {
     config.set(kHeadNormKey, Value::flag(norms));
-    warn_of("use_qk_norm", config);
+    config.warn_that_engines_ignore("'use_qk_norm'");
   }
 }
 
@@ -165,6 +161,8 @@ struct Llama4 : Architecture {
         {"feed_forward.experts.#.gate_up_proj", "ffn_gate_exps", first_half, true},
         {"feed_forward.experts.#.gate_up_proj", "ffn_up_exps", second_half, true},
         {"feed_forward.experts.#.down_proj", "ffn_down_exps", nullptr, true},
+        {"feed_forward.experts.#.gate_proj", "ffn_gate_exps"},
+        {"feed_forward.experts.#.up_proj", "ffn_up_exps"},
         {"feed_forward.shared_expert.gate_proj", "ffn_gate_shexp"},
         {"feed_forward.shared_expert.up_proj", "ffn_up_shexp"},
         {"feed_forward.shared_expert.down_proj", "ffn_down_shexp"}};

@@ -42,6 +42,7 @@ void parse_dense(const Json& json, Config& config) {
 
 void parse_with_experts(const Json& json, Config& config) {
   parse_text(json, {.width = 2048, .layers = 40, .kv_heads = 2}, config);
+  expect_flag(json, "norm_topk_prob", true);
   parse_hybrid_experts(json, 256, 8, config);
 }
 

@@ -27,6 +27,9 @@ struct Config {
 
   // Sets one of `own_keys`, by its name after the architecture's.
   void set(std::string_view key, Value value) { own_keys.set(shape.key(key), std::move(value)); }
+  void warn_that_engines_ignore(std::string_view setting) {
+    warnings.push_back(concat("other engines ignore ", setting, ", so their results will differ"));
+  }
 };
 
 // Reads config.json, refusing any setting that would make our graph differ from transformers'.

@@ -43,8 +43,9 @@ void split(const std::string& name, const StoredTensor& fused, int64_t experts,
   const auto [before, after] = part_names(name);
   const int64_t bytes = fused.bytes / experts;
   for (int64_t i = 0; i < experts; ++i) {
-    const StoredTensor part{
-        fused.dtype, {shape.begin() + 1, shape.end()}, fused.file, fused.offset + i * bytes, bytes};
+    const StoredTensor part{fused.dtype, {shape.begin() + 1, shape.end()},
+                            fused.file,  fused.offset + i * bytes,
+                            bytes,       true};
     if (!stored.emplace(concat(before, i, after), part).second) fail("it occurs under two names");
   }
 }

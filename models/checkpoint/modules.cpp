@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "base/error.h"
-#include "ggml/ops.h"
 
 namespace tileq {
 
@@ -14,6 +13,7 @@ Tensor with_rows(const Tensor& matrix, int64_t rows,
   chosen.shape[1] = rows;
   chosen.read_rows = [matrix, source_of = std::move(source_of)](int64_t first, int64_t count,
                                                                 uint8_t* out) {
+    constexpr int64_t kSlackRows = 512;  // Enough for any head.
     const int64_t stride = matrix.row_bytes();
     // Each read takes the rows that lie close together, and those between them.
     for (const int64_t end = first + count; first < end;) {
@@ -22,7 +22,7 @@ Tensor with_rows(const Tensor& matrix, int64_t rows,
       int64_t stop = first + 1;
       for (; stop < end; ++stop) {
         const int64_t next = source_of(stop);
-        if (std::max(high, next) - std::min(low, next) > 2 * (stop - first) + kMaxHeadSize) break;
+        if (std::max(high, next) - std::min(low, next) > 2 * (stop - first) + kSlackRows) break;
         low = std::min(low, next);
         high = std::max(high, next);
       }

@@ -142,9 +142,7 @@ void parse_rope_of_type(const std::string& type, const Json& parameters, Config&
   } else if (type == "yarn") {
     parse_yarn(parameters, shape);
     if (shape.rope.yarn != YarnRamp{}) {
-      config.warnings.emplace_back(
-          "other engines ignore YaRN's 'beta_fast', 'beta_slow' and 'truncate', so their results "
-          "will differ");
+      config.warn_that_engines_ignore("YaRN's 'beta_fast', 'beta_slow' and 'truncate'");
     }
   } else if (type == "longrope") {
     parse_long_rope(parameters, config);

@@ -17,6 +17,7 @@ struct StoredTensor {
   std::shared_ptr<const MappedFile> file;
   int64_t offset = 0;
   int64_t bytes = 0;
+  bool is_cut = false;  // From a stack of experts.
 };
 
 struct Safetensors {

@@ -20,10 +20,17 @@ constexpr std::string_view kIdleKeys =
     "sliding_window max_window_layers layer_types partial_rotary_factor rope_theta rope_parameters "
     "original_max_position_embeddings name_or_path attn_implementation problem_type is_decoder "
     "min_length early_stopping no_repeat_ngram_size max_sequence_length "
-    "output_attentions output_hidden_states output_router_logits output_scores output_past";
+    "output_attentions output_hidden_states output_router_logits output_scores output_past "
+    "n_routed_experts num_mtp_layers num_local_experts";
 constexpr std::string_view kIdleParts[] = {
     "_token_id", "_token_index", "tokenizer", "dropout", "pdrop", "transformers", "unsloth",
     "aux_loss",  "jitter",       "vision",    "image",   "mm_",   "perceiver",    "pixel_"};
+// Which of these count depends on the type of RoPE. For text, the sections of mrope do not.
+constexpr std::string_view kRopeKeys =
+    "type rope_type rope_theta factor partial_rotary_factor original_max_position_embeddings "
+    "attention_factor beta_fast beta_slow mscale mscale_all_dim truncate low_freq_factor "
+    "high_freq_factor long_factor short_factor full_attention sliding_attention mrope_section "
+    "mrope_interleaved finetuned";
 
 bool is_idle(const std::string& key, const Json& value, const ModelType& type) {
   return value.empty() || value == false || value == 0 || key.starts_with('_') ||
@@ -58,6 +65,13 @@ std::vector<std::string> unread_keys(Json json, const Architecture& architecture
     Json own = std::exchange(item.value(), Json::parse("[[[0]]]"));
     if (is_accepted(json, architecture, type)) unread.push_back(concat("'", item.key(), "'"));
     item.value() = std::move(own);
+  }
+  for (const char* parent : {"rope_scaling", "rope_parameters"}) {
+    const Json& rope = member(json, parent);
+    for (auto item = rope.begin(); rope.is_object() && item != rope.end(); ++item) {
+      if (!is_listed(kRopeKeys, item.key()) && !is_idle(item.key(), item.value(), type))
+        unread.push_back(concat("'", parent, '.', item.key(), "'"));
+    }
   }
   return unread;
 }

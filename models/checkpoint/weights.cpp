@@ -46,6 +46,11 @@ Tensor narrowed(const Tensor& doubles) {
           }};
 }
 
+// An expert with a module of its own is stored as any other matrix is.
+bool is_stored_transposed(const Place& place, const StoredTensor& stored) {
+  return place.module.transposed && (place.expert < 0 || stored.is_cut);
+}
+
 Tensor import_tensor(const Place& place, StoredTensor stored) {
   // A convolution of each channel on its own has an axis of one input.
   if (stored.shape.size() == 3 && stored.shape[1] == 1)
@@ -70,7 +75,7 @@ Tensor import_tensor(const Place& place, StoredTensor stored) {
     stored.file->take(stored.offset + first * stride, count * stride, out);
   };
 
-  if (place.module.transposed && !is_vector) {
+  if (is_stored_transposed(place, stored) && !is_vector) {
     tensor.shape = stored.shape;
     tensor.read_rows = transposed_reader(stored, format->block_bytes);
   }
@@ -208,7 +213,9 @@ void import_weights(Safetensors source, const Config& config,
   if (config.shape.experts > 0) split_fused_experts(source.tensors, config.shape.experts);
   const auto is_transposed = [&](const std::string& name) {
     const std::vector<Place> found = places.of(name);
-    return !found.empty() && found[0].module.transposed;
+    const auto stored = source.tensors.find(name);
+    return !found.empty() && stored != source.tensors.end() &&
+           is_stored_transposed(found[0], stored->second);
   };
   const auto quantized =
       take_quantized(quantization, is_transposed, source.tensors, model.warnings);

@@ -98,7 +98,9 @@ TargetSearch::TargetSearch(const Quantization& plan, const Format& base, const T
   int64_t open_weights = 0;
   for (size_t i = 0; i < model.tensors().size(); ++i) {
     const Conversion& each = plan.conversions()[i];
-    if (!each.type.is_open || each.source.columns() % kSliceWeights != 0) {
+    // The graph multiplies by a part of it at most, so a trial would understate its cost.
+    const bool is_unmeasured = each.source.name.ends_with(".attn_kv_b.weight");
+    if (!each.type.is_open || is_unmeasured || each.source.columns() % kSliceWeights != 0) {
       fixed += round_up(model.tensors()[i].bytes(), alignment);
       continue;
     }

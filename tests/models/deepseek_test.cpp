@@ -6,6 +6,7 @@
 #include "pipeline/calibrate/imatrix_watcher.h"
 #include "pipeline/calibrate/layerwise.h"
 #include "pipeline/quantize/sensitivity.h"
+#include "pipeline/quantize/target.h"
 #include "tests/models/families.h"
 #include "tests/support.h"
 
@@ -115,6 +116,17 @@ TEST_CASE("calibration and budgets see the heads' matrices in every form of deep
     CHECK(offers[1].cost > 0);
     CHECK(offers[0].cost > offers[1].cost);
   }
+}
+
+TEST_CASE("a budget leaves attn_kv_b, which only other engines multiply by, to the mix") {
+  const ModelData model = older_form(fixture("deepseek-v3"), true);
+  const auto backend = exact_cpu();
+  const Calibration calibration{{70, some_tokens()}, *backend};
+  const Quantization plan(model, {preset_named("Q4_0")}, {.effort = 0});
+  const auto types = TargetSearch(plan, format_named("Q4_0"), {.bits_per_weight = 7})
+                         .choose(model, *backend, &calibration, 1, {});
+  CHECK(types.contains("blk.0.attn_v_b.weight"));
+  CHECK(!types.contains("blk.0.attn_kv_b.weight"));
 }
 
 TEST_CASE("a quantized kv_b_proj is cut into the same weights, whichever rows are read") {

@@ -129,6 +129,10 @@ TEST_CASE("a key that tileq does not know is refused by name, or warned of where
       f.edited(folder, {{concat('/', key), 2}});
     });
   }
+  check_refused("'rope_scaling.slope'", [&] {
+    f.edited(folder, {{"/rope_scaling", {{"slope", 2}}}});
+  });
+  CHECK(f.edited(folder, {{"/num_local_experts", 6}}).warnings.empty());
   CHECK(f.edited(folder, {{"/use_magic", false}, {"/unsloth_fixed", true}}).warnings.empty());
   const Fixture qwen(data_path("families/llava"));
   check_contains(qwen.edited(folder, {{"/text_config/attn_output_gate", true}}).warnings.at(0),
@@ -152,6 +156,29 @@ TEST_CASE(
   const ModelData without = open_model(data_path("families/glm4-moe/saved"), Need::kWeights);
   CHECK(without.metadata.integer("glm4moe.block_count", 0, 9) == 3);
   CHECK(without.metadata.find("glm4moe.nextn_predict_layers") == nullptr);
+}
+
+TEST_CASE("Llama 4's experts may have modules of their own, which are not transposed") {
+  const Fixture f(data_path("families/llama4"));
+  const ModelData stacked = f.model();
+  EditedWeights weights(f.path / "model.safetensors");
+  for (const int layer : {1, 3}) {
+    const std::string stem = concat("model.layers.", layer, ".feed_forward.experts.");
+    for (const char* stack : {"gate_up_proj", "down_proj"}) weights.header.erase(stem + stack);
+    for (const char* part : {"gate", "up", "down"}) {
+      const Tensor& stack = stacked.tensor(concat("blk.", layer, ".ffn_", part, "_exps.weight"));
+      for (int64_t expert = 0; expert < stack.matrices(); ++expert) {
+        const auto bytes = stack.read(expert * stack.matrix_rows(), stack.matrix_rows());
+        const std::string name = concat(stem, expert, '.', part, "_proj.weight");
+        weights.add(name, "BF16", 0, {bytes.begin(), bytes.end()});
+        weights.header[name]["shape"] = {stack.matrix_rows(), stack.columns()};
+      }
+    }
+  }
+  const Folder folder;
+  fs::copy(f.path, folder / "apart");
+  weights.save(folder / "apart/model.safetensors");
+  CHECK(logits(open_model(folder / "apart", Need::kWeights)) == logits(stacked));
 }
 
 // Each expert's gate rows, and then its up rows.
