@@ -85,5 +85,9 @@ foreach(device forward backward shuffled gpu small-gpu)
   endforeach()
 endforeach()
 
+# Tests run side by side. OpenMP's idle threads would spin on the cores that the others wait for.
+get_property(all_tests DIRECTORY PROPERTY TESTS)
+set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT OMP_WAIT_POLICY=passive)
+
 # A third order of the emulator's threads, which only scripts/test-slow runs.
 set_tests_properties(matmul.cuda-backward ops.cuda-backward device.cuda-backward PROPERTIES LABELS slow)

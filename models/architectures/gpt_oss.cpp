@@ -72,7 +72,7 @@ struct GptOss : Architecture {
   using Architecture::Architecture;
 
   std::vector<ModelType> model_types() const override {
-    return {{"gpt_oss", parse_gpt_oss, "experts_per_token initial_context_length"}};
+    return {{"gpt_oss", parse_gpt_oss, "initial_context_length"}};
   }
 
   Modules modules(const Layer& /*layer*/) const override {

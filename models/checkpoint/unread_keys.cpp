@@ -34,7 +34,7 @@ constexpr std::string_view kRopeKeys =
 
 bool is_idle(const std::string& key, const Json& value, const ModelType& type) {
   return value.empty() || value == false || value == 0 || key.starts_with('_') ||
-         is_listed(kIdleKeys, key) || is_listed(type.idle_keys, key) ||
+         key.ends_with("_token") || is_listed(kIdleKeys, key) || is_listed(type.idle_keys, key) ||
          std::ranges::any_of(kIdleParts, [&](std::string_view part) {
            return key.find(part) != std::string::npos;
          });

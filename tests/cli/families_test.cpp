@@ -27,6 +27,7 @@ void check_commands(const std::string& checkpoint) {
 
   output_of({"imatrix", "-m", checkpoint, "-f", text, "-c", "64", "-o", file("imatrix")});
   output_of({"quantize", "--pure", checkpoint, file("plain"), "Q4_0"});
+  output_of({"quantize", "--pure", checkpoint, file("fine"), "Q8_0"});
   const Outcome guided =
       run_tileq({"quantize", "--imatrix", file("imatrix"), checkpoint, file("mixed"), "IQ4_K"});
   CHECK_MESSAGE(guided.status == 0, guided.log);
@@ -38,11 +39,12 @@ void check_commands(const std::string& checkpoint) {
              std::to_string(size), "--effort", "0", checkpoint, file("budgeted"), "Q4_K_M"});
   CHECK(std::cmp_less_equal(fs::file_size(file("budgeted")), size));
 
-  const Json records =
-      Json::parse(output_of({"compare", "-f", text, "-c", "64", "-o", "json", file("base"),
-                             file("plain"), file("mixed"), file("fitted"), file("budgeted")}));
+  const Json records = Json::parse(
+      output_of({"compare", "-f", text, "-c", "64", "-o", "json", file("base"), file("plain"),
+                 file("mixed"), file("fitted"), file("budgeted"), file("fine")}));
   const auto divergence = [&](size_t index) { return records.at(index)["kld"].get<double>(); };
-  CHECK(divergence(1) < 0.1);
+  // Rounding alone would give a 256th. A fault would show alike at both widths.
+  CHECK(divergence(5) < divergence(1) / 10);
   for (const size_t better : {2, 3, 4}) CHECK(divergence(better) < divergence(1));
 
   CHECK(!output_of({"generate", "-m", file("mixed"), "-p", "The river", "-n", "8"}).empty());
