@@ -25,6 +25,8 @@ WORDS = {
     **dict.fromkeys(["FOLDER", "Qwen3-0.6B/"], "qwen3"),
     "Qwen3-30B-A3B/": "qwen3-moe",
     "Phi-3-mini-4k-instruct-gptq-4bit/": "gptq",
+    "DeepSeek-V3/": "deepseek",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "qwen3",
     "TYPE": "Q4_0",
     "50G": "45k",
     "4.5GB": "60kB",
@@ -33,6 +35,7 @@ WORDS = {
 }
 SHORTER = {
     "bench": ["-r", "1", "-p", "0"],
+    "chat": ["-st", "-p", "Hello", "-n", "2"],
     "bench-matmul": ["--type", "IQ4_K", "--shape", "256x256", "--memory", "1", "-r", "1"],
     **{command: ["-c", "64", "--chunks", "2"] for command in ("perplexity", "compare", "imatrix")},
 }
@@ -49,6 +52,8 @@ def workspace(data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("qwen3", "qwen3-moe"):
         shutil.copytree(data / "checkpoints" / name, name)
+    Path("qwen3/chat_template.jinja").write_text("{{ messages[-1].content }}")
+    shutil.copytree(data / "families" / "deepseek-v3", "deepseek")
     shutil.copytree(data / "quantized" / "gptq-4-act-order", "gptq")
     shutil.copy(data / "checkpoints" / "llama" / "tokenizer.json", "gptq")
     words = (ROOT / "scripts" / "sample.txt").read_text().split()
