@@ -28,11 +28,14 @@ def check(folder: Path, text: Path, peers: dict[str, Path], work: Path) -> bool:
     is_kimi = json.loads((folder / "config.json").read_text())["model_type"] == "kimi_k2"
     config_class = transformers.DeepseekV3Config if is_kimi else transformers.AutoConfig
     config = config_class.from_pretrained(folder)
+    config.model_type = type(config).model_type
     has_vision = hasattr(config, "vision_config")
     loader = "AutoModelForImageTextToText" if has_vision else "AutoModelForCausalLM"
-    model = getattr(transformers, loader).from_pretrained(
-        folder, config=config, dtype=torch.float32
+    model, loaded = getattr(transformers, loader).from_pretrained(
+        folder, config=config, dtype=torch.float32, output_loading_info=True
     )
+    if loaded["missing_keys"]:
+        sys.exit(f"transformers would make up {loaded['missing_keys']} for {folder}")
     base, quant = work / "base.gguf", work / "quant.gguf"
     warnings = run(TILEQ, "convert", folder, base, "--outtype", "f16").stderr
     ours = perplexity(base, text, CHUNKS, *EXACT)
