@@ -72,6 +72,21 @@ def fill(pattern: str, value: float = 0) -> Ablation:
     return apply
 
 
+def add_prediction_layer(config: Json, tensors: Tensors) -> None:
+    """transformers saves none, so this makes one from the last layer and the output matrix."""
+    count = config["num_hidden_layers"]
+    last, added = f"model.layers.{count - 1}.", f"model.layers.{count}."
+    for name in [name for name in tensors if name.startswith(last)]:
+        tensors[name.replace(last, added)] = tensors[name]
+    gains, table = tensors["model.norm.weight"], tensors["lm_head.weight"]
+    own = {
+        "eh_proj": torch.cat([table[: len(gains)]] * 2, 1),
+        "embed_tokens": table,
+        "shared_head.head": table,
+    } | dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), gains)
+    tensors.update({f"{added}{name}.weight": tensor for name, tensor in own.items()})
+
+
 def with_old_rope(config: Json) -> None:
     """Spells RoPE's settings as transformers 4 did."""
     rope = config.pop("rope_parameters")

@@ -1,8 +1,7 @@
 from typing import Any
 
-import torch
 import transformers
-from family import Family, Json, Size, Tensors, fill, with_old_rope
+from family import Family, Json, Size, Tensors, add_prediction_layer, fill, with_old_rope
 
 YARN = {
     "rope_type": "yarn",
@@ -67,15 +66,7 @@ def spell_as_published(config: Json, prediction_layers: int) -> None:
 
 def publish(config: Json, tensors: Tensors) -> None:
     spell_as_published(config, 1)
-    for name in [name for name in tensors if ".layers.1." in name]:
-        tensors[name.replace(".layers.1.", ".layers.2.")] = tensors[name]
-    gains, table = tensors["model.norm.weight"], tensors["lm_head.weight"]
-    own = {
-        "eh_proj": torch.cat([table[: len(gains)]] * 2, 1),
-        "embed_tokens": table,
-        "shared_head.head": table,
-    } | dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), gains)
-    tensors.update({f"model.layers.2.{name}.weight": tensor for name, tensor in own.items()})
+    add_prediction_layer(config, tensors)
 
 
 def publish_kimi(config: Json, tensors: Tensors) -> None:

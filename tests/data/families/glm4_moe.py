@@ -1,6 +1,5 @@
-import torch
 import transformers
-from family import Family, Json, Size, Tensors, fill, with_old_rope
+from family import Family, Json, Size, Tensors, add_prediction_layer, fill, with_old_rope
 
 
 def config(size: Size) -> transformers.PretrainedConfig:
@@ -19,15 +18,7 @@ def publish(config: Json, tensors: Tensors) -> None:
     with_old_rope(config)
     config.pop("num_mtp_layers", None)
     config["num_nextn_predict_layers"] = 1
-    for name in [name for name in tensors if ".layers.2." in name]:
-        tensors[name.replace(".layers.2.", ".layers.3.")] = tensors[name]
-    gains, table = tensors["model.norm.weight"], tensors["lm_head.weight"]
-    own = {
-        "eh_proj": torch.cat([table[: len(gains)]] * 2, 1),
-        "embed_tokens": table,
-        "shared_head.head": table,
-    } | dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), gains)
-    tensors.update({f"model.layers.3.{name}.weight": tensor for name, tensor in own.items()})
+    add_prediction_layer(config, tensors)
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
