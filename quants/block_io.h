@@ -10,6 +10,7 @@
 #include <type_traits>
 
 #include "base/half.h"
+#include "quants/element.h"
 #include "quants/format.h"
 
 namespace tileq {
@@ -36,6 +37,31 @@ inline constexpr auto kSpreadFields = [] {
   }
   return table;
 }();
+
+// Sixteen bits of even parity, from the fifteen above bit 0 of a word, and back. It serves for
+// eight and seven bits too.
+constexpr uint16_t to_even_parity(uint16_t word) { return (word & ~1) ^ word >> 1; }
+constexpr uint16_t from_even_parity(uint16_t bits) {
+  uint32_t word = bits;
+  for (int distance = 1; distance < 16; distance *= 2) word ^= word << distance;
+  return static_cast<uint16_t>(word << 1);
+}
+
+// Exchanges bit i of byte j with bit j of byte i.
+constexpr uint64_t transpose_bits(uint64_t square) {
+  const auto exchange = [&](uint64_t mask, int distance) {
+    const uint64_t differing = (square ^ square >> distance) & mask;
+    square ^= differing | differing << distance;
+  };
+  exchange(0x00AA00AA00AA00AA, 7);
+  exchange(0x0000CCCC0000CCCC, 14);
+  exchange(0x00000000F0F0F0F0, 28);
+  return square;
+}
+
+// Little-endian words that need no alignment.
+using Word16 = std::array<uint8_t, 2>;
+using Word32 = std::array<uint8_t, 4>;
 
 // Both directions OR bits into a zeroed destination. Reading is most of a model's load time, so it
 // takes whole words of values at once.
@@ -72,6 +98,38 @@ struct BlockReader {
   }
   static void field(int bits, uint8_t byte, int byte_bit, uint8_t& value, int value_bit) {
     value |= ((byte >> byte_bit) & ((1 << bits) - 1)) << value_bit;
+  }
+  template <size_t kBytes>
+  static void field(int bits, std::array<uint8_t, kBytes> word, int word_bit, uint8_t& value,
+                    int value_bit) {
+    const auto all = std::bit_cast<std::conditional_t<kBytes == 2, uint16_t, uint32_t>>(word);
+    value |= ((all >> word_bit) & ((1U << bits) - 1)) << value_bit;
+  }
+  template <size_t kBytes>
+  static void bytes(const uint8_t (&stored)[kBytes], uint8_t* values) {
+    std::memcpy(values, stored, kBytes);
+  }
+  static void cleared_bit(auto word, int word_bit, uint8_t& value) {
+    field(1, word, word_bit, value, 0);
+    value ^= 1;
+  }
+  // Seven signs. The eighth makes their number even.
+  static void even_signs(auto word, int word_bit, uint8_t& signs) {
+    field(7, word, word_bit, signs, 0);
+    signs |= __builtin_parity(signs) << 7;
+  }
+  // A span's signs, as a Plane<1, 32>.
+  static void sign_plane(const uint8_t (&bytes)[32], uint8_t* signs) {
+    for (size_t octet = 0; octet < 4; ++octet) {
+      const uint64_t square = transpose_bits(load_as<uint64_t>(bytes + 8 * octet));
+      for (size_t g = 0; g < 8; ++g) signs[4 * g + octet] = static_cast<uint8_t>(square >> (8 * g));
+    }
+  }
+  // An fp16 in the highest nibbles of four words.
+  static void scattered_half(const Word16 (&words)[4], float& value) {
+    Half stored{};
+    for (int i = 0; i < 4; ++i) stored.bits |= (words[i][1] >> 4) << (4 * i);
+    value = to_float(stored);
   }
   static void half(Half stored, float& value) { value = to_float(stored); }
   static void negated_half(Half stored, float& value) { value = -to_float(stored); }
@@ -120,6 +178,32 @@ struct BlockWriter {
   static void field(int bits, uint8_t& byte, int byte_bit, uint8_t value, int value_bit) {
     byte |= ((value >> value_bit) & ((1 << bits) - 1)) << byte_bit;
   }
+  template <size_t kBytes>
+  static void field(int bits, std::array<uint8_t, kBytes>& word, int word_bit, uint8_t value,
+                    int value_bit) {
+    const uint32_t all = ((value >> value_bit) & ((1U << bits) - 1)) << word_bit;
+    for (size_t i = 0; i < kBytes; ++i) word[i] |= static_cast<uint8_t>(all >> (8 * i));
+  }
+  template <size_t kBytes>
+  static void bytes(uint8_t (&stored)[kBytes], const uint8_t* values) {
+    std::memcpy(stored, values, kBytes);
+  }
+  static void cleared_bit(auto& word, int word_bit, uint8_t value) {
+    field(1, word, word_bit, value ^ 1, 0);
+  }
+  static void even_signs(auto& word, int word_bit, uint8_t signs) {
+    field(7, word, word_bit, signs, 0);
+  }
+  static void sign_plane(uint8_t (&bytes)[32], const uint8_t* signs) {
+    for (size_t octet = 0; octet < 4; ++octet) {
+      uint64_t square = 0;
+      for (size_t g = 0; g < 8; ++g) square |= uint64_t{signs[4 * g + octet]} << (8 * g);
+      store_as(bytes + 8 * octet, transpose_bits(square));
+    }
+  }
+  static void scattered_half(Word16 (&words)[4], float value) {
+    for (int i = 0; i < 4; ++i) words[i][1] |= (to_half(value).bits >> (4 * i) & 15) << 4;
+  }
   static void half(Half& stored, float value) { stored = to_half(value); }
   static void negated_half(Half& stored, float value) { stored = to_half(-value); }
   // The greatest that is not above the value's size, or else the least.
@@ -145,8 +229,9 @@ struct BlockWriter {
   }
 };
 
-// Turns a format's file into its entry in the list. A block is a whole span where scales are
-// integers. Otherwise it is one group, and `map` is given that group's scale, codes and any
+// Turns a format's file into its entry in the list. Where scales are integers, a block is a whole
+// span, unless the format has kBlockWeights: `map` is then also told the block's number in its
+// span. Otherwise a block is one group, and `map` is given that group's scale, codes and any
 // minimum.
 template <class Spec>
 class CodedFormat {
@@ -162,16 +247,21 @@ class CodedFormat {
   using Block = typename Spec::Block;
   static constexpr Coding kCoding = Spec::kCoding;
   static constexpr bool kRowScale = kCoding.has<RowScales>();
-  static constexpr int kBlockWeights =
-      kCoding.has_integer_scales() ? kSpanWeights : kCoding.group_weights();
+  static constexpr Element kRowScaleType = kCoding.get<RowScales>().type;
+  static constexpr int kBlockWeights = [] {
+    if constexpr (requires { Spec::kBlockWeights; }) return Spec::kBlockWeights;
+    return kCoding.has_integer_scales() ? kSpanWeights : kCoding.group_weights();
+  }();
 
   static int64_t offset(int64_t weight) {
-    return (kRowScale ? sizeof(float) : 0) + weight / kBlockWeights * sizeof(Block);
+    return (kRowScale ? element_bytes(kRowScaleType) : 0) + weight / kBlockWeights * sizeof(Block);
   }
 
   static void map(auto io, auto& block, auto& terms, int first) {
-    if constexpr (kCoding.has_integer_scales()) {
+    if constexpr (kBlockWeights == kSpanWeights) {
       Spec::map(io, block, terms);
+    } else if constexpr (kCoding.has_integer_scales()) {
+      Spec::map(io, block, terms, size_t{1} * first / kBlockWeights);
     } else if constexpr (kCoding.has<HalfMinimums>()) {
       Spec::map(io, block, terms.float_scales[first / kBlockWeights], &terms.codes[first],
                 terms.float_minimums[first / kBlockWeights]);
@@ -182,7 +272,7 @@ class CodedFormat {
 
   static Terms read(const Format& /*format*/, const uint8_t* row, int64_t first, int count) {
     Terms terms;
-    if (kRowScale) terms.scale = load_as<float>(row);
+    if (kRowScale) terms.scale = load_float(kRowScaleType, row);
     // All are copied first, since a load waits for a store that it only partly overlaps.
     std::array<Block, kSpanWeights / kBlockWeights> blocks;
     const int used = blocks.size() == 1 ? 1 : count / kBlockWeights;
@@ -192,7 +282,7 @@ class CodedFormat {
   }
 
   static void write(const Terms& terms, int64_t first, int count, uint8_t* row) {
-    if (kRowScale) store_as(row, terms.scale);
+    if (kRowScale) store_float(kRowScaleType, terms.scale, row);
     for (int j = 0; j < count; j += kBlockWeights) {
       Block block{};
       map(BlockWriter{}, block, terms, j);

@@ -40,8 +40,48 @@ void decode_group(const Coding& coding, float scale, int zero, const uint8_t* co
   }
 }
 
+void decode_codeword(const Coding& coding, int code, int8_t* levels) {
+  const int weights = coding.code_weights();
+  if (coding.has<Codebook>()) {
+    const auto book = coding.get<Codebook>();
+    for (int j = 0; j < weights; ++j)
+      levels[j] = book.letters[Codebook::digit(book.codewords[code], weights, j)];
+    return;
+  }
+  uint32_t state = code + Trellis::kSeedOffset;
+  for (int j = 0; j < weights; ++j) {
+    state *= Trellis::kMultiplier;
+    const int level = Trellis::level(state);
+    levels[j] = static_cast<int8_t>(coding.has_signs() ? std::abs(level) : level);
+  }
+}
+
+void decode_codewords(const Coding& coding, const Terms& terms, std::span<int8_t> levels) {
+  const int weights = coding.code_weights();
+  for (int first = 0, index = 0; first < std::ssize(levels); first += weights, ++index)
+    decode_codeword(coding, terms.wide_code(index), &levels[first]);
+  for (int first = 0; first < std::ssize(levels); first += kOctetWeights) {
+    const int shift = coding.shift() * terms.shifted[first / coding.shift_weights()];
+    const int signs = terms.signs[first / kOctetWeights];
+    for (int j = 0; j < kOctetWeights; ++j) {
+      int8_t& level = levels[first + j];
+      level = static_cast<int8_t>(level * (1 - 2 * (signs >> j & 1)) + shift);
+    }
+  }
+}
+
 void decode_terms(const Coding& coding, const Terms& terms, std::span<float> out) {
   const int size = coding.group_weights();
+  if (coding.has_codewords()) {
+    std::array<int8_t, kSpanWeights> levels{};
+    decode_codewords(coding, terms, std::span(levels).first(out.size()));
+    for (int g = 0; g < std::ssize(out) / size; ++g) {
+      const float scale = terms.scale * coding.group_scale(terms, g);
+      for (int j = g * size; j < (g + 1) * size; ++j)
+        out[j] = scale * static_cast<float>(levels[j]);
+    }
+    return;
+  }
   if (coding.has<FloatScales>()) {
     for (size_t g = 0; g < out.size() / size; ++g) {
       decode_group(coding, terms.float_scales[g], terms.zeros[g], &terms.codes[g * size],

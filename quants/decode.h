@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <span>
 
-#include "base/half.h"
+#include "quants/element.h"
 #include "quants/format.h"
 
 namespace tileq {
@@ -14,15 +14,14 @@ void decode_row(const Format& format, const uint8_t* row, std::span<float> out);
 // `out` is the span's weights.
 void decode_terms(const Coding& coding, const Terms& terms, std::span<float> out);
 
+// The levels of a code of codewords, before any sign or shift. It writes code_weights() of them.
+void decode_codeword(const Coding& coding, int code, int8_t* levels);
+// Those of a span's first weights, with their signs and shifts.
+void decode_codewords(const Coding& coding, const Terms& terms, std::span<int8_t> levels);
+
 // One group of a grouped format.
 void decode_group(const Coding& coding, float scale, int zero, const uint8_t* codes,
                   std::span<float> out);
-
-// One value of a float type.
-inline float load_float(Element type, const uint8_t* bytes) {
-  if (type == Element::kFloat16) return to_float(load_as<Half>(bytes));
-  return type == Element::kBfloat16 ? to_float(load_as<Bfloat>(bytes)) : load_as<float>(bytes);
-}
 
 // Whether every weight decodes to a finite number.
 bool is_finite(const Terms& terms);

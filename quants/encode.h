@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/cpu.h"
-#include "base/half.h"
+#include "quants/element.h"
 #include "quants/format.h"
 #include "quants/search/groups.h"
 
@@ -24,17 +24,6 @@ struct EncodeOptions {
   // Takes the place of `importance`, and must outlive the encoder.
   const Feedback* feedback = nullptr;
 };
-
-// One value, rounded to a float type.
-inline void store_float(Element type, float value, uint8_t* bytes) {
-  if (type == Element::kFloat16) return store_as(bytes, to_half(value));
-  type == Element::kBfloat16 ? store_as(bytes, to_bfloat(value)) : store_as(bytes, value);
-}
-
-inline float rounded_to(Element type, float value) {
-  if (type == Element::kFloat16) return to_float(to_half(value));
-  return type == Element::kBfloat16 ? to_float(to_bfloat(value)) : value;
-}
 
 // Encodes rows of one length in one format. Safe to share between threads. Grouped formats are for
 // importing, so they get no search.

@@ -10,6 +10,8 @@ namespace tileq {
 
 std::span<const Format> all_formats() { return kFormats; }
 
+std::span<const Format> inner_formats() { return kInnerFormats; }
+
 const Format* find_format(uint32_t gguf_id) {
   for (const Format& format : kFormats) {
     if (format.gguf_id == gguf_id) return &format;

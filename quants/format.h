@@ -11,12 +11,25 @@
 
 namespace tileq {
 
-// The encoder avoids lower codes than these, because the format's first encoder never wrote them
-// and other engines' kernels may count on that.
+// A rule among a group's codes, by which a format saves bits. Terms hold the codes in full.
+enum class CodeRule {
+  kNone,
+  kEvenFours,     // Codes 2i, 2i + 1, 2i + 16 and 2i + 17 have an even number of bits set.
+  kSharedTopBit,  // They all have the same highest bit.
+};
+
+// What the encoder must keep to. It avoids lower codes than the first two, because the format's
+// first encoder never wrote them and other engines' kernels may count on that.
 struct EncoderLimits {
   int first_code = 0;
   int first_scale_code = 0;
+  CodeRule rule = CodeRule::kNone;
 };
+
+struct Interleaving;
+
+// An inner format's id is this, plus that of its interleaved format.
+inline constexpr uint32_t kInnerIds = 1 << 16;
 
 struct Identity {
   std::string_view name;
@@ -38,6 +51,9 @@ struct Format : Identity {
   void (*write_terms)(const Terms& terms, int64_t first, int count, uint8_t* row) = nullptr;
   EncoderLimits encoder_limits{};
 
+  // Of a format that mixes the bytes of several rows: see interleaved.h.
+  const Interleaving* interleaving = nullptr;
+
   // Of a foreign format, only the sizes are known: see foreign.h.
   bool is_foreign = false;
   int foreign_header_bytes = 0;
@@ -48,6 +64,7 @@ struct Format : Identity {
 
   constexpr bool is_coded() const { return element == Element::kCoded; }
   constexpr bool is_grouped() const { return coding.has<FloatScales>(); }
+  constexpr bool is_interleaved() const { return interleaving != nullptr; }
   // ik_llama.cpp numbers its own from 128.
   constexpr bool is_in_llama_cpp() const { return gguf_id < 128; }
   constexpr bool fits(int64_t row_weights) const {
@@ -62,7 +79,8 @@ struct Format : Identity {
     return element_bytes(coding.get<FloatScales>().type) + (coding.has<ZeroPoints>() ? 1 : 0);
   }
   constexpr int row_header_bytes() const {
-    return coding.has<RowScales>() ? int{sizeof(float)} : foreign_header_bytes;
+    return coding.has<RowScales>() ? element_bytes(coding.get<RowScales>().type)
+                                   : foreign_header_bytes;
   }
   constexpr int64_t row_bytes(int64_t row_weights) const {
     const int64_t rest = is_grouped() ? row_weights % block_weights : 0;
@@ -78,6 +96,10 @@ constexpr int span_weights(int64_t row_weights, int64_t first) {
 
 // Without the grouped ones, which the functions below do find.
 std::span<const Format> all_formats();
+
+// The rows of interleaved formats that have no plain twin. Backends take them, but no file holds
+// them, and the functions below do not find them.
+std::span<const Format> inner_formats();
 
 // Null if there is none. Names ignore case.
 const Format* find_format(uint32_t gguf_id);

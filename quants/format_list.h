@@ -7,10 +7,27 @@
 #include "quants/block_io.h"
 #include "quants/format.h"
 #include "quants/formats/grouped.h"
+#include "quants/formats/iq1_kt.h"
+#include "quants/formats/iq1_m.h"
+#include "quants/formats/iq1_m_r4.h"
+#include "quants/formats/iq1_s.h"
+#include "quants/formats/iq1_s_r4.h"
 #include "quants/formats/iq2_k.h"
+#include "quants/formats/iq2_kl.h"
+#include "quants/formats/iq2_ks.h"
+#include "quants/formats/iq2_kt.h"
+#include "quants/formats/iq2_s.h"
+#include "quants/formats/iq2_xs.h"
+#include "quants/formats/iq2_xxs.h"
 #include "quants/formats/iq3_k.h"
+#include "quants/formats/iq3_ks.h"
+#include "quants/formats/iq3_kt.h"
+#include "quants/formats/iq3_s.h"
+#include "quants/formats/iq3_xxs.h"
 #include "quants/formats/iq4_k.h"
 #include "quants/formats/iq4_ks.h"
+#include "quants/formats/iq4_kss.h"
+#include "quants/formats/iq4_kt.h"
 #include "quants/formats/iq4_nl.h"
 #include "quants/formats/iq4_xs.h"
 #include "quants/formats/iq5_k.h"
@@ -56,17 +73,39 @@ inline constexpr std::array kFormats = {
     CodedFormat<formats::Iq5Ks>::describe(),
     CodedFormat<formats::Iq5K>::describe(),
     CodedFormat<formats::Iq6K>::describe(),
+    CodedFormat<formats::Iq1S>::describe(),
+    CodedFormat<formats::Iq1M>::describe(),
+    CodedFormat<formats::Iq2Xxs>::describe(),
+    CodedFormat<formats::Iq2Xs>::describe(),
+    CodedFormat<formats::Iq2S>::describe(),
+    CodedFormat<formats::Iq3Xxs>::describe(),
+    CodedFormat<formats::Iq3S>::describe(),
+    CodedFormat<formats::Iq2Ks>::describe(),
+    CodedFormat<formats::Iq2Kl>::describe(),
+    CodedFormat<formats::Iq3Ks>::describe(),
+    CodedFormat<formats::Iq4Kss>::describe(),
+    CodedFormat<formats::Iq1Kt>::describe(),
+    CodedFormat<formats::Iq2Kt>::describe(),
+    CodedFormat<formats::Iq3Kt>::describe(),
+    CodedFormat<formats::Iq4Kt>::describe(),
+};
+
+inline constexpr std::array kInnerFormats = {
+    CodedFormat<formats::Iq1SR4>::describe(),
+    CodedFormat<formats::Iq1MR4>::describe(),
 };
 
 // Those, and a grouped format for each width and group size that a backend may tell apart.
 inline constexpr auto kKernelFormats = [] {
-  constexpr std::array kCodebooks = {Codebook::kUniform2, Codebook::kUniform3, Codebook::kUniform4,
-                                     Codebook::kUniform8, Codebook::kNf4};
+  constexpr std::array kAlphabets = {Alphabet::kUniform2, Alphabet::kUniform3, Alphabet::kUniform4,
+                                     Alphabet::kUniform8, Alphabet::kNf4};
   constexpr std::array kGroups = {32, 64, 128};
-  std::array<Format, kFormats.size() + kCodebooks.size() * kGroups.size()> all{};
+  std::array<Format, kFormats.size() + kInnerFormats.size() + kAlphabets.size() * kGroups.size()>
+      all{};
   auto* next = std::ranges::copy(kFormats, all.data()).out;
-  for (const Codebook codebook : kCodebooks) {
-    for (const int group : kGroups) *next++ = formats::describe({codebook, group});
+  next = std::ranges::copy(kInnerFormats, next).out;
+  for (const Alphabet alphabet : kAlphabets) {
+    for (const int group : kGroups) *next++ = formats::describe({alphabet, group});
   }
   return all;
 }();

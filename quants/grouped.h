@@ -15,12 +15,12 @@
 namespace tileq {
 
 // The id of each is also a field of the GGUF id.
-enum class Codebook { kUniform2, kUniform3, kUniform4, kUniform8, kNf4, kFp4 };
+enum class Alphabet { kUniform2, kUniform3, kUniform4, kUniform8, kNf4, kFp4 };
 
 inline constexpr int kWholeRow = 1 << 24;
 
 struct Grouping {
-  Codebook codebook = Codebook::kUniform4;
+  Alphabet alphabet = Alphabet::kUniform4;
   int group_weights = kWholeRow;
   Element scale_type = Element::kFloat16;
   bool has_zeros = false;  // Only for uniform codes, whose zero point is otherwise the middle one.
@@ -34,7 +34,7 @@ const Format& grouped_format(const Grouping& grouping);
 
 Grouping grouping_of(const Format& format);
 // Refuses a width that there is none for.
-Codebook uniform_codebook(int64_t bits);
+Alphabet uniform_alphabet(int64_t bits);
 
 // One row's terms. `zeros` is ignored unless the format has them.
 struct GroupedRow {

@@ -11,32 +11,32 @@
 namespace tileq {
 namespace {
 
-constexpr std::array<std::string_view, 6> kCodebookNames = {"GPTQ2", "GPTQ3", "GPTQ4",
+constexpr std::array<std::string_view, 6> kAlphabetNames = {"GPTQ2", "GPTQ3", "GPTQ4",
                                                             "GPTQ8", "NF4",   "FP4"};
 
 // What the producers choose unless told otherwise.
-Grouping usual(Codebook codebook) {
-  if (codebook >= Codebook::kNf4) return {codebook, 64, Element::kFloat32};
-  return {codebook, 128, Element::kFloat16};
+Grouping usual(Alphabet alphabet) {
+  if (alphabet >= Alphabet::kNf4) return {alphabet, 64, Element::kFloat32};
+  return {alphabet, 128, Element::kFloat16};
 }
 
 std::string name_of(const Grouping& grouping) {
   constexpr std::array<std::string_view, 4> kSuffixes = {"", "_F32", "_F16", "_BF16"};
-  const bool is_usual = grouping.scale_type == usual(grouping.codebook).scale_type;
-  return concat(kCodebookNames.at(static_cast<size_t>(grouping.codebook)),
+  const bool is_usual = grouping.scale_type == usual(grouping.alphabet).scale_type;
+  return concat(kAlphabetNames.at(static_cast<size_t>(grouping.alphabet)),
                 grouping.group_weights == kWholeRow ? "_ROW" : concat("_G", grouping.group_weights),
                 grouping.has_zeros ? "_Z" : "",
                 kSuffixes.at(is_usual ? 0 : static_cast<size_t>(grouping.scale_type)));
 }
 
 Grouping grouping_of(uint32_t id) {
-  return {static_cast<Codebook>(id >> 24 & 7), static_cast<int>(id & 0xFFFFFF) + 1,
+  return {static_cast<Alphabet>(id >> 24 & 7), static_cast<int>(id & 0xFFFFFF) + 1,
           formats::kScaleTypes.at(id >> 28 & 3), (id >> 27 & 1) != 0};
 }
 
 bool is_valid(const Grouping& grouping) {
   return grouping.group_weights >= 1 && grouping.group_weights <= kWholeRow &&
-         (grouping.codebook < Codebook::kNf4 || !grouping.has_zeros);
+         (grouping.alphabet < Alphabet::kNf4 || !grouping.has_zeros);
 }
 
 }  // namespace
@@ -57,7 +57,7 @@ const Format& grouped_format(const Grouping& grouping) {
 
 const Format* find_grouped_format(uint32_t gguf_id) {
   if (gguf_id >> 30 != 1 || (gguf_id >> 28 & 3) >= formats::kScaleTypes.size() ||
-      (gguf_id >> 24 & 7) >= kCodebookNames.size() || !is_valid(grouping_of(gguf_id))) {
+      (gguf_id >> 24 & 7) >= kAlphabetNames.size() || !is_valid(grouping_of(gguf_id))) {
     return nullptr;
   }
   return &grouped_format(grouping_of(gguf_id));
@@ -66,9 +66,9 @@ const Format* find_grouped_format(uint32_t gguf_id) {
 const Format* find_grouped_format(std::string_view name) {
   const std::string lower = to_lower(name);
   const std::string stem = lower.substr(0, lower.find('_'));
-  const auto* known = std::ranges::find(kCodebookNames, stem, to_lower);
-  if (known == kCodebookNames.end()) return nullptr;
-  Grouping grouping = usual(static_cast<Codebook>(known - kCodebookNames.begin()));
+  const auto* known = std::ranges::find(kAlphabetNames, stem, to_lower);
+  if (known == kAlphabetNames.end()) return nullptr;
+  Grouping grouping = usual(static_cast<Alphabet>(known - kAlphabetNames.begin()));
   if (stem == lower) return &grouped_format(grouping);
 
   grouping.group_weights = kWholeRow;
@@ -87,12 +87,12 @@ const Format* find_grouped_format(std::string_view name) {
 
 Grouping grouping_of(const Format& format) { return grouping_of(format.gguf_id); }
 
-Codebook uniform_codebook(int64_t bits) {
-  const auto* found = std::ranges::find(formats::kCodebookBits, bits);
-  if (found == formats::kCodebookBits.end()) {
+Alphabet uniform_alphabet(int64_t bits) {
+  const auto* found = std::ranges::find(formats::kAlphabetBits, bits);
+  if (found == formats::kAlphabetBits.end()) {
     fail("its codes have ", bits, " bits, but tileq reads 2, 3, 4 and 8");
   }
-  return static_cast<Codebook>(found - formats::kCodebookBits.begin());
+  return static_cast<Alphabet>(found - formats::kAlphabetBits.begin());
 }
 
 }  // namespace tileq

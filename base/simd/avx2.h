@@ -128,6 +128,9 @@ struct Avx2 {
     asm("" : "+x"(sum));
     return sum;
   }
+  static Ints weigh_differences(Ints a, Ints b, Ints fractions) {
+    return ints(_mm256_mulhrs_epi16(_mm256_sub_epi16(raw(a), raw(b)), raw(fractions)));
+  }
   // Partial sums as int32, alone or times a multiplier made by one of the two functions below.
   static Ints widen(Ints partial) { return widen(partial, splat(0x00010001)); }
   static Ints widen(Ints partial, Ints multiplier) {

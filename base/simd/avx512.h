@@ -113,6 +113,9 @@ struct Avx512 {
     asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
   }
+  static Ints weigh_differences(Ints a, Ints b, Ints fractions) {
+    return ints(_mm512_mulhrs_epi16(_mm512_sub_epi16(raw(a), raw(b)), raw(fractions)));
+  }
 
   // AvxVnni documents these.
   static Ints in_both_halves(Ints a) {

@@ -23,6 +23,7 @@ struct Scalar {
   }
   static void store(float* to, Floats value) { *to = value; }
   static void store(Half* to, Floats value) { *to = to_half(value); }
+  static Ints load_ints(const void* from) { return load_as<Ints>(from); }
   static void store_ints(int32_t* to, Ints value) { *to = value; }
   // Entry `index` modulo kCount, which is 32, 64 or 128.
   template <int kCount>
@@ -47,6 +48,15 @@ struct Scalar {
     const int low = static_cast<int16_t>(a) * static_cast<int16_t>(b);
     const int high = (a >> 16) * (b >> 16);
     return static_cast<Ints>(int64_t{sum} + low + high);
+  }
+
+  // For each int16 half, (a - b) * fraction / 2^15, rounded. The difference must fit.
+  static Ints weigh_differences(Ints a, Ints b, Ints fractions) {
+    const auto half = [&](int bit) {
+      const int difference = static_cast<int16_t>(a >> bit) - static_cast<int16_t>(b >> bit);
+      return (difference * static_cast<int16_t>(fractions >> bit) + 0x4000) >> 15;
+    };
+    return (half(0) & 0xFFFF) | half(16) << 16;
   }
 
   static float sum_lanes(Floats a) { return a; }

@@ -43,24 +43,24 @@ inline constexpr RealTable kFp4({0.0F, 1.0F / 192, 2.0F / 3, 1.0F, 1.0F / 3, 0.5
                                  -0.25F},
                                 120, 60);
 
-inline constexpr std::array kCodebookBits = {2, 3, 4, 8, 4, 4};
+inline constexpr std::array kAlphabetBits = {2, 3, 4, 8, 4, 4};
 inline constexpr std::array kScaleTypes = {Element::kFloat16, Element::kBfloat16,
                                            Element::kFloat32};
 
-// From the top: 01, the scale's type (2 bits), zero points (1), codebook (3), group size - 1 (24).
+// From the top: 01, the scale's type (2 bits), zero points (1), alphabet (3), group size - 1 (24).
 constexpr uint32_t grouped_id(const Grouping& grouping) {
   const auto type = std::ranges::find(kScaleTypes, grouping.scale_type) - kScaleTypes.begin();
   return 1U << 30 | static_cast<uint32_t>(type) << 28 | (grouping.has_zeros ? 1U << 27 : 0) |
-         static_cast<uint32_t>(grouping.codebook) << 24 |
+         static_cast<uint32_t>(grouping.alphabet) << 24 |
          static_cast<uint32_t>(grouping.group_weights - 1);
 }
 
 constexpr Coding grouped_coding(const Grouping& grouping) {
-  const Codes codes{kCodebookBits[static_cast<size_t>(grouping.codebook)]};
+  const Codes codes{kAlphabetBits[static_cast<size_t>(grouping.alphabet)]};
   const FloatScales scales{grouping.scale_type,
                            std::max(std::gcd(grouping.group_weights, kSpanWeights), kSliceWeights)};
-  if (grouping.codebook == Codebook::kNf4) return {codes, kNf4.levels(), scales};
-  if (grouping.codebook == Codebook::kFp4) return {codes, kFp4.levels(), scales};
+  if (grouping.alphabet == Alphabet::kNf4) return {codes, kNf4.levels(), scales};
+  if (grouping.alphabet == Alphabet::kFp4) return {codes, kFp4.levels(), scales};
   const UniformLevels levels{.zero_code = 1 << (codes.bits - 1)};
   if (grouping.has_zeros) return {codes, levels, scales, ZeroPoints{}};
   return {codes, levels, scales};

@@ -233,11 +233,11 @@ TEST_CASE("grouped matrices of any group size and row length, with columns in an
   std::mt19937 engine(15);
   const int rounds = !subject_is_spared() ? 90 : subject_repeats_another() ? 18 : 36;
   for (int round = 0; round < rounds; ++round) {
-    const auto codebook = static_cast<Codebook>(round % 6);
+    const auto alphabet = static_cast<Alphabet>(round % 6);
     const auto group = static_cast<int>(1 + engine() % (round % 5 == 0 ? 12 : 300));
     const Format& format =
-        grouped_format({codebook, round % 7 == 0 ? kWholeRow : group, Element::kFloat16,
-                        codebook < Codebook::kNf4 && engine() % 2 == 0});
+        grouped_format({alphabet, round % 7 == 0 ? kWholeRow : group, Element::kFloat16,
+                        alphabet < Alphabet::kNf4 && engine() % 2 == 0});
     const auto columns = static_cast<int64_t>(1 + engine() % 700);
     Tensor matrix = random_bits(format, round % 7 == 1 ? 384 : columns, 40, engine());
     if (engine() % 2 == 0) matrix = with_act_order(matrix);

@@ -12,7 +12,8 @@ TEST_SUITE_BEGIN("formats");
 
 Tensor golden(const std::string& name) {
   static const ModelData file = read_gguf(data_path("formats.gguf"));
-  return file.tensor(name);
+  static const ModelData more = read_gguf(data_path("more-formats.gguf"));
+  return (file.find(name) != nullptr ? file : more).tensor(name);
 }
 
 std::vector<float> whole(const Tensor& tensor) { return tensor.decode(0, tensor.rows()); }
@@ -28,13 +29,19 @@ static_assert(!kIsCoding<LevelTable, HalfScales, GroupShift>);
 static_assert(!kIsCoding<RealLevels, FloatScales, ZeroPoints>);
 static_assert(!kIsCoding<RealLevels, SpanScales>);
 
-TEST_CASE("every format decodes to the golden values, exactly") {
+TEST_CASE("every format decodes to the golden values") {
   for (const Format* format : coded_formats()) {
     for (const char* kind : {".fitted", ".bits"}) {
       const Tensor tensor = golden(concat(format->name, kind));
       CAPTURE(tensor.name);
       CHECK(tensor.format == format);
-      CHECK(whole(tensor) == whole(golden(tensor.name + ".decoded")));
+      const std::vector<float> expected = whole(golden(tensor.name + ".decoded"));
+      // A further factor that is no power of two makes the order of multiplying matter.
+      if (format->coding.has<Trellis>() && format->coding.integer_scales().unit != 1) {
+        CHECK(relative_difference(whole(tensor), expected) < 1e-7);
+      } else {
+        CHECK(whole(tensor) == expected);
+      }
     }
   }
 }

@@ -34,7 +34,9 @@ Unpackers find_unpackers(const PanelLayout& layout) {
     return {};
   } else {
     constexpr PanelLayout kLayout = PanelLayout::of(kKernelFormats[kIndex].coding);
-    if constexpr (kKernelFormats[kIndex].is_coded() && (kLayout.has_table || !kTablesOnly)) {
+    if constexpr (kKernelFormats[kIndex].is_coded() &&
+                  !kKernelFormats[kIndex].coding.has_codewords() &&
+                  (kLayout.has_table || !kTablesOnly)) {
       if (layout == kLayout) return unpackers_of<S, T, kLayout>();
     }
     return find_unpackers<S, T, kTablesOnly, kIndex + 1>(layout);

@@ -33,7 +33,8 @@ inline constexpr auto kIsFirstOfItsLayout = [] {
   std::array<bool, kKernelFormats.size()> is_first{};
   for (size_t i = 0; i < layouts.size(); ++i) {
     layouts[i] = Layout::of(kKernelFormats[i]);
-    is_first[i] = std::count(layouts.begin(), layouts.begin() + i, layouts[i]) == 0;
+    is_first[i] = !kKernelFormats[i].coding.has_codewords() &&
+                  std::count(layouts.begin(), layouts.begin() + i, layouts[i]) == 0;
   }
   return is_first;
 }();

@@ -11,7 +11,7 @@ namespace tileq {
 namespace {
 
 struct State {
-  Codebook codebook = Codebook::kNf4;
+  Alphabet alphabet = Alphabet::kNf4;
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t block = 0;
@@ -32,7 +32,7 @@ State read_state(const Part& part) {
                                   reinterpret_cast<const char*>(part.at(part.count()))});
     const Json& shape = member(json, "shape");
     if (!shape.is_array() || shape.size() != 2) fail("'shape' is not that of a matrix");
-    State state{part.name.ends_with("nf4") ? Codebook::kNf4 : Codebook::kFp4,
+    State state{part.name.ends_with("nf4") ? Alphabet::kNf4 : Alphabet::kFp4,
                 read_size(shape[0], "shape"), read_size(shape[1], "shape"),
                 read_size(member(json, "blocksize"), "blocksize")};
     if (!json.contains("nested_blocksize")) return state;
@@ -107,7 +107,7 @@ Tensor import_bitsandbytes(ModuleParts& parts, const QuantizationConfig& /*confi
   const std::optional<Part> nf4 = parts.take_if_there("weight.quant_state.bitsandbytes__nf4");
   const State state = read_state(nf4 ? *nf4 : parts.take("weight.quant_state.bitsandbytes__fp4"));
   const auto group = static_cast<int>(std::gcd(state.columns, state.block));
-  const Grouping grouping{state.codebook, group, Element::kFloat32};
+  const Grouping grouping{state.alphabet, group, Element::kFloat32};
   check_levels(parts.take("weight.quant_map"), grouped_format(grouping).coding.get<RealLevels>());
 
   if (group < state.block) {

@@ -122,7 +122,7 @@ Tensor tensor_of(const ModuleParts& parts, const Module& module,
   const Element type = module.scales.float_type();
   std::vector<Part> sources = {module.codes, module.scales};
   if (module.zeros) sources.push_back(*module.zeros);
-  return parts.tensor({uniform_codebook(module.bits), module.groups.size, type, has_zeros},
+  return parts.tensor({uniform_alphabet(module.bits), module.groups.size, type, has_zeros},
                       module.columns, module.rows, module.groups.order, std::move(sources),
                       [=](int64_t first, std::span<GroupedRow> rows) {
                         module.read_codes(first, rows);
