@@ -81,6 +81,7 @@ std::vector<const Format*> coded_formats() {
 
 std::vector<const Format*> unpacked_formats() {
   std::vector<const Format*> formats = coded_formats();
+  for (const Format& format : inner_formats()) formats.push_back(&format);
   for (const char* name :
        {"GPTQ2_G32_Z", "GPTQ2_G128", "GPTQ3_G64_Z_BF16", "GPTQ3_ROW_Z", "GPTQ4_G96",
         "GPTQ4_G64_Z_F32", "GPTQ4_G128_Z", "GPTQ8_G32_Z", "GPTQ8_G128", "NF4_G64", "FP4_G32"}) {

@@ -54,7 +54,7 @@ void check_refused(const std::string& cause, const std::function<void()>& work);
 
 // Those in the list.
 std::vector<const Format*> coded_formats();
-// Those, and grouped ones with every layout of either backend.
+// Those, the inner ones, and grouped ones with every layout of either backend.
 std::vector<const Format*> unpacked_formats();
 // Those, and the float formats.
 std::vector<const Format*> kernel_formats();

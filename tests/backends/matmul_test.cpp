@@ -6,6 +6,7 @@
 
 #include "backends/cpu/kernels/kernels.h"
 #include "base/arithmetic.h"
+#include "quants/decode.h"
 #include "quants/grouped.h"
 #include "tests/backends/subject.h"
 #include "tests/backends/sweeps.h"
@@ -269,6 +270,21 @@ TEST_CASE("activations that are huge, tiny or zero") {
   }
 }
 
+// Gives a span the codeword whose levels have the highest sum, or else the lowest.
+void fill_with_outermost_codeword(const Coding& coding, bool highest, Terms& terms) {
+  std::vector<int> sums;
+  for (int code = 0; code <= coding.last_code(); ++code) {
+    std::array<int8_t, kOctetWeights> levels{};
+    decode_codeword(coding, code, levels.data());
+    sums.push_back(std::accumulate(levels.begin(), levels.end(), 0));
+  }
+  const auto outermost = highest || coding.has_signs() ? std::ranges::max_element(sums)
+                                                       : std::ranges::min_element(sums);
+  for (int i = 0; i < kSpanWeights / coding.code_weights(); ++i)
+    terms.set_wide_code(i, static_cast<int>(outermost - sums.begin()));
+  terms.signs.fill(highest ? 0 : 0xFF);
+}
+
 // Both operands are exact in int8 here, so a sum that saturated or wrapped would stand out.
 TEST_CASE("integer sums are exact with the outermost codes and scales, at +127 and -127") {
   for (const Format* format : swept(unpacked_formats())) {
@@ -290,6 +306,7 @@ TEST_CASE("integer sums are exact with the outermost codes and scales, at +127 a
       terms.float_scales.fill(scale);
       terms.scale_codes.fill(row / 2 == 0 ? coding.integer_scales().count - 1 : 0);
       terms.codes.fill(code);
+      if (coding.has_codewords()) fill_with_outermost_codeword(coding, row % 2 == 0, terms);
       terms.shifted.fill(row % 2 == 0 ? 1 : 0);
       format->write_terms(terms, 0, 256, to);
     }
@@ -299,7 +316,10 @@ TEST_CASE("integer sums are exact with the outermost codes and scales, at +127 a
         const std::vector<float> x(256 * tokens, value);
         CAPTURE(std::string(format->name));
         std::vector<float> expected(4 * tokens);
-        for (int i = 0; i < 4 * tokens; ++i) expected[i] = matrix.decode(i % 4, 1)[0] * 256 * value;
+        for (int i = 0; i < 4 * tokens; ++i) {
+          const std::vector<float> row = matrix.decode(i % 4, 1);
+          expected[i] = static_cast<float>(std::accumulate(row.begin(), row.end(), 0.0) * value);
+        }
         // NF4's outermost levels are rounded too.
         const auto real = coding.get<RealLevels>();
         const float table_scale = subject_splits_sums() ? real.narrow_scale : real.scale;

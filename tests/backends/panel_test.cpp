@@ -114,6 +114,7 @@ TEST_CASE("a matrix left in its file gives the same bits, and takes no memory") 
   const Folder folder;
   for (const Format* format : kernel_formats()) {
     CAPTURE(std::string(format->name));
+    if (format->gguf_id >= kInnerIds && !format->is_grouped()) continue;  // No file holds them.
     ModelData source;
     source.add(random_bits(*format, ragged_columns(*format), 135, 5));
     write_gguf(source, folder / "matrix.gguf");
