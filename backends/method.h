@@ -29,7 +29,8 @@ constexpr bool folds_by_default(const Coding& coding) {
   if (coding.has<FloatScales>()) {
     return coding.code_bits() < 8 && coding.get<FloatScales>().weights > kSliceWeights;
   }
-  return coding.has_integer_scales() && (coding.has_table() || coding.code_bits() < 4);
+  return coding.has_integer_scales() &&
+         (coding.has_table() || coding.has_codewords() || coding.code_bits() < 4);
 }
 
 }  // namespace tileq

@@ -41,7 +41,7 @@ class SpanOutliers {
 
 void multiply_direct(const BlockProduct& p, const Block& block, float* sums) {
   // Equal steps, since the kernel is slowest for the fewest tokens.
-  const int64_t step_tokens = even_part(p.tokens, p.kernels.direct_tokens);
+  const int64_t step_tokens = even_part(p.tokens, p.unpackers.direct_tokens);
   for (int64_t t = 0; t < p.tokens; t += step_tokens) {
     p.unpackers.multiply_direct(block, p.quantized.spans(p.first_token + t), p.batch_tokens,
                                 static_cast<int>(std::min(step_tokens, p.tokens - t)),

@@ -48,33 +48,32 @@ using GroupBytes = std::array<uint8_t, kMaxSpanGroups>;
 
 // `to` is one row's place in the first group.
 void spread(GroupBytes bytes, const PanelLayout& layout, uint8_t* to) {
-  for (size_t u = 0; layout.has_nibble_scales && u < kSpanSlices; ++u) {
+  for (size_t u = 0; layout.has_nibble_scales() && u < kSpanSlices; ++u) {
     bytes[u] = static_cast<uint8_t>(bytes[2 * u] | bytes[2 * u + 1] << 4);
   }
-  for (int64_t half = 0; half < layout.scale_bytes(); half += kSpanSlices) {
-    for (int64_t g = half; g < half + kSpanSlices; ++g) to[g * kPanelRows] = bytes[g];
+  for (int64_t first = 0; first < layout.scale_bytes(); first += 4) {
+    for (int64_t g = first; g < first + 4; ++g) to[g * kPanelRows] = bytes[g];
   }
 }
 
 uint8_t group_field(const PanelLayout& layout, const uint8_t* from, int64_t group) {
-  if (!layout.has_nibble_scales) return from[group * kPanelRows];
+  if (!layout.has_nibble_scales()) return from[group * kPanelRows];
   return from[group / 2 * kPanelRows] >> (group % 2 * 4) & 15;
 }
 
 void pack_integer_scales(const Levels& levels, std::span<const Terms> rows, uint8_t* panel) {
   const PanelLayout layout = levels.layout;
   const IntegerScales scales = levels.coding.integer_scales();
-  const int groups = layout.groups();
-  std::array<uint16_t, kMaxSpanGroups> shifts{};
+  std::array<uint16_t, kSpanOctets> shifts{};
   for (int64_t row = 0; row < std::ssize(rows); ++row) {
     const Terms& terms = rows[row];
     GroupBytes values;
     for (int g = 0; g < kMaxSpanGroups; ++g) {
       values[g] = static_cast<uint8_t>(scales.value(terms.scale_codes[g]));
       if (layout.has_shifts_in_scales) values[g] ^= terms.shifted[g] ^ 1;
-      shifts[g] |= terms.shifted[g] << row;
     }
-    spread(layout.has_nibble_scales ? terms.scale_codes : values, layout,
+    for (int i = 0; i < kSpanOctets; ++i) shifts[i] |= terms.shifted[i] << row;
+    spread(layout.has_nibble_scales() ? terms.scale_codes : values, layout,
            panel + layout.scales_at() + row);
     if (layout.scale_kind == ScaleKind::kHalfPerSpan)
       store_as(panel + 2 * row, to_half(terms.scale));
@@ -82,8 +81,7 @@ void pack_integer_scales(const Levels& levels, std::span<const Terms> rows, uint
     store_as(panel + layout.minimum_scale_at() + 2 * row, to_half(terms.minimum_scale));
     spread(terms.minimums, layout, panel + layout.minimums_at() + row);
   }
-  if (layout.has_shift_bits())
-    std::memcpy(panel + layout.shifts_at(), shifts.data(), size_t{2} * groups);
+  std::memcpy(panel + layout.shifts_at(), shifts.data(), size_t{2} * layout.shift_bits());
 }
 
 void pack_float_scales(const Levels& levels, const Terms& terms, int64_t row, int slices,
@@ -136,7 +134,9 @@ Levels::Levels(const Coding& source, bool split_sums)
       table_scale(table_scale_of(source, split_sums)),
       shift(source.shift()),
       first_scale(source.integer_scales().first),
+      unit(source.integer_scales().unit),
       exact(source.get<RealLevels>().exact.data()),
+      book(source.has<Codebook>() ? std::make_unique<BookTables>(source, offset) : nullptr),
       coding(source),
       layout(PanelLayout::of(source)),
       float_groups(source) {
@@ -163,6 +163,7 @@ void pack_panel(const Levels& levels, std::span<const Terms> rows, int row, int6
     if (!layout.has_integer_scales()) pack_float_scales(levels, rows[r], r, slices, panel);
   }
   uint8_t* slice = panel + groups_bytes + layout.slices_at();
+  if (layout.has_codewords()) return pack_codewords(layout, rows, slices, slice);
   pack_plane(layout.low_bits(), rows, 0, slices, layout.slice_bytes(),
              slice + layout.low_plane_at());
   pack_plane(layout.high_bits(), rows, layout.low_bits(), slices, layout.slice_bytes(),
@@ -187,19 +188,23 @@ Terms unpack_span(const Block& block, int row, int64_t first) {
   if (layout.scale_kind == ScaleKind::kHalfPerSpan) terms.scale = half_of(panel);
   if (layout.has_integer_minimums())
     terms.minimum_scale = half_of(panel + layout.minimum_scale_at());
+  for (int64_t i = 0; i < layout.shift_bits(); ++i)
+    terms.shifted[i] = (panel[layout.shifts_at() + 2 * i + lane / 8] >> (lane % 8)) & 1;
   for (int64_t g = 0; layout.has_integer_scales() && g < layout.groups(); ++g) {
-    if (layout.has_shift_bits()) {
-      terms.shifted[g] = (panel[layout.shifts_at() + 2 * g + lane / 8] >> (lane % 8)) & 1;
-    }
     uint8_t scale = group_field(layout, panel + layout.scales_at() + lane, g);
     if (layout.has_shifts_in_scales) {
       terms.shifted[g] = scale & 1;
       scale |= 1;
     }
-    terms.scale_codes[g] =
-        layout.has_nibble_scales ? scale : coding.integer_scales().code(static_cast<int8_t>(scale));
+    terms.scale_codes[g] = layout.has_nibble_scales()
+                               ? scale
+                               : coding.integer_scales().code(static_cast<int8_t>(scale));
     if (layout.has_minimums)
       terms.minimums[g] = group_field(layout, panel + layout.minimums_at() + lane, g);
+  }
+  if (layout.has_codewords()) {
+    unpack_codewords(layout, panel + layout.slices_at(), slices, lane, terms);
+    return terms;
   }
   for (int64_t u = 0; u < slices; ++u) {
     const uint8_t* slice =

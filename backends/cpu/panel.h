@@ -5,24 +5,28 @@
 //
 //   row block:    [fp32 scale x 64]  row panel x 4
 //   row panel:    panel  panel ...
-//   panel:        [fp16 scale x 16] [fp16 minimum scale x 16] [16 shift bits x groups]
+//   panel:        [fp16 scale x 16] [fp16 minimum scale x 16] [16 shift bits x shifts]
 //                 [int8 scale x 16 x groups] [minimum x 16 x groups] [float group ...] slice x 8
 //   float group:  float scale x 16  [zero point x 16]
 //   slice:        [fp16 scale x 16] [fp16 minimum x 16]  low plane  [high plane]
 //
 // Bracketed parts exist where the coding has them. Integer scales and minimums of four bits are
-// kept as codes, a slice's two in one byte. Powers of two lie where int8 scales would. A slice is
-// 32 weights of each row, in 8 steps of
-// 4. A plane is vectors of 64 bytes, in which byte 4 r + j serves weight j of a step of row r. One
-// byte holds the fields of consecutive steps, from the lowest bits up. With a 4-bit plane:
+// kept as codes, two groups' in one byte. Powers of two lie where int8 scales would. A slice is 32
+// weights of each row, in 8 steps of 4. A plane is vectors of 64 bytes, in which byte 4 r + j
+// serves weight j of a step of row r. One byte holds the fields of consecutive steps, from the
+// lowest bits up. With a 4-bit plane:
 //
 //   vector 0:  step 1 | step 0     vector 1:  step 3 | step 2     ...
+//
+// Slices of codewords differ: see codeword_slices.h.
 #pragma once
 
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <memory>
 
+#include "backends/cpu/codeword_slices.h"
 #include "backends/scale_packing.h"
 #include "base/simd/target.h"
 #include "quants/format.h"
@@ -41,13 +45,17 @@ inline constexpr int kVectorBytes = kPanelRows * kStepWeights;
 // Offsets are in bytes.
 struct PanelLayout {
   int code_bits = 0;
+  int code_weights = 1;
   int group_weights = 0;
+  int shift_weights = 0;  // How many share a shift, if there are any.
+  int nibble_step = 0;    // From one scale to the next, if they are kept as codes.
   int largest_level = 0;  // A bound on |level + shift|.
   ScaleKind scale_kind = ScaleKind::kHalfPerGroup;
   bool has_table = false;
-  bool has_shifts = false;
+  bool has_book = false;  // Other codewords are a trellis's.
+  bool has_signs = false;
+  bool has_unit = false;
   bool has_minimums = false;
-  bool has_nibble_scales = false;
   bool has_shifts_in_scales = false;
   bool folds_exactly = false;  // Every level times every group scale is within -127 to 128.
 
@@ -65,20 +73,31 @@ struct PanelLayout {
         std::minmax({coding.level(0) * scales.first, coding.level(0) * scales.last(),
                      coding.level(coding.last_code()) * scales.first,
                      coding.level(coding.last_code()) * scales.last()});
-    return {
-        .code_bits = coding.code_bits(),
-        .group_weights = coding.group_weights(),
-        .largest_level = largest,
-        .scale_kind = coding.scale_kind(),
-        .has_table = tabled,
-        .has_shifts = coding.has<GroupShift>(),
-        .has_minimums = coding.has_minimums(),
-        .has_nibble_scales = tileq::has_nibble_scales(coding),
-        .has_shifts_in_scales = tileq::has_shifts_in_scales(coding),
-        .folds_exactly = coding.has_integer_scales() && !tabled && least >= -127 && most <= 128};
+    const bool nibbles = tileq::has_nibble_scales(coding) ||
+                         (coding.has<Codebook>() && scales.count <= 16 && !scales.has_table);
+    const bool shifts = coding.has<GroupShift>() || coding.has<OctetShift>();
+    return {.code_bits = coding.code_bits(),
+            .code_weights = coding.code_weights(),
+            .group_weights = coding.group_weights(),
+            .shift_weights = shifts ? coding.shift_weights() : 0,
+            .nibble_step = nibbles ? scales.step : 0,
+            .largest_level = largest,
+            .scale_kind = coding.scale_kind(),
+            .has_table = tabled,
+            .has_book = coding.has<Codebook>(),
+            .has_signs = coding.has_signs(),
+            .has_unit = scales.unit != 1,
+            .has_minimums = coding.has_minimums(),
+            .has_shifts_in_scales = tileq::has_shifts_in_scales(coding),
+            .folds_exactly = coding.has_integer_scales() && !tabled && !coding.has_codewords() &&
+                             least >= -127 && most <= 128};
   }
   constexpr bool operator==(const PanelLayout&) const = default;
 
+  constexpr bool has_codewords() const { return code_weights > 1; }
+  constexpr bool looks_up() const { return has_table || has_book; }
+  constexpr bool has_shifts() const { return shift_weights != 0; }
+  constexpr bool has_nibble_scales() const { return nibble_step != 0; }
   constexpr bool has_integer_scales() const { return tileq::has_integer_scales(scale_kind); }
   constexpr bool has_float_groups() const { return scale_kind == ScaleKind::kFloatPerGroup; }
   constexpr bool has_power_scales() const { return scale_kind == ScaleKind::kPowerPerGroup; }
@@ -86,11 +105,12 @@ struct PanelLayout {
   // A tile takes these unrounded, a piece to a float group.
   constexpr bool has_uniform_groups() const { return has_float_groups() && !has_table; }
   constexpr int groups() const { return kSpanWeights / group_weights; }
-  constexpr bool has_shift_bits() const { return has_shifts && !has_shifts_in_scales; }
+  constexpr bool has_shift_bits() const { return has_shifts() && !has_shifts_in_scales; }
+  constexpr int shift_bits() const { return has_shift_bits() ? kSpanWeights / shift_weights : 0; }
   constexpr bool has_integer_minimums() const { return has_minimums && has_integer_scales(); }
-  constexpr int scale_bytes() const { return has_nibble_scales ? groups() / 2 : groups(); }
+  constexpr int scale_bytes() const { return has_nibble_scales() ? groups() / 2 : groups(); }
   constexpr int low_bits() const {
-    return static_cast<int>(std::bit_floor(static_cast<unsigned>(code_bits)));
+    return std::min(8, static_cast<int>(std::bit_floor(static_cast<unsigned>(code_bits))));
   }
   constexpr int high_bits() const { return code_bits - low_bits(); }
 
@@ -100,7 +120,7 @@ struct PanelLayout {
   constexpr int shifts_at() const {
     return minimum_scale_at() + (has_integer_minimums() ? kHalvesBytes : 0);
   }
-  constexpr int scales_at() const { return shifts_at() + (has_shift_bits() ? 2 * groups() : 0); }
+  constexpr int scales_at() const { return shifts_at() + 2 * shift_bits(); }
   constexpr int minimums_at() const {
     return scales_at() +
            (has_integer_scales() || has_power_scales() ? kPanelRows * scale_bytes() : 0);
@@ -112,10 +132,17 @@ struct PanelLayout {
   constexpr int low_plane_at() const {
     return scale_kind == ScaleKind::kHalfPerGroup ? (has_minimums ? 2 : 1) * kHalvesBytes : 0;
   }
-  constexpr int high_plane_at() const { return low_plane_at() + low_bits() * kVectorBytes; }
-  constexpr int slice_bytes() const { return low_plane_at() + code_bits * kVectorBytes; }
+  constexpr int high_plane_at() const { return low_plane_at() + plane_bytes(low_bits()); }
+  constexpr int sign_plane_at() const { return low_plane_at() + plane_bytes(code_bits); }
+  constexpr int slice_bytes() const { return sign_plane_at() + (has_signs ? kVectorBytes : 0); }
+  constexpr int plane_bytes(int bits) const { return bits * kVectorBytes / code_weights; }
+  // These two are for codewords.
+  constexpr int code_vectors() const { return kSliceWeights / code_weights / kVectorCodes; }
+  constexpr int64_t high_bits_at(int64_t vector) const {
+    return high_plane_at() + vector * high_bits() * kMaskBytes;
+  }
 
-  // Only spans without integer scales can be short.
+  constexpr bool has_whole_spans() const { return has_integer_scales() && !has_book; }
   constexpr int panel_bytes(int slices, int groups_bytes) const {
     return slices == 0 ? 0 : groups_bytes + slices_at() + slices * slice_bytes();
   }
@@ -134,7 +161,7 @@ struct PanelLayout {
   }
   // Whether level + offset can be 128 or more.
   constexpr bool has_wide_values() const {
-    return (has_table && largest_level > 63) || code_bits == 8;
+    return has_table || has_codewords() ? largest_level > 63 : code_bits == 8;
   }
 };
 
@@ -153,12 +180,13 @@ struct FloatGroups {
 };
 
 // Unpackers yield level + shift + offset as an unsigned byte, which is what the multiply-add
-// instructions take. Without a table, that is the code itself, and zero points are left to the
-// kernels.
+// instructions take. Without a table or codewords, that is the code itself, and zero points are
+// left to the kernels.
 struct Levels {
   Levels(const Coding& source, bool split_sums);
   static int offset_of(const Coding& source) {
     if (source.has_table()) return PanelLayout::table_bound(source) + 1;
+    if (source.has_codewords()) return source.largest_level();
     // So that a tile can add offset - zero point to a code, and stay positive.
     return source.has<ZeroPoints>() ? std::min(source.last_code(), 128) : source.zero_code();
   }
@@ -174,7 +202,9 @@ struct Levels {
   // The coding's parts, where the kernels can read them without a branch.
   int shift;
   int first_scale;
+  float unit;
   const float* exact;
+  std::unique_ptr<const BookTables> book;
 
   Coding coding;
   PanelLayout layout;

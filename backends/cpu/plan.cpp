@@ -7,11 +7,10 @@
 namespace tileq::cpu {
 namespace {
 
-// The most tokens that do not repay filling a tile, on Ice Lake at 4096 x 4096. Folding that rounds
-// nothing is cheap.
-constexpr int64_t kFewTokens = 8;
+// Folding that rounds nothing is cheap.
 int64_t too_few_to_fold(const PanelLayout& layout, bool split_sums) {
-  return (split_sums && layout.has_integer_scales()) || layout.folds_exactly ? 4 : kFewTokens;
+  return (split_sums && layout.has_integer_scales()) || layout.folds_exactly ? 4
+                                                                             : few_tokens(layout);
 }
 
 // See BlockPowers. Real levels are rounded to integers by every int8 kernel.
@@ -52,7 +51,8 @@ Plan choose_plan(const Format& format, Isa isa, Precision precision, int64_t tok
     const int sum_weights = format.coding.has<ZeroPoints>()
                                 ? format.coding.get<FloatScales>().weights
                                 : minimum_weights;
-    const bool tiled = traits.is_vector && can_copy(layout, split_sums) && tokens > kFewTokens;
+    const bool tiled =
+        traits.is_vector && can_copy(layout, split_sums) && tokens > few_tokens(layout);
     return {Method::kDirect,
             {kSliceWeights, chain, offset, guarded, sum_weights, tiled && biased,
              level_step(format.coding, split_sums)},

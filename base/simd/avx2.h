@@ -85,6 +85,26 @@ struct Avx2 {
   static Ints shift_left(Ints a, int bits) { return ints(_mm256_slli_epi32(raw(a), bits)); }
   static Ints shift_right(Ints a, int bits) { return ints(_mm256_srli_epi32(raw(a), bits)); }
   static Ints add_bytes(Ints a, Ints b) { return ints(_mm256_add_epi8(raw(a), raw(b))); }
+  static Ints subtract_bytes(Ints a, Ints b) { return ints(_mm256_sub_epi8(raw(a), raw(b))); }
+  // Of whole lanes, wrapping.
+  static Ints multiply(Ints a, Ints b) { return ints(_mm256_mullo_epi32(raw(a), raw(b))); }
+  // Bytes of a and b in turn, from half 0 or 1 of each 16.
+  static Ints interleave(Ints a, Ints b, int half) {
+    return ints(half == 0 ? _mm256_unpacklo_epi8(raw(a), raw(b))
+                          : _mm256_unpackhi_epi8(raw(a), raw(b)));
+  }
+  // Lane i is table[indices[2 * i]]. Gathers are no faster on AMD's CPUs, and far slower on those
+  // of Intel's that are patched against Downfall.
+  TILEQ_INLINE static Ints load_each(const int32_t* table, const uint16_t* indices) {
+    __m256i all = raw(splat(table[indices[0]]));
+    all = _mm256_blend_epi32(all, raw(splat(table[indices[2]])), 2);
+    all = _mm256_blend_epi32(all, raw(splat(table[indices[4]])), 4);
+    all = _mm256_blend_epi32(all, raw(splat(table[indices[6]])), 8);
+    all = _mm256_blend_epi32(all, raw(splat(table[indices[8]])), 16);
+    all = _mm256_blend_epi32(all, raw(splat(table[indices[10]])), 32);
+    all = _mm256_blend_epi32(all, raw(splat(table[indices[12]])), 64);
+    return ints(_mm256_blend_epi32(all, raw(splat(table[indices[14]])), 128));
+  }
 
   // A table of 16 bytes, and a look-up of each byte of `index` (0 to 15) in it.
   static constexpr int kTableBytes = 16;
@@ -108,6 +128,13 @@ struct Avx2 {
   static Ints where_bits(const uint8_t* bits, int64_t first, Ints value) {
     const Ints lane_bits = {1, 2, 4, 8, 16, 32, 64, 128};
     return ((splat(load_as<int32_t>(bits + first / 8)) & lane_bits) == lane_bits) & value;
+  }
+  // `value` in the bytes whose bit is set; else zero.
+  static Ints where_byte_bits(const uint8_t* bits, Ints value) {
+    const Ints spread =
+        look_up(splat(load_as<int32_t>(bits)), Ints{0, 0, 1, 1, 2, 2, 3, 3} * 0x01010101);
+    const __m256i byte_bits = _mm256_set1_epi64x(static_cast<int64_t>(0x8040201008040201));
+    return ints(_mm256_cmpeq_epi8(raw(spread) & byte_bits, byte_bits)) & value;
   }
 
   // Dot products of unsigned and signed bytes. A lane's partial sum is two 16-bit halves here, one

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "base/half.h"
+#include "base/simd/avx2.h"
 #include "base/simd/intrinsics.h"
 #include "base/simd/target.h"
 
@@ -74,6 +75,17 @@ struct Avx512 {
   static Ints shift_left(Ints a, int bits) { return ints(_mm512_slli_epi32(raw(a), bits)); }
   static Ints shift_right(Ints a, int bits) { return ints(_mm512_srli_epi32(raw(a), bits)); }
   static Ints add_bytes(Ints a, Ints b) { return ints(_mm512_add_epi8(raw(a), raw(b))); }
+  static Ints subtract_bytes(Ints a, Ints b) { return ints(_mm512_sub_epi8(raw(a), raw(b))); }
+  static Ints multiply(Ints a, Ints b) { return ints(_mm512_mullo_epi32(raw(a), raw(b))); }
+  static Ints interleave(Ints a, Ints b, int half) {
+    return ints(half == 0 ? _mm512_unpacklo_epi8(raw(a), raw(b))
+                          : _mm512_unpackhi_epi8(raw(a), raw(b)));
+  }
+  TILEQ_INLINE static Ints load_each(const int32_t* table, const uint16_t* indices) {
+    return ints(
+        _mm512_inserti64x4(_mm512_castsi256_si512(Avx2::raw(Avx2::load_each(table, indices))),
+                           Avx2::raw(Avx2::load_each(table, indices + kLanes)), 1));
+  }
 
   static constexpr int kTableBytes = 16;
   static Ints load_table(const void* from) {
@@ -96,6 +108,9 @@ struct Avx512 {
   }
   static Ints where_bits(const uint8_t* bits, int64_t /*first*/, Ints value) {
     return ints(_mm512_maskz_mov_epi32(load_as<uint16_t>(bits), raw(value)));
+  }
+  static Ints where_byte_bits(const uint8_t* bits, Ints value) {
+    return ints(_mm512_maskz_mov_epi8(load_as<uint64_t>(bits), raw(value)));
   }
 
   // A lane's partial sum is one int32.
@@ -146,6 +161,36 @@ struct Avx512Vbmi : Avx512 {
     Ints found;
     asm("vpermb %2, %1, %0" : "=v"(found) : "v"(index), "v"(table));
     return found;
+  }
+  // A look-up in 2^kBits bytes. The index's bits above the eighth are 64-bit masks, one after
+  // another.
+  template <int kBits>
+  TILEQ_INLINE static Ints look_up_wide(const uint8_t* table, Ints index, const uint8_t* masks) {
+    if constexpr (kBits == 8) {
+      const __mmask64 upper = _mm512_movepi8_mask(raw(index));
+      return look_up_where(upper, table + 128, look_up_where(_knot_mask64(upper), table, index));
+    } else {
+      const Ints lower = look_up_wide<kBits - 1>(table, index, masks);
+      const Ints upper = look_up_wide<kBits - 1>(table + (1 << (kBits - 1)), index, masks);
+      return ints(_mm512_mask_blend_epi8(load_as<uint64_t>(masks + ptrdiff_t{8} * (kBits - 9)),
+                                         raw(lower), raw(upper)));
+    }
+  }
+  // Byte j of a lane gets nibble j of the lane's half 0 or 1, under whatever lies above it.
+  static Ints spread_nibbles(Ints a, int half) {
+    const __m512i bits = _mm512_set1_epi64(0x2C2824200C080400 + half * 0x1010101010101010);
+    Ints spread;
+    asm("vpmultishiftqb %2, %1, %0" : "=v"(spread) : "v"(bits), "v"(a));
+    return spread;
+  }
+
+ private:
+  // In a table of 128. The other bytes keep their index.
+  static Ints look_up_where(__mmask64 where, const uint8_t* table, Ints index) {
+    asm("vpermi2b %2, %1, %0%{%3%}"
+        : "+v"(index)
+        : "v"(load_ints(table)), "vm"(load_ints(table + 64)), "Yk"(where));
+    return index;
   }
 };
 

@@ -24,7 +24,7 @@ struct AvxVnni : Avx2 {
   static Ints multiply_add_halves(Ints a, Ints b, Ints c) {
     return ints(_mm256_add_epi16(_mm256_mullo_epi16(raw(a), raw(b)), raw(c)));
   }
-  // Each signed byte times 2^stretch, times its half's fraction / 32768, rounded. It must fit.
+  // Each signed byte times 2^stretch, times its half's fraction / 32768, rounded. That must fit.
   static Ints scale_bytes(Ints bytes, int stretch, Ints fractions) {
     const Ints pick_even = splat(0x00010001 << stretch);
     const __m256i even =

@@ -63,6 +63,16 @@ struct Neon {
     return vreinterpretq_s32_u32(vreinterpretq_u32_s32(a) >> bits);
   }
   static Ints add_bytes(Ints a, Ints b) { return ints(vaddq_u8(bytes(a), bytes(b))); }
+  static Ints subtract_bytes(Ints a, Ints b) { return ints(vsubq_u8(bytes(a), bytes(b))); }
+  static Ints multiply(Ints a, Ints b) {
+    return vreinterpretq_s32_u32(vreinterpretq_u32_s32(a) * vreinterpretq_u32_s32(b));
+  }
+  static Ints interleave(Ints a, Ints b, int half) {
+    return ints(half == 0 ? vzip1q_u8(bytes(a), bytes(b)) : vzip2q_u8(bytes(a), bytes(b)));
+  }
+  static Ints load_each(const int32_t* table, const uint16_t* indices) {
+    return Ints{table[indices[0]], table[indices[2]], table[indices[4]], table[indices[6]]};
+  }
 
   static constexpr int kTableBytes = 16;
   static Ints load_table(const void* from) { return load_ints(from); }
@@ -82,6 +92,10 @@ struct Neon {
     const Ints lane_bits = Ints{1, 2, 4, 8} << static_cast<int32_t>(first);
     return vreinterpretq_s32_u32(vtstq_s32(splat(load_as<int32_t>(bits)), lane_bits)) & value;
   }
+  static Ints where_byte_bits(const uint8_t* bits, Ints value) {
+    const uint8x16_t spread = vcombine_u8(vdup_n_u8(bits[0]), vdup_n_u8(bits[1]));
+    return ints(vtstq_u8(spread, vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201)))) & value;
+  }
 
   static constexpr bool kSplitSums = false;
   static constexpr bool kSignedDots = true;
@@ -99,9 +113,9 @@ struct Neon {
         vmlaq_u16(vreinterpretq_u16_s32(c), vreinterpretq_u16_s32(a), vreinterpretq_u16_s32(b))));
   }
   static Ints scale_bytes(Ints signed_bytes, int stretch, Ints fractions) {
-    const int16x8_t pairs = halves(ints(bytes(signed_bytes) << stretch));
-    const int16x8_t even = vqrdmulhq_s16(vshrq_n_s16(vshlq_n_s16(pairs, 8), 8), halves(fractions));
-    const int16x8_t odd = vqrdmulhq_s16(vshrq_n_s16(pairs, 8), halves(fractions));
+    const int16x8_t pairs = halves(signed_bytes);
+    const int16x8_t even = vqrdmulhq_s16(vshlq_n_s16(pairs, 8) >> (8 - stretch), halves(fractions));
+    const int16x8_t odd = vqrdmulhq_s16((pairs & -256) >> (8 - stretch), halves(fractions));
     return ints(vsliq_n_s16(even, odd, 8));
   }
 };

@@ -12,9 +12,9 @@ namespace tileq::cpu {
 template <>
 Kernels kernels_of<isa_named("avx512-vbmi")>() {
   Kernels kernels = kernels_of<isa_named("avx512")>();
-  // Only layouts with a table gain from VBMI.
+  // Only layouts with a table or a codebook gain from VBMI.
   kernels.unpackers = [](const PanelLayout& layout) {
-    if (!layout.has_table) return kernels_of<isa_named("avx512")>().unpackers(layout);
+    if (!layout.looks_up()) return kernels_of<isa_named("avx512")>().unpackers(layout);
     return find_unpackers<simd::Avx512Vbmi, simd::Avx512Vbmi, true>(layout);
   };
   return kernels;

@@ -7,8 +7,8 @@
 
 namespace tileq::cpu {
 
-template <class S>
-inline constexpr int kDirectTokens = S::kRegisters / 4;
+template <class S, PanelLayout kLayout>
+inline constexpr int kDirectTokens = std::min(S::kRegisters / 4, few_tokens(kLayout));
 
 // Adds one slice's products to `sums`, which still lack the scale of its span or uniform group.
 template <class S, PanelLayout kLayout, int kTokens>
@@ -24,6 +24,7 @@ TILEQ_INLINE void multiply_slice(const Unpacker<S, kLayout>& weights, int slice,
   // It is loaded through a branch on its type, which is cheapest before any sums are live.
   const auto real_scale = kLayout.has_real_levels() ? weights.group_scale(slice) : Floats{};
   std::conditional_t<kFloatTotals, Floats, Ints> totals[kTokens] = {};
+  const auto codes = weights.read(slice);
   TILEQ_UNROLL
   for (int chain = 0; chain < kChains; ++chain) {
     Ints partials[kTokens];
@@ -32,7 +33,7 @@ TILEQ_INLINE void multiply_slice(const Unpacker<S, kLayout>& weights, int slice,
     TILEQ_UNROLL
     for (int i = 0; i < kChainSteps; ++i) {
       const int step = chain * kChainSteps + i;
-      const Ints values = weights.values(slice, step);
+      const Ints values = weights.values(codes, step);
       TILEQ_UNROLL
       for (int t = 0; t < kTokens; ++t) {
         const auto four = load_as<int32_t>(&x[t].values[(u * kSliceSteps + step) * kStepWeights]);

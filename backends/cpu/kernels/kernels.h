@@ -45,14 +45,19 @@ inline constexpr int kSplitTileScaleWeights = 128;
 // 8-bit codes as much as their own rounding did. With split sums, float groups are copied
 // instead. Powers of two have too wide a range.
 constexpr bool can_fold(const PanelLayout& layout, bool split_sums) {
-  return (!layout.has_minimums || layout.folds_exactly) && layout.code_bits < 8 &&
-         !layout.has_power_scales() && !(split_sums && layout.has_float_groups());
+  return (!layout.has_minimums || layout.folds_exactly) &&
+         (layout.code_bits < 8 || layout.has_codewords()) && !layout.has_power_scales() &&
+         !(split_sums && layout.has_float_groups());
 }
 
 // With split sums, the chains of wide levels are too short to end in floats.
 constexpr bool can_copy(const PanelLayout& layout, bool split_sums) {
   return !split_sums || direct_chain_weights(layout, true) == kSliceWeights;
 }
+
+// The most tokens that do not repay filling a tile, on Ice Lake at 4096 x 4096. Codewords take so
+// long to unpack that storing them adds little.
+constexpr int few_tokens(const PanelLayout& layout) { return layout.has_codewords() ? 4 : 8; }
 
 constexpr int group_piece_weights(const Coding& coding) {
   return std::min(coding.get<FloatScales>().weights, 128);
@@ -61,9 +66,10 @@ constexpr int group_piece_weights(const Coding& coding) {
 // The kernels that know a layout. `sums` has kBlockRows floats for each token.
 struct Unpackers {
   // Adds the block's products to the sums. x[s * stride + t] is span s of token t, and there are at
-  // most Kernels::direct_tokens tokens.
+  // most direct_tokens tokens.
   void (*multiply_direct)(const Block& block, const ActivationSpan* x, int64_t stride, int tokens,
                           float* sums);
+  int direct_tokens;
   // Both fill a tile with the span that starts at column `first`. Null where they cannot.
   void (*copy)(const Block& block, int64_t first, Tile& tile);
   void (*fold)(const Block& block, int64_t first, Tile& tile);
@@ -177,7 +183,6 @@ struct Kernels {
   // Fills in the rest of the span, by those scales.
   void (*quantize)(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out);
   Unpackers (*unpackers)(const PanelLayout& layout);
-  int direct_tokens;
   void (*multiply_tile)(const TileProduct& product);
   PackedKernels packed;  // Of int16, unless floats are faster.
   PackedKernels exact_packed;

@@ -11,8 +11,10 @@ namespace tileq::cpu {
 // S multiplies, and T fills tiles.
 template <class S, class T, PanelLayout kLayout>
 Unpackers unpackers_of() {
-  Unpackers result{multiply_direct<S, kLayout, kDirectTokens<S>>, nullptr, nullptr,
-                   unpack_to_floats<T, kLayout>, unpack_step_to_floats<T, kLayout>};
+  constexpr int kTokens = kDirectTokens<S, kLayout>;
+  Unpackers result{
+      multiply_direct<S, kLayout, kTokens>, kTokens, nullptr, nullptr, unpack_to_floats<T, kLayout>,
+      unpack_step_to_floats<T, kLayout>};
   if constexpr (can_copy(kLayout, S::kSplitSums)) result.copy = copy_values<T, kLayout>;
   if constexpr (can_fold(kLayout, S::kSplitSums)) {
     if constexpr (S::kSplitSums) {
@@ -34,9 +36,7 @@ Unpackers find_unpackers(const PanelLayout& layout) {
     return {};
   } else {
     constexpr PanelLayout kLayout = PanelLayout::of(kKernelFormats[kIndex].coding);
-    if constexpr (kKernelFormats[kIndex].is_coded() &&
-                  !kKernelFormats[kIndex].coding.has_codewords() &&
-                  (kLayout.has_table || !kTablesOnly)) {
+    if constexpr (kKernelFormats[kIndex].is_coded() && (kLayout.looks_up() || !kTablesOnly)) {
       if (layout == kLayout) return unpackers_of<S, T, kLayout>();
     }
     return find_unpackers<S, T, kTablesOnly, kIndex + 1>(layout);

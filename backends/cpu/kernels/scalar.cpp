@@ -39,10 +39,19 @@ int32_t dot(const uint8_t* values, const int8_t* x, int count) {
 }
 
 // Level + shift + offset, as an unpacker yields it.
-int value_of(const Levels& levels, const Terms& terms, int j) {
-  if (!levels.layout.has_table) return terms.codes[j];
-  return levels.table[terms.codes[j]] +
-         levels.shift * terms.shifted[j / levels.layout.group_weights];
+std::array<uint8_t, kSpanWeights> values_of(const Levels& levels, const Terms& terms) {
+  std::array<uint8_t, kSpanWeights> values = terms.codes;
+  if (levels.layout.has_codewords()) {
+    std::array<int8_t, kSpanWeights> decoded{};
+    decode_codewords(levels.coding, terms, decoded);
+    for (int j = 0; j < kSpanWeights; ++j)
+      values[j] = static_cast<uint8_t>(decoded[j] + levels.offset);
+  }
+  for (int j = 0; levels.layout.has_table && j < kSpanWeights; ++j) {
+    values[j] = static_cast<uint8_t>(levels.table[terms.codes[j]] +
+                                     levels.shift * terms.shifted[j / levels.layout.group_weights]);
+  }
+  return values;
 }
 
 int zero_less_offset(const Levels& levels, const Terms& terms, int group) {
@@ -57,16 +66,14 @@ void multiply_direct(const Block& block, const ActivationSpan* x, int64_t stride
   for (int64_t first = 0; first < block.columns; first += kSpanWeights, x += stride) {
     for (int row = 0; row < kBlockRows; ++row) {
       const Terms terms = unpack_span(block, row, first);
+      const auto values = values_of(levels, terms);
       for (int g = 0, j = 0; j < span_weights(block.columns, first); ++g, j += size) {
-        std::array<uint8_t, kSliceWeights> values;
-        for (int i = 0; i < size; ++i)
-          values[i] = static_cast<uint8_t>(value_of(levels, terms, j + i));
         const float scale = terms.scale * coding.group_scale(terms, g) / levels.table_scale;
         const float minimum = coding.minimum(terms, g) +
                               scale * static_cast<float>(zero_less_offset(levels, terms, g));
         for (int t = 0; t < tokens; ++t) {
           const auto product =
-              static_cast<float>(x[t].starts[g] + dot(values.data(), &x[t].values[j], size));
+              static_cast<float>(x[t].starts[g] + dot(&values[j], &x[t].values[j], size));
           sums[t * kBlockRows + row] +=
               product * scale * x[t].scales[j / kSliceWeights] - minimum * x[t].sums[g];
         }
@@ -83,7 +90,7 @@ void copy_groups(const Block& block, int64_t first, Tile& tile) {
       const int g = j / kSliceWeights;
       tile.scales[j / group_piece_weights(levels.coding)][row] = terms.float_scales[g];
       tile.values[j / kStepWeights][row * kStepWeights + j % kStepWeights] =
-          static_cast<uint8_t>(value_of(levels, terms, j) - zero_less_offset(levels, terms, g));
+          static_cast<uint8_t>(terms.codes[j] - zero_less_offset(levels, terms, g));
     }
   }
 }
@@ -182,8 +189,9 @@ void read_memory(const uint8_t* bytes, int64_t count) {
 
 Unpackers unpackers(const PanelLayout& layout) {
   const auto fold_scales = layout.folds_exactly ? fold_exactly : fold;
-  return {multiply_direct, nullptr, layout.has_uniform_groups() ? copy_groups : fold_scales,
-          to_floats, step_to_floats};
+  return {multiply_direct, 64,
+          nullptr,         layout.has_uniform_groups() ? copy_groups : fold_scales,
+          to_floats,       step_to_floats};
 }
 
 }  // namespace
@@ -195,7 +203,6 @@ Kernels kernels_of<Isa::kScalar>() {
           .choose_scales = choose_scales,
           .quantize = quantize,
           .unpackers = unpackers,
-          .direct_tokens = 64,
           .multiply_tile = multiply_tile,
           .packed = Packed<simd::Scalar, true>::kKernels,
           .exact_packed = Packed<simd::Scalar, false>::kKernels,

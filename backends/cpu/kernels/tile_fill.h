@@ -48,9 +48,10 @@ void copy_values(const Block& block, int64_t first, Tile& tile) {
         const int group = weights.group_of(slice, step);
         store_scale<S>(tile, group, row, scale * weights.group_scale(group));
       }
+      const auto codes = weights.read(slice);
       TILEQ_UNROLL
       for (int step = 0; step < kSliceSteps; ++step) {
-        store_values<S>(tile, slice, step, row, weights.values(slice, step));
+        store_values<S>(tile, slice, step, row, weights.values(codes, step));
       }
     }
   }
@@ -66,10 +67,11 @@ void copy_groups(const Block& block, int64_t first, Tile& tile) {
       store_scale<S>(tile, piece, row, weights.group_scale(slice));
       const auto to_level = -weights.zero_less_offset(slice) * kEachByte;
       for (const int end = std::min(slice + piece_slices, weights.slices()); slice < end; ++slice) {
+        const auto codes = weights.read(slice);
         TILEQ_UNROLL
         for (int step = 0; step < kSliceSteps; ++step) {
           store_values<S>(tile, slice, step, row,
-                          S::add_bytes(weights.values(slice, step), to_level));
+                          S::add_bytes(weights.values(codes, step), to_level));
         }
       }
     }
@@ -95,9 +97,10 @@ void fold_into_multipliers(const Block& block, int64_t first, Tile& tile) {
       store_scale<S>(tile, piece, row, scale);
     }
     for (int slice = 0; slice < weights.slices(); ++slice) {
+      const auto codes = weights.read(slice);
       TILEQ_UNROLL
       for (int step = 0; step < kSliceSteps; ++step) {
-        store_values<S>(tile, slice, step, row, weights.values(slice, step));
+        store_values<S>(tile, slice, step, row, weights.values(codes, step));
         if (step % kChainSteps != 0) continue;
         const int group = weights.group_of(slice, step);
         S::store_ints(&tile.multipliers[(slice * kSliceSteps + step) / kChainSteps][row],
@@ -123,6 +126,7 @@ void fold_exactly(const Block& block, int64_t first, Tile& tile) {
     for (int slice = 0; slice < weights.slices(); ++slice) {
       Ints factor{};
       Ints addend{};
+      const auto codes = weights.read(slice);
       TILEQ_UNROLL
       for (int step = 0; step < kSliceSteps; ++step) {
         if (step * kStepWeights % kLayout.group_weights == 0) {
@@ -130,19 +134,19 @@ void fold_exactly(const Block& block, int64_t first, Tile& tile) {
           addend = S::multiply_add_halves(factor, S::in_both_halves(S::splat(-offset * 0x0101)),
                                           S::splat(kTopBits));
         }
-        const Ints values = S::multiply_add_halves(weights.values(slice, step), factor, addend);
+        const Ints values = S::multiply_add_halves(weights.values(codes, step), factor, addend);
         store_values<S>(tile, slice, step, row, values ^ (S::kSignedDots ? kTopBits : 0));
       }
     }
   }
 }
 
-// Levels, stretched to fill a signed byte, are multiplied by their group's fraction of the
-// largest scale, and rounded.
+// Levels, stretched until they nearly fill a signed byte or exceed it, are multiplied by their
+// group's fraction of the largest scale, and rounded.
 template <class S, PanelLayout kLayout>
 void fold_into_values(const Block& block, int64_t first, Tile& tile) {
   using Ints = typename S::Ints;
-  constexpr int kStretch = std::bit_width(128U / kLayout.largest_level) - 1;
+  constexpr int kStretch = std::bit_width(123U / kLayout.largest_level);
   constexpr float kLargestFraction =
       std::min(32767.0F, 32768.0F * 127 / (kLayout.largest_level << kStretch));
   const Ints to_signed =
@@ -157,14 +161,17 @@ void fold_into_values(const Block& block, int64_t first, Tile& tile) {
     for (int slice = 0; slice < weights.slices(); ++slice) {
       Ints fraction{};
       Ints addend{};
+      const auto codes = weights.read(slice);
       TILEQ_UNROLL
       for (int step = 0; step < kSliceSteps; ++step) {
         if (step * kStepWeights % kLayout.group_weights == 0) {
           const int group = weights.group_of(slice, step);
           fraction = S::in_both_halves(S::round(weights.group_scale(group) * to_fraction));
-          addend = S::add_bytes(to_signed, weights.shifts(group));
         }
-        const Ints levels = S::add_bytes(weights.unshifted(slice, step), addend);
+        if (step * kStepWeights % (kLayout.has_shifts() ? kLayout.shift_weights : kSliceWeights) ==
+            0)
+          addend = S::add_bytes(to_signed, weights.shifts(slice, step));
+        const Ints levels = S::add_bytes(weights.unshifted(codes, step), addend);
         store_values<S>(
             tile, slice, step, row,
             S::scale_bytes(levels, kStretch, fraction) ^ (S::kSignedDots ? 0 : kTopBits));

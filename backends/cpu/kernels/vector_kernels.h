@@ -18,7 +18,6 @@ inline constexpr Kernels kInt8Kernels = {
     .choose_scales = choose_scales<T>,
     .quantize = quantize<S>,
     .unpackers = find_unpackers<S, T>,
-    .direct_tokens = kDirectTokens<S>,
     .multiply_tile = multiply_tile<S>,
     .packed = Packed<S, S::kDotsPairs>::kKernels,
     .exact_packed = Packed<T, false>::kKernels,

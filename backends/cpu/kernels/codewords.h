@@ -1,0 +1,273 @@
+// Turns a slice's codes of codewords into values, for Unpacker. codeword_slices.h draws the slice.
+// Each reader does the work that steps share in `read`, and the rest in `values`.
+#pragma once
+
+#include "backends/cpu/kernels/prelude.h"
+
+namespace tileq::cpu {
+
+inline constexpr int32_t kEachByte = 0x01010101;
+
+template <PanelLayout kLayout>
+inline constexpr int kCodeVectors = kLayout.code_vectors();
+
+template <class S>
+TILEQ_INLINE typename S::Ints move_bit(typename S::Ints bits, int from, int to) {
+  if (from == to) return bits;
+  return from > to ? S::shift_right(bits, from - to) : S::shift_left(bits, to - from);
+}
+
+// One vector's worth of a slice's rows, from `row` on.
+template <class S, PanelLayout kLayout>
+struct CodewordSlice {
+  using Ints = typename S::Ints;
+
+  static constexpr int kHigh = kLayout.high_bits();
+
+  // Nibbles come under whatever lies above them.
+  TILEQ_INLINE Ints low(int64_t vector) const {
+    const int64_t bit = vector * kLayout.low_bits();
+    return move_bit<S>(load(bit / 8 * kVectorBytes), bit % 8, 0);
+  }
+  TILEQ_INLINE const uint8_t* masks(int vector) const {
+    return bytes + kLayout.high_bits_at(vector) + row * kVectorCodes / 8;
+  }
+  TILEQ_INLINE Ints high(int vector) const {
+    if (kHigh == 8) return load(kLayout.high_bits_at(vector));
+    Ints bits{};
+    TILEQ_UNROLL
+    for (int64_t bit = 0; bit < kHigh; ++bit)
+      bits |= S::where_byte_bits(masks(vector) + bit * kMaskBytes, S::splat(kEachByte << bit));
+    return bits;
+  }
+  // Each lane gets its row's codes 2 * index and the next, in its halves.
+  TILEQ_INLINE Ints two_codes(int index) const {
+    return S::interleave(low(index / 2), high(index / 2), index % 2);
+  }
+  TILEQ_INLINE Ints signs() const {
+    return kLayout.has_signs ? load(kLayout.sign_plane_at()) : Ints{};
+  }
+  TILEQ_INLINE Ints load(int64_t at) const { return S::load_ints(bytes + at + row * kVectorCodes); }
+
+  const uint8_t* bytes;
+  int64_t row;
+};
+
+template <class S, int kCount>
+struct SliceParts {
+  typename S::Ints parts[kCount];
+  typename S::Ints signs;
+};
+
+// A lane runs its row's generator. The multipliers are the limit: nine uses for each step.
+template <class S, PanelLayout kLayout>
+class TrellisReader {
+ public:
+  using Ints = typename S::Ints;
+  using Parts = SliceParts<S, 2 * kCodeVectors<kLayout>>;
+
+  TILEQ_INLINE explicit TrellisReader(const Levels& /*levels*/) {}
+
+  TILEQ_INLINE Parts read(const CodewordSlice<S, kLayout>& slice) const {
+    Parts result;
+    TILEQ_UNROLL
+    for (int i = 0; i < 2 * kCodeVectors<kLayout>; ++i) result.parts[i] = slice.two_codes(i);
+    result.signs = slice.signs();
+    return result;
+  }
+
+  TILEQ_INLINE Ints values(const Parts& slice, int step) const {
+    const int code = step * kStepWeights / kLayout.code_weights;
+    const Ints two = slice.parts[code / 2];
+    const Ints seeds = (code % 2 == 0 ? two & 0xFFFF : S::shift_right(two, 16)) +
+                       static_cast<int32_t>(Trellis::kSeedOffset);
+    const int first = step * kStepWeights % kLayout.code_weights;
+    const Ints sums = below(below(Ints{}, seeds, first + 2), seeds, first);
+    if (!kLayout.has_signs) return sums;
+    // A level stays as it is if its sign is the wanted one.
+    const Ints is_positive = sums + (128 - Trellis::kMiddle) * kEachByte;
+    const Ints negated = S::subtract_bytes(S::splat(each_byte(2 * Trellis::kMiddle)), sums);
+    return S::select_bytes(is_positive ^ move_bit<S>(slice.signs, step, 7), 7, negated, sums);
+  }
+
+ private:
+  static_assert(kLayout.code_weights >= kStepWeights && kLayout.low_bits() == 8);
+
+  static constexpr int32_t each_byte(uint32_t byte) {
+    return static_cast<int32_t>(byte * kEachByte);
+  }
+  // The four terms of level j, times 2^bits.
+  TILEQ_INLINE static Ints terms(Ints seeds, int j, int bits) {
+    constexpr auto kMultipliers = [] {
+      std::array<uint32_t, kOctetWeights> all{};
+      for (int i = 0; i < kOctetWeights; ++i) all[i] = Trellis::multiplier(i);
+      return all;
+    }();
+    return S::multiply(seeds, S::splat(static_cast<int32_t>(kMultipliers[j] << bits))) &
+           static_cast<int32_t>(Trellis::kMask << bits);
+  }
+  // Moves `above` up by two bytes, and puts values j and j + 1 there.
+  TILEQ_INLINE static Ints below(Ints above, Ints seeds, int j) {
+    const Ints ones = S::splat(kEachByte);
+    if constexpr (S::kSignedDots) {
+      const Ints upper = S::dot_step(S::shift_left(above, 8), ones, terms(seeds, j + 1, 0));
+      return S::dot_step(S::shift_left(upper, 8), ones, terms(seeds, j, 0));
+    } else {
+      // Doubled terms, times 128, add up in the second byte.
+      const Ints moved = S::shift_left(above, 16);
+      const Ints lower = S::dot_step(S::kSplitSums ? Ints{} : moved, ones, terms(seeds, j, 0));
+      const Ints both = S::dot_step(lower, S::splat(each_byte(128)), terms(seeds, j + 1, 1));
+      return S::kSplitSums ? S::widen(both) | moved : both;
+    }
+  }
+};
+
+// A book of 32 pairs is two small tables of values.
+template <class S, PanelLayout kLayout>
+class PairReader {
+ public:
+  using Ints = typename S::Ints;
+  using Parts = SliceParts<S, kSliceSteps>;
+
+  TILEQ_INLINE explicit PairReader(const Levels& levels) {
+    TILEQ_UNROLL
+    for (int i = 0; i < 2 * kTables; ++i)
+      tables_[i] = S::load_table(&levels.book->bytes[i / kTables][i % kTables * S::kTableBytes]);
+  }
+
+  TILEQ_INLINE Parts read(const CodewordSlice<S, kLayout>& slice) const {
+    Parts result{};
+    TILEQ_UNROLL
+    for (int v = 0; v < kCodeVectors<kLayout>; ++v) {
+      const Ints low = slice.low(v) & 15 * kEachByte;
+      const Ints high =
+          S::where_byte_bits(slice.masks(v), S::splat(kTables == 1 ? 0x10101010 : -1));
+      TILEQ_UNROLL
+      for (int j = 0; j < 2; ++j) {
+        if constexpr (kTables == 1) {
+          result.parts[2 * v + j] = S::look_up(tables_[j], low | high);
+        } else {
+          result.parts[2 * v + j] = S::select_bytes(high, 7, S::look_up(tables_[2 * j], low),
+                                                    S::look_up(tables_[2 * j + 1], low));
+        }
+      }
+    }
+    return result;
+  }
+
+  TILEQ_INLINE Ints values(const Parts& slice, int step) const {
+    return S::interleave(slice.parts[step & ~1], slice.parts[step | 1], step % 2);
+  }
+
+ private:
+  static_assert(kLayout.code_bits == 5 && !kLayout.has_signs);
+  static constexpr int kTables = S::kTableBytes == 64 ? 1 : 2;
+
+  Ints tables_[2 * kTables];
+};
+
+// Looks up 64 codewords at once, a byte at a time, by permuting the whole book.
+template <class S, PanelLayout kLayout>
+class PermutingReader {
+ public:
+  using Ints = typename S::Ints;
+  using Parts = SliceParts<S, 2 * kCodeVectors<kLayout>>;
+
+  TILEQ_INLINE explicit PermutingReader(const Levels& levels)
+      : values_{S::load_table(levels.book->nibble_values[0].data()),
+                S::load_table(levels.book->nibble_values[1].data())},
+        book_(levels.book.get()) {}
+
+  TILEQ_INLINE Parts read(const CodewordSlice<S, kLayout>& slice) const {
+    constexpr int kBits = kLayout.code_bits;
+    const BookTables* book = book_;
+    // A large book outgrows the registers, and GCC would copy it to the stack for each span.
+    if constexpr (kBits > 9) asm volatile("" : "+r"(book));
+    Parts result;
+    TILEQ_UNROLL
+    for (int v = 0; v < kCodeVectors<kLayout>; ++v) {
+      const Ints codes = slice.low(v);
+      const Ints low = S::template look_up_wide<kBits>(&book->bytes[0][0], codes, slice.masks(v));
+      const Ints high = S::template look_up_wide<kBits>(&book->bytes[1][0], codes, slice.masks(v));
+      result.parts[2 * v] = S::interleave(low, high, 0);
+      result.parts[2 * v + 1] = S::interleave(low, high, 1);
+    }
+    result.signs = slice.signs();
+    return result;
+  }
+
+  TILEQ_INLINE Ints values(const Parts& slice, int step) const {
+    const int code = step * kStepWeights / kLayout.code_weights;
+    Ints index = S::spread_nibbles(slice.parts[code / 2], code % 2);
+    if (kLayout.has_signs)
+      index =
+          S::select_bits(S::splat(15 * kEachByte), move_bit<S>(slice.signs, step & ~1, 4), index);
+    return S::look_up(step % 2 == 0 ? values_[0] : values_[1], index);
+  }
+
+ private:
+  Ints values_[2];
+  const BookTables* book_;
+};
+
+// Loads each lane's codeword on its own.
+template <class S, PanelLayout kLayout>
+class LoadingReader {
+ public:
+  using Ints = typename S::Ints;
+  using Parts = SliceParts<S, kVectorCodes * kCodeVectors<kLayout>>;
+
+  TILEQ_INLINE explicit LoadingReader(const Levels& levels)
+      : values_(S::load_table(levels.book->digit_values.data())),
+        words_(levels.book->words.data()) {}
+
+  TILEQ_INLINE Parts read(const CodewordSlice<S, kLayout>& slice) const {
+    constexpr int kPairs = 2 * kCodeVectors<kLayout>;
+    uint16_t codes[kPairs][2 * S::kLanes];
+    TILEQ_UNROLL
+    for (int i = 0; i < kPairs; ++i) S::store_ints(codes[i], slice.two_codes(i));
+    // Loading them again is faster than taking them out of a vector.
+    asm("" : "+m"(codes));
+    Parts result;
+    TILEQ_UNROLL
+    for (int i = 0; i < 2 * kPairs; ++i)
+      result.parts[i] = S::load_each(words_, &codes[i / 2][i % 2]);
+    result.signs = slice.signs();
+    return result;
+  }
+
+  TILEQ_INLINE Ints values(const Parts& slice, int step) const {
+    Ints index = slice.parts[step * kStepWeights / kLayout.code_weights];
+    if (kLayout.code_weights == kOctetWeights)
+      index = move_bit<S>(index, step % 2 * 4, 0) & 15 * kEachByte;
+    if (kLayout.has_signs) index |= move_bit<S>(slice.signs, step, 3) & 8 * kEachByte;
+    return S::look_up(values_, index);
+  }
+
+ private:
+  static_assert(BookTables::kMostLetters == 8);
+
+  Ints values_;
+  const int32_t* words_;
+};
+
+// For codes of single levels.
+template <class S, PanelLayout kLayout>
+struct NoReader {
+  struct Parts {};
+  TILEQ_INLINE explicit NoReader(const Levels& /*levels*/) {}
+  TILEQ_INLINE Parts read(const CodewordSlice<S, kLayout>& /*slice*/) const { return {}; }
+};
+
+template <class S, PanelLayout kLayout>
+using BookReader =
+    std::conditional_t<kLayout.code_weights == 2, PairReader<S, kLayout>,
+                       std::conditional_t<S::kTableBytes == 64, PermutingReader<S, kLayout>,
+                                          LoadingReader<S, kLayout>>>;
+
+template <class S, PanelLayout kLayout>
+using CodewordReader = std::conditional_t<
+    kLayout.has_book, BookReader<S, kLayout>,
+    std::conditional_t<kLayout.has_codewords(), TrellisReader<S, kLayout>, NoReader<S, kLayout>>>;
+
+}  // namespace tileq::cpu
