@@ -1,5 +1,9 @@
 #include "backends/cpu/codeword_slices.h"
 
+#include <algorithm>
+#include <set>
+#include <vector>
+
 #include "backends/cpu/panel.h"
 #include "base/half.h"
 
@@ -51,10 +55,22 @@ uint32_t slice_signs(uint32_t lane) {
   return signs;
 }
 
-void pack_code_vector(const PanelLayout& layout, std::span<const Terms> rows, int64_t first_code,
+void renumber(const BookTables& book, CodeVector& low, CodeVector& high) {
+  std::array<uint16_t, kVectorBytes> codes;
+  for (int i = 0; i < kVectorBytes; ++i) codes[i] = book.panel_codes[low[i] | high[i] << 8];
+  for (int i = 0; i < kVectorBytes; ++i) {
+    low[i] = static_cast<uint8_t>(codes[i]);
+    high[i] = static_cast<uint8_t>(codes[i] >> 8);
+  }
+}
+
+void pack_code_vector(const Levels& levels, std::span<const Terms> rows, int64_t first_code,
                       int64_t index, uint8_t* slice) {
-  const CodeVector low = code_vector(rows, first_code);
+  const PanelLayout layout = levels.layout;
   const bool has_nibbles = layout.low_bits() == 4;
+  CodeVector low = code_vector(rows, first_code);
+  CodeVector high = layout.code_bits > 8 ? code_vector(rows, Terms::kHighBytes + first_code) : low;
+  if (layout.has_buckets) renumber(*levels.book, low, high);
   if (has_nibbles) {
     uint8_t* both = slice + index / 2 * kVectorBytes;
     for (int i = 0; i < kVectorBytes; ++i)
@@ -62,8 +78,6 @@ void pack_code_vector(const PanelLayout& layout, std::span<const Terms> rows, in
   } else {
     store_as(slice + index * kVectorBytes, low);
   }
-  if (layout.high_bits() == 0) return;
-  const CodeVector high = has_nibbles ? low : code_vector(rows, Terms::kHighBytes + first_code);
   uint8_t* to = slice + layout.high_bits_at(index);
   if (layout.high_bits() == 8) return store_as(to, high);
   for (int bit = 0; bit < layout.high_bits(); ++bit, to += kMaskBytes)
@@ -79,6 +93,16 @@ int read_code(const PanelLayout& layout, const uint8_t* slice, int64_t index, in
   for (int bit = 0; bit < layout.high_bits(); ++bit, high += kMaskBytes)
     code |= (high[place / 8] >> (place % 8) & 1) << (bits + bit);
   return code;
+}
+
+// In ascending order.
+std::vector<uint8_t> distinct(std::span<const uint8_t> bytes) {
+  const std::set<uint8_t> set(bytes.begin(), bytes.end());
+  return {set.begin(), set.end()};
+}
+
+int64_t place_in(const std::vector<uint8_t>& sorted, uint8_t byte) {
+  return std::ranges::lower_bound(sorted, byte) - sorted.begin();
 }
 
 }  // namespace
@@ -109,14 +133,44 @@ BookTables::BookTables(const Coding& coding, int offset) {
       words[code] |= digit << (j % 4 * 8 + j / 4 * 4);
     }
   }
+  if (has_buckets(coding)) fill_buckets(coding.last_code() + 1);
 }
 
-void pack_codewords(const PanelLayout& layout, std::span<const Terms> rows, int slices,
-                    uint8_t* slice) {
+void BookTables::fill_buckets(int count) {
+  const auto file_bytes = bytes;
+  const auto file_words = words;
+  const auto firsts = distinct(std::span(file_bytes[0]).first(count));
+  const auto seconds = distinct(std::span(file_bytes[1]).first(count));
+  std::ranges::copy(firsts, first_bytes.begin());
+  std::vector<std::vector<uint16_t>> heaps(kBuckets);  // Of the codes with one second byte.
+  for (int code = 0; code < count; ++code)
+    heaps[place_in(seconds, file_bytes[1][code])].push_back(static_cast<uint16_t>(code));
+
+  // There are as many heaps as buckets left, so the smallest fits one, and the largest fills it up.
+  const auto size = [](const std::vector<uint16_t>& heap) { return heap.size(); };
+  for (int bucket = 0; bucket < kBuckets; ++bucket) {
+    const auto [smallest, largest] = std::ranges::minmax_element(heaps, {}, size);
+    for (int code = bucket; code < count; code += kBuckets) {
+      const int alias = smallest->empty() ? kBuckets : 0;
+      std::vector<uint16_t>& heap = alias == 0 ? *smallest : *largest;
+      const uint16_t file_code = heap.back();
+      heap.pop_back();
+      file_codes[code] = file_code;
+      panel_codes[file_code] = static_cast<uint16_t>(code);
+      words[code] = file_words[file_code];
+      bytes[0][code] = static_cast<uint8_t>(alias + place_in(firsts, file_bytes[0][file_code]));
+      bytes[1][alias + bucket] = file_bytes[1][file_code];
+    }
+    heaps.erase(smallest);
+  }
+}
+
+void pack_codewords(const Levels& levels, std::span<const Terms> rows, int slices, uint8_t* slice) {
+  const PanelLayout layout = levels.layout;
   const int64_t vectors = layout.code_vectors();
   for (int64_t u = 0; u < slices; ++u, slice += layout.slice_bytes()) {
     for (int64_t v = 0; v < vectors; ++v)
-      pack_code_vector(layout, rows, (u * vectors + v) * kVectorCodes, v, slice);
+      pack_code_vector(levels, rows, (u * vectors + v) * kVectorCodes, v, slice);
     if (!layout.has_signs) continue;
     std::array<uint32_t, kPanelRows> lanes{};
     for (size_t row = 0; row < rows.size(); ++row)
@@ -126,13 +180,14 @@ void pack_codewords(const PanelLayout& layout, std::span<const Terms> rows, int 
   }
 }
 
-void unpack_codewords(const PanelLayout& layout, const uint8_t* slice, int slices, int64_t row,
+void unpack_codewords(const Levels& levels, const uint8_t* slice, int slices, int64_t row,
                       Terms& terms) {
+  const PanelLayout layout = levels.layout;
   const int codes = kSliceWeights / layout.code_weights;
   for (int u = 0; u < slices; ++u, slice += layout.slice_bytes()) {
     for (int i = 0; i < codes; ++i) {
-      terms.set_wide_code(u * codes + i, read_code(layout, slice, i / kVectorCodes,
-                                                   place_of(row, i % kVectorCodes)));
+      const int code = read_code(layout, slice, i / kVectorCodes, place_of(row, i % kVectorCodes));
+      terms.set_wide_code(u * codes + i, layout.has_buckets ? levels.book->file_codes[code] : code);
     }
     if (!layout.has_signs) continue;
     store_as(&terms.signs[size_t{4} * u],

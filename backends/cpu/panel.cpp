@@ -139,12 +139,20 @@ Levels::Levels(const Coding& source, bool split_sums)
       book(source.has<Codebook>() ? std::make_unique<BookTables>(source, offset) : nullptr),
       coding(source),
       layout(PanelLayout::of(source)),
-      float_groups(source) {
+      float_groups(source),
+      panel_bytes(
+          source.group_weights() == 0 ? 0 : layout.panel_bytes(kSpanSlices, float_groups.bytes)) {
+  for (int code = 0; code < std::ssize(nibble_scales); ++code)
+    nibble_scales[code] = static_cast<float>(first_scale + layout.nibble_step * code);
   for (int i = 0; i < std::ssize(table); ++i) {
     const int code = i & coding.last_code();
     const int64_t level =
         exact == nullptr ? coding.level(code) : std::lround(exact[code] * table_scale);
     table[i] = static_cast<uint8_t>(level + offset);
+  }
+  for (int odd = 0; odd < 2; ++odd) {
+    for (int i = 0; i < std::ssize(table); ++i)
+      two_step_tables[odd][i] = table[(i >> (2 * odd) & 3) | (i >> (4 + odd) & 1) << 2];
   }
 }
 
@@ -163,7 +171,7 @@ void pack_panel(const Levels& levels, std::span<const Terms> rows, int row, int6
     if (!layout.has_integer_scales()) pack_float_scales(levels, rows[r], r, slices, panel);
   }
   uint8_t* slice = panel + groups_bytes + layout.slices_at();
-  if (layout.has_codewords()) return pack_codewords(layout, rows, slices, slice);
+  if (layout.has_codewords()) return pack_codewords(levels, rows, slices, slice);
   pack_plane(layout.low_bits(), rows, 0, slices, layout.slice_bytes(),
              slice + layout.low_plane_at());
   pack_plane(layout.high_bits(), rows, layout.low_bits(), slices, layout.slice_bytes(),
@@ -203,7 +211,7 @@ Terms unpack_span(const Block& block, int row, int64_t first) {
       terms.minimums[g] = group_field(layout, panel + layout.minimums_at() + lane, g);
   }
   if (layout.has_codewords()) {
-    unpack_codewords(layout, panel + layout.slices_at(), slices, lane, terms);
+    unpack_codewords(*block.levels, panel + layout.slices_at(), slices, lane, terms);
     return terms;
   }
   for (int64_t u = 0; u < slices; ++u) {

@@ -53,6 +53,7 @@ struct PanelLayout {
   ScaleKind scale_kind = ScaleKind::kHalfPerGroup;
   bool has_table = false;
   bool has_book = false;  // Other codewords are a trellis's.
+  bool has_buckets = false;
   bool has_signs = false;
   bool has_unit = false;
   bool has_minimums = false;
@@ -85,6 +86,7 @@ struct PanelLayout {
             .scale_kind = coding.scale_kind(),
             .has_table = tabled,
             .has_book = coding.has<Codebook>(),
+            .has_buckets = BookTables::has_buckets(coding),
             .has_signs = coding.has_signs(),
             .has_unit = scales.unit != 1,
             .has_minimums = coding.has_minimums(),
@@ -185,8 +187,8 @@ struct FloatGroups {
 struct Levels {
   Levels(const Coding& source, bool split_sums);
   static int offset_of(const Coding& source) {
-    if (source.has_table()) return PanelLayout::table_bound(source) + 1;
-    if (source.has_codewords()) return source.largest_level();
+    if (source.has_table() || source.has<Codebook>()) return PanelLayout::table_bound(source) + 1;
+    if (source.has<Trellis>()) return Trellis::kMiddle;
     // So that a tile can add offset - zero point to a code, and stay positive.
     return source.has<ZeroPoints>() ? std::min(source.last_code(), 128) : source.zero_code();
   }
@@ -197,6 +199,9 @@ struct Levels {
   }
 
   alignas(64) std::array<uint8_t, 64> table{};  // Repeated to fill it.
+  // For even and odd steps of 2 or 3 bits. The index has both steps' low fields, then their high.
+  std::array<std::array<uint8_t, 64>, 2> two_step_tables{};
+  std::array<float, 16> nibble_scales{};
   int offset;
   float table_scale;
   // The coding's parts, where the kernels can read them without a branch.
@@ -209,6 +214,7 @@ struct Levels {
   Coding coding;
   PanelLayout layout;
   FloatGroups float_groups;
+  int panel_bytes;  // Of a whole span.
 };
 
 // Four streams of memory that will be needed soon, to be asked for bit by bit while a kernel works.
@@ -240,9 +246,8 @@ struct Block {
 
   // The span after the one that starts at column `first`, or else the next block's first.
   TILEQ_INLINE Lookahead after(int64_t first) const {
-    const PanelLayout& layout = levels->layout;
-    const int panel_bytes = layout.panel_bytes(kSpanSlices, levels->float_groups.bytes);
-    const uint8_t* next = bytes + layout.row_panels_at() +
+    const int panel_bytes = levels->panel_bytes;
+    const uint8_t* next = bytes + levels->layout.row_panels_at() +
                           (first + kSpanWeights < columns ? (first / kSpanWeights + 1) * panel_bytes
                                                           : kBlockRowPanels * row_panel_bytes);
     return {next, next + panel_bytes, row_panel_bytes};

@@ -42,7 +42,7 @@ Plan choose_plan(const Format& format, Isa isa, Precision precision, int64_t tok
   if (wanted == Method::kFloat) return {};
 
   const bool biased = !split_sums && traits.is_vector;
-  const int flip = traits.signed_dots ? 128 : 0;  // See Unpacker::kFlip.
+  const int flip = traits.signed_dots ? 128 : 0;  // See kFlip.
   const int offset = Levels::offset_of(format.coding) - (layout.has_wide_values() ? flip : 0);
   const int minimum_weights = layout.has_minimums ? layout.group_weights : 0;
   if (wanted == Method::kDirect || !can_fold(layout, split_sums)) {

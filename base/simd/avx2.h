@@ -93,18 +93,6 @@ struct Avx2 {
     return ints(half == 0 ? _mm256_unpacklo_epi8(raw(a), raw(b))
                           : _mm256_unpackhi_epi8(raw(a), raw(b)));
   }
-  // Lane i is table[indices[2 * i]]. Gathers are no faster on AMD's CPUs, and far slower on those
-  // of Intel's that are patched against Downfall.
-  TILEQ_INLINE static Ints load_each(const int32_t* table, const uint16_t* indices) {
-    __m256i all = raw(splat(table[indices[0]]));
-    all = _mm256_blend_epi32(all, raw(splat(table[indices[2]])), 2);
-    all = _mm256_blend_epi32(all, raw(splat(table[indices[4]])), 4);
-    all = _mm256_blend_epi32(all, raw(splat(table[indices[6]])), 8);
-    all = _mm256_blend_epi32(all, raw(splat(table[indices[8]])), 16);
-    all = _mm256_blend_epi32(all, raw(splat(table[indices[10]])), 32);
-    all = _mm256_blend_epi32(all, raw(splat(table[indices[12]])), 64);
-    return ints(_mm256_blend_epi32(all, raw(splat(table[indices[14]])), 128));
-  }
 
   // A table of 16 bytes, and a look-up of each byte of `index` (0 to 15) in it.
   static constexpr int kTableBytes = 16;

@@ -3,7 +3,6 @@
 #include <cstdint>
 
 #include "base/half.h"
-#include "base/simd/avx2.h"
 #include "base/simd/intrinsics.h"
 #include "base/simd/target.h"
 
@@ -80,11 +79,6 @@ struct Avx512 {
   static Ints interleave(Ints a, Ints b, int half) {
     return ints(half == 0 ? _mm512_unpacklo_epi8(raw(a), raw(b))
                           : _mm512_unpackhi_epi8(raw(a), raw(b)));
-  }
-  TILEQ_INLINE static Ints load_each(const int32_t* table, const uint16_t* indices) {
-    return ints(
-        _mm512_inserti64x4(_mm512_castsi256_si512(Avx2::raw(Avx2::load_each(table, indices))),
-                           Avx2::raw(Avx2::load_each(table, indices + kLanes)), 1));
   }
 
   static constexpr int kTableBytes = 16;
@@ -166,7 +160,10 @@ struct Avx512Vbmi : Avx512 {
   // another.
   template <int kBits>
   TILEQ_INLINE static Ints look_up_wide(const uint8_t* table, Ints index, const uint8_t* masks) {
-    if constexpr (kBits == 8) {
+    if constexpr (kBits == 7) {
+      asm("vpermi2b %2, %1, %0" : "+v"(index) : "v"(load_ints(table)), "v"(load_ints(table + 64)));
+      return index;
+    } else if constexpr (kBits == 8) {
       const __mmask64 upper = _mm512_movepi8_mask(raw(index));
       return look_up_where(upper, table + 128, look_up_where(_knot_mask64(upper), table, index));
     } else {

@@ -70,9 +70,6 @@ struct Neon {
   static Ints interleave(Ints a, Ints b, int half) {
     return ints(half == 0 ? vzip1q_u8(bytes(a), bytes(b)) : vzip2q_u8(bytes(a), bytes(b)));
   }
-  static Ints load_each(const int32_t* table, const uint16_t* indices) {
-    return Ints{table[indices[0]], table[indices[2]], table[indices[4]], table[indices[6]]};
-  }
 
   static constexpr int kTableBytes = 16;
   static Ints load_table(const void* from) { return load_ints(from); }

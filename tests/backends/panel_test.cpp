@@ -24,7 +24,7 @@ int64_t ragged_columns(const Format& format) {
   return format.is_grouped() ? 2144 : format.fits(32) ? 608 : 512;
 }
 
-TEST_CASE("repacking loses nothing, and adds at most 4%") {
+TEST_CASE("repacking loses nothing, and adds at most 4%, or 10% to the densest formats") {
   for (const Format* each : kernel_formats()) {
     const Format& format = *each;
     CAPTURE(std::string(format.name));
@@ -33,8 +33,13 @@ TEST_CASE("repacking loses nothing, and adds at most 4%") {
     // A scale is repeated for each span, or for each slice if its group is no power of two.
     const bool repeats =
         format.is_grouped() && format.block_weights > format.coding.get<FloatScales>().weights;
-    CHECK(static_cast<double>(matrix.bytes()) <=
-          (repeats ? 1.09 : 1.04) * static_cast<double>(tensor.bytes()));
+    // Panels round scales up to nibbles or bytes, and hold the bits that parity leaves out.
+    const bool is_dense =
+        format.coding.has_codewords() || format.name == "IQ2_KS" || format.name == "IQ4_KSS";
+    CHECK(static_cast<double>(matrix.bytes()) <= (repeats    ? 1.09
+                                                  : is_dense ? 1.1
+                                                             : 1.04) *
+                                                     static_cast<double>(tensor.bytes()));
     std::vector<float> row(tensor.columns());
     for (int64_t r = 0; r < tensor.rows(); ++r) {
       matrix.decode_row(r, row);

@@ -1,28 +1,21 @@
-// Turns a slice's codes of codewords into values, for Unpacker. codeword_slices.h draws the slice.
-// Each reader does the work that steps share in `read`, and the rest in `values`.
+// The slice readers for codewords. codeword_slices.h draws their slices.
 #pragma once
 
 #include "backends/cpu/kernels/prelude.h"
+#include "backends/cpu/kernels/slice_reader.h"
 
 namespace tileq::cpu {
-
-inline constexpr int32_t kEachByte = 0x01010101;
 
 template <PanelLayout kLayout>
 inline constexpr int kCodeVectors = kLayout.code_vectors();
 
-template <class S>
-TILEQ_INLINE typename S::Ints move_bit(typename S::Ints bits, int from, int to) {
-  if (from == to) return bits;
-  return from > to ? S::shift_right(bits, from - to) : S::shift_left(bits, to - from);
-}
-
-// One vector's worth of a slice's rows, from `row` on.
 template <class S, PanelLayout kLayout>
-struct CodewordSlice {
+struct CodewordSlice : SliceRows<S> {
+  using SliceRows<S>::bytes, SliceRows<S>::row, SliceRows<S>::load;
   using Ints = typename S::Ints;
 
   static constexpr int kHigh = kLayout.high_bits();
+  static_assert(!kLayout.has_book || kLayout.code_bits <= BookTables::kMostCodeBits);
 
   // Nibbles come under whatever lies above them.
   TILEQ_INLINE Ints low(int64_t vector) const {
@@ -30,7 +23,7 @@ struct CodewordSlice {
     return move_bit<S>(load(bit / 8 * kVectorBytes), bit % 8, 0);
   }
   TILEQ_INLINE const uint8_t* masks(int vector) const {
-    return bytes + kLayout.high_bits_at(vector) + row * kVectorCodes / 8;
+    return bytes + kLayout.high_bits_at(vector) + (row * kVectorCodes >> 3);
   }
   TILEQ_INLINE Ints high(int vector) const {
     if (kHigh == 8) return load(kLayout.high_bits_at(vector));
@@ -47,16 +40,6 @@ struct CodewordSlice {
   TILEQ_INLINE Ints signs() const {
     return kLayout.has_signs ? load(kLayout.sign_plane_at()) : Ints{};
   }
-  TILEQ_INLINE Ints load(int64_t at) const { return S::load_ints(bytes + at + row * kVectorCodes); }
-
-  const uint8_t* bytes;
-  int64_t row;
-};
-
-template <class S, int kCount>
-struct SliceParts {
-  typename S::Ints parts[kCount];
-  typename S::Ints signs;
 };
 
 // A lane runs its row's generator. The multipliers are the limit: nine uses for each step.
@@ -68,7 +51,8 @@ class TrellisReader {
 
   TILEQ_INLINE explicit TrellisReader(const Levels& /*levels*/) {}
 
-  TILEQ_INLINE Parts read(const CodewordSlice<S, kLayout>& slice) const {
+  TILEQ_INLINE Parts read(SliceRows<S> rows) const {
+    const CodewordSlice<S, kLayout> slice{rows};
     Parts result;
     TILEQ_UNROLL
     for (int i = 0; i < 2 * kCodeVectors<kLayout>; ++i) result.parts[i] = slice.two_codes(i);
@@ -135,7 +119,8 @@ class PairReader {
       tables_[i] = S::load_table(&levels.book->bytes[i / kTables][i % kTables * S::kTableBytes]);
   }
 
-  TILEQ_INLINE Parts read(const CodewordSlice<S, kLayout>& slice) const {
+  TILEQ_INLINE Parts read(SliceRows<S> rows) const {
+    const CodewordSlice<S, kLayout> slice{rows};
     Parts result{};
     TILEQ_UNROLL
     for (int v = 0; v < kCodeVectors<kLayout>; ++v) {
@@ -178,17 +163,25 @@ class PermutingReader {
                 S::load_table(levels.book->nibble_values[1].data())},
         book_(levels.book.get()) {}
 
-  TILEQ_INLINE Parts read(const CodewordSlice<S, kLayout>& slice) const {
+  TILEQ_INLINE Parts read(SliceRows<S> rows) const {
+    const CodewordSlice<S, kLayout> slice{rows};
     constexpr int kBits = kLayout.code_bits;
     const BookTables* book = book_;
     // A large book outgrows the registers, and GCC would copy it to the stack for each span.
-    if constexpr (kBits > 9) asm volatile("" : "+r"(book));
+    if constexpr (kBits > (kLayout.has_buckets ? 10 : 9)) asm volatile("" : "+r"(book));
     Parts result;
     TILEQ_UNROLL
     for (int v = 0; v < kCodeVectors<kLayout>; ++v) {
       const Ints codes = slice.low(v);
-      const Ints low = S::template look_up_wide<kBits>(&book->bytes[0][0], codes, slice.masks(v));
-      const Ints high = S::template look_up_wide<kBits>(&book->bytes[1][0], codes, slice.masks(v));
+      Ints low = S::template look_up_wide<kBits>(book->bytes[0].data(), codes, slice.masks(v));
+      Ints high;
+      if constexpr (kLayout.has_buckets) {
+        const Ints places = S::select_bits(S::splat(127 * kEachByte), low, codes);
+        high = S::template look_up_wide<8>(book_->bytes[1].data(), places, nullptr);
+        low = S::template look_up_wide<7>(book_->first_bytes.data(), low, nullptr);
+      } else {
+        high = S::template look_up_wide<kBits>(book->bytes[1].data(), codes, slice.masks(v));
+      }
       result.parts[2 * v] = S::interleave(low, high, 0);
       result.parts[2 * v + 1] = S::interleave(low, high, 1);
     }
@@ -210,7 +203,8 @@ class PermutingReader {
   const BookTables* book_;
 };
 
-// Loads each lane's codeword on its own.
+// Loads each lane's codeword on its own. Gathers are microcode on AMD's CPUs, and on those of
+// Intel's that are patched against Downfall.
 template <class S, PanelLayout kLayout>
 class LoadingReader {
  public:
@@ -221,17 +215,21 @@ class LoadingReader {
       : values_(S::load_table(levels.book->digit_values.data())),
         words_(levels.book->words.data()) {}
 
-  TILEQ_INLINE Parts read(const CodewordSlice<S, kLayout>& slice) const {
+  TILEQ_INLINE Parts read(SliceRows<S> rows) const {
+    const CodewordSlice<S, kLayout> slice{rows};
     constexpr int kPairs = 2 * kCodeVectors<kLayout>;
+    Ints pairs[kPairs];
+    TILEQ_UNROLL
+    for (int i = 0; i < kPairs; ++i) pairs[i] = slice.two_codes(i);
     uint16_t codes[kPairs][2 * S::kLanes];
     TILEQ_UNROLL
-    for (int i = 0; i < kPairs; ++i) S::store_ints(codes[i], slice.two_codes(i));
+    for (int i = 0; i < kPairs; ++i) S::store_ints(codes[i], pairs[i]);
     // Loading them again is faster than taking them out of a vector.
     asm("" : "+m"(codes));
     Parts result;
     TILEQ_UNROLL
     for (int i = 0; i < 2 * kPairs; ++i)
-      result.parts[i] = S::load_each(words_, &codes[i / 2][i % 2]);
+      result.parts[i] = load_each(&codes[i / 2][i % 2], std::make_index_sequence<S::kLanes>());
     result.signs = slice.signs();
     return result;
   }
@@ -247,16 +245,14 @@ class LoadingReader {
  private:
   static_assert(BookTables::kMostLetters == 8);
 
+  template <size_t... kLane>
+  TILEQ_INLINE Ints load_each(const uint16_t* codes,
+                              std::index_sequence<kLane...> /*lanes*/) const {
+    return Ints{words_[codes[2 * kLane]]...};
+  }
+
   Ints values_;
   const int32_t* words_;
-};
-
-// For codes of single levels.
-template <class S, PanelLayout kLayout>
-struct NoReader {
-  struct Parts {};
-  TILEQ_INLINE explicit NoReader(const Levels& /*levels*/) {}
-  TILEQ_INLINE Parts read(const CodewordSlice<S, kLayout>& /*slice*/) const { return {}; }
 };
 
 template <class S, PanelLayout kLayout>
@@ -266,8 +262,7 @@ using BookReader =
                                           LoadingReader<S, kLayout>>>;
 
 template <class S, PanelLayout kLayout>
-using CodewordReader = std::conditional_t<
-    kLayout.has_book, BookReader<S, kLayout>,
-    std::conditional_t<kLayout.has_codewords(), TrellisReader<S, kLayout>, NoReader<S, kLayout>>>;
+using CodewordReader =
+    std::conditional_t<kLayout.has_book, BookReader<S, kLayout>, TrellisReader<S, kLayout>>;
 
 }  // namespace tileq::cpu

@@ -12,34 +12,44 @@ inline constexpr int kDirectTokens = std::min(S::kRegisters / 4, few_tokens(kLay
 
 // Adds one slice's products to `sums`, which still lack the scale of its span or uniform group.
 template <class S, PanelLayout kLayout, int kTokens>
-TILEQ_INLINE void multiply_slice(const Unpacker<S, kLayout>& weights, int slice,
+TILEQ_INLINE void multiply_slice(const Unpacker<S, kLayout>& weights,
+                                 const typename Unpacker<S, kLayout>::Slice& codes,
                                  const ActivationSpan* x, typename S::Floats (&sums)[kTokens]) {
   using Floats = typename S::Floats;
   using Ints = typename S::Ints;
   constexpr int kChainSteps = direct_chain_weights(kLayout, S::kSplitSums) / kStepWeights;
   constexpr int kChains = kSliceSteps / kChainSteps;
+  // One token's dot products would all wait for each other.
+  constexpr bool kForks = kTokens == 1 && kChains == 1 && !S::kSplitSums;
+  // One token takes a slice's shift with fewer instructions than eight vectors of values do.
+  constexpr bool kShiftsStart = kForks && S::kDotsPairs && kLayout.shift_weights == kSliceWeights;
+  const int slice = codes.index;
   const int64_t u = slice;
   // Widening split sums multiplies them for free. Otherwise floats multiply faster than int32s do.
   constexpr bool kFloatTotals = kLayout.has_integer_scales() && !S::kSplitSums;
   // It is loaded through a branch on its type, which is cheapest before any sums are live.
   const auto real_scale = kLayout.has_real_levels() ? weights.group_scale(slice) : Floats{};
   std::conditional_t<kFloatTotals, Floats, Ints> totals[kTokens] = {};
-  const auto codes = weights.read(slice);
   TILEQ_UNROLL
   for (int chain = 0; chain < kChains; ++chain) {
     Ints partials[kTokens];
     TILEQ_UNROLL
     for (int t = 0; t < kTokens; ++t) partials[t] = S::splat(x[t].starts[u * kChains + chain]);
+    if constexpr (kShiftsStart) partials[0] = weights.shifted_start(slice, partials[0]);
+    Ints second{};
     TILEQ_UNROLL
     for (int i = 0; i < kChainSteps; ++i) {
       const int step = chain * kChainSteps + i;
-      const Ints values = weights.values(codes, step);
+      const Ints values =
+          kShiftsStart ? weights.unshifted(codes, step) : weights.values(codes, step);
       TILEQ_UNROLL
       for (int t = 0; t < kTokens; ++t) {
         const auto four = load_as<int32_t>(&x[t].values[(u * kSliceSteps + step) * kStepWeights]);
-        partials[t] = S::dot_step(partials[t], values, S::splat(four));
+        Ints& partial = kForks && i % 2 == 1 ? second : partials[t];
+        partial = S::dot_step(partial, values, S::splat(four));
       }
     }
+    if constexpr (kForks) partials[0] += second;
     const int group = weights.group_of(slice, chain * kChainSteps);
     TILEQ_UNROLL
     for (int t = 0; t < kTokens; ++t) {
@@ -72,10 +82,23 @@ TILEQ_INLINE void multiply_slices(const Unpacker<S, kLayout>& weights, int slice
   constexpr int kFetchLines =
       ceil_div(kLayout.panel_bytes(kSpanSlices, kLayout.has_float_groups() ? 256 : 0),
                kSpanSlices * kBlockRows / S::kLanes);
+  // Permuting a book is a long series of waits, which the slice before can fill: 15% on Zen 4.
+  if constexpr (kTokens == 1 && kLayout.has_book && S::kTableBytes == 64) {
+    auto codes = weights.read(slice);
+#pragma GCC unroll 1
+    for (++slice; slice < end; ++slice) {
+      lookahead.fetch(kFetchLines);
+      const auto next = weights.read(slice);
+      multiply_slice<S, kLayout, kTokens>(weights, codes, x, sums);
+      codes = next;
+    }
+    lookahead.fetch(kFetchLines);
+    return multiply_slice<S, kLayout, kTokens>(weights, codes, x, sums);
+  }
 #pragma GCC unroll 1
   for (; slice < end; ++slice) {
     lookahead.fetch(kFetchLines);
-    multiply_slice<S, kLayout, kTokens>(weights, slice, x, sums);
+    multiply_slice<S, kLayout, kTokens>(weights, weights.read(slice), x, sums);
   }
 }
 

@@ -151,7 +151,7 @@ void fold_into_values(const Block& block, int64_t first, Tile& tile) {
       std::min(32767.0F, 32768.0F * 127 / (kLayout.largest_level << kStretch));
   const Ints to_signed =
       S::splat(static_cast<int32_t>((-block.levels->offset & 255) * 0x01010101U)) ^
-      Unpacker<S, kLayout>::kFlip;
+      kFlip<S, kLayout>;
   for (int row = 0; row < kBlockRows; row += S::kLanes) {
     const Unpacker<S, kLayout> weights(block, first, row);
     const auto largest = weights.largest_group_scale();

@@ -1,14 +1,17 @@
 #pragma once
 
 #include "backends/cpu/kernels/codewords.h"
+#include "backends/cpu/kernels/planes.h"
 #include "backends/cpu/kernels/prelude.h"
 
 namespace tileq::cpu {
 
-inline constexpr auto kTopBits = static_cast<int32_t>(0x80808080);
+template <class S, PanelLayout kLayout>
+using SliceReader = std::conditional_t<kLayout.has_codewords(), CodewordReader<S, kLayout>,
+                                       LevelReader<S, kLayout>>;
 
 // Reads one vector's worth of a block's rows, from `row` on, in the span that starts at column
-// `first`. With its reader of codewords, it is the only vector code that knows where things lie in
+// `first`. With the slice readers, it is the only vector code that knows where things lie in
 // a panel.
 template <class S, PanelLayout kLayout>
 class Unpacker {
@@ -19,18 +22,12 @@ class Unpacker {
   static_assert(kLayout.group_weights == kSliceWeights ||
                 (kLayout.group_weights == 16 && kLayout.has_integer_scales()));
   static_assert(!kLayout.has_minimums || kLayout.scale_kind != ScaleKind::kFloatPerRow);
-  static_assert(kLayout.has_codewords() || kLayout.high_bits() <= 2);
-  static_assert(!kLayout.has_table || kLayout.code_bits <= 6);
-  static_assert(!kLayout.has_book || kLayout.code_bits <= BookTables::kMostCodeBits);
 
   // A slice, with the work done that its steps share.
   struct Slice {
     int index;
-    typename CodewordReader<S, kLayout>::Parts codewords;
+    typename SliceReader<S, kLayout>::Parts parts;
   };
-
-  // Where both operands of a dot product are signed, wide values lose 128 by this.
-  static constexpr int32_t kFlip = S::kSignedDots && kLayout.has_wide_values() ? kTopBits : 0;
 
   TILEQ_INLINE Unpacker(const Block& block, int64_t first, int row)
       : shift_(S::splat(block.levels->shift * kEachByte)),
@@ -40,12 +37,7 @@ class Unpacker {
                                           : span_weights(block.columns, first) / kSliceWeights),
         row_scales_(reinterpret_cast<const float*>(block.bytes) + row),
         panel_(block.bytes + kLayout.panel_at(row, first, block.row_panel_bytes, groups_bytes())),
-        row_(S::kLanes == kPanelRows ? 0 : row % kPanelRows) {
-    TILEQ_UNROLL
-    for (int64_t i = 0; i < kTables; ++i) {
-      tables_[i] = S::load_table(&levels_.table[i * S::kTableBytes]) ^ kFlip;
-    }
-  }
+        row_(S::kLanes == kPanelRows ? 0 : row % kPanelRows) {}
 
   TILEQ_INLINE int slices() const { return slices_; }
   TILEQ_INLINE static int group_of(int slice, int step) {
@@ -61,6 +53,8 @@ class Unpacker {
     if (kLayout.has_power_scales())
       return S::from_bits((group_field(kLayout.scales_at(), group) & 255) << 23);
     if (!kLayout.has_integer_scales()) return halves(slice_bytes(group));
+    if (kLayout.has_nibble_scales() && S::kLanes == 16)
+      return S::look_up_floats(levels_.nibble_scales.data(), nibbles(kLayout.scales_at(), group));
     return S::to_floats(integer_scale(group));
   }
   TILEQ_INLINE Ints integer_scale(int group) const {
@@ -110,37 +104,30 @@ class Unpacker {
   }
   // The two terms of that.
   TILEQ_INLINE Ints unshifted(const Slice& slice, int step) const {
-    if constexpr (kLayout.has_codewords()) {
-      return reader_.values(slice.codewords, step) ^ kFlip;
-    } else {
-      return look_up(slice_bytes(slice.index) + row_ * kStepWeights, step) ^
-             (kLayout.has_table ? 0 : kFlip);
-    }
+    return reader_.values(slice.parts, step) ^ (kLayout.has_table ? 0 : kFlip<S, kLayout>);
   }
-  TILEQ_INLINE Ints shifts(int slice, int step) const {
-    if constexpr (kLayout.has_shifts_in_scales) {
-      return -(group_field(kLayout.scales_at(), group_of(slice, step)) & 1) & shift_;
-    } else if constexpr (kLayout.has_shifts()) {
-      const int64_t index = int64_t{slice} * (kSliceWeights / kLayout.shift_weights) +
-                            step * kStepWeights / kLayout.shift_weights;
-      return S::where_bits(panel_ + kLayout.shifts_at() + 2 * index, row_, shift_);
-    }
-    return Ints{};
+  TILEQ_INLINE Ints shifts(int slice, int step) const { return where_shifted(slice, step, shift_); }
+  // What a slice's int32 sum starts from if it has a single shift, and its values are left without.
+  // Levels::offset is a power of two, so the usual start tells the activations' sum.
+  TILEQ_INLINE Ints shifted_start(int slice, Ints start) const {
+    constexpr int kOffsetBits = std::bit_width(static_cast<unsigned>(kLayout.largest_level));
+    return S::dot_pairs(start, start >> kOffsetBits,
+                        where_shifted(slice, 0, S::splat(-levels_.shift & 0xFFFF)));
   }
 
   // The four weights of a step, as decode_row has them.
   TILEQ_INLINE void decode(const Slice& slice, int step, Floats (&out)[kStepWeights]) const {
     const int group = group_of(slice.index, step);
     if constexpr (kLayout.has_real_levels()) {
-      static_assert(kLow == 4 && kHigh == 0);
-      const Ints codes = low_fields(slice_bytes(slice.index) + row_ * kStepWeights, step);
+      static_assert(kLayout.code_bits == 4);
+      const Ints codes = reader_.low_fields(slice.parts, step);
       const Floats factor = group_scale(group);
       TILEQ_UNROLL
       for (int j = 0; j < kStepWeights; ++j) {
         out[j] = factor * S::look_up_floats(levels_.exact, codes >> (8 * j));
       }
     } else {
-      const Ints bytes = values(slice, step) ^ kFlip;
+      const Ints bytes = values(slice, step) ^ kFlip<S, kLayout>;
       const Ints zero = zero_less_offset(group) + levels_.offset;
       const Floats factor = upper_scale() * with_unit(group_scale(group));
       TILEQ_UNROLL
@@ -152,14 +139,6 @@ class Unpacker {
   }
 
  private:
-  static constexpr int kLow = kLayout.low_bits();
-  static constexpr int kHigh = kLayout.high_bits();
-  static constexpr int kTables =
-      kLayout.has_table ? std::max(1, (1 << kLayout.code_bits) / S::kTableBytes) : 0;
-
-  TILEQ_INLINE static Ints byte_mask(int bits, int lowest = 0) {
-    return S::splat(static_cast<int32_t>((((1U << bits) - 1) << lowest) * 0x01010101U));
-  }
   TILEQ_INLINE Floats halves(const uint8_t* bytes) const {
     return S::load(reinterpret_cast<const Half*>(bytes) + row_);
   }
@@ -192,57 +171,26 @@ class Unpacker {
   }
   TILEQ_INLINE Ints group_field(int at, int group) const {
     if (!kLayout.has_nibble_scales()) return S::load_signed_bytes(group_bytes(at, group));
-    return S::load_signed_bytes(group_bytes(at, group >> 1)) >> (4 * (group & 1)) & 15;
+    return nibbles(at, group) & 15;
+  }
+  // Under whatever lies above them.
+  TILEQ_INLINE Ints nibbles(int at, int group) const {
+    return S::load_signed_bytes(group_bytes(at, group >> 1)) >> (4 * (group & 1));
   }
 
-  // At the bottom of each byte, under whatever lies above them.
-  TILEQ_INLINE static Ints low_fields(const uint8_t* slice, int step) {
-    const int64_t vector = step * kLow / 8;
-    return move_bit<S>(S::load_ints(slice + kLayout.low_plane_at() + vector * kVectorBytes),
-                       step * kLow % 8, 0);
-  }
-
-  TILEQ_INLINE Ints look_up(const uint8_t* slice, int step) const {
-    const Ints low = low_fields(slice, step);
-    if constexpr (kHigh == 0) {
-      // A table of 64 repeats itself, so it ignores the bits above the code.
-      if constexpr (kLayout.has_table) {
-        return S::look_up(tables_[0], S::kTableBytes == 64 ? low : low & byte_mask(kLow));
-      }
-      return low & byte_mask(kLow);
-    } else {
-      const int64_t high_vector = step * kHigh / 8;
-      const int high_bit = step * kHigh % 8;
-      const Ints high = S::load_ints(slice + kLayout.high_plane_at() + high_vector * kVectorBytes);
-      if constexpr (kTables > 1) {
-        return look_up_in_parts(low & byte_mask(kLow), high, high_bit);
-      } else if constexpr (S::kTableBytes == 64) {
-        return S::look_up(tables_[0],
-                          S::select_bits(byte_mask(kLow), move_bit<S>(high, high_bit, kLow), low));
-      } else {
-        const Ints code =
-            (low & byte_mask(kLow)) | (move_bit<S>(high, high_bit, kLow) & byte_mask(kHigh, kLow));
-        if constexpr (kLayout.has_table) return S::look_up(tables_[0], code);
-        return code;
-      }
+  TILEQ_INLINE Ints where_shifted(int slice, int step, Ints value) const {
+    if constexpr (kLayout.has_shifts_in_scales) {
+      return -(group_field(kLayout.scales_at(), group_of(slice, step)) & 1) & value;
+    } else if constexpr (kLayout.has_shifts()) {
+      const int64_t index = int64_t{slice} * (kSliceWeights / kLayout.shift_weights) +
+                            step * kStepWeights / kLayout.shift_weights;
+      return S::where_bits(panel_ + kLayout.shifts_at() + 2 * index, row_, value);
     }
+    return Ints{};
   }
 
-  // With tables of 16: looks the low bits up in each, and lets the high bits choose.
-  TILEQ_INLINE Ints look_up_in_parts(Ints low, Ints high, int high_bit) const {
-    const Ints lower =
-        S::select_bytes(high, high_bit, S::look_up(tables_[0], low), S::look_up(tables_[1], low));
-    if constexpr (kTables == 4) {
-      const Ints upper =
-          S::select_bytes(high, high_bit, S::look_up(tables_[2], low), S::look_up(tables_[3], low));
-      return S::select_bytes(high, high_bit + 1, lower, upper);
-    }
-    return lower;
-  }
-
-  Ints tables_[std::max(kTables, 1)];
   Ints shift_;
-  CodewordReader<S, kLayout> reader_;
+  SliceReader<S, kLayout> reader_;
   const Levels& levels_;
   int slices_;
   const float* row_scales_;

@@ -1,0 +1,130 @@
+// The slice readers for codes that name one level each. panel.h draws their planes.
+#pragma once
+
+#include "backends/cpu/kernels/prelude.h"
+#include "backends/cpu/kernels/slice_reader.h"
+
+namespace tileq::cpu {
+
+// Takes each step from the planes on its own.
+template <class S, PanelLayout kLayout>
+class PlaneReader {
+ public:
+  using Ints = typename S::Ints;
+  using Parts = SliceRows<S>;
+
+  TILEQ_INLINE explicit PlaneReader(const Levels& levels) {
+    TILEQ_UNROLL
+    for (int64_t i = 0; i < kTables; ++i)
+      tables_[i] = S::load_table(&levels.table[i * S::kTableBytes]) ^ kFlip<S, kLayout>;
+  }
+
+  TILEQ_INLINE Parts read(SliceRows<S> slice) const { return slice; }
+
+  // At the bottom of each byte, under whatever lies above them.
+  TILEQ_INLINE static Ints low_fields(const Parts& slice, int step) {
+    const int64_t vector = step * kLow / 8;
+    return move_bit<S>(slice.load(kLayout.low_plane_at() + vector * kVectorBytes), step * kLow % 8,
+                       0);
+  }
+
+  TILEQ_INLINE Ints values(const Parts& slice, int step) const {
+    const Ints low = low_fields(slice, step);
+    if constexpr (kHigh == 0) {
+      // A table of 64 repeats itself, so it ignores the bits above the code.
+      if constexpr (kLayout.has_table) {
+        return S::look_up(tables_[0], S::kTableBytes == 64 ? low : low & byte_mask(kLow));
+      }
+      return low & byte_mask(kLow);
+    } else {
+      const int64_t high_vector = step * kHigh / 8;
+      const int high_bit = step * kHigh % 8;
+      const Ints high = slice.load(kLayout.high_plane_at() + high_vector * kVectorBytes);
+      if constexpr (kTables > 1) {
+        return look_up_in_parts(low & byte_mask(kLow), high, high_bit);
+      } else if constexpr (S::kTableBytes == 64) {
+        return S::look_up(tables_[0],
+                          S::select_bits(byte_mask(kLow), move_bit<S>(high, high_bit, kLow), low));
+      } else {
+        const Ints code =
+            (low & byte_mask(kLow)) | (move_bit<S>(high, high_bit, kLow) & byte_mask(kHigh, kLow));
+        if constexpr (kLayout.has_table) return S::look_up(tables_[0], code);
+        return code;
+      }
+    }
+  }
+
+ private:
+  static constexpr int kLow = kLayout.low_bits();
+  static constexpr int kHigh = kLayout.high_bits();
+  static constexpr int kTables =
+      kLayout.has_table ? std::max(1, (1 << kLayout.code_bits) / S::kTableBytes) : 0;
+  static_assert(kHigh <= 2 && (!kLayout.has_table || kLayout.code_bits <= 6));
+
+  TILEQ_INLINE static Ints byte_mask(int bits, int lowest = 0) {
+    return S::splat(static_cast<int32_t>((((1U << bits) - 1) << lowest) * 0x01010101U));
+  }
+
+  // With tables of 16: looks the low bits up in each, and lets the high bits choose.
+  TILEQ_INLINE Ints look_up_in_parts(Ints low, Ints high, int high_bit) const {
+    const Ints lower =
+        S::select_bytes(high, high_bit, S::look_up(tables_[0], low), S::look_up(tables_[1], low));
+    if constexpr (kTables == 4) {
+      const Ints upper =
+          S::select_bytes(high, high_bit, S::look_up(tables_[2], low), S::look_up(tables_[3], low));
+      return S::select_bytes(high, high_bit + 1, lower, upper);
+    }
+    return lower;
+  }
+
+  Ints tables_[std::max(kTables, 1)];
+};
+
+// An index into a table of 64 has room for two steps' codes of 2 or 3 bits, so they share the
+// shifts that make it.
+template <class S, PanelLayout kLayout>
+class TwoStepReader {
+ public:
+  using Ints = typename S::Ints;
+  using Parts = SliceParts<S, kSliceSteps / 2>;
+
+  TILEQ_INLINE explicit TwoStepReader(const Levels& levels)
+      : tables_{S::load_table(levels.two_step_tables[0].data()),
+                S::load_table(levels.two_step_tables[1].data())} {}
+
+  TILEQ_INLINE Parts read(SliceRows<S> slice) const {
+    const Ints low[2] = {load_once(slice, kLayout.low_plane_at()),
+                         load_once(slice, kLayout.low_plane_at() + kVectorBytes)};
+    const Ints high = kLayout.high_bits() == 0 ? Ints{} : load_once(slice, kLayout.high_plane_at());
+    Parts result{};
+    TILEQ_UNROLL
+    for (int i = 0; i < kSliceSteps / 2; ++i) {
+      Ints& index = result.parts[i];
+      index = move_bit<S>(low[i / 2], i % 2 * 4, 0);
+      if (kLayout.high_bits() != 0)
+        index = S::select_bits(S::splat(15 * kEachByte), move_bit<S>(high, 2 * i, 4), index);
+    }
+    return result;
+  }
+
+  TILEQ_INLINE Ints values(const Parts& slice, int step) const {
+    return S::look_up(step % 2 == 0 ? tables_[0] : tables_[1], slice.parts[step / 2]);
+  }
+
+ private:
+  // GCC would load it again for each use, and most vectors lie in two cache lines.
+  TILEQ_INLINE static Ints load_once(SliceRows<S> slice, int at) {
+    Ints vector = slice.load(at);
+    asm("" : "+" TILEQ_VECTOR_REGISTER(vector));
+    return vector;
+  }
+
+  Ints tables_[2];
+};
+
+template <class S, PanelLayout kLayout>
+using LevelReader =
+    std::conditional_t<kLayout.has_table && kLayout.low_bits() == 2 && S::kTableBytes == 64,
+                       TwoStepReader<S, kLayout>, PlaneReader<S, kLayout>>;
+
+}  // namespace tileq::cpu
