@@ -2,7 +2,8 @@
 """Prints what each CUDA matmul kernel needs, from the disassembly of a built tileq.
 
 Needs cuobjdump and nvdisasm on the PATH, and no GPU. A cell is registers / KiB of shared memory /
-instructions per mma (gemv: per dp4a).
+instructions per mma (gemv: per dp4a). Kernels that all codewords share get no count, since it
+depends on the branch that they take.
 """
 
 import argparse
@@ -107,15 +108,16 @@ def main() -> None:
         for name, gguf_id in zip(names.split(", "), ids.split(", "), strict=True):
             cells = []
             for _, pattern, method, tokens in KERNELS:
-                own = (s for s in codes if f"LayoutOfILj{gguf_id}E" in s and re.search(pattern, s))
+                own = (s for s in codes if f"ILj{gguf_id}E" in s and re.search(pattern, s))
                 symbol = next(own, None)
-                cells.append(
-                    f"{registers[symbol]} / {shared_kibibytes(name, method, tokens):.2g} / "
-                    f"{instructions_per_product(codes[symbol]):.1f}"
-                    if symbol
-                    else ""
-                )
-            print_row(name, *cells)
+                cell = ""
+                if symbol:
+                    cell = f"{registers[symbol]} / {shared_kibibytes(name, method, tokens):.2g}"
+                if symbol and "AnyCodewords" not in symbol:
+                    cell += f" / {instructions_per_product(codes[symbol]):.1f}"
+                cells.append(cell)
+            if any(cells):  # Otherwise it has the layout of an earlier type.
+                print_row(name, *cells)
 
 
 if __name__ == "__main__":

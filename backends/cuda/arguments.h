@@ -19,6 +19,11 @@ struct MatrixView {
   int columns;
   int tile_columns;
   uint32_t table[16];  // level + Layout::offset, a byte for each code.
+  // For codewords. Their layouts share kernels, which take this branch to unpack.
+  const uint8_t* book = nullptr;
+  int book_bytes = 0;
+  int tile_bytes = 0;
+  int branch = 0;
 
   constexpr int padded_rows() const {
     return (rows + kRowPanelHeight - 1) / kRowPanelHeight * kRowPanelHeight;
@@ -174,7 +179,12 @@ struct MatmulArguments {
   const int32_t* pairs = nullptr;
 };
 
-inline constexpr int kTableBytes = sizeof(MatrixView::table);  // At the start of shared memory.
+inline constexpr int kTableBytes = sizeof(MatrixView::table);
+// At the start of shared memory.
+constexpr int table_bytes(const Layout& layout) {
+  return layout.has_codewords() ? layout.book_bytes() : kTableBytes;
+}
+
 inline constexpr int kGemvTokens = 2;
 inline constexpr int kGemvWarps = 16;
 inline constexpr int kTileKernelWarps = 8;

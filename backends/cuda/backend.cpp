@@ -30,17 +30,33 @@ std::vector<float> noise(int64_t count, std::mt19937& engine) {
   return values;
 }
 
+// Any bits are valid codewords, and searching for good ones would take longer than the check.
+std::vector<uint8_t> some_rows(const Format& format, int64_t rows, std::mt19937& engine) {
+  std::vector<uint8_t> bytes(rows * format.row_bytes(kColumns));
+  if (!format.coding.has_codewords()) {
+    Encoder(format, kColumns, {.effort = 0}).encode(noise(rows * kColumns, engine), bytes.data());
+    return bytes;
+  }
+  for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(engine());
+  for (int64_t r = 0; r < rows; ++r) {
+    uint8_t* row = &bytes[r * format.row_bytes(kColumns)];
+    for (int64_t first = 0; first < kColumns; first += kSpanWeights) {
+      Terms terms = format.read_terms(row, first, kSpanWeights);
+      terms.scale = std::uniform_real_distribution(0.01F, 0.02F)(engine);
+      format.write_terms(terms, first, kSpanWeights, row);
+    }
+  }
+  return bytes;
+}
+
 }  // namespace
 
 void check_against_cpu(const std::shared_ptr<Device>& device, const Format& format, Use use,
                        const Choices& choices) {
   std::mt19937 engine(1);
   const int64_t matrices = use == Use::kExperts ? kExperts : 1;
-  std::vector<uint8_t> bytes(matrices * kRows * format.row_bytes(kColumns));
-  Encoder(format, kColumns, {.effort = 0})
-      .encode(noise(matrices * kRows * kColumns, engine), bytes.data());
-  const Tensor matrix =
-      tensor_in_memory("check", format, {kColumns, kRows, matrices}, std::move(bytes));
+  const Tensor matrix = tensor_in_memory("check", format, {kColumns, kRows, matrices},
+                                         some_rows(format, matrices * kRows, engine));
   Graph graph;
   const NodeId input = graph.input(kColumns);
   if (use == Use::kExperts) {

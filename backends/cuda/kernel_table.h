@@ -24,6 +24,7 @@ struct KernelTable {
   Kernel<MatmulArguments> (*folded)(const Layout& layout);
   Kernel<MatmulArguments> (*halves)(const Layout& layout, bool few);
   Kernel<MatmulArguments> add_partial_sums;
+  int (*branch)(const Layout& layout);  // For MatrixView.
 
   Kernel<RouteArguments> route;
   Kernel<GivenRouteArguments> given_route;

@@ -10,6 +10,14 @@
 // which is what lane t of a row gives to one mma. A plane of b bits has b words for each slice. The
 // eight fields of octet t lie in word t % b, one in each nibble, from bit t / b * b of it.
 //
+// Codewords take the place of those two planes:
+//
+//   planes of 8, 4, 2 or 1 bits of each code, lowest first  [signs]  group scales  [fp16 scales]
+//
+// Lane 4g + t has slice t of rows g and g + 8, and the planes are in the order of the lanes. Four
+// consecutive codes are a quartet, whose fields lie in the four bytes of one word. The signs of a
+// slice are one word.
+//
 // A lane serves rows g and g + 8, so their scales lie side by side.
 #pragma once
 
@@ -47,12 +55,18 @@ struct Layout {
   bool has_zeros = false;
   bool has_nibble_scales = false;  // They and their minimums are then kept as codes...
   int first_scale = 0;             // ...which count from this.
+  int scale_step = 1;
+  float unit = 1;  // See IntegerScales.
   bool has_shifts_in_scales = false;
+  int code_weights = 1;  // Or a codeword of 4 or 8.
+  bool is_trellis = false;
+  bool has_signs = false;
 
   static constexpr Layout of(const Format& format) {
     if (!format.is_coded()) return {format.element};
     const Coding& coding = format.coding;
     if (coding.has<FloatScales>()) return of_grouped(coding);
+    if (coding.has_codewords()) return of_codewords(coding);
     const bool tabled = coding.has_table();
     return {.code_bits = coding.code_bits(),
             .group_weights = coding.group_weights(),
@@ -65,6 +79,7 @@ struct Layout {
             .folds = folds_by_default(coding) && !coding.has_minimums(),
             .has_nibble_scales = tileq::has_nibble_scales(coding),
             .first_scale = tileq::has_nibble_scales(coding) ? coding.integer_scales().first : 0,
+            .unit = coding.integer_scales().unit,
             .has_shifts_in_scales = tileq::has_shifts_in_scales(coding)};
   }
   // To keep the kernels few, scales are always fp32, uniform codes always have zero points, and
@@ -89,6 +104,32 @@ struct Layout {
             .scale_slices = slices,
             .has_zeros = !tabled};
   }
+  // Two codes of pairs are joined into one, so that a look-up always yields a word. A shift that is
+  // not in a scale is a further bit of each code.
+  static constexpr Layout of_codewords(const Coding& coding) {
+    const IntegerScales scales = coding.integer_scales();
+    const int weights = std::max(coding.code_weights(), 4);
+    const bool in_scales = coding.has<GroupShift>() && scales.first == 1 && scales.step == 2;
+    const bool nibbles = !scales.has_table && scales.count <= (in_scales ? 8 : 16);
+    const bool counts = nibbles && !in_scales;
+    return {.code_bits = coding.code_bits() * weights / coding.code_weights() +
+                         (coding.shift() != 0 && !in_scales ? 1 : 0),
+            .group_weights = coding.group_weights(),
+            .offset = 128,
+            // With 127, folding leaves the group of the largest scale as it is.
+            .largest_level = coding.has<Trellis>() ? 127 : coding.largest_level(),
+            .shift = coding.shift(),
+            .scale_kind = coding.scale_kind(),
+            .folds = true,
+            .has_nibble_scales = nibbles,
+            .first_scale = counts ? scales.first : 0,
+            .scale_step = counts ? scales.step : 1,
+            .unit = scales.unit,
+            .has_shifts_in_scales = in_scales,
+            .code_weights = weights,
+            .is_trellis = coding.has<Trellis>(),
+            .has_signs = coding.has_signs()};
+  }
   constexpr bool operator==(const Layout&) const = default;
 
   constexpr bool is_coded() const { return element == Element::kCoded; }
@@ -97,9 +138,12 @@ struct Layout {
     return normalizers_at() + (element == Element::kFloat16 ? 0 : 4 * kTileRows);
   }
   constexpr int row_panel_bytes() const { return kRowPanelTiles * tile_bytes(); }
+  static constexpr int64_t tile_index(int64_t row, int64_t tile_column, int64_t tile_columns) {
+    return (row / kRowPanelHeight * tile_columns + tile_column) * kRowPanelTiles +
+           row / kTileRows % kRowPanelTiles;
+  }
   constexpr int64_t tile_at(int64_t row, int64_t tile_column, int64_t tile_columns) const {
-    return (row / kRowPanelHeight * tile_columns + tile_column) * row_panel_bytes() +
-           row / kTileRows % kRowPanelTiles * tile_bytes();
+    return tile_index(row, tile_column, tile_columns) * tile_bytes();
   }
   static constexpr int paired(int row) { return row % 8 * 2 + row / 8; }
 
@@ -118,17 +162,55 @@ struct Layout {
     return plane_bytes(low_bits()) + slice_slot(row, slice) * 4 * high_bits();
   }
 
+  constexpr bool has_codewords() const { return code_weights > 1; }
+  constexpr bool has_octet_shifts() const {
+    return has_codewords() && shift != 0 && !has_shifts_in_scales;
+  }
+  constexpr int index_bits() const { return code_bits - (has_octet_shifts() ? 1 : 0); }
+  // An entry of a book is a word: four bytes of level + offset, or else eight nibbles that each
+  // name a letter. Such a book ends with the letters: four of level + offset, then the same negated
+  // or shifted, and padding.
+  constexpr bool has_book() const { return has_codewords() && !is_trellis; }
+  constexpr bool has_octet_book() const { return has_book() && code_weights == kOctetWeights; }
+  constexpr int letters_at() const { return has_book() ? 4 << index_bits() : 0; }
+  constexpr int book_bytes() const { return letters_at() + (has_octet_book() ? 16 : 0); }
+  constexpr int slice_codes() const { return kSliceColumns / code_weights; }
+  // Of the plane that starts at bit `first` of the codes.
+  constexpr int code_plane_bits(int first) const {
+    const int rest = code_bits - first;
+    return rest >= 8 ? 8 : rest >= 4 ? 4 : rest >= 2 ? 2 : 1;
+  }
+  constexpr int code_plane_at(int first) const { return plane_bytes(first) / code_weights; }
+  constexpr int signs_at() const { return code_plane_at(code_bits); }
+  // These two count bits from the start of the tile. Signs lie where the unpacker's bytes or
+  // selectors want them.
+  constexpr int code_field_at(int first, int row, int column) const {
+    const int code = lane_slot(row, column) * slice_codes() + column % kSliceColumns / code_weights;
+    const int in_bytes = code / 4 * code_plane_bits(first);
+    return 8 * (code_plane_at(first) + in_bytes / 8 * 4 + code % 4) + in_bytes % 8;
+  }
+  constexpr int sign_at(int row, int column) const {
+    const int j = column % kSliceColumns;
+    return 8 * signs_at() + 32 * lane_slot(row, column) +
+           (has_octet_book() ? j % 8 * 4 + j / 8 : j % 4 * 8 + j / 4);
+  }
+
   constexpr bool has_integer_scales() const { return tileq::has_integer_scales(scale_kind); }
   constexpr bool has_power_scales() const { return scale_kind == ScaleKind::kPowerPerGroup; }
   constexpr bool is_grouped() const { return scale_kind == ScaleKind::kFloatPerGroup; }
   constexpr bool has_shift_bits() const {
-    return shift != 0 && !has_zeros && !has_shifts_in_scales;
+    return shift != 0 && !has_zeros && !has_shifts_in_scales && !has_codewords();
   }
   constexpr bool has_minimum_scales() const { return has_minimums && has_integer_scales(); }
   constexpr int slice_groups() const { return kSliceColumns / group_weights; }
+  // For few tokens, rescaling every 16 weights takes a quarter more instructions than making fp16.
+  // That also takes a zero point off 8-bit codes for nothing, where int8 needs another mma.
+  constexpr bool has_narrow_direct_kernel() const {
+    return is_coded() && !has_codewords() && slice_groups() == 1 && !(has_zeros && has_minimums);
+  }
   // Two scales and two minimums for each slice leave no registers for many tokens' sums.
   constexpr bool has_wide_direct_kernel() const {
-    return is_coded() && !(has_minimums && slice_groups() > 1);
+    return is_coded() && !has_codewords() && !(has_minimums && slice_groups() > 1);
   }
   constexpr int group_slot(int row, int slice, int group) const {
     return ((row % 8 * kTileSlices + slice) / scale_slices * 2 + row / 8) * slice_groups() + group;
@@ -140,7 +222,7 @@ struct Layout {
     return is_grouped() ? 32 : 16;
   }
   constexpr int minimum_bits() const { return has_zeros ? 8 : has_minimums ? scale_bits() : 0; }
-  constexpr int group_scales_at() const { return plane_bytes(code_bits); }
+  constexpr int group_scales_at() const { return signs_at() + (has_signs ? plane_bytes(1) : 0); }
   constexpr int minimums_at() const { return group_scales_at() + groups() * scale_bits() / 8; }
   constexpr int scales_at() const { return minimums_at() + groups() * minimum_bits() / 8; }
   constexpr int minimum_scales_at() const {
@@ -161,6 +243,9 @@ struct Layout {
   constexpr int normalizers_at() const { return plane_bytes(8 * element_bytes()); }
 
  private:
+  static constexpr int lane_slot(int row, int column) {
+    return (row % 8 * kTileSlices + column / kSliceColumns) * 2 + row / 8;
+  }
   static constexpr int plane_bytes(int bits) { return kTileRows * kTileColumns * bits / 8; }
 };
 

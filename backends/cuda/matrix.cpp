@@ -34,10 +34,72 @@ void pack_plane(const Layout& layout, const uint8_t* codes, int code_bit, int bi
   for (int i = 0; i < bits; ++i) store_as(to + 4 * i, words[i]);
 }
 
+void pack_codes(const Layout& layout, const uint8_t* codes, int row, int slice, uint8_t* tile) {
+  pack_plane(layout, codes, 0, layout.low_bits(), tile + layout.low_at(row, slice));
+  if (layout.high_bits() > 0) {
+    pack_plane(layout, codes, layout.low_bits(), layout.high_bits(),
+               tile + layout.high_at(row, slice));
+  }
+}
+
+// The slice at weight `first` of a span.
+void pack_codewords(const Layout& layout, const Coding& coding, const Terms& terms, int first,
+                    int row, uint8_t* tile) {
+  const auto set_bits = [&](int at, int value) { tile[at / 8] |= value << (at % 8); };
+  for (int j = first; j < first + kSliceColumns; j += layout.code_weights) {
+    const int column = j % kTileColumns;
+    const int index = j / coding.code_weights();
+    int code = terms.wide_code(index);
+    if (coding.code_weights() < layout.code_weights) {
+      code |= terms.wide_code(index + 1) << coding.code_bits();
+    }
+    if (layout.has_octet_shifts()) {
+      code |= terms.shifted[j / coding.shift_weights()] << layout.index_bits();
+    }
+    for (int bit = 0; bit < layout.code_bits; bit += layout.code_plane_bits(bit)) {
+      set_bits(layout.code_field_at(bit, row, column),
+               code >> bit & ((1 << layout.code_plane_bits(bit)) - 1));
+    }
+    if (!layout.has_signs) continue;
+    // A tile's sign says whether to negate the trellis's level, so kernels need not find its size.
+    uint32_t state = code + Trellis::kSeedOffset;
+    for (int i = 0; i < layout.code_weights; ++i) {
+      state *= Trellis::kMultiplier;
+      const int negative = layout.is_trellis && Trellis::level(state) < 0 ? 1 : 0;
+      const int sign = terms.signs[j / kOctetWeights] >> ((j + i) % kOctetWeights) & 1;
+      set_bits(layout.sign_at(row, column + i), sign ^ negative);
+    }
+  }
+}
+
+std::vector<uint32_t> pack_book(const Layout& layout, const Coding& coding) {
+  const auto book = coding.get<Codebook>();
+  const int weights = coding.code_weights();
+  std::vector<uint32_t> entries(layout.book_bytes() / 4);
+  for (int code = 0; code < layout.letters_at() / 4; ++code) {
+    for (int j = 0; j < layout.code_weights; ++j) {
+      const int part = code >> (j / weights * coding.code_bits()) & coding.last_code();
+      const uint32_t digit = Codebook::digit(book.codewords[part], weights, j % weights);
+      entries[code] |= layout.has_octet_book()
+                           ? digit << (4 * j)
+                           : static_cast<uint32_t>(book.letters[digit] + layout.offset) << (8 * j);
+    }
+  }
+  for (size_t i = 0; layout.has_octet_book() && i < book.letters.size(); ++i) {
+    const int8_t letter = book.letters[i];
+    const int other = layout.has_signs ? -letter : letter + layout.shift;
+    entries[layout.letters_at() / 4] |= static_cast<uint32_t>(letter + layout.offset) << (8 * i);
+    entries[layout.letters_at() / 4 + 1] |= static_cast<uint32_t>(other + layout.offset) << (8 * i);
+  }
+  return entries;
+}
+
 // A group's scale, and its minimum or zero point, as a tile holds them.
 std::pair<uint32_t, uint32_t> group_fields(const Layout& layout, const Coding& coding,
                                            const Terms& terms, int g) {
-  if (layout.has_nibble_scales) return {terms.scale_codes[g], terms.minimums[g]};
+  if (layout.has_nibble_scales && !layout.has_shifts_in_scales) {
+    return {terms.scale_codes[g], terms.minimums[g]};
+  }
   if (layout.has_integer_scales()) {
     const int flip = layout.has_shifts_in_scales ? terms.shifted[g] ^ 1 : 0;
     return {static_cast<uint8_t>(coding.integer_scales().value(terms.scale_codes[g]) ^ flip),
@@ -69,11 +131,10 @@ void pack_terms(const Layout& layout, const Coding& coding, const Terms& terms, 
   }
   const int groups = layout.slice_groups();
   for (int slice = 0, g = first / layout.group_weights; slice < count / kSliceColumns; ++slice) {
-    const uint8_t* codes = &terms.codes[first + slice * kSliceColumns];
-    pack_plane(layout, codes, 0, layout.low_bits(), tile + layout.low_at(row, slice));
-    if (layout.high_bits() > 0) {
-      pack_plane(layout, codes, layout.low_bits(), layout.high_bits(),
-                 tile + layout.high_at(row, slice));
+    if (layout.has_codewords()) {
+      pack_codewords(layout, coding, terms, first + slice * kSliceColumns, row, tile);
+    } else {
+      pack_codes(layout, &terms.codes[first + slice * kSliceColumns], row, slice, tile);
     }
     for (int group = 0; group < groups; ++group, ++g) {
       const int slot = layout.group_slot(row, slice, group);
@@ -158,6 +219,8 @@ Matrix::Matrix(const Tensor& tensor) : layout_(Layout::of(*tensor.format)) {
   view_.columns = static_cast<int>(tensor.columns());
   view_.tile_columns = static_cast<int>(ceil_div(tensor.columns(), kTileColumns));
   tiles_bytes_ = layout_.tile_at(rows, 0, view_.tile_columns);
+  view_.tile_bytes = layout_.tile_bytes();
+  view_.book_bytes = layout_.book_bytes();
   const std::span<const int8_t> table = tensor.format->coding.table();
   const auto real = tensor.format->coding.get<RealLevels>();
   for (size_t code = 0; code < table.size(); ++code) {
@@ -190,7 +253,10 @@ void Matrix::share_input_with(Matrix& other) {
 void Matrix::allocate(Device& device) {
   memory_ = device.allocate(bytes());
   view_.tiles = memory_.get();
-  if (has_row_scales()) view_.row_scales = reinterpret_cast<float*>(memory_.get() + tiles_bytes_);
+  view_.book = memory_.get() + tiles_bytes_;
+  view_.branch = device.kernels().branch(layout_);
+  if (has_row_scales())
+    view_.row_scales = reinterpret_cast<float*>(memory_.get() + row_scales_at());
 }
 
 void Matrix::upload(const Tensor& tensor, Device& device, int threads) {
@@ -199,6 +265,10 @@ void Matrix::upload(const Tensor& tensor, Device& device, int threads) {
   if (layout_.is_coded())
     device.upload(memory_.get() + energies_at(), energies_.values().data(),
                   bytes() - energies_at());
+  if (layout_.has_book()) {
+    device.upload(memory_.get() + tiles_bytes_, pack_book(layout_, tensor.format->coding).data(),
+                  layout_.book_bytes());
+  }
   std::mutex turn;
   const int64_t step = round_up(tensor.rows_per_piece(), kRowPanelHeight);
   const int64_t pieces = ceil_div(view_.rows, step);
@@ -211,7 +281,7 @@ void Matrix::upload(const Tensor& tensor, Device& device, int threads) {
     device.upload(memory_.get() + layout_.tile_at(first, 0, view_.tile_columns), piece.tiles.data(),
                   std::ssize(piece.tiles));
     if (has_row_scales()) {
-      device.upload(memory_.get() + tiles_bytes_ + 4 * first, piece.row_scales.data(), 4 * rows);
+      device.upload(memory_.get() + row_scales_at() + 4 * first, piece.row_scales.data(), 4 * rows);
     }
   });
 }

@@ -6,8 +6,8 @@
 
 namespace tileq::cuda {
 
-// A tensor on the device, in the tiles of layout.h, followed by any row scales and the energies
-// of its columns.
+// A tensor on the device, in the tiles of layout.h, followed by any codebook, any row scales
+// and the energies of its columns.
 class Matrix {
  public:
   // Only measures it.
@@ -37,8 +37,9 @@ class Matrix {
 
  private:
   bool has_row_scales() const { return layout_.scale_kind == ScaleKind::kFloatPerRow; }
+  int64_t row_scales_at() const { return tiles_bytes_ + layout_.book_bytes(); }
   int64_t energies_at() const {
-    return tiles_bytes_ + (has_row_scales() ? int64_t{4} * matrices_ * view_.padded_rows() : 0);
+    return row_scales_at() + (has_row_scales() ? int64_t{4} * matrices_ * view_.padded_rows() : 0);
   }
   void allocate(Device& device);
 

@@ -7,6 +7,8 @@ namespace {
 
 constexpr int64_t kAlignment = 256;
 
+}  // namespace
+
 Kernel<MatmulArguments> kernel_for(const MatmulPlan& plan, const Layout& layout,
                                    const KernelTable& kernels) {
   if (plan.kind == MatmulPlan::Kind::kGemv) return kernels.gemv(layout);
@@ -14,8 +16,6 @@ Kernel<MatmulArguments> kernel_for(const MatmulPlan& plan, const Layout& layout,
   const auto find = plan.method == Method::kDirect ? kernels.direct : kernels.halves;
   return find(layout, plan.kind == MatmulPlan::Kind::kFew);
 }
-
-}  // namespace
 
 Method Multiplier::method_for(const Matrix& matrix, int64_t tokens, bool sensitive) const {
   if (matrix.needs_real_levels() && !choices_.method) return Method::kFloat;

@@ -7,6 +7,9 @@
 
 namespace tileq::cuda {
 
+Kernel<MatmulArguments> kernel_for(const MatmulPlan& plan, const Layout& layout,
+                                   const KernelTable& kernels);
+
 // Launches matmuls, through scratch memory that all of them share.
 class Multiplier {
  public:

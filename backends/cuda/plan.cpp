@@ -29,7 +29,7 @@ void shape_patch(const Layout& layout, const MatrixView& matrix, Method method,
   split.row_warps =
       power_of_two_above(std::min({std::max(for_tokens, for_rows), row_panels, kTileKernelWarps}));
   split.depth_warps = std::min(kTileKernelWarps / split.row_warps, matrix.tile_columns);
-  const int room = device.shared_bytes - kTableBytes;
+  const int room = device.shared_bytes - table_bytes(layout);
   while (2 * stage_bytes(split, layout, method) > room) {
     (split.depth_warps > 1 ? split.depth_warps : split.row_warps) /= 2;
   }
@@ -51,16 +51,15 @@ int count_blocks(const WorkSplit& split, int multiprocessors) {
 
 Method choose_method(const Layout& layout, const Choices& choices, int64_t tokens, bool sensitive) {
   Method fast = tokens > kFewTokens && !sensitive ? Method::kFolded : Method::kDirect;
-  // For few tokens, rescaling every 16 weights takes a quarter more instructions than making fp16.
-  if (tokens > kGemvTokens && tokens <= kFewTokens && layout.group_weights == 16)
+  if (tokens > kGemvTokens && tokens <= kFewTokens && !layout.has_narrow_direct_kernel())
     fast = Method::kFloat;
   // Making fp16 takes a zero point off 8-bit codes for nothing. In int8 it is another mma.
   if (tokens > kGemvTokens && layout.has_zeros && layout.has_minimums) fast = Method::kFloat;
   const Method wanted =
       choices.method.value_or(choices.precision == Precision::kExact ? Method::kFloat : fast);
-  if (!layout.is_coded() || (tokens > kFewTokens && !layout.has_wide_direct_kernel()))
-    return Method::kFloat;
-  return wanted == Method::kFolded && !layout.folds ? Method::kDirect : wanted;
+  if (!layout.is_coded() || wanted == Method::kFloat) return Method::kFloat;
+  if (wanted == Method::kFolded && layout.folds) return Method::kFolded;
+  return tokens <= kFewTokens || layout.has_wide_direct_kernel() ? Method::kDirect : Method::kFloat;
 }
 
 int64_t MatmulPlan::workspace_bytes() const {
@@ -70,7 +69,8 @@ int64_t MatmulPlan::workspace_bytes() const {
 
 MatmulPlan plan_matmul(const Layout& layout, const MatrixView& matrix, int64_t tokens,
                        Method method, const DeviceInfo& device) {
-  if (method == Method::kDirect && tokens <= kGemvTokens) {
+  // Without a kernel of its own, the direct method takes gemv for each two tokens.
+  if (method == Method::kDirect && (tokens <= kGemvTokens || !layout.has_wide_direct_kernel())) {
     // Two tiles or more for each warp, and no more warps than fill the device twice over.
     const int blocks = ceil_div32(matrix.rows, kTileRows);
     const int filling = ceil_div32(int64_t{4} * kGemvWarps * device.multiprocessors, blocks);
@@ -78,10 +78,14 @@ MatmulPlan plan_matmul(const Layout& layout, const MatrixView& matrix, int64_t t
         std::min({kGemvWarps, power_of_two_above(filling), ceil_div32(matrix.tile_columns, 2)});
     return {method,
             MatmulPlan::Kind::kGemv,
-            {{blocks}, warps * kWarpLanes, kTableBytes + warps * kGemvTokens * kTileRows * 4}};
+            {{blocks, ceil_div(tokens, kGemvTokens)},
+             warps * kWarpLanes,
+             table_bytes(layout) + warps * kGemvTokens * kTileRows * 4}};
   }
 
-  const bool few = method != Method::kFolded && tokens <= kFewTokens;
+  const bool few =
+      tokens <= kFewTokens &&
+      (method == Method::kDirect ? layout.has_narrow_direct_kernel() : method == Method::kFloat);
   const int most = few ? kFewTokens : most_tokens(method);
   WorkSplit split{};
   split.patch_tokens =
@@ -102,7 +106,8 @@ MatmulPlan plan_matmul(const Layout& layout, const MatrixView& matrix, int64_t t
           few ? MatmulPlan::Kind::kFew : MatmulPlan::Kind::kMany,
           {{split.blocks},
            split.row_warps * split.depth_warps * kWarpLanes,
-           kTableBytes + std::max(split.stages * stage_bytes(split, layout, method), handed_over)},
+           table_bytes(layout) +
+               std::max(split.stages * stage_bytes(split, layout, method), handed_over)},
           split};
 }
 
@@ -140,7 +145,7 @@ Launch plan_each_value(int64_t rows, int64_t width) {
 Launch plan_dequantize(const MatrixView& matrix) {
   return {{ceil_div(matrix.rows, kTileRows), ceil_div(matrix.tile_columns, kQuantizeWarps)},
           kQuantizeWarps * kWarpLanes,
-          kTableBytes};
+          std::max(kTableBytes, matrix.book_bytes)};
 }
 
 constexpr int64_t kMostSplits = 32;

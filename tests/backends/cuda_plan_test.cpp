@@ -48,33 +48,62 @@ TEST_CASE("every plan fits its device, and deals each step to one block") {
   }
 }
 
-TEST_CASE("the kernel follows the number of tokens") {
-  const DeviceInfo device{"", 132, 227 << 10};
-  const auto plan = [&](const char* type, int64_t tokens, bool sensitive = false,
-                        Precision precision = Precision::kFast) {
-    const Layout layout = Layout::of(format_named(type));
-    const MatmulPlan chosen =
-        plan_matmul(layout, shape_of(4096, 4096), tokens,
-                    choose_method(layout, {precision}, tokens, sensitive), device);
-    return std::pair(chosen.method, chosen.kind);
-  };
-  using enum MatmulPlan::Kind;
-  CHECK(plan("IQ4_K", 2) == std::pair(Method::kDirect, kGemv));
-  CHECK(plan("IQ4_K", 3) == std::pair(Method::kFloat, kFew));
-  CHECK(plan("IQ4_KS", 3) == std::pair(Method::kDirect, kFew));
-  CHECK(plan("IQ4_K", 17) == std::pair(Method::kFolded, kMany));
-  CHECK(plan("IQ4_K", 512, true) == std::pair(Method::kDirect, kMany));
-  CHECK(plan("IQ4_K", 1, false, Precision::kExact) == std::pair(Method::kFloat, kFew));
-  CHECK(plan("Q2_K", 17) == std::pair(Method::kFloat, kMany));
-  CHECK(plan("Q8_0", 512) == std::pair(Method::kDirect, kMany));
-  CHECK(plan("BF16", 512) == std::pair(Method::kFloat, kMany));
+std::pair<Method, MatmulPlan::Kind> kernel(const char* type, int64_t tokens, bool sensitive = false,
+                                           Precision precision = Precision::kFast) {
+  const Layout layout = Layout::of(format_named(type));
+  const MatmulPlan chosen =
+      plan_matmul(layout, shape_of(4096, 4096), tokens,
+                  choose_method(layout, {precision}, tokens, sensitive), {"", 132, 227 << 10});
+  return {chosen.method, chosen.kind};
 }
 
-TEST_CASE("tiles are at most 6% larger than the file's bytes") {
-  for (const Format& format : all_formats()) {
-    const Tensor tensor{"", &format, {4096, 4096}, {}};
-    CHECK(Matrix(tensor).bytes() >= tensor.bytes());
-    CHECK(Matrix(tensor).bytes() <= tensor.bytes() * 106 / 100);
+TEST_CASE("the kernel follows the number of tokens") {
+  using enum MatmulPlan::Kind;
+  CHECK(kernel("IQ4_K", 2) == std::pair(Method::kDirect, kGemv));
+  CHECK(kernel("IQ4_K", 3) == std::pair(Method::kFloat, kFew));
+  CHECK(kernel("IQ4_KS", 3) == std::pair(Method::kDirect, kFew));
+  CHECK(kernel("IQ4_K", 17) == std::pair(Method::kFolded, kMany));
+  CHECK(kernel("IQ4_K", 512, true) == std::pair(Method::kDirect, kMany));
+  CHECK(kernel("IQ4_K", 1, false, Precision::kExact) == std::pair(Method::kFloat, kFew));
+  CHECK(kernel("Q2_K", 17) == std::pair(Method::kFloat, kMany));
+  CHECK(kernel("Q8_0", 512) == std::pair(Method::kDirect, kMany));
+  CHECK(kernel("BF16", 512) == std::pair(Method::kFloat, kMany));
+}
+
+TEST_CASE("codewords take gemv, the folded kernel, or else fp16") {
+  using enum MatmulPlan::Kind;
+  for (const char* type : {"IQ1_M", "IQ2_KL", "IQ3_S", "IQ4_KT"}) {
+    CHECK(kernel(type, 2) == std::pair(Method::kDirect, kGemv));
+    CHECK(kernel(type, 3) == std::pair(Method::kFloat, kFew));
+    CHECK(kernel(type, 17) == std::pair(Method::kFolded, kMany));
+    CHECK(kernel(type, 17, true) == std::pair(Method::kFloat, kMany));
+  }
+}
+
+TEST_CASE("every plan names a kernel that is compiled") {
+  const KernelTable kernels = emulator::kernel_table();
+  for (const Format& format : kKernelFormats) {
+    const Layout layout = Layout::of(format);
+    for (const Method wanted : kMethods) {
+      for (const int tokens : {1, 3, 16, 17}) {
+        const Method method = choose_method(layout, {.method = wanted}, tokens, false);
+        const MatmulPlan plan =
+            plan_matmul(layout, shape_of(64, 256), tokens, method, {"", 1, 99 << 10});
+        CHECK_MESSAGE(kernel_for(plan, layout, kernels).entry != nullptr, format.gguf_id);
+      }
+    }
+  }
+}
+
+TEST_CASE("a matrix is at most 6% larger than in its file, or 10% with codewords or row scales") {
+  for (const auto formats : {all_formats(), inner_formats()}) {
+    for (const Format& format : formats) {
+      CAPTURE(std::string(format.name));
+      const Tensor tensor{"", &format, {4096, 4096}, {}};
+      const bool is_dense = format.coding.has_codewords() || format.coding.has<RowScales>();
+      CHECK(Matrix(tensor).bytes() >= tensor.bytes());
+      CHECK(Matrix(tensor).bytes() <= tensor.bytes() * (is_dense ? 110 : 106) / 100);
+    }
   }
 }
 

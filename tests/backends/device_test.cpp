@@ -101,6 +101,27 @@ TEST_CASE("however the work is split, every sum is whole, with its row scale and
   }
 }
 
+TEST_CASE("tiles give back every weight to the bit, even from a short last span") {
+  std::vector<int32_t> rows(37);
+  std::iota(rows.begin(), rows.end(), 0);
+  for (const Format* format : unpacked_formats()) {
+    if (format->is_grouped()) continue;
+    CAPTURE(std::string(format->name));
+    const Tensor table = random_bits(*format, format->fits(416) ? 416 : 512, 37, 3);
+    Graph graph;
+    graph.embed({&table});
+    const auto program = subject().compile(graph, {37, 1, 37});
+    CHECK(std::ranges::equal(program->run({.count = 37, .tokens = rows}), table.decode(0, 37)));
+  }
+}
+
+TEST_CASE("the self-check accepts every format of codewords") {
+  for (const Format* format : unpacked_formats()) {
+    if (!format->coding.has_codewords()) continue;
+    CHECK_NOTHROW(cuda::check_against_cpu(subject_device(), *format, cuda::Use::kExperts, {}));
+  }
+}
+
 TEST_CASE("scratch memory suffices for every smaller batch, whichever kernel it takes") {
   const Tensor matrix = gaussian_matrix(format_named("IQ4_K"), 64, 4096, 1);
   Graph graph;

@@ -29,10 +29,11 @@ inline bool subject_has_vectors() { return !subject_device() && default_isa() !=
 inline bool subject_is_spared() { return !is_thorough() && !subject_has_vectors(); }
 
 // Another order of the emulator's threads can only show faults in waiting and in the use of shared
-// memory. For that it keeps the smallest and the largest tiles, each kind of scale, and the one
-// table that lies in shared memory.
+// memory. For that it keeps the smallest and the largest tiles, each kind of scale, the one
+// table that lies in shared memory, and the largest codebook.
 inline std::vector<const Format*> swept(std::vector<const Format*> formats) {
-  constexpr std::string_view kKept[] = {"Q2_K", "IQ4_KS", "IQ6_K", "Q8_0", "GPTQ4_G128_Z", "F32"};
+  constexpr std::string_view kKept[] = {"IQ1_M", "Q2_K",         "IQ4_KS", "IQ6_K",
+                                        "Q8_0",  "GPTQ4_G128_Z", "F32"};
   if (subject_repeats_another() && !is_thorough()) {
     std::erase_if(formats,
                   [&](const Format* each) { return std::ranges::count(kKept, each->name) == 0; });

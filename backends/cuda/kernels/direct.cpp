@@ -9,7 +9,8 @@ struct Family {
   template <class L>
   using Code = TileKernel<DirectProduct<L>, kTokens>;
   static constexpr bool serves(const Layout& layout) {
-    return kTokens == kFewTokens ? layout.is_coded() : layout.has_wide_direct_kernel();
+    return kTokens == kFewTokens ? layout.has_narrow_direct_kernel()
+                                 : layout.has_wide_direct_kernel();
   }
 };
 

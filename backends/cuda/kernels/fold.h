@@ -1,7 +1,7 @@
 // Brings each row of a tile under one scale. Lane t takes the whole of slice t of its two rows.
 #pragma once
 
-#include "backends/cuda/kernels/unpacker.h"
+#include "backends/cuda/kernels/codewords.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
 
@@ -30,8 +30,8 @@ class FourWeights {
 // Calls emit(h, q, first two, second two) with quad q of row g + 8h as fp16: weight / scale[h] +
 // addend, where the quotient is within +-127.
 template <class L, class Emit>
-TILEQ_DEVICE void fold_codes(const Unpacker<L>& unpacker, const uint8_t* tile, float addend,
-                             float (&scale)[2], const Emit& emit) {
+TILEQ_DEVICE void fold_codes(const Tile<L>& tile, float addend, float (&scale)[2],
+                             const Emit& emit) {
   constexpr Layout kLayout = L::layout();
   constexpr int kGroups = kLayout.slice_groups();
   constexpr bool kRealLevels = kLayout.is_grouped() && kLayout.has_table;
@@ -41,13 +41,13 @@ TILEQ_DEVICE void fold_codes(const Unpacker<L>& unpacker, const uint8_t* tile, f
   // A byte under this is the fp16 number 1024 + byte.
   constexpr uint32_t kExponent = 0x64;
   constexpr uint32_t kMinusOffsets = (0xE400 + kLayout.offset) * 0x10001U;
-  const SliceScales<L> scales(tile, lane_column());
+  const SliceScales<L> scales = tile.own_scales();
   TILEQ_UNROLLED
   for (int h = 0; h < 2; ++h) {
     float largest = 0;
     TILEQ_UNROLLED
     for (int group = 0; group < kGroups; ++group) {
-      float reach = fabsf(scales.scale[h][group]) * (kLayout.largest_level / 127.0F);
+      float reach = fabsf(scales.scale[h][group]) * tile.reach();
       if (kLayout.has_minimums) reach = fmaf(fabsf(scales.minimum[h][group]), 1.0F / 127, reach);
       largest = fmaxf(largest, reach);
     }
@@ -58,12 +58,8 @@ TILEQ_DEVICE void fold_codes(const Unpacker<L>& unpacker, const uint8_t* tile, f
         reciprocal(kLayout.has_power_scales() ? scale[h] : fmaxf(scale[h], 0x1p-60F));
     uint32_t quads[8];
     uint32_t high_bytes[8];
-    const int row = lane_row() + 8 * h;
-    unpacker.template whole_slice<kRealLevels ? kLowBytesTable : 0>(tile, row, lane_column(),
-                                                                    quads);
-    if constexpr (kRealLevels) {
-      unpacker.template whole_slice<kHighBytesTable>(tile, row, lane_column(), high_bytes);
-    }
+    tile.template own_slice<kRealLevels ? kLowBytesTable : 0>(h, quads);
+    if constexpr (kRealLevels) tile.template own_slice<kHighBytesTable>(h, high_bytes);
     TILEQ_UNROLLED
     for (int group = 0; group < kGroups; ++group) {
       if constexpr (kMinimums && kLayout.code_bits == 2) {
@@ -131,12 +127,11 @@ TILEQ_DEVICE void fold_floats(const uint8_t* tile, float (&scale)[2], const Emit
 }
 
 template <class L, class Emit>
-TILEQ_DEVICE void fold_to_halves(const Unpacker<L>& unpacker, const uint8_t* tile,
-                                 float (&scale)[2], const Emit& emit) {
+TILEQ_DEVICE void fold_to_halves(const Tile<L>& tile, float (&scale)[2], const Emit& emit) {
   if constexpr (L::layout().is_coded()) {
-    fold_codes(unpacker, tile, 0, scale, emit);
+    fold_codes(tile, 0, scale, emit);
   } else {
-    fold_floats<L>(tile, scale, emit);
+    fold_floats<L>(tile.bytes, scale, emit);
   }
 }
 

@@ -13,7 +13,7 @@ struct Family {
 }  // namespace
 
 Kernel<MatmulArguments> gemv_kernel(const Layout& layout) {
-  return find_kernel<Family, MatmulArguments>(layout);
+  return find_own_kernel<Family, MatmulArguments>(layout);
 }
 
 }  // namespace tileq::cuda::TILEQ_TARGET

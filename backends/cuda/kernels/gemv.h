@@ -2,8 +2,8 @@
 // columns, reading them straight from global memory: a lane has one slice of two rows.
 #pragma once
 
+#include "backends/cuda/kernels/codewords.h"
 #include "backends/cuda/kernels/output.h"
-#include "backends/cuda/kernels/unpacker.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
 
@@ -14,6 +14,9 @@ struct Gemv {
   static constexpr int kThreads = kGemvWarps * kWarpLanes;
   static constexpr int kBlocks = 2;
 
+  using OwnUnpacker =
+      std::conditional_t<L::layout().has_codewords(), CodewordUnpacker<L>, Unpacker<L>>;
+  static constexpr int kPartialSumsAt = table_bytes(L::layout());
   static constexpr int kGroups = L::layout().slice_groups();
   static constexpr int kTileBytes = L::layout().tile_bytes();
   static constexpr int kRowPanelBytes = L::layout().row_panel_bytes();
@@ -51,28 +54,25 @@ struct Gemv {
   static TILEQ_DEVICE void run(const Arguments& a) {
     const Segment own = segment_of(a, block_y(), kGemvTokens);
     if (own.tokens == 0) return;
-    const Unpacker<L> unpacker(a.matrix);
     const int first_row = block_x() * kTileRows;
     const int columns = a.matrix.tile_columns;
     const uint8_t* tiles =
         a.matrix.tiles + L::layout().tile_at(own.first_row + first_row, 0, columns);
+    const auto prefetch_column = [&](int column) {
+      if (column < columns && 128 * lane_index() < kTileBytes) {
+        prefetch(tiles + int64_t{column} * kRowPanelBytes + 128 * lane_index());
+      }
+    };
+    if constexpr (L::layout().has_book()) prefetch_column(warp_index());  // While the book comes.
+    const OwnUnpacker unpacker(a.matrix);
     float sums[kGemvTokens][2] = {};
     TILEQ_ROLLED
     for (int column = warp_index(); column < columns; column += block_warps()) {
       const uint8_t* tile = tiles + int64_t{column} * kRowPanelBytes;
-      if (column + block_warps() < columns && 128 * lane_index() < kTileBytes) {
-        prefetch(tile + block_warps() * kRowPanelBytes + 128 * lane_index());
-      }
+      prefetch_column(column + block_warps());
       const SliceScales<L> scales(tile, lane_column());
       uint32_t quads[2][8];
-      TILEQ_UNROLLED
-      for (int h = 0; h < 2; ++h) {
-        unpacker.whole_slice(tile, lane_row() + 8 * h, lane_column(), quads[h]);
-        TILEQ_UNROLLED
-        for (int q = 0; q < 8; ++q) {
-          quads[h][q] = Unpacker<L>::to_signed(quads[h][q], scales.shifted[h][q * kGroups / 8]);
-        }
-      }
+      unpacker.signed_slices(tile, scales, quads);
       TILEQ_UNROLLED
       for (int token = 0; token < kGemvTokens; ++token) {
         if (token > 0 && token >= own.tokens) break;
@@ -85,7 +85,7 @@ struct Gemv {
     }
 
     // Shared memory takes [warp][token][row].
-    uint8_t* partial = shared_memory() + kTableBytes;
+    uint8_t* partial = shared_memory() + kPartialSumsAt;
     TILEQ_UNROLLED
     for (int i = 0; i < 2 * kGemvTokens; ++i) {
       const float sum = sum_of_lanes(sums[i / 2][i % 2], kTileSlices);

@@ -21,7 +21,8 @@ struct Dequantize {
     if (column >= columns) return;
     float scale[2];
     Words<4> quads[2][4];
-    fold_to_halves(unpacker, a.matrix.tiles + L::layout().tile_at(first_row, column, columns),
+    const int64_t index = Layout::tile_index(first_row, column, columns);
+    fold_to_halves(Tile<L>{unpacker, a.matrix.tiles + index * Unpacker<L>::tile_bytes(a.matrix)},
                    scale, [&](int h, int q, uint32_t first, uint32_t second) {
                      quads[h][q / 2].at[q % 2 * 2] = first;
                      quads[h][q / 2].at[q % 2 * 2 + 1] = second;

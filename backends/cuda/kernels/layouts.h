@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "backends/cuda/kernels/simt.h"
+#include "backends/cuda/kernels/codewords.h"
 #include "quants/format_list.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
@@ -33,24 +33,49 @@ inline constexpr auto kIsFirstOfItsLayout = [] {
   std::array<bool, kKernelFormats.size()> is_first{};
   for (size_t i = 0; i < layouts.size(); ++i) {
     layouts[i] = Layout::of(kKernelFormats[i]);
-    is_first[i] = !kKernelFormats[i].coding.has_codewords() &&
-                  std::count(layouts.begin(), layouts.begin() + i, layouts[i]) == 0;
+    is_first[i] = std::count(layouts.begin(), layouts.begin() + i, layouts[i]) == 0;
   }
   return is_first;
 }();
 
+template <size_t kIndex>
+using LayoutAt = LayoutOf<kKernelFormats[kIndex].gguf_id>;
+
 // Family::Code<L> is the kernel for layout L, if Family::serves it.
-template <class Family, class Arguments, size_t kIndex = 0>
-Kernel<Arguments> find_kernel(const Layout& layout) {
+template <class Family, class Arguments, bool kWithCodewords = true, size_t kIndex = 0>
+Kernel<Arguments> find_own_kernel(const Layout& layout) {
   if constexpr (kIndex == kKernelFormats.size()) {
     return {};
   } else {
-    using L = LayoutOf<kKernelFormats[kIndex].gguf_id>;
-    if constexpr (Family::serves(L::layout()) && kIsFirstOfItsLayout[kIndex]) {
+    using L = LayoutAt<kIndex>;
+    if constexpr (Family::serves(L::layout()) && kIsFirstOfItsLayout[kIndex] &&
+                  (kWithCodewords || !L::layout().has_codewords())) {
       if (layout == L::layout()) return kernel_of<typename Family::template Code<L>>();
     }
-    return find_kernel<Family, Arguments, kIndex + 1>(layout);
+    return find_own_kernel<Family, Arguments, kWithCodewords, kIndex + 1>(layout);
   }
+}
+
+// AnyCodewords, of every layout of codewords from kIndex on, after those that were Found.
+template <size_t kIndex = 0, class... Found>
+constexpr auto gather_codewords() {
+  if constexpr (kIndex == kKernelFormats.size()) {
+    return AnyCodewords<Found...>{};
+  } else if constexpr (kIsFirstOfItsLayout[kIndex] && LayoutAt<kIndex>::layout().has_codewords()) {
+    return gather_codewords<kIndex + 1, Found..., LayoutAt<kIndex>>();
+  } else {
+    return gather_codewords<kIndex + 1, Found...>();
+  }
+}
+using AllCodewords = decltype(gather_codewords());
+
+// The same, but all codewords have one kernel. Family::serves all of them or none.
+template <class Family, class Arguments>
+Kernel<Arguments> find_kernel(const Layout& layout) {
+  if constexpr (AllCodewords::are_served_by<Family>()) {
+    if (layout.has_codewords()) return kernel_of<typename Family::template Code<AllCodewords>>();
+  }
+  return find_own_kernel<Family, Arguments, false>(layout);
 }
 
 Kernel<MatmulArguments> gemv_kernel(const Layout& layout);

@@ -35,13 +35,14 @@ class DirectProduct {
   static constexpr bool kRoundsToBytes = false;
   static constexpr int kSweep = L::layout().slice_groups() > 1 || L::layout().has_minimums ? 8 : 16;
 
-  TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* tile, int index) {
+  TILEQ_DEVICE void unpack(const Tile<L>& tile, int index) {
     TILEQ_UNROLLED
     for (int slice = 0; slice < kTileSlices; ++slice) {
-      const SliceScales<L> scales(tile, slice);
+      const SliceScales<L> scales(tile.bytes, slice);
       TILEQ_UNROLLED
       for (int h = 0; h < 2; ++h) {
-        const Words<2> quads = unpacker.octet(tile, lane_row() + 8 * h, slice, lane_column());
+        const Words<2> quads =
+            tile.unpacker.octet(tile.bytes, lane_row() + 8 * h, slice, lane_column());
         TILEQ_UNROLLED
         for (int half = 0; half < 2; ++half) {
           const int group = half % kGroups;
@@ -126,6 +127,68 @@ class DirectProduct {
   float minimums_[kRowPanelTiles][kTileSlices][kGroups][2];
 };
 
+// Codewords come as whole slices, so here each mma has three lanes in four masked out. That is good
+// enough for the outliers of a folded kernel, and nothing else uses it.
+template <class... Layouts>
+class DirectProduct<AnyCodewords<Layouts...>> {
+ public:
+  TILEQ_DEVICE void unpack(const Tile<AnyCodewords<Layouts...>>& tile, int index) {
+    TILEQ_UNROLLED
+    for (int h = 0; h < 2; ++h) {
+      tile.own_slice(h, quads_[index][h]);
+      TILEQ_UNROLLED
+      for (int group = 0; group < 2; ++group) {
+        scales_[index][group][h] = tile.own_scales().scale[h][group];
+      }
+    }
+  }
+
+  template <bool kInSharedMemory>
+  TILEQ_DEVICE void add(const uint8_t* records, RowPanelSums& sums) const {
+    const uint8_t* own =
+        records + lane_row() * record_bytes(Method::kFolded) + lane_column() * kSliceColumns;
+    const Words<4> x[2] = {load<Words<4>>(own), load<Words<4>>(own + 16)};
+    const float x_scale[2] = {load<float>(scales_of_token(records, Method::kFolded, 0)),
+                              load<float>(scales_of_token(records, Method::kFolded, 1))};
+    TILEQ_ROLLED
+    for (int slice = 0; slice < kTileSlices; ++slice) {
+      const int to_owner = lane_column() ^ slice;
+      TILEQ_UNROLLED
+      for (int i = 0; i < 2 * kRowPanelTiles; ++i) {
+        add_group(i / 2, i % 2, to_owner, x[i % 2], x_scale, sums[i / 2]);
+      }
+    }
+  }
+
+ private:
+  TILEQ_DEVICE void add_group(int index, int group, int to_owner, const Words<4>& x,
+                              const float (&x_scale)[2], float (&sums)[4]) const {
+    // The signs are masked too, or the compiler would keep a signed copy of all the weights.
+    const uint32_t mask = to_owner == 0 ? ~0U : 0;
+    uint32_t chain[4] = {kSumBiasBits, kSumBiasBits, kSumBiasBits, kSumBiasBits};
+    TILEQ_UNROLLED
+    for (int q = 0; q < 4; q += 2) {
+      Words<4> a;
+      TILEQ_UNROLLED
+      for (int r = 0; r < 4; ++r) {
+        a.at[r] = quads_[index][r % 2][4 * group + q + r / 2] ^ (mask & 128 * kEachByte);
+      }
+      mma_int8_k32(a, {{x.at[q] & mask, x.at[q + 1] & mask}}, chain);
+    }
+    TILEQ_UNROLLED
+    for (int h = 0; h < 2; ++h) {
+      const float scale = as_float(shuffle_xor(as_bits(scales_[index][group][h]), to_owner));
+      TILEQ_UNROLLED
+      for (int i = 2 * h; i < 2 * h + 2; ++i) {
+        sums[i] = fmaf(scaled_sum(chain[i], x_scale[i % 2]), scale, sums[i]);
+      }
+    }
+  }
+
+  uint32_t quads_[kRowPanelTiles][2][8];
+  float scales_[kRowPanelTiles][2][2];
+};
+
 // Group scales are in the int8 values, so four mma run with no rescaling between them, whatever the
 // size of a group. The order of columns in an mma is then free, and lane t supplies slice t.
 template <class L>
@@ -138,13 +201,13 @@ class FoldedProduct {
   static constexpr bool kRoundsToBytes = L::layout().scale_slices != kTileSlices;
   static constexpr int kSweep = 32;
 
-  TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* tile, int index) {
+  TILEQ_DEVICE void unpack(const Tile<L>& tile, int index) {
     if constexpr (!kRoundsToBytes) {
-      const SliceScales<L> scales(tile, 0);
+      const SliceScales<L> scales(tile.bytes, 0);
       TILEQ_UNROLLED
       for (int h = 0; h < 2; ++h) {
         uint32_t quads[8];
-        unpacker.whole_slice(tile, lane_row() + 8 * h, lane_column(), quads);
+        tile.own_slice(h, quads);
         TILEQ_UNROLLED
         for (int q = 0; q < 8; ++q) {
           values_[index][q / 2].at[q % 2 * 2 + h] =
@@ -154,10 +217,9 @@ class FoldedProduct {
       }
     } else {
       // fp16 numbers around 1536 are integers, whose low byte is the difference as an int8.
-      fold_codes(unpacker, tile, 1536, scales_[index],
-                 [&](int h, int q, uint32_t first, uint32_t second) {
-                   values_[index][q / 2].at[q % 2 * 2 + h] = permute(first, second, 0x6420);
-                 });
+      fold_codes(tile, 1536, scales_[index], [&](int h, int q, uint32_t first, uint32_t second) {
+        values_[index][q / 2].at[q % 2 * 2 + h] = permute(first, second, 0x6420);
+      });
     }
   }
 
@@ -203,12 +265,11 @@ class HalfProduct {
   static constexpr bool kRoundsToBytes = false;
   static constexpr int kSweep = 16;
 
-  TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* tile, int index) {
-    fold_to_halves(unpacker, tile, scales_[index],
-                   [&](int h, int q, uint32_t first, uint32_t second) {
-                     values_[index][q].at[h] = first;
-                     values_[index][q].at[2 + h] = second;
-                   });
+  TILEQ_DEVICE void unpack(const Tile<L>& tile, int index) {
+    fold_to_halves(tile, scales_[index], [&](int h, int q, uint32_t first, uint32_t second) {
+      values_[index][q].at[h] = first;
+      values_[index][q].at[2 + h] = second;
+    });
   }
 
   template <bool kInSharedMemory>

@@ -37,8 +37,9 @@ struct Embed {
     return load<uint32_t>(words + t % bits * 4) >> bit & ((1U << bits) - 1);
   }
 
-  static TILEQ_DEVICE float decode(const Arguments& a, const uint8_t* tile, int row, int column,
-                                   float scale) {
+  // These two lack any shift that is in the scale.
+  static TILEQ_DEVICE int plain_level(const Arguments& a, const uint8_t* tile, int row,
+                                      int column) {
     const Layout& layout = a.layout;
     const int slice = column / kSliceColumns;
     const int j = column % kSliceColumns;
@@ -52,10 +53,49 @@ struct Embed {
       const int shifts = load<uint8_t>(tile + layout.shifts_at() + Layout::paired(row));
       level += layout.shift * (shifts >> (column / layout.group_weights) & 1);
     }
+    return level;
+  }
+
+  static TILEQ_DEVICE int codeword_level(const Arguments& a, const uint8_t* tile, int row,
+                                         int column) {
+    const Layout& layout = a.layout;
+    const auto bits_at = [&](int at, int bits) {
+      return uint32_t{load<uint8_t>(tile + at / 8)} >> (at % 8) & ((1U << bits) - 1);
+    };
+    uint32_t code = 0;
+    TILEQ_ROLLED
+    for (int first = 0; first < layout.code_bits; first += layout.code_plane_bits(first)) {
+      code |= bits_at(layout.code_field_at(first, row, column), layout.code_plane_bits(first))
+              << first;
+    }
+    const int j = column % layout.code_weights;
+    int level = 0;
+    if (layout.is_trellis) {
+      uint32_t state = code + Trellis::kSeedOffset;
+      TILEQ_ROLLED
+      for (int i = 0; i <= j; ++i) state *= Trellis::kMultiplier;
+      level = Trellis::level(state);
+    } else {
+      const auto entry = load<uint32_t>(a.matrix.book + 4 * (code % (1U << layout.index_bits())));
+      level = layout.has_octet_book()
+                  ? load<uint8_t>(a.matrix.book + layout.letters_at() + (entry >> (4 * j) & 3))
+                  : static_cast<int>(entry >> (8 * j) & 255);
+      level -= layout.offset;
+    }
+    if (layout.has_signs && bits_at(layout.sign_at(row, column), 1) != 0) level = -level;
+    return level + layout.shift * static_cast<int>(code >> layout.index_bits());
+  }
+
+  static TILEQ_DEVICE float decode(const Arguments& a, const uint8_t* tile, int row, int column,
+                                   float scale) {
+    const Layout& layout = a.layout;
+    int level = layout.has_codewords() ? codeword_level(a, tile, row, column)
+                                       : plain_level(a, tile, row, column);
     const auto half_at = [&](int start, int index) {
       return half_to_float(load<uint16_t>(tile + start + 2 * index));
     };
-    const int slot = layout.group_slot(row, slice, j / layout.group_weights);
+    const int slot = layout.group_slot(row, column / kSliceColumns,
+                                       column % kSliceColumns / layout.group_weights);
     if (layout.scale_kind == ScaleKind::kHalfPerSpan) {
       scale = half_at(layout.scales_at(), Layout::paired(row));
     }
@@ -68,8 +108,9 @@ struct Embed {
       level += layout.shift * static_cast<int>(own & 1);
       own |= 1;
     }
-    scale *=
-        layout.has_power_scales() ? power_value(own) : field_value(bits, own, layout.first_scale);
+    scale *= layout.has_power_scales()
+                 ? power_value(own)
+                 : layout.unit * field_value(bits, own, layout.first_scale, layout.scale_step);
     float minimum =
         layout.has_minimums ? field_value(bits, group_field(layout.minimums_at()), 0) : 0;
     if (layout.has_minimum_scales())

@@ -36,6 +36,7 @@ KernelTable kernel_table() {
           .folded = folded_kernel,
           .halves = half_kernel,
           .add_partial_sums = kernel_of<AddPartialSums>(),
+          .branch = AllCodewords::branch_of,
           .route = kernel_of<Route>(),
           .given_route = kernel_of<EachValue<GivenRoute>>(),
           .sort_pairs = kernel_of<SortPairs>(),

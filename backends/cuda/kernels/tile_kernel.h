@@ -16,12 +16,11 @@ template <class Product, int kTokens>
 class Patch {
   using L = typename Product::Source;
   static constexpr Method kMethod = Product::kMethod;
-  static constexpr int kTileBytes = L::layout().tile_bytes();
-  static constexpr int kRowPanelBytes = L::layout().row_panel_bytes();
+  static constexpr int kMostRowPanelBytes = kRowPanelTiles * Unpacker<L>::kMostTileBytes;
   static constexpr int kRecordBytes = record_bytes(kMethod);
   static constexpr int kStride = token_stride(kTokens);
   static constexpr int kSweep = std::min(kStride, Product::kSweep);
-  static_assert(kTileBytes % 16 == 0 && kRecordBytes % 32 == 16 && kTokens % kStride == 0);
+  static_assert(kRecordBytes % 32 == 16 && kTokens % kStride == 0);
 
  public:
   TILEQ_DEVICE Patch(const MatmulArguments& a, int patch, const Segment& segment)
@@ -87,6 +86,11 @@ class Patch {
   }
 
  private:
+  TILEQ_DEVICE int tile_bytes() const { return Unpacker<L>::tile_bytes(a_.matrix); }
+  TILEQ_DEVICE int row_panel_bytes() const { return kRowPanelTiles * tile_bytes(); }
+  TILEQ_DEVICE uint8_t* stages_start() const {
+    return shared_memory() + Unpacker<L>::table_bytes(a_.matrix);
+  }
   TILEQ_DEVICE bool has_rows() const { return first_row_ < a_.matrix.rows; }
   TILEQ_DEVICE int column(int step) const { return step * a_.split.depth_warps + depth_; }
   TILEQ_DEVICE int64_t records_at(int column) const {
@@ -94,8 +98,8 @@ class Patch {
   }
   // The part of a stage for this warp's tile column: all the row panels, and then the records.
   TILEQ_DEVICE uint8_t* stage(int index) const {
-    return shared_memory() + kTableBytes +
-           (index * a_.split.depth_warps + depth_) * a_.split.column_bytes(kRowPanelBytes, kMethod);
+    return stages_start() + (index * a_.split.depth_warps + depth_) *
+                                a_.split.column_bytes(row_panel_bytes(), kMethod);
   }
 
   TILEQ_DEVICE void fetch(int column, uint8_t* to) const {
@@ -106,11 +110,11 @@ class Patch {
       const uint8_t* row_panel =
           a_.matrix.tiles +
           (int64_t{first_in_stack_ / kRowPanelHeight} * a_.matrix.tile_columns + column) *
-              kRowPanelBytes;
+              row_panel_bytes();
       TILEQ_UNROLLED
-      for (int at = 0; at < kRowPanelBytes; at += kWarpBytes) {
-        if (at + kWarpBytes <= kRowPanelBytes || at + own < kRowPanelBytes) {
-          copy_async(to + row_panel_ * kRowPanelBytes + own + at, row_panel + own + at);
+      for (int at = 0; at < kMostRowPanelBytes; at += kWarpBytes) {
+        if (at + kWarpBytes <= row_panel_bytes() || at + own < row_panel_bytes()) {
+          copy_async(to + row_panel_ * row_panel_bytes() + own + at, row_panel + own + at);
         }
       }
     }
@@ -118,25 +122,27 @@ class Patch {
     TILEQ_ROLLED
     for (int at = row_panel_ * kWarpBytes + own; at < tokens_ * kRecordBytes;
          at += a_.split.row_warps * kWarpBytes) {
-      copy_async(to + a_.split.row_warps * kRowPanelBytes + at, records + at);
+      copy_async(to + a_.split.row_warps * row_panel_bytes() + at, records + at);
     }
   }
 
   // Tokens past the last multiply whatever the stage holds. Their sums are never written.
   TILEQ_DEVICE void multiply(const Unpacker<L>& unpacker, int column, const uint8_t* from) {
-    const uint8_t* records = from + a_.split.row_warps * kRowPanelBytes;
-    const uint8_t* row_panel = from + row_panel_ * kRowPanelBytes;
+    const uint8_t* records = from + a_.split.row_warps * row_panel_bytes();
+    const uint8_t* row_panel = from + row_panel_ * row_panel_bytes();
+    const Tile<L> tiles[kRowPanelTiles] = {{unpacker, row_panel},
+                                           {unpacker, row_panel + tile_bytes()}};
     uint32_t marked = kMethod == Method::kFloat ? 0 : marked_eights(records, 0);
     if constexpr (Product::kRoundsToBytes) {
       if (ballot(marked != 0) != 0 && ballot(marked_eights(records, 1) != 0) != 0) {
         DirectProduct<L> exact;
-        unpack(unpacker, row_panel, exact);
+        unpack(tiles, exact);
         add_outliers(exact, column, marked);
         marked = 0;
       }
     }
     Product product;
-    unpack(unpacker, row_panel, product);
+    unpack(tiles, product);
     if constexpr (kMethod != Method::kFloat) {
       if (ballot(marked != 0) != 0) add_outliers(product, column, marked);
     }
@@ -150,12 +156,9 @@ class Patch {
   }
 
   template <class AnyProduct>
-  static TILEQ_DEVICE void unpack(const Unpacker<L>& unpacker, const uint8_t* row_panel,
-                                  AnyProduct& product) {
+  static TILEQ_DEVICE void unpack(const Tile<L> (&tiles)[kRowPanelTiles], AnyProduct& product) {
     TILEQ_UNROLLED
-    for (int index = 0; index < kRowPanelTiles; ++index) {
-      product.unpack(unpacker, row_panel + index * kTileBytes, index);
-    }
+    for (int index = 0; index < kRowPanelTiles; ++index) product.unpack(tiles[index], index);
   }
 
   // A bit for each eight tokens, set if the scale of that slice is negative for one of them. Each
@@ -190,7 +193,7 @@ class Patch {
   TILEQ_DEVICE void gather_depths() {
     const int sums = a_.split.patch_tokens;
     const auto place = [&](int depth, int i) {
-      return shared_memory() + kTableBytes +
+      return stages_start() +
              4 * ((((depth - 1) * a_.split.row_warps + row_panel_) * sums + i) * kWarpLanes +
                   lane_index());
     };

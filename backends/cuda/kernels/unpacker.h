@@ -12,8 +12,8 @@ inline constexpr uint32_t kEachByte = 0x01010101;
 inline constexpr uint32_t kEachNibble = 0x11111111;
 
 // The group scale or minimum in the low `bits` of a word: a code, an int8 or an fp16.
-TILEQ_DEVICE float field_value(int bits, uint32_t word, int first) {
-  if (bits == 4) return static_cast<float>(static_cast<int>(word & 15) + first);
+TILEQ_DEVICE float field_value(int bits, uint32_t word, int first, int step = 1) {
+  if (bits == 4) return static_cast<float>(static_cast<int>(word & 15) * step + first);
   return bits == 8 ? static_cast<float>(static_cast<int8_t>(word)) : half_to_float(word);
 }
 
@@ -30,6 +30,7 @@ struct SliceScales {
   // How many times to add Layout::shift. With zero points, the offset less the group's.
   uint32_t shifted[2][kGroups];
 
+  SliceScales() = default;
   TILEQ_DEVICE SliceScales(const uint8_t* tile, int slice) {
     if constexpr (L::layout().is_grouped()) {
       read_grouped(tile, slice);
@@ -80,8 +81,9 @@ struct SliceScales {
     for (int i = 0; i < 2 * kGroups; ++i) {
       const int h = i / kGroups;
       const uint32_t bits = own >> (kBits * i);
-      float value =
-          field_value(kBits, kLayout.has_shifts_in_scales ? bits | 1 : bits, kLayout.first_scale);
+      float value = field_value(kBits, kLayout.has_shifts_in_scales ? bits | 1 : bits,
+                                kLayout.first_scale, kLayout.scale_step);
+      if constexpr (kLayout.unit != 1) value *= kLayout.unit;
       if constexpr (kLayout.has_power_scales()) value = power_value(bits);
       if (kLayout.scale_kind == ScaleKind::kHalfPerSpan) value *= half_to_float(upper >> (16 * h));
       scale[h][i % kGroups] = value;
@@ -95,7 +97,8 @@ struct SliceScales {
 
   template <int kBytes>
   static TILEQ_DEVICE uint32_t field(const uint8_t* from) {
-    static_assert(kBytes == 2 || kBytes == 4);
+    static_assert(kBytes == 1 || kBytes == 2 || kBytes == 4);
+    if constexpr (kBytes == 1) return load<uint8_t>(from);
     return load<std::conditional_t<kBytes == 2, uint16_t, uint32_t>>(from);
   }
 };
@@ -104,6 +107,8 @@ struct SliceScales {
 template <class L>
 class Unpacker {
  public:
+  static constexpr int kMostTileBytes = L::layout().tile_bytes();
+
   // Every thread of the block constructs one.
   TILEQ_DEVICE explicit Unpacker(const MatrixView& matrix) : matrix_(matrix) {
     if constexpr (L::layout().has_table && !L::layout().has_selectors()) {
@@ -113,6 +118,9 @@ class Unpacker {
       sync_block();
     }
   }
+
+  static TILEQ_DEVICE int tile_bytes(const MatrixView& /*matrix*/) { return kMostTileBytes; }
+  static TILEQ_DEVICE int table_bytes(const MatrixView& /*matrix*/) { return kTableBytes; }
 
   // The two quads of octet t of a slice.
   TILEQ_DEVICE Words<2> octet(const uint8_t* tile, int row, int slice, int t) const {
@@ -153,10 +161,24 @@ class Unpacker {
            (128 * kEachByte);
   }
 
+  // The lane's slice of its two rows, as such bytes.
+  TILEQ_DEVICE void signed_slices(const uint8_t* tile, const SliceScales<L>& scales,
+                                  uint32_t (&quads)[2][8]) const {
+    TILEQ_UNROLLED
+    for (int h = 0; h < 2; ++h) {
+      whole_slice(tile, lane_row() + 8 * h, lane_column(), quads[h]);
+      TILEQ_UNROLLED
+      for (int q = 0; q < 8; ++q) {
+        quads[h][q] = to_signed(quads[h][q], scales.shifted[h][q * SliceScales<L>::kGroups / 8]);
+      }
+    }
+  }
+
  private:
   static constexpr int kLow = L::layout().low_bits();
   static constexpr int kHigh = L::layout().high_bits();
   static constexpr int kBits = kLow + kHigh;
+  static_assert(kMostTileBytes % 16 == 0);
   static_assert(!L::layout().has_table || 1 << kBits <= kTableBytes);
 
   // Each nibble of `low` and `high` starts with one code's field.
@@ -203,6 +225,21 @@ class Unpacker {
   }
 
   const MatrixView& matrix_;
+};
+
+// A tile, as the tensor-core kernels see it. Lane 4g + t owns slice t of the rows g + 8h.
+template <class L>
+struct Tile {
+  const Unpacker<L>& unpacker;
+  const uint8_t* bytes;
+
+  // The largest level, as a fraction of int8's range.
+  static TILEQ_DEVICE float reach() { return L::layout().largest_level / 127.0F; }
+  TILEQ_DEVICE SliceScales<L> own_scales() const { return {bytes, lane_column()}; }
+  template <int kTable = 0>
+  TILEQ_DEVICE void own_slice(int h, uint32_t (&quads)[8]) const {
+    unpacker.template whole_slice<kTable>(bytes, lane_row() + 8 * h, lane_column(), quads);
+  }
 };
 
 }  // namespace tileq::cuda::TILEQ_TARGET
