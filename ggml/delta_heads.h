@@ -9,8 +9,8 @@ inline constexpr int kMaxConvolutionTaps = 16;
 // The heads of op::DeltaRule. Each value head remembers a matrix of key_size rows by value_size
 // columns. Device code includes this file, so it includes nothing.
 struct DeltaHeads {
-  // Backends store a matrix as strips of this many columns, each row after row. The last is padded.
-  static constexpr int kStripColumns = 64;
+  // Backends store a matrix as bands of this many columns, each row after row. The last is padded.
+  static constexpr int kBandColumns = 64;
 
   int key_heads = 0;  // There are as many query heads, of the same size.
   int value_heads = 0;
@@ -33,9 +33,9 @@ struct DeltaHeads {
     return take_turns ? index * key_heads + key_head : key_head * sharing() + index;
   }
 
-  constexpr int strip_floats() const { return key_size * kStripColumns; }
+  constexpr int band_floats() const { return key_size * kBandColumns; }
   constexpr int matrix_floats() const {
-    return (value_size + kStripColumns - 1) / kStripColumns * strip_floats();
+    return (value_size + kBandColumns - 1) / kBandColumns * band_floats();
   }
 };
 

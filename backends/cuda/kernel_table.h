@@ -35,6 +35,8 @@ struct KernelTable {
   Kernel<ConvolutionArguments> convolve;
   Kernel<ConvolutionArguments> keep_history;
   Kernel<DeltaRuleArguments> (*delta_rule)(int key_size);
+  Kernel<DeltaRuleArguments> prepare_delta_chunks;
+  Kernel<DeltaRuleArguments> scan_delta_chunks;
   Kernel<GateRowsArguments> gate_rows;
   Kernel<LatentArguments> store_latent;
   Kernel<LatentArguments> attend_to_latents;

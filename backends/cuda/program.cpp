@@ -196,7 +196,7 @@ std::unique_ptr<Executor> load(const std::shared_ptr<Device>& device, const Grap
                                const Limits& limits, const Choices& choices, int threads) {
   const std::vector<Node> nodes = fuse(graph, kFusions);
   const auto loaded = std::make_shared<LoadedGraph>(LoadedGraph{device, choices, Outline(nodes)});
-  Builder builder(nodes, loaded->needs);
+  Builder builder(nodes, loaded->needs, choices.precision);
   for (const Node& node : nodes) {
     if (node.width > kMaxWidth)
       fail("a row of ", node.width, " is above CUDA's limit of ", kMaxWidth);

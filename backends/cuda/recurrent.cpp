@@ -42,6 +42,36 @@ class DeviceState final : public RecurrentState {
   Allocation memory_;
 };
 
+// The fewest tokens of one sequence that go in chunks. With exact precision none do, so that the
+// bits do not depend on the batch.
+int least_chunked(const DeltaHeads& heads, Precision precision) {
+  const bool may_chunk = precision != Precision::kExact && heads.key_size <= DeltaChunks::kKeySize;
+  return may_chunk ? DeltaChunks::kTokens : INT32_MAX;
+}
+
+void launch_delta_rule(const Pass& pass, const DeltaRuleArguments& a) {
+  const KernelTable& kernels = pass.device.kernels();
+  const DeltaHeads& heads = a.heads;
+  const auto scan_grid = [&](int block_columns) {
+    return Grid{pass.parts, heads.value_heads, ceil_div(heads.value_size, block_columns)};
+  };
+  // No part can be shorter than that.
+  if (pass.rows - (pass.parts - 1) * pass.longest_part < a.least_chunked) {
+    pass.device.launch(kernels.delta_rule(heads.key_size),
+                       {scan_grid(kDeltaBlockColumns), kDeltaBlockColumns * kDeltaColumnLanes}, a);
+  }
+  if (pass.longest_part < a.least_chunked) return;
+  pass.device.launch(kernels.prepare_delta_chunks,
+                     {{pass.parts * a.chunks.of_longest_part, heads.key_heads},
+                      DeltaChunks::kThreads,
+                      DeltaChunks::kVectorBytes + DeltaChunks::kOverlapBytes},
+                     a);
+  pass.device.launch(
+      kernels.scan_delta_chunks,
+      {scan_grid(16 * DeltaChunks::kWarps), DeltaChunks::kThreads, 2 * DeltaChunks::kStageBytes},
+      a);
+}
+
 }  // namespace
 
 Step step_for(const op::Convolution& convolution, const Node& node, Builder& builder) {
@@ -65,13 +95,28 @@ Step step_for(const op::DeltaRule& rule, const Node& /*node*/, Builder& builder)
   const DeltaHeads heads = rule.heads;
   const size_t state =
       builder.add_state<DeviceState>(int64_t{heads.value_heads} * heads.matrix_floats());
-  return [heads, state, rates = builder.vector(rule.rates),
+  const int least = least_chunked(heads, builder.precision());
+  builder.need([heads, least](Workspace& workspace) {
+    const Limits& limits = workspace.limits;
+    if (limits.batch < least) return;
+    workspace.scratch_bytes =
+        std::max(workspace.scratch_bytes,
+                 DeltaChunks::bytes(heads, limits.batch, std::min(limits.batch, limits.sequences)));
+  });
+  return [heads, state, least, rates = builder.vector(rule.rates),
           bias = builder.vector(rule.bias)](const Pass& pass) {
-    const Grid grid{pass.parts, heads.value_heads, ceil_div(heads.value_size, kDeltaBlockColumns)};
-    pass.device.launch(pass.device.kernels().delta_rule(heads.key_size),
-                       {grid, kDeltaBlockColumns * kDeltaColumnLanes},
-                       {pass.in[0], pass.in[1], pass.in[2], rates->as<float>(), bias->as<float>(),
-                        pass.state<DeviceState>(state).of(0), pass.batch, pass.out, heads});
+    const auto chunks = static_cast<int>(ceil_div(pass.longest_part, DeltaChunks::kTokens));
+    launch_delta_rule(pass, {.x = pass.in[0],
+                             .forgetting = pass.in[1],
+                             .writing = pass.in[2],
+                             .rates = rates->as<float>(),
+                             .bias = bias->as<float>(),
+                             .state = pass.state<DeviceState>(state).of(0),
+                             .batch = pass.batch,
+                             .out = pass.out,
+                             .heads = heads,
+                             .least_chunked = least,
+                             .chunks = {reinterpret_cast<uint8_t*>(pass.scratch), chunks}});
   };
 }
 

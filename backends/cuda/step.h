@@ -74,8 +74,10 @@ struct Constants {
 // not fit is refused at once.
 class Builder {
  public:
-  Builder(std::span<const Node> nodes, std::vector<Need>& needs) : nodes_(nodes), needs_(needs) {}
+  Builder(std::span<const Node> nodes, std::vector<Need>& needs, Precision precision)
+      : nodes_(nodes), needs_(needs), precision_(precision) {}
 
+  Precision precision() const { return precision_; }
   int width(NodeId id) const { return static_cast<int>(nodes_[id].width); }
   void need(Need need) { needs_.push_back(std::move(need)); }
   // Each program gets a T of its own, which only measures itself until LayerState::allocate.
@@ -109,6 +111,7 @@ class Builder {
 
   std::span<const Node> nodes_;
   std::vector<Need>& needs_;
+  Precision precision_;
   size_t states_ = 0;
   std::map<const Tensor*, std::shared_ptr<Matrix>> matrices_;
   std::map<NodeId, std::vector<Matrix*>> factors_;

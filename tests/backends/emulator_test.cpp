@@ -44,6 +44,14 @@ const std::vector<Job>& jobs() {
        [gain](Graph& graph) {
          graph.norm({gain.get(), nullptr, 0.1F, true}, graph.input(300));
        }},
+      {"delta rule in chunks", 2, true, true, 50,
+       [](Graph& graph) {
+         const DeltaHeads heads{1, 3, 24, 40};
+         const NodeId x = graph.input(heads.width());
+         const NodeId gates = graph.columns({0, 3}, x);
+         const Tensor* rates = graph.hold(tensor_in_memory("rates", {3}, std::vector(3, -0.1F)));
+         graph.delta_rule({heads, rates, rates}, x, gates, gates);
+       }},
       {"attention", 1, true, true, 100, [](Graph& graph) {
          const NodeId x = graph.input(64);
          graph.attention({64}, x, x, x);

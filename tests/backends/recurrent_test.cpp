@@ -144,6 +144,83 @@ TEST_CASE("a delta net follows its definition, however its tokens are batched") 
   }
 }
 
+// Of CUDA's two kernels for the rule, by a program's log.
+bool ran_in_chunks(const Program& program) {
+  return program.activity().find("scan delta chunks") != std::string::npos;
+}
+bool ran_token_by_token(const Program& program) {
+  return program.activity().find("delta_rule") != std::string::npos;
+}
+
+// The largest of each head's own, so that a head with large values hides none with small ones.
+double worst_head(const DeltaHeads& heads, const Floats& actual, const Floats& expected) {
+  double worst = 0;
+  for (int head = 0; head < heads.value_heads; ++head) {
+    const auto own = [&](const Floats& all) {
+      Floats values;
+      for (size_t at = head * heads.value_size; at < all.size(); at += heads.value_width())
+        std::copy_n(&all[at], heads.value_size, std::back_inserter(values));
+      return values;
+    };
+    const double difference = relative_difference(own(actual), own(expected));
+    if (!(difference <= worst)) worst = difference;
+    if (std::isnan(worst)) break;
+  }
+  return worst;
+}
+
+TEST_CASE("a prompt goes through a delta net in chunks, whatever its length and the decay") {
+  struct Case {
+    DeltaHeads heads;
+    int64_t batch;
+  };
+  for (const Case& each : {Case{{1, 5, 128, 16}, 16},
+                           {{2, 4, 100, 70, true}, 17},
+                           {{1, 9, 16, 5}, 31},
+                           {{1, 2, 1, 1}, 49}}) {
+    CAPTURE(each.batch);
+    const Net net(each.heads, 4);
+    const int64_t tokens = 2 * each.batch;
+    const Floats text = net.text(tokens, 3);
+    const auto program = subject().compile(net.graph, {each.batch, each.batch, tokens});
+    CHECK(worst_head(each.heads, net.run(*program, 0, text, 0, tokens, each.batch),
+                     net.by_definition(text)) < kTolerance);
+    CHECK(ran_in_chunks(*program) == (subject_device() != nullptr));
+    CHECK(!ran_token_by_token(*program));
+  }
+}
+
+TEST_CASE("a GPU takes few tokens, long keys and exact precision through a delta net one by one") {
+  if (!subject_device()) return;
+  for (const auto& [key_size, precision, tokens] : {std::tuple{16, Precision::kFast, int64_t{15}},
+                                                    {129, Precision::kFast, 16},
+                                                    {16, Precision::kExact, 16}}) {
+    const Net net({1, 1, key_size, 4}, 4);
+    const auto program = subject({.precision = precision}).compile(net.graph, {16, 16, 16});
+    net.run(*program, 0, net.text(tokens, 3), 0, tokens, tokens);
+    CHECK(ran_token_by_token(*program));
+    CHECK(!ran_in_chunks(*program));
+  }
+}
+
+TEST_CASE("a delta net takes values far outside fp16's range, and keys that hardly change") {
+  const Net net({1, 3, 32, 6}, 2);
+  const auto program = subject().compile(net.graph, {40, 40, 40});
+  const int first_value = 2 * net.heads.key_width();
+  for (const float size : {1e-12F, 1.0F, 1e12F}) {
+    CAPTURE(size);
+    Floats text = net.text(40, 3);
+    for (int64_t at = net.width; at < std::ssize(text); at += net.width) {
+      for (int c = 0; c < first_value; ++c) text[at + c] = text[c] + text[at + c] / 20;
+    }
+    for (int64_t at = 0; at < std::ssize(text); at += net.width) {
+      for (int c = first_value; c < net.heads.width(); ++c) text[at + c] *= size;
+    }
+    CHECK(worst_head(net.heads, net.run(*program, 0, text, 0, 40, 40), net.by_definition(text)) <
+          kTolerance);
+  }
+}
+
 TEST_CASE("a delta net's bits depend on no number of threads, nor when exact on the batch") {
   const Net net({2, 6, 16, 8, true}, 4);
   const Floats text = net.text(40, 3);
@@ -161,17 +238,19 @@ TEST_CASE("a delta net keeps interleaved sequences apart") {
   std::vector<Floats> texts;
   std::vector<Floats> alone;
   std::vector<int32_t> turns;
-  for (const int64_t length : {70, 2, 30, 1}) {
+  for (const int64_t length : {70, 6, 60, 1}) {
     turns.insert(turns.end(), length, static_cast<int32_t>(texts.size()));
     texts.push_back(net.text(length, static_cast<uint32_t>(length)));
     alone.push_back(net.by_definition(texts.back()));
   }
   std::mt19937 engine(1);
   std::ranges::shuffle(turns, engine);
-  const auto program = subject().compile(net.graph, {30, 30, 70, 4});
+  const auto program = subject().compile(net.graph, {70, 70, 70, 4});
   std::vector<int32_t> done(4);
   for (std::span<const int32_t> rest = turns; !rest.empty();) {
-    const auto sequences = rest.first(std::min<size_t>(rest.size(), 1 + engine() % 30));
+    // The first has several parts that go in chunks, beside some that are too short.
+    const size_t count = rest.size() == turns.size() ? 70 : 1 + engine() % 30;
+    const auto sequences = rest.first(std::min(rest.size(), count));
     rest = rest.subspan(sequences.size());
     std::vector<int32_t> positions;
     Floats rows;
@@ -186,7 +265,9 @@ TEST_CASE("a delta net keeps interleaved sequences apart") {
                                       .sequences = sequences,
                                       .positions = positions});
     CHECK(relative_difference(actual, expected) < kTolerance);
+    if (count == 70) CHECK(std::min(done[0], done[2]) > 16);
   }
+  CHECK(ran_in_chunks(*program) == (subject_device() != nullptr));
 }
 
 TEST_CASE("a recurrent state goes on once copied, or saved and loaded on any backend") {
@@ -223,14 +304,20 @@ TEST_CASE("a recurrent state refuses to go back, and loses nothing by that") {
 
 TEST_CASE("a NaN reaches no earlier token of a delta net, nor the next text") {
   const Net net(kSmall, 4);
-  Floats text = net.text(20, 3);
   const auto program = subject().compile(net.graph, {20, 20, 20});
-  const Floats sound = net.run(*program, 0, text, 0, 20, 20);
-  std::fill_n(&text[15 * net.width], net.width, NAN);
-  const Floats spoilt = net.run(*program, 0, text, 0, 20, 20);
-  CHECK(std::equal(sound.begin(), sound.begin() + 15 * kSmall.value_width(), spoilt.begin()));
-  CHECK(std::isnan(spoilt.back()));
-  CHECK(net.run(*program, 0, net.text(20, 3), 0, 20, 20) == sound);
+  const Floats sound = net.run(*program, 0, net.text(20, 3), 0, 20, 20);
+  // In the last head's key, its value, its decay and its strength.
+  for (const int64_t column : {int64_t{2} * kSmall.key_width(), int64_t{kSmall.width()},
+                               net.width - kSmall.value_heads, net.width}) {
+    CAPTURE(column);
+    Floats text = net.text(20, 3);
+    text[9 * net.width + column - 1] = NAN;
+    const Floats spoilt = net.run(*program, 0, text, 0, 20, 20);
+    CHECK(std::equal(sound.begin(), sound.begin() + 9 * kSmall.value_width(), spoilt.begin()));
+    CHECK(std::isnan(spoilt[10 * kSmall.value_width() - 1]));
+    CHECK(std::isnan(spoilt.back()));
+    CHECK(net.run(*program, 0, net.text(20, 3), 0, 20, 20) == sound);
+  }
 }
 
 TEST_CASE("a run that is cancelled empties a recurrent sequence") {

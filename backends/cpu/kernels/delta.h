@@ -3,7 +3,7 @@
 //
 //   u = b (v - a k S)      S = a S + k' u      o = q S
 //
-// where u is the token's correction. The columns of S never mix, so they go a strip at a time,
+// where u is the token's correction. The columns of S never mix, so they go a band at a time,
 // which stays in the first-level cache.
 #pragma once
 
@@ -18,7 +18,7 @@ struct Rows;
 template <class S>
 struct Delta {
   using Floats = typename S::Floats;
-  static constexpr int kStrip = DeltaHeads::kStripColumns;
+  static constexpr int kBand = DeltaHeads::kBandColumns;
   // Columns at a time. Three such rows fit in any instruction set's registers.
   static constexpr int kVectors = 4;
   static constexpr int kColumns = kVectors * S::kLanes;
@@ -50,19 +50,19 @@ struct Delta {
     const float* query = key + size;
     const float decay = head.decays[t];
     Floats correction[kVectors] = {};
-    for (int i = 0; i < size; ++i) add_row(correction, key[i], matrix + i * kStrip);
+    for (int i = 0; i < size; ++i) add_row(correction, key[i], matrix + i * kBand);
     TILEQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const Floats value = Rows<S>::get(head.values[t], column + v * S::kLanes, chunk.value_size);
       correction[v] = (value - correction[v] * decay) * head.strengths[t];
     }
     Floats output[kVectors] = {};
-    for (int i = 0; i < size; ++i, matrix += kStrip) {
+    for (int i = 0; i < size; ++i, matrix += kBand) {
       const Floats own_key = S::splat(key[i]);
       const Floats own_query = S::splat(query[i]);
-      // In generation the next strip is far from the cache, and this pass has nothing to wait for.
+      // In generation the next band is far from the cache, and this pass has nothing to wait for.
       for (int j = 0; j < kColumns; j += kLineFloats)
-        __builtin_prefetch(matrix + size * kStrip + j, 0, 2);
+        __builtin_prefetch(matrix + size * kBand + j, 0, 2);
       TILEQ_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         float* place = matrix + v * S::kLanes;
@@ -78,7 +78,7 @@ struct Delta {
 
   static void step_through(DeltaChunk& chunk, const DeltaValues& head) {
     for (int column = 0; column < chunk.value_size; column += kColumns) {
-      float* matrix = head.matrix + column / kStrip * chunk.key_size * kStrip + column % kStrip;
+      float* matrix = head.matrix + column / kBand * chunk.key_size * kBand + column % kBand;
       for (int t = 0; t < chunk.tokens; ++t) step(chunk, head, t, column, matrix);
     }
   }
@@ -133,27 +133,27 @@ struct Delta {
     return fading;
   }
 
-  // What the strip held, before the chunk, for each key and each query.
-  static void recall(DeltaChunk& chunk, const DeltaValues& head, int first, const float* strip) {
+  // What the band held, before the chunk, for each key and each query.
+  static void recall(DeltaChunk& chunk, const DeltaValues& head, int first, const float* band) {
     constexpr int kTileTokens = 3;  // Their six vectors fill a register tile.
     std::memset(chunk.recalled, 0, sizeof chunk.recalled);
     for (int t = 0; t < chunk.tokens; t += kTileTokens) {
       const int end = std::min(chunk.tokens, t + kTileTokens);
       // Tokens' rows lie further apart than the hardware looks ahead.
       for (int own = t; own < end; ++own) {
-        for (int j = first; j < first + kStrip; j += kLineFloats) {
+        for (int j = first; j < first + kBand; j += kLineFloats) {
           __builtin_prefetch(head.values[own] + j, 0, 2);
           __builtin_prefetch(head.outputs[own] + j, 0, 2);
         }
       }
-      multiply_floats<S, float>({.w = strip,
-                                 .w_stride = kStrip,
+      multiply_floats<S, float>({.w = band,
+                                 .w_stride = kBand,
                                  .x = chunk.vectors + 2 * t * chunk.key_size,
                                  .x_stride = chunk.key_size,
                                  .out = chunk.recalled[2 * t],
-                                 .out_stride = kStrip,
+                                 .out_stride = kBand,
                                  .tokens = 2 * (end - t),
-                                 .width = kStrip,
+                                 .width = kBand,
                                  .depth = chunk.key_size});
     }
   }
@@ -161,7 +161,7 @@ struct Delta {
   // Token t's correction and output, from what was recalled and the corrections before it.
   TILEQ_INLINE static void substitute(DeltaChunk& chunk, const DeltaValues& head, int t, int column,
                                       float since_start) {
-    const int own = column % kStrip;
+    const int own = column % kBand;
     Floats by_key[kVectors] = {};
     Floats by_query[kVectors] = {};
     add_row(by_key, since_start, chunk.recalled[2 * t] + own);
@@ -185,17 +185,17 @@ struct Delta {
     for (int i = 0; i < count; i += S::kLanes) S::store(x + i, S::load(x + i) * factor);
   }
 
-  static void remember(DeltaChunk& chunk, const Fading& fading, float* strip) {
-    for (int t = 0; t < chunk.tokens; ++t) scale(chunk.corrections[t], kStrip, fading.until_end[t]);
-    scale(strip, chunk.key_size * kStrip, fading.since_start[chunk.tokens - 1]);
+  static void remember(DeltaChunk& chunk, const Fading& fading, float* band) {
+    for (int t = 0; t < chunk.tokens; ++t) scale(chunk.corrections[t], kBand, fading.until_end[t]);
+    scale(band, chunk.key_size * kBand, fading.since_start[chunk.tokens - 1]);
     multiply_floats<S, float>({.w = chunk.corrections[0],
-                               .w_stride = kStrip,
+                               .w_stride = kBand,
                                .x = chunk.transposed_keys[0],
                                .x_stride = kChunkTokens,
-                               .out = strip,
-                               .out_stride = kStrip,
+                               .out = band,
+                               .out_stride = kBand,
                                .tokens = chunk.key_size,
-                               .width = kStrip,
+                               .width = kBand,
                                .depth = chunk.tokens});
   }
 
@@ -203,14 +203,14 @@ struct Delta {
   // only one product with that first value, and the overlaps of the vectors with the earlier keys.
   static void solve(DeltaChunk& chunk, const DeltaValues& head) {
     const Fading fading = fade_overlaps(chunk, head);
-    for (int first = 0; first < chunk.value_size; first += kStrip) {
-      float* strip = head.matrix + first * chunk.key_size;
-      recall(chunk, head, first, strip);
-      for (int column = first; column < first + kStrip; column += kColumns) {
+    for (int first = 0; first < chunk.value_size; first += kBand) {
+      float* band = head.matrix + first * chunk.key_size;
+      recall(chunk, head, first, band);
+      for (int column = first; column < first + kBand; column += kColumns) {
         for (int t = 0; t < chunk.tokens; ++t)
           substitute(chunk, head, t, column, fading.since_start[t]);
       }
-      remember(chunk, fading, strip);
+      remember(chunk, fading, band);
     }
   }
 

@@ -19,8 +19,8 @@ struct alignas(64) DeltaChunk {
 
   // Working memory, with a row for each vector or for each token.
   float faded_overlaps[2 * kChunkTokens][kChunkTokens];
-  float recalled[2 * kChunkTokens][DeltaHeads::kStripColumns];
-  float corrections[kChunkTokens][DeltaHeads::kStripColumns];
+  float recalled[2 * kChunkTokens][DeltaHeads::kBandColumns];
+  float corrections[kChunkTokens][DeltaHeads::kBandColumns];
 
   int tokens;
   int key_size;

@@ -6,7 +6,7 @@
 // all its scores, and sum their own columns of the values.
 #pragma once
 
-#include "backends/cuda/kernels/simt.h"
+#include "backends/cuda/kernels/softmax.h"
 #include "backends/half_range.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
@@ -88,9 +88,6 @@ struct StoreInCache {
       store(memory + a.cache.exponents + 4 * index, CacheExponents::of(of_key, of_value));
   }
 };
-
-// Scores are base-2 logarithms, and above this. It is finite so that differences are never NaN.
-inline constexpr float kLeastScore = -1e30F;
 
 template <int kSize>
 class QueryBlock {
@@ -262,7 +259,7 @@ class QueryBlock {
                                     float (&corrections)[kPositions / 4]) const {
     TILEQ_UNROLLED
     for (int i = 0; i < kPositions / 4; ++i) {
-      const auto own = load<CacheExponents>(exponents + i / 2 * 8 + 2 * lane_column() + i % 2);
+      const auto own = load<CacheExponents>(exponents + RunningSoftmax::position(i));
       corrections[i] = two_to(-own.value);
       TILEQ_UNROLLED
       for (int h = 0; h < 2; ++h) {
@@ -275,33 +272,17 @@ class QueryBlock {
     }
   }
 
-  // Turns the scores of query g + 8h into weights, and rescales what came before.
-  TILEQ_DEVICE void weigh(int step, int h, float (&scores)[kPositions / 8][4],
-                          const float (&corrections)[kPositions / 4]) {
+  // Hides the positions that query g + 8h does not see.
+  TILEQ_DEVICE void mask(int step, int h, float (&scores)[kPositions / 8][4]) const {
     const int position = position_of(tile_start() + lane_row() + 8 * h);
-    const int last = position - step * kPositions - 2 * lane_column();
     const auto reach = static_cast<uint32_t>(reach_of(position));
-    float largest = largest_[h];
     TILEQ_UNROLLED
     for (int i = 0; i < kPositions / 4; ++i) {
-      float& value = scores[i / 2][2 * h + i % 2];
       // As unsigned, a position in the future is older than any window.
-      const auto age = static_cast<uint32_t>(last - (i / 2 * 8 + i % 2));
-      if (age >= reach) value = -INFINITY;
-      largest = fmaxf(largest, value);
+      const auto age =
+          static_cast<uint32_t>(position - step * kPositions - RunningSoftmax::position(i));
+      if (age >= reach) scores[i / 2][2 * h + i % 2] = -INFINITY;
     }
-    largest = max_of_lanes(largest, 4);
-    const float fade = power_of_two(largest_[h] - largest);
-    largest_[h] = largest;
-    totals_[h] *= fade;
-    TILEQ_UNROLLED
-    for (int i = 0; i < kPositions / 4; ++i) {
-      float& value = scores[i / 2][2 * h + i % 2];
-      value = power_of_two(value - largest);
-      totals_[h] = fmaf(value, corrections[i], totals_[h]);
-    }
-    TILEQ_UNROLLED
-    for (int i = 0; i < kColumns / 4; ++i) sums_[i / 2][2 * h + i % 2] *= fade;
   }
 
   TILEQ_DEVICE void attend(int step) {
@@ -314,17 +295,16 @@ class QueryBlock {
     score(step, scores);
     float corrections[kPositions / 4] = {1, 1, 1, 1, 1, 1, 1, 1};
     if (ballot(is_scaled) != 0 || a_.soft_cap != 0) apply_exponents(exponents, scores, corrections);
-    weigh(step, 0, scores, corrections);
-    weigh(step, 1, scores, corrections);
+    TILEQ_UNROLLED
+    for (int h = 0; h < 2; ++h) {
+      mask(step, h, scores);
+      softmax_.weigh(h, scores, corrections, sums_);
+    }
     const uint8_t* value =
         values(step) + lane_index() % 16 * kPitch + lane_index() / 16 * 16 + 2 * first_column();
     TILEQ_UNROLLED
     for (int n = 0; n < kPositions / 8; n += 2) {
-      // Two tiles of sums are laid out like one A operand.
-      const Words<4> weights = {{pack_halves(scores[n][0], scores[n][1]),
-                                 pack_halves(scores[n][2], scores[n][3]),
-                                 pack_halves(scores[n + 1][0], scores[n + 1][1]),
-                                 pack_halves(scores[n + 1][2], scores[n + 1][3])}};
+      const Words<4> weights = as_operand(scores[n], scores[n + 1]);
       TILEQ_UNROLLED
       for (int d = 0; d < kColumns / 8; d += 2) {
         const Words<4> v = load_matrices_transposed(value + 8 * n * kPitch + 16 * d);
@@ -335,7 +315,7 @@ class QueryBlock {
   }
 
   TILEQ_DEVICE void write() const {
-    const float totals[2] = {sum_of_lanes(totals_[0], 4), sum_of_lanes(totals_[1], 4)};
+    const float totals[2] = {softmax_.total(0), softmax_.total(1)};
     TILEQ_UNROLLED
     for (int h = 0; h < 2; ++h) {
       const int query = tile_start() + lane_row() + 8 * h;
@@ -347,8 +327,8 @@ class QueryBlock {
       const float sink = a_.sinks == nullptr || block_z() != 0
                              ? -INFINITY
                              : load<float>(a_.sinks + head_of(query) % a_.heads);
-      const float largest = fmaxf(largest_[h], sink);
-      const float fade = power_of_two(largest_[h] - largest);
+      const float largest = fmaxf(softmax_.largest[h], sink);
+      const float fade = power_of_two(softmax_.largest[h] - largest);
       const float total = fmaf(totals[h], fade, power_of_two(sink - largest));
       const float scale = whole ? fade / total : fade;
       TILEQ_UNROLLED
@@ -368,8 +348,7 @@ class QueryBlock {
   PartView part_;
   int first_query_;
   int queries_;
-  float largest_[2] = {kLeastScore, kLeastScore};
-  float totals_[2] = {};
+  RunningSoftmax softmax_;
   float sums_[kColumns / 8][4] = {};
 };
 

@@ -201,43 +201,26 @@ class LatentBlock {
     }
   }
 
-  // The weights of query g + 8h, laid out like the sums of four products. It rescales what came
-  // before.
-  TILEQ_DEVICE void weigh(int step, int h, float (&weights)[kPositions / 8][4]) {
-    const auto slot_of = [](int i) { return i / 2 * 8 + 2 * lane_column() + i % 2; };
-    float largest = largest_[h];
-    TILEQ_UNROLLED
-    for (int i = 0; i < kPositions / 4; ++i) {
-      float& value = weights[i / 2][2 * h + i % 2];
-      value = load<float>(shared_memory() + shared_.score_at(lane_row() + 8 * h, slot_of(i)));
-      largest = fmaxf(largest, value);
-    }
-    largest = max_of_lanes(largest, 4);
-    const float fade = power_of_two(largest_[h] - largest);
-    largest_[h] = largest;
-    totals_[h] *= fade;
-    TILEQ_UNROLLED
-    for (int i = 0; i < kPositions / 4; ++i) {
-      float& value = weights[i / 2][2 * h + i % 2];
-      value = power_of_two(value - largest);
-      totals_[h] = fmaf(value, two_to(-exponents(step, slot_of(i)).value), totals_[h]);
-    }
-    TILEQ_UNROLLED
-    for (int i = 0; i < 4 * kGroups; ++i) sums_[i / 2][2 * h + i % 2] *= fade;
-  }
-
   TILEQ_DEVICE void add_values(int step) {
     float weights[kPositions / 8][4];
-    weigh(step, 0, weights);
-    weigh(step, 1, weights);
+    float corrections[kPositions / 4];
+    TILEQ_UNROLLED
+    for (int i = 0; i < kPositions / 4; ++i) {
+      const int slot = RunningSoftmax::position(i);
+      corrections[i] = two_to(-exponents(step, slot).value);
+      TILEQ_UNROLLED
+      for (int h = 0; h < 2; ++h) {
+        weights[i / 2][2 * h + i % 2] =
+            load<float>(shared_memory() + shared_.score_at(lane_row() + 8 * h, slot));
+      }
+    }
+    softmax_.weigh(0, weights, corrections, sums_);
+    softmax_.weigh(1, weights, corrections, sums_);
     const uint8_t* value =
         shared_memory() + shared_.position_at(lane_index() % 16) + lane_index() / 16 * 16;
     TILEQ_UNROLLED
     for (int n = 0; n < kPositions / 8; n += 2) {
-      const Words<4> packed = {{pack_halves(weights[n][0], weights[n][1]),
-                                pack_halves(weights[n][2], weights[n][3]),
-                                pack_halves(weights[n + 1][0], weights[n + 1][1]),
-                                pack_halves(weights[n + 1][2], weights[n + 1][3])}};
+      const Words<4> packed = as_operand(weights[n], weights[n + 1]);
       TILEQ_UNROLLED
       for (int d = 0; d < 2 * kGroups; d += 2) {
         if (first_value(d / 2) >= a_.record.latent_size) continue;
@@ -250,7 +233,7 @@ class LatentBlock {
   }
 
   TILEQ_DEVICE void write() const {
-    const float totals[2] = {sum_of_lanes(totals_[0], 4), sum_of_lanes(totals_[1], 4)};
+    const float totals[2] = {softmax_.total(0), softmax_.total(1)};
     const int size = a_.record.latent_size;
     const bool whole = a_.splits == 1;
     TILEQ_UNROLLED
@@ -266,7 +249,7 @@ class LatentBlock {
         if (j < size) store(to + j, sums_[i / 2][2 * h + i % 2] * scale);
       }
       if (!whole && warp_index() == 0 && lane_column() == 0) {
-        store(to + size, largest_[h]);
+        store(to + size, softmax_.largest[h]);
         store(to + size + 1, totals[h]);
       }
     }
@@ -277,8 +260,7 @@ class LatentBlock {
   PartView part_;
   int first_query_;
   int queries_;
-  float largest_[2] = {kLeastScore, kLeastScore};
-  float totals_[2] = {};
+  RunningSoftmax softmax_;
   float sums_[2 * kGroups][4] = {};
 };
 

@@ -51,6 +51,26 @@ struct KeepHistory {
   }
 };
 
+struct DeltaGates {
+  float decay;
+  float strength;
+};
+
+TILEQ_DEVICE DeltaGates delta_gates(const DeltaRuleArguments& a, int64_t token, int head) {
+  const int64_t gate = token * a.heads.value_heads + head;
+  const float x = load<float>(a.forgetting + gate) + load<float>(a.bias + head);
+  return {expf(load<float>(a.rates + head) * (fmaxf(x, 0) + log1pf(expf(-fabsf(x))))),
+          1 / (1 + expf(-load<float>(a.writing + gate)))};
+}
+
+// The first row of a column of a head's stored matrix.
+TILEQ_DEVICE float* delta_column(const DeltaRuleArguments& a, int64_t sequence, int head,
+                                 int column) {
+  constexpr int kBand = DeltaHeads::kBandColumns;
+  return a.state + (sequence * a.heads.value_heads + head) * a.heads.matrix_floats() +
+         column / kBand * a.heads.band_floats() + column % kBand;
+}
+
 // Block (x, y, z) takes part x's tokens in order, for value head y and the z-th set of its columns.
 // The matrix stays in registers throughout: lane 4g + t has rows t, t + 4 and so on of column g.
 template <int kMostKeySize>
@@ -60,14 +80,10 @@ struct DeltaRule {
   static constexpr int kThreads = kDeltaBlockColumns * kDeltaColumnLanes;
   static constexpr int kBlocks = 1;
   static constexpr int kRows = kMostKeySize / kDeltaColumnLanes;
-  static constexpr int kStrip = DeltaHeads::kStripColumns;
+  static constexpr int kBand = DeltaHeads::kBandColumns;
 
   static TILEQ_DEVICE int row_of(int r) { return r * kDeltaColumnLanes + lane_column(); }
   static TILEQ_DEVICE float total(float own) { return sum_of_lanes(own, kDeltaColumnLanes); }
-
-  static TILEQ_DEVICE float decay_of(float rate, float x) {
-    return expf(rate * (fmaxf(x, 0) + log1pf(expf(-fabsf(x)))));
-  }
 
   static TILEQ_DEVICE void step(const Arguments& a, int64_t token, int column,
                                 float (&matrix)[kRows]) {
@@ -92,10 +108,7 @@ struct DeltaRule {
       by_key = fmaf(keys[r], matrix[r], by_key);
       by_query = fmaf(query, matrix[r], by_query);
     }
-    const int64_t gate = token * heads.value_heads + head;
-    const float decay = decay_of(load<float>(a.rates + head),
-                                 load<float>(a.forgetting + gate) + load<float>(a.bias + head));
-    const float strength = 1 / (1 + expf(-load<float>(a.writing + gate)));
+    const auto [decay, strength] = delta_gates(a, token, head);
     const bool exists = column < heads.value_size;
     const int own = head * heads.value_size + column;
     const float value = exists ? load<float>(row + 2 * heads.key_width() + own) : 0;
@@ -116,21 +129,20 @@ struct DeltaRule {
     const int column = block_z() * kDeltaBlockColumns + thread_index() / kDeltaColumnLanes;
     if (column - lane_row() >= heads.value_size) return;
     const auto part = load<PartView>(a.batch.parts + block_x());
-    float* stored =
-        a.state + (int64_t{part.sequence} * heads.value_heads + block_y()) * heads.matrix_floats() +
-        column / kStrip * heads.strip_floats() + column % kStrip;
+    if (part.count >= a.least_chunked) return;
+    float* stored = delta_column(a, part.sequence, block_y(), column);
     float matrix[kRows] = {};
     TILEQ_UNROLLED
     for (int r = 0; r < kRows; ++r) {
       if (part.position > 0 && row_of(r) < heads.key_size)
-        matrix[r] = load<float>(stored + row_of(r) * kStrip);
+        matrix[r] = load<float>(stored + row_of(r) * kBand);
     }
     TILEQ_ROLLED
     for (int t = 0; t < part.count; ++t)
       step(a, load<int32_t>(a.batch.order + part.first + t), column, matrix);
     TILEQ_UNROLLED
     for (int r = 0; r < kRows; ++r) {
-      if (row_of(r) < heads.key_size) store(stored + row_of(r) * kStrip, matrix[r]);
+      if (row_of(r) < heads.key_size) store(stored + row_of(r) * kBand, matrix[r]);
     }
   }
 };

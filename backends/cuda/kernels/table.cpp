@@ -1,4 +1,5 @@
 #include "backends/cuda/kernels/attention.h"
+#include "backends/cuda/kernels/delta_chunks.h"
 #include "backends/cuda/kernels/experts.h"
 #include "backends/cuda/kernels/instruments.h"
 #include "backends/cuda/kernels/latent.h"
@@ -45,6 +46,8 @@ KernelTable kernel_table() {
           .convolve = kernel_of<EachValue<Convolve>>(),
           .keep_history = kernel_of<EachValue<KeepHistory>>(),
           .delta_rule = delta_rule_kernel,
+          .prepare_delta_chunks = kernel_of<delta::PrepareChunks>(),
+          .scan_delta_chunks = kernel_of<delta::ScanChunks>(),
           .gate_rows = kernel_of<GateRows>(),
           .store_latent = kernel_of<StoreLatent>(),
           .attend_to_latents = kernel_of<AttendToLatents>(),
