@@ -70,6 +70,11 @@ double Metadata::positive_real(const std::string& key, std::optional<double> fal
   return value;
 }
 
+std::optional<double> Metadata::positive_unless_zero(const std::string& key) const {
+  if (get(*this, key, std::optional(0.0), &Value::as_real) == 0) return {};
+  return positive_real(key);
+}
+
 bool Metadata::flag(const std::string& key, std::optional<bool> fallback) const {
   return get(*this, key, fallback, &Value::as_flag);
 }

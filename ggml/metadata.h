@@ -25,6 +25,8 @@ class Metadata {
   int64_t integer(const std::string& key, int64_t low, int64_t high,
                   std::optional<int64_t> fallback = {}) const;
   double positive_real(const std::string& key, std::optional<double> fallback = {}) const;
+  // For keys in which other engines take a zero for absence.
+  std::optional<double> positive_unless_zero(const std::string& key) const;
   bool flag(const std::string& key, std::optional<bool> fallback = {}) const;
   std::string text(const std::string& key, std::optional<std::string> fallback = {}) const;
   std::vector<std::string> texts(const std::string& key, int64_t max_count) const;

@@ -29,7 +29,8 @@ class Conventions {
   // Whether ik_llama.cpp takes such a model for one of 8B, which some of its mixes ask.
   virtual bool counts_as_8b(int64_t /*layers*/, int64_t /*width*/) const { return false; }
 
-  virtual bool runs_in(Engine /*engine*/) const { return true; }
+  // Of a model with those keys. It may refuse keys that it cannot read.
+  virtual bool runs_in(Engine /*engine*/, const Metadata& /*keys*/) const { return true; }
   // Whether their loaders do not expect a tensor of that name.
   virtual bool engines_refuse(std::string_view /*tensor*/) const { return false; }
 

@@ -2,14 +2,26 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/letters.h"
 #include "models/conventions.h"
 
 namespace tileq {
+namespace {
+
+bool suits(Engine engine, const Conventions& conventions, const Metadata& keys) {
+  try {
+    return conventions.runs_in(engine, keys);
+  } catch (const Error&) {
+    return true;  // An engine may well read keys that we cannot.
+  }
+}
+
+}  // namespace
 
 bool runs_in(Engine engine, const ModelData& model) {
   const Conventions& conventions = conventions_of(model.metadata);
-  return conventions.runs_in(engine) &&
+  return suits(engine, conventions, model.metadata) &&
          std::ranges::all_of(model.tensors(), [&](const Tensor& tensor) {
            return reads(engine, *tensor.format) && !conventions.engines_refuse(tensor.name);
          });

@@ -22,9 +22,8 @@ void read_mixture_keys(const Metadata& keys, Hyperparameters& shape, Gating usua
   const int gating = count("expert_gating_func", static_cast<int>(Gating::kSigmoid));
   rule.gating = gating == 0 ? usual : static_cast<Gating>(gating);
   rule.normalized = keys.flag(shape.key("expert_weights_norm"), false);
-  const std::string scale_key = shape.key("expert_weights_scale");
-  if (const Value* scale = keys.find(scale_key); scale != nullptr && *scale != Value::f32(0))
-    rule.scale = static_cast<float>(keys.positive_real(scale_key));
+  rule.scale =
+      static_cast<float>(keys.positive_unless_zero(shape.key("expert_weights_scale")).value_or(1));
   rule.groups = std::max(1, count("expert_group_count", kMaxExperts));
   if (rule.groups > 1) {
     rule.groups_used =

@@ -50,6 +50,18 @@ void check_tensors(const ModelData& model) {
   assemble(net);
 }
 
+std::set<std::string> matrices_in_use(const ModelData& model) {
+  Builder net(model, Builder::Purpose::kCheck);
+  const Graph graph = assemble(net);
+  std::set<std::string> names;
+  for (const Node& node : graph.nodes()) {
+    const Tensor* used = weights_of(node.op);
+    const Tensor* stored = used == nullptr ? nullptr : model.find(used->name);
+    if (stored != nullptr && stored->weights() == used->weights()) names.insert(used->name);
+  }
+  return names;
+}
+
 ModelData needed_tensors(const Metadata& keys, int64_t vocabulary) {
   ModelData model;
   model.metadata = keys;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 
 #include "ggml/graph.h"
 #include "ggml/model_data.h"
@@ -24,6 +25,10 @@ Graph build_model_graph(const ModelData& model, int64_t context = 1, const Watch
 // Refuses the same faults of the tensors, but passes a sound model that tileq cannot run: one that
 // is not causal, or has types that tileq cannot decode.
 void check_tensors(const ModelData& model);
+
+// The names of those that the graph multiplies by, or looks rows up in, as a whole. It refuses what
+// check_tensors does.
+std::set<std::string> matrices_in_use(const ModelData& model);
 
 // A model with these keys and the least tensors that its graph takes, with an output matrix of its
 // own. Only their names and shapes mean anything.

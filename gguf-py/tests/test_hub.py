@@ -115,6 +115,12 @@ def test_only_the_files_that_are_needed_are_fetched_and_only_once(hub, source):
     assert "from the cache" in run("bench", "-m", NAME, "-p", 1, "-n", 0, "-r", 1).stderr
 
 
+@pytest.mark.parametrize("words", [("inspect", NAME), ("quantize", "--dry-run", NAME, "Q4_0")])
+def test_a_command_that_writes_nothing_still_announces_its_download(hub, words):
+    assert re.search(rf"downloading \d.* of {NAME}\n", run(*words).stderr)
+    assert "model.safetensors" in hub.fetched
+
+
 def test_shards_and_progress_from_python(hub, source):
     files = hub.models[NAME]
     files["parts/a.safetensors"] = files.pop("model.safetensors")

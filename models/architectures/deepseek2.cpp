@@ -114,18 +114,12 @@ Metadata with_plain_heads(const Metadata& keys, const Hyperparameters& shape) {
   return plain;
 }
 
-// Zero, too, stands for none.
-double optional_real(const Metadata& keys, const std::string& key) {
-  const Value* value = keys.find(key);
-  return value == nullptr || *value == Value::f32(0) ? 0 : keys.positive_real(key);
-}
-
 void read_rope_scales(const Metadata& keys, Hyperparameters& shape) {
   Rope& rope = shape.rope;
   if (rope.magnitude != 1)
     fail("key ", shape.key("rope.scaling.attn_factor"), " is not supported in this architecture");
   if (const std::string key = shape.key("attention.temperature_scale");
-      optional_real(keys, key) != 0) {
+      keys.positive_unless_zero(key)) {
     fail("key ", key, ": scaling queries by their position is not supported");
   }
   if (rope.scaling != RopeScaling::kYarn) {
@@ -134,7 +128,7 @@ void read_rope_scales(const Metadata& keys, Hyperparameters& shape) {
     return;
   }
   const double usual = yarn_magnitude(rope.factor);
-  const bool scales_scores = optional_real(keys, shape.key(kLogMultiplierKey)) != 0;
+  const bool scales_scores = keys.positive_unless_zero(shape.key(kLogMultiplierKey)).has_value();
   rope.magnitude = keys.positive_real(shape.key(kMagnitudeKey), scales_scores ? 1 : usual) / usual;
 }
 
@@ -199,8 +193,8 @@ struct Deepseek2 : Architecture {
   }
 
   std::vector<Layer> layers(const Hyperparameters& shape, const Metadata& keys) const override {
-    const double root =
-        yarn_magnitude(shape.rope.factor, 10 * optional_real(keys, shape.key(kLogMultiplierKey)));
+    const double multiplier = keys.positive_unless_zero(shape.key(kLogMultiplierKey)).value_or(0);
+    const double root = yarn_magnitude(shape.rope.factor, 10 * multiplier);
     std::vector<Layer> all = Architecture::layers(shape, keys);
     for (Layer& layer : all)
       layer.attention_scale = static_cast<float>(root * root / std::sqrt(shape.head_size));
@@ -235,6 +229,18 @@ struct Deepseek2 : Architecture {
                                 .dense_feed_forward = 18432};
     shape.write(keys);
     set_latent_keys(shape, 1536, 512, 128, keys);
+  }
+
+  // ik_llama.cpp aborts on a stack of heads in other sizes than the published ones. It tells by the
+  // depth whether one matrix makes the queries.
+  bool runs_in(Engine engine, const Metadata& keys) const override {
+    if (engine != Engine::kIk) return true;
+    const Hyperparameters shape = Hyperparameters::read(keys);
+    const LatentSizes sizes = latent_sizes(keys, shape);
+    const int64_t blocks = shape.layers + shape.prediction_layers;
+    if ((sizes.query_rank == 0) != (blocks == 26 || blocks == 27)) return false;
+    const int64_t turned = shape.head_size - shape.rope.unrotated;
+    return !sizes.is_stacked || (sizes.latent == 512 && turned == 64 && shape.heads % 4 == 0);
   }
 
   bool engines_refuse(std::string_view tensor) const override {

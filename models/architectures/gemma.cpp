@@ -76,10 +76,8 @@ NodeId Base::embed(Builder& net) const {
 
 NodeId Base::logits(Builder& net) const {
   const NodeId x = Architecture::logits(net);
-  const std::string key = net.shape.key(kSoftCapKey);
-  const Value* cap = net.keys.find(key);
-  if (cap == nullptr || *cap == Value::f32(0)) return x;
-  return net.graph.soft_cap(static_cast<float>(net.keys.positive_real(key)), x);
+  const auto cap = net.keys.positive_unless_zero(net.shape.key(kSoftCapKey));
+  return cap ? net.graph.soft_cap(static_cast<float>(*cap), x) : x;
 }
 
 }  // namespace tileq::gemma

@@ -86,7 +86,9 @@ struct Gpt2 : Architecture {
     return output_logits(net, layer_norm(net, "output_norm", net.residual));
   }
 
-  bool runs_in(Engine engine) const override { return engine != Engine::kIk; }  // It aborts.
+  bool runs_in(Engine engine, const Metadata& /*keys*/) const override {
+    return engine != Engine::kIk;  // It aborts.
+  }
 };
 
 }  // namespace

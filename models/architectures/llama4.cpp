@@ -30,16 +30,11 @@ bool implies_rope(const Hyperparameters& shape, int64_t layer) {
 // The engines know Maverick, which has none, by its experts.
 bool implies_head_norms(const Hyperparameters& shape) { return shape.experts != 128; }
 
-void check_count(std::string_view key, size_t entries, const Hyperparameters& shape) {
-  if (entries != static_cast<size_t>(shape.layers))
-    fail("'", key, "' has ", entries, " entries, for ", shape.layers, " layers");
-}
-
 // In spite of its name, no_rope_layers has a 1 for each layer with RoPE.
 std::vector<int32_t> read_rope_layers(const Json& json, const Hyperparameters& shape) {
   const auto listed = value_or<std::vector<int64_t>>(json, "no_rope_layers", {});
   const int64_t period = read_size(json, "no_rope_layer_interval", kLlama4Period);
-  if (!listed.empty()) check_count("no_rope_layers", listed.size(), shape);
+  if (!listed.empty()) expect_one_to_a_layer("no_rope_layers", listed.size(), shape.layers);
   std::vector<int32_t> flags(shape.layers);
   for (int64_t i = 0; i < shape.layers; ++i)
     flags[i] = (listed.empty() ? slides_by_period(i, period) : listed[i] != 0) ? 1 : 0;
@@ -48,12 +43,7 @@ std::vector<int32_t> read_rope_layers(const Json& json, const Hyperparameters& s
 
 void parse_chunks(const Json& json, const std::vector<int32_t>& has_rope, Config& config) {
   Hyperparameters& shape = config.shape;
-  const auto types = value_or<std::vector<std::string>>(json, "layer_types", {});
-  if (!types.empty()) check_count("layer_types", types.size(), shape);
-  for (const std::string& type : types) {
-    if (type != "chunked_attention" && type != "full_attention")
-      fail("'layer_types' has '", type, "', which is not supported");
-  }
+  const auto types = read_layer_types(json, shape.layers, "chunked_attention full_attention");
   const std::string key = "attention_chunk_size";
   const bool has_chunks = !json.contains(key) || !json[key].is_null();
   const int64_t size = read_size(json, key, kChunk);
@@ -197,7 +187,7 @@ struct Llama4 : Architecture {
     std::vector<int64_t> has_rope;
     if (const std::string key = shape.key(kRopeLayersKey); keys.find(key) != nullptr) {
       has_rope = keys.integers(key, shape.layers);
-      check_count(key, has_rope.size(), shape);
+      expect_one_to_a_layer(key, has_rope.size(), shape.layers);
     }
     const Temperature temperature{
         static_cast<float>(keys.positive_real(shape.key(kWeightKey), kTemperatureWeight)),

@@ -22,23 +22,20 @@ constexpr std::string_view kNormalizedKey = "expert_weights_norm";
 // For each layer, whether it is recurrent.
 using Pattern = std::vector<bool>;
 
+// They lie where other families have their sliding windows.
 Pattern periodic(int64_t layers, int64_t interval) {
   Pattern pattern(layers);
-  for (int64_t layer = 0; layer < layers; ++layer) pattern[layer] = (layer + 1) % interval != 0;
+  for (int64_t layer = 0; layer < layers; ++layer)
+    pattern[layer] = slides_by_period(layer, interval);
   return pattern;
 }
 
 Pattern parse_pattern(const Json& json, int64_t layers) {
-  if (member(json, "layer_types").is_null())
+  const auto types = read_layer_types(json, layers, "linear_attention full_attention");
+  if (types.empty())
     return periodic(layers, read_size(json, "full_attention_interval", kUsualInterval));
   Pattern pattern;
-  for (const std::string& type : required<std::vector<std::string>>(json, "layer_types")) {
-    if (type != "linear_attention" && type != "full_attention")
-      fail("'layer_types' has '", type, "', which is not supported");
-    pattern.push_back(type == "linear_attention");
-  }
-  if (std::ssize(pattern) != layers)
-    fail("'layer_types' has ", pattern.size(), " entries, for ", layers, " layers");
+  for (const std::string& type : types) pattern.push_back(type == "linear_attention");
   return pattern;
 }
 
@@ -126,10 +123,8 @@ Tensor as_vector(const Tensor& matrix, const Layer& /*layer*/) {
 
 // attn_q has each head's query, and then the gate of its output.
 NodeId gated_attention(Builder& net, NodeId x) {
-  net.layer.heads *= 2;
-  Heads heads = project_heads(net, x);
-  net.layer.heads /= 2;
   const int64_t size = net.layer.head_size;
+  Heads heads = project_heads(net, x, net.layer.heads * 2 * size);
   const NodeId gate = net.graph.columns({size, size, 2 * size}, heads.queries);
   heads.queries = net.graph.columns({0, size, 2 * size}, heads.queries);
   heads.queries = rotate(net, head_norm(net, "attn_q_norm", heads.queries));
@@ -233,6 +228,12 @@ void QwenHybrid::add_layer(Builder& net) const {
                                                : gated_attention(net, x));
   x = rms_norm(net, "post_attention_norm", net.residual);
   net.add_to_residual(net.layer.experts > 0 ? mixture(net, x) : feed_forward(net, x));
+}
+
+// Both have one size for a delta net's keys and values.
+bool QwenHybrid::runs_in(Engine /*engine*/, const Metadata& keys) const {
+  const DeltaHeads heads = read_heads(keys, Hyperparameters::read(keys));
+  return heads.key_size == heads.value_size;
 }
 
 bool QwenHybrid::engines_refuse(std::string_view tensor) const {

@@ -29,6 +29,7 @@ class QwenHybrid : public Architecture {
   void read_keys(const Metadata& keys, Hyperparameters& shape) const override;
   std::vector<Layer> layers(const Hyperparameters& shape, const Metadata& keys) const override;
   void add_layer(Builder& net) const override;
+  bool runs_in(Engine engine, const Metadata& keys) const override;
   bool engines_refuse(std::string_view tensor) const override;
 
  private:

@@ -3,16 +3,17 @@
 namespace tileq {
 namespace {
 
-Heads from_three_matrices(Builder& net, NodeId x, Bias need) {
+int64_t usual_query_width(const Layer& layer) { return layer.heads * layer.head_size; }
+
+Heads from_three_matrices(Builder& net, NodeId x, int64_t query_width, Bias need) {
   const int64_t key_width = net.layer.kv_heads * net.layer.head_size;
-  const NodeId queries = net.linear("attn_q", x, net.layer.heads * net.layer.head_size, need);
+  const NodeId queries = net.linear("attn_q", x, query_width, need);
   const NodeId keys = net.linear("attn_k", x, key_width, need);
   return {queries, keys,
           net.layer.keys_as_values ? keys : net.linear("attn_v", x, key_width, need)};
 }
 
-Heads from_one_matrix(Builder& net, NodeId x, Bias need) {
-  const int64_t query_width = net.layer.heads * net.layer.head_size;
+Heads from_one_matrix(Builder& net, NodeId x, int64_t query_width, Bias need) {
   const int64_t key_width = net.layer.kv_heads * net.layer.head_size;
   const NodeId all = net.linear("attn_qkv", x, query_width + 2 * key_width, need);
   return {net.graph.columns({0, query_width}, all),
@@ -22,12 +23,18 @@ Heads from_one_matrix(Builder& net, NodeId x, Bias need) {
 
 }  // namespace
 
+Heads project_heads(Builder& net, NodeId x, int64_t query_width, Bias need) {
+  const auto project = net.has("attn_qkv.weight") ? from_one_matrix : from_three_matrices;
+  return project(net, x, query_width, need);
+}
+
 Heads project_heads(Builder& net, NodeId x, Bias need) {
-  return (net.has("attn_qkv.weight") ? from_one_matrix : from_three_matrices)(net, x, need);
+  return project_heads(net, x, usual_query_width(net.layer), need);
 }
 
 Heads project_fused_heads(Builder& net, NodeId x, Bias need) {
-  return (net.has("attn_q.weight") ? project_heads : from_one_matrix)(net, x, need);
+  if (net.has("attn_q.weight")) return project_heads(net, x, need);
+  return from_one_matrix(net, x, usual_query_width(net.layer), need);
 }
 
 NodeId rotate(Builder& net, NodeId x, Pairs pairs) {

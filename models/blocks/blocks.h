@@ -43,6 +43,8 @@ struct Heads {
 // has neither.
 Heads project_heads(Builder& net, NodeId x, Bias need = Bias::kIfPresent);
 Heads project_fused_heads(Builder& net, NodeId x, Bias need = Bias::kIfPresent);
+// For an attn_q that makes more than the queries.
+Heads project_heads(Builder& net, NodeId x, int64_t query_width, Bias need = Bias::kIfPresent);
 
 // Which of a head's values RoPE turns together.
 enum class Pairs { kHalves, kAdjacent };

@@ -20,6 +20,10 @@ int64_t read_length(const Json& json, const std::string& key, int64_t fallback) 
   return length;
 }
 
+bool is_one_of(std::string_view names, const std::string& name) {
+  return name.find(' ') == std::string::npos && is_listed(names, name);
+}
+
 }  // namespace
 
 Config parse_config(const Json& json) {
@@ -83,7 +87,7 @@ void expect_number(const Json& json, const std::string& key, double supported) {
 void expect_name(const Json& json, const std::string& key, std::string_view names) {
   const std::string first(names.substr(0, names.find(' ')));
   const std::string name = value_or(json, key, first);
-  if (name.find(' ') != std::string::npos || !is_listed(names, name)) {
+  if (!is_one_of(names, name)) {
     fail("'", key, "' is ", name, ", but tileq supports only ", first);
   }
 }
@@ -92,6 +96,21 @@ void expect_uniform_layers(const Json& json) {
   if (!std::ranges::all_of(member(json, "per_layer_config"), &Json::empty)) {
     fail("'per_layer_config' is not supported");
   }
+}
+
+void expect_one_to_a_layer(std::string_view key, size_t entries, int64_t layers) {
+  if (entries != static_cast<size_t>(layers))
+    fail("'", key, "' has ", entries, " entries, for ", layers, " layers");
+}
+
+std::vector<std::string> read_layer_types(const Json& json, int64_t layers,
+                                          std::string_view names) {
+  auto types = value_or<std::vector<std::string>>(json, "layer_types", {});
+  if (!types.empty()) expect_one_to_a_layer("layer_types", types.size(), layers);
+  for (const std::string& type : types) {
+    if (!is_one_of(names, type)) fail("'layer_types' has '", type, "', which is not supported");
+  }
+  return types;
 }
 
 std::string spelling(const Json& json, const std::string& key, const std::string& alias) {
@@ -141,16 +160,9 @@ int64_t read_switched_window(const Json& json) {
 
 void choose_sliding_layers(const Json& json, Hyperparameters& shape,
                            const std::function<bool(int64_t layer)>& slides) {
-  const auto types = value_or<std::vector<std::string>>(json, "layer_types", {});
   if (shape.window == 0) return;
-  if (!types.empty() && std::ssize(types) != shape.layers) {
-    fail("'layer_types' has ", types.size(), " entries, for ", shape.layers, " layers");
-  }
-  for (const std::string& type : types) {
-    if (type != "sliding_attention" && type != "full_attention" && type != "attention") {
-      fail("'layer_types' has '", type, "', which is not supported");
-    }
-  }
+  const auto types =
+      read_layer_types(json, shape.layers, "sliding_attention full_attention attention");
   for (int64_t layer = 0; layer < shape.layers; ++layer) {
     shape.sliding_layers.push_back(types.empty() ? slides(layer)
                                                  : types[layer] == "sliding_attention");

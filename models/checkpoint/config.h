@@ -54,6 +54,11 @@ void expect_flag(const Json& json, const std::string& key, bool supported);
 void expect_number(const Json& json, const std::string& key, double supported);
 void expect_name(const Json& json, const std::string& key, std::string_view names);
 void expect_uniform_layers(const Json& json);
+// Of the list at `key`.
+void expect_one_to_a_layer(std::string_view key, size_t entries, int64_t layers);
+
+// layer_types, with one of `names` for each layer. It is empty if the config has none.
+std::vector<std::string> read_layer_types(const Json& json, int64_t layers, std::string_view names);
 
 // What transformers takes for the keys that a config leaves out. These are Llama's.
 struct Defaults {

@@ -202,6 +202,24 @@ void refuse_absent(const Safetensors& source, const Places& places) {
   }
 }
 
+// The graph does not take these layers, so nothing else would miss their tensors. Each is like the
+// last that is run. Of its own, only those that join its two inputs have no stand-in in the model.
+Names missing_from_prediction_layers(const Hyperparameters& shape, const ModelData& model) {
+  Names needed = {"nextn.eh_proj.weight", "nextn.enorm.weight", "nextn.hnorm.weight"};
+  const std::string last = concat("blk.", shape.layers - 1, '.');
+  for (const Tensor& tensor : model.tensors()) {
+    if (tensor.name.starts_with(last)) needed.push_back(tensor.name.substr(last.size()));
+  }
+  Names missing;
+  for (int64_t i = 0; i < shape.prediction_layers; ++i) {
+    for (const std::string& stem : needed) {
+      const std::string name = concat("blk.", shape.layers + i, '.', stem);
+      if (model.find(name) == nullptr) missing.push_back(name);
+    }
+  }
+  return missing;
+}
+
 }  // namespace
 
 void import_weights(Safetensors source, const Config& config,
@@ -244,6 +262,8 @@ void import_weights(Safetensors source, const Config& config,
   warn(left_out, "left out, since the model that config.json describes has no such tensor");
   warn(zeroed, "config.json calls for a bias that the checkpoint lacks, so it is zero");
   warn(refused, "llama.cpp cannot load a model of this architecture with such a bias");
+  warn(missing_from_prediction_layers(config.shape, model),
+       "missing from the prediction layer, so other engines may refuse the file");
   warn(source.misplaced, "not where the index says, so the shards may be of another revision");
 
   const Tensor& embeddings = model.tensor("token_embd.weight");

@@ -17,8 +17,8 @@ std::vector<std::string> coverage_report(const Coverage& coverage) {
   std::set<std::string> layers;
   for (const auto& [name, counts] : coverage) {
     const std::string layer = name.substr(0, name.find(".ffn_"));
-    // Heads may have a stack too, but every token visits them all.
-    if (name.find(".attn_") != std::string::npos) continue;
+    // Outside the feed-forward block, no router chooses among a stack's matrices.
+    if (layer == name) continue;
     if (counts.size() < 2 || !layers.insert(layer).second) continue;
     all.insert(all.end(), counts.begin(), counts.end());
     std::vector<size_t> unvisited;

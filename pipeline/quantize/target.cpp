@@ -11,6 +11,7 @@
 #include "ggml/gguf.h"
 #include "models/architecture.h"
 #include "models/context.h"
+#include "models/model_graph.h"
 #include "models/sampler.h"
 
 namespace tileq {
@@ -96,10 +97,12 @@ TargetSearch::TargetSearch(const Quantization& plan, const Format& base, const T
   int64_t smallest = 0;
   int64_t largest = 0;
   int64_t open_weights = 0;
+  const std::set<std::string> in_use = matrices_in_use(model);
   for (size_t i = 0; i < model.tensors().size(); ++i) {
     const Conversion& each = plan.conversions()[i];
-    // The graph multiplies by a part of it at most, so a trial would understate its cost.
-    const bool is_unmeasured = each.source.name.ends_with(".attn_kv_b.weight");
+    // A trial would understate the cost of a matrix that only other engines multiply by in full.
+    const bool is_unmeasured = !in_use.contains(each.source.name) &&
+                               !is_in_prediction_layer(model.metadata, each.source.name);
     if (!each.type.is_open || is_unmeasured || each.source.columns() % kSliceWeights != 0) {
       fixed += round_up(model.tensors()[i].bytes(), alignment);
       continue;

@@ -45,6 +45,37 @@ TEST_CASE("-ngl puts the last layers on the device, and the log counts their lau
   }
 }
 
+void check_commands_on_gpu(const std::string& checkpoint) {
+  const Folder work;
+  const std::string text = work / "text";
+  const std::string quant = work / "quant";
+  const std::string imatrix = work / "imatrix";
+  write_file(text, read_file(data_path("../../scripts/sample.txt")).substr(0, 300));
+  const auto on_gpu = [](std::vector<std::string> words) {
+    words.insert(words.end(), {"--backend", "cuda-emulated"});
+    return output_of(words);
+  };
+  on_gpu({"imatrix", "-m", checkpoint, "-f", text, "-c", "16", "--chunks", "1", "-o", imatrix});
+  const Outcome guided =
+      run_tileq({"quantize", "--pure", "--imatrix", imatrix, checkpoint, quant, "Q8_0"});
+  REQUIRE_MESSAGE(guided.status == 0, guided.log);
+  CHECK_MESSAGE(guided.log.find("has no entry") == std::string::npos, guided.log);
+  const Json records = Json::parse(on_gpu(
+      {"compare", "-f", text, "-c", "16", "--chunks", "1", "-o", "json", checkpoint, quant}));
+  CHECK(records.at(1)["kld"].get<double>() < 0.05);
+  const std::vector<std::string> generate = {"generate", "-m", checkpoint, "-p", "The", "-n", "2"};
+  CHECK(on_gpu(generate) == output_of(generate));
+  CHECK(Json::parse(on_gpu({"bench", "-m", checkpoint, "-p", "0", "-n", "1", "-d", "2", "-npl", "2",
+                            "-r", "1", "-o", "json"}))
+            .size() == 1);
+}
+
+TEST_CASE("the commands run each family on the device") {
+  for (const fs::path& path : family_folders()) {
+    SUBCASE(path.filename().c_str()) { check_commands_on_gpu(path); }
+  }
+}
+
 TEST_CASE("the benchmarks name the device and its kernels") {
   const Workspace work;
   const Json run =

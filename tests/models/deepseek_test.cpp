@@ -2,6 +2,7 @@
 #include "backends/cpu/backend.h"
 #include "models/blocks/latent_attention.h"
 #include "models/checkpoint/checkpoint.h"
+#include "models/engines.h"
 #include "models/random_model.h"
 #include "pipeline/calibrate/imatrix_watcher.h"
 #include "pipeline/calibrate/layerwise.h"
@@ -127,6 +128,24 @@ TEST_CASE("a budget leaves attn_kv_b, which only other engines multiply by, to t
                          .choose(model, *backend, &calibration, 1, {});
   CHECK(types.contains("blk.0.attn_v_b.weight"));
   CHECK(!types.contains("blk.0.attn_kv_b.weight"));
+}
+
+TEST_CASE("the graph does not count a matrix as in use if it takes only parts of it") {
+  const std::set<std::string> names = matrices_in_use(older_form(fixture("deepseek-v3"), false));
+  CHECK(names.contains("token_embd.weight"));
+  CHECK(names.contains("blk.0.attn_q_b.weight"));
+  CHECK(!names.contains("blk.0.attn_kv_b.weight"));
+}
+
+TEST_CASE("ik_llama.cpp runs a stack of heads only in the published sizes") {
+  const ModelData small = fixture("deepseek-v3");
+  CHECK(runs_in(Engine::kLlamaCpp, small));
+  CHECK(!runs_in(Engine::kIk, small));
+  CHECK(runs_in(Engine::kIk, older_form(small, true)));
+  ModelData published = speed_model_of("deepseek2");
+  CHECK(runs_in(Engine::kIk, published));
+  published.metadata.set("deepseek2.attention.q_lora_rank", Value::u32(0));
+  CHECK(!runs_in(Engine::kIk, published));
 }
 
 TEST_CASE("a quantized kv_b_proj is cut into the same weights, whichever rows are read") {

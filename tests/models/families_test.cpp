@@ -158,6 +158,21 @@ TEST_CASE(
   CHECK(without.metadata.find("glm4moe.nextn_predict_layers") == nullptr);
 }
 
+TEST_CASE("a prediction layer that lacks what other engines need draws a warning") {
+  const Fixture f(data_path("families/glm4-moe"));
+  const auto warnings_without = [&](const std::string& stem) {
+    const Folder folder;
+    fs::copy(f.path, folder / "copy");
+    EditedWeights weights(f.path / "model.safetensors");
+    REQUIRE(weights.header.erase(concat("model.layers.3.", stem, ".weight")) == 1);
+    weights.save(folder / "copy/model.safetensors");
+    return open_model(folder / "copy", Need::kWeights).warnings;
+  };
+  CHECK(warnings_without("embed_tokens") == f.model().warnings);
+  check_contains(warnings_without("eh_proj").back(), "blk.3.nextn.eh_proj.weight: missing from");
+  check_contains(warnings_without("self_attn.o_proj").back(), "blk.3.attn_output.weight: missing");
+}
+
 TEST_CASE("Llama 4's experts may have modules of their own, which are not transposed") {
   const Fixture f(data_path("families/llama4"));
   const ModelData stacked = f.model();

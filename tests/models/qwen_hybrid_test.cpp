@@ -2,6 +2,7 @@
 #include "backends/cpu/backend.h"
 #include "models/checkpoint/checkpoint.h"
 #include "models/checkpoint/columns.h"
+#include "models/engines.h"
 #include "quants/grouped.h"
 #include "tests/models/edited_weights.h"
 #include "tests/models/families.h"
@@ -173,6 +174,16 @@ TEST_CASE("a benchmark returns a recurrent model to its depth for each repetitio
     return model.state().save(1);
   };
   CHECK(state_after(3) == state_after(1));
+}
+
+TEST_CASE("other engines run a delta net only if its keys and values are of one size") {
+  ModelData model = fixture("qwen3.5");
+  const int64_t heads = model.metadata.integer("qwen35.ssm.time_step_rank", 1, 99);
+  const int64_t size = model.metadata.integer("qwen35.ssm.state_size", 1, 99);
+  for (const int64_t value_size : {size, 2 * size}) {
+    model.metadata.set("qwen35.ssm.inner_size", Value::u32(heads * value_size));
+    CHECK(runs_in(Engine::kLlamaCpp, model) == (value_size == size));
+  }
 }
 
 TEST_SUITE_END();
