@@ -18,6 +18,8 @@ import kernel_speed
 from programs import TILEQ, print_headings, print_row, run
 
 TYPES = ["IQ4_K", "IQ5_K", "IQ6_K", "IQ4_KS", "Q4_0", "Q3_K"]
+LOW_BIT_TYPES = "IQ2_KS IQ3_KS IQ2_KL IQ2_KT IQ4_KT IQ2_XS IQ3_S IQ1_M MXFP4".split()
+PRESET_OF_TYPE = {"IQ2_S": "IQ2_M"}  # The preset IQ2_S holds IQ2_XS.
 PARTS = ["shallow", "deep", "kernels"]
 PEER_MODES = ["default", "repacked"]
 
@@ -111,7 +113,7 @@ def models_to_compare(arguments: argparse.Namespace) -> Iterator[tuple[str, Path
             if not model.exists():
                 model.parent.mkdir(parents=True, exist_ok=True)
                 chosen = ("--architecture", architecture) if architecture else ()
-                run(TILEQ, "speed-model", *chosen, model, name)
+                run(TILEQ, "speed-model", *chosen, model, PRESET_OF_TYPE.get(name.upper(), name))
             yield label, model
 
 
@@ -119,6 +121,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", type=Path, help="the folder of ik_llama.cpp's programs")
     parser.add_argument("--types", nargs="+", default=TYPES)
+    parser.add_argument(
+        "--low-bit",
+        dest="types",
+        action="store_const",
+        const=LOW_BIT_TYPES,
+        help=f"the same as --types {' '.join(LOW_BIT_TYPES)}",
+    )
     parser.add_argument("--architecture", help="of the speed model, such as deepseek2 or qwen35")
     parser.add_argument("--models", type=Path, nargs="+", help="GGUF files, not the speed model")
     parser.add_argument("--store", type=Path, help="a folder that keeps the speed models")

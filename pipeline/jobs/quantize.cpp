@@ -215,6 +215,18 @@ std::string converted_name(const ConvertOptions& options, const ModelData& sourc
   return replace_all(replace_all(name.string(), "{ftype}", type), "{outtype}", type);
 }
 
+// Noise with its matrices already in the types that the recipe gives them.
+ModelData in_chosen_types(const ModelData& noise, Recipe recipe, int threads) {
+  recipe.engine = default_engine(recipe, noise);
+  ModelData model;
+  model.metadata = noise.metadata;
+  for (const Tensor& tensor : noise.tensors()) {
+    const Format& format = *choose_type(recipe, noise, tensor).format;
+    model.add(format.is_coded() ? encoded_by_sampling(tensor, format, threads) : tensor);
+  }
+  return model;
+}
+
 }  // namespace
 
 std::string default_output(const std::string& input, const std::string& type) {
@@ -260,8 +272,10 @@ QuantizeResult write_speed_model(const SpeedModelOptions& options, Monitor& moni
   if (options.experts && !options.architecture.empty())
     throw UsageError("--experts and --architecture both choose the model; give one of them");
   const std::string& usual = usual_speed_architecture(options.experts).name;
+  const ModelData noise =
+      speed_model_of(options.architecture.empty() ? usual : options.architecture);
   return QuantizeJob(settings, Leftovers::kNone, monitor)
-      .run(speed_model_of(options.architecture.empty() ? usual : options.architecture));
+      .run(in_chosen_types(noise, parse_recipe(settings, monitor), options.run.threads));
 }
 
 }  // namespace tileq

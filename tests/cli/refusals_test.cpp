@@ -142,7 +142,7 @@ TEST_CASE("output onto an input, under any name") {
 
 TEST_CASE("an interrupted command leaves nothing behind") {
   const Workspace work;
-  check_refusal(work, {"speed-model", work.out, "Q4_K", "-t", "1"}, "stopped", 128 + 15,
+  check_refusal(work, {"speed-model", work.out, "F16", "-t", "1"}, "stopped", 128 + 15,
                 "timeout --preserve-status 2");
 }
 
@@ -150,7 +150,7 @@ TEST_CASE("Ctrl-C or a kill spares the earlier output, and leaves nothing that o
   for (const std::string signal : {"INT", "KILL"}) {
     const Workspace work;
     write_file(work.out, "an earlier result");
-    const Outcome outcome = run_tileq({"speed-model", "--experts", work.out, "Q4_0", "-t", "1"},
+    const Outcome outcome = run_tileq({"speed-model", "--experts", work.out, "F16", "-t", "1"},
                                       "timeout --preserve-status --signal " + signal + " 1");
     CHECK(outcome.status == 128 + (signal == "INT" ? 2 : 9));
     CHECK(read_file(work.out) == "an earlier result");

@@ -5,9 +5,7 @@
 #include <random>
 
 #include "base/arithmetic.h"
-#include "base/parallel.h"
 #include "models/random_weights.h"
-#include "quants/encode.h"
 
 namespace tileq {
 
@@ -26,15 +24,14 @@ Tensor gaussian_matrix(const Format& format, int64_t rows, int64_t columns, int 
                        uint32_t seed, const OutlierChannels& outliers) {
   const Tensor source = gaussian_tensor("matrix", columns, rows, seed);
   check_shape(source);
-  const Encoder encoder(format, columns, {.effort = 0});
-  std::vector<uint8_t> bytes(rows * format.row_bytes(columns));
-  const int64_t piece = source.rows_per_piece();
-  parallel_for(threads, ceil_div(rows, piece), [&](int64_t i) {
-    std::vector<float> weights = source.decode(i * piece, std::min(piece, rows - i * piece));
+  Tensor shrunk = source;
+  shrunk.read_rows = [&](int64_t first, int64_t count, uint8_t* out) {
+    std::vector<float> weights = source.decode(first, count);
     outliers.shrink(weights, columns);
-    encoder.encode(weights, &bytes[i * piece * format.row_bytes(columns)]);
-  });
-  return tensor_in_memory(source.name, format, source.shape, std::move(bytes));
+    std::memcpy(out, weights.data(), weights.size() * sizeof(float));
+  };
+  return tensor_in_memory(source.name, format, source.shape,
+                          encoded_by_sampling(shrunk, format, threads).read(0, rows, threads));
 }
 
 void fill_activations(std::span<float> x, uint32_t seed) {

@@ -20,7 +20,7 @@ struct OutlierChannels {
   void shrink(std::span<float> weights, int64_t columns) const;
 };
 
-// Gaussian weights, quantized.
+// Gaussian weights, quantized. See encoded_by_sampling.
 Tensor gaussian_matrix(const Format& format, int64_t rows, int64_t columns, int threads,
                        uint32_t seed = 1, const OutlierChannels& outliers = {});
 
