@@ -1,6 +1,7 @@
 #include "ggml/graph.h"
 
 #include "base/error.h"
+#include "ggml/bundles.h"
 #include "ggml/kernel_form.h"
 
 namespace tileq {
@@ -49,6 +50,11 @@ NodeId Graph::append(Op op, std::vector<NodeId> inputs) {
   const Shape shape = shape_of(op, inputs);
   nodes_.push_back({shape, std::move(op), std::move(inputs)});
   return static_cast<NodeId>(nodes_.size()) - 1;
+}
+
+NodeId Graph::embed(op::Embed embed) {
+  if (embed.table->format->is_interleaved()) embed.table = hold(deinterleaved(*embed.table));
+  return append(embed, {});
 }
 
 NodeId Graph::matmul(op::Matmul matmul, NodeId x) {

@@ -31,7 +31,7 @@ struct GraphStage;
 class Graph {
  public:
   NodeId input(int64_t width) { return append(op::Input{width}, {}); }
-  NodeId embed(const op::Embed& embed) { return append(embed, {}); }
+  NodeId embed(op::Embed embed);
   NodeId norm(const op::Norm& norm, NodeId x) { return append(norm, {x}); }
   NodeId matmul(op::Matmul matmul, NodeId x);
 

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/arithmetic.h"
+#include "ggml/bundles.h"
 #include "quants/grouped.h"
 
 namespace tileq {
@@ -55,6 +56,7 @@ void check_matrix(const Tensor& tensor) {
 }
 
 KernelForm kernel_form(const Tensor& matrix) {
+  if (matrix.format->is_interleaved()) return {{}, deinterleaved(matrix)};
   if (matrix.format->has_whole_slices(matrix.columns())) return {matrix.column_order, {}};
   if (matrix.format->block_weights < kLeastPaddedGroup) return {{}, as_floats(matrix)};
   return padded(matrix);

@@ -1,6 +1,6 @@
 // Kernels take a matrix whose groups are whole slices, in the order of its input. An imported one
 // may have its columns sorted by group, or groups of any size. A gather of the activations mends
-// both.
+// both. An interleaved one is turned into plain rows.
 #pragma once
 
 #include <cstdint>

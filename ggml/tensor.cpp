@@ -6,7 +6,9 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/parallel.h"
+#include "ggml/bundles.h"
 #include "quants/decode.h"
+#include "quants/interleaved.h"
 
 namespace tileq {
 namespace {
@@ -56,8 +58,8 @@ std::vector<uint8_t> Tensor::read(int64_t first, int64_t count) const {
 std::vector<uint8_t> Tensor::read(int64_t first, int64_t count, int threads) const {
   // Small enough parts to keep every thread busy, and whole vectors of rows for an encoder.
   constexpr int64_t kPartsPerThread = 16;
-  const int64_t part =
-      std::min(rows_per_piece(), round_up(ceil_div(count, threads * kPartsPerThread), 16));
+  const int64_t part = std::min(round_up(rows_per_piece(), bundle_rows(*format)),
+                                round_up(ceil_div(count, threads * kPartsPerThread), 16));
   std::vector<uint8_t> stored(count * row_bytes());
   parallel_for(threads, ceil_div(count, part), [&](int64_t i) {
     read_rows(first + i * part, std::min(part, count - i * part), &stored[i * part * row_bytes()]);
@@ -68,10 +70,12 @@ std::vector<uint8_t> Tensor::read(int64_t first, int64_t count, int threads) con
 void Tensor::check_decodable() const {
   if (format->is_foreign)
     fail("tensor ", name, " is ", format->name, ", which tileq cannot decode");
+  check_whole_bundles(*this);
 }
 
 std::vector<float> Tensor::decode(int64_t first, int64_t count) const {
   check_decodable();
+  if (format->is_interleaved()) return deinterleaved(*this).decode(first, count);
   const std::vector<uint8_t> stored = read(first, count);
   std::vector<float> result(count * columns());
   std::vector<float> sorted(column_order_of(0).size());
@@ -85,7 +89,12 @@ std::vector<float> Tensor::decode(int64_t first, int64_t count) const {
 }
 
 void Tensor::check_finite(std::span<const uint8_t> stored, int64_t first) const {
-  if (format->is_foreign) return;
+  if (format->is_foreign || !has_whole_bundles(*this)) return;
+  if (format->is_interleaved()) {
+    // The bytes may be part of a bundle, so the rows are read again.
+    const Tensor plain = deinterleaved(*this);
+    return plain.check_finite(plain.read(first, std::ssize(stored) / row_bytes()), first);
+  }
   for (int64_t r = 0; r < std::ssize(stored) / row_bytes(); ++r) {
     if (!is_finite(*format, &stored[r * row_bytes()], columns())) {
       fail("tensor ", name, ": row ", first + r, " holds a NaN or infinite ",

@@ -44,6 +44,7 @@ Engine engine_for(const Format& format) {
 
 const Format& nearest_in_llama_cpp(const Format& format) {
   if (format.is_in_llama_cpp() || format.is_foreign) return *find_any_format(format.gguf_id);
+  if (format.is_interleaved()) return nearest_in_llama_cpp(format_named(format.fallback));
   return *std::ranges::min_element(all_formats(), {}, [&](const Format& other) {
     // Of two of one size, the one with the longer blocks errs less.
     return std::tuple(!other.is_in_llama_cpp(),
