@@ -3,9 +3,11 @@
 #include "api/boundary.h"
 #include "base/arithmetic.h"
 #include "base/parallel.h"
+#include "ggml/bundles.h"
 #include "quants/encode.h"
 #include "quants/engine.h"
 #include "quants/foreign.h"
+#include "quants/interleaved.h"
 
 using namespace tileq;
 using namespace tileq::api;
@@ -31,6 +33,10 @@ tileq_status tileq_row_bytes(tileq_type type, int64_t columns, int64_t* bytes) {
   });
 }
 
+tileq_status tileq_bundle_rows(tileq_type type, int64_t* rows) {
+  return guarded([&] { *given(rows, "rows") = bundle_rows(format_of(type)); });
+}
+
 tileq_status tileq_type_for_rows(tileq_type type, int64_t columns, tileq_type* fitting) {
   return guarded([&] {
     if (columns < 1 || columns > kMaxRowWeights)
@@ -46,15 +52,21 @@ tileq_status tileq_quantize(tileq_type type, int64_t rows, int64_t columns, cons
     const Tensor result{"to quantize", &format_of(type), {columns, rows}, {}};
     if (result.format->is_foreign) fail("tileq cannot encode ", result.format->name);
     check_shape(result);
+    check_whole_bundles(result);
     const std::span all(given(weights, "weights"), result.weights());
     auto* bytes = static_cast<uint8_t*>(given(out, "out"));
-    const Encoder encoder(*result.format, columns,
+    const Encoder encoder(plain_rows(*result.format), columns,
                           {effort, std::span(importance, importance == nullptr ? 0 : columns)});
-    const int64_t piece = ceil_div(result.rows_per_piece(), 16);
+    const int64_t piece =
+        round_up(ceil_div(result.rows_per_piece(), 16), bundle_rows(*result.format));
     parallel_for(threads_of(threads), ceil_div(rows, piece), [&](int64_t i) {
       const int64_t first = i * piece;
-      encoder.encode(all.subspan(first * columns, std::min(piece, rows - first) * columns),
-                     bytes + first * result.row_bytes(), first);
+      const int64_t count = std::min(piece, rows - first);
+      uint8_t* place = bytes + first * result.row_bytes();
+      encoder.encode(all.subspan(first * columns, count * columns), place, first);
+      if (!result.format->is_interleaved()) return;
+      const std::vector<uint8_t> plain(place, place + count * result.row_bytes());
+      interleave(*result.format, columns, plain, place);
     });
   });
 }

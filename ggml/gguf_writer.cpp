@@ -148,7 +148,7 @@ uint64_t GgufWriter::write_tensor(OutputFile& file, size_t index, const Tensor& 
                                   const OnWeights& progress) {
   // Weights between writes. It also bounds the memory of all threads together.
   constexpr int64_t kRoundWeights = 16 << 20;
-  const int64_t round = 
+  const int64_t round =
       round_up(std::max<int64_t>(1, kRoundWeights / tensor.columns()), bundle_rows(*tensor.format));
   Hasher hasher(tensor);
   for (int64_t first = 0; first < tensor.rows(); first += round) {

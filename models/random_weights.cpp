@@ -5,7 +5,9 @@
 
 #include "base/arithmetic.h"
 #include "base/parallel.h"
+#include "ggml/bundles.h"
 #include "quants/encode.h"
+#include "quants/interleaved.h"
 
 namespace tileq {
 namespace {
@@ -45,6 +47,8 @@ Tensor gaussian_tensor(const std::string& name, int64_t columns, int64_t rows, u
 }
 
 Tensor encoded_by_sampling(const Tensor& noise, const Format& format, int threads) {
+  if (format.is_interleaved())
+    return interleaved(encoded_by_sampling(noise, plain_rows(format), threads), format);
   constexpr int64_t kSampleWeights = 1 << 19;
   const int64_t rows =
       std::min(noise.rows(), std::max<int64_t>(16, kSampleWeights / noise.columns()));

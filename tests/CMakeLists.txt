@@ -3,7 +3,7 @@ find_package(doctest REQUIRED)
 add_executable(tileq_tests
   main.cpp support.cpp
   base/half_test.cpp
-  quants/encode_test.cpp quants/format_test.cpp
+  quants/encode_test.cpp quants/format_test.cpp quants/interleaved_test.cpp
   backends/experts_test.cpp backends/fusion_test.cpp backends/matmul_test.cpp backends/ops_test.cpp
   backends/outliers_test.cpp backends/panel_test.cpp backends/state_test.cpp backends/subject.cpp
   backends/recurrent_test.cpp backends/latent_test.cpp backends/threads_test.cpp)
@@ -59,7 +59,7 @@ foreach(suite base formats gguf graph checkpoint tokenizer text quantize evaluat
               chat
               calibrate quantizing shards strangers import cuda-plan emulator cuda-commands
               threads mixture limits api replay damage engines interruptions peer-options
-              families family-commands)
+              families family-commands repack)
   add_test(NAME ${suite} COMMAND tileq_tests --test-suite=${suite})
 endforeach()
 

@@ -44,6 +44,9 @@ tileq_status tileq_type_named(const char* name, tileq_type* type);
 const char* tileq_type_name(tileq_type type);
 /* Refuses a row that is not whole blocks. */
 tileq_status tileq_row_bytes(tileq_type type, int64_t columns, int64_t* bytes);
+/* 1, or 4 or 8 for a type such as IQ4_K_R4, which mixes the bytes of that many rows. A matrix must
+ * have a multiple of it to be quantized, decoded or multiplied. TILEQ_BORROW copies such a one. */
+tileq_status tileq_bundle_rows(tileq_type type, int64_t* rows);
 /* The type itself if it fits such rows, or else the one that `tileq quantize` falls back to. */
 tileq_status tileq_type_for_rows(tileq_type type, int64_t columns, tileq_type* fitting);
 

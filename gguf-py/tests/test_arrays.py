@@ -28,6 +28,18 @@ def test_layout_type_and_threads_change_no_byte(noise):
         assert np.array_equal(tileq.quantize(same, "IQ4_K", threads=3).data, expected)
 
 
+def test_an_interleaved_type_holds_its_plain_ones_weights(noise):
+    weights, x = noise(2, 12, 256), noise(3, 256)
+    mixed, plain = (tileq.quantize(weights, type) for type in ("iq4_k_r4", "iq4_k"))
+    assert (mixed.type, mixed.data.shape) == ("IQ4_K_R4", plain.data.shape)
+    assert not np.array_equal(mixed.data, plain.data)
+    assert np.array_equal(mixed.decode(), plain.decode())
+    matrices = (tileq.Tensor(each.type, (12, 256), each.data[1]) for each in (mixed, plain))
+    assert np.array_equal(*(tileq.Matrix(each, borrow=True).multiply(x) for each in matrices))
+    with pytest.raises(ValueError, match="6 rows, but IQ4_K_R4 needs a multiple of 4"):
+        tileq.quantize(noise(2, 6, 256), "IQ4_K_R4")
+
+
 def test_important_columns_are_fitted_more_closely(noise):
     weights = noise(64, 256)
     important = np.arange(256) % 16 == 0

@@ -120,6 +120,7 @@ _out_handle, _tensor, _value = POINTER(c_void_p), POINTER(TensorView), POINTER(V
 type_named = _raising("type_named", c_char_p, POINTER(c_uint32))
 type_name = _declare("type_name", c_char_p, c_uint32)
 row_bytes = _raising("row_bytes", c_uint32, c_int64, POINTER(c_int64))
+bundle_rows = _raising("bundle_rows", c_uint32, POINTER(c_int64))
 type_for_rows = _raising("type_for_rows", c_uint32, c_int64, POINTER(c_uint32))
 quantize = _raising(
     "quantize", c_uint32, c_int64, c_int64, c_void_p, c_void_p, c_int32, c_int32, c_void_p

@@ -58,7 +58,10 @@ def as_floats(values: ArrayLike) -> NDArray[np.float32]:
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`shape` has the row length last, as in NumPy. `data` is the bytes, with one row for each."""
+    """`shape` has the row length last, as in NumPy. `data` is the bytes, with one row for each.
+
+    In an interleaved type, such as IQ4_K_R4, each 4 or 8 rows of `data` belong together.
+    """
 
     type: str
     shape: tuple[int, ...]
@@ -146,7 +149,11 @@ def quantize(
     weighing = None if importance is None else as_floats(importance)
     if weighing is not None and weighing.shape != (columns,):
         raise ValueError(f"the importance has the shape {weighing.shape}, not ({columns},)")
-    number = type_id(type)
+    number, bundle = type_id(type), c_int64()
+    c.bundle_rows(number, bundle)
+    # The C library sees a stack as one matrix.
+    if (rows := floats.shape[-2] if floats.ndim > 1 else 1) % bundle.value != 0:
+        raise ValueError(f"a matrix has {rows} rows, but {type} needs a multiple of {bundle.value}")
     data = np.empty((*floats.shape[:-1], row_bytes(type, columns)), np.uint8)
     c.quantize(
         number,

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "ggml/bundles.h"
 #include "models/checkpoint/modules.h"
 
 namespace tileq {
@@ -21,10 +22,10 @@ int64_t head_rows(const Tensor& both, const Layer& layer) {
 
 // Those rows of each head, as a stack.
 Tensor of_each_head(const Tensor& both, const Layer& layer, int64_t first, int64_t count) {
-  Tensor stack =
-      with_rows(both, layer.heads * count, [=, all = head_rows(both, layer)](int64_t row) {
-        return row / count * all + first + row % count;
-      });
+  Tensor stack = with_rows(deinterleaved(both), layer.heads * count,
+                           [=, all = head_rows(both, layer)](int64_t row) {
+                             return row / count * all + first + row % count;
+                           });
   stack.shape = {both.columns(), count, layer.heads};
   return stack;
 }
@@ -91,7 +92,7 @@ class HeadMatrices {
       return net_.experts({net_.tensor(name, {columns, rows, heads})}, x, route_);
     const Tensor* flat = net_.tensor(name, {columns, heads * rows});
     net_.watch(*flat, x, route_);
-    Tensor stack = *flat;
+    Tensor stack = deinterleaved(*flat);
     stack.shape = {columns, rows, heads};
     return net_.graph.experts({net_.graph.hold(std::move(stack))}, x, route_);
   }

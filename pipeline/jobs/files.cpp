@@ -4,6 +4,7 @@
 
 #include "base/cancel.h"
 #include "base/output_file.h"
+#include "ggml/bundles.h"
 #include "ggml/checksums.h"
 #include "models/checkpoint/holes.h"
 
@@ -33,7 +34,9 @@ VerifyResult verify_model(const FileOptions& options, Monitor& monitor) {
          " tensors");
   }
   if (found.unchecked > 0) concerning(options.model, [&] { refuse_holes(model); });
-  const auto is_foreign = [](const Tensor& tensor) { return tensor.format->is_foreign; };
+  const auto is_foreign = [](const Tensor& tensor) {
+    return tensor.format->is_foreign || !has_whole_bundles(tensor);
+  };
   return {std::ssize(model.tensors()), found.matched, found.unchecked,
           std::ranges::count_if(model.tensors(), is_foreign)};
 }

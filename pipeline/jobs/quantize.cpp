@@ -6,6 +6,7 @@
 #include "pipeline/hub.h"
 #include "pipeline/jobs/quantize_inputs.h"
 #include "pipeline/jobs/quantize_report.h"
+#include "pipeline/quantize/interleaving.h"
 #include "pipeline/quantize/lossless.h"
 #include "pipeline/quantize/overrides.h"
 #include "pipeline/quantize/partial_file.h"
@@ -30,7 +31,9 @@ class QuantizeJob {
         is_resumable_(leftovers == Leftovers::kResumable),
         monitor_(monitor),
         recipe_(parse_recipe(options, monitor)),
-        overrides_(parse_overrides(options.run.overrides)) {}
+        overrides_(parse_overrides(options.run.overrides)) {
+    if (options.repack) as_usage([&] { repacker_.emplace(options.type, options.repack_patterns); });
+  }
 
   QuantizeResult run(ModelData source) {
     const Stopwatch watch;
@@ -64,6 +67,7 @@ class QuantizeJob {
     source_ =
         repacked_for(recipe_, options_.has_budget(), with_gates_fused(std::move(source), recipe_),
                      options_.run.threads, monitor_);
+    if (repacker_) recipe_.repacked = repacker_->choose(source_, monitor_);
     for (const std::string& path : options_.rule_files) source_.files.emplace_back(path);
   }
 
@@ -119,6 +123,10 @@ class QuantizeJob {
                                        monitor_.advance({Stage::kMeasuring, done, total});
                                      });
     monitor_.finish(Stage::kMeasuring);
+    if (base_type(recipe_)->is_interleaved()) {
+      for (auto& [name, format] : recipe_.budgeted)
+        format = &interleaved_if_possible(*format, source_.tensor(name));
+    }
     if (!search.landed())
       monitor_.warn("no choice of types for these few tensors comes within 1% of the target");
     monitor_.output(rules_text(recipe_.budgeted));
@@ -186,6 +194,7 @@ class QuantizeJob {
   Monitor& monitor_;
   Recipe recipe_;
   std::vector<Override> overrides_;
+  std::optional<Repacker> repacker_;
   ModelData source_;
   std::optional<Imatrix> imatrix_;
   std::unique_ptr<Backend> backend_;
@@ -239,7 +248,7 @@ std::string default_output(const std::string& input, const std::string& type) {
 
 QuantizeResult quantize_model(const QuantizeOptions& options, Monitor& monitor) {
   check_options(options);
-  if (options.type.empty()) throw UsageError("TYPE is required");
+  if (options.type.empty() && !options.repack) throw UsageError("TYPE is required");
   QuantizeJob job(options, Leftovers::kResumable, monitor);
   return job.run(open_source(options, monitor));
 }

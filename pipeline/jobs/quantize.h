@@ -25,6 +25,8 @@ struct QuantizeOptions {
   RunOptions run{.precision = "exact"};
   bool dry_run = false;
   bool resume = false;
+  bool repack = false;
+  std::vector<std::string> repack_patterns{};
 
   std::string engine{};  // Empty to go by the types.
   bool pure = false;

@@ -60,7 +60,7 @@ Recipe parse_recipe(const QuantizeOptions& options, Monitor& monitor) {
     return name.empty() ? nullptr : &target_named(name);
   };
   return as_usage([&] {
-    Recipe recipe{.preset = preset_named(options.type),
+    Recipe recipe{.preset = options.repack ? Preset{} : preset_named(options.type),
                   .pure = options.pure,
                   .output_type = type(options.output_type),
                   .embedding_type = type(options.embedding_type),
@@ -76,7 +76,8 @@ Recipe parse_recipe(const QuantizeOptions& options, Monitor& monitor) {
       std::ranges::move(rules, std::back_inserter(recipe.rules));
     }
     if (recipe.preset.format == nullptr && has_types)
-      fail("COPY changes no types, so it takes no type options");
+      fail(options.repack ? "--repack changes only layouts" : "COPY changes no types",
+           ", so it takes no type options");
     return recipe;
   });
 }

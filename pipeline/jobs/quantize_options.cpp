@@ -33,6 +33,15 @@ void list_types(OptionList& list, QuantizeOptions& o) {
       .excludes("--target-bpw");
 }
 
+void list_repacking(OptionList& list, QuantizeOptions& o) {
+  list.add("--repack", &o.repack,
+           "Only interleave rows, as in IQ4_K_R4, or make them plain again; TYPE may be left out")
+      .excludes("--engine");
+  list.add("--repack-pattern", &o.repack_patterns,
+           "REGEX,...: only tensors with one in their names")
+      .needs("--repack");
+}
+
 void list_fitting(OptionList& list, QuantizeOptions& o) {
   list.heading = "Fitting";
   list.add("--effort", &o.effort, "More takes longer and leaves less error").between(0, kMaxEffort);
@@ -87,7 +96,9 @@ void list_options(OptionList& list, QuantizeOptions& options) {
            "The GGUF file to write; if left out, ggml-model-TYPE.gguf beside IN");
   std::string types;
   for (const Format& format : all_formats()) types += concat(format.name, ", ");
-  list.add("TYPE", &options.type, "Required: " + types + "a preset such as Q3_K_S, or COPY");
+  list.add("TYPE", &options.type,
+           "Required: " + types +
+               "an interleaved type such as IQ4_K_R4, a preset such as Q3_K_S, or COPY");
   list.add("THREADS,-t,--threads", &options.run.threads, "CPU threads")
       .reads("0", default_threads())
       .reads("-1", default_threads())
@@ -96,6 +107,7 @@ void list_options(OptionList& list, QuantizeOptions& options) {
   list_dry_run(list, options.dry_run);
   list.add("--resume", &options.resume, "Reuse the tensors that an interrupted run finished");
   list_types(list, options);
+  list_repacking(list, options);
   list_fitting(list, options);
   list_splitting(list, options.split);
 }

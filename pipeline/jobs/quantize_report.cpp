@@ -23,10 +23,13 @@ void log_fallbacks(const Quantization& quantization, Monitor& monitor) {
           .push_back(each.source.name);
     }
     if (each.type.format == each.type.wanted) continue;
-    const std::string cause = fmt::format("rows of {} are not whole {} blocks of {}, so {} is used",
-                                          each.source.columns(), each.type.wanted->name,
-                                          each.type.wanted->block_weights, each.type.format->name);
-    names_by_cause[cause].push_back(each.source.name);
+    std::string cause = each.type.obstacle;
+    if (cause.empty()) {
+      cause = fmt::format("rows of {} are not whole {} blocks of {}", each.source.columns(),
+                          each.type.wanted->name, each.type.wanted->block_weights);
+    }
+    names_by_cause[concat(cause, ", so ", each.type.format->name, " is used")].push_back(
+        each.source.name);
   }
   for (const auto& [cause, names] : names_by_cause) {
     monitor.log(concat("fallback: ", cause, " for ", first_and_more(names)));
@@ -86,8 +89,8 @@ void report_plan(const Quantization& quantization, const Recipe& recipe, const M
   std::set<std::string_view> foreign;
   for (const Conversion& each : quantization.conversions()) {
     const Format& format = *each.type.format;
-    is_redone |= each.source.format->is_coded() && each.source.published_as.empty() &&
-                 &format != each.source.format;
+    is_redone |=
+        each.source.format->is_coded() && each.source.published_as.empty() && !each.is_lossless();
     is_coarse |= each.is_fitted() && format.coding.code_bits() <= 2;
     if (!reads(Engine::kLlamaCpp, format)) foreign.insert(format.name);
   }

@@ -1,6 +1,7 @@
 #include "pipeline/quantize/interleaving.h"
 
 #include <algorithm>
+#include <sstream>
 
 #include "ggml/bundles.h"
 #include "models/mix.h"
@@ -47,7 +48,9 @@ Repacker::Repacker(const std::string& type, const std::vector<std::string>& patt
     named_ = named->is_interleaved() ? Named::kInterleaved : Named::kPlain;
   }
   for (const std::string& list : patterns) {
-    for (const std::string& pattern : split_rules(list)) patterns_.push_back(Rule::copying(pattern));
+    std::istringstream parts(list);
+    for (std::string part; std::getline(parts, part, ',');)
+      concerning("--repack-pattern", [&] { patterns_.emplace_back(part + "=copy"); });
   }
   if (patterns_.empty() && !patterns.empty()) fail("--repack-pattern holds no pattern");
 }

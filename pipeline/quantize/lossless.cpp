@@ -19,6 +19,11 @@ using Names = std::vector<std::string>;
 
 const Format& plain_int4() { return format_named("Q4_0"); }
 
+// With its rows interleaved or not.
+bool is_plain_int4(const Format* format) {
+  return format != nullptr && hold_same_numbers(*format, plain_int4());
+}
+
 bool has_plain_codes(const Tensor& tensor) {
   const Format& format = *tensor.format;
   const Coding& coding = format.coding;
@@ -121,8 +126,8 @@ ModelData repacked_for(const Recipe& recipe, bool has_budget, ModelData source, 
     // Once it is Q4_0, a mix leaves it so, and a budget may.
     const bool may_stay =
         choice.is_open && !tensor.published_as.empty() &&
-        (has_budget || (recipe.preset.format == &plain_int4() && !recipe.allow_requantize));
-    if (choice.format == &plain_int4() || may_stay) wanted.insert(tensor.name);
+        (has_budget || (is_plain_int4(recipe.preset.format) && !recipe.allow_requantize));
+    if (is_plain_int4(choice.format) || may_stay) wanted.insert(tensor.name);
   }
   const auto is_wanted = [&](const Tensor& tensor) { return wanted.contains(tensor.name); };
   return repacked(std::move(source), {is_wanted, false}, threads, monitor);
@@ -149,10 +154,10 @@ void report_published(const Quantization& quantization, Monitor& monitor) {
     const Tensor& source = each.source;
     const Format& chosen = *each.type.format;
     if (source.published_as.empty()) continue;
-    const bool is_kept = &chosen == source.format || chosen.element == Element::kFloat32;
+    const bool is_kept = each.is_lossless() || chosen.element == Element::kFloat32;
     const bool is_unchecked = has_plain_codes(source);
     const Format& exact = is_unchecked ? plain_int4() : *source.format;
-    if (!is_kept && (exact.is_grouped() || &exact == &chosen)) continue;
+    if (!is_kept && (exact.is_grouped() || hold_same_numbers(exact, chosen))) continue;
     Group& group =
         groups[concat(source.published_as, is_kept ? ", and kept exactly, as " : ", which ",
                       is_kept ? chosen.name : exact.name, is_kept ? "" : " holds exactly",

@@ -2,7 +2,21 @@
 
 #include <algorithm>
 
+#include "ggml/bundles.h"
+#include "pipeline/quantize/interleaving.h"
+
 namespace tileq {
+namespace {
+
+Tensor checked_copy(const Tensor& source) {
+  const auto read = [source](int64_t first, int64_t count, uint8_t* out) {
+    source.read_rows(first, count, out);
+    source.check_finite({out, static_cast<size_t>(count * source.row_bytes())}, first);
+  };
+  return {source.name, source.format, source.shape, read, source.column_order};
+}
+
+}  // namespace
 
 EncodeOptions Guidance::applied(EncodeOptions options, int64_t matrix, int64_t columns) const {
   // A graph may view one matrix as a stack, whose parts then share its guidance.
@@ -41,31 +55,29 @@ Quantization::Quantization(const ModelData& source, const Recipe& recipe,
     const uint32_t type = base == recipe.preset.format ? recipe.preset.file_type : base->file_type;
     result_.metadata.set("general.file_type", Value::u32(type));
     result_.metadata.set("general.quantization_version", Value::u32(2));
+    result_.metadata.erase(kPlainFileTypeKey);
   }
   for (const Tensor& tensor : source.tensors()) {
     Conversion& conversion =
         conversions_.emplace_back(Conversion{{}, tensor, choose_type(recipe, source, tensor)});
-    result_.add(
-        {tensor.name, conversion.type.format, tensor.shape,
-         [this, &conversion](int64_t first, int64_t count, uint8_t* out) {
-           convert(conversion, first, count, out);
-         },
-         conversion.type.format == tensor.format ? tensor.column_order : std::vector<int32_t>()});
+    result_.add(converted(conversion));
   }
+  if (!recipe.repacked.empty()) relabel_repacked(result_, result_.metadata);
 }
 
-void Quantization::convert(Conversion& conversion, int64_t first, int64_t count, uint8_t* out) {
+Tensor Quantization::converted(Conversion& conversion) {
   const Tensor& source = conversion.source;
   const Format& format = *conversion.type.format;
-  if (&format == source.format) {
-    source.read_rows(first, count, out);
-    source.check_finite({out, static_cast<size_t>(count * source.row_bytes())}, first);
-    return;
-  }
-  const ErrorSums sums = encode_rows(source, first, source.decode(first, count), format,
-                                     conversion.guidance, options_, out);
-  const std::lock_guard lock(mutex_);
-  conversion += sums;
+  if (&format == source.format) return checked_copy(source);
+  if (conversion.is_lossless()) return interleaved(checked_copy(deinterleaved(source)), format);
+  const Format& plain = plain_rows(format);
+  const auto encode = [&, this](int64_t first, int64_t count, uint8_t* out) {
+    const ErrorSums sums = encode_rows(source, first, source.decode(first, count), plain,
+                                       conversion.guidance, options_, out);
+    const std::lock_guard lock(mutex_);
+    conversion += sums;
+  };
+  return interleaved({source.name, &plain, source.shape, encode}, format);
 }
 
 std::string tensor_role(std::string_view name) {

@@ -6,6 +6,7 @@
 #include "ggml/model_data.h"
 #include "pipeline/quantize/recipe.h"
 #include "quants/encode.h"
+#include "quants/interleaved.h"
 
 namespace tileq {
 
@@ -29,7 +30,8 @@ struct Conversion : ErrorSums {
   TypeChoice type;
   Guidance guidance{};
 
-  bool is_fitted() const { return type.format->is_coded() && type.format != source.format; }
+  bool is_lossless() const { return hold_same_numbers(*type.format, *source.format); }
+  bool is_fitted() const { return type.format->is_coded() && !is_lossless(); }
 };
 
 // A model as a recipe would leave it. Types are settled at once, but rows are encoded only as they
@@ -46,7 +48,7 @@ class Quantization {
   const EncodeOptions& options() const { return options_; }
 
  private:
-  void convert(Conversion& conversion, int64_t first, int64_t count, uint8_t* out);
+  Tensor converted(Conversion& conversion);
 
   EncodeOptions options_;
   ModelData result_;

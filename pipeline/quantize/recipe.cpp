@@ -4,8 +4,11 @@
 #include <set>
 #include <utility>
 
+#include "ggml/bundles.h"
+#include "pipeline/quantize/interleaving.h"
 #include "pipeline/quantize/quantize.h"
 #include "quants/foreign.h"
+#include "quants/interleaved.h"
 
 namespace tileq {
 namespace {
@@ -65,8 +68,8 @@ bool is_kept_by_mix(const Recipe& recipe, const Tensor& tensor, const Format& mi
   const bool is_published = !tensor.published_as.empty() || own.coding.has<PowerScales>();
   if (!is_published || !own.is_coded() || own.is_grouped()) return false;
   const Format& fitting = fitting_format(mixed, tensor.columns(), recipe.engine);
-  return mixed.is_coded() && &mixed != &own && !recipe.pure && !recipe.allow_requantize &&
-         fitting.row_bytes(tensor.columns()) >= tensor.row_bytes();
+  return mixed.is_coded() && !hold_same_numbers(mixed, own) && !recipe.pure &&
+         !recipe.allow_requantize && fitting.row_bytes(tensor.columns()) >= tensor.row_bytes();
 }
 
 // Its `format` is still the one wanted.
@@ -85,6 +88,8 @@ TypeChoice wanted_type(const Recipe& recipe, const ModelData& model, const Tenso
   const Format* base = recipe.preset.format;
   Role role = role_of(model, tensor);
   if (role == Role::kQkv && role_type(role) == nullptr) role = Role::kQuery;
+  if (const auto found = recipe.repacked.find(tensor.name); found != recipe.repacked.end())
+    return chosen(found->second, "--repack");
   if (base == nullptr) return chosen(tensor.format, "COPY");
   if (!is_quantizable(tensor, recipe.engine) &&
       (role != Role::kRouter || role_type(role) == nullptr)) {
@@ -155,12 +160,20 @@ TypeChoice choose_type(const Recipe& recipe, const ModelData& model, const Tenso
     choice.replaced = std::exchange(choice.wanted, &nearest_in_llama_cpp(*choice.wanted));
   }
   choice.format = &fitting_format(*choice.wanted, tensor.columns(), recipe.engine);
-  if (tensor.format->is_foreign && choice.format != tensor.format) {
+  if (choice.format == tensor.format) return choice;
+  if (choice.format == choice.wanted)
+    choice.obstacle = obstacle_to_interleaving(*choice.format, tensor);
+  if (!choice.obstacle.empty()) {
+    choice.format =
+        &fitting_format(format_named(choice.format->fallback), tensor.columns(), recipe.engine);
+  }
+  check_whole_bundles(tensor);
+  if (tensor.format->is_foreign) {
     fail("tensor ", tensor.name, " is ", tensor.format->name,
          ", which tileq cannot decode, so it cannot follow ", choice.reason,
          ". The rule --custom-q '\\b", tensor_role(tensor.name), "\\b=copy' leaves it as it is");
   }
-  if (choice.format->is_coded() && choice.format != tensor.format)
+  if (choice.format->is_coded() && !hold_same_numbers(*choice.format, *tensor.format))
     check_requantizing(recipe, tensor);
   return choice;
 }

@@ -22,6 +22,7 @@ struct Recipe {
   std::array<const Format*, kRoles> role_types{};
   std::vector<Rule> rules{};  // The first that matches holds.
   std::map<std::string, const Format*> budgeted{};
+  std::map<std::string, const Format*> repacked{};  // The only changes that COPY makes.
   // Whose mixes and fallbacks hold. For llama.cpp, a type that it lacks gives way to its nearest.
   Engine engine = Engine::kIk;
 };
@@ -36,6 +37,7 @@ struct TypeChoice {
   bool is_open = false;  // Nothing but the preset had a say.
   const Rule* rule = nullptr;
   const Format* replaced = nullptr;  // What was wanted at first, if the engine lacks it.
+  std::string obstacle{};  // To the one wanted, if it is interleaved and the blocks would fit.
 };
 
 // The preset's type, or the one that takes its place in the engine. Null for COPY.

@@ -8,6 +8,7 @@
 #include "api/cuda_product.h"
 #include "backends/cpu/backend.h"
 #include "backends/cuda/emulator/emulator.h"
+#include "ggml/bundles.h"
 #include "ggml/gguf.h"
 #include "models/checkpoint/checkpoint.h"
 #include "models/checkpoint/json_file.h"
@@ -53,6 +54,7 @@ struct Held {
 
 std::vector<Tensor> some_matrices() {
   return {gaussian_matrix(format_named("IQ4_K"), 200, 512, 1),
+          gaussian_matrix(format_named("Q5_0_R4"), 20, 96, 1),
           gaussian_matrix(format_named("BF16"), 7, 50, 1),
           with_act_order(gaussian_matrix(format_named("GPTQ4_G48_Z"), 70, 200, 1))};
 }
@@ -94,6 +96,32 @@ TEST_CASE("a product has a graph's bits: on our threads or the caller's, repacke
       }
     }
   }
+}
+
+TEST_CASE("an interleaved type is quantized in whole bundles, and decoded from any row") {
+  const std::vector<float> weights = gaussian(int64_t{120} * 1280, 1);
+  const Tensor plain = encoded(format_named("Q4_0"), 1280, weights);
+  Held held(interleaved(plain, format_named("Q4_0_R8")));
+  int64_t bundle = 0;
+  require_ok(tileq_bundle_rows(held.view.type, &bundle));
+  CHECK(bundle == 8);
+  const auto quantize = [&](int64_t rows, void* out) {
+    return tileq_quantize(held.view.type, rows, 1280, weights.data(), nullptr, 1, 2, out);
+  };
+  std::vector<uint8_t> bytes(held.bytes.size());
+  require_ok(quantize(120, bytes.data()));
+  CHECK((bytes == held.bytes));
+  std::vector<float> decoded(size_t{3} * 1280);
+  require_ok(tileq_decode(&held.view, 7, 3, decoded.data()));
+  CHECK((decoded == plain.decode(7, 3)));
+
+  const std::string cause = "has 12 rows, but Q4_0_R8 needs a multiple of 8";
+  check_status(quantize(12, bytes.data()), cause);
+  held.view.shape[1] = 12;
+  held.view.bytes /= 10;
+  check_status(tileq_decode(&held.view, 0, 1, decoded.data()), cause);
+  tileq_matrix* matrix = nullptr;
+  check_status(tileq_matrix_create(&held.view, 0, 1, &matrix), cause);
 }
 
 TEST_CASE("formats: sizes, names, and quantizing that decodes to the library's own weights") {

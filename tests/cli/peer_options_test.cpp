@@ -46,7 +46,7 @@ TEST_CASE("those that would change it are refused by name") {
   check({"bench", "-m", work.model}, "-embd 1");
   for (const char* line : {"bench -ctk f16,q4_0", "generate -p a -ctv q4_0"})
     check_refusal(work, plus(plus({}, line), "-m absent"), "q4_0 not in {f16,q8_0}", 2);
-  for (const char* line : {"--repack", "--prune-layers 1"})
+  for (const char* line : {"--symmetric-q40", "--prune-layers 1"})
     check({"quantize", work.model, work.out, "Q4_0"}, line);
 }
 

@@ -1,13 +1,16 @@
 // The forms that deepseek2 files take, beyond the one that families_test.cpp converts to.
 #include "backends/cpu/backend.h"
+#include "ggml/bundles.h"
 #include "models/blocks/latent_attention.h"
 #include "models/checkpoint/checkpoint.h"
 #include "models/engines.h"
 #include "models/random_model.h"
+#include "models/random_weights.h"
 #include "pipeline/calibrate/imatrix_watcher.h"
 #include "pipeline/calibrate/layerwise.h"
 #include "pipeline/quantize/sensitivity.h"
 #include "pipeline/quantize/target.h"
+#include "quants/interleaved.h"
 #include "tests/models/families.h"
 #include "tests/support.h"
 
@@ -160,6 +163,25 @@ TEST_CASE("a quantized kv_b_proj is cut into the same weights, whichever rows ar
   CHECK(std::ranges::equal(keys.decode(kLatent - 3, 7),
                            std::span(all).subspan((kLatent - 3) * kPlain, 7 * kPlain)));
   check_refused("are not 5 heads", [&] { key_stack(both, {.heads = 5, .rope = layer.rope}); });
+}
+
+TEST_CASE("the heads' matrices are cut from interleaved rows as from plain ones") {
+  const Format& format = format_named("Q8_0_R8");
+  const auto backend = exact_cpu();
+  for (const bool with_halves : {false, true}) {
+    const ModelData source = older_form(fixture("deepseek-v3"), with_halves);
+    ModelData plain;
+    ModelData mixed;
+    plain.metadata = mixed.metadata = source.metadata;
+    for (const Tensor& tensor : source.tensors()) {
+      const bool is_cut =
+          tensor.name.ends_with("v_b.weight") || tensor.name.ends_with("k_b.weight");
+      plain.add(is_cut ? encoded_by_sampling(tensor, plain_rows(format), 1) : tensor);
+      mixed.add(is_cut ? interleaved(plain.tensors().back(), format) : tensor);
+    }
+    CHECK((logits_of(mixed, *backend, some_tokens(), 2, 70) ==
+           logits_of(plain, *backend, some_tokens(), 2, 70)));
+  }
 }
 
 TEST_CASE("deepseek2 files of other models get their own gating, or are refused by the key") {

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "backends/cuda/backend.h"
+#include "quants/interleaved.h"
 #include "tools/bench/cpu_bench.h"
 #include "tools/bench/cublas_baseline.h"
 #include "tools/bench/device_bench.h"
@@ -176,8 +177,9 @@ void bench_matmul(const BenchMatmulArguments& arguments) {
     ProgressBar bar(std::ssize(cases) * arguments.repetitions);
     int64_t done = 0;
     for (const MatmulCase& test : cases) {
-      Tensor matrix = gaussian_matrix(*test.format, test.rows, test.columns, arguments.threads, 1,
-                                      test.outliers);
+      // Interleaved rows are plain once they are loaded.
+      Tensor matrix = gaussian_matrix(plain_rows(*test.format), test.rows, test.columns,
+                                      arguments.threads, 1, test.outliers);
       if (arguments.act_order && test.format->is_grouped())
         matrix = with_act_order(std::move(matrix));
       const Benches benches = make_benches(arguments, device, matrix, baselines);

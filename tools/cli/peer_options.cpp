@@ -29,7 +29,7 @@ constexpr std::string_view kOwnRope =
     "tileq takes RoPE from the model's keys, which --override-kv sets";
 constexpr std::string_view kNoChat = "generate only continues a text; see tileq chat";
 constexpr std::string_view kByTemplate = "chat always takes turns, by a Jinja template";
-constexpr std::string_view kOwnLayout = "tileq writes each tensor once, in its ordinary layout";
+constexpr std::string_view kOwnLayout = "tileq writes each tensor once";
 constexpr std::string_view kWholeText = "tileq scores only whole chunks of a text";
 
 // The first row with the command and the name holds.
@@ -162,8 +162,7 @@ constexpr PeerOptions kPeerOptions[] = {
     {"quantize", "--ignore-imatrix-rules", 0, "*", "no type requires an imatrix"},
     {"quantize", "--slow-iq2ks", 0, "*", kOtherPrograms},
     {"quantize", "--max-buffer-size", 1, "*", kOwnMemory},
-    {"quantize", "--repack", 0, "", kOwnLayout},
-    {"quantize", "--repack-pattern --extra-output-tensor --prune-layers", 1, "", kOwnLayout},
+    {"quantize", "--extra-output-tensor --prune-layers", 1, "", kOwnLayout},
     {"quantize", "--symmetric-q40", 0, "", "tileq has one encoder for Q4_0"},
     {"quantize", "--partial-requant", 0, "", "--resume reuses finished tensors"},
     {"quantize", "--per-layer-token-embedding-type", 1, "",

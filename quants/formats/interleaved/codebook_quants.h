@@ -15,7 +15,8 @@ namespace tileq::formats::interleaved {
 // The rows of this and the next are inner formats: IQ1_S and IQ1_M hold other numbers.
 struct Iq1SBundles {
   using Plain = Iq1SR4;
-  static constexpr Identity kIdentity{.name = "IQ1_S_R4", .gguf_id = 219, .file_type = 224, .fallback = "IQ1_S"};
+  static constexpr Identity kIdentity{
+      .name = "IQ1_S_R4", .gguf_id = 219, .file_type = 224, .fallback = "IQ1_S"};
   static constexpr int kRows = 4;
   static constexpr KernelShape kKernelShape{.rows = 4, .columns = 128};
   static constexpr Stripes kStripes[] = {{4, 1}, {2, 2}};
@@ -23,7 +24,8 @@ struct Iq1SBundles {
 
 struct Iq1MBundles {
   using Plain = Iq1MR4;
-  static constexpr Identity kIdentity{.name = "IQ1_M_R4", .gguf_id = 229, .file_type = 231, .fallback = "IQ1_M"};
+  static constexpr Identity kIdentity{
+      .name = "IQ1_M_R4", .gguf_id = 229, .file_type = 231, .fallback = "IQ1_M"};
   static constexpr int kRows = 4;
   static constexpr KernelShape kKernelShape{.rows = 4, .columns = 128};
   static constexpr Stripes kStripes[] = {{7, 1}};
@@ -85,9 +87,7 @@ struct Iq2SR4 {
     uint8_t scales[8];
   };
 
-  static void map(auto io, auto& block, auto& terms) {
-    Plain::map(io, block, terms);
-  }
+  static void map(auto io, auto& block, auto& terms) { Plain::map(io, block, terms); }
 };
 
 struct Iq3XxsR4 {
@@ -102,9 +102,7 @@ struct Iq3XxsR4 {
     uint8_t codes[64];
   };
 
-  static void map(auto io, auto& block, auto& terms) {
-    Iq2XxsR4::map(io, block, terms);
-  }
+  static void map(auto io, auto& block, auto& terms) { Iq2XxsR4::map(io, block, terms); }
 };
 
 struct Iq3SR4 {
@@ -118,7 +116,8 @@ struct Iq3SR4 {
   static void map(auto io, auto& block, auto& terms) {
     io.half(block.scale, terms.scale);
     io.plane(Plane<4, 4>{}, block.scales, terms.scale_codes.data());
-    for (int i = 0; i < 64; ++i) io.field(8, block.low[i], 0, terms.codes[i / 8 * 8 + kHalvesInTurn[i % 8]], 0);
+    for (int i = 0; i < 64; ++i)
+      io.field(8, block.low[i], 0, terms.codes[i / 8 * 8 + kHalvesInTurn[i % 8]], 0);
     io.plane(Plane<1, 1>{}, block.high, &terms.codes[Terms::kHighBytes]);
     map_striped_signs(io, block.signs, terms.signs.data());
   }

@@ -42,12 +42,17 @@ struct Iq3KR4 {
       uint8_t signs[2];
       uint8_t sizes[8];
     };
-    map_through<Scales>(io, [&](Scales& plain) {
-    for (int g = 0; g < 16; ++g) {
-    io.field(1, block.scale_signs[g % 2], g / 2, plain.signs[g / 8], g % 8);
-    io.field(4, block.scale_sizes[g % 8], g / 8 * 4, plain.sizes[g / 2], g % 2 * 4);
-    }
-    }, [&](Scales& plain) { io.signed_nibbles(plain.signs, plain.sizes, terms.scale_codes.data()); });
+    map_through<Scales>(
+        io,
+        [&](Scales& plain) {
+          for (int g = 0; g < 16; ++g) {
+            io.field(1, block.scale_signs[g % 2], g / 2, plain.signs[g / 8], g % 8);
+            io.field(4, block.scale_sizes[g % 8], g / 8 * 4, plain.sizes[g / 2], g % 2 * 4);
+          }
+        },
+        [&](Scales& plain) {
+          io.signed_nibbles(plain.signs, plain.sizes, terms.scale_codes.data());
+        });
     io.plane(Plane<2, 4>{}, block.low, terms.codes.data());
     io.plane(Plane<1, 4, 2>{}, block.high, terms.codes.data());
   }
@@ -99,11 +104,11 @@ struct Iq4KsR4 {
     map_nibbles(io, block.codes, terms.codes.data());
   }
   static void map_groups(auto io, auto& block, auto& terms) {
-for (int g = 0; g < 8; ++g) {
-  io.field(1, block.groups[g], 0, terms.shifted[g], 0);
-  io.field(7, block.groups[g], 1, terms.scale_codes[g], 0);
-}
-}
+    for (int g = 0; g < 8; ++g) {
+      io.field(1, block.groups[g], 0, terms.shifted[g], 0);
+      io.field(7, block.groups[g], 1, terms.scale_codes[g], 0);
+    }
+  }
 };
 
 struct Iq5KsR4 {

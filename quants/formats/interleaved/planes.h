@@ -67,7 +67,8 @@ inline void map_even_signs(BlockWriter /*io*/, uint8_t& byte, uint8_t signs) {
   byte |= static_cast<uint8_t>(from_even_parity(signs));
 }
 
-// A span's signs, as a Plane<1, 4>. Transposed, eight bytes have two groups' signs in their nibbles.
+// A span's signs, as a Plane<1, 4>. Transposed, eight bytes have two groups' signs in their
+// nibbles.
 inline void map_striped_signs(BlockReader /*io*/, const uint8_t (&bytes)[32], uint8_t* signs) {
   for (size_t first = 0; first < 32; first += 8) {
     uint8_t fours[8];
@@ -85,7 +86,8 @@ inline void map_striped_signs(BlockWriter /*io*/, uint8_t (&bytes)[32], const ui
   }
 }
 
-// For bits that pass through a third form: `outer` maps that to the block, and `inner` to the terms.
+// For bits that pass through a third form: `outer` maps that to the block, and `inner` to the
+// terms.
 template <class Form, class Io>
 void map_through(Io /*io*/, const auto& outer, const auto& inner) {
   Form form{};
