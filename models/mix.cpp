@@ -4,6 +4,7 @@
 
 #include "base/letters.h"
 #include "models/conventions.h"
+#include "models/mix_engines.h"
 #include "quants/foreign.h"
 
 namespace tileq {
@@ -28,6 +29,10 @@ constexpr NamedPreset kPresets[] = {
     {"Q4_K_M", "Q4_K", 15, "Q4_K"},
     {"Q5_K_S", "Q5_K", 16},
     {"Q5_K_M", "Q5_K", 17, "Q5_K"},
+    {"IQ2_S", "IQ2_XS", 28},
+    {"IQ2_M", "IQ2_S", 29},
+    {"IQ3_XS", "IQ3_S", 22},
+    {"IQ3_M", "IQ3_S", 27},
     {"IQ3_KL", "IQ3_K", 146},
     {"MXFP4_MOE", "MXFP4", 38, "", "Q8_0"},
 };
@@ -35,94 +40,32 @@ constexpr NamedPreset kPresets[] = {
 using enum Role;
 using namespace mix;
 
-// The first that applies holds, after the architecture's own.
+// For both engines, after their own.
 // clang-format off
-constexpr Rule kLlamaCppRules[] = {
-    {kOutput, "", kOddRows, "Q8_0"},
-    {kOutput, "Q8_0", kAlways, ""},
-    {kOutput, "", kAlways, "Q6_K"},
+constexpr Rule kSharedRules[] = {
+    {kEmbeddings, "IQ1_S IQ1_M IQ2_XXS IQ2_XS", kAlways, "Q2_K"},
+    {kEmbeddings, "IQ2_S IQ2_M IQ3_XXS", kAlways, "IQ3_S"},
 
-    {kValue, "", kEightExperts, "Q8_0"},
-    {kValue, "Q4_K_M Q5_K_M", kFavoured, "Q6_K"},
-    {kValue, "Q2_K Q3_K_S Q3_K_M Q4_K_S Q4_K_M", k70B, "Q5_K"},
-    {kValue, "Q2_K_S", k70B | kFourToAKey, "Q5_K"},
-    {kValue, "Q2_K Q2_K_S", kFourToAKey, "Q4_K"},
-    {kValue, "Q2_K", kAlways, "Q3_K"},
-    {kValue, "Q3_K_M", kFirstTwo, "Q5_K"},
-    {kValue, "Q3_K_M", kAlways, "Q4_K"},
-    {kValue, "Q3_K_L", kAlways, "Q5_K"},
-    {kValue, "Q4_K_S", kFirstFour, "Q5_K"},
-    {kValue, "IQ4_NL IQ4_XS", kFourToAKey, "Q5_K"},
+    {kQuery, "IQ3_XXS", kAlways, "IQ2_S"},
+    {kQuery, "IQ3_XS", kAlways, "IQ3_XXS"},
+    {kKey, "IQ3_XXS", kAlways, "IQ2_S"},
+    {kKey, "IQ3_XS", kAlways, "IQ3_XXS"},
 
-    {kKey, "", kEightExperts, "Q8_0"},
-
-    {kAttentionOutput, "Q2_K Q3_K_S Q3_K_M Q4_K_S Q4_K_M IQ4_NL IQ4_XS", kEightExperts, "Q5_K"},
-    {kAttentionOutput, "", kEightExperts, ""},
-    {kAttentionOutput, "Q2_K", kAlways, "Q3_K"},
-    {kAttentionOutput, "Q3_K_M", kAlways, "Q4_K"},
-    {kAttentionOutput, "Q3_K_L", kAlways, "Q5_K"},
-};
-
-constexpr Rule kIkRules[] = {
-    {kOutput, "", kOddRows, "Q8_0"},
-    {kOutput, "IQ2_K IQ3_K", kTied, "IQ4_K"},
-    {kOutput, "IQ2_K IQ3_K", kAlways, "Q5_K"},
-    {kOutput, "IQ3_KL IQ4_XS IQ4_KS", kTied, "IQ5_K"},
-    {kOutput, "IQ6_K Q8_0", kAlways, ""},
-    {kOutput, "", kAlways, "Q6_K"},
-
-    {kValue, "", kExperts, "Q8_0"},
-    {kValue, "Q3_K_S Q3_K_M Q3_K_L Q4_K_S Q4_K_M", k70B, "Q5_K"},
-    {kValue, "IQ3_K IQ3_KL", k70B, "IQ5_K"},
-    {kValue, "", k70B, ""},
-    {kValue, "Q2_K Q2_K_S Q3_K_S", kFourToAKey, "Q4_K"},
-    {kValue, "Q2_K", kAlways, "Q3_K"},
-    {kValue, "Q3_K_M", kFirstTwo, "Q5_K"},
-    {kValue, "Q3_K_M", kAlways, "Q4_K"},
-    {kValue, "Q3_K_L", kAlways, "Q5_K"},
-    {kValue, "Q4_K_M Q5_K_M", kFavoured, "Q6_K"},
-    {kValue, "Q4_K_S", kFirstFour, "Q5_K"},
-    {kValue, "Q4_K_S Q4_K_M", kFourToAKey, "Q5_K"},
-    {kValue, "Q5_K_M", kFourToAKey, "Q6_K"},
-    {kValue, "Q5_K_S", kLargeVocabulary, "Q6_K"},
-    {kValue, "IQ2_K IQ3_K", kTwoToAKey, "IQ4_K"},
-    {kValue, "IQ2_K", kAlways, "IQ3_K"},
-    {kValue, "IQ3_KL IQ4_NL IQ4_XS IQ4_KS IQ4_K", kTwoToAKey, "IQ5_K"},
-    {kValue, "IQ3_KL", kAlways, "IQ4_K"},
-    {kValue, "IQ5_KS IQ5_K", kLargeVocabulary, "IQ6_K"},
-
-    {kKey, "", kExperts, "Q8_0"},
-
-    {kQuery, "Q5_K_S", kLargeVocabulary, "Q4_K"},
-    {kQuery, "IQ5_KS", kLargeVocabulary, "IQ4_KS"},
-    {kQuery, "IQ5_K", kLargeVocabulary, "IQ4_K"},
-
-    {kAttentionOutput, "Q2_K Q3_K_S Q3_K_M Q4_K_S Q4_K_M", kExperts, "Q5_K"},
-    {kAttentionOutput, "IQ2_K IQ3_K IQ3_KL IQ4_NL IQ4_XS IQ4_KS IQ4_K IQ5_KS", kExperts, "Q5_K"},
-    {kAttentionOutput, "", kExperts, ""},
-    {kAttentionOutput, "Q2_K", kAlways, "Q3_K"},
-    {kAttentionOutput, "Q3_K_M", kAlways, "Q4_K"},
-    {kAttentionOutput, "Q3_K_L", kAlways, "Q5_K"},
-    {kAttentionOutput, "IQ2_K", kAlways, "IQ3_K"},
-    {kAttentionOutput, "IQ3_KL", kAlways, "IQ4_KS"},
-};
-
-// For both, after the engine's own.
-constexpr Rule kFeedForwardRules[] = {
     {kDown, "Q2_K", kAlways, "Q3_K"},
     {kDown, "Q2_K_S", kFirstEighth, "Q4_K"},
+    {kDown, "IQ3_XXS", kFirstEighth | kUnguided, "Q4_K"},
+    {kDown, "IQ3_XXS", kUnguided, "Q3_K"},
     {kDown, "Q3_K_M", kFirstSixteenth, "Q5_K"},
     {kDown, "Q3_K_M", kAlways, "Q4_K"},
     {kDown, "Q3_K_L", kAlways, "Q5_K"},
     {kDown, "Q4_K_S", kFirstEighth, "Q5_K"},
     {kDown, "Q4_K_M Q5_K_M", kFavoured, "Q6_K"},
-    {kDown, "IQ4_NL IQ4_XS IQ4_KS", kFirstEighth | kUnguided, "Q5_K"},
+    {kDown, "IQ4_NL IQ4_XS", kFirstEighth | kUnguided, "Q5_K"},
     {kDown, "Q4_0", kFirstEighth | kGuided, "Q4_1"},
     {kDown, "Q5_0", kFirstEighth | kGuided, "Q5_1"},
-    {kDown, "IQ3_KL", kFavoured, "IQ4_KS"},
 
-    {kGate, "IQ3_KL", kFavoured, "IQ4_KS"},
-    {kUp, "IQ3_KL", kFavoured, "IQ4_KS"},
+    {kGate, "IQ3_XS", kMiddle, "IQ3_XXS"},
+    {kUp, "IQ3_XS", kMiddle, "IQ3_XXS"},
 };
 // clang-format on
 
@@ -173,12 +116,29 @@ Turn turn_of_values(const ModelData& model, Turn by_layer, bool is_ik) {
   return turn;
 }
 
+// Whether fewer down matrices come before this one than an eighth of the layers.
+bool is_early_matrix(const ModelData& model, const Tensor& tensor, Turn by_layer) {
+  constexpr int64_t kMostLayers = 512;
+  if (by_layer.index >= std::min(by_layer.count, kMostLayers) / 8) return false;
+  int64_t before = 0;
+  for (int64_t layer = 0; layer <= by_layer.index; ++layer) {
+    for (const char* kind : {"", "_exps", "_shexp"}) {
+      const std::string name = concat("blk.", layer, ".ffn_down", kind, ".weight");
+      if (name == tensor.name) return before < by_layer.count / 8;
+      if (model.find(name) != nullptr) ++before;
+    }
+  }
+  return before < by_layer.count / 8;
+}
+
 // The engines differ on a matrix that holds keys or values beside something else.
 Role role_in_engine(const ModelData& model, const Tensor& tensor, bool is_ik) {
-  const Role role = role_of(model, tensor);
+  const Role role =
+      tensor.name == "per_layer_token_embd.weight" ? kEmbeddings : role_of(model, tensor);
   if (is_ik) return role == kQkv ? kQuery : role;
   if (role == kQkv || tensor.name.ends_with("attn_kv_b.weight")) return kValue;
   if (role == kKey && !tensor.name.ends_with("attn_k.weight")) return kOther;
+  if (role == kQuery && !tensor.name.ends_with("attn_q.weight")) return kOther;
   const bool is_tied = model.find("output.weight") == nullptr;
   return is_tied && tensor.name == "per_layer_token_embd.weight" ? kOutput : role;
 }
@@ -201,17 +161,24 @@ uint32_t facts_of(const ModelData& model, const Tensor& tensor, Turn turn, bool 
   for (const auto& [fact, holds] :
        {std::pair{kTied, tensor.name == "token_embd.weight"},
         {kOddRows, tensor.columns() % kSpanWeights != 0},
+        {kFused, tensor.name.ends_with("attn_qkv.weight")},
+        {kSharedExpert, tensor.name.ends_with("_shexp.weight")},
+        {kTwoExperts, count("expert_count") >= 2},
         {kExperts, count("expert_count") >= 4},
+        {kManyExperts, count("expert_count") >= 8},
         {kEightExperts, count("expert_count") == 8},
         {kTwoToAKey, sharing >= 2},
         {kFourToAKey, sharing >= 4},
         {k70B, is_70b},
         {kLargeVocabulary,
          (is_8b || is_70b) && embeddings != nullptr && embeddings->rows() >= 127999},
+        {kFirstLayer, index == 0},
         {kFirstTwo, index < 2},
         {kFirstFour, index < 4},
         {kFirstSixteenth, index < turn.count / 16},
         {kFirstEighth, index < eighth},
+        {kEarlyMatrix, is_early_matrix(model, tensor, turn)},
+        {kMiddle, index >= eighth && index < 7 * turn.count / 8},
         {kFavoured, index < eighth || index >= 7 * turn.count / 8 || (index - eighth) % 3 == 2}}) {
     if (holds) facts |= fact;
   }
@@ -286,10 +253,9 @@ const Format& mixed_type(const Preset& preset, Engine engine, const ModelData& m
   Turn turn{layer_number(tensor.name), count_in(model.metadata, "block_count")};
   if (role == kValue) turn = turn_of_values(model, turn, is_ik);
   const uint32_t facts = facts_of(model, tensor, turn, guided);
-  using Rules = std::span<const Rule>;
-  for (const Rules rules :
-       {conventions_of(model.metadata).mix_rules(), is_ik ? Rules(kIkRules) : Rules(kLlamaCppRules),
-        Rules(kFeedForwardRules)}) {
+  const EngineRules own = is_ik ? ik_rules() : llama_cpp_rules();
+  for (const auto rules : {own.lowest, conventions_of(model.metadata).mix_rules(), own.usual,
+                           std::span<const Rule>(kSharedRules)}) {
     for (const Rule& rule : rules) {
       if (rule.role != role || (rule.facts & ~facts) != 0) continue;
       if (rule.presets.empty() || is_listed(rule.presets, preset.name)) {

@@ -43,6 +43,13 @@ enum Fact : uint32_t {
   kFirstEighth = 1 << 12,
   kFavoured = 1 << 13,  // The first and last eighths, and every third layer between.
   kEightExperts = 1 << 14,
+  kTwoExperts = 1 << 15,   // Or more.
+  kManyExperts = 1 << 16,  // Eight or more.
+  kFirstLayer = 1 << 17,
+  kMiddle = 1 << 18,       // Between the first and last eighths.
+  kEarlyMatrix = 1 << 19,  // As kFirstEighth, but counting each down matrix of a layer.
+  kSharedExpert = 1 << 20,
+  kFused = 1 << 21,  // Queries, keys and values in one matrix.
 };
 
 struct Rule {

@@ -46,8 +46,9 @@ const Format& nearest_in_llama_cpp(const Format& format) {
   if (format.is_in_llama_cpp() || format.is_foreign) return *find_any_format(format.gguf_id);
   if (format.is_interleaved()) return nearest_in_llama_cpp(format_named(format.fallback));
   return *std::ranges::min_element(all_formats(), {}, [&](const Format& other) {
+    const bool is_unlike = other.coding.has_codewords() && !format.coding.has_codewords();
     // Of two of one size, the one with the longer blocks errs less.
-    return std::tuple(!other.is_in_llama_cpp(),
+    return std::tuple(!other.is_in_llama_cpp(), is_unlike,
                       std::fabs(bits_per_weight(other) - bits_per_weight(format)),
                       -other.block_weights);
   });

@@ -14,7 +14,7 @@ bool reads(Engine engine, const Format& format);
 Engine engine_for(const Format& format);
 
 // The format itself if llama.cpp has it, or else that engine's closest in size. A foreign one
-// stays.
+// stays. Codebooks are slower to make and to run, so one replaces only another format of codewords.
 const Format& nearest_in_llama_cpp(const Format& format);
 
 // The format itself if such rows are whole blocks of it, or else the first of the engine's

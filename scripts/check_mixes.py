@@ -20,8 +20,14 @@ from programs import TILEQ, run
 PRESETS = (
     *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q2_K_S", "Q3_K_S", "Q3_K_M"),
     *("Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M"),
+    *("IQ3_XXS", "IQ3_XS", "IQ3_S", "IQ3_M"),
 )
-IK_PRESETS = ("Q6_0", "IQ2_K", "IQ3_K", "IQ3_KL", "IQ4_KS", "IQ4_K", "IQ5_KS", "IQ5_K", "IQ6_K")
+IK_PRESETS = (
+    *("Q6_0", "IQ2_K", "IQ3_K", "IQ3_KL", "IQ4_KS", "IQ4_K", "IQ5_KS", "IQ5_K", "IQ6_K"),
+    *("IQ2_KS", "IQ2_KL", "IQ3_KS", "IQ4_KSS", "IQ1_KT", "IQ2_KT", "IQ3_KT", "IQ4_KT"),
+    *("IQ1_S_R4", "IQ1_M_R4"),
+)
 OWN_PRESETS = {"ik": (*IK_PRESETS, "MXFP4"), "llama.cpp": ("MXFP4_MOE",)}
 
 ATTENTION = "attn_norm attn_q attn_k attn_v attn_output"
@@ -106,6 +112,8 @@ SHAPES = (
     Shape(),
     Shape(key_heads=4, tied=True),
     Shape(key_heads=2, width=288),
+    Shape(experts=2),
+    Shape(experts=4),
     Shape(key_heads=2, experts=8),
     Shape(key_heads=2, experts=16),
     Shape(family="phi3", roles=("attn_qkv attn_output ffn_up ffn_down",)),
@@ -182,9 +190,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", type=Path, help="the folder of the peer's programs")
     parser.add_argument("--engine", choices=("ik", "llama.cpp"), default="ik")
+    parser.add_argument("--presets", nargs="+", help="by default, all that the peer has")
     arguments = parser.parse_args()
     peer, engine = arguments.peer.resolve() / "llama-quantize", arguments.engine
-    presets = (*PRESETS, *OWN_PRESETS[engine])
+    presets = arguments.presets or (*PRESETS, *OWN_PRESETS[engine])
     failed = False
     with tempfile.TemporaryDirectory() as folder:
         model, imatrix = Path(folder) / "model.gguf", Path(folder) / "imatrix.dat"

@@ -9,6 +9,7 @@
 #include "pipeline/quantize/interleaving.h"
 #include "pipeline/quantize/lossless.h"
 #include "pipeline/quantize/overrides.h"
+#include "pipeline/quantize/padding.h"
 #include "pipeline/quantize/partial_file.h"
 #include "pipeline/quantize/prior.h"
 #include "pipeline/quantize/splitting.h"
@@ -42,6 +43,7 @@ class QuantizeJob {
                               split.shard_tensors);
     prepare_source(std::move(source));
     load_statistics();
+    if (options_.pad_feed_forward) pad();
     plan();
     // A budget may change the number of shards, but most of what stops a file is the same for all.
     if (!options_.dry_run) check_output(splitting.shards(quantization_->result()));
@@ -82,6 +84,11 @@ class QuantizeJob {
     calibration_.emplace(Calibration{load_calibration_text(options_, source_, monitor_), backend(),
                                      options_.run.threads});
     source_.files.emplace_back(options_.calibration.file);
+  }
+
+  void pad() {
+    if (imatrix_) pad_imatrix(source_, *imatrix_);
+    source_ = with_padded_feed_forward(source_, monitor_);
   }
 
   const Backend& backend() {

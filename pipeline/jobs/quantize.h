@@ -38,6 +38,7 @@ struct QuantizeOptions {
   std::array<std::string, kRoles> role_types{};
   bool leave_output = false;
   bool allow_requantize = false;
+  bool pad_feed_forward = false;
   double target_bits = 0;
   double target_bytes = 0;
 

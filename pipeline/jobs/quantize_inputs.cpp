@@ -8,6 +8,7 @@
 #include "models/checkpoint/fused_gates.h"
 #include "models/text/text.h"
 #include "models/tokenizer/tokenizer.h"
+#include "pipeline/quantize/pasted.h"
 
 namespace tileq {
 namespace {
@@ -37,16 +38,35 @@ bool agree_once_decoded(const Recipe& recipe, const ModelData& source, const Ten
          (choose_type(recipe, source, gate).format == choice.format || must_fuse);
 }
 
-std::vector<Rule> rules_in_file(const std::string& path, const std::string& text,
-                                Monitor& monitor) {
-  std::vector<Rule> rules = concerning(path, [&] { return parse_rules(text); });
-  if (rules.empty()) monitor.warn(path + " holds no rules");
-  return rules;
+// The field of a flag that gives a type to some tensors. Null for any other flag.
+std::string* type_option(QuantizeOptions& options, std::string_view flag) {
+  if (flag == "--output-tensor-type") return &options.output_type;
+  if (flag == "--token-embedding-type") return &options.embedding_type;
+  for (size_t role = 0; role < kRoles; ++role) {
+    if (role_flag(static_cast<Role>(role)) == flag) return &options.role_types[role];
+  }
+  return nullptr;
+}
+
+// A pasted command's types hold where the options name none. Its other words are only reported.
+void follow_command(const PastedRecipe& pasted, QuantizeOptions& options, Monitor& monitor) {
+  const bool is_guided = !options.imatrix.empty() || !options.calibration.file.empty();
+  for (const auto& [flag, value] : pasted.flags) {
+    if (std::string* type = type_option(options, flag)) {
+      if (type->empty()) *type = concerning(flag, [&] { return target_named(value).name; });
+    } else if (flag != "--ignore-imatrix-rules" && (flag != "--imatrix" || !is_guided)) {
+      monitor.warn(concat("the ", flag, " of the recipe's command is not taken over"));
+    }
+  }
+  if (!pasted.preset.empty() && pasted.preset != preset_named(options.type).name) {
+    monitor.warn(concat("the recipe's command has the TYPE ", pasted.preset, ", but ", options.type,
+                        " is used"));
+  }
 }
 
 }  // namespace
 
-Recipe parse_recipe(const QuantizeOptions& options, Monitor& monitor) {
+Recipe parse_recipe(QuantizeOptions options, Monitor& monitor) {
   std::vector<std::string> rule_texts = options.rules;
   rule_texts.insert(rule_texts.end(), options.tensor_types.begin(), options.tensor_types.end());
   const size_t first_file = rule_texts.size();
@@ -54,7 +74,15 @@ Recipe parse_recipe(const QuantizeOptions& options, Monitor& monitor) {
     rule_texts.push_back(read_text(path));
     concerning(path, [&] { refuse_placeholder(rule_texts.back()); });
   }
-  bool has_types = options.has_budget() || !rule_texts.empty();
+  // Returns whether the text says anything.
+  const auto add_rules = [&](const std::string& text, Recipe& recipe) {
+    const PastedRecipe pasted = read_pasted(text);
+    follow_command(pasted, options, monitor);
+    const std::vector<Rule> rules = parse_rules(pasted.rules);
+    std::ranges::copy(rules, std::back_inserter(recipe.rules));
+    return !rules.empty() || !pasted.flags.empty();
+  };
+  bool has_types = options.has_budget() || options.pad_feed_forward || !rule_texts.empty();
   const auto type = [&](const std::string& name) {
     has_types |= !name.empty();
     return name.empty() ? nullptr : &target_named(name);
@@ -62,19 +90,19 @@ Recipe parse_recipe(const QuantizeOptions& options, Monitor& monitor) {
   return as_usage([&] {
     Recipe recipe{.preset = options.repack ? Preset{} : preset_named(options.type),
                   .pure = options.pure,
-                  .output_type = type(options.output_type),
-                  .embedding_type = type(options.embedding_type),
                   .allow_requantize = options.allow_requantize,
                   .leave_output = options.leave_output,
                   .guided = !options.imatrix.empty() || !options.calibration.file.empty(),
                   .engine = options.engine == "llama.cpp" ? Engine::kLlamaCpp : Engine::kIk};
-    std::ranges::transform(options.role_types, recipe.role_types.begin(), type);
-    for (size_t i = 0; i < rule_texts.size(); ++i) {
-      std::vector<Rule> rules = i < first_file ? parse_rules(rule_texts[i])
-                                               : rules_in_file(options.rule_files[i - first_file],
-                                                               rule_texts[i], monitor);
-      std::ranges::move(rules, std::back_inserter(recipe.rules));
+    for (size_t i = 0; i < first_file; ++i) add_rules(rule_texts[i], recipe);
+    for (size_t i = first_file; i < rule_texts.size(); ++i) {
+      const std::string& path = options.rule_files[i - first_file];
+      if (!concerning(path, [&] { return add_rules(rule_texts[i], recipe); }))
+        monitor.warn(path + " holds no rules");
     }
+    recipe.output_type = type(options.output_type);
+    recipe.embedding_type = type(options.embedding_type);
+    std::ranges::transform(options.role_types, recipe.role_types.begin(), type);
     if (recipe.preset.format == nullptr && has_types)
       fail(options.repack ? "--repack changes only layouts" : "COPY changes no types",
            ", so it takes no type options");

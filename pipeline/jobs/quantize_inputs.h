@@ -7,7 +7,7 @@
 
 namespace tileq {
 
-Recipe parse_recipe(const QuantizeOptions& options, Monitor& monitor);
+Recipe parse_recipe(QuantizeOptions options, Monitor& monitor);
 
 // For an architecture whose gates other engines want fused: also those that the recipe makes agree.
 ModelData with_gates_fused(ModelData source, const Recipe& recipe);

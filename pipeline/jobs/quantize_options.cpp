@@ -12,7 +12,8 @@ void list_types(OptionList& list, QuantizeOptions& o) {
   list.add("--pure", &o.pure, "Give TYPE to every matrix, in place of its mix");
   list.add("--custom-q", &o.rules, "REGEX=TYPE,...: the first that is found in a name holds");
   list.add("--tensor-type", &o.tensor_types, "REGEX=TYPE: the same, after those");
-  list.add("--tensor-type-file", &o.rule_files, "A file of such rules, after those");
+  list.add("--tensor-type-file", &o.rule_files,
+           "A file of such rules or a model card's script, after those");
   list.add("--output-tensor-type", &o.output_type, "The type of the output matrix");
   list.add("--token-embedding-type", &o.embedding_type, "The type of the embeddings");
   for (size_t role = 0; role < kRoles; ++role) {
@@ -22,6 +23,8 @@ void list_types(OptionList& list, QuantizeOptions& o) {
   list.add("--leave-output-tensor", &o.leave_output, "Keep the output matrix as it is")
       .excludes("--output-tensor-type");
   list.add("--allow-requantize", &o.allow_requantize, "Accept tensors that are already quantized");
+  list.add("--pad-feed-forward", &o.pad_feed_forward,
+           "Add neurons of zeros up to a multiple of 256, so that ffn_down needs no fallback");
   list.add("--target-bpw", &o.target_bits, "Choose the types for this many bits a weight")
       .between(1, 1e3)
       .shows("");

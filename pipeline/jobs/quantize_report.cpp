@@ -45,6 +45,16 @@ bool can_run(const ModelData& model) {
   }
 }
 
+void offer_padding(const Quantization& quantization, const ModelData& source, Monitor& monitor) {
+  const auto would_gain = [&](const Conversion& each) {
+    const Tensor& tensor = each.source;
+    return each.type.format != each.type.wanted && tensor.columns() > kSpanWeights &&
+           role_of(source, tensor) == Role::kDown;
+  };
+  if (std::ranges::any_of(quantization.conversions(), would_gain) && can_run(source))
+    monitor.log("--pad-feed-forward would spare the ffn_down matrices their fallback");
+}
+
 bool has_dead_group(std::span<const float> importance, size_t size) {
   for (size_t first = 0; first + size <= importance.size(); first += size) {
     if (std::ranges::max(importance.subspan(first, size)) == 0) return true;
@@ -82,7 +92,14 @@ PlannedTensor planned(const Conversion& conversion, const Tensor& result) {
 void report_plan(const Quantization& quantization, const Recipe& recipe, const ModelData& source,
                  Monitor& monitor) {
   for (const std::string& sentence : idle_settings(recipe, source)) monitor.warn(sentence);
+  const Preset& preset = recipe.preset;
+  if (const Format* namesake = find_format(preset.name); namesake && namesake != preset.format) {
+    monitor.log(
+        fmt::format("the preset {0} holds {1} tensors, as in llama.cpp; a rule's {0} is the type",
+                    preset.name, preset.format->name));
+  }
   log_fallbacks(quantization, monitor);
+  offer_padding(quantization, source, monitor);
   report_published(quantization, monitor);
   bool is_redone = false;
   bool is_coarse = false;
@@ -91,12 +108,12 @@ void report_plan(const Quantization& quantization, const Recipe& recipe, const M
     const Format& format = *each.type.format;
     is_redone |=
         each.source.format->is_coded() && each.source.published_as.empty() && !each.is_lossless();
-    is_coarse |= each.is_fitted() && format.coding.code_bits() <= 2;
+    is_coarse |= each.is_fitted() && format.coding.code_bits_per_weight() <= 2.5;
     if (!reads(Engine::kLlamaCpp, format)) foreign.insert(format.name);
   }
   if (is_redone) monitor.warn("the source is already quantized, and its error carries over");
   if (is_coarse && !recipe.guided)
-    monitor.warn("2-bit types need --imatrix or --calibration to be of any use");
+    monitor.warn("1-bit and 2-bit types need --imatrix or --calibration to be of any use");
   if (!foreign.empty() && recipe.preset.format != nullptr &&
       recipe.preset.format->is_in_llama_cpp()) {
     monitor.warn(fmt::format(

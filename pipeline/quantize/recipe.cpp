@@ -192,6 +192,11 @@ std::vector<std::string> idle_settings(const Recipe& recipe, const ModelData& mo
     const auto match = std::ranges::find_if(model.tensors(), [&](const Tensor& tensor) {
       return is_quantizable(tensor, recipe.engine) && rule.matches(tensor.name);
     });
+    // Recipes that list every tensor give F32 to norms and biases, which they keep anyway.
+    const auto is_met = [&](const Tensor& tensor) {
+      return tensor.format == rule.format() && rule.matches(tensor.name);
+    };
+    if (match == model.tensors().end() && std::ranges::any_of(model.tensors(), is_met)) continue;
     sentences.push_back(
         match == model.tensors().end()
             ? concat("the rule ", rule.text(), " matches no tensor that can be quantized")

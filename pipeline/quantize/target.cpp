@@ -24,18 +24,32 @@ constexpr int64_t kProbeContext = 256;
 // Enough for feedback that errs as the final one will.
 constexpr int64_t kTrialCalibrationTokens = 16384;
 
+// A type that is slow to encode is tried only from this many bits below the budget's level.
+constexpr double kSlowTypeReach = 1.5;
+
+bool is_slow_to_encode(const Format& format) {
+  return format.coding.has_codewords() || format.encoder_limits.rule != CodeRule::kNone;
+}
+
+double bits_of(const Offer& offer, const Tensor& source) {
+  return 8 * static_cast<double>(offer.bytes) / static_cast<double>(source.weights());
+}
+
 std::vector<Offer> offers_for(const Tensor& source, const Format& base, int64_t alignment) {
   std::vector<Offer> offers;
   for (const Format& format : all_formats()) {
     const bool is_readable = format.is_in_llama_cpp() || !base.is_in_llama_cpp();
     // Its scales are too coarse to be worth trying on weights that were not trained for them.
     const bool is_coarse = format.coding.has<PowerScales>() && &format != &base;
+    // A CPU spends longer on these than on any other, which only TYPE can ask for.
+    const bool is_slow_to_run = format.coding.has<Trellis>() && !base.coding.has<Trellis>();
     // Filling the target with one that is larger than what is published would only add error.
     const bool is_wasteful = !source.published_as.empty() && &format != source.format &&
                              !source.format->is_grouped() &&
                              format.row_bytes(source.columns()) >= source.row_bytes();
     if (format.fits(source.columns()) && is_readable && !is_wasteful &&
-        ((format.is_coded() && !is_coarse) || &format == source.format)) {
+        ((format.is_coded() && !format.is_interleaved() && !is_coarse && !is_slow_to_run) ||
+         &format == source.format)) {
       offers.push_back(
           {&format, round_up(source.rows() * format.row_bytes(source.columns()), alignment)});
     }
@@ -49,6 +63,23 @@ Offer offer_within(const std::vector<Offer>& offers, double bits, int64_t weight
     const bool fits = 8 * static_cast<double>(offer.bytes) <= bits * static_cast<double>(weights);
     return std::tuple(!fits, fits ? -offer.bytes : offer.bytes, -offer.format->block_weights);
   });
+}
+
+// The bits a weight at which `bytes` are spent, if each tensor comes as near as its offers allow.
+double level_of(const Trials& trials, const ModelData& model, int64_t bytes) {
+  double level = 0;
+  for (int halving = 0; halving < 12; ++halving) {
+    const double higher = level + std::ldexp(8.0, -halving);
+    double total = 0;
+    for (const auto& [name, trial] : trials) {
+      const auto [least, most] = std::ranges::minmax(trial.offers, {}, &Offer::bytes);
+      total +=
+          std::clamp<double>(higher / 8 * static_cast<double>(model.tensor(name).weights()),
+                             static_cast<double>(least.bytes), static_cast<double>(most.bytes));
+    }
+    if (total <= static_cast<double>(bytes)) level = higher;
+  }
+  return level;
 }
 
 // The starts of chunks spread over the text, from its end.
@@ -136,14 +167,21 @@ TargetSearch::TargetSearch(const Quantization& plan, const Format& base, const T
   const double probe_bits =
       std::min(4.5, 8 * static_cast<double>(most_) /
                         static_cast<double>(std::max<int64_t>(open_weights, 1)));
+  const double least_bits = level_of(trials_, model, most_) - kSlowTypeReach;
   for (const Conversion& each : plan.conversions()) {
     if (!trials_.contains(each.source.name)) continue;
-    Trial& trial = trials_.at(each.source.name);
+    const Tensor& source = each.source;
+    Trial& trial = trials_.at(source.name);
+    const Offer largest_offer = std::ranges::max(trial.offers, {}, &Offer::bytes);
+    std::erase_if(trial.offers, [&](const Offer& offer) {
+      return is_slow_to_encode(*offer.format) && bits_of(offer, source) < least_bits &&
+             offer.format != source.format && offer.format != largest_offer.format;
+    });
+    // The whole tensor is encoded in the probe's type, and only a sample in the others.
     trial.probe =
         std::ranges::min(trial.offers, {}, [&](const Offer& offer) {
-          const double bits =
-              8 * static_cast<double>(offer.bytes) / static_cast<double>(each.source.weights());
-          return offer.format == each.source.format ? INFINITY : std::fabs(bits - probe_bits);
+          return std::tuple(offer.format == source.format, is_slow_to_encode(*offer.format),
+                            std::fabs(bits_of(offer, source) - probe_bits));
         }).format;
   }
 }

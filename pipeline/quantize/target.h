@@ -18,6 +18,9 @@ class TargetSearch {
   // reads. Refuses a target that those cannot come within 1% of.
   TargetSearch(const Quantization& plan, const Format& base, const Target& target);
 
+  // The types among which it will choose, and the one that it will try, for each tensor.
+  const Trials& trials() const { return trials_; }
+
   // Without calibration, sensitivity is measured on a text that the model writes.
   std::map<std::string, const Format*> choose(const ModelData& source, const Backend& backend,
                                               const Calibration* calibration, int threads,

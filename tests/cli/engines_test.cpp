@@ -43,7 +43,8 @@ constexpr const char* kOnlyInIk = "Runs in: ik_llama.cpp, tileq\n";
 
 TEST_CASE("llama.cpp's presets keep to its types, and so does any other when it is the engine") {
   const OddRows work;
-  std::vector<std::string> presets = {"Q2_K_S", "Q3_K_S", "Q3_K_L", "Q4_K_S", "Q5_K_S", "IQ3_KL"};
+  std::vector<std::string> presets = {"Q2_K_S", "Q3_K_S", "Q3_K_L", "Q4_K_S", "Q5_K_S",
+                                      "IQ3_KL", "IQ2_M",  "IQ3_XS", "IQ3_M"};
   for (const Format* format : coded_formats()) presets.emplace_back(format->name);
   for (const std::string& preset : presets) {
     CAPTURE(preset);
@@ -75,6 +76,8 @@ TEST_CASE("each engine has its own mixes and fallbacks") {
   CHECK(work.type_of("attn_q") == "Q6_0");
   for (const auto& [theirs, nearest] : {std::pair{"iq2_k", "Q2_K"},
                                         {"iq3_k", "Q3_K"},
+                                        {"iq2_ks", "Q2_K"},
+                                        {"iq2_kt", "IQ2_XXS"},
                                         {"iq4_ks", "IQ4_XS"},
                                         {"iq4_k", "Q4_K"},
                                         {"iq5_ks", "Q5_K"},

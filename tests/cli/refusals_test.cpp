@@ -184,7 +184,7 @@ TEST_CASE("guidance and budgets that cannot serve are refused before any work") 
   };
   check("--calibration", work.text, "needs 16000 tokens, but would have 256");
   check("--target-bpw", "1.5",
-        "the target is 1.500 bits a weight, but with these options the model takes from 2.4");
+        "the target is 1.500 bits a weight, but with these options the model takes from 1.6");
   check("--target-bpw", "40", "to 32.000 bits a weight");
   check("--target-size", "1.5kB", "the target is 1500 bytes");
   check("--imatrix", work.model, "no imatrix");

@@ -1,11 +1,14 @@
 #include <cmath>
+#include <numeric>
 #include <random>
+#include <set>
 
 #include "ggml/gguf.h"
 #include "models/random_model.h"
 #include "pipeline/quantize/budget.h"
 #include "pipeline/quantize/prior.h"
 #include "pipeline/quantize/quantize.h"
+#include "pipeline/quantize/target.h"
 #include "tests/support.h"
 
 namespace tileq::test {
@@ -70,6 +73,10 @@ TEST_CASE("presets go by name or by number") {
   CHECK(preset_named("q3_k_m").format->name == "Q3_K");
   CHECK(preset_named("Q3_K_L").file_type == 13);
   CHECK(preset_named("140").format->name == "IQ4_K");
+  CHECK(preset_named("IQ2_S").format->name == "IQ2_XS");
+  CHECK(preset_named("IQ2_S").file_type == 28);
+  CHECK(preset_named("29").name == "IQ2_M");
+  CHECK(preset_named("IQ2_M").format == parse_rules("a=iq2_s")[0].format());
   CHECK(preset_named("copy").format == nullptr);
   check_refused("unknown type 'Q9_K'", [] { preset_named("Q9_K"); });
   check_refused("Q3_K_S", [] { preset_named("q3_k_x"); });
@@ -269,6 +276,41 @@ TEST_CASE("the output matrix is fitted closely where the last norm's gain is lar
     for (size_t i = 0; i < before.size(); ++i) errors[i % 256] += std::pow(after[i] - before[i], 2);
     CHECK(errors[37] < errors[38] / 4);
     CHECK(quantization.conversions()[0].guidance.importance[38] == 1);
+  }
+}
+
+TEST_CASE("a budget tries slow types only near its size, and trellises only if TYPE is one") {
+  const ModelData model = small_llama();
+  const auto offered = [&](const char* type, double bits) {
+    const Preset preset = preset_named(type);
+    const Quantization plan(model, {preset}, {});
+    const TargetSearch search(plan, *preset.format, {bits});
+    const Trial& trial = search.trials().at("blk.0.ffn_up.weight");
+    CHECK_FALSE(trial.probe->coding.has_codewords());
+    std::string names;
+    for (const Offer& offer : trial.offers) {
+      if (offer.format->coding.has_codewords()) names += concat(offer.format->name, ' ');
+    }
+    return names;
+  };
+  CHECK(offered("IQ4_K", 5.2).empty());
+  CHECK(offered("IQ4_KT", 5.2) == "IQ4_KT ");
+  CHECK(offered("IQ4_K", 4.1) == "IQ3_XXS IQ3_S IQ2_KL ");
+  CHECK(offered("Q4_K", 4.1) == "IQ3_XXS IQ3_S ");
+  CHECK(offered("IQ1_S", 1.7) == "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S ");
+}
+
+TEST_CASE("noise that is encoded by sampling has rows of the right size, and no two alike") {
+  const Tensor noise = gaussian_tensor("noise", 4096, 400, 1, 0.02F);
+  for (const char* name : {"Q4_0", "IQ4_KS", "IQ2_KS", "GPTQ4_G48_Z"}) {
+    const Tensor tensor = encoded_by_sampling(noise, format_named(name), 1);
+    std::set<std::vector<float>> rows;
+    for (int64_t r = 0; r < tensor.rows(); ++r) {
+      const std::vector<float> row = *rows.insert(tensor.decode(r, 1)).first;
+      const double power = std::inner_product(row.begin(), row.end(), row.begin(), 0.0) / 4096;
+      REQUIRE(std::fabs(std::log2(power / 0.0004)) < 2);
+    }
+    CHECK(std::ssize(rows) == tensor.rows());
   }
 }
 
