@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "quants/decode.h"
 #include "quants/grouped.h"
+#include "quants/search/codewords/codeword_search.h"
 #include "quants/search/feedback_search.h"
 
 namespace tileq {
@@ -80,8 +81,12 @@ float largest_weight(const Format& format) {
   if (format.element == Element::kBfloat16) return to_float(Bfloat{0x7F7F});
   if (format.element == Element::kFloat16 || format.is_grouped()) return kMaxHalf;
   const Coding& coding = format.coding;
-  const int level = coding.has_minimums() ? 1 : coding.level(coding.last_code());
-  return kMaxHalf * static_cast<float>(level * std::max(coding.integer_scales().last(), 1));
+  const IntegerScales scales = coding.integer_scales();
+  // A codeword has few of its largest levels.
+  const int level = coding.has_codewords()  ? coding.largest_level() / 3
+                    : coding.has_minimums() ? 1
+                                            : coding.level(coding.last_code());
+  return kMaxHalf * scales.unit * static_cast<float>(level * std::max(scales.last(), 1));
 }
 
 template <class Stored>
@@ -134,6 +139,10 @@ ErrorSums Encoder::encode(std::span<const float> weights, uint8_t* out, int64_t 
   const int64_t length = std::ssize(importance_);
   const int64_t rows = std::ssize(weights) / length;
   for (int64_t r = 0; r < rows; ++r) check_row(weights.subspan(r * length, length), first_row + r);
+  if (search::needs_book(format_)) {
+    return search_rows(search::CodewordSearch(settings_, format_, feedback_, importance_),
+                       search::kGroupLanes, weights, out);
+  }
   if (format_.is_coded() && !format_.is_grouped()) {
     if (feedback_ == nullptr)
       return search_rows(search::RowSearch(settings_, importance_), 1, weights, out);

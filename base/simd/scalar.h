@@ -31,6 +31,9 @@ struct Scalar {
     return table[index & (kCount - 1)];
   }
 
+  static Floats look_up_floats(const float* table, Ints index) { return table[index & 15]; }
+  static Ints multiply_wrapping(Ints a, uint32_t b) { return static_cast<Ints>(a * b); }
+
   // Fused on the wider sets, but not here: baseline x86 has no such instruction.
   static Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
   // Both give b if either is NaN.

@@ -7,6 +7,23 @@
 
 namespace tileq::search {
 
+Columns find_moves(const Kernels& kernels, const Feedback& feedback, std::span<const Lanes> errors,
+                   int count) {
+  const int64_t first = std::ssize(errors);
+  Columns moves;
+  for (int j = 0; j < count; j += Feedback::kPanelColumns)
+    kernels.feed_back(errors, &feedback.factor[Feedback::factor_at(0, first + j)], &moves[j]);
+  for (int j = 0; j < count; ++j) {
+    Lanes move = moves[j];
+    for (int k = 0; k < j; ++k) {
+      const float coefficient = feedback.factor[Feedback::factor_at(first + k, first + j)];
+      for (int i = 0; i < kGroupLanes; ++i) move[i] -= moves[k][i] * coefficient;
+    }
+    moves[j] = move;
+  }
+  return moves;
+}
+
 FeedbackSearch::FeedbackSearch(const Settings& settings, const Feedback& feedback,
                                std::span<const float> importance)
     : settings_(settings),
@@ -34,22 +51,14 @@ std::span<const Terms> FeedbackSearch::fit(std::span<const float> rows) {
 void FeedbackSearch::load_group(std::span<const float> rows, int64_t first) {
   const int size = coding_.group_weights();
   const float largest_cost = std::ranges::max(std::span(feedback_.costs).subspan(first, size));
-  Columns moves;
-  for (int j = 0; j < size; j += Feedback::kPanelColumns) {
-    settings_.kernels.feed_back(std::span(errors_).first(first),
-                                &feedback_.factor[Feedback::factor_at(0, first + j)], &moves[j]);
-  }
+  const Columns moves =
+      find_moves(settings_.kernels, feedback_, std::span(errors_).first(first), size);
   for (int j = 0; j < size; ++j) {
-    Lanes move = moves[j];
-    for (int k = 0; k < j; ++k) {
-      const float coefficient = factor_[j][k] =
-          feedback_.factor[Feedback::factor_at(first + k, first + j)];
-      for (int i = 0; i < kGroupLanes; ++i) move[i] -= moves[k][i] * coefficient;
-    }
-    moves[j] = move;
+    for (int k = 0; k < j; ++k)
+      factor_[j][k] = feedback_.factor[Feedback::factor_at(first + k, first + j)];
     groups_.x[j] = {};
     for (int64_t r = 0; r < std::ssize(rows) / columns_; ++r) {
-      groups_.x[j][r] = rows[r * columns_ + feedback_.order[first + j]] + move[r];
+      groups_.x[j][r] = rows[r * columns_ + feedback_.order[first + j]] + moves[j][r];
     }
     groups_.w[j].fill(feedback_.costs[first + j] / largest_cost);
   }

@@ -7,6 +7,11 @@
 
 namespace tileq::search {
 
+// What the next `count` weights in the feedback's order would have to gain, to make up for the
+// `errors` of all those before them.
+Columns find_moves(const Kernels& kernels, const Feedback& feedback, std::span<const Lanes> errors,
+                   int count);
+
 // Chooses the terms of up to 16 rows, one in each lane, under error feedback. The scales above the
 // groups come from the plain search. Each group's own is chosen when its turn comes, for the
 // weights as the earlier errors have left them. Each thread needs its own.

@@ -43,12 +43,14 @@ Settings::Settings(const Format& format, int effort, Isa isa)
   feedback_reach = std::max(integer_reach, reach);
   block_scale_trials = std::array{1, 1, 3, 5}[effort];
   power_trials = std::array{1, 3, 4, 4}[effort];
+  const double wanted = std::array{0.6, 1.4, 2.5, 5.0}[effort] * std::sqrt(scales.count);
+  codeword_trials = std::min(static_cast<int>(std::lround(wanted)), scales.count);
 }
 
 // Subnormal halves are coarse. Rounding one down would clip the weights, so it is rounded up. But a
 // table has no level at zero, so weights far below its finest spacing are closer to a zero scale.
 float Settings::storable(float scale) const {
-  if (coding.has<RowScales>()) return scale;
+  if (coding.has<RowScales>() && coding.get<RowScales>().type == Element::kFloat32) return scale;
   const float size = std::min(std::fabs(scale), kMaxHalf);
   if (size < 0x1p-27F && coding.has_table() && !coding.has_integer_scales()) return 0;
   const float stored =

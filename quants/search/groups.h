@@ -85,6 +85,9 @@ struct Rounded {
 using GroupFactor = std::array<std::array<float, kMaxGroupWeights>, kMaxGroupWeights>;
 
 struct Settings;
+struct GroupTask;
+struct Trial;
+struct GroupFit;
 
 // Every instruction set gives the same bits. Where `factor` is not null, weights are rounded in
 // turn under error feedback.
@@ -100,6 +103,8 @@ struct Kernels {
                 const Line& line, Rounded& out);
   // out[j] = sum over k of errors[k] * panel[k][j], for one panel of Feedback::factor.
   void (*feed_back)(std::span<const Lanes> errors, const float* panel, Lanes* out);
+  // Keeps the trial in `best`, for the rows where it errs less. See codewords/trial.h.
+  void (*try_codewords)(const GroupTask& task, const Trial& trial, GroupFit& best);
 };
 
 // For a Rounding of that many cells. Each instruction set that the table names for the search
@@ -131,6 +136,7 @@ struct Settings {
   int feedback_reach;      // ...and for stored ones under error feedback.
   int block_scale_trials;  // Candidates for the scale above the groups.
   int power_trials;        // Candidates for a scale that is a power of two.
+  int codeword_trials;     // Candidates for the scale of a group of codewords.
 };
 
 // Each group's best scale among the powers of two. It needs no free fits.

@@ -1,12 +1,13 @@
 #ifdef __x86_64__
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <utility>
 
 #include "base/simd/avx2.h"
 #include "base/simd/isa_table.h"
-#include "quants/search/groups.h"
+#include "quants/search/codewords/trial.h"
 
 TILEQ_BEGIN_AVX2
 #include "quants/search/vector_kernels.h"

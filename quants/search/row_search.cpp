@@ -153,13 +153,13 @@ void RowSearch::keep_if_better(size_t first_group, size_t end_group) {
   float block_scale = block_scales_[first_group / kGroupLanes][first_group % kGroupLanes];
   float refitted = square > 0 && block_scale != 0 ? static_cast<float>(block_scale + slope / square)
                                                   : block_scale;
-  if (coding_.has<SpanScales>()) {
-    refitted = to_float(to_half(std::clamp(refitted, -kMaxHalf, kMaxHalf)));
-  } else {
+  if (coding_.has<RowScales>()) {
     // One very important weight would drag a row's scale away from all the other blocks.
     const float reach = std::fabs(block_scale) / static_cast<float>(2 * settings_.scales.last());
     refitted = std::clamp(refitted, block_scale - reach, block_scale + reach);
   }
+  if (coding_.has<SpanScales>() || coding_.get<RowScales>().type == Element::kFloat16)
+    refitted = to_float(to_half(std::clamp(refitted, -kMaxHalf, kMaxHalf)));
   const double move = double{refitted} - block_scale;
   const double change = move * (move * square - 2 * slope);
   if (change < 0) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "quants/search/codewords/trial_kernel.h"
 #include "quants/search/lane_search.h"
 
 namespace tileq::search {
@@ -97,7 +98,8 @@ Kernels vector_kernels(int cells) {
   if constexpr (kCells < Rounding::kMaxCells) {
     if (cells > kCells) return vector_kernels<S, std::max(32, 2 * kCells)>(cells);
   }
-  return {deal<S>, fit_freely<S, kCells>, fit_integers<S, kCells>, round<S, kCells>, feed_back<S>};
+  return {deal<S>,          fit_freely<S, kCells>, fit_integers<S, kCells>,
+          round<S, kCells>, feed_back<S>,          try_codewords<S>};
 }
 
 }  // namespace tileq::search
