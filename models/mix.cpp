@@ -6,6 +6,7 @@
 #include "models/conventions.h"
 #include "models/mix_engines.h"
 #include "quants/foreign.h"
+#include "quants/interleaved.h"
 
 namespace tileq {
 namespace {
@@ -20,21 +21,14 @@ struct NamedPreset {
 
 // The other presets are named after their types.
 constexpr NamedPreset kPresets[] = {
-    {"Q2_K", "Q2_K", 10},
-    {"Q2_K_S", "Q2_K", 21},
-    {"Q3_K_S", "Q3_K", 11},
-    {"Q3_K_M", "Q3_K", 12, "Q3_K"},
-    {"Q3_K_L", "Q3_K", 13},
-    {"Q4_K_S", "Q4_K", 14},
-    {"Q4_K_M", "Q4_K", 15, "Q4_K"},
-    {"Q5_K_S", "Q5_K", 16},
-    {"Q5_K_M", "Q5_K", 17, "Q5_K"},
-    {"IQ2_S", "IQ2_XS", 28},
-    {"IQ2_M", "IQ2_S", 29},
-    {"IQ3_XS", "IQ3_S", 22},
-    {"IQ3_M", "IQ3_S", 27},
-    {"IQ3_KL", "IQ3_K", 146},
-    {"MXFP4_MOE", "MXFP4", 38, "", "Q8_0"},
+    {"Q2_K", "Q2_K", 10},           {"Q2_K_S", "Q2_K", 21},
+    {"Q3_K_S", "Q3_K", 11},         {"Q3_K_M", "Q3_K", 12, "Q3_K"},
+    {"Q3_K_L", "Q3_K", 13},         {"Q4_K_S", "Q4_K", 14},
+    {"Q4_K_M", "Q4_K", 15, "Q4_K"}, {"Q5_K_S", "Q5_K", 16},
+    {"Q5_K_M", "Q5_K", 17, "Q5_K"}, {"IQ2_S", "IQ2_XS", 28},
+    {"IQ2_M", "IQ2_S", 29},         {"IQ2_M_R4", "IQ2_S_R4", 229, "IQ2_S_R4"},
+    {"IQ3_XS", "IQ3_S", 22},        {"IQ3_M", "IQ3_S", 27},
+    {"IQ3_KL", "IQ3_K", 146},       {"MXFP4_MOE", "MXFP4", 38, "", "Q8_0"},
 };
 
 using enum Role;
@@ -208,9 +202,10 @@ std::optional<Preset> find_preset(std::string_view name) {
                     find_format(preset.dense)};
     }
   }
-  for (const Format& format : all_formats()) {
-    if (is(std::string(format.name)) || is(std::to_string(format.file_type))) {
-      return Preset{&format, format.file_type, format.name};
+  for (const std::span<const Format> formats : {all_formats(), interleaved_formats()}) {
+    for (const Format& format : formats) {
+      if (is(std::string(format.name)) || is(std::to_string(format.file_type)))
+        return Preset{&format, format.file_type, format.name};
     }
   }
   return {};
@@ -225,7 +220,8 @@ Preset preset_named(std::string_view name) {
   for (const NamedPreset& preset : kPresets) {
     if (find_format(preset.name) == nullptr) known += concat(preset.name, ", ");
   }
-  fail("unknown type '", name, "'; the types and presets are ", known, "COPY");
+  fail("unknown type '", name, "'; the types and presets are ", known,
+       "the interleaved ones such as IQ4_K_R4, and COPY");
 }
 
 Role role_of(const ModelData& model, const Tensor& tensor) {
@@ -253,7 +249,8 @@ const Format& mixed_type(const Preset& preset, Engine engine, const ModelData& m
   Turn turn{layer_number(tensor.name), count_in(model.metadata, "block_count")};
   if (role == kValue) turn = turn_of_values(model, turn, is_ik);
   const uint32_t facts = facts_of(model, tensor, turn, guided);
-  const EngineRules own = is_ik ? ik_rules() : llama_cpp_rules();
+  const bool has_twin = preset.format->is_interleaved() && preset.format->interleaving->has_twin();
+  const EngineRules own = has_twin ? interleaved_rules() : is_ik ? ik_rules() : llama_cpp_rules();
   for (const auto rules : {own.lowest, conventions_of(model.metadata).mix_rules(), own.usual,
                            std::span<const Rule>(kSharedRules)}) {
     for (const Rule& rule : rules) {

@@ -14,5 +14,6 @@ struct EngineRules {
 
 EngineRules llama_cpp_rules();
 EngineRules ik_rules();
+EngineRules interleaved_rules();  // ik_llama.cpp's, for the presets that have a plain twin.
 
 }  // namespace tileq::mix

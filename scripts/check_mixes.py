@@ -26,7 +26,10 @@ PRESETS = (
 IK_PRESETS = (
     *("Q6_0", "IQ2_K", "IQ3_K", "IQ3_KL", "IQ4_KS", "IQ4_K", "IQ5_KS", "IQ5_K", "IQ6_K"),
     *("IQ2_KS", "IQ2_KL", "IQ3_KS", "IQ4_KSS", "IQ1_KT", "IQ2_KT", "IQ3_KT", "IQ4_KT"),
-    *("IQ1_S_R4", "IQ1_M_R4"),
+    *("IQ1_S_R4", "IQ1_M_R4", "IQ2_XXS_R4", "IQ2_XS_R4", "IQ2_M_R4", "IQ3_XXS_R4", "IQ3_S_R4"),
+    *("IQ2_K_R4", "IQ3_K_R4", "IQ4_KS_R4", "IQ4_K_R4", "IQ5_KS_R4", "IQ5_K_R4", "IQ4_XS_R8"),
+    *("Q2_K_R4", "Q3_K_R4", "Q4_K_R4", "Q5_K_R4", "Q6_K_R4", "IQ4_NL_R4"),
+    *("Q4_0_R8", "Q5_0_R4", "Q6_0_R4", "Q8_0_R8"),
 )
 OWN_PRESETS = {"ik": (*IK_PRESETS, "MXFP4"), "llama.cpp": ("MXFP4_MOE",)}
 
@@ -158,7 +161,7 @@ def write_model(shape: Shape, path: Path) -> None:
     for key, value in shape.keys.items():
         adders[type(value)](f"{shape.family}.{key}", value)
     for stem in shape.stems():
-        rows = () if stem.endswith(VECTORS) else (2, 8) if stem.endswith("_exps") else (8,)
+        rows = () if stem.endswith(VECTORS) else (2, 16) if stem.endswith("_exps") else (16,)
         name = stem if stem.endswith((".bias", ".scale")) else f"{stem}.weight"
         writer.add_tensor(name, np.ones((*rows, shape.width), np.float16))
     writer.write_header_to_file()

@@ -13,6 +13,7 @@
 #include "models/context.h"
 #include "models/model_graph.h"
 #include "models/sampler.h"
+#include "quants/search/codewords/book.h"
 
 namespace tileq {
 namespace {
@@ -24,12 +25,9 @@ constexpr int64_t kProbeContext = 256;
 // Enough for feedback that errs as the final one will.
 constexpr int64_t kTrialCalibrationTokens = 16384;
 
-// A type that is slow to encode is tried only from this many bits below the budget's level.
+// A type that needs a book is slow to encode, so it is tried only from this many bits below the
+// budget's level.
 constexpr double kSlowTypeReach = 1.5;
-
-bool is_slow_to_encode(const Format& format) {
-  return format.coding.has_codewords() || format.encoder_limits.rule != CodeRule::kNone;
-}
 
 double bits_of(const Offer& offer, const Tensor& source) {
   return 8 * static_cast<double>(offer.bytes) / static_cast<double>(source.weights());
@@ -48,8 +46,7 @@ std::vector<Offer> offers_for(const Tensor& source, const Format& base, int64_t 
                              !source.format->is_grouped() &&
                              format.row_bytes(source.columns()) >= source.row_bytes();
     if (format.fits(source.columns()) && is_readable && !is_wasteful &&
-        ((format.is_coded() && !format.is_interleaved() && !is_coarse && !is_slow_to_run) ||
-         &format == source.format)) {
+        ((format.is_coded() && !is_coarse && !is_slow_to_run) || &format == source.format)) {
       offers.push_back(
           {&format, round_up(source.rows() * format.row_bytes(source.columns()), alignment)});
     }
@@ -174,13 +171,13 @@ TargetSearch::TargetSearch(const Quantization& plan, const Format& base, const T
     Trial& trial = trials_.at(source.name);
     const Offer largest_offer = std::ranges::max(trial.offers, {}, &Offer::bytes);
     std::erase_if(trial.offers, [&](const Offer& offer) {
-      return is_slow_to_encode(*offer.format) && bits_of(offer, source) < least_bits &&
+      return search::needs_book(*offer.format) && bits_of(offer, source) < least_bits &&
              offer.format != source.format && offer.format != largest_offer.format;
     });
     // The whole tensor is encoded in the probe's type, and only a sample in the others.
     trial.probe =
         std::ranges::min(trial.offers, {}, [&](const Offer& offer) {
-          return std::tuple(offer.format == source.format, is_slow_to_encode(*offer.format),
+          return std::tuple(offer.format == source.format, search::needs_book(*offer.format),
                             std::fabs(bits_of(offer, source) - probe_bits));
         }).format;
   }

@@ -346,18 +346,18 @@ class Scan {
     const Vectors keys{record};
     const Vectors queries{record + DeltaChunks::kVectorBytes / 2};
     uint8_t* factors = record + DeltaChunks::kVectorBytes;
-    DeltaToken tokens[4];
-    TILEQ_UNROLLED
-    for (int j = 0; j < 4; ++j)
-      tokens[j] = load<DeltaToken>(factors + DeltaChunks::token_at(Tile::column(j)));
+    // Loaded for each use, since there are no registers to keep them in.
+    const auto token = [&](int j) {
+      return load<DeltaToken>(factors + DeltaChunks::token_at(Tile::column(j)));
+    };
     const auto exists = [&](int h, int j) {
-      return has_column(h) && tokens[j].index != DeltaToken::kMissing;
+      return has_column(h) && token(j).index != DeltaToken::kMissing;
     };
     // V is on its way during the longest products.
     Tile values;
     for_each_value([&](int h, int j) {
       if (!exists(h, j)) return;
-      values.at(h, j) = load<float>(a_.x + int64_t{tokens[j].index} * heads.width() +
+      values.at(h, j) = load<float>(a_.x + int64_t{token(j).index} * heads.width() +
                                     2 * heads.key_width() + value_index(h));
     });
 
@@ -373,8 +373,8 @@ class Scan {
 
     Tile errors;
     for_each_value([&](int h, int j) {
-      const float recalled = by_key.at(h, j) * of_matrix.undo(h) * tokens[j].since_start;
-      errors.at(h, j) = (values.at(h, j) - recalled) * tokens[j].strength;
+      const float recalled = by_key.at(h, j) * of_matrix.undo(h) * token(j).since_start;
+      errors.at(h, j) = (values.at(h, j) - recalled) * token(j).strength;
     });
     int first_spoilt[2];
     take_out_nans(errors, first_spoilt);
@@ -388,13 +388,13 @@ class Scan {
     multiply(of_errors.left(corrections),
              Triangle{factors + DeltaChunks::kTriangleBytes}.right_transposed(0), within);
     for_each_value([&](int h, int j) {
-      const float out = fmaf(by_query.at(h, j) * of_matrix.undo(h), tokens[j].since_start,
+      const float out = fmaf(by_query.at(h, j) * of_matrix.undo(h), token(j).since_start,
                              within.at(h, j) * of_errors.undo(h));
       if (exists(h, j)) {
-        store(a_.out + int64_t{tokens[j].index} * heads.value_width() + value_index(h),
+        store(a_.out + int64_t{token(j).index} * heads.value_width() + value_index(h),
               Tile::column(j) < first_spoilt[h] ? out * query_scale_ : NAN);
       }
-      corrections.at(h, j) *= tokens[j].until_end;
+      corrections.at(h, j) *= token(j).until_end;
     });
 
     const float fade = load<DeltaToken>(factors + DeltaChunks::token_at(kTokens - 1)).since_start;

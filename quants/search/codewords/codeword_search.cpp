@@ -21,6 +21,10 @@ constexpr float kByRow = 1.0F;
 constexpr float kTrials = 1.0F;
 constexpr float kMoves = 1.0F;
 constexpr float kPower = 1.0F;
+constexpr float kNoise = 1.2F;
+constexpr float kLifts = 0.0F;
+constexpr float kReach = 2.8F;
+constexpr float kGrain = 0.0F;
 
 // An octet's error follows a mean of its importances that is below the arithmetic one.
 OctetLimits limits_for(std::span<const float> importance) {
@@ -106,7 +110,33 @@ Lanes CodewordSearch::estimate_scale(const Lanes* x, const float* importance) co
 #pragma omp simd
   for (int r = 0; r < kGroupLanes; ++r)
     scale[r] = by_size * std::sqrt(squares[r]) + by_largest * largest[r];
-  return scale;
+  if (kLifts == 0) return scale;
+  const float top = std::min(book_.largest_level, kReach * book_.suited_size);
+  const float noise = kNoise * book_.suited_size * std::exp2(-static_cast<float>(coding_.code_bits_per_weight()));
+  float bottom = book_.is_trellis() ? 0 : 1000;
+  for (float l : book_.letters) if (l != 0) bottom = std::min(bottom, std::fabs(l));
+  Lanes best = scale;
+  Lanes least;
+  least.fill(INFINITY);
+  for (int lift = 0; lift <= kLifts; ++lift) {
+    Lanes error{};
+    for (int j = 0; j < size; ++j) {
+      const float w = importance[j];
+#pragma omp simd
+      for (int r = 0; r < kGroupLanes; ++r) {
+        const float a = std::fabs(x[j][r]);
+        const float miss = std::max(std::max(a - top * scale[r], bottom * scale[r] - a), std::min(noise * scale[r], std::max(kGrain * noise * scale[r], a - bottom * scale[r])));
+        error[r] += w * miss * miss;
+      }
+    }
+#pragma omp simd
+    for (int r = 0; r < kGroupLanes; ++r) {
+      best[r] = error[r] < least[r] ? scale[r] : best[r];
+      least[r] = std::min(least[r], error[r]);
+      scale[r] *= 1.3F;
+    }
+  }
+  return best;
 }
 
 void CodewordSearch::choose_block_scales() {
