@@ -10,21 +10,53 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from compare_speed import TYPES
 from programs import TILEQ, print_headings, print_row, run
 
 CALIBRATION_CHUNKS = 125
-LEAST_SPEEDUP = 10
-# For each way to quantize: the peer's file that it is held against, and the highest ratio. Within
-# 3% counts as level.
-WAYS = {
-    "plain": ("ik-plain", 1.03),
-    "imatrix": ("ik-imatrix", 1.03),
-    "calibrated": ("ik-imatrix", 0.75),
-    "budgeted": ("ik-imatrix", 0.65),
-}
+
+
+@dataclass(frozen=True)
+class Suite:
+    types: list[str]
+    # The words that choose a type: options, and then the preset.
+    recipe: Callable[[str], list[str]]
+    # For each way to quantize: the peer's file that it is held against, and the highest ratio.
+    # Within 3% counts as level.
+    ways: dict[str, tuple[str, float]]
+    timed_way: str
+    least_speedup: int
+
+
+def feed_forward_in(name: str) -> list[str]:
+    """As published low-bit recipes have it, with everything else in Q8_0."""
+    return ["--custom-q", f"ffn_(gate|up|down)={name.lower()}", "Q8_0"]
+
+
+PRESETS = Suite(
+    TYPES,
+    lambda name: [name],
+    {
+        "plain": ("ik-plain", 1.03),
+        "imatrix": ("ik-imatrix", 1.03),
+        "calibrated": ("ik-imatrix", 0.75),
+        "budgeted": ("ik-imatrix", 0.65),
+    },
+    timed_way="plain",
+    least_speedup=10,
+)
+LOW_BIT = Suite(
+    "IQ1_S_R4 IQ1_S IQ1_M_R4 IQ1_M IQ1_KT IQ2_XXS IQ2_KT IQ2_KS IQ2_XS IQ2_S IQ2_KL IQ3_XXS IQ3_KT "
+    "IQ3_KS IQ3_S IQ4_KT IQ4_KSS MXFP4".split(),
+    feed_forward_in,
+    {"imatrix": ("ik-imatrix", 1.03), "calibrated": ("ik-imatrix", 0.8)},
+    timed_way="imatrix",
+    least_speedup=3,
+)
 
 
 class Comparison:
@@ -34,6 +66,8 @@ class Comparison:
         self.model: Path = arguments.model.resolve()
         self.calibration: Path = arguments.calibration.resolve()
         self.peer: Path = arguments.peer.resolve()
+        self.suite: Suite = arguments.suite
+        self.types: list[str] = arguments.types or self.suite.types
         self.failed = False
         self.store.mkdir(parents=True, exist_ok=True)
         self.peer_runs = self.runs_in_peer(self.model)
@@ -64,8 +98,10 @@ class Comparison:
             words += ["--calibration", self.calibration]
         if way == "budgeted":
             words += ["--target-size", self.quant("ik-imatrix", name).stat().st_size]
+        *options, preset = self.suite.recipe(name)
+        words += [*options, self.model, path, preset, self.arguments.threads]
         start = time.perf_counter()
-        run(*words, self.model, path, name, self.arguments.threads, folder=str(self.store))
+        run(*words, folder=str(self.store))
         return time.perf_counter() - start
 
     def path(self, way: str, name: str) -> Path:
@@ -99,9 +135,10 @@ class Comparison:
 
     def compare_times(self) -> None:
         print_headings("type", "ik, s", "tileq, s", "ratio")
-        for name in (name for name in self.arguments.types if name.startswith("IQ")):
+        ways = (f"ik-{self.suite.timed_way}", self.suite.timed_way)
+        for name in (name for name in self.types if name.startswith("IQ")):
             turns = [
-                [self.quantize(way, name, self.path(way, name)) for way in ("ik-plain", "plain")]
+                [self.quantize(way, name, self.path(way, name)) for way in ways]
                 for _ in range(self.arguments.repetitions)
             ]
             theirs, ours = zip(*turns, strict=True)
@@ -110,19 +147,20 @@ class Comparison:
                 f"{statistics.median(t):.2f} ({min(t):.2f}-{max(t):.2f})" for t in (theirs, ours)
             ]
             print_row(name, *cells, f"{ratio:.1f}")
-            self.failed |= ratio < LEAST_SPEEDUP
+            self.failed |= ratio < self.suite.least_speedup
 
     def compare_divergences(self, ways: list[str]) -> None:
-        rows = [(way, name) for way in ways for name in self.arguments.types]
+        rows = [(way, name) for way in ways for name in self.types]
         rows = [(way, name) for way, name in rows if way != "budgeted" or name == "IQ4_K"]
         ours = [self.quant(way, name) for way, name in rows]
-        scores = self.divergences(ours + [self.quant(WAYS[way][0], name) for way, name in rows])
+        rivals = [self.quant(self.suite.ways[way][0], name) for way, name in rows]
+        scores = self.divergences(ours + rivals)
         print_headings("way", "type", "ik", "tileq", "ratio", "the peer")
         for i, (way, name) in enumerate(rows):
             own, theirs = scores[i], scores[len(rows) + i]
             cells = (f"{theirs:.5f}", f"{own:.5f}", f"{own / theirs:.3f}")
             print_row(way, name, *cells, self.peer_verdict(ours[i]))
-            self.failed |= own > WAYS[way][1] * theirs
+            self.failed |= own > self.suite.ways[way][1] * theirs
 
 
 def main() -> int:
@@ -132,8 +170,17 @@ def main() -> int:
     parser.add_argument("store", type=Path, help="a folder for this model's quants")
     parser.add_argument("--calibration", type=Path, required=True)
     parser.add_argument("--text", type=Path, required=True, help="such as wiki.test.raw")
-    parser.add_argument("--parts", nargs="+", choices=["time", *WAYS], default=["time", *WAYS])
-    parser.add_argument("--types", nargs="+", default=TYPES)
+    parts = ["time", *PRESETS.ways]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--types", nargs="+")
+    parser.add_argument(
+        "--low-bit",
+        dest="suite",
+        action="store_const",
+        const=LOW_BIT,
+        default=PRESETS,
+        help="the types of 1 to 4 bits, in the feed-forward matrices; give it a store of its own",
+    )
     parser.add_argument("--chunks", type=int, default=50)
     parser.add_argument("--repetitions", type=int, default=5)
     parser.add_argument("--threads", type=int, default=2)
@@ -142,7 +189,7 @@ def main() -> int:
     comparison = Comparison(arguments)
     if "time" in arguments.parts:
         comparison.compare_times()
-    if ways := [way for way in arguments.parts if way in WAYS]:
+    if ways := [way for way in arguments.parts if way in arguments.suite.ways]:
         comparison.compare_divergences(ways)
     return int(comparison.failed)
 

@@ -46,9 +46,6 @@ struct Avx2 {
   static Ints round(Floats a) { return ints(_mm256_cvtps_epi32(a)); }
   static Floats to_floats(Ints a) { return _mm256_cvtepi32_ps(raw(a)); }
   static Floats from_bits(Ints a) { return reinterpret_cast<Floats>(a); }
-  static Ints multiply_wrapping(Ints a, uint32_t b) {
-    return ints(_mm256_mullo_epi32(raw(a), _mm256_set1_epi32(static_cast<int32_t>(b))));
-  }
 
   // Exchanges each lane with the one 1, 2 or 4 away.
   static Floats swap_1(Floats a) { return _mm256_permute_ps(a, 0xB1); }

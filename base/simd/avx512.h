@@ -58,9 +58,6 @@ struct Avx512 {
   static Ints round(Floats a) { return ints(_mm512_cvtps_epi32(a)); }
   static Floats to_floats(Ints a) { return _mm512_cvtepi32_ps(raw(a)); }
   static Floats from_bits(Ints a) { return reinterpret_cast<Floats>(a); }
-  static Ints multiply_wrapping(Ints a, uint32_t b) {
-    return ints(_mm512_mullo_epi32(raw(a), _mm512_set1_epi32(static_cast<int32_t>(b))));
-  }
 
   static float sum_lanes(Floats a) { return _mm512_reduce_add_ps(a); }
   static float max_lane(Floats a) { return _mm512_reduce_max_ps(a); }

@@ -32,7 +32,7 @@ struct Scalar {
   }
 
   static Floats look_up_floats(const float* table, Ints index) { return table[index & 15]; }
-  static Ints multiply_wrapping(Ints a, uint32_t b) { return static_cast<Ints>(a * b); }
+  static Ints multiply(Ints a, Ints b) { return static_cast<Ints>(int64_t{a} * b); }  // Wrapping.
 
   // Fused on the wider sets, but not here: baseline x86 has no such instruction.
   static Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }

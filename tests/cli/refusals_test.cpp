@@ -184,7 +184,7 @@ TEST_CASE("guidance and budgets that cannot serve are refused before any work") 
   };
   check("--calibration", work.text, "needs 16000 tokens, but would have 256");
   check("--target-bpw", "1.5",
-        "the target is 1.500 bits a weight, but with these options the model takes from 1.6");
+        "the target is 1.500 bits a weight, but with these options the model takes from 1.592");
   check("--target-bpw", "40", "to 32.000 bits a weight");
   check("--target-size", "1.5kB", "the target is 1500 bytes");
   check("--imatrix", work.model, "no imatrix");
@@ -226,7 +226,7 @@ TEST_CASE("bad usage has its own status") {
   check_refusal(work, {"quantize", work.model, work.out, "IQ9_K"}, "unknown type 'IQ9_K'", 2);
   check_refusal(work, {"quantize", "--output-tensor-type", "q6", work.model, work.out, "Q4_0"},
                 "unknown type 'q6'", 2);
-  check_refusal(work, {"quantize", work.model, work.out, "iq2_ks"}, "can copy IQ2_KS weights", 2);
+  check_refusal(work, {"quantize", work.model, work.out, "q8_k_r8"}, "can copy Q8_K_R8 weights", 2);
   check_refusal(work, {"quantize", work.model, work.out}, "TYPE is required", 2);
   check_refusal(work, {"quantize", work.model}, "TYPE is required", 2);
   check_refusal(work, {"quantize", "--efort", "1", work.model, work.out, "Q4_0"}, "--efort", 2);

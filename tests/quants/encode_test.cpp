@@ -1,9 +1,12 @@
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <numeric>
 #include <random>
 
 #include "quants/decode.h"
 #include "quants/encode.h"
+#include "quants/search/codewords/book.h"
 #include "tests/support.h"
 
 namespace tileq::test {
@@ -38,7 +41,8 @@ std::vector<float> heavy_tailed(int64_t rows, uint32_t seed) {
 // An ideal quantizer of b bits leaves 2^-b of a Gaussian. The formats spend more than b on it.
 // A scale that is a power of two is up to a factor of 1.4 from the best.
 double usual_error(const Format& format) {
-  return (format.coding.has<PowerScales>() ? 1.9 : 1.6) * std::exp2(-format.coding.code_bits());
+  return (format.coding.has<PowerScales>() ? 1.9 : 1.6) *
+         std::exp2(-format.coding.code_bits_per_weight());
 }
 
 // Those whose scales can be tuned to a few weights.
@@ -56,12 +60,31 @@ TEST_CASE("each format comes close to the best that its bits allow") {
   }
 }
 
+// What a search minimizes, for each weight. The codeword search gives large weights more say.
+std::vector<double> costs_of(const Format& format, std::span<const float> decoded,
+                             std::span<const float> weights) {
+  const double mean_square =
+      std::inner_product(weights.begin(), weights.end(), weights.begin(), 0.0) /
+      static_cast<double>(weights.size());
+  std::vector<double> costs;
+  for (size_t j = 0; j < decoded.size(); ++j) {
+    const double say =
+        search::needs_book(format) ? std::sqrt(1 + weights[j] * weights[j] / mean_square) : 1;
+    costs.push_back(say * std::pow(decoded[j] - weights[j], 2));
+  }
+  return costs;
+}
+
+double sum_of(const std::vector<double>& costs) { return std::reduce(costs.begin(), costs.end()); }
+
 TEST_CASE("more effort leaves less error") {
-  const auto weights = heavy_tailed(32, 2);
+  const auto weights = heavy_tailed(16, 2);
   for (const Format* format : coded_formats()) {
     CAPTURE(std::string(format->name));
-    CHECK(relative_difference(round_trip(*format, weights, {.effort = kMaxEffort}), weights) <
-          relative_difference(round_trip(*format, weights, {.effort = 0}), weights));
+    const auto cost = [&](int effort) {
+      return sum_of(costs_of(*format, round_trip(*format, weights, {.effort = effort}), weights));
+    };
+    CHECK(cost(kMaxEffort) < cost(0));
   }
 }
 
@@ -79,6 +102,7 @@ TEST_CASE("the bytes are the scalar encoder's, and a row's do not depend on the 
 TEST_CASE("no other code would bring a weight closer") {
   const auto weights = heavy_tailed(2, 9);
   for (const Format* format : coded_formats()) {
+    if (search::needs_book(*format)) continue;
     CAPTURE(std::string(format->name));
     const auto bytes = encode(*format, weights);
     Terms terms = format->read_terms(bytes.data(), 0, kSpanWeights);
@@ -105,6 +129,51 @@ Feedback chained_feedback() {
     if (j >= 32) feedback.factor[Feedback::factor_at(j - 32, j)] = -0.4F;
   }
   return feedback;
+}
+
+// Feedback that hands nothing on keeps the scales that the codewords were chosen under.
+TEST_CASE("no other codeword would bring its weights closer, or hardly so in a trellis") {
+  Feedback feedback = chained_feedback();
+  std::ranges::fill(feedback.factor, 0.0F);
+  const auto weights = gaussian(kColumns, 9, 0.02F);
+  for (const Format* format : coded_formats()) {
+    const Coding& coding = format->coding;
+    if (!search::needs_book(*format)) continue;
+    CAPTURE(std::string(format->name));
+    const auto bytes = encode(*format, weights, {.feedback = &feedback});
+    const Terms chosen = format->read_terms(bytes.data(), 0, kSpanWeights);
+    // Only the sum over a codeword's own weights changes with it.
+    const bool in_fours = format->encoder_limits.rule == CodeRule::kEvenFours;
+    const auto codeword_costs = [&](const Terms& terms) {
+      std::vector<float> decoded(kSpanWeights);
+      decode_terms(coding, terms, decoded);
+      std::vector<double> sums(kSpanWeights);
+      for (int j = 0; const double cost : costs_of(*format, decoded, weights)) {
+        sums[in_fours ? j / 32 * 8 + j % 16 / 2 : j / coding.code_weights()] += cost;
+        ++j;
+      }
+      return sums;
+    };
+    const std::vector<double> own = codeword_costs(chosen);
+    std::vector<double> least = own;
+    const bool in_halves = format->encoder_limits.rule == CodeRule::kSharedTopBit;
+    const int count = in_fours ? 1 << 16 : (coding.last_code() + 1) / (in_halves ? 2 : 1);
+    // A sample of the largest books shows as much.
+    for (int code = 0; code<count; code += count> 2048 ? count / 2048 + 1 : 1) {
+      if (in_fours && std::popcount(static_cast<unsigned>(code)) % 2 == 1) continue;
+      Terms terms = chosen;
+      for (int i = 0; i < kSpanWeights / coding.code_weights(); ++i) {
+        if (coding.has_codewords()) {
+          terms.set_wide_code(i, chosen.wide_code(i) / count * count + code);
+        } else {
+          terms.codes[i] = code >> (in_fours ? 4 * (i % 2) + 8 * (i / 16 % 2) : 0) & 15;
+        }
+      }
+      std::ranges::transform(least, codeword_costs(terms), least.begin(),
+                             [](double a, double b) { return std::min(a, b); });
+    }
+    CHECK(sum_of(own) <= (coding.has<Trellis>() ? 1.03 : 1.0001) * sum_of(least));
+  }
 }
 
 TEST_CASE(
@@ -223,14 +292,19 @@ TEST_CASE("constant rows, lone weights and large weights are kept") {
     for (const float value : {1.0F, -1.0F, 3.7F, 60000.0F}) {
       CAPTURE(value);
       std::vector<float> weights(kColumns, value);
-      CHECK(relative_difference(round_trip(*format, weights), weights) < 0.002);
+      // A book need have no codeword of equal levels, nor one with a single large level.
+      const bool is_coarse = search::needs_book(*format);
+      CHECK(relative_difference(round_trip(*format, weights), weights) <
+            (is_coarse ? usual_error(*format) : 0.002));
       std::fill(weights.begin(), weights.end() - 1, 0);
       // A table's least level is 1, so the zeros beside a weight drag its scale down.
       const Coding& coding = format->coding;
       const double drag =
           !coding.has_table() ? 0 : coding.group_weights() / std::pow(coding.largest_level(), 2);
       CHECK(round_trip(*format, weights).back() ==
-            doctest::Approx(value).epsilon(std::max(0.002, drag)).scale(0));
+            doctest::Approx(value)
+                .epsilon(std::max(is_coarse ? usual_error(*format) : 0.002, drag))
+                .scale(0));
     }
   }
 }

@@ -3,6 +3,8 @@
 
 #include "ggml/gguf.h"
 #include "quants/decode.h"
+#include "quants/encode.h"
+#include "quants/search/codewords/book.h"
 #include "tests/support.h"
 
 namespace tileq::test {
@@ -10,11 +12,13 @@ namespace {
 
 TEST_SUITE_BEGIN("formats");
 
-Tensor golden(const std::string& name) {
+const ModelData& file_with(const std::string& name) {
   static const ModelData file = read_gguf(data_path("formats.gguf"));
   static const ModelData more = read_gguf(data_path("more-formats.gguf"));
-  return (file.find(name) != nullptr ? file : more).tensor(name);
+  return file.find(name) != nullptr ? file : more;
 }
+
+Tensor golden(const std::string& name) { return file_with(name).tensor(name); }
 
 std::vector<float> whole(const Tensor& tensor) { return tensor.decode(0, tensor.rows()); }
 
@@ -74,13 +78,29 @@ TEST_CASE("MXFP4 decodes every exponent and code as the gguf package does") {
   }
 }
 
-TEST_CASE("our encoders leave no more error than the golden file's") {
-  const Tensor source = golden("source");
-  const std::vector<float> weights = whole(source);
+TEST_CASE("our encoders leave no more error than the golden file's, or little more with a book") {
   for (const Format* format : coded_formats()) {
     CAPTURE(std::string(format->name));
-    CHECK(relative_difference(whole(encoded(*format, source.columns(), weights)), weights) <=
-          relative_difference(whole(golden(concat(format->name, ".fitted"))), weights));
+    const Tensor fitted = golden(concat(format->name, ".fitted"));
+    const ModelData& file = file_with(fitted.name);
+    const std::vector<float> weights = whole(file.tensor("source"));
+    const int64_t columns = fitted.columns();
+    const bool is_weighted = file.find("importance") != nullptr;
+    const std::vector<float> importance =
+        is_weighted ? whole(file.tensor("importance")) : std::vector<float>(columns, 1);
+    const auto cost = [&](const Tensor& quant) {
+      const std::vector<float> decoded = whole(quant);
+      double sum = 0;
+      for (size_t i = 0; i < weights.size(); ++i)
+        sum += importance[i % columns] * std::pow(decoded[i] - weights[i], 2);
+      return sum;
+    };
+    std::vector<uint8_t> bytes(fitted.bytes());
+    Encoder(*format, columns, {.importance = importance}).encode(weights, bytes.data());
+    // At these widths the least squared error is not the aim: see docs/formats.md. A tenth more
+    // would still be a fault.
+    const double slack = is_weighted && search::needs_book(*format) ? 1.1 : 1;
+    CHECK(cost(tensor_in_memory("ours", *format, fitted.shape, bytes)) <= slack * cost(fitted));
   }
 }
 

@@ -37,7 +37,9 @@ Unpackers find_unpackers(const PanelLayout& layout) {
   } else {
     constexpr PanelLayout kLayout = PanelLayout::of(kKernelFormats[kIndex].coding);
     if constexpr (kKernelFormats[kIndex].is_coded() && (kLayout.looks_up() || !kTablesOnly)) {
-      if (layout == kLayout) return unpackers_of<S, T, kLayout>();
+      // Unpacking a trellis takes dot products, which are S's.
+      using Filler = std::conditional_t<kLayout.has_codewords() && !kLayout.has_book, S, T>;
+      if (layout == kLayout) return unpackers_of<S, Filler, kLayout>();
     }
     return find_unpackers<S, T, kTablesOnly, kIndex + 1>(layout);
   }

@@ -6,11 +6,9 @@
 #include <variant>
 #include <vector>
 
-#include "quants/search/groups.h"
+#include "quants/search/codewords/trellis_index.h"
 
 namespace tileq::search {
-
-struct alignas(64) IntLanes : std::array<int32_t, kGroupLanes> {};
 
 // For a Codebook, all of which is searched. A codeword's error is a sum over its four nibbles, each
 // of which takes few values. For given other nibbles, the first is one of a set, and few sets
@@ -37,46 +35,36 @@ struct NibbleTable {
   std::vector<uint16_t> codes;  // By codeword.
 };
 
-// For a Trellis, which is too large for that. Its codewords are sorted into cells of neighbours,
-// and only the few cells with the nearest means are searched.
-struct CodewordTree {
-  static constexpr int kLevelUnit = 64;  // Levels are int16 multiples of its inverse.
-
-  CodewordTree(const Coding& coding, int first_code, int count);
-
-  // A vector is 16 points, as a pair of their levels in each of weights / 2 IntLanes.
-  int cell_vectors;
-  int mean_vectors;
-  int probes;  // How many cells to search.
-  std::vector<IntLanes> means;
-  std::vector<IntLanes> members;  // Cell by cell.
-  std::vector<uint16_t> codes;    // Of the members.
-};
-
 // For CodeRule::kEvenFours, whose fours are then the codewords.
 struct EvenFours {};
+
+// For a table of four levels. Its codes are free, and any four in a row are a codeword.
+struct SingleCodes {
+  std::array<float, 3> midpoints;
+};
 
 struct Book {
   explicit Book(const Format& format);
 
-  bool is_trellis() const { return std::holds_alternative<std::vector<CodewordTree>>(index); }
-
+  bool is_trellis;
   int weights;  // Of a codeword.
   Signs signs;
   int octet_shift;
   std::array<float, 16> letters{};  // A trellis has none.
   // Entry j is the column, within a slice, of the weight that is searched j-th.
   std::array<int, kSliceWeights> columns{};
-  // There are two trees if a group's codes have to be in one half of the trellis.
-  std::variant<EvenFours, NibbleTable, std::vector<CodewordTree>> index;
+  // There are two grids if a group's codes have to be in one half of the trellis.
+  std::variant<EvenFours, SingleCodes, NibbleTable, CodewordTree, std::vector<CodewordGrid>> index;
   float largest_level;
   // The root mean square of the weights that the levels suit best.
   float suited_size = 0;
 };
 
-// Whether a format's codes have to be chosen several at a time.
+// Whether a format's codes have to be chosen several at a time, or are so coarse that it needs the
+// codeword search's care for large weights.
 constexpr bool needs_book(const Format& format) {
-  return format.coding.has_codewords() || format.encoder_limits.rule != CodeRule::kNone;
+  return format.coding.has_codewords() || format.encoder_limits.rule != CodeRule::kNone ||
+         (format.coding.has_table() && format.coding.code_bits() == 2);
 }
 
 // Made on first use, and kept. Any thread may call it.

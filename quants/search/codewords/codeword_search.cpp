@@ -11,32 +11,24 @@ namespace tileq::search {
 namespace {
 
 // Tuned by KL divergence on SmolLM2.
-constexpr float kSizeFit = 0.92F;  // The weights' root mean square, as a share of the levels'.
-constexpr float kPeakFit = 1.15F;  // The largest level, as a multiple of the largest weight.
+constexpr float kSizeFit = 1.05F;  // The weights' root mean square, as a share of the levels'.
+constexpr float kPeakFit = 1.5F;   // The largest level, as a multiple of the largest weight.
 constexpr float kRoom = 1.15F;     // The largest stored scale, over the largest estimate.
-constexpr float kSpread = 0.4F;    // The range of a group's trials, as a share of its estimate.
-constexpr float kLeeway = 0.25F;   // See GroupTask::limits.
-constexpr float kRegrowth = 0.0F;
-constexpr float kByRow = 1.0F;
-constexpr float kTrials = 1.0F;
-constexpr float kMoves = 1.0F;
-constexpr float kPower = 1.0F;
-constexpr float kNoise = 1.2F;
-constexpr float kLifts = 0.0F;
-constexpr float kReach = 2.8F;
-constexpr float kGrain = 0.0F;
+constexpr float kSpread = 0.5F;    // The range of a group's trials, as a share of its estimate.
+constexpr float kLeeway = 0.3F;    // See GroupTask.
+constexpr float kRegrowth = 0.2F;  // How much of the shrinking by least squares is undone.
 
-// An octet's error follows a mean of its importances that is below the arithmetic one.
-OctetLimits limits_for(std::span<const float> importance) {
-  OctetLimits shares{};
-  float total = 0;
-  for (size_t first = 0; first < importance.size(); first += kOctetWeights) {
-    float roots = 0;
-    for (const float each : importance.subspan(first, kOctetWeights)) roots += std::sqrt(each);
-    shares[first / kOctetWeights] = total += roots * roots;
+// The fewer weights decide a group's error, the more it varies from one scale to the next, and the
+// more trials it repays.
+float trial_multiple(std::span<const float> importance) {
+  float sum = 0;
+  float squares = 0;
+  for (const float each : importance) {
+    sum += each;
+    squares += each * each;
   }
-  for (float& share : shares) share = kLeeway + (1 - kLeeway) * share / total;
-  return shares;
+  const float unevenness = static_cast<float>(importance.size()) * squares / (sum * sum);
+  return std::clamp(unevenness / 4, 1.0F, 4.0F);
 }
 
 }  // namespace
@@ -63,8 +55,7 @@ CodewordSearch::CodewordSearch(const Settings& settings, const Format& format,
   for (int64_t first = 0; first < columns_; first += kSliceWeights) {
     const auto slice = importance.subspan(first, kSliceWeights);
     const float largest = std::ranges::max(slice);
-    for (const float each : slice)
-      relative_importance_.push_back(std::pow(std::max(each / largest, 1e-12F), kPower));
+    for (const float each : slice) relative_importance_.push_back(std::max(each / largest, 1e-12F));
     if (feedback != nullptr)
       slice_feedback_.emplace_back(*feedback, importance, first, book_.columns);
   }
@@ -81,62 +72,53 @@ std::span<const Terms> CodewordSearch::fit(std::span<const float> rows) {
 void CodewordSearch::load(std::span<const float> rows) {
   rows_ = static_cast<int>(std::ssize(rows) / columns_);
   terms_.assign(rows_ * spans_, {});
+  Lanes squares{};
   for (int64_t j = 0; j < columns_; ++j) {
     weights_[j] = {};
     for (int r = 0; r < rows_; ++r) weights_[j][r] = rows[r * columns_ + j];
+#pragma omp simd
+    for (int r = 0; r < kGroupLanes; ++r) squares[r] += weights_[j][r] * weights_[j][r];
+  }
+  for (int r = 0; r < kGroupLanes; ++r)
+    inverse_squares_[r] = static_cast<float>(columns_) / std::max(squares[r], 1e-30F);
+}
+
+// Least squares clips a row's large weights, which costs a model more than their squares say.
+void CodewordSearch::find_emphasis(const Lanes* x, int count, Lanes* out) const {
+  for (int j = 0; j < count; ++j) {
+#pragma omp simd
+    for (int r = 0; r < kGroupLanes; ++r)
+      out[j][r] = std::sqrt(1 + x[j][r] * x[j][r] * inverse_squares_[r]);
   }
 }
 
 // Every weight has some say, or a few important ones could leave the rest far out of range.
-Lanes CodewordSearch::estimate_scale(const Lanes* x, const float* importance) const {
-  const int size = coding_.group_weights();
+Lanes CodewordSearch::estimate_scale(const Lanes* x, const Lanes* emphasis,
+                                     const float* importance) const {
   Lanes squares{};
   Lanes largest{};
-  float total = 0;
-  for (int j = 0; j < size; ++j) {
-    const float say = std::sqrt(importance[j]);
-    total += say;
+  Lanes total{};
+  for (int j = 0; j < coding_.group_weights(); ++j) {
+    const float root = std::sqrt(importance[j]);
 #pragma omp simd
     for (int r = 0; r < kGroupLanes; ++r) {
-      squares[r] += say * x[j][r] * x[j][r];
-      largest[r] = std::max(largest[r], std::fabs(x[j][r]));
+      const float say = root * emphasis[j][r];
+      const float size = std::fabs(x[j][r]);
+      total[r] += say;
+      squares[r] += say * size * size;
+      largest[r] = size > largest[r] ? size : largest[r];
     }
   }
   Lanes scale;
-  const float mix =
-      std::clamp((static_cast<float>(coding_.code_bits_per_weight()) - 1.5F) / 3, 0.0F, 0.6F);
-  const float by_size = (1 - mix) / (kSizeFit * book_.suited_size * std::sqrt(total));
+  // The finer a format's levels, the less clipping it can afford.
+  const auto bits = static_cast<float>(coding_.code_bits_per_weight());
+  const float mix = std::clamp((bits - 1.5F) * 0.23F, 0.0F, 0.42F);
+  const float by_size = (1 - mix) / (kSizeFit * book_.suited_size);
   const float by_largest = mix * kPeakFit / static_cast<float>(settings_.largest_level);
 #pragma omp simd
   for (int r = 0; r < kGroupLanes; ++r)
-    scale[r] = by_size * std::sqrt(squares[r]) + by_largest * largest[r];
-  if (kLifts == 0) return scale;
-  const float top = std::min(book_.largest_level, kReach * book_.suited_size);
-  const float noise = kNoise * book_.suited_size * std::exp2(-static_cast<float>(coding_.code_bits_per_weight()));
-  float bottom = book_.is_trellis() ? 0 : 1000;
-  for (float l : book_.letters) if (l != 0) bottom = std::min(bottom, std::fabs(l));
-  Lanes best = scale;
-  Lanes least;
-  least.fill(INFINITY);
-  for (int lift = 0; lift <= kLifts; ++lift) {
-    Lanes error{};
-    for (int j = 0; j < size; ++j) {
-      const float w = importance[j];
-#pragma omp simd
-      for (int r = 0; r < kGroupLanes; ++r) {
-        const float a = std::fabs(x[j][r]);
-        const float miss = std::max(std::max(a - top * scale[r], bottom * scale[r] - a), std::min(noise * scale[r], std::max(kGrain * noise * scale[r], a - bottom * scale[r])));
-        error[r] += w * miss * miss;
-      }
-    }
-#pragma omp simd
-    for (int r = 0; r < kGroupLanes; ++r) {
-      best[r] = error[r] < least[r] ? scale[r] : best[r];
-      least[r] = std::min(least[r], error[r]);
-      scale[r] *= 1.3F;
-    }
-  }
-  return best;
+    scale[r] = by_size * std::sqrt(squares[r] / total[r]) + by_largest * largest[r];
+  return scale;
 }
 
 void CodewordSearch::choose_block_scales() {
@@ -144,7 +126,9 @@ void CodewordSearch::choose_block_scales() {
   for (int64_t first = 0; first < columns_; first += block_weights_) {
     Lanes largest{};
     for (int64_t j = first; j < first + block_weights_; j += coding_.group_weights()) {
-      const Lanes scale = estimate_scale(&weights_[j], &relative_importance_[j]);
+      Columns emphasis;
+      find_emphasis(&weights_[j], coding_.group_weights(), emphasis.data());
+      const Lanes scale = estimate_scale(&weights_[j], emphasis.data(), &relative_importance_[j]);
 #pragma omp simd
       for (int r = 0; r < kGroupLanes; ++r) largest[r] = std::max(largest[r], scale[r]);
     }
@@ -159,10 +143,11 @@ void CodewordSearch::fit_slice(int64_t place) {
   const int64_t first =
       feedback_ == nullptr ? place : feedback_->order[place] / kSliceWeights * kSliceWeights;
   Columns x;
-  SliceMetric metric;
+  std::array<float, kSliceWeights> importance{};
+  const GroupFactor* factor = nullptr;
   for (int j = 0; j < kSliceWeights; ++j) {
     x[j] = weights_[first + book_.columns[j]];
-    metric.importance[j] = relative_importance_[first + book_.columns[j]];
+    importance[j] = relative_importance_[first + book_.columns[j]];
   }
   if (feedback_ != nullptr) {
     const SliceFeedback& own = slice_feedback_[place / kSliceWeights];
@@ -170,18 +155,26 @@ void CodewordSearch::fit_slice(int64_t place) {
         find_moves(settings_.kernels, *feedback_, std::span(errors_).first(place), kSliceWeights);
     for (int j = 0; j < kSliceWeights; ++j) {
 #pragma omp simd
-      for (int r = 0; r < kGroupLanes; ++r) x[j][r] += kMoves * moves[own.places[j]][r];
+      for (int r = 0; r < kGroupLanes; ++r) x[j][r] += moves[own.places[j]][r];
     }
-    metric = {own.importance, &own.moves};
+    importance = own.importance;
+    factor = &own.moves;
+  }
+  Columns emphasis;
+  Columns says;
+  find_emphasis(x.data(), kSliceWeights, emphasis.data());
+  for (int j = 0; j < kSliceWeights; ++j) {
+#pragma omp simd
+    for (int r = 0; r < kGroupLanes; ++r) says[j][r] = importance[j] * emphasis[j][r];
   }
 
   const Lanes& block_scale = block_scales_[first / block_weights_];
   const int size = coding_.group_weights();
   Columns errors;
   for (int start = 0; start < kSliceWeights; start += size) {
-    fit_group({book_, metric, x, errors, start, size, rows_,
-               limits_for(std::span(metric.importance).subspan(start, size))},
-              block_scale);
+    fit_group({book_, x, says, errors, factor, start, size, rows_, kLeeway},
+              estimate_scale(&x[start], &emphasis[start], &importance[start]), block_scale,
+              trial_multiple(std::span(importance).subspan(start, size)));
     Lanes scale{};
     for (int r = 0; r < rows_; ++r) {
       const auto code = static_cast<uint8_t>(fit_.scale_code[r]);
@@ -208,14 +201,15 @@ void CodewordSearch::fit_slice(int64_t place) {
 }
 
 // Stored scales of either sign are in one list by size, so an odd stride takes the signs in turn.
-void CodewordSearch::fit_group(const GroupTask& task, const Lanes& block_scale) {
+void CodewordSearch::fit_group(const GroupTask& task, const Lanes& estimate,
+                               const Lanes& block_scale, float multiple) {
   const auto last = static_cast<int>(stored_scales_.size()) - 1;
-  const Lanes estimate = estimate_scale(&task.x[task.first], &task.metric.importance[task.first]);
   const int trials =
       std::ranges::max(estimate) == 0
           ? 1
           : std::min(last + 1,
-                     static_cast<int>(kTrials * static_cast<float>(settings_.codeword_trials)));
+                     static_cast<int>(multiple * static_cast<float>(settings_.codeword_trials)));
+  const float step = kSpread * std::sqrt(multiple) / static_cast<float>(trials);
   IntLanes starts{};
   IntLanes strides{};
   for (int r = 0; r < rows_; ++r) {
@@ -226,15 +220,14 @@ void CodewordSearch::fit_group(const GroupTask& task, const Lanes& block_scale) 
                          stored_scales_.begin()));
     const bool is_nearer_below =
         above > 0 && 2 * wanted < stored_scales_[above].size + stored_scales_[above - 1].size;
-    strides[r] =
-        static_cast<int>(static_cast<float>(above) * kSpread / static_cast<float>(trials)) | 1;
+    strides[r] = static_cast<int>(static_cast<float>(above) * step) | 1;
     // An even number lie on both sides of the estimate.
     const int centre = trials % 2 == 1 && is_nearer_below ? above - 1 : above;
     const int reach = strides[r] * (trials - 1);
     starts[r] = std::max(0, std::min(centre - (reach + 1) / 2, last - reach));
   }
-  fit_.error.fill(std::numeric_limits<float>::infinity());
-  const auto* trees = std::get_if<std::vector<CodewordTree>>(&book_.index);
+  for (Lanes& error : fit_.errors) error.fill(std::numeric_limits<float>::infinity());
+  const auto* grids = std::get_if<std::vector<CodewordGrid>>(&book_.index);
   for (int turn = 0; turn < trials; ++turn) {
     // From the middle outwards, so that poor trials meet a good one and are given up early.
     const int k = trials / 2 + (turn % 2 == 0 ? turn / 2 : -(turn + 1) / 2);
@@ -246,8 +239,8 @@ void CodewordSearch::fit_group(const GroupTask& task, const Lanes& block_scale) 
     }
     settings_.kernels.try_codewords(task, trial, fit_);
     trial.shift = coding_.get<GroupShift>().amount;
-    trial.tree = trees != nullptr && trees->size() > 1 ? 1 : 0;
-    if (trial.shift != 0 || trial.tree != 0) settings_.kernels.try_codewords(task, trial, fit_);
+    trial.grid = grids != nullptr && grids->size() > 1 ? 1 : 0;
+    if (trial.shift != 0 || trial.grid != 0) settings_.kernels.try_codewords(task, trial, fit_);
   }
 }
 
@@ -275,29 +268,56 @@ void CodewordSearch::store_slice(int64_t first) {
   }
 }
 
-void CodewordSearch::finish_block(int64_t first) {
-  std::array<double, kGroupLanes> whole{}, kept{};
-  const bool by_row = kByRow != 0;
-  for (int64_t j = by_row ? 0 : first; j < (by_row ? columns_ : first + block_weights_); ++j) {
-    const double w = std::sqrt(importance_[j]);
+// What the block's scale should be multiplied by, now that its codes are chosen.
+Lanes CodewordSearch::refit(int64_t first) const {
+  Lanes whole{};
+  Lanes shared{};
+  Lanes kept{};
+  const float most = std::ranges::max(importance_.subspan(first, block_weights_));
+  for (int64_t j = first; j < first + block_weights_; ++j) {
+    Lanes emphasis;
+    find_emphasis(&weights_[j], 1, &emphasis);
+    const float importance = importance_[j] / most;
 #pragma omp simd
     for (int r = 0; r < kGroupLanes; ++r) {
-      whole[r] += w * weights_[j][r] * weights_[j][r];
-      kept[r] += w * weights_[j][r] * decoded_[j][r];
+      const float say = importance * emphasis[r];
+      whole[r] += say * weights_[j][r] * weights_[j][r];
+      shared[r] += say * weights_[j][r] * decoded_[j][r];
+      kept[r] += say * decoded_[j][r] * decoded_[j][r];
     }
   }
-  const Lanes& old = block_scales_[first / block_weights_];
-  Lanes factors{};
-  for (int r = 0; r < rows_; ++r) {
-    double wanted = kept[r] > 0 ? whole[r] / kept[r] : 1;
-    wanted = 1 + (wanted - 1) * kRegrowth;
-    const float scale =
-        settings_.storable(old[r] * static_cast<float>(std::clamp(wanted, 0.5, 2.0)));
-    factors[r] = old[r] == 0 ? 0 : scale / old[r];
-    for (int64_t j = first; j < first + block_weights_; j += kSpanWeights)
-      terms_[r * spans_ + j / kSpanWeights].scale = scale;
+  // One very important weight could drag the scale away from the others. This is a fraction of
+  // their error.
+  const float reach =
+      0.25F / static_cast<float>(1 << static_cast<int>(coding_.code_bits_per_weight()));
+  Lanes factors;
+  for (int r = 0; r < kGroupLanes; ++r) {
+    const float wanted = shared[r] > 0 && kept[r] > 0 ? (1 - kRegrowth) * shared[r] / kept[r] +
+                                                            kRegrowth * whole[r] / shared[r]
+                                                      : 1;
+    factors[r] = std::clamp(wanted, 1 - reach, 1 + reach);
   }
-  Lanes errors{}, squares{};
+  return factors;
+}
+
+void CodewordSearch::finish_block(int64_t first) {
+  const Lanes& old = block_scales_[first / block_weights_];
+  Lanes scales = old;
+  Lanes factors;
+  factors.fill(1);
+  // Under feedback, other blocks have made up for this one's errors as they stand.
+  if (feedback_ == nullptr) {
+    factors = refit(first);
+    for (int r = 0; r < rows_; ++r) {
+      const float scale = settings_.storable(old[r] * factors[r]);
+      // A subnormal half may have too few digits to follow.
+      if (std::fabs(scale - old[r] * factors[r]) < std::fabs(old[r] * (factors[r] - 1)))
+        scales[r] = scale;
+      factors[r] = old[r] == 0 ? 0 : scales[r] / old[r];
+    }
+  }
+  Lanes errors{};
+  Lanes squares{};
   for (int64_t j = first; j < first + block_weights_; ++j) {
 #pragma omp simd
     for (int r = 0; r < kGroupLanes; ++r) {
@@ -306,7 +326,13 @@ void CodewordSearch::finish_block(int64_t first) {
       squares[r] += weights_[j][r] * weights_[j][r];
     }
   }
-  for (int r = 0; r < rows_; ++r) sums_ += {errors[r], squares[r]};
+  for (int r = 0; r < rows_; ++r) {
+    // The least fp16 scale can be too large, and most books have no codeword of zeros.
+    const bool is_erased = scales[r] <= 0x1p-24F && errors[r] > squares[r];
+    for (int64_t j = first; j < first + block_weights_; j += kSpanWeights)
+      terms_[r * spans_ + j / kSpanWeights].scale = is_erased ? 0 : scales[r];
+    sums_ += {is_erased ? squares[r] : errors[r], squares[r]};
+  }
 }
 
 }  // namespace tileq::search

@@ -13,7 +13,7 @@ namespace tileq::search {
 // 1. A group's scale is estimated from the size of its weights, and the largest estimate sets the
 //    scale of the block or row.
 // 2. Each group tries the stored scales around its estimate, with the nearest codewords for each.
-// 3. The scale of the block or row is raised by as much as rounding shrank its weights.
+// 3. The scale of the block or row is fitted again, to the codewords that were chosen.
 class CodewordSearch {
  public:
   // `importance` has a positive value for each column, and `feedback` may be null. The arguments
@@ -33,11 +33,14 @@ class CodewordSearch {
   };
 
   void load(std::span<const float> rows);
-  Lanes estimate_scale(const Lanes* x, const float* importance) const;
+  void find_emphasis(const Lanes* x, int count, Lanes* out) const;
+  Lanes estimate_scale(const Lanes* x, const Lanes* emphasis, const float* importance) const;
   void choose_block_scales();
   void fit_slice(int64_t place);
-  void fit_group(const GroupTask& task, const Lanes& block_scale);
+  void fit_group(const GroupTask& task, const Lanes& estimate, const Lanes& block_scale,
+                 float multiple);
   void store_slice(int64_t first);
+  Lanes refit(int64_t first) const;
   void finish_block(int64_t first);
 
   const Settings& settings_;
@@ -54,6 +57,7 @@ class CodewordSearch {
 
   int rows_ = 0;
   std::vector<Lanes> weights_;
+  Lanes inverse_squares_{};  // Of each row's root mean square.
   std::vector<Lanes> decoded_;
   std::vector<Lanes> errors_;  // In the feedback's order.
   std::vector<Lanes> block_scales_;

@@ -18,7 +18,7 @@ class Nearest {
   using Ints = typename S::Ints;
 
   template <int kWeights>
-  static Ints in(const NibbleTable& table, const Book& book, const Floats* x, const float* w) {
+  static Ints in(const NibbleTable& table, const Book& book, const Floats* x, const Floats* w) {
     constexpr int kSeconds = kWeights == 8 ? 9 : kWeights == 4 ? 8 : 1;
     Ints nibbles[4][16];
     find_nibble_errors<kWeights>(book, x, w, nibbles);
@@ -49,8 +49,19 @@ class Nearest {
     return (least & 255) | best_byte << 8;
   }
 
+  TILEQ_INLINE static Ints in(const SingleCodes& codes, const Floats* x) {
+    Ints codeword{};
+    TILEQ_UNROLL
+    for (int j = 0; j < 4; ++j) {
+      TILEQ_UNROLL
+      for (const float midpoint : codes.midpoints)
+        codeword += x[j] > midpoint ? Ints{} + (1 << 4 * j) : Ints{};
+    }
+    return codeword;
+  }
+
   // Each weight has a nearest letter of even parity, and one of odd. Any odd ones come in pairs.
-  static Ints in(EvenFours /*rule*/, const Book& book, const Floats* x, const float* w) {
+  static Ints in(EvenFours /*rule*/, const Book& book, const Floats* x, const Floats* w) {
     Floats errors[2] = {Floats{}, S::splat(kInfinity)};
     Ints codewords[2] = {};
     for (int j = 0; j < 4; ++j) {
@@ -75,70 +86,9 @@ class Nearest {
     return codewords[0];
   }
 
-  // A code, which is nearly always the nearest. Here the lanes are codewords, and the lanes of x
-  // that `rows` lists take turns.
-  template <int kPairs>
-  static Ints in(const CodewordTree& tree, const Floats* x, const float* w,
-                 std::span<const int> rows) {
-    // Differences then fit an int16, and the sum of their weighed squares an int32.
-    const auto narrow = [&](int j) {
-      const Floats within = S::min(S::max(x[j], S::splat(-255.0F)), S::splat(255.0F));
-      return S::round(within * float{CodewordTree::kLevelUnit});
-    };
-    const float most = *std::max_element(w, w + ptrdiff_t{2} * kPairs);
-    const auto fraction = [&](int j) { return static_cast<int>(16384 * std::sqrt(w[j] / most)); };
-    alignas(64) int32_t targets[kPairs][S::kLanes];
-    Ints fractions[kPairs];
-    for (int p = 0; p < kPairs; ++p) {
-      S::store_ints(targets[p], (narrow(2 * p) & 0xFFFF) | narrow(2 * p + 1) << 16);
-      fractions[p] = Ints{} + (fraction(2 * p) | fraction(2 * p + 1) << 16);
-    }
-    const auto scan = [&](int row, std::span<const int32_t> cells, std::span<const IntLanes> pairs,
-                          int vectors) {
-      Ints target[kPairs];
-      for (int p = 0; p < kPairs; ++p) target[p] = Ints{} + targets[p][row];
-      return nearest_in_lanes<kPairs>(pairs, cells, vectors, target, fractions);
-    };
-    // All the rows choose their cells first, so that one row's loads overlap another's sums.
-    static constexpr std::array kWhole = {0};
-    std::array<IntLanes, S::kLanes> cells;
-    for (const int row : rows)
-      cells[row] = ranked(scan(row, kWhole, tree.means, tree.mean_vectors));
-    alignas(64) int32_t codes[S::kLanes] = {};
-    for (const int row : rows) {
-      const Winners winners =
-          scan(row, std::span(cells[row]).first(tree.probes), tree.members, tree.cell_vectors);
-      int32_t least = winners.errors[0];
-      for (const int32_t error : winners.errors) least = std::min(least, error);
-      codes[row] = tree.codes[winners.places[least % kGroupLanes]];
-    }
-    return S::load_ints(codes);
-  }
-
  private:
   static constexpr float kInfinity = std::numeric_limits<float>::infinity();
   static constexpr int kAbsent = 1 << 30;
-
-  // The nearest in each lane. An error's last four bits are its lane's number, so no two are equal.
-  struct Winners {
-    IntLanes places;
-    IntLanes errors;
-  };
-
-  TILEQ_INLINE static IntLanes ranked(const Winners& winners) {
-    IntLanes ranks;
-    for (int lane = 0; lane < kGroupLanes; lane += S::kLanes) {
-      const Ints own = S::load_ints(&winners.errors[lane]);
-      Ints rank{};
-      TILEQ_UNROLL
-      for (int i = 0; i < kGroupLanes; ++i) rank -= (winners.errors[i] - own) >> 31;
-      S::store_ints(&ranks[lane], rank);
-    }
-    IntLanes places;
-    TILEQ_UNROLL
-    for (int i = 0; i < kGroupLanes; ++i) places[ranks[i]] = winners.places[i];
-    return places;
-  }
 
   TILEQ_INLINE static Ints bits_of(Floats value) { return __builtin_bit_cast(Ints, value); }
 
@@ -147,7 +97,7 @@ class Nearest {
   // A nibble of a codeword is two digits, one, or half of one. The errors are integers whose last
   // byte is zero, and no codeword's sum reaches kAbsent.
   template <int kWeights>
-  TILEQ_INLINE static void find_nibble_errors(const Book& book, const Floats* x, const float* w,
+  TILEQ_INLINE static void find_nibble_errors(const Book& book, const Floats* x, const Floats* w,
                                               Ints (&out)[4][16]) {
     Floats bound{};
     for (int j = 0; j < kWeights; ++j)
@@ -170,39 +120,6 @@ class Nearest {
         for (int digit = 0; digit < 8; ++digit) out[n][digit] = error(n * kWeights / 4, digit);
       }
     }
-  }
-
-  // Among the `cells` of `pairs`, each of which is so many vectors.
-  template <int kPairs>
-  TILEQ_INLINE static Winners nearest_in_lanes(std::span<const IntLanes> pairs,
-                                               std::span<const int32_t> cells, int vectors,
-                                               const Ints (&target)[kPairs],
-                                               const Ints (&fractions)[kPairs]) {
-    static constexpr IntLanes kLaneNumbers{{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}};
-    Winners winners;
-    for (int lane = 0; lane < kGroupLanes; lane += S::kLanes) {
-      Ints least = Ints{} + std::numeric_limits<int32_t>::max();
-      const Ints lanes = S::load_ints(&kLaneNumbers[lane]);
-      Ints found{};
-      for (const int cell : cells) {
-        const IntLanes* own = &pairs[size_t{kPairs} * cell * vectors];
-        Ints place = lanes + cell * vectors * kGroupLanes;
-        for (int i = 0; i < vectors; ++i, own += kPairs, place += kGroupLanes) {
-          Ints error{};
-          TILEQ_UNROLL
-          for (int p = 0; p < kPairs; ++p) {
-            const Ints miss =
-                S::weigh_differences(target[p], S::load_ints(&own[p][lane]), fractions[p]);
-            error = S::dot_pairs(error, miss, miss);
-          }
-          found = error < least ? place : found;
-          least = least_of(error, least);
-        }
-      }
-      S::store_ints(&winners.places[lane], found);
-      S::store_ints(&winners.errors[lane], (least & -kGroupLanes) | lanes);
-    }
-    return winners;
   }
 };
 

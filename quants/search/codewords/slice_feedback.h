@@ -15,7 +15,7 @@ struct SliceFeedback {
 
   std::array<int, kSliceWeights> places{};  // Of each weight in the feedback's order, from `first`.
   std::array<float, kSliceWeights> importance{};
-  GroupFactor moves{};  // See SliceMetric.
+  GroupFactor moves{};  // See GroupTask.
 };
 
 }  // namespace tileq::search

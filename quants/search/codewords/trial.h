@@ -7,20 +7,12 @@
 
 namespace tileq::search {
 
-// How an error in a slice counts. Weights are in the order of Book::columns.
-struct SliceMetric {
-  std::array<float, kSliceWeights> importance{};  // At most 1.
-  // Under error feedback, weight j aims higher by moves[j][k] times the error of each weight k of
-  // the earlier octets. Null without it.
-  const GroupFactor* moves = nullptr;
-};
-
 // One candidate for the terms that a group's weights share.
 struct Trial {
   Lanes scale;
   IntLanes scale_code;
   int shift = 0;
-  int tree = 0;
+  int grid = 0;
 };
 
 // The best trial so far for each row's group.
@@ -28,26 +20,29 @@ struct GroupFit {
   // Set in a codeword if it is shifted.
   static constexpr int kShifted = 1 << 16;
 
-  Lanes error;
+  // The error up to the end of each octet of the slice, from the start of the group.
+  std::array<Lanes, kSliceWeights / kOctetWeights> errors;
   IntLanes scale_code;
   Columns levels;  // With their signs and shifts, by the weight's place in the slice.
   // The digits of each codeword of the slice, or a trellis's code.
   std::array<IntLanes, kSliceWeights / 2> codewords;
 };
 
-using OctetLimits = std::array<float, kSliceWeights / kOctetWeights>;
-
+// Weights are in the order of Book::columns.
 struct GroupTask {
   const Book& book;
-  const SliceMetric& metric;
   const Columns& x;       // The slice's weights.
+  const Columns& w;       // The say of each in the error.
   const Columns& errors;  // Of those before the group.
-  int first;              // The group's place in the slice.
+  // Under error feedback, weight j aims higher by moves[j][k] times the error of each weight k of
+  // the earlier octets. Null without it.
+  const GroupFactor* moves;
+  int first;  // The group's place in the slice.
   int count;
   int rows;  // Lanes beyond them are left with any result.
-  // A trellis gives a row's trial up once its error after octet i exceeds this share of the best
-  // trial's whole error. That is the share to be expected by then, and some leeway.
-  OctetLimits limits;
+  // A trellis gives a row's trial up once it trails the best by this share of the error that the
+  // best had yet to make.
+  float leeway;
 };
 
 }  // namespace tileq::search

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "quants/search/codewords/nearest.h"
+#include "quants/search/codewords/nearest_seed.h"
 #include "quants/search/codewords/trial.h"
 
 namespace tileq::search {
@@ -24,22 +25,25 @@ class LaneTrial {
     for (int j = 0; j < task_.first; ++j) errors[j] = S::load(&task_.errors[j][lane_]);
     Octet octets[kSliceWeights / kOctetWeights];
     Floats sum{};
+    const Floats least = S::load(&best.errors[end / kOctetWeights - 1][lane_]);
     for (int row = 0; row < std::min(task_.rows - lane_, int{S::kLanes}); ++row)
       live_[live_count_++] = row;
     for (int first = task_.first; first < end; first += kOctetWeights) {
-      if (first > task_.first && book_.is_trellis()) {
-        const Floats limit =
-            S::load(&best.error[lane_]) * task_.limits[(first - task_.first) / kOctetWeights - 1];
+      if (first > task_.first && book_.is_trellis) {
+        const Floats so_far = S::load(&best.errors[first / kOctetWeights - 1][lane_]);
+        const Floats limit = so_far * (1 - task_.leeway) + least * task_.leeway;
         sum = sum > limit ? S::splat(std::numeric_limits<float>::infinity()) : sum;
         drop_rows(sum);
         if (live_count_ == 0) return;
       }
       Floats targets[kOctetWeights];
       Floats x[kOctetWeights];
+      Floats w[kOctetWeights];
       aim(first, errors, targets);
-      for (int j = 0; j < kOctetWeights; ++j)
+      for (int j = 0; j < kOctetWeights; ++j) {
         x[j] = S::min(S::max(targets[j] * inverse, S::splat(-kFar)), S::splat(kFar));
-      const float* w = &task_.metric.importance[first];
+        w[j] = S::load(&task_.w[first + j][lane_]);
+      }
       Octet& octet = octets[first / kOctetWeights];
       round(x, w, trial_.shift, octet);
       if (book_.octet_shift != 0) try_shift(x, w, octet);
@@ -48,20 +52,21 @@ class LaneTrial {
         errors[first + j] = S::load(&task_.x[first + j][lane_]) - decoded;
         sum += w[j] * (targets[j] - decoded) * (targets[j] - decoded);
       }
+      octet.error = sum;
     }
 
-    const auto is_better = sum < S::load(&best.error[lane_]);
+    const auto is_better = sum < least;
     const auto keep = [&](Lanes& place, Floats value) {
       S::store(&place[lane_], is_better ? value : S::load(&place[lane_]));
     };
     const auto keep_ints = [&](IntLanes& place, Ints value) {
       S::store_ints(&place[lane_], is_better ? value : S::load_ints(&place[lane_]));
     };
-    keep(best.error, sum);
     keep_ints(best.scale_code, S::load_ints(&trial_.scale_code[lane_]));
     for (int first = task_.first, word = first / book_.weights; first < end;
          first += kOctetWeights) {
       const Octet& octet = octets[first / kOctetWeights];
+      keep(best.errors[first / kOctetWeights], octet.error);
       for (int j = 0; j < kOctetWeights; ++j) keep(best.levels[first + j], octet.levels[j]);
       for (int i = 0; i * book_.weights < kOctetWeights; ++i)
         keep_ints(best.codewords[word++], octet.codewords[i]);
@@ -76,6 +81,7 @@ class LaneTrial {
   struct Octet {
     Floats levels[kOctetWeights];
     Ints codewords[kOctetWeights / 2];
+    Floats error;  // With those before it.
   };
 
   // Those whose error is infinite.
@@ -92,16 +98,15 @@ class LaneTrial {
   // The values that would make up for the errors of the slice's earlier octets.
   TILEQ_INLINE void aim(int first, const Floats* errors, Floats (&out)[kOctetWeights]) const {
     for (int j = 0; j < kOctetWeights; ++j) out[j] = S::load(&task_.x[first + j][lane_]);
-    for (int k = 0; task_.metric.moves != nullptr && k < first; ++k) {
+    for (int k = 0; task_.moves != nullptr && k < first; ++k) {
       TILEQ_UNROLL
-      for (int j = 0; j < kOctetWeights; ++j)
-        out[j] += errors[k] * (*task_.metric.moves)[first + j][k];
+      for (int j = 0; j < kOctetWeights; ++j) out[j] += errors[k] * (*task_.moves)[first + j][k];
     }
   }
 
   // Where an odd number are negative but must not be, the weight that minds least takes the wrong
   // sign.
-  TILEQ_INLINE void choose_signs(const Floats* x, const float* w,
+  TILEQ_INLINE void choose_signs(const Floats* x, const Floats* w,
                                  Floats (&signs)[kOctetWeights]) const {
     Floats product = S::splat(1.0F);
     for (int j = 0; j < kOctetWeights; ++j) {
@@ -120,7 +125,7 @@ class LaneTrial {
     }
   }
 
-  void round(const Floats* x, const float* w, int shift, Octet& out) const {
+  void round(const Floats* x, const Floats* w, int shift, Octet& out) const {
     Floats signs[kOctetWeights];
     Floats sizes[kOctetWeights];
     choose_signs(x, w, signs);
@@ -134,7 +139,7 @@ class LaneTrial {
       out.levels[j] = out.levels[j] * signs[j] + static_cast<float>(shift);
   }
 
-  TILEQ_INLINE void try_shift(const Floats* x, const float* w, Octet& best) const {
+  TILEQ_INLINE void try_shift(const Floats* x, const Floats* w, Octet& best) const {
     Octet other;
     round(x, w, book_.octet_shift, other);
     Floats gain{};
@@ -147,22 +152,25 @@ class LaneTrial {
       best.codewords[i] = gain > 0.0F ? other.codewords[i] : best.codewords[i];
   }
 
-  TILEQ_INLINE Ints nearest(const Floats* x, const float* w) const {
+  TILEQ_INLINE Ints nearest(const Floats* x, const Floats* w) const {
     if (const auto* table = std::get_if<NibbleTable>(&book_.index)) {
       if (book_.weights == 2) return Nearest<S>::template in<2>(*table, book_, x, w);
       return book_.weights == 4 ? Nearest<S>::template in<4>(*table, book_, x, w)
                                 : Nearest<S>::template in<8>(*table, book_, x, w);
     }
-    const auto* trees = std::get_if<std::vector<CodewordTree>>(&book_.index);
-    if (trees == nullptr) return Nearest<S>::in(EvenFours{}, book_, x, w);
+    if (const auto* single = std::get_if<SingleCodes>(&book_.index))
+      return Nearest<S>::in(*single, x);
     const std::span<const int> rows(live_.data(), live_count_);
-    return book_.weights == 8 ? Nearest<S>::template in<4>((*trees)[trial_.tree], x, w, rows)
-                              : Nearest<S>::template in<2>((*trees)[trial_.tree], x, w, rows);
+    if (const auto* tree = std::get_if<CodewordTree>(&book_.index))
+      return NearestSeed<S>::in(*tree, x, w, rows);
+    if (const auto* grids = std::get_if<std::vector<CodewordGrid>>(&book_.index))
+      return NearestSeed<S>::in((*grids)[trial_.grid], x, w, rows);
+    return Nearest<S>::in(EvenFours{}, book_, x, w);
   }
 
   // As decode_codeword does.
   TILEQ_INLINE void expand(Ints codeword, Floats* levels) const {
-    if (!book_.is_trellis()) {
+    if (!book_.is_trellis) {
       const int bits = 16 / book_.weights;
       for (int j = 0; j < book_.weights; ++j) {
         const Ints digit = codeword >> (j * bits) & ((1 << bits) - 1);
@@ -172,8 +180,8 @@ class LaneTrial {
     }
     Ints state = codeword + int{Trellis::kSeedOffset};
     for (int j = 0; j < book_.weights; ++j) {
-      state = S::multiply_wrapping(state, Trellis::kMultiplier);
-      const Ints sum = S::multiply_wrapping(state & int{Trellis::kMask}, 0x01010101) >> 24 & 255;
+      state = S::multiply(state, Ints{} + static_cast<int32_t>(Trellis::kMultiplier));
+      const Ints sum = S::multiply(state & int{Trellis::kMask}, Ints{} + 0x01010101) >> 24 & 255;
       levels[j] = S::to_floats(sum - Trellis::kMiddle);
       if (book_.signs != Signs::kNone) levels[j] = S::abs(levels[j]);
     }
