@@ -163,13 +163,20 @@ class Comparison:
             self.failed |= own > self.suite.ways[way][1] * theirs
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def common_parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("peer", type=Path, help="the folder of ik_llama.cpp's programs")
     parser.add_argument("model", type=Path, help="a 16-bit GGUF file")
     parser.add_argument("store", type=Path, help="a folder for this model's quants")
     parser.add_argument("--calibration", type=Path, required=True)
     parser.add_argument("--text", type=Path, required=True, help="such as wiki.test.raw")
+    parser.add_argument("--chunks", type=int, default=50)
+    parser.add_argument("--threads", type=int, default=2)
+    return parser
+
+
+def main() -> int:
+    parser = common_parser(__doc__)
     parts = ["time", *PRESETS.ways]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--types", nargs="+")
@@ -181,9 +188,7 @@ def main() -> int:
         default=PRESETS,
         help="the types of 1 to 4 bits, in the feed-forward matrices; give it a store of its own",
     )
-    parser.add_argument("--chunks", type=int, default=50)
     parser.add_argument("--repetitions", type=int, default=5)
-    parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
 
     comparison = Comparison(arguments)

@@ -75,7 +75,7 @@ Book::Book(const Format& format)
   const Coding& coding = format.coding;
   std::iota(columns.begin(), columns.end(), 0);
   if (is_trellis && weights == kOctetWeights) {
-    index = CodewordTree(coding);
+    index = CodewordOrthants(coding);
   } else if (is_trellis) {
     const int count =
         (coding.last_code() + 1) / (format.encoder_limits.rule == CodeRule::kSharedTopBit ? 2 : 1);

@@ -54,7 +54,8 @@ struct Book {
   // Entry j is the column, within a slice, of the weight that is searched j-th.
   std::array<int, kSliceWeights> columns{};
   // There are two grids if a group's codes have to be in one half of the trellis.
-  std::variant<EvenFours, SingleCodes, NibbleTable, CodewordTree, std::vector<CodewordGrid>> index;
+  std::variant<EvenFours, SingleCodes, NibbleTable, CodewordOrthants, std::vector<CodewordGrid>>
+      index;
   float largest_level;
   // The root mean square of the weights that the levels suit best.
   float suited_size = 0;

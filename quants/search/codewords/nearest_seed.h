@@ -18,17 +18,29 @@ class NearestSeed {
   using Floats = typename S::Floats;
   using Ints = typename S::Ints;
 
-  static Ints in(const CodewordTree& tree, const Floats* x, const Floats* w,
+  static Ints in(const CodewordOrthants& orthants, const Floats* x, const Floats* w,
                  std::span<const int> rows) {
-    const Targets<kOctetWeights / 2> targets(x, w);
-    // All the rows choose their cells first, so that one row's loads overlap another's sums.
-    static constexpr std::array kWhole = {0};
-    std::array<IntLanes, S::kLanes> cells;
-    for (const int row : rows) cells[row] = ranked(targets.scan(row, tree.means, kWhole));
-    alignas(64) int32_t codes[S::kLanes] = {};
-    for (const int row : rows)
-      codes[row] = targets.nearest(row, tree.cells, std::span(cells[row]).first(tree.probes));
-    return S::load_ints(codes);
+    constexpr int kBorders = CodewordOrthants::kBorders;
+    // A distance's last bits are its axis, so no two are equal.
+    Ints own{};
+    Ints distances[kOctetWeights];
+    for (int j = 0; j < kOctetWeights; ++j) {
+      const Floats above = x[j] - orthants.median;
+      own |= above > 0.0F ? Ints{} + (1 << j) : Ints{};
+      distances[j] = (__builtin_bit_cast(Ints, w[j] * above * above) & -kOctetWeights) | j;
+    }
+    Ints borders[kBorders] = {};  // The bit of each axis, from the nearest border on.
+    for (int j = 0; j < kOctetWeights; ++j) {
+      Ints rank{};
+      for (const Ints other : distances) rank -= (other - distances[j]) >> 31;
+      for (int k = 0; k < kBorders; ++k) borders[k] |= rank == k ? Ints{} + (1 << j) : Ints{};
+    }
+    const size_t probes = orthants.probes;
+    ListOfEachRow cells[1 << kBorders];
+    S::store_ints(cells[0], own);
+    for (unsigned i = 1; i < probes; ++i)
+      S::store_ints(cells[i], S::load_ints(cells[i & (i - 1)]) ^ borders[__builtin_ctz(i)]);
+    return Targets<kOctetWeights / 2>(x, w).nearest(orthants.cells, {cells, probes}, rows);
   }
 
   static Ints in(const CodewordGrid& grid, const Floats* x, const Floats* w,
@@ -38,25 +50,18 @@ class NearestSeed {
     for (int j = 0, stride = 1; j < CodewordGrid::kWeights; ++j, stride *= CodewordGrid::kSide) {
       for (const float edge : grid.edges) cell += x[j] > edge ? Ints{} + stride : Ints{};
     }
-    alignas(64) int32_t cells[S::kLanes];
-    S::store_ints(cells, cell);
+    ListOfEachRow cells[1];
+    S::store_ints(cells[0], cell);
     const size_t lines = size_t{kPairs} * grid.cells.vectors;
     for (const int row : rows) {
       for (size_t i = 0; i < lines; ++i)
-        __builtin_prefetch(&grid.cells.pairs[cells[row] * lines + i]);
+        __builtin_prefetch(&grid.cells.pairs[cells[0][row] * lines + i]);
     }
-    const Targets<kPairs> targets(x, w);
-    alignas(64) int32_t codes[S::kLanes] = {};
-    for (const int row : rows) codes[row] = targets.nearest(row, grid.cells, {&cells[row], 1});
-    return S::load_ints(codes);
+    return Targets<kPairs>(x, w).nearest(grid.cells, cells, rows);
   }
 
  private:
-  // The nearest in each lane. An error's last four bits are its lane's number, so no two are equal.
-  struct Winners {
-    IntLanes places;
-    IntLanes errors;
-  };
+  using ListOfEachRow = int32_t[S::kLanes];
 
   // Each row's weights and the roots of their says, as pairs of int16.
   template <int kPairs>
@@ -78,8 +83,21 @@ class NearestSeed {
       }
     }
 
-    TILEQ_INLINE Winners scan(int row, const PointLists& points,
-                              std::span<const int32_t> lists) const {
+    TILEQ_INLINE Ints nearest(const PointLists& points, std::span<const ListOfEachRow> lists,
+                              std::span<const int> rows) const {
+      int32_t found[S::kLanes] = {};
+      for (const int row : rows) {
+        found[row] = scan(row, points, lists);
+        __builtin_prefetch(&points.codes[found[row]]);
+      }
+      for (int32_t& each : found) each = points.codes[each];
+      return S::load_ints(found);
+    }
+
+   private:
+    // The place of the row's nearest point.
+    TILEQ_INLINE int scan(int row, const PointLists& points,
+                          std::span<const ListOfEachRow> lists) const {
       static constexpr IntLanes kNumbers{{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}};
       Ints target[kPairs];
       Ints fractions[kPairs];
@@ -88,14 +106,15 @@ class NearestSeed {
         fractions[p] = Ints{} + fractions_[p][row];
       }
       const int vectors = points.vectors;
-      Winners winners;
+      IntLanes places;
+      IntLanes errors;  // The last four bits are the lane's number.
       for (int lane = 0; lane < kGroupLanes; lane += S::kLanes) {
         Ints least = Ints{} + std::numeric_limits<int32_t>::max();
         const Ints lanes = S::load_ints(&kNumbers[lane]);
         Ints found{};
-        for (const int list : lists) {
-          const IntLanes* own = &points.pairs[size_t{kPairs} * list * vectors];
-          Ints place = lanes + list * vectors * kGroupLanes;
+        for (const ListOfEachRow& list : lists) {
+          const IntLanes* own = &points.pairs[size_t{kPairs} * list[row] * vectors];
+          Ints place = lanes + list[row] * vectors * kGroupLanes;
           for (int i = 0; i < vectors; ++i, own += kPairs, place += kGroupLanes) {
             Ints error{};
             TILEQ_UNROLL
@@ -108,21 +127,14 @@ class NearestSeed {
             least = error < least ? error : least;
           }
         }
-        S::store_ints(&winners.places[lane], found);
-        S::store_ints(&winners.errors[lane], (least & -kGroupLanes) | lanes);
+        S::store_ints(&places[lane], found);
+        S::store_ints(&errors[lane], (least & -kGroupLanes) | lanes);
       }
-      return winners;
+      int32_t least = errors[0];
+      for (const int32_t error : errors) least = std::min(least, error);
+      return places[least % kGroupLanes];
     }
 
-    TILEQ_INLINE int nearest(int row, const PointLists& points,
-                             std::span<const int32_t> lists) const {
-      const Winners winners = scan(row, points, lists);
-      int32_t least = winners.errors[0];
-      for (const int32_t error : winners.errors) least = std::min(least, error);
-      return points.codes[winners.places[least % kGroupLanes]];
-    }
-
-   private:
     alignas(64) int32_t levels_[kPairs][S::kLanes];
     alignas(64) int32_t fractions_[kPairs][S::kLanes];
   };
@@ -133,21 +145,6 @@ class NearestSeed {
 #pragma omp simd
     for (int lane = 0; lane < S::kLanes; ++lane) each[lane] = std::sqrt(each[lane]);
     return S::load(each);
-  }
-
-  TILEQ_INLINE static IntLanes ranked(const Winners& winners) {
-    IntLanes ranks;
-    for (int lane = 0; lane < kGroupLanes; lane += S::kLanes) {
-      const Ints own = S::load_ints(&winners.errors[lane]);
-      Ints rank{};
-      TILEQ_UNROLL
-      for (int i = 0; i < kGroupLanes; ++i) rank -= (winners.errors[i] - own) >> 31;
-      S::store_ints(&ranks[lane], rank);
-    }
-    IntLanes places;
-    TILEQ_UNROLL
-    for (int i = 0; i < kGroupLanes; ++i) places[ranks[i]] = winners.places[i];
-    return places;
   }
 };
 

@@ -12,36 +12,19 @@ struct Leaf {
   int code = 0;
 };
 
-// Halves the leaves along their widest axis, again and again, until they are in so many parts.
-// Ties go by code, so that the parts are the same with every standard library.
-void split(std::span<Leaf> leaves, int parts) {
-  if (parts == 1) return;
-  std::array<int64_t, kOctetWeights> sums{};
-  std::array<int64_t, kOctetWeights> spreads{};
-  for (const Leaf& leaf : leaves) {
-    for (int j = 0; j < kOctetWeights; ++j) {
-      sums[j] += leaf.levels[j];
-      spreads[j] += int64_t{leaf.levels[j]} * leaf.levels[j];
-    }
+// Halves the leaves along `axis`, and then along each lower one. Ties go by code, so that the parts
+// are the same with every standard library.
+void split(std::span<Leaf> leaves, int axis) {
+  if (axis < 0) {
+    std::ranges::sort(leaves, {}, &Leaf::code);
+    return;
   }
-  for (int j = 0; j < kOctetWeights; ++j)
-    spreads[j] = spreads[j] * std::ssize(leaves) - sums[j] * sums[j];
-  const auto axis = std::ranges::max_element(spreads) - spreads.begin();
   const auto middle = std::ssize(leaves) / 2;
   std::ranges::nth_element(leaves, leaves.begin() + middle, {}, [&](const Leaf& leaf) {
     return leaf.levels[axis] * 0x10000 + leaf.code;
   });
-  split(leaves.first(middle), parts / 2);
-  split(leaves.last(middle), parts / 2);
-}
-
-// Parts that are neighbours differ in a bit or two of their numbers. A Hamming code gives them
-// different lanes, so that a search can keep both.
-int node_of(int part) {
-  constexpr std::array kChecks = {15, 7, 11, 13, 14, 3, 12};
-  int node = part;
-  for (size_t bit = 0; bit < kChecks.size(); ++bit) node ^= (part >> (4 + bit) & 1) * kChecks[bit];
-  return node;
+  split(leaves.first(middle), axis - 1);
+  split(leaves.last(middle), axis - 1);
 }
 
 std::vector<Leaf> leaves_of(const Coding& coding, int first_code, int count) {
@@ -58,15 +41,12 @@ PointLists empty_lists(size_t lists, int vectors, int weights) {
           std::vector<uint16_t>(lists * vectors * kGroupLanes)};
 }
 
-// Makes the mean of `leaves` point number `place`.
-void set_point(std::span<const Leaf> leaves, int weights, size_t place, PointLists& lists) {
+void set_point(const Leaf& leaf, int weights, size_t place, PointLists& lists) {
   for (int j = 0; j < weights; ++j) {
-    int sum = 0;
-    for (const Leaf& leaf : leaves) sum += leaf.levels[j] * PointLists::kLevelUnit;
     lists.pairs[(place / kGroupLanes * weights + j) / 2][place % kGroupLanes] |=
-        static_cast<uint16_t>(sum / static_cast<int>(leaves.size())) << (j % 2 * 16);
+        static_cast<uint16_t>(leaf.levels[j] * PointLists::kLevelUnit) << (j % 2 * 16);
   }
-  lists.codes[place] = static_cast<uint16_t>(leaves[0].code);
+  lists.codes[place] = static_cast<uint16_t>(leaf.code);
 }
 
 using GridPlace = std::array<int, CodewordGrid::kWeights>;
@@ -96,23 +76,18 @@ std::vector<Leaf> leaves_around(const GridPlace& place, std::span<const std::vec
 
 }  // namespace
 
-CodewordTree::CodewordTree(const Coding& coding) {
-  constexpr int kCells = 256;
+CodewordOrthants::CodewordOrthants(const Coding& coding) {
+  constexpr int kCells = 1 << kOctetWeights;
   std::vector<Leaf> leaves = leaves_of(coding, 0, coding.last_code() + 1);
-  const size_t size = leaves.size() / kCells;
-  // Doubling them would take another 2 to 4% off the error on SmolLM2, in nearly twice the time.
-  probes = size < kCells ? kGroupLanes : coding.has_signs() ? 8 : 5;
-  means = empty_lists(1, kCells / kGroupLanes, kOctetWeights);
-  cells = empty_lists(kCells, static_cast<int>(size / kGroupLanes), kOctetWeights);
-  split(leaves, kCells);
-  for (int part = 0; part < kCells; ++part) {
-    const std::span<Leaf> own = std::span(leaves).subspan(part * size, size);
-    std::ranges::sort(own, {}, &Leaf::code);
-    const size_t cell = node_of(part);
-    set_point(own, kOctetWeights, cell, means);
-    for (size_t i = 0; i < size; ++i)
-      set_point(own.subspan(i, 1), kOctetWeights, cell * size + i, cells);
-  }
+  const auto size = static_cast<int>(leaves.size() / kCells);
+  // Doubling them would take another 2 to 6% off the squared error on SmolLM2, in twice the time.
+  probes = size < kCells ? 12 : coding.has_signs() ? 6 : 3;
+  cells = empty_lists(kCells, size / kGroupLanes, kOctetWeights);
+  split(leaves, kOctetWeights - 1);
+  const auto upper = std::span(leaves).last(leaves.size() / 2);
+  const auto last_level = [](const Leaf& leaf) { return leaf.levels.back(); };
+  median = last_level(std::ranges::min(upper, {}, last_level));
+  for (size_t i = 0; i < leaves.size(); ++i) set_point(leaves[i], kOctetWeights, i, cells);
 }
 
 CodewordGrid::CodewordGrid(const Coding& coding, int first_code, int count) {
@@ -154,7 +129,7 @@ CodewordGrid::CodewordGrid(const Coding& coding, int first_code, int count) {
     std::ranges::nth_element(keys, keys.begin() + kListed);
     std::sort(keys.begin(), keys.begin() + kListed);
     for (size_t i = 0; i < kListed; ++i)
-      set_point(std::span(leaves).subspan(keys[i] % count, 1), kWeights, cell * kListed + i, cells);
+      set_point(leaves[keys[i] % count], kWeights, cell * kListed + i, cells);
   }
 }
 

@@ -21,13 +21,16 @@ struct PointLists {
   std::vector<uint16_t> codes;
 };
 
-// For codewords of 8 weights. They are sorted into cells of neighbours, and only the few cells with
-// the nearest means are searched.
-struct CodewordTree {
-  explicit CodewordTree(const Coding& coding);
+// For codewords of 8 weights. Each axis is halved at its median, and bit j of a cell's number says
+// which half it has on axis j. The search takes the weights' own cell, and some across its borders.
+struct CodewordOrthants {
+  static constexpr int kBorders = 4;  // How many of the nearest may be crossed.
 
-  int probes;  // How many cells to search.
-  PointLists means;
+  explicit CodewordOrthants(const Coding& coding);
+
+  float median;
+  int probes;  // How many cells to search. Bit k of a probe's number crosses the k-th nearest
+               // border.
   PointLists cells;
 };
 

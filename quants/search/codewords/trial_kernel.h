@@ -161,8 +161,8 @@ class LaneTrial {
     if (const auto* single = std::get_if<SingleCodes>(&book_.index))
       return Nearest<S>::in(*single, x);
     const std::span<const int> rows(live_.data(), live_count_);
-    if (const auto* tree = std::get_if<CodewordTree>(&book_.index))
-      return NearestSeed<S>::in(*tree, x, w, rows);
+    if (const auto* orthants = std::get_if<CodewordOrthants>(&book_.index))
+      return NearestSeed<S>::in(*orthants, x, w, rows);
     if (const auto* grids = std::get_if<std::vector<CodewordGrid>>(&book_.index))
       return NearestSeed<S>::in((*grids)[trial_.grid], x, w, rows);
     return Nearest<S>::in(EvenFours{}, book_, x, w);
