@@ -91,9 +91,7 @@ Book::Book(const Format& format)
     if (format.encoder_limits.rule == CodeRule::kEvenFours) {
       for (int j = 0; j < kSliceWeights; ++j) columns[j] = j / 4 * 2 + j % 2 + j / 2 % 2 * 16;
     } else {
-      auto& midpoints = index.emplace<SingleCodes>().midpoints;
-      for (size_t i = 0; i < midpoints.size(); ++i)
-        midpoints[i] = (letters[i] + letters[i + 1]) / 2;
+      index = SingleCodes{};
     }
   }
 }

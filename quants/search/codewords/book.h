@@ -40,7 +40,7 @@ struct EvenFours {};
 
 // For a table of four levels. Its codes are free, and any four in a row are a codeword.
 struct SingleCodes {
-  std::array<float, 3> midpoints;
+  static constexpr int kLevels = 4;
 };
 
 struct Book {

@@ -73,11 +73,16 @@ void CodewordSearch::load(std::span<const float> rows) {
   rows_ = static_cast<int>(std::ssize(rows) / columns_);
   terms_.assign(rows_ * spans_, {});
   Lanes squares{};
-  for (int64_t j = 0; j < columns_; ++j) {
-    weights_[j] = {};
-    for (int r = 0; r < rows_; ++r) weights_[j][r] = rows[r * columns_ + j];
+  if (rows_ < kGroupLanes) std::ranges::fill(weights_, Lanes{});
+  for (int64_t first = 0; first < columns_; first += kSliceWeights) {
+    for (int r = 0; r < rows_; ++r) {
+      for (int64_t j = first; j < first + kSliceWeights; ++j)
+        weights_[j][r] = rows[r * columns_ + j];
+    }
+  }
+  for (const Lanes& column : weights_) {
 #pragma omp simd
-    for (int r = 0; r < kGroupLanes; ++r) squares[r] += weights_[j][r] * weights_[j][r];
+    for (int r = 0; r < kGroupLanes; ++r) squares[r] += column[r] * column[r];
   }
   for (int r = 0; r < kGroupLanes; ++r)
     inverse_squares_[r] = static_cast<float>(columns_) / std::max(squares[r], 1e-30F);
@@ -247,19 +252,21 @@ void CodewordSearch::fit_group(const GroupTask& task, const Lanes& estimate,
 void CodewordSearch::store_slice(int64_t first) {
   const auto* table = std::get_if<NibbleTable>(&book_.index);
   const auto start = static_cast<int>(first % kSpanWeights);
-  const int size = book_.weights;
-  const int shift_weights = coding_.shift_weights();
+  const int codewords = kSliceWeights / book_.weights;
+  const int index = start / book_.weights;
+  const int shift_codewords = coding_.shift_weights() / book_.weights;
+  const int first_shift = start / coding_.shift_weights();
   for (int r = 0; r < rows_; ++r) {
     Terms& terms = terms_[r * spans_ + first / kSpanWeights];
-    for (int j = 0; j < kSliceWeights; j += shift_weights)
-      terms.shifted[(start + j) / shift_weights] = fit_.codewords[j / size][r] / GroupFit::kShifted;
-    for (int i = 0, index = start / size; i < kSliceWeights / size; ++i) {
+    for (int i = 0, shift = first_shift; i < codewords; i += shift_codewords)
+      terms.shifted[shift++] = fit_.codewords[i][r] / GroupFit::kShifted;
+    for (int i = 0; i < codewords; ++i) {
       const int codeword = fit_.codewords[i][r] & 0xFFFF;
       if (coding_.has_codewords()) {
         terms.set_wide_code(index + i, table != nullptr ? table->codes[codeword] : codeword);
       } else {
-        for (int j = 0; j < size; ++j)
-          terms.codes[start + book_.columns[i * size + j]] = Codebook::digit(codeword, size, j);
+        for (int j = 0; j < 4; ++j)
+          terms.codes[start + book_.columns[i * 4 + j]] = Codebook::digit(codeword, 4, j);
       }
     }
     for (int j = 0; coding_.has_signs() && j < kSliceWeights; ++j)

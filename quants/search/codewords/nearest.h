@@ -49,17 +49,6 @@ class Nearest {
     return (least & 255) | best_byte << 8;
   }
 
-  TILEQ_INLINE static Ints in(const SingleCodes& codes, const Floats* x) {
-    Ints codeword{};
-    TILEQ_UNROLL
-    for (int j = 0; j < 4; ++j) {
-      TILEQ_UNROLL
-      for (const float midpoint : codes.midpoints)
-        codeword += x[j] > midpoint ? Ints{} + (1 << 4 * j) : Ints{};
-    }
-    return codeword;
-  }
-
   // Each weight has a nearest letter of even parity, and one of odd. Any odd ones come in pairs.
   static Ints in(EvenFours /*rule*/, const Book& book, const Floats* x, const Floats* w) {
     Floats errors[2] = {Floats{}, S::splat(kInfinity)};

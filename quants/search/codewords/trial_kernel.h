@@ -45,7 +45,11 @@ class LaneTrial {
         w[j] = S::load(&task_.w[first + j][lane_]);
       }
       Octet& octet = octets[first / kOctetWeights];
-      round(x, w, trial_.shift, octet);
+      if (std::holds_alternative<SingleCodes>(book_.index)) {
+        round_each(x, octet);
+      } else {
+        round(x, w, trial_.shift, octet);
+      }
       if (book_.octet_shift != 0) try_shift(x, w, octet);
       for (int j = 0; j < kOctetWeights; ++j) {
         const Floats decoded = scale * octet.levels[j];
@@ -139,6 +143,27 @@ class LaneTrial {
       out.levels[j] = out.levels[j] * signs[j] + static_cast<float>(shift);
   }
 
+  TILEQ_INLINE void round_each(const Floats* x, Octet& out) const {
+    Floats levels[SingleCodes::kLevels];
+    for (int i = 0; i < SingleCodes::kLevels; ++i)
+      levels[i] = S::splat(book_.letters[i] + static_cast<float>(trial_.shift));
+    const Ints blank = Ints{} + (trial_.shift != 0 ? GroupFit::kShifted : 0);
+    Ints codewords[2] = {blank, blank};
+    TILEQ_UNROLL
+    for (int j = 0; j < kOctetWeights; ++j) {
+      Floats level = levels[0];
+      TILEQ_UNROLL
+      for (int i = 1; i < SingleCodes::kLevels; ++i) {
+        const auto is_above = x[j] > (levels[i - 1] + levels[i]) * 0.5F;
+        level = is_above ? levels[i] : level;
+        codewords[j / 4] += is_above ? Ints{} + (1 << j % 4 * 4) : Ints{};
+      }
+      out.levels[j] = level;
+    }
+    out.codewords[0] = codewords[0];
+    out.codewords[1] = codewords[1];
+  }
+
   TILEQ_INLINE void try_shift(const Floats* x, const Floats* w, Octet& best) const {
     Octet other;
     round(x, w, book_.octet_shift, other);
@@ -158,8 +183,6 @@ class LaneTrial {
       return book_.weights == 4 ? Nearest<S>::template in<4>(*table, book_, x, w)
                                 : Nearest<S>::template in<8>(*table, book_, x, w);
     }
-    if (const auto* single = std::get_if<SingleCodes>(&book_.index))
-      return Nearest<S>::in(*single, x);
     const std::span<const int> rows(live_.data(), live_count_);
     if (const auto* orthants = std::get_if<CodewordOrthants>(&book_.index))
       return NearestSeed<S>::in(*orthants, x, w, rows);
