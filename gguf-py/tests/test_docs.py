@@ -22,7 +22,7 @@ WORDS = {
     **dict.fromkeys(["MODEL", "BASE"], "model.gguf"),
     **dict.fromkeys(["QUANT", "QUANT..."], "quant.gguf"),
     **dict.fromkeys(["TEXT", "wiki.test.raw"], "text.txt"),
-    **dict.fromkeys(["FOLDER", "Qwen3-0.6B/"], "qwen3"),
+    **dict.fromkeys(["FOLDER", "Qwen3-0.6B/", "GLM-4.5-Air/"], "qwen3"),
     "Qwen3-30B-A3B/": "qwen3-moe",
     "Phi-3-mini-4k-instruct-gptq-4bit/": "gptq",
     "DeepSeek-V3/": "deepseek",
@@ -58,9 +58,10 @@ def workspace(data, tmp_path, monkeypatch):
     shutil.copy(data / "checkpoints" / "llama" / "tokenizer.json", "gptq")
     words = (ROOT / "scripts" / "sample.txt").read_text().split()
     Path("text.txt").write_text(" ".join(random.Random(1).choices(words, k=8000)))
+    Path("recipe.sh").write_text('llama-quantize --custom-q "attn_v=q8_0" a.gguf b.gguf IQ3_KS\n')
     run("convert", "qwen3", "model.gguf")
     run("quantize", "qwen3", "quant.gguf", "Q4_0")
-    for name in ("a.dat", "b.gguf"):
+    for name in ("a.dat", "b.gguf", "model.dat"):
         run("imatrix", "-m", "qwen3", "-f", "text.txt", "-o", name, *SHORTER["imatrix"])
 
 

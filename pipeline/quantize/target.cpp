@@ -13,6 +13,7 @@
 #include "models/context.h"
 #include "models/model_graph.h"
 #include "models/sampler.h"
+#include "pipeline/quantize/interleaving.h"
 #include "quants/search/codewords/book.h"
 
 namespace tileq {
@@ -35,6 +36,10 @@ double bits_of(const Offer& offer, const Tensor& source) {
 
 std::vector<Offer> offers_for(const Tensor& source, const Format& base, int64_t alignment) {
   std::vector<Offer> offers;
+  const auto offer = [&](const Format& format) {
+    offers.push_back(
+        {&format, round_up(source.rows() * format.row_bytes(source.columns()), alignment)});
+  };
   for (const Format& format : all_formats()) {
     const bool is_readable = format.is_in_llama_cpp() || !base.is_in_llama_cpp();
     // Its scales are too coarse to be worth trying on weights that were not trained for them.
@@ -47,9 +52,13 @@ std::vector<Offer> offers_for(const Tensor& source, const Format& base, int64_t 
                              format.row_bytes(source.columns()) >= source.row_bytes();
     if (format.fits(source.columns()) && is_readable && !is_wasteful &&
         ((format.is_coded() && !is_coarse && !is_slow_to_run) || &format == source.format)) {
-      offers.push_back(
-          {&format, round_up(source.rows() * format.row_bytes(source.columns()), alignment)});
+      offer(format);
     }
+  }
+  // These exist only as interleaved types, and the job interleaves whatever is chosen.
+  for (const Format& format : inner_formats()) {
+    if (base.is_interleaved() && interleaved_if_possible(format, source).is_interleaved())
+      offer(format);
   }
   return offers;
 }

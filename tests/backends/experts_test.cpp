@@ -4,6 +4,7 @@
 #include <random>
 
 #include "tests/backends/subject.h"
+#include "tests/backends/sweeps.h"
 #include "tests/support.h"
 #include "tools/bench/matmul_bench.h"
 
@@ -227,7 +228,7 @@ struct Mixture {
     const auto program = subject({.precision = precision}).compile(graph, {most, 1, most});
     const bool is_rounded = precision == Precision::kFast && stack.format->is_coded();
     const double limit = !is_rounded ? (subject_device() ? 0.003 : 0.00001)
-                         : !stack.format->coding.has<RealLevels>() ? 0.012
+                         : !stack.format->coding.has<RealLevels>() ? folded_limit(*stack.format)
                                                                    : 0.014;
     for (const int64_t tokens : token_counts) {
       const std::vector<float> x = batch(tokens);

@@ -117,10 +117,7 @@ void check_within_bound(const Tensor& matrix, Method wanted, std::span<const flo
 double error_limit(const Format& format, Method method) {
   if (method == Method::kFloat) return subject_device() ? 0.003 : 0.00001;
   if (format.coding.has<RealLevels>()) return 0.014;
-  // A trellis's levels have a root mean square of only 37. Folded to three quarters of that, they
-  // round by 1.05%, which adds in squares to the 0.8% that activations are allowed.
-  if (format.coding.has<Trellis>() && method == Method::kFolded) return 0.0132;
-  return method == Method::kDirect || format.is_grouped() ? 0.008 : 0.012;
+  return method == Method::kDirect || format.is_grouped() ? 0.008 : folded_limit(format);
 }
 
 // Gaussian weights and activations, whose fp64 product serves every method and number of tokens.

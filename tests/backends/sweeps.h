@@ -28,6 +28,12 @@ inline bool subject_has_vectors() { return !subject_device() && default_isa() !=
 // Whether the subject is spared the cases that it would be slow at.
 inline bool subject_is_spared() { return !is_thorough() && !subject_has_vectors(); }
 
+// A trellis's levels have a root mean square of only 37. Folded to three quarters of that, they
+// round by 1.05%, which adds in squares to the 0.8% that activations are allowed.
+inline double folded_limit(const Format& format) {
+  return format.coding.has<Trellis>() ? 0.0132 : 0.012;
+}
+
 // Another order of the emulator's threads can only show faults in waiting and in the use of shared
 // memory. For that it keeps the smallest and the largest tiles, each kind of scale, the one
 // table that lies in shared memory, and the largest codebook.

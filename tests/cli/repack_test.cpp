@@ -160,6 +160,19 @@ TEST_CASE("a tensor that ik_llama.cpp could not run interleaved falls back, and 
   check_contains(log, "a multiple of 4 rows for IQ1_S_R4, not 2, so IQ1_S is used");
 }
 
+TEST_CASE("a budget that is smaller than any plain type allows takes IQ1_S_R4") {
+  const Workspace work;
+  const auto quantize = [&](const char* type) {
+    return run_tileq({"quantize", "--token-embedding-type", "iq1_s", "--target-bpw", "1.587",
+                      work.model, work.out, type});
+  };
+  check_contains(quantize("IQ1_KT").log, "the model takes from");
+  const Outcome outcome = quantize("IQ1_S_R4");
+  REQUIRE_MESSAGE(outcome.status == 0, outcome.log);
+  CHECK(stored_type(work.out, "blk.0.ffn_down") == "IQ1_S_R4");
+  CHECK(!output_of({"generate", "-m", work.out, "-p", "Once", "-n", "2"}).empty());
+}
+
 TEST_CASE("a tensor that is not whole bundles is listed and copied, but not decoded") {
   const Workspace work;
   ModelData model;
