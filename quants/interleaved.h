@@ -52,7 +52,7 @@ constexpr int bundle_rows(const Format& format) {
   return format.is_interleaved() ? format.interleaving->rows : 1;
 }
 constexpr const Format& plain_rows(const Format& format) {
-  return format.is_interleaved() ? *format.interleaving->plain : format;
+  return *(format.is_interleaved() ? format.interleaving->plain : &format);
 }
 
 // Whether a tensor goes from one to the other without loss.

@@ -50,8 +50,11 @@ PRESETS = Suite(
     least_speedup=10,
 )
 LOW_BIT = Suite(
-    "IQ1_S_R4 IQ1_S IQ1_M_R4 IQ1_M IQ1_KT IQ2_XXS IQ2_KT IQ2_KS IQ2_XS IQ2_S IQ2_KL IQ3_XXS IQ3_KT "
-    "IQ3_KS IQ3_S IQ4_KT IQ4_KSS MXFP4".split(),
+    [
+        *("IQ1_S_R4", "IQ1_S", "IQ1_M_R4", "IQ1_M", "IQ1_KT", "IQ2_XXS", "IQ2_KT", "IQ2_KS"),
+        *("IQ2_XS", "IQ2_S", "IQ2_KL", "IQ3_XXS", "IQ3_KT", "IQ3_KS", "IQ3_S", "IQ4_KT"),
+        *("IQ4_KSS", "MXFP4"),
+    ],
     feed_forward_in,
     {"imatrix": ("ik-imatrix", 1.03), "calibrated": ("ik-imatrix", 0.8)},
     timed_way="imatrix",

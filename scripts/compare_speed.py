@@ -18,7 +18,10 @@ import kernel_speed
 from programs import TILEQ, print_headings, print_row, run
 
 TYPES = ["IQ4_K", "IQ5_K", "IQ6_K", "IQ4_KS", "Q4_0", "Q3_K"]
-LOW_BIT_TYPES = "IQ2_KS IQ3_KS IQ2_KL IQ2_KT IQ4_KT IQ2_XS IQ3_S IQ1_M MXFP4".split()
+LOW_BIT_TYPES = [
+    *("IQ2_KS", "IQ3_KS", "IQ2_KL", "IQ2_KT", "IQ4_KT"),
+    *("IQ2_XS", "IQ3_S", "IQ1_M", "MXFP4"),
+]
 PRESET_OF_TYPE = {"IQ2_S": "IQ2_M"}  # The preset IQ2_S holds IQ2_XS.
 PARTS = ["shallow", "deep", "kernels"]
 PEER_MODES = ["default", "repacked"]

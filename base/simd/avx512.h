@@ -169,7 +169,7 @@ struct Avx512Vbmi : Avx512 {
     } else {
       const Ints lower = look_up_wide<kBits - 1>(table, index, masks);
       const Ints upper = look_up_wide<kBits - 1>(table + (1 << (kBits - 1)), index, masks);
-      return ints(_mm512_mask_blend_epi8(load_as<uint64_t>(masks + ptrdiff_t{8} * (kBits - 9)),
+      return ints(_mm512_mask_blend_epi8(load_as<uint64_t>(masks + int64_t{8} * (kBits - 9)),
                                          raw(lower), raw(upper)));
     }
   }

@@ -37,7 +37,7 @@ std::string obstacle_to_interleaving(const Format& format, const Tensor& tensor)
 
 const Format& interleaved_if_possible(const Format& plain, const Tensor& tensor) {
   const Format* twin = interleaved_twin(plain);
-  return twin != nullptr && obstacle_to_interleaving(*twin, tensor).empty() ? *twin : plain;
+  return *(twin != nullptr && obstacle_to_interleaving(*twin, tensor).empty() ? twin : &plain);
 }
 
 Repacker::Repacker(const std::string& type, const std::vector<std::string>& patterns) {

@@ -51,7 +51,8 @@ CodewordSearch::CodewordSearch(const Settings& settings, const Format& format,
     const float value = settings.scales.unit * static_cast<float>(settings.scales.value(code));
     stored_scales_.push_back({std::fabs(value), value, code});
   }
-  std::ranges::stable_sort(stored_scales_, {}, &StoredScale::size);
+  std::ranges::sort(stored_scales_, {},
+                    [](const StoredScale& each) { return std::pair(each.size, each.code); });
   for (int64_t first = 0; first < columns_; first += kSliceWeights) {
     const auto slice = importance.subspan(first, kSliceWeights);
     const float largest = std::ranges::max(slice);
