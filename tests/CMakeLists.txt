@@ -91,3 +91,6 @@ set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT OMP_WAIT_POLICY=passi
 
 # A third order of the emulator's threads, which only scripts/test-slow runs.
 set_tests_properties(matmul.cuda-backward ops.cuda-backward device.cuda-backward PROPERTIES LABELS slow)
+# .ci/run adds these to what scripts/test runs.
+set_tests_properties(family-commands cuda-commands ops.cuda-shuffled device.cuda-shuffled
+  PROPERTIES LABELS long)

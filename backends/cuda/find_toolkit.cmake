@@ -18,10 +18,15 @@ if(NOT CUDAToolkit_FOUND OR NOT CMAKE_CUDA_COMPILER)
   return()
 endif()
 
-# Unless the user names others: one PTX, assembled three times, and kept for later GPUs.
+# Unless the user names others: one PTX, assembled for each, and kept for later GPUs. An sm_89 runs
+# the code for sm_80, so its own is made only to look for spills.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES OFF)
-  set(TILEQ_CUDA_TARGETS "-gencode=arch=compute_80,code=[sm_80,sm_89,sm_90,compute_80]")
+  set(assembled sm_80,sm_90)
+  if(TILEQ_FAIL_ON_SPILLS)
+    set(assembled sm_80,sm_89,sm_90)
+  endif()
+  set(TILEQ_CUDA_TARGETS "-gencode=arch=compute_80,code=[${assembled},compute_80]")
 endif()
 enable_language(CUDA)
 if(CMAKE_VERSION VERSION_LESS 3.25.2) # Which does not know that nvcc has C++20.

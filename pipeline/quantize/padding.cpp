@@ -125,7 +125,7 @@ ModelData with_padded_feed_forward(const ModelData& model, Monitor& monitor) {
       const Tensor* down = down_matrix_of(model, tensor);
       const int64_t width = down == nullptr ? 0 : down->columns();
       const int64_t padded = widths.of(width, is_in_shared_expert(tensor));
-      if (padded == width) {
+      if (width == 0 || padded == width) {
         result.add(tensor);
         continue;
       }
