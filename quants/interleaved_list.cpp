@@ -62,8 +62,8 @@ constexpr std::array<Format, sizeof...(Specs)> describe_all() {
 using namespace formats::interleaved;
 
 constexpr auto kInterleavedFormats =
-    describe_all<Q4_0R8, Q5_0R4, Q6_0R4, Q8_0R8, Iq4NlR4, Mxfp4R8, Q2KR4, Q3KR4, Q4KR4, Q5KR4,
-                 Q6KR4, Iq4XsR8, Iq2KR4, Iq3KR4, Iq4KsR4, Iq4KR4, Iq5KsR4, Iq5KR4, Iq1SBundles,
+    describe_all<Q4R8, Q5R4, Q6R4, Q8R8, Iq4NlR4, Mxfp4R8, Q2KR4, Q3KR4, Q4KR4, Q5KR4, Q6KR4,
+                 Iq4XsR8, Iq2KR4, Iq3KR4, Iq4KsR4, Iq4KR4, Iq5KsR4, Iq5KR4, Iq1SBundles,
                  Iq1MBundles, Iq2XxsR4, Iq2XsR4, Iq2SR4, Iq3XxsR4, Iq3SR4>();
 
 }  // namespace

@@ -88,6 +88,11 @@ struct Avx2 {
   static Ints subtract_bytes(Ints a, Ints b) { return ints(_mm256_sub_epi8(raw(a), raw(b))); }
   // Of whole lanes, wrapping.
   static Ints multiply(Ints a, Ints b) { return ints(_mm256_mullo_epi32(raw(a), raw(b))); }
+  // b in the lanes whose bit is set; else a.
+  template <int kMask>
+  static Ints blend_lanes(Ints a, Ints b) {
+    return ints(_mm256_blend_epi32(raw(a), raw(b), kMask));
+  }
   // Bytes of a and b in turn, from half 0 or 1 of each 16.
   static Ints interleave(Ints a, Ints b, int half) {
     return ints(half == 0 ? _mm256_unpacklo_epi8(raw(a), raw(b))

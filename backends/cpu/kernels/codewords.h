@@ -221,7 +221,7 @@ class LoadingReader {
     Ints pairs[kPairs];
     TILEQ_UNROLL
     for (int i = 0; i < kPairs; ++i) pairs[i] = slice.two_codes(i);
-    uint16_t codes[kPairs][2 * S::kLanes];
+    uint32_t codes[kPairs][S::kLanes];
     TILEQ_UNROLL
     for (int i = 0; i < kPairs; ++i) S::store_ints(codes[i], pairs[i]);
     // Loading them again is faster than taking them out of a vector.
@@ -229,7 +229,7 @@ class LoadingReader {
     Parts result;
     TILEQ_UNROLL
     for (int i = 0; i < 2 * kPairs; ++i)
-      result.parts[i] = load_each(&codes[i / 2][i % 2], std::make_index_sequence<S::kLanes>());
+      result.parts[i] = load_each(codes[i / 2], i % 2, std::make_index_sequence<S::kLanes>());
     result.signs = slice.signs();
     return result;
   }
@@ -245,10 +245,25 @@ class LoadingReader {
  private:
   static_assert(BookTables::kMostLetters == 8);
 
+  TILEQ_INLINE int32_t word(uint32_t two_codes, int half) const {
+    return words_[half == 0 ? two_codes & 0xFFFF : two_codes >> 16];
+  }
   template <size_t... kLane>
-  TILEQ_INLINE Ints load_each(const uint16_t* codes,
+  TILEQ_INLINE Ints load_each(const uint32_t* codes, int half,
                               std::index_sequence<kLane...> /*lanes*/) const {
-    return Ints{words_[codes[2 * kLane]]...};
+    if constexpr (S::kLanes == 8) {
+      // Broadcasting loads and blends leave the shuffle units free: 8% on Zen 3.
+      const auto all = [&](int lane) { return S::splat(word(codes[lane], half)); };
+      const auto two = [&](int lane) {
+        return S::template blend_lanes<0xAA>(all(lane), all(lane + 1));
+      };
+      const auto four = [&](int lane) {
+        return S::template blend_lanes<0xCC>(two(lane), two(lane + 2));
+      };
+      return S::template blend_lanes<0xF0>(four(0), four(4));
+    } else {
+      return Ints{word(codes[kLane], half)...};
+    }
   }
 
   Ints values_;

@@ -11,7 +11,7 @@
 
 namespace tileq::formats::interleaved {
 
-struct Q4_0R8 {
+struct Q4R8 {
   using Plain = Q4_0;
   static constexpr Identity kIdentity{.name = "Q4_0_R8", .gguf_id = 202, .file_type = 202};
   static constexpr int kRows = 8;
@@ -19,7 +19,7 @@ struct Q4_0R8 {
   static constexpr Stripes kStripes[] = {{2, 2}, {16, 4}};
 };
 
-struct Q5_0R4 {
+struct Q5R4 {
   using Plain = Q5_0;
   static constexpr Identity kIdentity{.name = "Q5_0_R4", .gguf_id = 206, .file_type = 208};
   static constexpr int kRows = 4;
@@ -35,7 +35,7 @@ struct Q5_0R4 {
   }
 };
 
-struct Q6_0R4 {
+struct Q6R4 {
   using Plain = Q6_0;
   static constexpr Identity kIdentity{.name = "Q6_0_R4", .gguf_id = 233, .file_type = 335};
   static constexpr int kRows = 4;
@@ -51,7 +51,7 @@ struct Q6_0R4 {
   }
 };
 
-struct Q8_0R8 {
+struct Q8R8 {
   using Plain = Q8_0;
   static constexpr Identity kIdentity{.name = "Q8_0_R8", .gguf_id = 208, .file_type = 207};
   static constexpr int kRows = 8;
