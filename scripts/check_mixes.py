@@ -207,6 +207,9 @@ def main() -> int:
             values = np.ones(shape.width, np.float32).tobytes()
             imatrix.write_bytes(before.tobytes() + name + after.tobytes() + values)
             for preset in presets:
+                # The peer writes these in rows that its own kernels cannot take. tileq falls back.
+                if preset in ("IQ1_S_R4", "IQ1_M_R4") and shape.width % 128 != 0:
+                    continue
                 for flags in ((), ("--imatrix", imatrix)):
                     words = (*flags, model, "out.gguf", preset)
                     if found := differences(peer, engine, folder, *words):

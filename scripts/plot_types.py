@@ -45,19 +45,28 @@ def label_heights(points: list[Point]) -> dict[str, float]:
 def plot(points: list[Point], title: str, path: Path) -> None:
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tileq"})
     figure, axes = pyplot.subplots(figsize=(9, 8), layout="constrained")
-    heights = label_heights(points)
+    # The best for their size have free room on their left.
+    on_left = f"{FAMILIES['IQK and KS']} {FAMILIES['Trellises']}".split()
+    heights = label_heights([point for point in points if point[2] in on_left])
+    heights |= label_heights([point for point in points if point[2] not in on_left])
     for index, (family, names) in enumerate(FAMILIES.items()):
         own = [point for point in points if point[2] in names.split()]
         colour = f"C{index}"
         xs, ys, _ = zip(*own, strict=True)
         axes.scatter(xs, ys, s=24, color=colour, marker="osD^v"[index], label=family, zorder=3)
         for bits, divergence, name in own:
-            place = (bits + 0.13, 10 ** heights[name])
-            line = {"arrowstyle": "-", "color": colour, "linewidth": 0.4, "relpos": (0, 0.5)}
-            style = {"fontsize": 8, "color": colour, "va": "center"}
+            is_left = name in on_left
+            place = (bits + (-0.15 if is_left else 0.15), 10 ** heights[name])
+            line = {"arrowstyle": "-", "color": colour, "linewidth": 0.4}
+            style = {
+                "fontsize": 8,
+                "color": colour,
+                "va": "center",
+                "ha": "right" if is_left else "left",
+            }
             axes.annotate(name, (bits, divergence), place, arrowprops=line, **style)
     axes.set(xlabel="Bits per weight", ylabel="KL divergence", yscale="log", title=title)
-    axes.set_xlim(1.3, 9.2)
+    axes.set_xlim(0.9, 9.2)
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else {})
