@@ -19,7 +19,7 @@ constexpr Rule kRules[] = {
     {kDown, "Q3_K_L", kAlways, "Q4_K"},
     {kDown, "Q4_K_M", kFirstSixteenth, "Q6_K"},
     {kDown, "Q4_K_M", kFavoured, "Q5_K"},
-    {kDown, "Q3_K_M Q4_K_S", kAlways, ""},
+    {kDown, "Q3_K_M Q4_K_S Q4_K_R4", kAlways, ""},
 };
 // clang-format on
 
