@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "api/boundary.h"
+#include "api/cuda_product.h"
 #include "api/graphs.h"
 #include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
@@ -105,7 +106,8 @@ tileq_status tileq_program_create_with(const tileq_graph* graph, const tileq_lim
     const Limits own = limits_of(limits);
     const Flags wanted(flags);
     const auto backend =
-        wanted.cuda ? cuda::make_backend(cuda::open_gpu(), {wanted.precision}, threads_of(threads))
+        wanted.cuda ? cuda::make_backend(cuda::open_gpu(),
+                                         cuda_options(wanted.precision, threads_of(threads)))
                     : cpu::make_backend({.threads = threads_of(threads),
                                          .precision = wanted.precision,
                                          .repack = !wanted.borrow});

@@ -1,9 +1,12 @@
 #include "base/buffer.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <fstream>
 
 #include "base/error.h"
 #include "base/fence.h"
@@ -26,6 +29,16 @@ Buffer::Buffer(int64_t bytes) {
 void Buffer::Unmap::operator()(void* address) const {
   lower_fence(address, bytes);
   munmap(address, bytes + fence_bytes());
+}
+
+int64_t memory_limit() {
+  int64_t bytes = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
+  for (const char* path :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    int64_t limit = 0;
+    if (std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
+  }
+  return bytes;
 }
 
 }  // namespace tileq

@@ -27,4 +27,7 @@ class Buffer {
   std::unique_ptr<void, Unmap> memory_{nullptr, Unmap{0}};
 };
 
+// The machine's memory, or less if the process's control group has a limit.
+int64_t memory_limit();
+
 }  // namespace tileq

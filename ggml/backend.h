@@ -17,6 +17,19 @@ enum class Precision {
   kExact,  // They are unpacked to floats, and activations stay as they are.
 };
 
+// The symmetric matrix X'X, for an X whose rows arrive a batch at a time. Different ones may be
+// used by different threads at once.
+class Gram {
+ public:
+  virtual ~Gram() = default;
+
+  // Adds x x' for each of the whole rows x. The bits do not depend on the number of threads.
+  virtual void add(std::span<const float> rows, int threads) = 0;
+  // This comes after the last add(), and before at().
+  virtual void finish() {}
+  virtual float at(int64_t i, int64_t j) const = 0;
+};
+
 // A backend's half of a Program, whose functions of the same names give the contracts. It is handed
 // only limits and batches that have been checked.
 class Executor {
@@ -35,6 +48,7 @@ class Executor {
   virtual LayerStates layer_states() const = 0;
   virtual Memory memory() const = 0;
   virtual std::string activity() const { return {}; }
+  virtual int64_t launches() const { return 0; }
 };
 
 // A graph with its weights loaded, its memory planned, and the state of its sequences.
@@ -60,6 +74,8 @@ class Program {
   Memory memory() const { return executor_->memory(); }
   // For the log: what the runs so far have asked of a device. Empty if there is none.
   std::string activity() const { return executor_->activity(); }
+  // How many kernels those runs have launched.
+  int64_t launches() const { return executor_->launches(); }
 
  private:
   Outline outline_;
@@ -80,6 +96,9 @@ class Backend {
   std::unique_ptr<Program> compile(const Graph& graph, const Limits& limits) const;
   // The backend's part in that.
   virtual std::unique_ptr<Executor> load(const Graph& graph, const Limits& limits) const = 0;
+
+  // Of rows of that width.
+  virtual std::unique_ptr<Gram> gram(int64_t width) const = 0;
 };
 
 }  // namespace tileq

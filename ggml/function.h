@@ -16,6 +16,9 @@ enum class Function {
   kClampedSwiglu,  // g * sigmoid(kClampedSwigluSlope * g) * (clamp(b, -p, p) + 1), g = min(a, p)
 };
 
+// gelu(a) is a * sigmoid(kGeluSlope * (a + kGeluCubic * a^3)).
+inline constexpr float kGeluSlope = 1.5957691216F;  // 2 * sqrt(2 / pi)
+inline constexpr float kGeluCubic = 0.044715F;
 inline constexpr float kClampedSwigluSlope = 1.702F;
 
 }  // namespace tileq

@@ -3,39 +3,35 @@
 #include <algorithm>
 #include <utility>
 
+#include "ggml/preludes.h"
+
 namespace tileq {
 namespace {
 
 class Fuser {
  public:
-  explicit Fuser(const Graph& graph)
-      : nodes_(graph.nodes()), readers_(nodes_.size()), merged_(nodes_.size()) {
+  Fuser(const Graph& graph, const Fusions& fusions)
+      : fusions_(fusions), nodes_(graph.nodes()), readers_(nodes_.size()), merged_(nodes_.size()) {
     for (const Node& node : nodes_) {
       for (const NodeId input : node.inputs) ++readers_[input];
     }
   }
 
-  std::vector<Node> run(const Fusions& fusions) && {
+  std::vector<Node> run() && {
     // In this order, or a GELU would go to its matmul before its gate was seen.
     for (Node& node : nodes_) {
-      if (fusions.gated_gelu) gate_gelu(node);
+      if (fusions_.gated_gelu) gate_gelu(node);
     }
     for (size_t id = 0; id < nodes_.size(); ++id) {
-      if (fusions.gated_matmuls) gate_matmuls(nodes_[id]);
-      if (fusions.finished_matmul && !merged_[id]) finish_matmul(nodes_[id]);
+      if (fusions_.gated_matmuls) gate_matmuls(nodes_[id]);
+      if (fusions_.finished_matmul && !merged_[id]) finish_matmul(nodes_[id]);
+      if (fusions_.sums) take_addend(nodes_[id]);
     }
     for (Node& node : nodes_) {
-      if (fusions.latent_heads) join_latent_heads(node);
+      if (fusions_.latent_heads) join_latent_heads(node);
     }
-    std::vector<Node> order;
-    std::vector<NodeId> renamed(nodes_.size());
-    for (size_t id = 0; id < nodes_.size(); ++id) {
-      if (merged_[id]) continue;
-      renamed[id] = static_cast<NodeId>(order.size());
-      order.push_back(std::move(nodes_[id]));
-      for (NodeId& input : order.back().inputs) input = renamed[input];
-    }
-    return order;
+    share_constant_routes();
+    return without(std::move(nodes_), merged_);
   }
 
  private:
@@ -47,7 +43,7 @@ class Fuser {
   // The product that a node is, if a reader can take it in. Otherwise its matrix is null.
   op::Matmul product(NodeId id) const {
     const Node& node = nodes_[id];
-    if (readers_[id] != 1 || node.finish) return {nullptr};
+    if (readers_[id] != 1 || node.finish || node.addends > 0) return {nullptr};
     if (const auto* experts = std::get_if<op::Experts>(&node.op))
       return {experts->stack, experts->bias};
     const auto* matmul = std::get_if<op::Matmul>(&node.op);
@@ -84,7 +80,8 @@ class Fuser {
     if (gate.matrix == nullptr || up.matrix == nullptr ||
         nodes_[node.inputs[0]].inputs != nodes_[node.inputs[1]].inputs ||
         gate.matrix->format != up.matrix->format || gate.sensitive != up.sensitive ||
-        gate.matrix->columns() != up.matrix->columns()) {
+        gate.matrix->columns() != up.matrix->columns() ||
+        place_of(nodes_[node.inputs[0]], fusions_) != place_of(nodes_[node.inputs[1]], fusions_)) {
       return;
     }
     node.second = up;
@@ -100,6 +97,39 @@ class Fuser {
     if (product(id).matrix == nullptr || !std::holds_alternative<op::Matmul>(nodes_[id].op)) return;
     take_in(node, id);
     if (adds) node.inputs.push_back(addend);
+  }
+
+  void take_addend(Node& sum) {
+    if (!applies(sum, Function::kAdd)) return;
+    for (const int side : {1, 0}) {
+      const NodeId id = sum.inputs[side];
+      const Node& term = nodes_[id];
+      const bool can_add = std::holds_alternative<op::Matmul>(term.op) ||
+                           std::holds_alternative<op::Norm>(term.op) ||
+                           std::holds_alternative<op::Blend>(term.op);
+      if (!can_add || readers_[id] != 1 || term.finish || term.addends == kMaxAddends ||
+          place_of(term, fusions_) != 0) {
+        continue;
+      }
+      const NodeId addend = sum.inputs[1 - side];
+      sum = term;
+      sum.inputs.push_back(addend);
+      ++sum.addends;
+      merged_[id] = true;
+      return;
+    }
+  }
+
+  // Each layer of latent attention asks for the same one.
+  void share_constant_routes() {
+    std::map<int64_t, NodeId> firsts;
+    for (size_t id = 0; id < nodes_.size(); ++id) {
+      for (NodeId& input : nodes_[id].inputs) {
+        if (merged_[id] || !std::holds_alternative<op::EveryExpert>(nodes_[input].op)) continue;
+        const NodeId first = firsts.try_emplace(nodes_[input].experts, input).first->second;
+        if (first != input) merged_[std::exchange(input, first)] = true;
+      }
+    }
   }
 
   // The stack of a node that is only a product for each of `heads`, of a head's size. Or else null.
@@ -131,6 +161,7 @@ class Fuser {
     node.inputs = std::move(inputs);
   }
 
+  const Fusions& fusions_;
   std::vector<Node> nodes_;
   std::vector<int> readers_;
   std::vector<bool> merged_;  // Into its reader.
@@ -139,7 +170,9 @@ class Fuser {
 }  // namespace
 
 std::vector<Node> fuse(const Graph& graph, const Fusions& fusions) {
-  return Fuser(graph).run(fusions);
+  std::vector<Node> nodes = Fuser(graph, fusions).run();
+  if (fusions.siblings) nodes = join_siblings(std::move(nodes), fusions);
+  return fusions.preludes ? make_preludes(std::move(nodes), fusions) : nodes;
 }
 
 }  // namespace tileq

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <set>
 #include <vector>
@@ -16,12 +17,25 @@ using NodeId = int;
 // The matrix, stack or table that an op reads. Null if there is none.
 const Tensor* weights_of(const Op& op);
 
+// What a fused step does to an input as it reads it. It takes columns first.
+struct Prelude {
+  NodeId origin = -1;                    // The node that it stands for. Equal preludes agree on it.
+  int64_t width = 0;                     // Of that node.
+  std::optional<op::Columns> columns{};  // Its pieces may end before the input's row does.
+  std::optional<op::Norm> norm{};
+  std::optional<op::Rope> rope{};  // Its angles are the step's last input.
+  bool turns_first = false;        // RoPE comes before the norm.
+};
+
 struct Node : Shape {
   Op op;
   std::vector<NodeId> inputs;
   // Only fuse() sets these: see Fusions.
   std::optional<op::Matmul> second{};
   std::optional<op::Map> finish{};
+  int addends = 0;
+  std::vector<Node> siblings{};
+  std::map<int, Prelude> preludes{};  // By the input's place.
 };
 
 struct GraphStage;

@@ -70,7 +70,12 @@ class SplitExecutor final : public Executor {
     return {a.weights + b.weights, a.cache + b.cache, a.buffers + b.buffers};
   }
 
-  std::string activity() const override { return first_->activity() + rest_->activity(); }
+  std::string activity() const override {
+    const std::string first = first_->activity();
+    const std::string rest = rest_->activity();
+    return concat(first, first.empty() || rest.empty() ? "" : "; then ", rest);
+  }
+  int64_t launches() const override { return first_->launches() + rest_->launches(); }
 
  private:
   std::unique_ptr<Executor> first_;
@@ -95,6 +100,8 @@ class SplitBackend final : public Backend {
     auto rest = rest_->load(after, limits);
     return std::make_unique<SplitExecutor>(first_->load(before, limits), std::move(rest));
   }
+
+  std::unique_ptr<Gram> gram(int64_t width) const override { return rest_->gram(width); }
 
  private:
   std::unique_ptr<Backend> first_;

@@ -46,6 +46,7 @@ class Context {
   const Limits& limits() const { return limits_; }
   Program::Memory memory() const { return program_->memory(); }
   std::string activity() const { return program_->activity(); }
+  int64_t launches() const { return program_->launches(); }
 
  private:
   // The batch that is being filled.

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <set>
 
-#include "backends/cuda/backend.h"
+#include "base/buffer.h"
 #include "ggml/checksums.h"
 #include "ggml/split_backend.h"
 #include "models/architecture.h"
@@ -17,17 +17,36 @@
 namespace tileq {
 namespace {
 
-std::unique_ptr<Backend> choose_backend(const RunOptions& run, int64_t layers, Monitor& monitor) {
-  const cpu::Options options = cpu_options(run);
-  const auto device = open_device(run);
+constexpr int kEmulatedGpus = 8;
+
+std::unique_ptr<Backend> choose_backend(const RunOptions& run, const ModelData& data,
+                                        Monitor& monitor) {
+  const bool has_gpu = open_device(run) != nullptr;
   const int wanted = run.gpu_layers;
-  if (!device && wanted > 0) monitor.warn("-ngl has no effect without --backend cuda");
-  if (device && wanted != 0 && run.no_repack)
+  if (!has_gpu && wanted > 0) monitor.warn("-ngl has no effect without --backend cuda");
+  if (!has_gpu && run.placement != PlacementOptions())
+    monitor.log("note: -ts, -ot and the like have no effect without --backend cuda");
+  if (has_gpu && wanted != 0 && run.no_repack)
     monitor.warn("--no-repack has no effect on the layers on the GPU");
-  if (!device || wanted == 0) return cpu::make_backend(options);
-  auto on_device = cuda::make_backend(device, {options.precision}, options.threads);
-  if (wanted < 0 || wanted >= layers) return on_device;
-  return split_backend(cpu::make_backend(options), layers - wanted, std::move(on_device));
+  if (!has_gpu || wanted == 0) return cpu::make_backend(cpu_options(run));
+
+  const int64_t layers = Hyperparameters::read(data.metadata).layers;
+  int64_t first = wanted < 0 ? 0 : std::max<int64_t>(0, layers - wanted);
+  cuda::Options options = cuda_options(run, monitor);
+  options.placement.place = [places = place_tensors(run.placement, data, first, memory_limit(),
+                                                    monitor)](const Tensor& matrix) {
+    return places.contains(matrix.name) ? places.at(matrix.name) : cuda::Place::kDevice;
+  };
+  const std::vector<int64_t> counts =
+      share_layers(run.placement.tensor_split, layers - first,
+                   run.backend == "cuda" ? cuda::count_gpus() : kEmulatedGpus, monitor);
+  std::unique_ptr<Backend> backend = first > 0 ? cpu::make_backend(cpu_options(run)) : nullptr;
+  for (int gpu = 0; gpu < std::ssize(counts); first += counts[gpu++]) {
+    if (counts[gpu] == 0 && counts.size() > 1) continue;
+    auto own = cuda::make_backend(open_device(run, counts.size() > 1 ? gpu : -1), options);
+    backend = backend ? split_backend(std::move(backend), first, std::move(own)) : std::move(own);
+  }
+  return backend;
 }
 
 CacheType cache_type_named(const std::string& name) {
@@ -86,6 +105,7 @@ void list_opening(OptionList& list, RunOptions& run) {
 void list_loading(OptionList& list, RunOptions& run) {
   list_device(list, run);
   list_gpu_layers(list, run);
+  list_placement(list, run.placement);
   list_cache_types(list, run);
   list_no_repack(list, run);
   list_opening(list, run);
@@ -137,9 +157,18 @@ cpu::Options cpu_options(const RunOptions& run) {
           .repack = !run.no_repack};
 }
 
-std::shared_ptr<cuda::Device> open_device(const RunOptions& run) {
+cuda::Options cuda_options(const RunOptions& run, Monitor& monitor) {
+  return {.precision = cpu_options(run).precision,
+          .placement = {.host = cpu_options(run)},
+          .measures = true,
+          .warn = [&monitor](const std::string& text) { monitor.warn(text); },
+          .log = [&monitor](const std::string& text) { monitor.log(text); }};
+}
+
+std::shared_ptr<cuda::Device> open_device(const RunOptions& run, int ordinal) {
   if (run.backend == "cpu") return nullptr;
-  if (run.backend == "cuda") return concerning("--backend cuda", [] { return cuda::open_gpu(); });
+  if (run.backend == "cuda")
+    return concerning("--backend cuda", [&] { return cuda::open_gpu({ordinal}); });
   if (run.open_emulator == nullptr)
     throw UsageError("--backend cuda-emulated: only the tileq command has the emulator");
   return run.open_emulator();
@@ -147,7 +176,7 @@ std::shared_ptr<cuda::Device> open_device(const RunOptions& run) {
 
 std::unique_ptr<Backend> open_backend(const RunOptions& run, const ModelData& data,
                                       Monitor& monitor) {
-  auto backend = choose_backend(run, Hyperparameters::read(data.metadata).layers, monitor);
+  auto backend = choose_backend(run, data, monitor);
   monitor.log("backend: " + backend->description());
   return backend;
 }

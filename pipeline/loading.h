@@ -6,12 +6,13 @@
 #include <vector>
 
 #include "backends/cpu/backend.h"
-#include "backends/cuda/device.h"
+#include "backends/cuda/backend.h"
 #include "models/checkpoint/checkpoint.h"
 #include "models/context.h"
 #include "models/model_graph.h"
 #include "pipeline/monitor.h"
 #include "pipeline/options.h"
+#include "pipeline/placement.h"
 
 namespace tileq {
 
@@ -20,12 +21,13 @@ struct RunOptions {
   std::string precision = "fast";
   int threads = default_threads();
   int gpu_layers = -1;  // All.
+  PlacementOptions placement{};
   std::string cache_type_k = "f16";
   std::string cache_type_v = "f16";
   bool no_repack = false;
   bool ignore_checksums = false;
   std::vector<std::string> overrides{};
-  // The device of "cuda-emulated", which the libraries do not hold.
+  // A new device of "cuda-emulated", which the libraries do not hold.
   std::shared_ptr<cuda::Device> (*open_emulator)() = nullptr;
 };
 
@@ -63,8 +65,10 @@ ModelData open_to_run(const std::string& path, const RunOptions& run, Monitor& m
 void refuse_changes(const ModelData& data);
 
 cpu::Options cpu_options(const RunOptions& run);
-// Null for the CPU.
-std::shared_ptr<cuda::Device> open_device(const RunOptions& run);
+// Null for the CPU. Without an ordinal it is the current GPU.
+std::shared_ptr<cuda::Device> open_device(const RunOptions& run, int ordinal = -1);
+// It keeps a reference to the monitor, as the backend of open_backend does.
+cuda::Options cuda_options(const RunOptions& run, Monitor& monitor);
 // These log what was chosen.
 std::unique_ptr<Backend> open_backend(const RunOptions& run, const ModelData& data,
                                       Monitor& monitor);

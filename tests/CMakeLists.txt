@@ -34,7 +34,8 @@ target_sources(tileq_tests PRIVATE
   quants/grouped_test.cpp
   ggml/gguf_test.cpp ggml/graph_test.cpp
   backends/cuda_plan_test.cpp backends/device_test.cpp backends/emulator_test.cpp
-  backends/primitives_test.cpp
+  backends/fused_steps_test.cpp backends/primitives_test.cpp backends/self_check_test.cpp
+  backends/wgmma_test.cpp
   tools/text_test.cpp fuzz/replay_test.cpp ${fuzz_targets})
 add_sources_in(tileq_tests api cli models pipeline)
 compile_by_folder(tileq_tests)
@@ -45,6 +46,14 @@ set_source_files_properties(cli/command.cpp PROPERTIES
   COMPILE_DEFINITIONS TILEQ_COMMAND="$<TARGET_FILE:tileq_command>")
 add_dependencies(tileq_tests tileq_command)
 add_subdirectory(api/linking)
+
+# scripts/test-cute names the folder of CuTe's headers.
+if(TILEQ_CUTE)
+  add_executable(tileq_cute_tests EXCLUDE_FROM_ALL backends/cute_test.cpp)
+  target_include_directories(tileq_cute_tests SYSTEM PRIVATE ${TILEQ_CUTE} ${CUDAToolkit_INCLUDE_DIRS})
+  target_link_libraries(tileq_cute_tests PRIVATE tileq_cuda_emulator doctest::doctest)
+  target_compile_options(tileq_cute_tests PRIVATE -O0)
+endif()
 
 if(TILEQ_FUZZ)
   add_executable(tileq_fuzz fuzz/fuzzer.cpp support.cpp ${fuzz_targets})
@@ -59,7 +68,7 @@ foreach(suite base formats gguf graph checkpoint tokenizer text quantize evaluat
               chat
               calibrate quantizing shards strangers import cuda-plan emulator cuda-commands
               threads mixture limits api replay damage engines interruptions peer-options
-              families family-commands repack)
+              families family-commands repack self-checks placement)
   add_test(NAME ${suite} COMMAND tileq_tests --test-suite=${suite})
 endforeach()
 
@@ -85,12 +94,18 @@ foreach(device forward backward shuffled gpu small-gpu)
   endforeach()
 endforeach()
 
+foreach(device shuffled backward)
+  add_test(NAME wgmma.cuda-${device} COMMAND tileq_tests --test-suite=wgmma)
+  set_tests_properties(wgmma.cuda-${device} PROPERTIES ENVIRONMENT TILEQ_TEST_DEVICE=${device})
+endforeach()
+
 # Tests run side by side. OpenMP's idle threads would spin on the cores that the others wait for.
 get_property(all_tests DIRECTORY PROPERTY TESTS)
 set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT OMP_WAIT_POLICY=passive)
 
 # A third order of the emulator's threads, which only scripts/test-slow runs.
-set_tests_properties(matmul.cuda-backward ops.cuda-backward device.cuda-backward PROPERTIES LABELS slow)
+set_tests_properties(matmul.cuda-backward ops.cuda-backward device.cuda-backward wgmma.cuda-backward
+  PROPERTIES LABELS slow)
 # .ci/run adds these to what scripts/test runs.
 set_tests_properties(family-commands cuda-commands ops.cuda-shuffled device.cuda-shuffled
   PROPERTIES LABELS long)

@@ -2,6 +2,7 @@
 #include <doctest/doctest.h>
 
 #include <cstdio>
+#include <cstdlib>
 
 #include "base/cpu.h"
 #include "base/error.h"
@@ -10,6 +11,7 @@
 // A subject that this machine lacks is skipped.
 int main(int count, char** words) {
   constexpr int kSkipped = 77;
+  setenv("TILEQ_CUDA_MEASURE", "0", 0);  // Tests know which kernel a product takes.
   try {
     tileq::default_isa();
     tileq::test::subject_device();

@@ -117,6 +117,10 @@ tileq_status tileq_step_multiply(const tileq_product* product, int32_t thread);
  */
 tileq_status tileq_multiply_cuda(const tileq_product* product, void* stream);
 
+/* A line for each faster way that a GPU has failed a self-check of since the last call, and so does
+ * without. Usually "". Valid until this thread calls it again. */
+const char* tileq_cuda_warnings(void);
+
 /* ---- Files --------------------------------------------------------------------------------- */
 
 /* GGUF's kinds of value, under its ids. */

@@ -1,17 +1,21 @@
 #include "backends/cpu/backend.h"
 
+#include "backends/cpu/gram.h"
 #include "backends/cpu/step.h"
 #include "base/error.h"
 #include "ggml/fusion.h"
 
 namespace tileq::cpu {
-namespace {
-
-constexpr Fusions kFusions = {
-    .gated_gelu = true, .finished_matmul = true, .gated_matmuls = true, .latent_heads = true};
 
 // What programs share. The steps hold the weights.
 struct LoadedGraph {
+  LoadedGraph(const Graph& graph, const Options& options)
+      : LoadedGraph(fuse(graph, {.gated_gelu = true,
+                                 .finished_matmul = true,
+                                 .gated_matmuls = true,
+                                 .latent_heads = true}),
+                    options) {}
+
   LoadedGraph(std::span<const Node> nodes, const Options& options)
       : outline(nodes), threads(options.threads) {
     Builder builder{nodes, options, kernels_for(options.isa)};
@@ -32,19 +36,44 @@ struct LoadedGraph {
   int64_t weight_bytes;
 };
 
+namespace {
+
+// Working memory that is enough for any one of some graphs.
+struct Buffers {
+  Buffers(std::span<const std::shared_ptr<const LoadedGraph>> graphs, const Limits& limits) {
+    const auto grow = [](Buffer& buffer, int64_t bytes) {
+      if (bytes > buffer.size()) buffer = Buffer(bytes);
+    };
+    for (const auto& graph : graphs) {
+      const Needs& needs = graph->needs;
+      grow(arena, plan_memory(graph->outline, limits).bytes);
+      grow(scratch, graph->threads * kScratchBytes);
+      grow(rooms, checked_product(graph->threads, needs.room_bytes));
+      grow(common, std::max(checked_product(limits.batch, needs.token_bytes), needs.common_bytes));
+    }
+  }
+
+  int64_t bytes() const { return arena.size() + scratch.size() + rooms.size() + common.size(); }
+
+  Buffer arena;
+  Buffer scratch;
+  Buffer rooms;
+  Buffer common;
+};
+
 class CpuExecutor final : public Executor {
  public:
-  CpuExecutor(std::shared_ptr<const LoadedGraph> graph, const Limits& limits)
+  CpuExecutor(const std::shared_ptr<const LoadedGraph>& graph, const Limits& limits)
+      : CpuExecutor(graph, limits, std::make_shared<Buffers>(std::span(&graph, 1), limits)) {}
+
+  CpuExecutor(std::shared_ptr<const LoadedGraph> graph, const Limits& limits,
+              std::shared_ptr<const Buffers> buffers)
       : graph_(std::move(graph)),
         schedule_(graph_->outline, limits),
         team_(graph_->threads),
-        arena_(schedule_.arena_bytes()),
-        scratch_(graph_->threads * kScratchBytes),
-        rooms_(checked_product(graph_->threads, graph_->needs.room_bytes)),
-        common_(std::max(checked_product(limits.batch, graph_->needs.token_bytes),
-                         graph_->needs.common_bytes)),
+        buffers_(std::move(buffers)),
         sorting_(graph_->needs, limits) {
-    schedule_.use_arena(arena_.data<float>());
+    schedule_.use_arena(buffers_->arena.data<float>());
     for (const MakeState& make : graph_->states) states_.push_back(make(limits));
   }
 
@@ -52,9 +81,9 @@ class CpuExecutor final : public Executor {
     for (size_t i = 0; i < batch.inputs.size(); ++i)
       schedule_.point_to_input(i, batch.inputs[i].data());
     team_.run([&](Team::Worker& worker) {
-      Thread thread{worker, scratch_.data() + worker.index() * kScratchBytes,
-                    rooms_.data() + worker.index() * graph_->needs.room_bytes, common_.data(),
-                    sorting_};
+      Thread thread{worker, buffers_->scratch.data() + worker.index() * kScratchBytes,
+                    buffers_->rooms.data() + worker.index() * graph_->needs.room_bytes,
+                    buffers_->common.data(), sorting_};
       schedule_.for_each_node(batch.count(), batch.outputs(), [&](size_t id, const NodeRows& rows) {
         graph_->steps[id]({rows, thread, batch, states_});
       });
@@ -69,8 +98,7 @@ class CpuExecutor final : public Executor {
   LayerStates layer_states() const override { return states_; }
 
   Memory memory() const override {
-    Memory memory{.weights = graph_->weight_bytes,
-                  .buffers = arena_.size() + scratch_.size() + rooms_.size() + common_.size()};
+    Memory memory{.weights = graph_->weight_bytes, .buffers = buffers_->bytes()};
     for (const auto& state : states_) memory.cache += state->bytes();
     return memory;
   }
@@ -79,10 +107,7 @@ class CpuExecutor final : public Executor {
   std::shared_ptr<const LoadedGraph> graph_;
   Schedule schedule_;
   Team team_;
-  Buffer arena_;
-  Buffer scratch_;
-  Buffer rooms_;
-  Buffer common_;
+  std::shared_ptr<const Buffers> buffers_;
   Sorting sorting_;
   LayerStates states_;
 };
@@ -99,8 +124,12 @@ class CpuBackend final : public Backend {
   }
 
   std::unique_ptr<Executor> load(const Graph& graph, const Limits& limits) const override {
-    return std::make_unique<CpuExecutor>(
-        std::make_shared<const LoadedGraph>(fuse(graph, kFusions), options_), limits);
+    return std::make_unique<CpuExecutor>(std::make_shared<const LoadedGraph>(graph, options_),
+                                         limits);
+  }
+
+  std::unique_ptr<Gram> gram(int64_t width) const override {
+    return std::make_unique<GramMatrix>(width, options_.isa);
   }
 
  private:
@@ -122,6 +151,18 @@ std::vector<float> Builder::vector(const Tensor* tensor) {
   std::vector<float> values = finite_vector(tensor);
   weight_bytes += std::ssize(values) * int64_t{sizeof(float)};
   return values;
+}
+
+void GraphSet::add(const Graph& graph, const Options& options) {
+  graphs_.push_back(std::make_shared<const LoadedGraph>(graph, options));
+}
+
+std::vector<std::unique_ptr<Executor>> GraphSet::start(const Limits& limits) const {
+  const auto buffers = std::make_shared<const Buffers>(graphs_, limits);
+  std::vector<std::unique_ptr<Executor>> executors;
+  for (const auto& graph : graphs_)
+    executors.push_back(std::make_unique<CpuExecutor>(graph, limits, buffers));
+  return executors;
 }
 
 std::unique_ptr<Backend> make_backend(const Options& options) {

@@ -23,4 +23,18 @@ struct Options {
 // Its results do not depend on the number of threads.
 std::unique_ptr<Backend> make_backend(const Options& options);
 
+struct LoadedGraph;
+
+// Graphs that only ever run one at a time, and so share their working memory.
+class GraphSet {
+ public:
+  // Loads its weights.
+  void add(const Graph& graph, const Options& options);
+  // An executor for each. A result is valid until any of them runs again.
+  std::vector<std::unique_ptr<Executor>> start(const Limits& limits) const;
+
+ private:
+  std::vector<std::shared_ptr<const LoadedGraph>> graphs_;
+};
+
 }  // namespace tileq::cpu

@@ -13,11 +13,12 @@ constexpr int64_t kDepth = 128;
 
 }  // namespace
 
-GramMatrix::GramMatrix(int64_t width)
+GramMatrix::GramMatrix(int64_t width, Isa isa)
     : width_(width),
+      isa_(isa),
       sums_(checked_product(round_up(width, kPanelColumns) * width, sizeof(float))) {}
 
-void GramMatrix::add(std::span<const float> rows, int threads, Isa isa) {
+void GramMatrix::add(std::span<const float> rows, int threads) {
   const int64_t count = std::ssize(rows) / width_;
   const int64_t panels = ceil_div(width_, kPanelColumns);
   const int64_t tiles = ceil_div(count, kDepth) * panels;
@@ -39,7 +40,7 @@ void GramMatrix::add(std::span<const float> rows, int threads, Isa isa) {
       for (int64_t j = 0; j < columns; ++j) tile_in(transposed, tile)[j * kDepth + r] = row[j];
     }
   });
-  const auto multiply = kernels_for(isa).floats.multiply_f32;
+  const auto multiply = kernels_for(isa_).floats.multiply_f32;
   parallel_for(threads, panels, [&](int64_t panel) {
     const int64_t first = panel * kPanelColumns;
     for (int64_t tile = panel; tile < tiles; tile += panels) {

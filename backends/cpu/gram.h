@@ -6,19 +6,17 @@
 
 #include "base/buffer.h"
 #include "base/cpu.h"
+#include "ggml/backend.h"
 
 namespace tileq::cpu {
 
-// The symmetric matrix X'X, for an X whose rows arrive a batch at a time: BLAS's syrk, through the
-// float matmul kernel. Only the memory of one triangle is touched.
-class GramMatrix {
+// BLAS's syrk, through the float matmul kernel. Only the memory of one triangle is touched.
+class GramMatrix final : public Gram {
  public:
-  explicit GramMatrix(int64_t width);
+  explicit GramMatrix(int64_t width, Isa isa = default_isa());
 
-  // Adds x x' for each of the whole rows x. The bits do not depend on the number of threads.
-  void add(std::span<const float> rows, int threads, Isa isa = default_isa());
-
-  float at(int64_t i, int64_t j) const { return *place(std::max(i, j), std::min(i, j)); }
+  void add(std::span<const float> rows, int threads) override;
+  float at(int64_t i, int64_t j) const override { return *place(std::max(i, j), std::min(i, j)); }
 
  private:
   static constexpr int64_t kPanelColumns = 64;
@@ -30,6 +28,7 @@ class GramMatrix {
   }
 
   int64_t width_;
+  Isa isa_;
   Buffer sums_;
 };
 

@@ -1,16 +1,18 @@
-// What each kernel is given. Pointers are to device memory, and rows of floats are dense.
+// What each kernel is given. Pointers are to device memory, and plain rows of floats are dense.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 
 #include "backends/cuda/layout.h"
-#include "backends/half_range.h"
 #include "ggml/function.h"
 #include "ggml/routing.h"
-#include "ggml/temperature.h"
 
 namespace tileq::cuda {
+
+// A grouped format's table goes on with its unrounded levels as fp16, from these words.
+inline constexpr int kLowBytesTable = 4;
+inline constexpr int kHighBytesTable = 8;
 
 struct MatrixView {
   const uint8_t* tiles;
@@ -19,15 +21,62 @@ struct MatrixView {
   int columns;
   int tile_columns;
   uint32_t table[16];  // level + Layout::offset, a byte for each code.
-  // For codewords. Their layouts share kernels, which take this branch to unpack.
   const uint8_t* book = nullptr;
+  const float* energies = nullptr;  // See ColumnEnergies. Null for floats.
   int book_bytes = 0;
   int tile_bytes = 0;
-  int branch = 0;
+  int branch = 0;  // Its layout's place in kLayouts.
 
   constexpr int padded_rows() const {
     return (rows + kRowPanelHeight - 1) / kRowPanelHeight * kRowPanelHeight;
   }
+  constexpr int row_panel_bytes() const { return kRowPanelTiles * tile_bytes; }
+  // One tile column of the row panel that holds a row. A stack's rows count straight through.
+  constexpr const uint8_t* row_panel(int row, int column) const {
+    return tiles + (int64_t{row / kRowPanelHeight} * tile_columns + column) * row_panel_bytes();
+  }
+};
+
+// Rows of floats, which may be some columns of wider ones: see op::Columns.
+struct Rows {
+  const float* first = nullptr;
+  int stride = 0;
+  int count = INT32_MAX;  // Of each piece,
+  int piece = 0;          // and the distance between pieces.
+
+  constexpr const float* at(int64_t row, int column) const {
+    return first + row * stride +
+           (column < count ? column : column / count * piece + column % count);
+  }
+};
+
+// An op::Norm, unless the gain is null.
+struct NormView {
+  const float* gain = nullptr;
+  const float* bias = nullptr;
+  float epsilon = 0;
+  bool centered = false;
+};
+
+// An op::Rope, unless the angles are null.
+struct RopeView {
+  const float* angles = nullptr;
+  int pairs = 0;
+  bool adjacent_pairs = false;
+};
+
+// An input that a kernel reads a vector at a time, with its Prelude.
+struct Vectors {
+  Rows rows{};
+  NormView norm{};
+  RopeView rope{};
+  bool turns_first = false;
+};
+
+// Dense rows to add to a result, in order, or nulls.
+struct Addends {
+  const float* first = nullptr;
+  const float* second = nullptr;
 };
 
 // A pair is one token's use of one expert, and is numbered token * used + slot. Pairs are sorted by
@@ -40,21 +89,13 @@ struct alignas(16) Segment {
 };
 
 struct RouteArguments {
-  const float* scores;
+  Rows scores;
   float* out;
   int experts;
   int used;
   RoutingRule rule{};
   const float* bias = nullptr;
   const float* scales = nullptr;
-};
-
-struct ExpertBiasArguments {
-  const float* bias;
-  const float* routes;
-  float* out;  // A row for each pair, to add to.
-  int width;
-  int used;
 };
 
 struct GivenRouteArguments {
@@ -65,7 +106,7 @@ struct GivenRouteArguments {
   int used;
 };
 
-inline constexpr int kSortThreads = 512;
+inline constexpr int kSortWarps = 8;
 
 struct SortArguments {
   const float* routes;
@@ -85,120 +126,7 @@ struct BlendArguments {
   float* out;
   int width;
   int used;
-};
-
-// A grouped format's table goes on with its unrounded levels as fp16, from these words.
-inline constexpr int kLowBytesTable = 4;
-inline constexpr int kHighBytesTable = 8;
-
-// Activations are cut like tiles. A record is 128 of one token's, then a scale for each slice.
-// Records are ordered by tile column and then by token. Their size is an odd multiple of 16 bytes,
-// so that neighbouring tokens fall in different banks.
-//
-// Real models have a few activations hundreds of times the size of their neighbours, which int8
-// would round to zero. They are then rounded into a second record, in `outliers`, and the first has
-// what that left behind, under negative scales. A folded record needs only its first scale, and its
-// second is negative only if the outliers must meet weights that are not folded.
-constexpr int record_values_bytes(Method method) {
-  return kTileColumns * (method == Method::kFloat ? 2 : 1);
-}
-constexpr int record_bytes(Method method) { return record_values_bytes(method) + 4 * kTileSlices; }
-
-inline constexpr int kQuantizeWarps = 4;
-
-struct QuantizeArguments {
-  const float* x;
-  const float* energies;  // See ColumnEnergies.
-  uint8_t* records;
-  uint8_t* outliers;
-  int tokens;
-  int columns;
-  int tile_columns;
-  Method method;
-  const int32_t* pairs = nullptr;  // Unless null, token t is row pairs[t] / sharing of x.
-  int sharing = 1;
-  const float* routes = nullptr;  // With pairs: they name the experts.
-  int used = 1;
-};
-
-// Stream-k: the steps of all patches of the output are dealt to the blocks in consecutive ranges
-// that differ in length by one at most. A block that gets part of a patch leaves its sums in one of
-// its two slots of the workspace.
-//
-//   patch:  |0 0 0 0 0|1 1 1 1 1|2 2 2 2 2|
-//   block:  |0 0 0 0|1 1 1 1|2 2 2 2|3 3 3|
-struct WorkSplit {
-  int row_warps;     // A patch has this many row panels,
-  int depth_warps;   // and a step this many tile columns.
-  int patch_tokens;  // A multiple of the kernel's stride.
-  int token_patches;
-  int patches;
-  int patch_steps;
-  int blocks;
-  int range;        // Steps for each block,
-  int long_ranges;  // and one more for this many.
-  int stages;       // Of the pipeline: 2 to 4.
-
-  constexpr void deal(int among) {
-    blocks = among;
-    range = patches * patch_steps / blocks;
-    long_ranges = patches * patch_steps % blocks;
-  }
-  constexpr int patch_rows() const { return row_warps * kRowPanelHeight; }
-  constexpr int first_row(int patch) const { return patch / token_patches * patch_rows(); }
-  constexpr int first_token(int patch) const { return patch % token_patches * patch_tokens; }
-  constexpr int first_step(int block) const { return block * range + std::min(block, long_ranges); }
-  constexpr int owner(int step) const {
-    return step < long_ranges * (range + 1) ? step / (range + 1) : (step - long_ranges) / range;
-  }
-  constexpr bool splits_patches() const { return long_ranges != 0 || range % patch_steps != 0; }
-  // In floats.
-  constexpr int64_t slot_at(int block, int patch) const {
-    const int slot = 2 * block + (first_step(block) / patch_steps == patch ? 0 : 1);
-    return int64_t{slot} * patch_tokens * patch_rows();
-  }
-  // Of shared memory, for one tile column.
-  constexpr int column_bytes(int row_panel_bytes, Method method) const {
-    return row_warps * row_panel_bytes + patch_tokens * record_bytes(method);
-  }
-};
-
-// out[token][row] = dot(row of matrix, token's records) + bias[row].
-struct MatmulArguments {
-  MatrixView matrix;
-  const uint8_t* records;
-  const uint8_t* outliers;
-  const float* bias;  // Or null.
-  float* out;
-  float* workspace;
-  int tokens;
-  WorkSplit split;
-  // Null unless the matrix is a stack. Segments then stand for the patches of tokens, and token t's
-  // results go to row pairs[t].
-  const Segment* segments = nullptr;
-  const int32_t* pairs = nullptr;
-};
-
-inline constexpr int kTableBytes = sizeof(MatrixView::table);
-// At the start of shared memory.
-constexpr int table_bytes(const Layout& layout) {
-  return layout.has_codewords() ? layout.book_bytes() : kTableBytes;
-}
-
-inline constexpr int kGemvTokens = 2;
-inline constexpr int kGemvWarps = 16;
-inline constexpr int kTileKernelWarps = 8;
-inline constexpr int kFewTokens = 16;
-
-// The most tokens that share one unpacking of a tile. Their sums have to fit in registers.
-constexpr int most_tokens(Method method) { return method == Method::kFolded ? 128 : 64; }
-// Tokens are skipped or swept this many at a time.
-constexpr int token_stride(int kernel_tokens) { return std::max(8, kernel_tokens / 4); }
-
-// The whole matrix as fp16 rows, padded like the tiles. Only benchmarks' baseline wants it.
-struct DequantizeArguments {
-  MatrixView matrix;
-  uint16_t* out;
+  Addends addends;
 };
 
 // A SequencePart, of ggml/batch.h.
@@ -227,15 +155,16 @@ struct EmbedArguments {
 };
 
 inline constexpr int kNormWarps = 16;
+// Of shared memory, for the two sums over a block that a norm takes.
+inline constexpr int kNormBytes = 2 * kNormWarps * 4;
 
 struct NormArguments {
-  const float* x;
-  const float* gain;
-  const float* bias;  // Or null.
+  Rows x;
+  NormView norm;
   float* out;
   int length;
-  float epsilon;
-  bool centered;
+  int pieces;
+  Addends addends;
 };
 
 struct GateRowsArguments {
@@ -252,8 +181,8 @@ inline constexpr int kPieceThreads = 128;
 inline constexpr int kPieceColumns = 4 * kPieceThreads;
 
 struct MapArguments {
-  const float* a;
-  const float* b;  // Null for a function of one value.
+  Rows a;
+  Rows b;  // Null for a function of one value.
   float* out;
   int width;
   Function function;
@@ -261,10 +190,9 @@ struct MapArguments {
 };
 
 struct CopyArguments {
-  const float* x;
+  Rows x;
   void* out;
   int width;
-  int x_stride;
   const int32_t* rows = nullptr;  // Unless null, the row of x for each row of out.
   bool to_halves = false;
 };
@@ -298,79 +226,32 @@ struct AnglesArguments {
 };
 
 struct RopeArguments {
-  const float* x;
-  const float* angles;
+  Rows x;
+  RopeView rope;
   float* out;
   int width;
-  int head_pairs;
-  int pairs;  // Of those, how many turn.
-  bool adjacent_pairs;
-};
-
-inline constexpr int kAttentionWarps = 4;
-inline constexpr int kAttentionPositions = 32;  // At a time.
-inline constexpr int kMaxHeadSize = 512;
-
-inline constexpr int kStoreWarps = 4;
-
-constexpr int padded_head_size(int size) {
-  return size <= 64 ? 64 : size <= 128 ? 128 : size <= 256 ? 256 : kMaxHeadSize;
-}
-
-// A cache's keys or its values, in bytes from the start of a sequence's memory.
-struct CacheVectors {
-  int64_t elements;  // [key head][slot][padded size], of fp16 or else of int8.
-  int64_t scales;    // An fp16 for each kCacheGroup of the int8.
-  bool is_coded;
-};
-
-// See backends/kv_cache.h.
-struct CacheView {
-  uint8_t* memory;
-  int64_t sequence_bytes;
-  CacheVectors keys;
-  CacheVectors values;
-  int64_t exponents;  // [key head][slot] of CacheExponents.
-  int slots;
-  int window;
-
-  constexpr uint8_t* memory_of(int64_t sequence) const {
-    return memory + sequence * sequence_bytes;
-  }
-};
-
-struct AttentionArguments {
-  const float* queries;
-  const float* keys;
-  const float* values;
-  CacheView cache;
-  BatchView batch;
-  float* out;
-  float* workspace;  // [split][token][head] of head_size sums, their largest score and total.
-  int tokens;
-  int heads;
-  int key_heads;
   int head_size;
-  int padded_size;
-  int part_blocks;  // For each part of the batch, along the grid's x.
-  int query_tiles;  // In a block. Each is 16 queries that share a key head.
-  int splits;       // Of the positions, among blocks.
-  float score_scale;
-  float soft_cap;      // Of base-2 scores, or 0.
-  const float* sinks;  // Base-2 logits, or null.
-  bool chunked;
-  Temperature temperature;
 };
 
-constexpr int attention_pitch(int padded_size) { return 2 * padded_size + 16; }
-// The sums of the largest heads would not fit in one warp's registers, so two warps share a tile of
-// queries. Nor would a second stage of their keys and values fit in 99 KiB of shared memory.
-constexpr int warps_to_a_tile(int padded_size) { return padded_size > 256 ? 2 : 1; }
-constexpr int attention_stages(int padded_size) { return padded_size > 256 ? 1 : 2; }
-constexpr int attention_shared_bytes(int padded_size, int query_tiles) {
-  return 2 * (16 * query_tiles + attention_stages(padded_size) * kAttentionPositions) *
-         attention_pitch(padded_size);
-}
+// A block adds to a square of the sums, unless that lies above their diagonal.
+inline constexpr int kGramSide = 128;
+inline constexpr int kGramDepth = 16;  // Rows at a time.
+inline constexpr int kGramThreads = 256;
+
+struct GramArguments {
+  const float* x;
+  float* sums;
+  int rows;
+  int width;
+};
+
+// One thread counts through `rounds` before it stores *from + 1. A launch that does not wait for
+// the one before it reads too early.
+struct RelayArguments {
+  const uint32_t* from;
+  uint32_t* to;
+  int rounds;
+};
 
 // Each warp issues kSpinProducts int8 or fp16 mma instructions a round, and nothing else.
 inline constexpr int kSpinProducts = 8;

@@ -22,6 +22,8 @@ struct DeviceInfo {
   int64_t page_bytes = 1;  // Larger allocations are rounded up to it, and smaller ones share it.
   int64_t reserved_bytes = 0;  // For kernels' code and recordings.
   int ordinal = -1;            // Tells GPUs of one kind apart. An emulator has none.
+  bool has_wgmma = false;
+  bool has_dependent_launch = false;
 
   int64_t taken_by(int64_t bytes) const {
     return 2 * bytes > page_bytes ? round_up(bytes, page_bytes) : bytes;
@@ -38,6 +40,11 @@ struct Launch {
   Grid grid;
   int threads = 0;
   int shared_bytes = 0;
+};
+
+struct ArgumentBytes {
+  const void* start;
+  size_t count;
 };
 
 // Freed with its last owner. It may outlive its device.
@@ -64,11 +71,19 @@ class Device {
   // Host memory that downloads reach at full speed.
   virtual Allocation allocate_on_host(int64_t bytes) = 0;
   virtual void clear(void* to, int64_t bytes) = 0;
-  // `from` may be reused as soon as this returns.
+  // `from` may be reused as soon as this returns, unless allocate_on_host() gave it.
   virtual void upload(void* to, const void* from, int64_t bytes) = 0;
   virtual void download(void* to, const void* from, int64_t bytes) = 0;
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;
-  virtual void finish() = 0;
+  void finish() {
+    ++waits_;
+    wait_for_work();
+  }
+  // How often the host has waited for the device.
+  int64_t waits() const { return waits_; }
+
+  // From now on, whether a kernel may start, and fetch weights, before the one before it has ended.
+  void overlap_launches(bool overlaps) { overlaps_ = overlaps; }
 
   // CUDA loads a kernel at its first launch, which may allocate and wait for the whole GPU. This
   // does that beforehand.
@@ -84,7 +99,8 @@ class Device {
   void launch(const Kernel<Arguments>& kernel, const Launch& shape, const Arguments& arguments) {
     load(kernel);
     ++launch_counts_[kernel.name];
-    launch_code(kernel, shape, static_cast<const void*>(&arguments), sizeof(arguments));
+    launch_code(kernel, shape, {static_cast<const void*>(&arguments), sizeof(arguments)},
+                overlaps_);
   }
 
   // Captures what `launches` queues, as a CUDA graph, instead of running it. Calling the result
@@ -108,19 +124,28 @@ class Device {
 
  private:
   virtual void load_code(const KernelCode& code) = 0;
-  virtual void launch_code(const KernelCode& code, const Launch& shape, const void* arguments,
-                           size_t bytes) = 0;
+  virtual void launch_code(const KernelCode& code, const Launch& shape, ArgumentBytes arguments,
+                           bool overlaps) = 0;
+  virtual void wait_for_work() = 0;
   virtual std::function<void()> capture(const std::function<void()>& launches) = 0;
 
   std::mutex mutex_;
   LaunchCounts launch_counts_;
   std::set<const void*> loaded_;
+  int64_t waits_ = 0;
+  bool overlaps_ = false;
 };
 
-// The calling thread's current GPU, which is the first unless it has chosen another. Refuses, with
-// the reason, if it cannot be used. With lower limits than its own, small tests fill and wrap the
-// pipelines as real matrices do.
-std::shared_ptr<Device> open_gpu(int most_multiprocessors = INT32_MAX,
-                                 int most_shared_bytes = INT32_MAX);
+struct GpuChoice {
+  int ordinal =
+      -1;  // Or the calling thread's current GPU: the first, unless it has chosen another.
+  // With lower limits than its own, small tests fill and wrap the pipelines as real matrices do.
+  int most_multiprocessors = INT32_MAX;
+  int most_shared_bytes = INT32_MAX;
+};
+
+// Both refuse, with the reason, if no GPU can be used.
+int count_gpus();
+std::shared_ptr<Device> open_gpu(const GpuChoice& choice = {});
 
 }  // namespace tileq::cuda

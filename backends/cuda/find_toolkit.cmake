@@ -18,15 +18,21 @@ if(NOT CUDAToolkit_FOUND OR NOT CMAKE_CUDA_COMPILER)
   return()
 endif()
 
-# Unless the user names others: one PTX, assembled for each, and kept for later GPUs. An sm_89 runs
-# the code for sm_80, so its own is made only to look for spills.
+# Unless the user names others. Only code for sm_90 and later has dependent launch, and its PTX is
+# kept for later GPUs. An sm_89 runs the code for sm_80, so its own, like that for sm_120, is made
+# only to look for spills.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES OFF)
-  set(assembled sm_80,sm_90)
+  set(earlier sm_80)
+  set(later sm_90,compute_90)
   if(TILEQ_FAIL_ON_SPILLS)
-    set(assembled sm_80,sm_89,sm_90)
+    string(APPEND earlier ,sm_89)
+    if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+      string(APPEND later ,sm_120)
+    endif()
   endif()
-  set(TILEQ_CUDA_TARGETS "-gencode=arch=compute_80,code=[${assembled},compute_80]")
+  set(TILEQ_CUDA_TARGETS
+    "-gencode=arch=compute_80,code=[${earlier}]" "-gencode=arch=compute_90,code=[${later}]")
 endif()
 enable_language(CUDA)
 if(CMAKE_VERSION VERSION_LESS 3.25.2) # Which does not know that nvcc has C++20.

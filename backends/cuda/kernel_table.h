@@ -1,8 +1,8 @@
 // The kernels, as compiled for one kind of device.
 #pragma once
 
-#include "backends/cuda/arguments.h"
 #include "backends/cuda/latent_arguments.h"
+#include "backends/cuda/matmul_arguments.h"
 #include "backends/cuda/recurrent_arguments.h"
 
 namespace tileq::cuda {
@@ -18,18 +18,16 @@ struct Kernel : KernelCode {};
 
 struct KernelTable {
   Kernel<QuantizeArguments> quantize;
-  Kernel<MatmulArguments> (*gemv)(const Layout& layout);
+  Kernel<GemvArguments> gemv;
   // For up to kFewTokens tokens, or else most_tokens(). There is no folded kernel for few.
   Kernel<MatmulArguments> (*direct)(const Layout& layout, bool few);
-  Kernel<MatmulArguments> (*folded)(const Layout& layout);
-  Kernel<MatmulArguments> (*halves)(const Layout& layout, bool few);
-  Kernel<MatmulArguments> add_partial_sums;
-  int (*branch)(const Layout& layout);  // For MatrixView.
+  Kernel<MatmulArguments> folded;
+  Kernel<MatmulArguments> (*halves)(bool few);
+  Kernel<MatmulArguments> wgmma;
 
   Kernel<RouteArguments> route;
   Kernel<GivenRouteArguments> given_route;
   Kernel<SortArguments> sort_pairs;
-  Kernel<ExpertBiasArguments> add_expert_bias;
   Kernel<BlendArguments> blend;
 
   Kernel<ConvolutionArguments> convolve;
@@ -49,11 +47,13 @@ struct KernelTable {
   Kernel<GatherArguments> gather;
   Kernel<AnglesArguments> angles;
   Kernel<RopeArguments> rope;
-  Kernel<AttentionArguments> store_in_cache;
+  Kernel<AttentionArguments> (*store_in_cache)(int padded_size);
   Kernel<AttentionArguments> (*attend)(int padded_size);
-  Kernel<AttentionArguments> merge_attention;
+  Kernel<SplitSums> merge_attention;
+  Kernel<GramArguments> gram;
 
-  Kernel<DequantizeArguments> (*dequantize)(const Layout& layout);
+  Kernel<DequantizeArguments> dequantize;
+  Kernel<RelayArguments> relay;
   Kernel<SpinArguments> spin;
   Kernel<ProbeArguments> probe;
 };

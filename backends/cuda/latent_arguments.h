@@ -1,7 +1,7 @@
 // What the kernels of latent attention are given.
 #pragma once
 
-#include "backends/cuda/arguments.h"
+#include "backends/cuda/attention_arguments.h"
 #include "backends/latent_record.h"
 
 namespace tileq::cuda {
@@ -31,20 +31,18 @@ struct LatentShared {
 };
 
 struct LatentArguments {
-  const float* queries;
-  const float* turned_queries;
-  const float* latents;
-  const float* turned_keys;
+  Vectors queries;
+  Vectors turned_queries;
+  Vectors latents;
+  Vectors turned_keys;
   uint8_t* cache;
   int64_t sequence_bytes;
   LatentRecord record;
   BatchView batch;
-  float* out;
-  float* workspace;  // As in AttentionArguments, whose kernel merges it.
-  int tokens;
+  SplitSums sums;
+  bool stores;  // As in AttentionArguments.
   int heads;
   int part_blocks;
-  int splits;
   float score_scale;  // For base-2 scores.
 
   constexpr uint8_t* record_at(int64_t sequence, int64_t position) const {

@@ -1,7 +1,6 @@
-#include "backends/cuda/latent_step.h"
-
 #include <numbers>
 
+#include "backends/cuda/step.h"
 #include "backends/latent_cache.h"
 
 namespace tileq::cuda {
@@ -9,8 +8,6 @@ namespace {
 
 static_assert(LatentCache::kSlotMultiple % kLatentPositions == 0);
 static_assert(kMaxLatentSize >= tileq::kMaxHeadSize);
-
-constexpr int64_t kMostSplits = 32;
 
 class DeviceLatentCache final : public LatentCache {
  public:
@@ -53,29 +50,25 @@ void launch(const Pass& pass, LatentArguments a, int64_t slots) {
   const int64_t part_blocks = ceil_div(pass.longest_part * a.heads, kLatentQueries);
   const int64_t blocks = pass.parts * part_blocks;
   a.part_blocks = static_cast<int>(part_blocks);
-  a.splits = static_cast<int>(std::clamp<int64_t>(enough_blocks(pass.device.info()) / blocks, 1,
-                                                  std::min(kMostSplits, slots / kLatentPositions)));
+  const auto splits = static_cast<int>(
+      std::clamp<int64_t>(enough_blocks(pass.device.info()) / blocks, 1,
+                          std::min<int64_t>(kMostSplits, slots / kLatentPositions)));
+  a.sums = {pass.out, pass.scratch, pass.rows * a.heads, a.record.latent_size, splits};
+  a.stores = pass.longest_part == 1;
   const KernelTable& kernels = pass.device.kernels();
-  pass.device.launch(kernels.store_latent, {{pass.rows}, kWarpLanes}, a);
+  if (!a.stores) pass.device.launch(kernels.store_latent, {{pass.rows}, kWarpLanes}, a);
   pass.device.launch(
       kernels.attend_to_latents,
-      {{blocks, 1, a.splits}, kLatentWarps * kWarpLanes, LatentShared(a.record).bytes()}, a);
-  if (a.splits == 1) return;
-  AttentionArguments merged{};
-  merged.out = a.out;
-  merged.workspace = a.workspace;
-  merged.tokens = a.tokens;
-  merged.heads = a.heads;
-  merged.head_size = a.record.latent_size;
-  merged.splits = a.splits;
-  pass.device.launch(kernels.merge_attention,
-                     plan_each_value(pass.rows * a.heads, merged.head_size), merged);
+      {{blocks, 1, splits}, kLatentWarps * kWarpLanes, LatentShared(a.record).bytes()}, a);
+  if (splits > 1) pass.device.launch(kernels.merge_attention, plan_merge(a.sums), a.sums);
 }
 
 }  // namespace
 
 Step step_for(const op::LatentAttention& attention, const Node& node, Builder& builder) {
-  const LatentRecord sizes{builder.width(node.inputs[2]), builder.width(node.inputs[3]), false};
+  const std::array sources = {builder.source(node, 0), builder.source(node, 1),
+                              builder.source(node, 2), builder.source(node, 3)};
+  const LatentRecord sizes{sources[2].width, sources[3].width, false};
   builder.need([sizes](Workspace& workspace) {
     const DeviceInfo& device = workspace.device->info();
     if (LatentShared(sizes).bytes() > device.shared_bytes) {
@@ -88,35 +81,22 @@ Step step_for(const op::LatentAttention& attention, const Node& node, Builder& b
   });
   const size_t index =
       builder.add_state<DeviceLatentCache>(LatentShape{sizes.latent_size, sizes.turned_size});
-  return [index, heads = builder.width(node.inputs[0]) / sizes.latent_size,
-          scale = attention.scale * std::numbers::log2e_v<float>](const Pass& pass) {
-    const auto& cache = pass.state<DeviceLatentCache>(index);
-    launch(pass,
-           {.queries = pass.in[0],
-            .turned_queries = pass.in[1],
-            .latents = pass.in[2],
-            .turned_keys = pass.in[3],
-            .cache = cache.memory_of(0),
-            .sequence_bytes = cache.sequence_bytes(),
-            .record = cache.record(),
-            .batch = pass.batch,
-            .out = pass.out,
-            .workspace = pass.scratch,
-            .tokens = static_cast<int>(pass.rows),
-            .heads = heads,
-            .part_blocks = 0,
-            .splits = 0,
-            .score_scale = scale},
-           cache.slots());
-  };
-}
-
-Step step_for(const op::EveryExpert& every, const Node& node, Builder& builder) {
-  return [route = builder.floats(every.route()),
-          width = static_cast<int>(node.width)](const Pass& pass) {
-    pass.device.launch(pass.device.kernels().copy, plan_each_value(pass.rows, width),
-                       {route->as<float>(), pass.out, width, 0});
-  };
+  return
+      [index, sources, scale = attention.scale * std::numbers::log2e_v<float>](const Pass& pass) {
+        const auto& cache = pass.state<DeviceLatentCache>(index);
+        LatentArguments a{};
+        a.queries = sources[0].vectors(pass);
+        a.turned_queries = sources[1].vectors(pass);
+        a.latents = sources[2].vectors(pass);
+        a.turned_keys = sources[3].vectors(pass);
+        a.cache = cache.memory_of(0);
+        a.sequence_bytes = cache.sequence_bytes();
+        a.record = cache.record();
+        a.batch = pass.batch;
+        a.heads = sources[0].width / sources[2].width;
+        a.score_scale = scale;
+        launch(pass, a, cache.slots());
+      };
 }
 
 }  // namespace tileq::cuda

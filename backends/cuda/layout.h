@@ -38,7 +38,7 @@ inline constexpr int kTileSlices = kTileColumns / kSliceColumns;
 inline constexpr int kRowPanelTiles = 2;
 inline constexpr int kRowPanelHeight = kRowPanelTiles * kTileRows;
 
-// What kernels are compiled for: the shape of a format, without its table. Offsets are in bytes
+// What unpackers are compiled for: the shape of a format, without its table. Offsets are in bytes
 // from the start of a tile.
 struct Layout {
   Element element = Element::kCoded;
@@ -173,7 +173,11 @@ struct Layout {
   constexpr bool has_book() const { return has_codewords() && !is_trellis; }
   constexpr bool has_octet_book() const { return has_book() && code_weights == kOctetWeights; }
   constexpr int letters_at() const { return has_book() ? 4 << index_bits() : 0; }
-  constexpr int book_bytes() const { return letters_at() + (has_octet_book() ? 16 : 0); }
+  // Kernels copy a book to the start of shared memory. A table too large for permutes is one too.
+  constexpr int book_bytes() const {
+    if (has_table && !has_selectors()) return 1 << code_bits;
+    return letters_at() + (has_octet_book() ? 16 : 0);
+  }
   constexpr int slice_codes() const { return kSliceColumns / code_weights; }
   // Of the plane that starts at bit `first` of the codes.
   constexpr int code_plane_bits(int first) const {

@@ -1,221 +1,33 @@
 #include "backends/cuda/matrix.h"
 
-#include <bit>
 #include <cmath>
 #include <mutex>
 
+#include "backends/cuda/layout_list.h"
+#include "backends/cuda/packing.h"
 #include "base/arithmetic.h"
 #include "base/half.h"
 #include "base/parallel.h"
-#include "quants/decode.h"
 
 namespace tileq::cuda {
 namespace {
 
 constexpr int64_t kMaxRows = 1 << 26;  // Kernels count rows in an int.
 
-// One octet's fields, of up to four bits, each at the bottom of its nibble.
-uint32_t octet_fields(const Layout& layout, const uint8_t* codes, int code_bit, int bits) {
-  const auto quad = [&](int first) {
-    const uint32_t bytes =
-        load_as<uint32_t>(codes + first) >> code_bit & ((1U << bits) - 1) * 0x01010101U;
-    if (!layout.has_selectors()) return bytes;
-    const uint32_t pairs = (bytes | bytes >> 4) & 0x00FF00FF;
-    return (pairs | pairs >> 8) & 0xFFFF;
-  };
-  return quad(0) | quad(16) << (4 * layout.nibble_of(4));
-}
-
-void pack_plane(const Layout& layout, const uint8_t* codes, int code_bit, int bits, uint8_t* to) {
-  uint32_t words[4] = {};
-  for (int t = 0; t < 4; ++t) {
-    words[t & (bits - 1)] |= octet_fields(layout, codes + 4 * t, code_bit, bits) << (t & -bits);
-  }
-  for (int i = 0; i < bits; ++i) store_as(to + 4 * i, words[i]);
-}
-
-void pack_codes(const Layout& layout, const uint8_t* codes, int row, int slice, uint8_t* tile) {
-  pack_plane(layout, codes, 0, layout.low_bits(), tile + layout.low_at(row, slice));
-  if (layout.high_bits() > 0) {
-    pack_plane(layout, codes, layout.low_bits(), layout.high_bits(),
-               tile + layout.high_at(row, slice));
-  }
-}
-
-// The slice at weight `first` of a span.
-void pack_codewords(const Layout& layout, const Coding& coding, const Terms& terms, int first,
-                    int row, uint8_t* tile) {
-  const auto set_bits = [&](int at, int value) { tile[at / 8] |= value << (at % 8); };
-  for (int j = first; j < first + kSliceColumns; j += layout.code_weights) {
-    const int column = j % kTileColumns;
-    const int index = j / coding.code_weights();
-    int code = terms.wide_code(index);
-    if (coding.code_weights() < layout.code_weights) {
-      code |= terms.wide_code(index + 1) << coding.code_bits();
-    }
-    if (layout.has_octet_shifts()) {
-      code |= terms.shifted[j / coding.shift_weights()] << layout.index_bits();
-    }
-    for (int bit = 0; bit < layout.code_bits; bit += layout.code_plane_bits(bit)) {
-      set_bits(layout.code_field_at(bit, row, column),
-               code >> bit & ((1 << layout.code_plane_bits(bit)) - 1));
-    }
-    if (!layout.has_signs) continue;
-    // A tile's sign says whether to negate the trellis's level, so kernels need not find its size.
-    uint32_t state = code + Trellis::kSeedOffset;
-    for (int i = 0; i < layout.code_weights; ++i) {
-      state *= Trellis::kMultiplier;
-      const int negative = layout.is_trellis && Trellis::level(state) < 0 ? 1 : 0;
-      const int sign = terms.signs[j / kOctetWeights] >> ((j + i) % kOctetWeights) & 1;
-      set_bits(layout.sign_at(row, column + i), sign ^ negative);
-    }
-  }
-}
-
-std::vector<uint32_t> pack_book(const Layout& layout, const Coding& coding) {
-  const auto book = coding.get<Codebook>();
-  const int weights = coding.code_weights();
-  std::vector<uint32_t> entries(layout.book_bytes() / 4);
-  for (int code = 0; code < layout.letters_at() / 4; ++code) {
-    for (int j = 0; j < layout.code_weights; ++j) {
-      const int part = code >> (j / weights * coding.code_bits()) & coding.last_code();
-      const uint32_t digit = Codebook::digit(book.codewords[part], weights, j % weights);
-      entries[code] |= layout.has_octet_book()
-                           ? digit << (4 * j)
-                           : static_cast<uint32_t>(book.letters[digit] + layout.offset) << (8 * j);
-    }
-  }
-  for (size_t i = 0; layout.has_octet_book() && i < book.letters.size(); ++i) {
-    const int8_t letter = book.letters[i];
-    const int other = layout.has_signs ? -letter : letter + layout.shift;
-    entries[layout.letters_at() / 4] |= static_cast<uint32_t>(letter + layout.offset) << (8 * i);
-    entries[layout.letters_at() / 4 + 1] |= static_cast<uint32_t>(other + layout.offset) << (8 * i);
-  }
-  return entries;
-}
-
-// A group's scale, and its minimum or zero point, as a tile holds them.
-std::pair<uint32_t, uint32_t> group_fields(const Layout& layout, const Coding& coding,
-                                           const Terms& terms, int g) {
-  if (layout.has_nibble_scales && !layout.has_shifts_in_scales) {
-    return {terms.scale_codes[g], terms.minimums[g]};
-  }
-  if (layout.has_integer_scales()) {
-    const int flip = layout.has_shifts_in_scales ? terms.shifted[g] ^ 1 : 0;
-    return {static_cast<uint8_t>(coding.integer_scales().value(terms.scale_codes[g]) ^ flip),
-            terms.minimums[g]};
-  }
-  if (layout.has_power_scales()) return {power_field(terms.float_scales[g]), 0};
-  if (layout.is_grouped()) {
-    return {std::bit_cast<uint32_t>(terms.float_scales[g] / coding.get<RealLevels>().scale),
-            terms.zeros[g]};
-  }
-  return {to_half(terms.float_scales[g]).bits, to_half(terms.float_minimums[g]).bits};
-}
-
-void set_field(uint8_t* fields, int slot, int bits, uint32_t value) {
-  for (int bit = 0; bit < bits; bit += 8) {
-    fields[(slot * bits + bit) / 8] |= static_cast<uint8_t>(value >> bit << (slot * bits % 8));
-  }
-}
-
-// The `count` weights from `first` of a span, into one row of a zeroed tile.
-void pack_terms(const Layout& layout, const Coding& coding, const Terms& terms, int first,
-                int count, int row, uint8_t* tile) {
-  const int paired = Layout::paired(row);
-  if (layout.scale_kind == ScaleKind::kHalfPerSpan) {
-    store_as(tile + layout.scales_at() + 2 * paired, to_half(terms.scale));
-  }
-  if (layout.has_minimum_scales()) {
-    store_as(tile + layout.minimum_scales_at() + 2 * paired, to_half(terms.minimum_scale));
-  }
-  const int groups = layout.slice_groups();
-  for (int slice = 0, g = first / layout.group_weights; slice < count / kSliceColumns; ++slice) {
-    if (layout.has_codewords()) {
-      pack_codewords(layout, coding, terms, first + slice * kSliceColumns, row, tile);
-    } else {
-      pack_codes(layout, &terms.codes[first + slice * kSliceColumns], row, slice, tile);
-    }
-    for (int group = 0; group < groups; ++group, ++g) {
-      const int slot = layout.group_slot(row, slice, group);
-      const auto [scale, minimum] = group_fields(layout, coding, terms, g);
-      set_field(tile + layout.group_scales_at(), slot, layout.scale_bits(), scale);
-      set_field(tile + layout.minimums_at(), slot, layout.minimum_bits(), minimum);
-      if (layout.has_shift_bits()) {
-        tile[layout.shifts_at() + paired] |= terms.shifted[g] << (slice * groups + group);
-      }
-    }
-  }
-}
-
-template <class Element>
-float normalizer(const uint8_t* values, int count) {
-  float largest = 0x1p-100F;
-  for (int j = 0; j < count; ++j) {
-    largest =
-        std::max(largest, std::fabs(to_float(load_as<Element>(values + j * sizeof(Element)))));
-  }
-  return std::ldexp(1.0F, std::ilogb(largest) - 14);
-}
-
-void pack_floats(const Layout& layout, const uint8_t* values, int count, int row, uint8_t* tile) {
-  const int size = layout.element_bytes();
-  for (int j = 0; j < count; j += 16 / size) {
-    std::memcpy(tile + layout.element_at(row, j), values + j * size,
-                std::min(16, (count - j) * size));
-  }
-  if (layout.element == Element::kFloat16) return;
-  store_as(tile + layout.normalizers_at() + 4 * Layout::paired(row),
-           size == 4 ? normalizer<float>(values, count) : normalizer<Bfloat>(values, count));
-}
-
-// Whole row panels, from `first_row`.
-struct Piece {
-  std::vector<uint8_t> tiles;
-  std::vector<float> row_scales;
-};
-
-Piece pack(const Tensor& tensor, const Layout& layout, int64_t first_row, int64_t rows) {
-  const Format& format = *tensor.format;
-  const int64_t columns = tensor.columns();
-  const int64_t tile_columns = ceil_div(columns, kTileColumns);
-  const std::vector<uint8_t> bytes = tensor.read(first_row, rows);
-  if (!format.is_coded()) tensor.check_finite(bytes, first_row);
-  Piece piece{
-      std::vector<uint8_t>(layout.tile_at(round_up(rows, kRowPanelHeight), 0, tile_columns)),
-      std::vector<float>(rows)};
-  for (int64_t r = 0; r < rows; ++r) {
-    const uint8_t* source = &bytes[r * tensor.row_bytes()];
-    const auto row = static_cast<int>(r % kTileRows);
-    Terms terms;
-    for (int64_t first = 0; first < columns; first += kTileColumns) {
-      const auto count = static_cast<int>(std::min<int64_t>(kTileColumns, columns - first));
-      uint8_t* tile = &piece.tiles[layout.tile_at(r, first / kTileColumns, tile_columns)];
-      if (!format.is_coded()) {
-        pack_floats(layout, source + first * layout.element_bytes(), count, row, tile);
-        continue;
-      }
-      if (first % kSpanWeights == 0) {
-        terms = format.read_terms(source, first, span_weights(columns, first));
-        if (!is_finite(terms)) tensor.check_finite(bytes, first_row);
-      }
-      pack_terms(layout, format.coding, terms, static_cast<int>(first % kSpanWeights), count, row,
-                 tile);
-    }
-    piece.row_scales[r] = terms.scale;
-  }
-  return piece;
-}
-
 }  // namespace
 
-Matrix::Matrix(const Tensor& tensor) : layout_(Layout::of(*tensor.format)) {
-  const int64_t rows = tensor.matrices() * round_up(tensor.matrix_rows(), kRowPanelHeight);
+Matrix::Matrix(const Tensor& tensor, const Tensor* up)
+    : tensors_{&tensor}, layout_(Layout::of(*tensor.format)) {
+  if (up != nullptr) tensors_.push_back(up);
+  const int64_t own_rows = stored_row(tensor.matrix_rows() - 1, tensors_.size() - 1) + 1;
+  const int64_t rows = tensor.matrices() * round_up(own_rows, kRowPanelHeight);
   if (rows > kMaxRows) {
-    fail("tensor ", tensor.name, " has ", tensor.rows(), " rows, but CUDA's limit is ", kMaxRows);
+    fail("tensor ", tensor.name, " has ", tensor.rows(), " rows, but CUDA's limit is ",
+         kMaxRows / tensors_.size());
   }
   matrices_ = static_cast<int>(tensor.matrices());
-  view_.rows = static_cast<int>(tensor.matrix_rows());
+  view_.rows = static_cast<int>(own_rows);
+  view_.branch = kLayouts.branch_of(layout_);
   view_.columns = static_cast<int>(tensor.columns());
   view_.tile_columns = static_cast<int>(ceil_div(tensor.columns(), kTileColumns));
   tiles_bytes_ = layout_.tile_at(rows, 0, view_.tile_columns);
@@ -237,8 +49,27 @@ Matrix::Matrix(const Tensor& tensor) : layout_(Layout::of(*tensor.format)) {
   }
 }
 
-void Matrix::sample(const Tensor& tensor, int threads) {
+int64_t Matrix::stored_row(int64_t row, size_t part) const {
+  return tensors_.size() == 1 ? row
+                              : row / 8 * kTileRows + static_cast<int64_t>(part) * 8 + row % 8;
+}
+
+std::vector<float> Matrix::arrange_bias(const Tensor* bias, const Tensor* up_bias) const {
+  if (bias == nullptr && up_bias == nullptr) return {};
+  std::vector<float> arranged(int64_t{matrices_} * view_.padded_rows());
+  const int64_t rows = tensors_[0]->matrix_rows();
+  for (const size_t part : {0, 1}) {
+    const std::vector<float> values = finite_vector(part == 0 ? bias : up_bias);
+    for (int64_t i = 0; i < std::ssize(values); ++i)
+      arranged[i / rows * view_.padded_rows() + stored_row(i % rows, part)] = values[i];
+  }
+  return arranged;
+}
+
+void Matrix::sample(int threads) {
+  const Tensor& tensor = *tensors_[0];
   energies_ = {tensor, threads};
+  if (tensors_.size() > 1) energies_.lower_to({*tensors_[1], threads});
   if (!has_coarse_levels_) return;
   const BlockPowers weakest{.signal = std::ranges::min(energies_.values()), .squares = 1};
   needs_real_levels_ = weakest.is_too_coarse(1 / tensor.format->coding.get<RealLevels>().scale);
@@ -250,45 +81,77 @@ void Matrix::share_input_with(Matrix& other) {
   other.energies_ = energies_;
 }
 
-void Matrix::allocate(Device& device) {
-  memory_ = device.allocate(bytes());
-  view_.tiles = memory_.get();
-  view_.book = memory_.get() + tiles_bytes_;
-  view_.branch = device.kernels().branch(layout_);
-  if (has_row_scales())
-    view_.row_scales = reinterpret_cast<float*>(memory_.get() + row_scales_at());
+MatrixView Matrix::view_at(const uint8_t* memory) const {
+  MatrixView view = view_;
+  view.tiles = memory;
+  view.book = memory + tiles_bytes_;
+  if (has_row_scales()) view.row_scales = reinterpret_cast<const float*>(memory + row_scales_at());
+  if (layout_.is_coded()) view.energies = reinterpret_cast<const float*>(memory + energies_at());
+  return view;
 }
 
-void Matrix::upload(const Tensor& tensor, Device& device, int threads) {
-  if (energies_.values().empty()) sample(tensor, threads);
-  allocate(device);
-  if (layout_.is_coded())
-    device.upload(memory_.get() + energies_at(), energies_.values().data(),
-                  bytes() - energies_at());
-  if (layout_.has_book()) {
-    device.upload(memory_.get() + tiles_bytes_, pack_book(layout_, tensor.format->coding).data(),
-                  layout_.book_bytes());
+void Matrix::pack(int threads,
+                  const std::function<void(int64_t, std::span<const std::byte>)>& write) {
+  const Tensor& first = *tensors_[0];
+  if (energies_.values().empty()) sample(threads);
+  if (layout_.is_coded()) write(energies_at(), std::as_bytes(energies_.values()));
+  if (layout_.book_bytes() > 0) {
+    const std::vector<uint32_t> book = layout_.has_book()
+                                           ? pack_book(layout_, first.format->coding)
+                                           : std::vector(view_.table, std::end(view_.table));
+    write(tiles_bytes_, std::as_bytes(std::span(book)).first(layout_.book_bytes()));
   }
   std::mutex turn;
-  const int64_t step = round_up(tensor.rows_per_piece(), kRowPanelHeight);
-  const int64_t pieces = ceil_div(view_.rows, step);
+  const int64_t step = round_up(first.rows_per_piece(), kRowPanelHeight);
+  const int64_t pieces = ceil_div(first.matrix_rows(), step);
   parallel_for(threads, matrices_ * pieces, [&](int64_t i) {
     const int64_t within = i % pieces * step;
-    const int64_t rows = std::min(step, view_.rows - within);
-    const Piece piece = pack(tensor, layout_, i / pieces * view_.rows + within, rows);
-    const int64_t first = i / pieces * view_.padded_rows() + within;
-    const std::lock_guard lock(turn);
-    device.upload(memory_.get() + layout_.tile_at(first, 0, view_.tile_columns), piece.tiles.data(),
-                  std::ssize(piece.tiles));
-    if (has_row_scales()) {
-      device.upload(memory_.get() + row_scales_at() + 4 * first, piece.row_scales.data(), 4 * rows);
+    const int64_t rows = std::min(step, first.matrix_rows() - within);
+    const int64_t first_row = i / pieces * first.matrix_rows() + within;
+    std::vector<float> scales(round_up(stored_row(rows - 1, 0) + 1, kRowPanelHeight));
+    std::vector<uint8_t> tiles(layout_.tile_at(std::ssize(scales), 0, view_.tile_columns));
+    for (size_t part = 0; part < tensors_.size(); ++part) {
+      const Tensor& tensor = *tensors_[part];
+      const std::vector<uint8_t> bytes = tensor.read(first_row, rows);
+      if (!layout_.is_coded()) tensor.check_finite(bytes, first_row);
+      for (int64_t r = 0; r < rows; ++r) {
+        const PackedRow row = pack_row(*tensor.format, &bytes[r * tensor.row_bytes()],
+                                       tensor.columns(), stored_row(r, part), tiles.data());
+        if (!row.has_finite_terms) tensor.check_finite(bytes, first_row);
+        scales[stored_row(r, part)] = row.scale;
+      }
     }
+    const int64_t stored = i / pieces * view_.padded_rows() + stored_row(within, 0);
+    const std::lock_guard lock(turn);
+    write(layout_.tile_at(stored, 0, view_.tile_columns), std::as_bytes(std::span(tiles)));
+    if (has_row_scales()) write(row_scales_at() + 4 * stored, std::as_bytes(std::span(scales)));
   });
+}
+
+void Matrix::upload(Device& device, int threads) {
+  memory_ = device.allocate(bytes());
+  view_ = view_at(memory_.get());
+  pack(threads, [&](int64_t at, std::span<const std::byte> piece) {
+    device.upload(memory_.get() + at, piece.data(), std::ssize(piece));
+  });
+}
+
+void Matrix::keep_on_host(Device& device, int threads) {
+  memory_ = device.allocate_on_host(bytes());
+  pack(threads, [&](int64_t at, std::span<const std::byte> piece) {
+    std::memcpy(memory_.get() + at, piece.data(), piece.size());
+  });
+}
+
+MatrixView Matrix::stream(Device& device, uint8_t* to) const {
+  device.upload(to, memory_.get(), bytes());
+  return view_at(to);
 }
 
 Matrix Matrix::copy(Device& device) const {
   Matrix other = *this;
-  other.allocate(device);
+  other.memory_ = device.allocate(bytes());
+  other.view_ = view_at(other.memory_.get());
   device.copy(other.memory_.get(), memory_.get(), bytes());
   return other;
 }

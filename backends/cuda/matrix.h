@@ -6,20 +6,24 @@
 
 namespace tileq::cuda {
 
-// A tensor on the device, in the tiles of layout.h, followed by any codebook, any row scales
-// and the energies of its columns.
+// A tensor on the device, in the tiles of layout.h, followed by any book, any row scales and the
+// energies of its columns.
 class Matrix {
  public:
-  // Only measures it.
-  explicit Matrix(const Tensor& tensor);
+  // Only measures it. With `up`, which has the same shape and format, the tensor is a gate, and the
+  // two share tiles as Output says. The tensors must live until it is uploaded.
+  explicit Matrix(const Tensor& tensor, const Tensor* up = nullptr);
 
   // Estimates the energies of its columns. upload() does so, unless it has been done.
-  void sample(const Tensor& tensor, int threads);
+  void sample(int threads);
   // Between those two, this lets both matrices use activations that were rounded for the other.
   void share_input_with(Matrix& other);
 
   // Packs it a few megabytes at a time. Refuses weights that are not finite.
-  void upload(const Tensor& tensor, Device& device, int threads);
+  void upload(Device& device, int threads);
+  // Or else keeps those bytes on the host, for stream() to upload whenever they are needed.
+  void keep_on_host(Device& device, int threads);
+  MatrixView stream(Device& device, uint8_t* to) const;
   // Another of the same, at another address.
   Matrix copy(Device& device) const;
 
@@ -29,7 +33,8 @@ class Matrix {
   int64_t bytes() const {
     return energies_at() + (layout_.is_coded() ? int64_t{4} * matrices_ * view_.columns : 0);
   }
-  const float* energies() const { return reinterpret_cast<float*>(memory_.get() + energies_at()); }
+  // Output::bias, from the tensors' own, either of which may be null. Empty if both are.
+  std::vector<float> arrange_bias(const Tensor* bias, const Tensor* up_bias) const;
   // Whether int8 is far off one of its levels, as it is off FP4's least...
   bool has_coarse_levels() const { return has_coarse_levels_; }
   // ...and, once it is sampled, whether some column has too little else to hide that.
@@ -41,8 +46,12 @@ class Matrix {
   int64_t energies_at() const {
     return row_scales_at() + (has_row_scales() ? int64_t{4} * matrices_ * view_.padded_rows() : 0);
   }
-  void allocate(Device& device);
+  // Of a row of the tensor, or with `part` 1 of the up projection.
+  int64_t stored_row(int64_t row, size_t part) const;
+  MatrixView view_at(const uint8_t* memory) const;
+  void pack(int threads, const std::function<void(int64_t at, std::span<const std::byte>)>& write);
 
+  std::vector<const Tensor*> tensors_;
   Layout layout_;
   MatrixView view_{};
   int matrices_;

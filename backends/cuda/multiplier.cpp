@@ -11,10 +11,10 @@ constexpr int64_t kAlignment = 256;
 
 Kernel<MatmulArguments> kernel_for(const MatmulPlan& plan, const Layout& layout,
                                    const KernelTable& kernels) {
-  if (plan.kind == MatmulPlan::Kind::kGemv) return kernels.gemv(layout);
-  if (plan.method == Method::kFolded) return kernels.folded(layout);
-  const auto find = plan.method == Method::kDirect ? kernels.direct : kernels.halves;
-  return find(layout, plan.kind == MatmulPlan::Kind::kFew);
+  if (plan.kind == MatmulPlan::Kind::kWgmma) return kernels.wgmma;
+  if (plan.method == Method::kFolded) return kernels.folded;
+  const bool few = plan.kind == MatmulPlan::Kind::kFew;
+  return plan.method == Method::kDirect ? kernels.direct(layout, few) : kernels.halves(few);
 }
 
 Method Multiplier::method_for(const Matrix& matrix, int64_t tokens, bool sensitive) const {
@@ -25,41 +25,58 @@ Method Multiplier::method_for(const Matrix& matrix, int64_t tokens, bool sensiti
 void Multiplier::load_kernels(const Matrix& matrix) {
   const KernelTable& kernels = device_.kernels();
   device_.load(kernels.quantize);
-  device_.load(kernels.add_partial_sums);
-  // Any more tokens take the same kernel as the last of these.
-  for (int64_t tokens = 1; tokens <= kFewTokens + 1; ++tokens)
-    device_.load(kernel_for(plan(matrix, tokens), matrix.layout(), kernels));
+  device_.load(kernels.gemv);
+  if (choices_.paths.wgmma) device_.load(kernels.wgmma);
+  // Any more tokens take wgmma, or the same kernel as the last of these.
+  for (int64_t tokens = 1; tokens <= kFewTokens + 1; ++tokens) {
+    if (const MatmulPlan own = plan(matrix, tokens); own.kind != MatmulPlan::Kind::kGemv)
+      device_.load(kernel_for(own, matrix.layout(), kernels));
+  }
 }
 
 MatmulPlan Multiplier::plan(const Matrix& matrix, int64_t tokens, bool sensitive) const {
   const Method method = method_for(matrix, tokens, sensitive);
-  return plan_matmul(matrix.layout(), matrix.view(), tokens, method, device_.info());
+  return plan_matmul(matrix.layout(), matrix.view(), tokens, method, device_.info(), choices_);
 }
 
 MatmulPlan Multiplier::plan(const Matrix& stack, const Routing& routing) const {
   const Method method = method_for(stack, routing.expected_tokens(), false);
-  return plan_experts(stack.layout(), stack.view(), routing, method, device_.info());
+  return plan_experts(stack.layout(), stack.view(), routing, method, device_.info(), choices_);
+}
+
+SwizzledRecords Multiplier::swizzled(const MatmulPlan& plan, const MatrixView& matrix,
+                                     int64_t tokens) const {
+  return {plan.kind == MatmulPlan::Kind::kWgmma ? at(kRecords) : nullptr, matrix.tile_columns,
+          static_cast<int>(round_up(tokens, 8))};
 }
 
 void Multiplier::reserve(const Matrix& matrix, const MatmulPlan& plan, int64_t tokens) {
-  // Outliers are read eight tokens at a time, so up to seven past the end.
-  const int64_t records = tokens * matrix.view().tile_columns + 7;
-  parts_[kRecords].need(records * record_bytes(plan.method));
-  parts_[kOutliers].need(records * record_bytes(plan.method));
+  if (plan.kind == MatmulPlan::Kind::kGemv) return;
+  if (plan.kind == MatmulPlan::Kind::kWgmma) {
+    parts_[kRecords].need(swizzled(plan, matrix.view(), tokens).bytes());
+  } else {
+    // Outliers are read eight tokens at a time, so up to seven past the end.
+    const int64_t bytes = (tokens * matrix.view().tile_columns + 7) * record_bytes(plan.method);
+    parts_[kRecords].need(bytes);
+    if (plan.method != Method::kFloat) parts_[kOutliers].need(bytes);
+  }
   parts_[kPartialSums].need(plan.workspace_bytes());
+  parts_[kCounters].need(counter_count() * int64_t{sizeof(int32_t)});
   parts_[kSegments].need(plan.most_segments * int64_t{sizeof(Segment)});
 }
 
 void Multiplier::reserve(const Matrix& matrix, int64_t tokens, bool sensitive) {
-  // Above gemv's range, a plan is the same up to the next multiple of 8 tokens.
-  for (int64_t multiple = 8; multiple < tokens + 8; multiple += 8) {
-    const int64_t count = std::min(multiple, tokens);
+  // Above kFewTokens, a plan is the same up to the next multiple of 8 tokens.
+  for (int64_t next = 1; next < tokens + 8; next += next < kFewTokens ? 1 : 8) {
+    const int64_t count = std::min(next, tokens);
     reserve(matrix, plan(matrix, count, sensitive), count);
     // Whether it will need them as fp16 may not be known yet.
-    if (matrix.has_coarse_levels())
+    if (matrix.has_coarse_levels()) {
       reserve(matrix,
-              plan_matmul(matrix.layout(), matrix.view(), count, Method::kFloat, device_.info()),
+              plan_matmul(matrix.layout(), matrix.view(), count, Method::kFloat, device_.info(),
+                          choices_),
               count);
+    }
   }
 }
 
@@ -67,10 +84,12 @@ void Multiplier::reserve(const Matrix& stack, Routing routing) {
   parts_[kPairs].need(routing.pairs() * int64_t{sizeof(int32_t)});
   for (; routing.tokens > 0; --routing.tokens) {
     reserve(stack, plan(stack, routing), routing.pairs());
-    if (stack.has_coarse_levels())
+    if (stack.has_coarse_levels()) {
       reserve(stack,
-              plan_experts(stack.layout(), stack.view(), routing, Method::kFloat, device_.info()),
+              plan_experts(stack.layout(), stack.view(), routing, Method::kFloat, device_.info(),
+                           choices_),
               routing.pairs());
+    }
   }
 }
 
@@ -95,65 +114,93 @@ void Multiplier::borrow(uint8_t* memory) {
   }
 }
 
-QuantizeArguments Multiplier::quantize_arguments(const Matrix& matrix, Method method,
-                                                 const float* x, int64_t tokens) const {
-  return {x,
-          matrix.energies(),
-          at(kRecords),
-          at(kOutliers),
-          static_cast<int>(tokens),
-          matrix.view().columns,
-          matrix.view().tile_columns,
-          method};
-}
-
-void Multiplier::quantize(const QuantizeArguments& arguments) {
-  device_.launch(device_.kernels().quantize,
-                 {{arguments.tokens, ceil_div(arguments.tile_columns, kQuantizeWarps)},
-                  kQuantizeWarps * kWarpLanes},
-                 arguments);
-}
-
-void Multiplier::quantize(const Matrix& matrix, Method method, const float* x, int64_t tokens) {
-  quantize(quantize_arguments(matrix, method, x, tokens));
-}
-
-void Multiplier::sort_and_quantize(const Matrix& stack, const MatmulPlan& plan,
-                                   const Routing& routing, const float* routes, const float* x,
-                                   int sharing) {
-  const auto threads = std::min<int64_t>(kSortThreads, round_up(routing.experts, kWarpLanes));
-  device_.launch(device_.kernels().sort_pairs, {{}, static_cast<int>(threads), 4 * routing.experts},
-                 {routes, at<int32_t>(kPairs), at<Segment>(kSegments),
+void Multiplier::sort(const Operand& x, const Routing& routing, const Factor& factor,
+                      const MatmulPlan& plan) {
+  const auto warps =
+      static_cast<int>(std::min<int64_t>(kSortWarps, ceil_div(routing.pairs(), 128)));
+  device_.launch(device_.kernels().sort_pairs,
+                 {{routing.experts}, warps * kWarpLanes, 4 * (routing.experts + warps)},
+                 {x.routes, at<int32_t>(kPairs), at<Segment>(kSegments),
                   static_cast<int>(routing.tokens), routing.experts, routing.used,
-                  stack.view().padded_rows(), plan.segment_tokens(), plan.most_segments});
-  QuantizeArguments arguments = quantize_arguments(stack, plan.method, x, routing.pairs());
-  arguments.pairs = at<int32_t>(kPairs);
-  arguments.sharing = sharing;
-  arguments.routes = routes;
-  arguments.used = routing.used;
-  quantize(arguments);
+                  factor.view.padded_rows(), plan.segment_tokens(), plan.most_segments});
 }
 
-void Multiplier::multiply(const Matrix& matrix, const MatmulPlan& plan, int64_t tokens,
-                          const float* bias, float* out) {
-  MatmulArguments arguments{matrix.view(),
-                            at(kRecords),
-                            at(kOutliers),
-                            bias,
-                            out,
-                            at<float>(kPartialSums),
-                            static_cast<int>(tokens),
-                            plan.split};
-  if (plan.most_segments > 0) {
-    arguments.segments = at<Segment>(kSegments);
-    arguments.pairs = at<int32_t>(kPairs);
+void Multiplier::quantize(const Operand& x, int tokens, const Factor& factor,
+                          const MatmulPlan& plan) {
+  const MatrixView& matrix = factor.view;
+  const auto warps = std::min<int64_t>(kQuantizeWarps, ceil_div(matrix.tile_columns, kWarpRecords));
+  device_.launch(device_.kernels().quantize,
+                 {{tokens}, static_cast<int>(warps) * kWarpLanes, kNormBytes},
+                 {.x = x,
+                  .energies = matrix.energies,
+                  .pairs = x.routes != nullptr ? at<int32_t>(kPairs) : nullptr,
+                  .records = at(kRecords),
+                  .outliers = at(kOutliers),
+                  .swizzled = swizzled(plan, matrix, tokens),
+                  .counters = at<int32_t>(kCounters),
+                  .counter_count = counter_count(),
+                  .tokens = tokens,
+                  .columns = matrix.columns,
+                  .method = plan.method});
+}
+
+void Multiplier::launch(int tokens, const Factor& factor, const MatmulPlan& plan) {
+  const bool is_stack = plan.most_segments > 0;
+  device_.launch(kernel_for(plan, factor.matrix->layout(), device_.kernels()), plan.launch,
+                 {.matrix = factor.view,
+                  .output = factor.output,
+                  .records = at(kRecords),
+                  .outliers = at(kOutliers),
+                  .swizzled = swizzled(plan, factor.view, tokens),
+                  .workspace = at<float>(kPartialSums),
+                  .counters = at<int32_t>(kCounters),
+                  .tokens = tokens,
+                  .split = plan.split,
+                  .segments = is_stack ? at<Segment>(kSegments) : nullptr,
+                  .pairs = is_stack ? at<int32_t>(kPairs) : nullptr,
+                  .folds = plan.method == Method::kFolded,
+                  .gives_up = choices_.is_on_trial});
+}
+
+void Multiplier::multiply(const Operand& x, int64_t tokens, std::span<const Factor> factors,
+                          int name) {
+  device_.overlap_launches(choices_.paths.dependent_launch);
+  const auto pairs = static_cast<int>(tokens * x.used);
+  GemvArguments gemv{.x = x, .tokens = pairs};
+  int parts = 0;
+  int gemv_blocks = 1;
+  for (const Factor& factor : factors) {
+    const Matrix& matrix = *factor.matrix;
+    const Routing routing{tokens, matrix.matrices(), x.used};
+    const bool is_stack = x.routes != nullptr;
+    const MatmulPlan own =
+        is_stack ? plan(matrix, routing) : plan(matrix, tokens, factor.sensitive);
+    if (own.kind == MatmulPlan::Kind::kGemv) {
+      gemv.parts[parts++] = {factor.view, factor.output};
+      gemv_blocks = std::max(gemv_blocks, choices_.thresholds_for(matrix.layout()).gemv_blocks);
+      continue;
+    }
+    const Held needed{name,
+                      own.method,
+                      own.kind == MatmulPlan::Kind::kWgmma,
+                      is_stack ? factor.view.padded_rows() : 0,
+                      factor.view.columns,
+                      is_stack ? own.segment_tokens() : 0};
+    if (std::exchange(held_, needed) != needed || name == 0) {
+      if (is_stack) sort(x, routing, factor, own);
+      quantize(x, pairs, factor, own);
+    }
+    launch(pairs, factor, own);
   }
-  device_.launch(kernel_for(plan, matrix.layout(), device_.kernels()), plan.launch, arguments);
-  if (plan.needs_second_pass()) {
-    device_.launch(device_.kernels().add_partial_sums,
-                   {{plan.split.patches, plan.split.patch_tokens / 8}, plan.split.patch_rows()},
-                   arguments);
-  }
+  if (parts == 0) return;
+  const Launch shape = plan_gemv(gemv, parts, gemv_blocks * device_.info().multiprocessors);
+  device_.launch(device_.kernels().gemv, shape, gemv);
+}
+
+void Multiplier::multiply(const Matrix& matrix, const float* x, int64_t tokens, float* out) {
+  const MatrixView& view = matrix.view();
+  const Factor factor{&matrix, view, {out, view.rows, view.rows}};
+  multiply({{x, view.columns}}, tokens, {&factor, 1});
 }
 
 }  // namespace tileq::cuda

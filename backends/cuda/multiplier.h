@@ -7,8 +7,17 @@
 
 namespace tileq::cuda {
 
+// Not for gemv.
 Kernel<MatmulArguments> kernel_for(const MatmulPlan& plan, const Layout& layout,
                                    const KernelTable& kernels);
+
+// A matrix in one product.
+struct Factor {
+  const Matrix* matrix;
+  MatrixView view;  // Its own, or where it has been streamed to.
+  Output output;
+  bool sensitive = false;  // See op::Matmul.
+};
 
 // Launches matmuls, through scratch memory that all of them share.
 class Multiplier {
@@ -19,6 +28,8 @@ class Multiplier {
   // allocate() once, or borrow() with bytes() that are aligned to 256.
   void reserve(const Matrix& matrix, int64_t tokens, bool sensitive = false);
   void reserve(const Matrix& stack, Routing routing);
+  // For that one product alone.
+  void reserve(const Matrix& matrix, const MatmulPlan& plan, int64_t tokens);
   int64_t bytes() const;
   void allocate();
   void borrow(uint8_t* memory);
@@ -26,20 +37,16 @@ class Multiplier {
   // All that a plain product with the matrix may launch: see Device::load.
   void load_kernels(const Matrix& matrix);
 
-  // See op::Matmul for `sensitive`.
   MatmulPlan plan(const Matrix& matrix, int64_t tokens, bool sensitive = false) const;
   MatmulPlan plan(const Matrix& stack, const Routing& routing) const;
 
-  // multiply() takes the activations of the latest quantize(), which must have had the same method,
-  // tokens and row length. Neither allocates nor waits. `bias` may be null.
-  void quantize(const Matrix& matrix, Method method, const float* x, int64_t tokens);
-  void multiply(const Matrix& matrix, const MatmulPlan& plan, int64_t tokens, const float* bias,
-                float* out);
-
-  // For a stack, this takes the place of quantize(), and multiply() is then given the pairs as its
-  // tokens. Its plan's segments and its rows must be the same. `sharing` pairs read each row of x.
-  void sort_and_quantize(const Matrix& stack, const MatmulPlan& plan, const Routing& routing,
-                         const float* routes, const float* x, int sharing);
+  // By up to kGemvParts matrices, or by one stack if x has routes. It neither allocates nor waits.
+  // An operand with the same `name` as the last, unless that is 0, is not rounded again.
+  void multiply(const Operand& x, int64_t tokens, std::span<const Factor> factors, int name = 0);
+  // The same, for a plain product of dense rows.
+  void multiply(const Matrix& matrix, const float* x, int64_t tokens, float* out);
+  // Comes before names are used for other values.
+  void forget() { held_ = {}; }
 
  private:
   struct Part {
@@ -49,21 +56,37 @@ class Multiplier {
 
     void need(int64_t least) { bytes = std::max(bytes, least); }
   };
-  enum PartName { kRecords, kOutliers, kPartialSums, kSegments, kPairs, kParts };
+  enum PartName { kRecords, kOutliers, kPartialSums, kCounters, kSegments, kPairs, kParts };
+
+  // What the records hold.
+  struct Held {
+    int name = 0;
+    Method method = Method::kFloat;
+    bool is_swizzled = false;
+    // For experts.
+    int rows = 0;
+    int columns = 0;
+    int segment_tokens = 0;
+
+    bool operator==(const Held&) const = default;
+  };
 
   template <class T = uint8_t>
   T* at(PartName name) const {
     return reinterpret_cast<T*>(parts_[name].start);
   }
-  void reserve(const Matrix& matrix, const MatmulPlan& plan, int64_t tokens);
   Method method_for(const Matrix& matrix, int64_t tokens, bool sensitive) const;
-  QuantizeArguments quantize_arguments(const Matrix& matrix, Method method, const float* x,
-                                       int64_t tokens) const;
-  void quantize(const QuantizeArguments& arguments);
+  int counter_count() const { return kTileKernelWarps * device_.info().multiprocessors; }
+  SwizzledRecords swizzled(const MatmulPlan& plan, const MatrixView& matrix, int64_t tokens) const;
+
+  void sort(const Operand& x, const Routing& routing, const Factor& factor, const MatmulPlan& plan);
+  void quantize(const Operand& x, int tokens, const Factor& factor, const MatmulPlan& plan);
+  void launch(int tokens, const Factor& factor, const MatmulPlan& plan);
 
   Device& device_;
   Choices choices_;
   std::array<Part, kParts> parts_;
+  Held held_;
 };
 
 }  // namespace tileq::cuda

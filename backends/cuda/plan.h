@@ -1,37 +1,33 @@
 // Choosing kernels and the shapes of their launches, apart from launching them.
 #pragma once
 
-#include <optional>
-
+#include "backends/cuda/choices.h"
 #include "backends/cuda/device.h"
-#include "ggml/backend.h"
 
 namespace tileq::cuda {
-
-struct Choices {
-  Precision precision = Precision::kFast;
-  std::optional<Method> method{};  // Followed wherever the format allows it.
-};
 
 Method choose_method(const Layout& layout, const Choices& choices, int64_t tokens, bool sensitive);
 
 struct MatmulPlan {
-  enum class Kind { kGemv, kFew, kMany };
+  enum class Kind { kGemv, kFew, kMany, kWgmma };
 
   Method method = Method::kFloat;
   Kind kind = Kind::kGemv;
-  Launch launch{};
-  WorkSplit split{};      // Not for gemv.
+  Launch launch{};  // These are not for gemv, which plan_gemv shapes.
+  WorkSplit split{};
   int most_segments = 0;  // For experts.
 
-  int segment_tokens() const { return kind == Kind::kGemv ? kGemvTokens : split.patch_tokens; }
-
-  bool needs_second_pass() const { return kind != Kind::kGemv && split.splits_patches(); }
+  // For wgmma, a segment starts up to seven tokens into its patch.
+  int segment_tokens() const { return split.patch_tokens - (kind == Kind::kWgmma ? 8 : 0); }
   int64_t workspace_bytes() const;
 };
 
+// The plan has another method than the one that is wanted if that has no kernel for the case.
 MatmulPlan plan_matmul(const Layout& layout, const MatrixView& matrix, int64_t tokens,
-                       Method method, const DeviceInfo& device);
+                       Method method, const DeviceInfo& device, const Choices& choices = {});
+
+// Deals the parts' rows to about so many blocks.
+Launch plan_gemv(GemvArguments& arguments, int parts, int blocks);
 
 // How tokens use a stack of experts.
 struct Routing {
@@ -46,7 +42,7 @@ struct Routing {
 
 // The host does not know the segments, so it launches blocks for as many as there can be.
 MatmulPlan plan_experts(const Layout& layout, const MatrixView& matrix, const Routing& routing,
-                        Method method, const DeviceInfo& device);
+                        Method method, const DeviceInfo& device, const Choices& choices);
 
 // For a kernel that makes each of `width` values of each row on its own.
 Launch plan_each_value(int64_t rows, int64_t width);
@@ -62,6 +58,7 @@ struct AttentionPlan {
 // longest.
 AttentionPlan plan_attention(const AttentionArguments& shape, int64_t parts, int64_t longest_part,
                              const DeviceInfo& device);
+Launch plan_merge(const SplitSums& sums);
 // Enough for any plan of up to so many tokens.
 int64_t attention_workspace_bytes(const AttentionArguments& shape, int64_t tokens,
                                   const DeviceInfo& device);

@@ -11,7 +11,6 @@ namespace tileq::cuda {
 namespace {
 
 constexpr int64_t kMaxWidth = 1 << 24;
-constexpr Fusions kFusions = {.gated_gelu = true};
 
 // What programs share. The steps hold the weights.
 struct LoadedGraph {
@@ -22,6 +21,7 @@ struct LoadedGraph {
   std::vector<Need> needs{};
   int64_t weight_bytes = 0;
   bool stops_for_host = false;
+  cpu::GraphSet on_host{};
 };
 
 // A batch goes to the device in one piece: its parts, and then a list for each pointer of
@@ -76,25 +76,35 @@ class CudaExecutor final : public Executor {
         batch_(limits) {
     Workspace workspace{limits, graph_->device, multiplier_, states_};
     for (const Need& need : graph_->needs) need(workspace);
-    add_up_memory(weight_sizes, workspace.scratch_bytes);
+    add_up_memory(weight_sizes, workspace.scratch_bytes + 4 * workspace.counters);
 
     multiplier_.allocate();
     batch_.allocate(device_);
     for (const auto& state : states_) state->allocate();
     if (workspace.scratch_bytes > 0) scratch_ = device_.allocate(workspace.scratch_bytes);
+    if (workspace.counters > 0) {
+      counters_ = device_.allocate(4 * workspace.counters);
+      device_.clear(counters_.get(), 4 * workspace.counters);
+    }
+    if (workspace.host_bytes > 0) host_.rows = device_.allocate_on_host(workspace.host_bytes);
     arena_ = device_.allocate(schedule_.arena_bytes());
     schedule_.use_arena(reinterpret_cast<float*>(arena_.get()));
     results_ = device_.allocate_on_host(node_bytes(graph_->outline.nodes.back(), limits));
   }
 
   // Once the weights are loaded.
-  void record() {
+  void start(Limits limits) {
+    limits.batch = std::max(limits.batch, limits.outputs);
+    host_.executors = graph_->on_host.start(limits);
+    for (const auto& executor : host_.executors) memory_.weights += executor->memory().weights;
     device_.finish();
-    if (!graph_->stops_for_host) replay_token_ = device_.record([&] { launch_all(1, 1, 1, 1); });
+    if (graph_->choices.paths.graphs && !graph_->stops_for_host)
+      replay_token_ = device_.record([&] { launch_all(1, 1, 1, 1); });
   }
 
   std::span<const float> run(const CheckedBatch& batch) override {
     const auto turn = device_.take_turn();
+    host_.batch = &batch;
     batch_.send(batch, device_);
     for (size_t i = 0; i < batch.inputs.size(); ++i) {
       device_.upload(schedule_.input_place(i), batch.inputs[i].data(),
@@ -122,22 +132,26 @@ class CudaExecutor final : public Executor {
   std::unique_ptr<Executor> share(const Limits& limits) const override {
     const auto turn = device_.take_turn();
     auto other = std::make_unique<CudaExecutor>(graph_, limits, std::span<const int64_t>());
-    other->record();
+    other->start(limits);
     return other;
   }
 
   LayerStates layer_states() const override { return states_; }
   Memory memory() const override { return memory_; }
 
-  std::string activity() const override {
+  int64_t launches() const override {
     int64_t total = 0;
+    for (const auto& [name, count] : launch_counts_) total += count;
+    return total;
+  }
+
+  std::string activity() const override {
     std::string list;
     for (const auto& [name, count] : launch_counts_) {
       if (count == 0) continue;
-      total += count;
       list += concat(list.empty() ? "" : ", ", name, ' ', count);
     }
-    return concat(total, " kernel launches in ", runs_, " runs, of which ", replays_,
+    return concat(launches(), " kernel launches in ", runs_, " runs, of which ", replays_,
                   " replayed a CUDA graph: ", list);
   }
 
@@ -156,21 +170,23 @@ class CudaExecutor final : public Executor {
     }
     if (const int64_t free = device_.free_bytes(); total > free) {
       const auto mebibytes = [](int64_t bytes) { return concat(ceil_div(bytes, 1 << 20), " MiB"); };
-      throw SystemError(
-          concat("this needs ", mebibytes(total), " on the GPU (weights ",
-                 mebibytes(memory_.weights), ", KV cache ", mebibytes(memory_.cache), ", buffers ",
-                 mebibytes(memory_.buffers), "), but ", device_.info().name, " has ", free >> 20,
-                 " MiB free; use fewer layers on it, a shorter context or a smaller batch"));
+      throw SystemError(concat(
+          "this needs ", mebibytes(total), " on the GPU (weights ", mebibytes(memory_.weights),
+          ", KV cache ", mebibytes(memory_.cache), ", buffers ", mebibytes(memory_.buffers),
+          "), but ", device_.info().name, " has ", free >> 20,
+          " MiB free; use fewer layers or experts on it, a shorter context or a smaller batch"));
     }
     memory_.weights = graph_->weight_bytes;
   }
 
   void launch_all(int64_t tokens, int64_t outputs, int64_t parts, int64_t longest_part) {
-    Quantized quantized;
+    multiplier_.forget();
+    device_.overlap_launches(graph_->choices.paths.dependent_launch);
     const BatchView batch = batch_.view(tokens, parts);
     schedule_.for_each_node(tokens, outputs, [&](size_t id, const NodeRows& rows) {
-      graph_->steps[id]({rows, device_, multiplier_, quantized, batch, parts, longest_part, states_,
-                         reinterpret_cast<float*>(scratch_.get())});
+      graph_->steps[id]({rows, device_, multiplier_, batch, parts, longest_part, states_,
+                         reinterpret_cast<float*>(scratch_.get()),
+                         reinterpret_cast<int32_t*>(counters_.get()), host_});
     });
   }
 
@@ -181,6 +197,8 @@ class CudaExecutor final : public Executor {
   BatchUpload batch_;
   LayerStates states_;
   Allocation scratch_;
+  Allocation counters_;
+  Host host_;
   Allocation arena_;
   Allocation results_;
   std::function<void()> replay_token_;
@@ -193,28 +211,38 @@ class CudaExecutor final : public Executor {
 }  // namespace
 
 std::unique_ptr<Executor> load(const std::shared_ptr<Device>& device, const Graph& graph,
-                               const Limits& limits, const Choices& choices, int threads) {
-  const std::vector<Node> nodes = fuse(graph, kFusions);
-  const auto loaded = std::make_shared<LoadedGraph>(LoadedGraph{device, choices, Outline(nodes)});
-  Builder builder(nodes, loaded->needs, choices.precision);
-  for (const Node& node : nodes) {
+                               const Limits& limits, const Choices& choices,
+                               const Placement& placement) {
+  for (const Node& node : graph.nodes()) {
     if (node.width > kMaxWidth)
       fail("a row of ", node.width, " is above CUDA's limit of ", kMaxWidth);
-    loaded->steps.push_back(make_step(node, builder));
-    loaded->stops_for_host |= std::holds_alternative<op::Watch>(node.op);
   }
+  const std::vector<Node> nodes = fuse(graph, {.gated_gelu = true,
+                                               .gated_matmuls = true,
+                                               .sums = true,
+                                               .siblings = true,
+                                               .preludes = true,
+                                               .place = [&](const Tensor& matrix) {
+                                                 return static_cast<int>(placement.of(&matrix));
+                                               }});
+  const auto loaded = std::make_shared<LoadedGraph>(LoadedGraph{device, choices, Outline(nodes)});
+  Builder builder(nodes, limits, choices.precision, placement);
+  for (const Node& node : nodes) loaded->steps.push_back(make_step(node, builder));
+  loaded->needs = std::move(builder.needs);
+  loaded->stops_for_host = builder.stops_for_host;
   const std::vector<int64_t> sizes = builder.weight_sizes();
   loaded->weight_bytes = std::reduce(sizes.begin(), sizes.end());
   auto executor = std::make_unique<CudaExecutor>(loaded, limits, sizes);
-  builder.load(*device, threads);
-  executor->record();
+  loaded->on_host = builder.load(*device);
+  executor->start(limits);
   return executor;
 }
 
 std::unique_ptr<Program> compile(const std::shared_ptr<Device>& device, const Graph& graph,
-                                 const Limits& limits, const Choices& choices, int threads) {
+                                 const Limits& limits, const Choices& choices,
+                                 const Placement& placement) {
   return std::make_unique<Program>(graph, limits,
-                                   [&] { return load(device, graph, limits, choices, threads); });
+                                   [&] { return load(device, graph, limits, choices, placement); });
 }
 
 }  // namespace tileq::cuda

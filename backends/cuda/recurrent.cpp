@@ -76,22 +76,24 @@ void launch_delta_rule(const Pass& pass, const DeltaRuleArguments& a) {
 
 Step step_for(const op::Convolution& convolution, const Node& node, Builder& builder) {
   const auto history = static_cast<int>(convolution.weights->columns()) - 1;
-  return [history, width = static_cast<int>(node.width),
+  return [history, x = builder.source(node, 0), width = static_cast<int>(node.width),
           weights = builder.floats(convolution.by_tap()),
           state = builder.add_state<DeviceState>(history * node.width)](const Pass& pass) {
-    const ConvolutionArguments a{.x = pass.in[0],
+    const ConvolutionArguments a{.x = x.rows(pass),
                                  .weights = weights->as<float>(),
                                  .state = pass.state<DeviceState>(state).of(0),
                                  .batch = pass.batch,
                                  .out = pass.out,
                                  .width = width,
-                                 .history = history};
+                                 .history = history,
+                                 .keeps = pass.longest_part == 1};
     pass.device.launch(pass.device.kernels().convolve, plan_each_value(pass.rows, width), a);
-    pass.device.launch(pass.device.kernels().keep_history, plan_each_value(pass.parts, width), a);
+    if (!a.keeps)
+      pass.device.launch(pass.device.kernels().keep_history, plan_each_value(pass.parts, width), a);
   };
 }
 
-Step step_for(const op::DeltaRule& rule, const Node& /*node*/, Builder& builder) {
+Step step_for(const op::DeltaRule& rule, const Node& node, Builder& builder) {
   const DeltaHeads heads = rule.heads;
   const size_t state =
       builder.add_state<DeviceState>(int64_t{heads.value_heads} * heads.matrix_floats());
@@ -103,21 +105,22 @@ Step step_for(const op::DeltaRule& rule, const Node& /*node*/, Builder& builder)
         std::max(workspace.scratch_bytes,
                  DeltaChunks::bytes(heads, limits.batch, std::min(limits.batch, limits.sequences)));
   });
-  return [heads, state, least, rates = builder.vector(rule.rates),
-          bias = builder.vector(rule.bias)](const Pass& pass) {
-    const auto chunks = static_cast<int>(ceil_div(pass.longest_part, DeltaChunks::kTokens));
-    launch_delta_rule(pass, {.x = pass.in[0],
-                             .forgetting = pass.in[1],
-                             .writing = pass.in[2],
-                             .rates = rates->as<float>(),
-                             .bias = bias->as<float>(),
-                             .state = pass.state<DeviceState>(state).of(0),
-                             .batch = pass.batch,
-                             .out = pass.out,
-                             .heads = heads,
-                             .least_chunked = least,
-                             .chunks = {reinterpret_cast<uint8_t*>(pass.scratch), chunks}});
-  };
+  return
+      [heads, state, least, forgetting = builder.source(node, 1), writing = builder.source(node, 2),
+       rates = builder.vector(rule.rates), bias = builder.vector(rule.bias)](const Pass& pass) {
+        const auto chunks = static_cast<int>(ceil_div(pass.longest_part, DeltaChunks::kTokens));
+        launch_delta_rule(pass, {.x = pass.in[0],
+                                 .forgetting = forgetting.rows(pass),
+                                 .writing = writing.rows(pass),
+                                 .rates = rates->as<float>(),
+                                 .bias = bias->as<float>(),
+                                 .state = pass.state<DeviceState>(state).of(0),
+                                 .batch = pass.batch,
+                                 .out = pass.out,
+                                 .heads = heads,
+                                 .least_chunked = least,
+                                 .chunks = {reinterpret_cast<uint8_t*>(pass.scratch), chunks}});
+      };
 }
 
 }  // namespace tileq::cuda

@@ -7,13 +7,14 @@
 namespace tileq::cuda {
 
 struct ConvolutionArguments {
-  const float* x;
+  Rows x;
   const float* weights;  // [tap][channel]
   float* state;          // [sequence][history][channel], oldest first.
   BatchView batch;
   float* out;
   int width;
   int history;  // The taps, less one.
+  bool keeps;   // Each part is one token, so the thread that reads a history also renews it.
 };
 
 // Four lanes hold a column of a head's matrix, and a block has this many columns.
@@ -71,8 +72,8 @@ struct DeltaChunks {
 
 struct DeltaRuleArguments {
   const float* x;
-  const float* forgetting;
-  const float* writing;
+  Rows forgetting;
+  Rows writing;
   const float* rates;
   const float* bias;
   float* state;

@@ -27,14 +27,15 @@ void sort_groups(std::vector<int32_t>& order, const std::vector<float>& variance
 }  // namespace
 
 void Covariance::add(std::span<const float> rows, int threads) {
-  sums_.add(rows, threads);
+  sums_->add(rows, threads);
   tokens_ += std::ssize(rows) / width_;
 }
 
 Feedback Covariance::feedback(float damping) const {
+  sums_->finish();
   const int64_t n = width_;
   std::vector<float> variances(n);
-  for (int64_t j = 0; j < n; ++j) variances[j] = sums_.at(j, j);
+  for (int64_t j = 0; j < n; ++j) variances[j] = sums_->at(j, j);
   if (!std::ranges::all_of(variances, [](float variance) { return std::isfinite(variance); })) {
     fail("its inputs are not finite");
   }
@@ -63,7 +64,7 @@ Feedback Covariance::feedback(float damping) const {
     for (int64_t a = 0; a < n; ++a) {
       factor[a * n + a] = 1;
       for (int64_t b = a + 1; b < n; ++b)
-        factor[a * n + b] = sums_.at(column(a), column(b)) / sizes[a] / sizes[b];
+        factor[a * n + b] = sums_->at(column(a), column(b)) / sizes[a] / sizes[b];
     }
     shrinkage *= 4;
     if (!std::isfinite(shrinkage)) fail("its inputs are not finite");

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "backends/cpu/gram.h"
+#include "ggml/backend.h"
 #include "quants/feedback.h"
 
 namespace tileq {
@@ -12,19 +12,20 @@ namespace tileq {
 // number of threads.
 class Covariance {
  public:
-  explicit Covariance(int64_t width) : width_(width), sums_(width) {}
+  // It is summed on the backend's device.
+  Covariance(int64_t width, const Backend& backend) : width_(width), sums_(backend.gram(width)) {}
 
   void add(std::span<const float> rows, int threads);
   int64_t tokens() const { return tokens_; }
 
   // `damping` is how much an error counts in any direction, whatever the inputs, as a fraction of a
-  // typical column's variance. Refuses inputs that were not finite.
+  // typical column's variance. Refuses inputs that were not finite. No rows may follow.
   Feedback feedback(float damping) const;
 
  private:
   int64_t width_;
   int64_t tokens_ = 0;
-  cpu::GramMatrix sums_;
+  std::unique_ptr<Gram> sums_;
 };
 
 }  // namespace tileq

@@ -105,7 +105,8 @@ LayerwiseCalibration::Feedbacks LayerwiseCalibration::advance() {
     const int64_t rows = calibration_.text.context * input.rows_per_token;
     input.rows.reserve(rows * matrix.columns());
     input.experts.reserve(rows);
-    for (int64_t i = 0; i < matrix.matrices(); ++i) input.sums.emplace_back(matrix.columns());
+    for (int64_t i = 0; i < matrix.matrices(); ++i)
+      input.sums.emplace_back(matrix.columns(), calibration_.backend);
   }
   if (stage_ < graph_.stages()) {
     StageRunner(stage, calibration_).advance(rows_, [&] {

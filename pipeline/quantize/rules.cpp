@@ -1,10 +1,7 @@
 #include "pipeline/quantize/rules.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
 #include <fmt/ranges.h>
-#include <pcre2.h>
 
-#include <array>
 #include <cctype>
 #include <set>
 #include <utility>
@@ -17,49 +14,29 @@
 namespace tileq {
 namespace {
 
-PCRE2_SPTR pcre2_text(const std::string& text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
-
-std::string pcre2_message(int error) {
-  std::array<PCRE2_UCHAR, 256> message{};
-  pcre2_get_error_message(error, message.data(), message.size());
-  return reinterpret_cast<const char*>(message.data());
-}
-
 // ik_llama.cpp minds the case: q4_K, but iq4_k.
 std::string peer_name(const Format& format) {
   const std::string name = to_lower(format.name);
   return name.starts_with('q') ? replace_all(name, "_k", "_K") : name;
 }
 
+NamePattern pattern_of_rule(const std::string& text) {
+  const size_t equals = text.rfind('=');
+  if (equals == 0 || equals == std::string::npos) fail("it must be PATTERN=TYPE");
+  return NamePattern(text.substr(0, equals));
+}
+
 }  // namespace
 
-struct Rule::Pattern {
-  std::unique_ptr<pcre2_code, void (*)(pcre2_code*)> code;
-};
-
-Rule::Rule(const std::string& text) : text_(text) {
-  concerning("the rule " + text, [&] {
-    const size_t equals = text.rfind('=');
-    if (equals == 0 || equals == std::string::npos) fail("it must be PATTERN=TYPE");
-    const std::string type = text.substr(equals + 1);
-    if (to_lower(type) != "copy") format_ = &target_named(type);
-    int error = 0;
-    PCRE2_SIZE offset = 0;
-    pattern_ = std::make_shared<Pattern>(
-        Pattern{{pcre2_compile(pcre2_text(text), equals, PCRE2_CASELESS, &error, &offset, nullptr),
-                 pcre2_code_free}});
-    if (!pattern_->code) fail(pcre2_message(error), " at character ", offset);
-  });
+Rule::Rule(const std::string& text)
+    : text_(text), pattern_(concerning("the rule " + text, [&] { return pattern_of_rule(text); })) {
+  const std::string type = text.substr(text.rfind('=') + 1);
+  if (to_lower(type) != "copy")
+    concerning("the rule " + text, [&] { format_ = &target_named(type); });
 }
 
 bool Rule::matches(const std::string& name) const {
-  const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> match(
-      pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
-  const int result =
-      pcre2_match(pattern_->code.get(), pcre2_text(name), name.size(), 0, 0, match.get(), nullptr);
-  if (result < PCRE2_ERROR_NOMATCH)
-    fail("the rule ", text_, ": ", pcre2_message(result), " on ", name);
-  return result != PCRE2_ERROR_NOMATCH;
+  return concerning("the rule " + text_, [&] { return pattern_.matches(name); });
 }
 
 std::vector<Rule> parse_rules(std::string_view text) {

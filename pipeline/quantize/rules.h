@@ -2,10 +2,10 @@
 #pragma once
 
 #include <map>
-#include <memory>
 #include <string>
 #include <vector>
 
+#include "pipeline/name_pattern.h"
 #include "quants/format.h"
 
 namespace tileq {
@@ -22,11 +22,9 @@ class Rule {
   const std::string& text() const { return text_; }
 
  private:
-  struct Pattern;
-
   std::string text_;
   const Format* format_ = nullptr;
-  std::shared_ptr<const Pattern> pattern_;
+  NamePattern pattern_;
 };
 
 // Rules are parted by commas outside braces, or by white space. From # to the end of a line is a

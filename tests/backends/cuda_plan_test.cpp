@@ -28,13 +28,25 @@ TEST_CASE("every plan fits its device, and deals each step to one block") {
     const Layout layout = Layout::of(all_formats()[engine() % all_formats().size()]);
     const MatrixView matrix = shape_of(up_to(17), 32 * up_to(10));
     const int tokens = up_to(12);
-    const Method method = choose_method(layout, {.method = kMethods[engine() % 3]}, tokens, false);
-    const MatmulPlan plan = plan_matmul(layout, matrix, tokens, method, device);
+    const Choices choices{.method = kMethods[engine() % 3], .paths = {.wgmma = round % 2 == 0}};
+    const Method method = choose_method(layout, choices, tokens, false);
+    const MatmulPlan plan = plan_matmul(layout, matrix, tokens, method, device, choices);
     REQUIRE(plan.launch.shared_bytes <= device.shared_bytes);
-    if (plan.kind == MatmulPlan::Kind::kGemv) continue;
+    if (plan.kind == MatmulPlan::Kind::kGemv) {
+      GemvArguments gemv{.x = {}, .parts = {{matrix, {}}}, .tokens = tokens};
+      const float energy = 1;
+      gemv.parts[0].matrix.energies = layout.is_coded() ? &energy : nullptr;
+      gemv.parts[0].matrix.book_bytes = layout.book_bytes();
+      const Launch launch = plan_gemv(gemv, 1, device.multiprocessors);
+      REQUIRE(launch.shared_bytes <= device.shared_bytes);
+      REQUIRE(launch.grid.x * gemv.tiles * kTileRows >= matrix.rows);
+      continue;
+    }
 
     const WorkSplit& split = plan.split;
-    REQUIRE(plan.launch.threads <= kTileKernelWarps * kWarpLanes);
+    REQUIRE(
+        plan.launch.threads <=
+        (plan.kind == MatmulPlan::Kind::kWgmma ? kWgmmaThreads : kTileKernelWarps * kWarpLanes));
     REQUIRE(split.stages >= 2);
     REQUIRE(split.first_token(split.patches - 1) < tokens);
     REQUIRE(split.first_token(split.patches - 1) + split.patch_tokens >= tokens);
@@ -80,18 +92,16 @@ TEST_CASE("codewords take gemv, the folded kernel, or else fp16") {
   }
 }
 
-TEST_CASE("every plan names a kernel that is compiled") {
-  const KernelTable kernels = emulator::kernel_table();
+TEST_CASE("on sm_90, every format takes wgmma for a prompt, and folds only where it did") {
+  const Choices choices{.paths = {.wgmma = true}};
   for (const Format& format : kKernelFormats) {
     const Layout layout = Layout::of(format);
-    for (const Method wanted : kMethods) {
-      for (const int tokens : {1, 3, 16, 17}) {
-        const Method method = choose_method(layout, {.method = wanted}, tokens, false);
-        const MatmulPlan plan =
-            plan_matmul(layout, shape_of(64, 256), tokens, method, {"", 1, 99 << 10});
-        CHECK_MESSAGE(kernel_for(plan, layout, kernels).entry != nullptr, format.gguf_id);
-      }
-    }
+    const MatmulPlan plan =
+        plan_matmul(layout, shape_of(14336, 4096), 512, choose_method(layout, choices, 512, false),
+                    {"", 132, 227 << 10}, choices);
+    CHECK(plan.kind == MatmulPlan::Kind::kWgmma);
+    CHECK(plan.split.patch_tokens == kWgmmaMostTokens);
+    CHECK(plan.method == (layout.folds ? Method::kFolded : Method::kFloat));
   }
 }
 

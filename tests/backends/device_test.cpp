@@ -7,6 +7,7 @@
 #include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
 #include "backends/cuda/matrix.h"
+#include "backends/cuda/plan.h"
 #include "base/arithmetic.h"
 #include "base/half.h"
 #include "ggml/split_backend.h"
@@ -61,13 +62,14 @@ TEST_CASE("a quantized model gives the CPU's logits, on the device and split wit
 
 TEST_CASE("one token replays a recording, and matrices with the same input quantize it once") {
   const Quantization quantized(small_llama(), {preset_named("IQ4_K")}, {.effort = 0});
-  Context model(quantized.result(), subject(), {1, 1, 32});
-  model.evaluate(std::vector<int32_t>{5, 6, 7}, 0, 3);
+  Context single(quantized.result(), subject(), {1, 1, 32});
+  single.evaluate(std::vector<int32_t>{5, 6, 7}, 0, 3);
   // Two layers of 7 matrices with 4 inputs, and the output.
-  for (const char* part :
-       {"in 3 runs, of which 3 replayed", "gemv 45", "quantize 27", "attend 6"}) {
-    check_contains(model.activity(), part);
-  }
+  for (const char* part : {"in 3 runs, of which 3 replayed", "gemv 27", "attend 6"})
+    check_contains(single.activity(), part);
+  Context together(quantized.result(), subject(), {20, 20, 32});
+  together.evaluate(std::vector<int32_t>(20, 5), 0, 20);
+  check_contains(together.activity(), "quantize 9");
 }
 
 TEST_CASE("however the work is split, every sum is whole, with its row scale and bias once") {
@@ -159,11 +161,10 @@ TEST_CASE("the baseline's dequantized matrix is the decoded one") {
     const int64_t pitch = round_up(columns, cuda::kTileColumns);
     const Tensor tensor = random_bits(*format, columns, 37, 2);
     cuda::Matrix matrix(tensor);
-    matrix.upload(tensor, device, 1);
+    matrix.upload(device, 1);
     std::vector<Half> halves(37 * pitch);
     const cuda::Allocation out = device.allocate(2 * std::ssize(halves));
-    device.launch(device.kernels().dequantize(matrix.layout()),
-                  cuda::plan_dequantize(matrix.view()),
+    device.launch(device.kernels().dequantize, cuda::plan_dequantize(matrix.view()),
                   {matrix.view(), reinterpret_cast<uint16_t*>(out.get())});
     device.download(halves.data(), out.get(), 2 * std::ssize(halves));
     device.finish();

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "backends/cuda/backend.h"
-#include "backends/cuda/kernels/simt.h"
+#include "backends/cuda/kernels/warpgroup.h"
 #include "backends/cuda/multiplier.h"
 #include "backends/cuda/program.h"
 #include "tests/backends/sweeps.h"
@@ -17,6 +17,7 @@ TEST_SUITE_BEGIN("emulator");
 
 using namespace cuda;
 using namespace cuda::emulator;
+using emulator::Options;
 
 // A graph of one op, and how many barriers its kernel has.
 struct Job {
@@ -26,6 +27,7 @@ struct Job {
   bool has_mma;
   int64_t tokens;
   std::function<void(Graph&)> build;
+  bool needs_sm_90 = false;
 };
 
 const std::vector<Job>& jobs() {
@@ -35,8 +37,8 @@ const std::vector<Job>& jobs() {
   };
   const auto gain = std::make_shared<Tensor>(tensor_in_memory("gain", {300}, gaussian(300, 2)));
   static const std::vector<Job> kJobs = {
-      {"gemv with a table in shared memory", 2, false, false, 2, matmul("IQ6_K", 20)},
-      {"gemv with a codebook", 2, true, false, 2, matmul("IQ2_XS", 20)},
+      {"gemv with a table in shared memory", 3, true, false, 2, matmul("IQ6_K", 20)},
+      {"gemv with a codebook", 3, true, false, 2, matmul("IQ2_XS", 20)},
       {"direct, with warps splitting the columns", 4, true, true, 13, matmul("Q4_0", 250)},
       {"folded", 2, true, true, 100, matmul("IQ4_K", 600)},
       {"fp16", 2, true, true, 20, matmul("F16", 450)},
@@ -65,7 +67,9 @@ std::string outcome(const Job& job, const Options& options) {
   job.build(graph);
   const auto x = gaussian(job.tokens * graph.width(0), 3);
   try {
-    const auto program = compile(open(options), graph, {job.tokens, 1, job.tokens}, {}, 1);
+    const Paths paths{job.needs_sm_90, job.needs_sm_90};
+    const auto program = compile(open(job.needs_sm_90 ? as_sm_90(options) : options), graph,
+                                 {job.tokens, 1, job.tokens}, {.paths = paths});
     const auto result = program->run({.count = job.tokens, .rows = x});
     return {reinterpret_cast<const char*>(result.data()), result.size_bytes()};
   } catch (const Error& error) {
@@ -110,21 +114,66 @@ TEST_CASE("the kernels give the same bits in every order, and each planted fault
   }
 }
 
+TEST_CASE(
+    "wgmma fails without any one of its fences, waits and barriers, or with a wrong descriptor") {
+  // With steps of both kinds and of several stages, twice around the ring, and a patch that is
+  // split.
+  const Tensor matrix = random_bits(format_named("IQ4_K"), 1280, 40, 1);
+  const Job job{"wgmma",
+                1,
+                false,
+                false,
+                130,
+                [&](Graph& graph) {
+                  std::vector<float> gains(1280, 1);
+                  gains[300] = gains[1000] = 1000;
+                  const Tensor* gain = graph.hold(tensor_in_memory("gain", {1280}, gains));
+                  graph.matmul({&matrix}, graph.norm({gain}, graph.input(1280)));
+                },
+                true};
+  const Options one{.multiprocessors = 1};
+  const std::string expected = outcome(job, one);
+  REQUIRE(expected.find("kernel '") == std::string::npos);
+  const auto differs = [&](const Faults& faults) {
+    for (const Order order : {Order::kForward, Order::kBackward}) {
+      for (const Landing landing : {Landing::kAtWait, Landing::kAtOnce}) {
+        if (outcome(job,
+                    {.order = order, .landing = landing, .multiprocessors = 1, .faults = faults}) !=
+            expected)
+          return true;
+      }
+    }
+    return false;
+  };
+  CHECK(!differs({}));
+  CHECK(!any_differs(job, {}, false));
+  // Two fences, two arrivals, two waits for a phase, a commit, and three waits for products.
+  constexpr int kSignals = 10;
+  for (int signal = 0; signal <= kSignals; ++signal) {
+    CAPTURE(signal);
+    CHECK(differs({.dropped_signal = signal}) == (signal < kSignals));
+  }
+  // The address, the distance between eights of tokens, the base offset, and each other swizzle.
+  for (const uint64_t error : {uint64_t{1}, uint64_t{8}, uint64_t{1} << 35, uint64_t{1} << 49,
+                               uint64_t{1} << 62, uint64_t{2} << 62, uint64_t{3} << 62}) {
+    CHECK(differs({.descriptor_error = error}));
+  }
+}
+
 TEST_CASE("a matmul that overruns its input or output by one float is caught") {
   const Tensor tensor = random_bits(format_named("IQ4_K"), 512, 40, 4);
   for (const int64_t tokens : {1, 9, 70}) {
     const auto multiply = [&](int64_t input_short, int64_t output_short) {
       const auto device = open();
       Matrix matrix(tensor);
-      matrix.upload(tensor, *device, 1);
+      matrix.upload(*device, 1);
       Multiplier multiplier(*device, {});
       multiplier.reserve(matrix, tokens);
       multiplier.allocate();
       const Allocation x = device->allocate(4 * (tokens * 512 - input_short));
       const Allocation out = device->allocate(4 * (tokens * 40 - output_short));
-      const MatmulPlan plan = multiplier.plan(matrix, tokens);
-      multiplier.quantize(matrix, plan.method, reinterpret_cast<float*>(x.get()), tokens);
-      multiplier.multiply(matrix, plan, tokens, nullptr, reinterpret_cast<float*>(out.get()));
+      multiplier.multiply(matrix, reinterpret_cast<float*>(x.get()), tokens,
+                          reinterpret_cast<float*>(out.get()));
     };
     CHECK(refusal([&] { multiply(0, 0); }) == "accepted");
     check_refused("out of bounds", [&] { multiply(1, 0); });
@@ -164,6 +213,55 @@ TEST_CASE("what is undefined on a GPU is refused") {
   check("cannot have", [] {}, {{}, 32, 100 << 10});
   check("accepted", [] { sync_block(); });
   check_refused("only launches", [&] { device->record([&] { device->finish(); }); });
+}
+
+struct EarlyCode : AnyCode {
+  static constexpr bool kFetchesEarly = true;
+};
+
+TEST_CASE("what is undefined on sm_90 is refused") {
+  const auto device = open(as_sm_90());
+  const Allocation memory = device->allocate(32);
+  static uint8_t* global = nullptr;
+  global = memory.get();
+  const auto check = [&](const std::string& cause, AnyCode::Arguments body) {
+    check_refused(cause, [&] { device->launch(kernel_of<EarlyCode>(), {{}, 64, 16 << 10}, body); });
+  };
+  check("before it is set up", [] {
+    if (warp_index() == 1) init_barrier(shared_memory(), 1);
+    if (thread_index() == 0) arrive(shared_memory());
+  });
+  check("for ever", [] {
+    init_barrier(shared_memory(), 1);
+    sync_block();
+    wait_for_phase(shared_memory(), 0, false);
+  });
+  check("no fence followed", [] {
+    init_barrier(shared_memory() + 8192, 1);
+    store(shared_memory(), 1);
+    Words<4> a[1] = {};
+    uint32_t sums[32];
+    fence_products(a);
+    wgmma(a[0], descriptor_of(0), sums, false);
+  });
+  check("registers changed", [] {
+    Words<4> a[1] = {};
+    uint32_t sums[32];
+    fence_products(a);
+    wgmma(a[0], descriptor_of(0), sums, false);
+    commit_products();
+    a[0].at[0] = 1;
+    wait_products<0>(sums);
+  });
+
+  device->overlap_launches(true);
+  check("without awaiting", [] {});
+  check("writes before it awaits", [] { store(global, 1); });
+  check("reads what kernels write", [] { load<int>(global); });
+  check("accepted", [] {
+    await_earlier_launch();
+    store(global, load<int>(global));
+  });
 }
 
 TEST_CASE("a device that disagrees with the CPU is refused on first use") {

@@ -6,6 +6,7 @@
 #include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
 #include "backends/cuda/emulator/emulator.h"
+#include "backends/cuda/plan.h"
 
 namespace tileq::test {
 namespace {
@@ -19,19 +20,18 @@ std::shared_ptr<cuda::Device> open_subject() {
   const std::string name = subject_name();
   if (name.empty()) return nullptr;
   if (name == "gpu") return cuda::open_gpu();
-  if (name == "small-gpu") return cuda::open_gpu(2, 99 << 10);
+  if (name == "small-gpu")
+    return cuda::open_gpu({.most_multiprocessors = 2, .most_shared_bytes = 99 << 10});
 #ifdef TILEQ_HAS_EMULATOR
   // The three are also sized like three different GPUs.
   using namespace cuda::emulator;
   if (name == "forward") return open();
   if (name == "backward") {
-    return open({.order = Order::kBackward,
-                 .landing = Landing::kAtOnce,
-                 .multiprocessors = 132,
-                 .shared_bytes = 227 << 10});
+    return open(
+        as_sm_90({.order = Order::kBackward, .landing = Landing::kAtOnce, .multiprocessors = 132}));
   }
   if (name == "shuffled") {
-    return open({.order = Order::kShuffled, .multiprocessors = 1, .shared_bytes = 163 << 10});
+    return open(as_sm_90({.order = Order::kShuffled, .multiprocessors = 5}));
   }
 #endif
   throw std::invalid_argument("TILEQ_TEST_DEVICE cannot be " + name);
@@ -57,7 +57,8 @@ const Backend& subject(const Setup& setup) {
   if (backend) return *backend;
   const auto [threads, precision, method] = setup;
   backend = subject_device()
-                ? cuda::make_backend(subject_device(), {precision, method}, threads)
+                ? cuda::make_backend(subject_device(),
+                                     {precision, method, {.host = {.threads = threads}}})
                 : cpu::make_backend({.threads = threads, .precision = precision, .method = method});
   return *backend;
 }

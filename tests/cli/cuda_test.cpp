@@ -45,6 +45,29 @@ TEST_CASE("-ngl puts the last layers on the device, and the log counts their lau
   }
 }
 
+TEST_CASE("-ts, -ot and --cpu-moe spread a mixture over GPUs and the CPU") {
+  const std::vector<std::string> generate = {
+      "generate", "-m", data_path("families/glm4-moe"), "-p", "The", "-n", "3"};
+  for (const auto& [options, logged] :
+       {std::pair<std::vector<std::string>, std::string>{{"-ts", "1,0,1"}, "; then "},
+        {{"-ts", "1,1", "-ngl", "2", "-cmoe"}, "from layer 2"},
+        {{"-ot", "token_embd|exps=CPU"}, "stay on the CPU"},
+        {{"--n-cpu-moe", "2", "--no-op-offload"}, "may stream 0"}}) {
+    auto arguments = generate;
+    arguments.insert(arguments.end(), options.begin(), options.end());
+    check_contains(run_tileq(arguments).log, "no effect without --backend cuda");
+    arguments.insert(arguments.end(), {"--backend", "cuda-emulated"});
+    const Outcome outcome = run_tileq(arguments);
+    CHECK(outcome.out == output_of(generate));
+    check_contains(outcome.log, logged);
+  }
+  const Json runs = Json::parse(output_of(
+      {"bench", "-m", generate[2], "-p", "0", "-n", "1", "-r", "1", "-o", "json", "--backend",
+       "cuda-emulated", "-ts", "1/1,1", "-ot", "blk.[0-1].attn_q=CPU", "--no-op-offload", "1"}));
+  REQUIRE(runs.size() == 2);
+  CHECK(runs[0]["tensor_split"] == "1/1");
+}
+
 void check_commands_on_gpu(const std::string& checkpoint) {
   const Folder work;
   const std::string text = work / "text";
@@ -84,13 +107,19 @@ TEST_CASE("the benchmarks name the device and its kernels") {
   CHECK(run["backends"] == "CUDA (emulated)");
   CHECK(run["gpu_info"] == "emulated GPU");
   CHECK(run["n_gpu_layers"] == 1);
+  for (const auto& [backend, launches] : {std::pair{"cpu", 0}, {"cuda-emulated", 2 * 5 + 5}}) {
+    // Five for each layer, and the embeddings, the angles, two choices of rows and the output.
+    CHECK(Json::parse(output_of({"bench", "-m", work.model, "-p", "0", "-n", "2", "-r", "2", "-o",
+                                 "json", "--backend", backend}))[0]["launches_per_token"] ==
+          launches);
+  }
 
   const Json records = Json::parse(
-      output_of({"bench-matmul", "--type", "iq4_k", "--shape", "256x2048", "-n", "1,4,20",
+      output_of({"bench-matmul", "--type", "iq4_k", "--shape", "256x2048", "-n", "1,4,20,70",
                  "--memory", "1", "-r", "1", "-o", "json", "--backend", "cuda-emulated"}));
-  REQUIRE(records.size() == 3);
-  for (const int i : {0, 1, 2}) {
-    CHECK(records[i]["method"] == std::array{"gemv", "float", "folded"}[i]);
+  REQUIRE(records.size() == 4);
+  for (const int i : {0, 1, 2, 3}) {
+    CHECK(records[i]["method"] == std::array{"gemv", "float", "folded", "wgmma-folded"}[i]);
     CHECK(records[i]["error"].get<double>() > 0.0001);
     CHECK(records[i]["error"].get<double>() < 0.012);
   }

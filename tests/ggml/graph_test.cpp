@@ -193,7 +193,7 @@ TEST_CASE("a speed test runs all its sequences, and returns to a depth that a wi
   graph.output_rows(graph.attention({8, 4}, x, x, x));
   const SpeedTest test{.prompt = 70, .generated = 5, .depth = 9, .sequences = 3};
   Context model(graph, *cpu::make_backend({.threads = 1}), {8, 3, test.context(), 3});
-  CHECK(time_test(model, test, 2).size() == 2);
+  CHECK(time_test(model, test, 2).seconds.size() == 2);
   CHECK(model.state().extent(2).length == test.context());
   CHECK(test.name() == "pp70+tg5 @ d9 x 3");
 }

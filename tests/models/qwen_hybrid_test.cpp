@@ -169,7 +169,7 @@ TEST_CASE("a benchmark returns a recurrent model to its depth for each repetitio
   const SpeedTest test{.prompt = 9, .generated = 2, .depth = 5, .sequences = 2};
   const auto state_after = [&](int repetitions) {
     Context model(fixture("qwen3.5"), *cpu::make_backend({}), {32, 2, test.context(), 2});
-    CHECK(std::ssize(time_test(model, test, repetitions)) == repetitions);
+    CHECK(std::ssize(time_test(model, test, repetitions).seconds) == repetitions);
     CHECK(model.state().extent(1).length == test.context());
     return model.state().save(1);
   };

@@ -52,8 +52,7 @@ TEST_CASE("an imatrix holds the mean squares of a matrix's inputs, on any backen
   const Imatrix whole = collect(data, *cpu::make_backend({}), tokens, 4);
   CHECK(whole.entries.size() == 15);
   CHECK(relative_difference(whole.entries.at("blk.0.attn_v.weight").means(), expected) < 1e-5);
-  const Imatrix on_device =
-      collect(data, *cuda::make_backend(cuda::emulator::open(), {}, 1), tokens, 3);
+  const Imatrix on_device = collect(data, *cuda::make_backend(cuda::emulator::open()), tokens, 3);
   for (const auto& [name, entry] : whole.entries) {
     CHECK(entry.counts == std::vector<double>{4});
     CHECK(relative_difference(on_device.entries.at(name).means(), entry.means()) < 0.01);
@@ -105,7 +104,7 @@ TEST_CASE("feedback is a factorization of the inputs' covariance, whatever the t
   for (int64_t i = 0; i < std::ssize(rows); ++i)
     rows[i] *= i % kWidth == 7 ? 0 : static_cast<float>(1 + i % kWidth % 5);
   const auto factor = [&](int threads) {
-    Covariance covariance(kWidth);
+    Covariance covariance(kWidth, *cpu::make_backend({}));
     covariance.add(std::span(rows).first(77 * kWidth), threads);
     covariance.add(std::span(rows).subspan(77 * kWidth), threads);
     return covariance.feedback(1e-4F);
@@ -131,7 +130,7 @@ TEST_CASE("feedback is a factorization of the inputs' covariance, whatever the t
   // The difference is the damping.
   CHECK(factored / direct == doctest::Approx(1.02).epsilon(0.015).scale(0));
 
-  Covariance spoiled(kWidth);
+  Covariance spoiled(kWidth, *cpu::make_backend({}));
   rows[5] = INFINITY;
   spoiled.add(rows, 1);
   check_refused("not finite", [&] { spoiled.feedback(1); });

@@ -75,15 +75,15 @@ class CublasBench final : public DeviceBench {
   bool is_plain() const { return baseline_ == CublasBaseline::kPlain; }
 
   void dequantize(const cuda::Matrix& matrix, const cuda::Allocation& halves) const {
-    device().launch(device().kernels().dequantize(matrix.layout()),
-                    cuda::plan_dequantize(matrix.view()),
+    device().launch(device().kernels().dequantize, cuda::plan_dequantize(matrix.view()),
                     {matrix.view(), reinterpret_cast<uint16_t*>(halves.get())});
   }
 
   void prepare(const float* x, int64_t tokens) override {
+    device().overlap_launches(false);
     const int columns = first_copy().view().columns;
     device().launch(device().kernels().copy, cuda::plan_each_value(tokens, columns),
-                    {x, activations_.get(), columns, columns, nullptr, true});
+                    {{x, columns}, activations_.get(), columns, nullptr, true});
   }
 
   void multiply(const cuda::Matrix& matrix, const float* x, int64_t tokens, float* out) override {

@@ -14,32 +14,39 @@ class KernelBench final : public DeviceBench {
  public:
   KernelBench(std::shared_ptr<cuda::Device> on, const cuda::Choices& choices, const Tensor& matrix,
               const BenchSize& size, int threads)
-      : DeviceBench(std::move(on), matrix, size, threads), multiplier_(device(), choices) {
+      : DeviceBench(std::move(on), matrix, size, threads),
+        multiplier_(device(), choices),
+        has_graphs_(choices.paths.graphs) {
     multiplier_.reserve(first_copy(), size.tokens);
     multiplier_.allocate();
   }
 
   std::string_view method(int64_t tokens) const override {
     const cuda::MatmulPlan plan = multiplier_.plan(first_copy(), tokens);
+    if (plan.kind == cuda::MatmulPlan::Kind::kWgmma)
+      return plan.method == Method::kFloat ? "wgmma-float" : "wgmma-folded";
     return plan.kind == cuda::MatmulPlan::Kind::kGemv ? "gemv" : method_name(plan.method);
   }
   int shared_bytes(int64_t tokens) const override {
-    return multiplier_.plan(first_copy(), tokens).launch.shared_bytes;
+    const cuda::MatmulPlan plan = multiplier_.plan(first_copy(), tokens);
+    if (plan.kind != cuda::MatmulPlan::Kind::kGemv) return plan.launch.shared_bytes;
+    cuda::GemvArguments gemv{
+        .x = {}, .parts = {{first_copy().view(), {}}}, .tokens = static_cast<int>(tokens)};
+    return cuda::plan_gemv(gemv, 1, device().info().multiprocessors).shared_bytes;
   }
 
  private:
   bool multiplies_halves(int64_t tokens) const override {
     return multiplier_.plan(first_copy(), tokens).method == Method::kFloat;
   }
-  bool can_be_recorded() const override { return true; }
+  bool can_be_recorded() const override { return has_graphs_; }
 
   void multiply(const cuda::Matrix& matrix, const float* x, int64_t tokens, float* out) override {
-    const cuda::MatmulPlan plan = multiplier_.plan(matrix, tokens);
-    multiplier_.quantize(matrix, plan.method, x, tokens);
-    multiplier_.multiply(matrix, plan, tokens, nullptr, out);
+    multiplier_.multiply(matrix, x, tokens, out);
   }
 
   cuda::Multiplier multiplier_;
+  bool has_graphs_;
 };
 
 }  // namespace
@@ -57,7 +64,7 @@ DeviceBench::DeviceBench(std::shared_ptr<cuda::Device> device, const Tensor& mat
   if (!matrix.format->has_whole_slices(matrix.columns()) || !matrix.column_order.empty()) {
     fail("on a GPU, only matrices that need no gather of the activations can be measured");
   }
-  copies_.emplace_back(matrix).upload(matrix, *device_, threads);
+  copies_.emplace_back(matrix).upload(*device_, threads);
   while (std::ssize(copies_) < size.copies(matrix)) copies_.push_back(first_copy().copy(*device_));
   std::vector<float> x(size.tokens * matrix.columns());
   fill_activations(x, 0);

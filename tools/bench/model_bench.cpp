@@ -13,7 +13,7 @@ std::string SpeedTest::name() const {
                 sequences > 1 ? concat(" x ", sequences) : "");
 }
 
-std::vector<double> time_test(Context& model, const SpeedTest& test, int repetitions) {
+SpeedSamples time_test(Context& model, const SpeedTest& test, int repetitions) {
   std::mt19937 engine(static_cast<uint32_t>(test.context()));
   std::vector<int32_t> tokens(test.context() * test.sequences);
   for (int32_t& token : tokens) token = static_cast<int32_t>(engine() % model.vocabulary());
@@ -37,18 +37,20 @@ std::vector<double> time_test(Context& model, const SpeedTest& test, int repetit
 
   fill_depth();
   run(test.depth, std::clamp<int64_t>(test.prompt, 1, model.limits().batch));
-  std::vector<double> seconds;
+  SpeedSamples samples;
   for (int repetition = 0; repetition < repetitions; ++repetition) {
     // A sliding window may have moved on too far to go back.
     if (model.state().extent(0).earliest > test.depth) fill_depth();
+    const int64_t earlier_launches = model.launches();
     const Stopwatch watch;
     run(test.depth, test.prompt);
     for (int64_t position = test.depth + test.prompt; position < test.context(); ++position) {
       run(position, 1);
     }
-    seconds.push_back(watch.seconds());
+    samples.seconds.push_back(watch.seconds());
+    samples.launches = model.launches() - earlier_launches;
   }
-  return seconds;
+  return samples;
 }
 
 }  // namespace tileq

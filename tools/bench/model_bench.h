@@ -21,8 +21,13 @@ struct SpeedTest {
   std::string name() const;
 };
 
-// The seconds that each repetition took, after a warm-up. The model needs the test's sequences, and
+struct SpeedSamples {
+  std::vector<double> seconds;  // Of each repetition.
+  int64_t launches = 0;         // Of GPU kernels, in one.
+};
+
+// After a warm-up. The model needs the test's sequences, and
 // as many outputs to run them in one batch.
-std::vector<double> time_test(Context& model, const SpeedTest& test, int repetitions);
+SpeedSamples time_test(Context& model, const SpeedTest& test, int repetitions);
 
 }  // namespace tileq

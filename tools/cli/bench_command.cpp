@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <ctime>
+#include <functional>
 #include <utility>
 
 #include <fmt/chrono.h>
@@ -49,10 +50,15 @@ std::vector<Setup> list_setups(const BenchArguments& arguments) {
   std::vector<Setup> setups = {Setup{arguments}};
   const auto vary = [&](auto field, const auto& values) {
     for (const Setup& setup : std::exchange(setups, {})) {
-      for (const auto& value : values) setups.emplace_back(setup).*field = value;
+      for (const auto& value : values) std::invoke(field, setups.emplace_back(setup)) = value;
     }
   };
   vary(&Setup::gpu_layers, arguments.gpu_layer_counts);
+  vary(
+      [](Setup & own) -> auto& { return own.placement.cpu_expert_layers; },
+      arguments.cpu_expert_layer_counts);
+  vary(
+      [](Setup & own) -> auto& { return own.placement.tensor_split; }, arguments.tensor_splits);
   vary(&Setup::batch, arguments.batches);
   vary(&Setup::micro_batch, arguments.micro_batches);
   vary(&Setup::cache_type_k, arguments.key_types);
@@ -71,7 +77,7 @@ std::string model_type(const ModelData& data) {
   return fmt::format("{} {}", data.metadata.text("general.architecture"), commonest->first);
 }
 
-// llama-bench's fields, and four of ours.
+// llama-bench's fields, and some of ours.
 Record describe_run(const Setup& arguments, const std::string& path, const ModelData& data) {
   const auto device = open_device(arguments);
   const int64_t layers = Hyperparameters::read(data.metadata).layers;
@@ -95,18 +101,21 @@ Record describe_run(const Setup& arguments, const std::string& path, const Model
           {"type_k", arguments.cache_type_k},
           {"type_v", arguments.cache_type_v},
           {"n_gpu_layers", gpu_layers},
+          {"n_cpu_moe",
+           arguments.placement.cpu_experts ? layers : arguments.placement.cpu_expert_layers},
+          {"tensor_split", arguments.placement.tensor_split},
           {"flash_attn", true},
           {"repack", !arguments.no_repack || gpu_layers == layers ||
                          std::ranges::none_of(data.tensors(), &Tensor::mapped)},
           {"n_parallel", arguments.sequences}};
 }
 
-void add_timings(const SpeedTest& test, const std::vector<double>& seconds, Record& record) {
+void add_timings(const SpeedTest& test, const SpeedSamples& samples, Record& record) {
   Mean times;
   Mean speeds;
   std::vector<int64_t> time_samples;
   std::vector<double> speed_samples;
-  for (const double sample : seconds) {
+  for (const double sample : samples.seconds) {
     time_samples.push_back(std::llround(1e9 * sample));
     speed_samples.push_back(static_cast<double>(test.timed_tokens()) / sample);
     times.add(1e9 * sample);
@@ -121,6 +130,8 @@ void add_timings(const SpeedTest& test, const std::vector<double>& seconds, Reco
                  {"avg_ts", speeds.value()},
                  {"stddev_ts", speeds.deviation()},
                  {"test", test.name()},
+                 {"launches_per_token",
+                  static_cast<double>(samples.launches) / static_cast<double>(test.timed_tokens())},
                  {"samples_ns", time_samples},
                  {"samples_ts", speed_samples}});
 }
@@ -130,6 +141,8 @@ Table bench_table(const BenchArguments& arguments, const Record& records) {
   std::vector<const char*> fields;
   for (const auto& [heading, field, is_shown] :
        {std::tuple{"ngl:", "n_gpu_layers", arguments.gpu_layer_counts.size() > 1},
+        {"n_cpu_moe:", "n_cpu_moe", arguments.cpu_expert_layer_counts.size() > 1},
+        {"ts", "tensor_split", arguments.tensor_splits.size() > 1},
         {"threads:", "n_threads", true},
         {"n_batch:", "n_batch", arguments.batches.size() > 1},
         {"n_ubatch:", "n_ubatch", true},

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "backends/cuda/backend.h"
+#include "ggml/kernel_form.h"
 #include "quants/interleaved.h"
 #include "tools/bench/cpu_bench.h"
 #include "tools/bench/cublas_baseline.h"
@@ -115,9 +116,8 @@ OutlierChannels outliers_of(const BenchMatmulArguments& arguments) {
   return {arguments.outliers, arguments.outlier_size};
 }
 
-Benches make_benches(const BenchMatmulArguments& arguments,
-                     const std::shared_ptr<cuda::Device>& device, const Tensor& matrix,
-                     std::span<const CublasBaseline> baselines) {
+Benches make_benches(const BenchMatmulArguments& arguments, std::optional<cuda::Preparation>& gpu,
+                     const Tensor& matrix, std::span<const CublasBaseline> baselines) {
   cpu::Options options = cpu_options(arguments);
   for (const Method method : kMethods) {
     if (method_name(method) == arguments.method) options.method = method;
@@ -125,15 +125,17 @@ Benches make_benches(const BenchMatmulArguments& arguments,
   const BenchSize size{std::ranges::max(arguments.tokens), arguments.mebibytes << 20,
                        outliers_of(arguments)};
   Benches benches;
-  if (!device) {
+  if (!gpu) {
     benches.push_back(make_cpu_bench(options, matrix, size));
   } else if (!arguments.method.starts_with("cublas")) {
-    benches.push_back(make_device_bench(device, {options.precision, options.method}, matrix, size,
-                                        options.threads));
+    gpu->add(kernel_form(matrix).matrix.value_or(matrix).format, cuda::Use::kPlain);
+    cuda::Choices choices = gpu->choices();
+    choices.method = options.method;
+    benches.push_back(make_device_bench(gpu->device(), choices, matrix, size, options.threads));
   }
-  if (!matrix.format->is_coded() && !benches.empty()) return benches;
+  if (!gpu || (!matrix.format->is_coded() && !benches.empty())) return benches;
   for (const CublasBaseline baseline : baselines)
-    benches.push_back(make_cublas_bench(device, baseline, matrix, size, options.threads));
+    benches.push_back(make_cublas_bench(gpu->device(), baseline, matrix, size, options.threads));
   return benches;
 }
 
@@ -172,6 +174,10 @@ void bench_matmul(const BenchMatmulArguments& arguments) {
       device ? cuda::make_backend(device, {options.precision}) : cpu::make_backend(options);
   log("backend: {}", backend->description());
 
+  Console console;
+  std::optional<cuda::Preparation> gpu;
+  if (device) gpu.emplace(device, cuda_options(arguments, console));
+
   Record records = Record::array();
   {
     ProgressBar bar(std::ssize(cases) * arguments.repetitions);
@@ -182,7 +188,7 @@ void bench_matmul(const BenchMatmulArguments& arguments) {
                                       arguments.threads, 1, test.outliers);
       if (arguments.act_order && test.format->is_grouped())
         matrix = with_act_order(std::move(matrix));
-      const Benches benches = make_benches(arguments, device, matrix, baselines);
+      const Benches benches = make_benches(arguments, gpu, matrix, baselines);
       std::vector<Timings> all;
       for (const int64_t tokens : arguments.tokens) {
         for (const auto& bench : benches) all.emplace_back(test, tokens, *bench);

@@ -39,6 +39,8 @@ struct BenchArguments : RunOptions {
   std::vector<int> thread_counts = {default_threads()};
   std::vector<int64_t> batches = {2048};
   std::vector<int> gpu_layer_counts = {-1};
+  std::vector<int> cpu_expert_layer_counts = {0};
+  std::vector<std::string> tensor_splits = {"0"};
   std::vector<int64_t> sequence_counts = {1};
   std::vector<std::string> key_types = {"f16"};
   std::vector<std::string> value_types = {"f16"};

@@ -95,7 +95,9 @@ void add_flags(CLI::App& command, OptionList& list, const std::string& end = "")
     add_flag(command, list.options[0]);
 }
 
-std::shared_ptr<cuda::Device> open_emulator() { return cuda::emulator::open(); }
+std::shared_ptr<cuda::Device> open_emulator() {
+  return cuda::emulator::open(cuda::emulator::as_sm_90());
+}
 
 // Adds a command, and returns it with the arguments that it will be run with.
 template <class Arguments>
@@ -194,6 +196,13 @@ void add_bench(CLI::App& app) {
   add_results(command, a.repetitions, a.output);
   add_run_flags(command, a, {list_device});
   add_list(command, "--n-gpu-layers", a.gpu_layer_counts, kGpuLayersHelp)->transform(layer_count());
+  OptionList overrides;
+  list_tensor_overrides(overrides, a.placement);
+  add_flags(command, overrides);
+  add_list(command, "--n-cpu-moe", a.cpu_expert_layer_counts, kCpuExpertLayersHelp)
+      ->check(count_from(0));
+  add_list(command, "--tensor-split", a.tensor_splits,
+           "Each GPU's share of the layers, such as 3/1 (-ts)");
   add_run_flags(command, a, {list_no_repack});
 }
 

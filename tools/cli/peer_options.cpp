@@ -19,7 +19,8 @@ constexpr int kSwitch = PeerOptions::kSwitch;
 constexpr std::string_view kOwnKernels =
     "tileq chooses its own kernels, and always tiles attention";
 constexpr std::string_view kOwnMemory = "tileq lays out its own memory and threads";
-constexpr std::string_view kPlacing = "only --backend and -ngl choose where tileq computes";
+constexpr std::string_view kPlacing =
+    "only --backend, -ngl, -ts, -ot and the like choose where tileq computes";
 constexpr std::string_view kLogging = "tileq has one kind of log";
 constexpr std::string_view kOtherPrograms = "it is for another kind of program or model";
 constexpr std::string_view kNoSampling = "nothing is sampled";
@@ -186,6 +187,8 @@ constexpr std::pair<std::string_view, std::string_view> kOwnNames[] = {
     {"--usage", "--help"},      {"-sys", "--system-prompt"},      {"-sysf", "--system-prompt-file"},
     {"-st", "--single-turn"},   {"-mli", "--multiline-input"},    {"-rea", "--reasoning"},
     {"-hf", "--model"},         {"-hfr", "--model"},              {"--hf-repo", "--model"},
+    {"-ts", "--tensor-split"},  {"-ot", "--override-tensor"},     {"-cmoe", "--cpu-moe"},
+    {"-ncmoe", "--n-cpu-moe"},  {"-nopo", "--no-op-offload"},
 };
 // clang-format on
 

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/letters.h"
 #include "tools/cli/common.h"
 #include "tools/cli/peer_options.h"
 
@@ -80,11 +81,20 @@ class Translator {
     if (equals != std::string::npos) value = word.substr(equals + 1);
     const std::string own(own_name(name));
     if (const std::optional<bool> has_value = takes_value_(own)) {
+      const PeerOptions* twin = find_peer_option(command_, name);
+      if (twin != nullptr && twin->values == PeerOptions::kSwitch && !value && !rest_.empty() &&
+          is_switch_value(rest_[0])) {
+        value = next();
+        // Of llama-bench's list of settings, the last is measured.
+        value = is_listed("0 off false disabled auto", value->substr(value->rfind(',') + 1)) ? "0"
+                                                                                             : "1";
+      }
       if (!*has_value) return own_.push_back(value ? concat(own, '=', *value) : own);
       own_.push_back(own);
       if (!value && rest_.empty()) return;
       if (!value) value = next();
-      const bool has_ranges = command_ == "bench" && own != "-m" && own != "--model";
+      const bool has_ranges =
+          command_ == "bench" && !is_listed("-m --model --override-tensor", own);
       return own_.push_back(has_ranges ? with_ranges_expanded(*value) : *value);
     }
     if (name == "--offline") {  // huggingface_hub takes that from the environment.

@@ -91,7 +91,7 @@ struct Rows {
 
   // (1 + tanh u) / 2 is the sigmoid of 2u.
   TILEQ_INLINE static Floats gelu(Floats x) {
-    const Floats u = x * S::fma(x * x, S::splat(0.044715F), S::splat(1.0F)) * 0.7978845608F;
+    const Floats u = x * S::fma(x * x, S::splat(kGeluCubic), S::splat(1.0F)) * (kGeluSlope / 2);
     return x / (1.0F + exp(u * -2.0F));
   }
 

@@ -10,7 +10,11 @@ namespace {
 class EmulatedDevice final : public Device {
  public:
   explicit EmulatedDevice(const Options& options)
-      : info_{"emulated GPU", options.multiprocessors, options.shared_bytes},
+      : info_{.name = "emulated GPU",
+              .multiprocessors = options.multiprocessors,
+              .shared_bytes = options.shared_bytes,
+              .has_wgmma = options.has_wgmma,
+              .has_dependent_launch = options.has_dependent_launch},
         machine_(options, memory_) {}
 
   const DeviceInfo& info() const override { return info_; }
@@ -42,14 +46,15 @@ class EmulatedDevice final : public Device {
   void copy(void* to, const void* from, int64_t bytes) override {
     std::memcpy(checked(to, bytes), checked(from, bytes), bytes);
   }
-  void finish() override {
+
+ private:
+  using Recording = std::vector<std::function<void()>>;
+
+  void wait_for_work() override {
     refuse_while_recording();
     for (const auto& [to, bytes] : downloads_) std::memcpy(to, bytes.data(), bytes.size());
     downloads_.clear();
   }
-
- private:
-  using Recording = std::vector<std::function<void()>>;
 
   void refuse_while_recording() const {
     if (recording_ != nullptr) fail("only launches can be recorded");
@@ -64,8 +69,12 @@ class EmulatedDevice final : public Device {
 
   void load_code(const KernelCode& /*code*/) override {}
 
-  void launch_code(const KernelCode& code, const Launch& shape, const void* arguments,
-                   size_t bytes) override {
+  void launch_code(const KernelCode& code, const Launch& shape, ArgumentBytes arguments,
+                   bool overlaps) override {
+    if ((overlaps && !info_.has_dependent_launch) ||
+        (code.entry == kernels_.wgmma.entry && !info_.has_wgmma)) {
+      fail("kernel '", code.name, "' cannot be launched so before sm_90");
+    }
     const Grid& grid = shape.grid;
     if (std::min({grid.x, grid.y, grid.z}) < 1 || grid.x > INT32_MAX ||
         std::max(grid.y, grid.z) > 65535 || shape.threads < 1 || shape.threads % kWarpLanes != 0 ||
@@ -73,11 +82,12 @@ class EmulatedDevice final : public Device {
       fail("kernel '", code.name, "' cannot have ", grid.x, " x ", grid.y, " x ", grid.z,
            " blocks of ", shape.threads, " threads and ", shape.shared_bytes, " shared bytes");
     }
-    if (recording_ == nullptr) return machine_.run(code, shape, arguments);
-    const auto* first = static_cast<const uint8_t*>(arguments);
+    if (recording_ == nullptr) return machine_.run(code, shape, arguments.start, overlaps);
+    if (machine_.options().faults.replays_nothing) return;
+    const auto* first = static_cast<const uint8_t*>(arguments.start);
     recording_->emplace_back(
-        [this, code, shape, kept = std::vector<uint8_t>(first, first + bytes)] {
-          machine_.run(code, shape, kept.data());
+        [this, code, shape, overlaps, kept = std::vector<uint8_t>(first, first + arguments.count)] {
+          machine_.run(code, shape, kept.data(), overlaps);
         });
   }
 

@@ -15,6 +15,7 @@ inline constexpr uint8_t kPoison = 0xFF;
 struct Region {
   uintptr_t start = 0;
   size_t bytes = 0;
+  bool* is_written = nullptr;  // By any kernel. Weights never are.
 
   bool holds(const void* at, size_t count) const {
     const uintptr_t offset = reinterpret_cast<uintptr_t>(at) - start;
@@ -29,17 +30,22 @@ class Memory : public std::enable_shared_from_this<Memory> {
   int64_t used_bytes() const { return used_bytes_; }
 
   // Refuses bytes that do not lie within one allocation.
-  void check(const void* at, size_t bytes) {
+  const Region& check(const void* at, size_t bytes) {
     for (const Region& region : recent_) {
-      if (region.holds(at, bytes)) return;
+      if (region.holds(at, bytes)) return region;
     }
-    search(at, bytes);
+    return search(at, bytes);
   }
 
  private:
-  void search(const void* at, size_t bytes);
+  struct Held {
+    size_t bytes;
+    bool is_written = false;
+  };
 
-  std::map<uintptr_t, size_t> allocations_;
+  const Region& search(const void* at, size_t bytes);
+
+  std::map<uintptr_t, Held> allocations_;
   std::array<Region, 4> recent_{};
   size_t oldest_ = 0;
   int64_t used_bytes_ = 0;

@@ -31,7 +31,14 @@ int block_x() { return static_cast<int>(Machine::running().block().x); }
 int block_y() { return static_cast<int>(Machine::running().block().y); }
 int block_z() { return static_cast<int>(Machine::running().block().z); }
 uint8_t* shared_memory() { return Machine::running().shared_memory(); }
-void check_access(const void* at, size_t bytes) { Machine::running().check_either(at, bytes); }
+void check_read(const void* at, size_t bytes) { Machine::running().check_read(at, bytes); }
+void check_write(const void* at, size_t bytes) { Machine::running().check_write(at, bytes); }
+
+void await_earlier_launch() {
+  Machine& machine = Machine::running();
+  if (!machine.options().faults.ignores_awaits) machine.thread().is_early = false;
+}
+
 void sync_block(int line) { Machine::running().meet_block(line); }
 
 void copy_async(void* to, const void* from) {

@@ -8,16 +8,6 @@
 namespace tileq::cuda::emulator {
 namespace {
 
-// Calls instruction(lanes) once all have come, with every lane's operands, and returns this one's.
-template <class Operands, class Instruction>
-Operands execute(Operands operands, int line, Instruction /*stateless*/) {
-  const WarpInstruction erased = [](std::span<void* const, kWarpLanes> all) {
-    Instruction()([all](int lane) -> Operands& { return *static_cast<Operands*>(all[lane]); });
-  };
-  Machine::running().meet_warp(erased, &operands, line);
-  return operands;
-}
-
 template <bool kTransposed>
 Words<4> load_four_matrices(const void* row, int line) {
   struct Operands {
@@ -93,6 +83,28 @@ void mma(Words<2 * kWordsOfB> a, Words<kWordsOfB> b, Sum (&sums)[4], int line) {
 }
 
 }  // namespace
+
+void sync_warp(int line) {
+  execute(0, line, [](auto /*lane*/) {});
+}
+
+bool is_last_to_arrive(int32_t* counter, int count, int line) {
+  struct Operands {
+    int32_t* counter;
+    int count;
+    bool is_last;
+  };
+  return execute(Operands{counter, count, false}, line,
+                 [](auto lane) {
+                   const auto earlier = load<int32_t>(lane(0).counter);
+                   if (earlier < 0 || earlier >= lane(0).count)
+                     fail("a counter did not start at 0");
+                   store(lane(0).counter, (earlier + 1) % lane(0).count);
+                   for (int l = 0; l < kWarpLanes; ++l)
+                     lane(l).is_last = earlier + 1 == lane(0).count;
+                 })
+      .is_last;
+}
 
 uint32_t shuffle_xor(uint32_t value, int mask, int line) {
   struct Operands {

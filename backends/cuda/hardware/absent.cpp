@@ -4,8 +4,13 @@
 
 namespace tileq::cuda {
 
-std::shared_ptr<Device> open_gpu(int /*most_multiprocessors*/, int /*most_shared_bytes*/) {
+int count_gpus() {
   fail("this tileq was built without CUDA; build it with the CUDA Toolkit, 12.0 or later");
+}
+
+std::shared_ptr<Device> open_gpu(const GpuChoice& /*choice*/) {
+  count_gpus();
+  return nullptr;
 }
 
 }  // namespace tileq::cuda

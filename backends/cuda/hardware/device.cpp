@@ -39,31 +39,34 @@ class UsingGpu {
   int earlier_ = current_gpu();
 };
 
-DeviceInfo choose_device(int most_multiprocessors, int most_shared_bytes) {
-  int driver = 0;
-  check(cudaDriverGetVersion(&driver), "find the driver's version");
-  if (driver == 0) fail("there is no NVIDIA driver on this machine");
-  if (driver / 1000 < CUDART_VERSION / 1000) {
-    fail("the NVIDIA driver supports CUDA ", version_text(driver),
-         ", but this tileq was built with ", version_text(CUDART_VERSION));
-  }
+DeviceInfo choose_device(const GpuChoice& choice) {
+  count_gpus();
+  const int ordinal = choice.ordinal < 0 ? current_gpu() : choice.ordinal;
   cudaDeviceProp properties;
-  check(cudaGetDeviceProperties(&properties, current_gpu()), "describe the GPU");
+  check(cudaGetDeviceProperties(&properties, ordinal), "describe GPU ", ordinal);
   const std::string name =
       concat(properties.name, " (sm_", properties.major, properties.minor, ')');
   if (properties.major < 8) fail(name, " is too old: the kernels need sm_80 or later");
+  // Code that was compiled for an earlier GPU would not wait for the launch before it.
+  const UsingGpu own(ordinal);
+  cudaFuncAttributes compiled;
+  check(cudaFuncGetAttributes(&compiled, hardware::kernel_table().relay.entry), "load kernels on ",
+        name);
   return {.name = name,
-          .multiprocessors = std::min(properties.multiProcessorCount, most_multiprocessors),
-          .shared_bytes =
-              std::min(static_cast<int>(properties.sharedMemPerBlockOptin), most_shared_bytes),
+          .multiprocessors = std::min(properties.multiProcessorCount, choice.most_multiprocessors),
+          .shared_bytes = std::min(static_cast<int>(properties.sharedMemPerBlockOptin),
+                                   choice.most_shared_bytes),
           .page_bytes = 2 << 20,
           .reserved_bytes = 64 << 20,
-          .ordinal = current_gpu()};
+          .ordinal = ordinal,
+          .has_wgmma = properties.major == 9 && properties.minor == 0,
+          .has_dependent_launch = compiled.ptxVersion >= 90};
 }
 
 class Gpu final : public Device {
  public:
   explicit Gpu(DeviceInfo info) : info_(std::move(info)) {
+    const UsingGpu own(info_.ordinal);
     cudaStream_t stream = nullptr;
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
     own_stream_.reset(stream, cudaStreamDestroy);
@@ -115,12 +118,13 @@ class Gpu final : public Device {
     const UsingGpu own(info_.ordinal);
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_.get()), "copy");
   }
-  void finish() override {
+
+ private:
+  void wait_for_work() override {
     const UsingGpu own(info_.ordinal);
     check(cudaStreamSynchronize(stream_.get()), "finish its work");
   }
 
- private:
   void load_code(const KernelCode& code) override {
     const UsingGpu own(info_.ordinal);
     // Asking for its attributes is the documented way to load a kernel without launching it.
@@ -132,14 +136,22 @@ class Gpu final : public Device {
           "give the kernel '", code.name, "' its shared memory");
   }
 
-  void launch_code(const KernelCode& code, const Launch& shape, const void* arguments,
-                   size_t /*bytes*/) override {
+  void launch_code(const KernelCode& code, const Launch& shape, ArgumentBytes arguments,
+                   bool overlaps) override {
     const UsingGpu own(info_.ordinal);
+    // It takes effect only after another kernel: a copy is always waited for.
+    cudaLaunchAttribute dependent{};
+    dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    dependent.val.programmaticStreamSerializationAllowed = 1;
     const Grid& grid = shape.grid;
-    void* only = const_cast<void*>(arguments);
-    check(cudaLaunchKernel(code.entry, dim3(grid.x, grid.y, grid.z), dim3(shape.threads), &only,
-                           shape.shared_bytes, stream_.get()),
-          "launch the kernel '", code.name, '\'');
+    const cudaLaunchConfig_t config{dim3(grid.x, grid.y, grid.z),
+                                    dim3(shape.threads),
+                                    static_cast<size_t>(shape.shared_bytes),
+                                    stream_.get(),
+                                    &dependent,
+                                    overlaps ? 1U : 0U};
+    void* only = const_cast<void*>(arguments.start);
+    check(cudaLaunchKernelExC(&config, code.entry, &only), "launch the kernel '", code.name, '\'');
   }
 
   std::function<void()> capture(const std::function<void()>& launches) override {
@@ -173,8 +185,21 @@ class Gpu final : public Device {
 
 }  // namespace
 
-std::shared_ptr<Device> open_gpu(int most_multiprocessors, int most_shared_bytes) {
-  return std::make_shared<Gpu>(choose_device(most_multiprocessors, most_shared_bytes));
+int count_gpus() {
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "find the driver's version");
+  if (driver == 0) fail("there is no NVIDIA driver on this machine");
+  if (driver / 1000 < CUDART_VERSION / 1000) {
+    fail("the NVIDIA driver supports CUDA ", version_text(driver),
+         ", but this tileq was built with ", version_text(CUDART_VERSION));
+  }
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "find a GPU");
+  return count;
+}
+
+std::shared_ptr<Device> open_gpu(const GpuChoice& choice) {
+  return std::make_shared<Gpu>(choose_device(choice));
 }
 
 }  // namespace tileq::cuda

@@ -1,4 +1,4 @@
-// kernels/simt.h on a GPU. No other file holds PTX.
+// kernels/simt.h on a GPU. No file outside this folder holds PTX.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -11,6 +11,8 @@
 
 #define TILEQ_TARGET hardware
 #define TILEQ_DEVICE __device__ __forceinline__
+#define TILEQ_INLINED __attribute__((always_inline))  // For a long lambda.
+#define TILEQ_UNROLLED_BY_FOUR _Pragma("unroll 4")
 #define TILEQ_UNROLLED _Pragma("unroll")
 #define TILEQ_ROLLED _Pragma("unroll 1")
 
@@ -23,7 +25,7 @@ TILEQ_DEVICE int block_y() { return static_cast<int>(blockIdx.y); }
 TILEQ_DEVICE int block_z() { return static_cast<int>(blockIdx.z); }
 
 TILEQ_DEVICE uint8_t* shared_memory() {
-  extern __shared__ __align__(128) uint8_t bytes[];
+  extern __shared__ __align__(1024) uint8_t bytes[];
   return bytes;
 }
 
@@ -59,6 +61,34 @@ TILEQ_DEVICE void wait_copies() {
 }
 
 TILEQ_DEVICE void sync_block() { __syncthreads(); }
+TILEQ_DEVICE void sync_warp() { __syncwarp(); }
+
+TILEQ_DEVICE void await_earlier_launch() {
+#if __CUDA_ARCH__ >= 900
+  // In this order, at most two launches are ever under way.
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+TILEQ_DEVICE void count_up(void* counter) { atomicAdd(static_cast<int*>(counter), 1); }
+
+TILEQ_DEVICE int arrivals(const int32_t* counter) {
+  return __shfl_sync(~0U, *static_cast<const volatile int32_t*>(counter), 0);
+}
+
+TILEQ_DEVICE bool is_last_to_arrive(int32_t* counter, int count) {
+  __threadfence();
+  __syncwarp();
+  unsigned earlier = 0;
+  if (threadIdx.x % kWarpLanes == 0) {
+    earlier = atomicInc(reinterpret_cast<unsigned*>(counter), count - 1);
+    __threadfence();
+  }
+  __syncwarp();
+  return __shfl_sync(~0U, earlier, 0) == static_cast<unsigned>(count - 1);
+}
+
 TILEQ_DEVICE uint32_t shuffle_xor(uint32_t value, int mask) {
   return __shfl_xor_sync(~0U, value, mask);
 }
@@ -158,12 +188,14 @@ TILEQ_DEVICE void sin_cos_pi(float value, float& sine, float& cosine) {
   sincospif(value, &sine, &cosine);
 }
 
+TILEQ_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
 TILEQ_DEVICE float as_float(uint32_t bits) { return __uint_as_float(bits); }
 TILEQ_DEVICE uint32_t as_bits(float value) { return __float_as_uint(value); }
 
 template <class Code>
 __global__ void __launch_bounds__(Code::kThreads, Code::kBlocks)
     enter(const __grid_constant__ typename Code::Arguments arguments) {
+  if constexpr (!kAwaitsByItself<Code>) await_earlier_launch();
   Code::run(arguments);
 }
 

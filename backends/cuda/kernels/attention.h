@@ -2,92 +2,18 @@
 //
 // A sequence's queries that share a key head are numbered by token and then by head, and a warp
 // takes a tile of 16, so even one token reads each key once. When that makes too few blocks, they
-// split the positions, and a second kernel merges their results. Warps that share a tile each find
-// all its scores, and sum their own columns of the values.
+// split the positions, and their results are merged. Warps that share a tile each find all its
+// scores, and sum their own columns of the values.
+//
+// A step of generation is one launch. The block that reaches the token's position first stores its
+// key and value, and the last of a split to end does the merging.
 #pragma once
 
+#include "backends/cuda/kernels/cache.h"
 #include "backends/cuda/kernels/softmax.h"
-#include "backends/half_range.h"
+#include "backends/cuda/kernels/splits.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
-
-TILEQ_DEVICE float two_to(int exponent) { return as_float(power_of_two_bits(exponent)); }
-
-// For a warp: the exponent of a vector of which each lane holds some values.
-template <int kCount>
-TILEQ_DEVICE int exponent_of(const float (&x)[kCount]) {
-  float largest = 0;
-  TILEQ_UNROLLED
-  for (const float value : x) largest = fmaxf(largest, fminf(fabsf(value), INFINITY));
-  largest = max_of_lanes(largest, kWarpLanes);
-  return largest < INFINITY ? half_range_exponent(as_bits(largest)) : CacheExponents::kNotFinite;
-}
-
-// What the halves of a vector with that exponent are to be multiplied by.
-TILEQ_DEVICE float scale_of(int exponent) {
-  return exponent == CacheExponents::kNotFinite ? NAN : two_to(exponent);
-}
-
-// A value of that vector, in the range of fp16.
-TILEQ_DEVICE float within_half(float value, int exponent) {
-  return exponent == CacheExponents::kNotFinite ? 0 : value * two_to(-exponent);
-}
-
-// Block (x, y) takes token x, and each warp one of its key heads.
-struct StoreInCache {
-  using Arguments = AttentionArguments;
-  static constexpr const char* kName = "store in cache";
-  static constexpr int kThreads = kStoreWarps * kWarpLanes;
-  static constexpr int kBlocks = 1;
-
-  static constexpr int kEach = kMaxHeadSize / kWarpLanes;
-
-  // Each of a lane's values belongs to another group. `index` counts the cache's vectors.
-  static TILEQ_DEVICE void store_vector(const Arguments& a, const float (&x)[kEach], int exponent,
-                                        uint8_t* memory, CacheVectors vectors, int64_t index) {
-    static_assert(kCacheGroup == kWarpLanes);
-    TILEQ_UNROLLED
-    for (int i = 0; i < kEach; ++i) {
-      if (i * kWarpLanes >= a.head_size) break;
-      const int64_t at = index * a.padded_size + i * kWarpLanes + lane_index();
-      const float value = within_half(x[i], exponent);
-      if (!vectors.is_coded) {
-        store(memory + vectors.elements + 2 * at, static_cast<uint16_t>(pack_halves(value, 0)));
-        continue;
-      }
-      const float largest = max_of_lanes(fabsf(value), kWarpLanes);
-      uint32_t scale = pack_halves(largest / 127, 0);
-      if (half_to_float(scale) * 127 < largest) ++scale;
-      const float code = scale == 0 ? 0 : rintf(value / half_to_float(scale));
-      store(memory + vectors.elements + at, static_cast<int8_t>(code));
-      if (lane_index() == 0)
-        store(memory + vectors.scales + at / kCacheGroup * 2, static_cast<uint16_t>(scale));
-    }
-  }
-
-  static TILEQ_DEVICE void run(const Arguments& a) {
-    const int head = block_y() * kStoreWarps + warp_index();
-    if (head >= a.key_heads) return;
-    const int64_t from = (int64_t{block_x()} * a.key_heads + head) * a.head_size;
-    uint8_t* memory = a.cache.memory_of(load<int32_t>(a.batch.sequences + block_x()));
-    const int64_t index = int64_t{head} * a.cache.slots +
-                          load<int32_t>(a.batch.positions + block_x()) % a.cache.slots;
-    float key[kEach];
-    float value[kEach];
-    TILEQ_UNROLLED
-    for (int i = 0; i < kEach; ++i) {
-      const int j = i * kWarpLanes + lane_index();
-      key[i] = j < a.head_size ? load<float>(a.keys + from + j) : 0;
-      value[i] = j < a.head_size ? load<float>(a.values + from + j) : 0;
-    }
-    const int of_key = exponent_of(key);
-    const int of_value = exponent_of(value);
-    store_vector(a, key, of_key, memory, a.cache.keys, index);
-    store_vector(a, value, of_value, memory, a.cache.values, index);
-    if (lane_index() == 0)
-      store(memory + a.cache.exponents + 4 * index, CacheExponents::of(of_key, of_value));
-  }
-};
 
 template <int kSize>
 class QueryBlock {
@@ -109,9 +35,18 @@ class QueryBlock {
     if (queries_ <= 0) return;
     const int steps = position_of(queries_ - 1) / kPositions + 1;
     const int skipped = std::max(0, position_of(0) + 1 - reach_of(position_of(0))) / kPositions;
-    const int split_steps = (steps - skipped + a_.splits - 1) / a_.splits;
+    const int split_steps = (steps - skipped + a_.sums.splits - 1) / a_.sums.splits;
     const int first = skipped + block_z() * split_steps;
     const int end = std::min(steps, first + split_steps);
+    // A kernel that merges them would not know which splits are empty.
+    const int splits =
+        a_.counters == nullptr ? a_.sums.splits : (steps - skipped + split_steps - 1) / split_steps;
+    if (block_z() >= splits) return;
+    if (a_.stores && first < steps && end == steps) {
+      // Blocks that share the key head all store the same bytes.
+      if (warp_index() == 0) store_head<kSize>(a_, token_of(0), block_y());
+      sync_block();
+    }
     if (first < end) {
       fetch(first);
       stage_queries();
@@ -127,7 +62,8 @@ class QueryBlock {
         fetch(step + 1);
       }
     }
-    if (tile_start() < queries_) write();
+    if (tile_start() < queries_) write(splits == 1);
+    if (a_.counters != nullptr && splits > 1) merge(splits);
   }
 
  private:
@@ -146,11 +82,16 @@ class QueryBlock {
   // The warp's first query, and its first column of the values.
   static TILEQ_DEVICE int tile_start() { return warp_index() / kTileWarps * 16; }
   static TILEQ_DEVICE int first_column() { return warp_index() % kTileWarps * kColumns; }
-  // Among all tokens' heads.
+  TILEQ_DEVICE int token_of(int query) const {
+    return load<int32_t>(a_.batch.order + part_.first + (first_query_ + query) / sharing_);
+  }
+  // Among its token's heads,
+  TILEQ_DEVICE int own_head(int query) const {
+    return block_y() * sharing_ + (first_query_ + query) % sharing_;
+  }
+  // and among all tokens'.
   TILEQ_DEVICE int64_t head_of(int query) const {
-    const int index = first_query_ + query;
-    const int64_t token = load<int32_t>(a_.batch.order + part_.first + index / sharing_);
-    return token * a_.heads + block_y() * sharing_ + index % sharing_;
+    return int64_t{token_of(query)} * a_.heads + own_head(query);
   }
   // Shared memory has the stages of keys and values, and then each tile of queries.
   static TILEQ_DEVICE uint8_t* keys(int step) {
@@ -209,14 +150,12 @@ class QueryBlock {
   TILEQ_DEVICE void stage_queries() const {
     TILEQ_ROLLED
     for (int query = warp_index(); query < (queries_ + 15) / 16 * 16; query += kAttentionWarps) {
-      const int64_t first = head_of(std::min(query, queries_ - 1)) * a_.head_size;
-      const float scale = score_scale(query);
-      float own[kSize / kWarpLanes];
-      TILEQ_UNROLLED
-      for (int i = 0; i < kSize / kWarpLanes; ++i) {
-        const int j = i * kWarpLanes + lane_index();
-        own[i] =
-            query < queries_ && j < a_.head_size ? load<float>(a_.queries + first + j) * scale : 0;
+      float own[kSize / kWarpLanes] = {};
+      if (query < queries_) {
+        read_vector(a_.queries, token_of(query), own_head(query), a_.head_size, own);
+        const float scale = score_scale(query);
+        TILEQ_UNROLLED
+        for (float& value : own) value *= scale;
       }
       const int exponent = exponent_of(own);
       if (lane_index() == 0) store(query_scale(query), scale_of(exponent));
@@ -314,19 +253,18 @@ class QueryBlock {
     }
   }
 
-  TILEQ_DEVICE void write() const {
+  TILEQ_DEVICE void write(bool whole) const {
     const float totals[2] = {softmax_.total(0), softmax_.total(1)};
     TILEQ_UNROLLED
     for (int h = 0; h < 2; ++h) {
       const int query = tile_start() + lane_row() + 8 * h;
       if (query >= queries_) continue;
-      const int64_t slot = int64_t{block_z()} * a_.tokens * a_.heads + head_of(query);
-      const bool whole = a_.splits == 1;
-      float* to = whole ? a_.out + slot * a_.head_size : a_.workspace + slot * (a_.head_size + 2);
+      float* to = whole ? a_.sums.out + head_of(query) * a_.head_size
+                        : a_.sums.of(block_z(), head_of(query));
       // A sink joins last, where it cannot push the other weights below the range of fp16.
       const float sink = a_.sinks == nullptr || block_z() != 0
                              ? -INFINITY
-                             : load<float>(a_.sinks + head_of(query) % a_.heads);
+                             : load<float>(a_.sinks + own_head(query));
       const float largest = fmaxf(softmax_.largest[h], sink);
       const float fade = power_of_two(softmax_.largest[h] - largest);
       const float total = fmaf(totals[h], fade, power_of_two(sink - largest));
@@ -341,6 +279,21 @@ class QueryBlock {
         store(to + a_.head_size + 1, total);
       }
     }
+  }
+
+  TILEQ_DEVICE void merge(int splits) const {
+    sync_block();
+    if (warp_index() == 0) {
+      const bool is_last =
+          is_last_to_arrive(a_.counters + block_x() * a_.key_heads + block_y(), splits);
+      if (lane_index() == 0) store(shared_memory(), is_last ? 1 : 0);
+    }
+    sync_block();
+    if (load<int>(shared_memory()) == 0) return;
+    constexpr int kPieces = (kSize - 1) / (4 * kWarpLanes) + 1;
+    TILEQ_ROLLED
+    for (int i = warp_index(); i < queries_ * kPieces; i += kAttentionWarps)
+      merge_splits(a_.sums, splits, head_of(i / kPieces), i % kPieces * 4 * kWarpLanes);
   }
 
   const AttentionArguments& a_;
@@ -361,31 +314,6 @@ struct Attend {
   static constexpr int kBlocks = 1;
 
   static TILEQ_DEVICE void run(const Arguments& a) { QueryBlock<kSize>(a).run(); }
-};
-
-// For EachValue, with a head as the row.
-struct MergeAttention {
-  using Arguments = AttentionArguments;
-  static constexpr const char* kName = "merge attention";
-  static TILEQ_DEVICE int width(const Arguments& a) { return a.head_size; }
-
-  static TILEQ_DEVICE void at(const Arguments& a, int64_t head, int j) {
-    const int64_t stride = int64_t{a.tokens} * a.heads * (a.head_size + 2);
-    const float* first = a.workspace + head * (a.head_size + 2);
-    float largest = kLeastScore;
-    for (int split = 0; split < a.splits; ++split) {
-      largest = fmaxf(largest, load<float>(first + split * stride + a.head_size));
-    }
-    float sum = 0;
-    float total = 0;
-    for (int split = 0; split < a.splits; ++split) {
-      const float* part = first + split * stride;
-      const float weight = power_of_two(load<float>(part + a.head_size) - largest);
-      sum = fmaf(weight, load<float>(part + j), sum);
-      total = fmaf(weight, load<float>(part + a.head_size + 1), total);
-    }
-    store(a.out + head * a.head_size + j, sum / total);
-  }
 };
 
 }  // namespace tileq::cuda::TILEQ_TARGET

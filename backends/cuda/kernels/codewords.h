@@ -5,24 +5,10 @@
 // bank there, whereas the first-level cache would serve them a line at a time.
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <tuple>
-
+#include "backends/cuda/kernels/layouts.h"
 #include "backends/cuda/kernels/unpacker.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
-
-// For a whole block.
-TILEQ_DEVICE void fetch_book(const MatrixView& matrix) {
-  TILEQ_ROLLED
-  for (int at = 16 * thread_index(); at < matrix.book_bytes; at += 16 * block_threads()) {
-    copy_async(shared_memory() + at, matrix.book + at);
-  }
-  commit_copies();
-  wait_copies<0>();
-  sync_block();
-}
 
 // The quads that it makes are of level + kOffset, with any sign and shift. kOffset is 0 or 128.
 template <class L, uint32_t kOffset>
@@ -149,83 +135,36 @@ class Codewords {
   }
 };
 
-// For gemv, which is compiled for each layout.
-template <class L>
-class CodewordUnpacker {
- public:
-  TILEQ_DEVICE explicit CodewordUnpacker(const MatrixView& matrix) {
-    if constexpr (!L::layout().is_trellis) fetch_book(matrix);
-  }
-
-  TILEQ_DEVICE void signed_slices(const uint8_t* tile, const SliceScales<L>& scales,
-                                  uint32_t (&quads)[2][8]) const {
-    Codewords<L, 0>::unpack(tile, scales, quads);
-  }
-};
-
-// The other kernels are slow to compile, so one of each serves all layouts of codewords. It
-// branches to the matrix's for each tile, and what comes back has groups of 16 and needs no shifts.
-template <class... Layouts>
+// To the tensor-core kernels all codewords are one layout, with groups of 16 and no shifts. They
+// thus share the code that folds them.
 struct AnyCodewords {
   static constexpr Layout layout() {
     return {.code_bits = 8, .group_weights = 16, .offset = 128, .folds = true};
   }
-  template <class Family>
-  static constexpr bool are_served_by() {
-    return (Family::serves(Layouts::layout()) && ...);
-  }
-  static int branch_of(const Layout& layout) {
-    const std::array all = {Layouts::layout()...};
-    return static_cast<int>(std::ranges::find(all, layout) - all.begin());
-  }
 };
 
-template <class... Layouts>
-class Unpacker<AnyCodewords<Layouts...>> {
+template <>
+class Tile<AnyCodewords> {
  public:
-  static constexpr int kMostTileBytes = std::max({Layouts::layout().tile_bytes()...});
-
-  TILEQ_DEVICE explicit Unpacker(const MatrixView& matrix) : matrix_(matrix) { fetch_book(matrix); }
-
-  static TILEQ_DEVICE int tile_bytes(const MatrixView& matrix) { return matrix.tile_bytes; }
-  static TILEQ_DEVICE int table_bytes(const MatrixView& matrix) { return matrix.book_bytes; }
-  TILEQ_DEVICE int branch() const { return matrix_.branch; }
-
- private:
-  const MatrixView& matrix_;
-};
-
-// It is unpacked at once, so that a kernel has one copy of the branches however it uses the tile.
-template <class... Layouts>
-class Tile<AnyCodewords<Layouts...>> {
-  using Any = AnyCodewords<Layouts...>;
-
- public:
-  TILEQ_DEVICE Tile(const Unpacker<Any>& unpacker, const uint8_t* bytes) {
-    unpack_among<0, sizeof...(Layouts)>(unpacker.branch(), bytes);
+  TILEQ_DEVICE Tile(const MatrixView& matrix, const uint8_t* bytes) {
+    visit_layout<EveryLayout, kPlainLayouts, kLayoutCount>(
+        matrix.branch, [&](auto layout) TILEQ_INLINED { unpack<decltype(layout)>(bytes); });
   }
 
   TILEQ_DEVICE float reach() const { return reach_; }
-  TILEQ_DEVICE const SliceScales<Any>& own_scales() const { return scales_; }
+  TILEQ_DEVICE const SliceScales<AnyCodewords>& own_scales() const { return scales_; }
   template <int kTable = 0>
   TILEQ_DEVICE void own_slice(int h, uint32_t (&quads)[8]) const {
     TILEQ_UNROLLED
     for (int q = 0; q < 8; ++q) quads[q] = quads_[h][q];
   }
-
- private:
-  template <int kFirst, int kEnd>
-  TILEQ_DEVICE void unpack_among(int branch, const uint8_t* bytes) {
-    constexpr int kMiddle = (kFirst + kEnd) / 2;
-    if constexpr (kEnd - kFirst == 1) {
-      unpack<std::tuple_element_t<kFirst, std::tuple<Layouts...>>>(bytes);
-    } else if (branch < kMiddle) {
-      unpack_among<kFirst, kMiddle>(branch, bytes);
-    } else {
-      unpack_among<kMiddle, kEnd>(branch, bytes);
-    }
+  TILEQ_DEVICE void signed_slices(const SliceScales<AnyCodewords>& /*scales*/,
+                                  uint32_t (&quads)[2][8]) const {
+    TILEQ_UNROLLED
+    for (int i = 0; i < 16; ++i) quads[i / 8][i % 8] = quads_[i / 8][i % 8] ^ 128 * kEachByte;
   }
 
+ private:
   template <class L>
   TILEQ_DEVICE void unpack(const uint8_t* bytes) {
     const SliceScales<L> scales(bytes, lane_column());
@@ -237,9 +176,18 @@ class Tile<AnyCodewords<Layouts...>> {
     reach_ = L::layout().largest_level / 127.0F;
   }
 
-  SliceScales<Any> scales_{};
+  SliceScales<AnyCodewords> scales_{};
   uint32_t quads_[2][8];
   float reach_;
 };
+
+// As visit_layout, for a kernel that unpacks a Tile. Family::serves all codewords or none.
+template <class Family, class Visit>
+TILEQ_DEVICE void visit_tile_layout(int branch, const Visit& visit) {
+  if constexpr (kServesAny<Family, kPlainLayouts, kLayoutCount>) {
+    if (branch >= kPlainLayouts) return visit(AnyCodewords());
+  }
+  visit_layout<Family, 0, kPlainLayouts>(branch, visit);
+}
 
 }  // namespace tileq::cuda::TILEQ_TARGET

@@ -300,7 +300,8 @@ class Scan {
 
   template <class Visit>
   TILEQ_DEVICE void for_each_stored(Visit visit) {
-    float* first = delta_column(a_, part_.sequence, block_y(), first_column());
+    // Behind uniform(), the compiler cannot keep these addresses through the whole scan.
+    float* first = delta_column(a_, uniform(part_.sequence), block_y(), uniform(first_column()));
     TILEQ_UNROLLED
     for (int i = 0; i < kKeyTiles; ++i) {
       for_each_value([&](int h, int j) {
@@ -384,6 +385,7 @@ class Scan {
     multiply(of_errors.left(errors), Triangle{factors}.right_transposed(0), corrections);
     for_each_value([&](int h, int j) { corrections.at(h, j) *= of_errors.undo(h); });
 
+    const float query_scale = 1 / sqrtf(static_cast<float>(uniform(heads.key_size)));
     Tile within;
     multiply(of_errors.left(corrections),
              Triangle{factors + DeltaChunks::kTriangleBytes}.right_transposed(0), within);
@@ -392,7 +394,7 @@ class Scan {
                              within.at(h, j) * of_errors.undo(h));
       if (exists(h, j)) {
         store(a_.out + int64_t{token(j).index} * heads.value_width() + value_index(h),
-              Tile::column(j) < first_spoilt[h] ? out * query_scale_ : NAN);
+              Tile::column(j) < first_spoilt[h] ? out * query_scale : NAN);
       }
       corrections.at(h, j) *= token(j).until_end;
     });
@@ -414,7 +416,6 @@ class Scan {
 
   const DeltaRuleArguments& a_;
   PartView part_;
-  float query_scale_ = 1 / sqrtf(static_cast<float>(a_.heads.key_size));
   Tile matrix_[kKeyTiles];
 };
 

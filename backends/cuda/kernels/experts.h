@@ -1,7 +1,7 @@
 // Routing tokens to experts. It all stays on the device, so that it can be recorded.
 #pragma once
 
-#include "backends/cuda/kernels/simt.h"
+#include "backends/cuda/kernels/vectors.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
 
@@ -78,7 +78,7 @@ struct Route {
   }
 
   static TILEQ_DEVICE void run(const Arguments& a) {
-    const float* scores = a.scores + int64_t{block_x()} * a.experts;
+    const float* scores = a.scores.at(block_x(), 0);
     float* out = a.out + int64_t{block_x()} * 2 * a.used;
     // A NaN ranks last, so that there are always enough different experts.
     for (int expert = lane_index(); expert < a.experts; expert += kWarpLanes)
@@ -128,70 +128,81 @@ struct GivenRoute {
   }
 };
 
-// One block, with a thread for each expert. Shared memory takes their counts.
+// A block for each expert. It counts all pairs, to learn where its own belong. Each warp then lists
+// those in its range, in order. Shared memory takes a count for each expert, and for each warp.
 struct SortPairs {
   using Arguments = SortArguments;
   static constexpr const char* kName = "sort pairs";
-  static constexpr int kThreads = kSortThreads;
+  static constexpr int kThreads = kSortWarps * kWarpLanes;
   static constexpr int kBlocks = 1;
 
-  // Counts the expert's pairs, and lists them unless `list` is null.
-  static TILEQ_DEVICE int find_pairs(const Arguments& a, int expert, int32_t* list) {
-    int count = 0;
-    for (int token = 0; token < a.tokens; ++token) {
-      const float* chosen = a.routes + int64_t{token} * 2 * a.used;
-      for (int slot = 0; slot < a.used; ++slot) {
-        if (load<float>(chosen + slot) != static_cast<float>(expert)) continue;
-        if (list != nullptr) store(list + count, token * a.used + slot);
-        ++count;
-      }
-    }
-    return count;
+  static TILEQ_DEVICE int* counts() { return reinterpret_cast<int*>(shared_memory()); }
+
+  static TILEQ_DEVICE int total_of(int value) {
+    TILEQ_UNROLLED
+    for (int mask = 1; mask < kWarpLanes; mask *= 2)
+      value += static_cast<int>(shuffle_xor(value, mask));
+    return value;
   }
 
-  static TILEQ_DEVICE int count_of(int expert) { return load<int>(shared_memory() + 4 * expert); }
+  // Calls visit(pair, expert) for the warp's range, with all its lanes. Past the end, expert is -1.
+  template <class Visit>
+  static TILEQ_DEVICE void for_each_pair(const Arguments& a, const Visit& visit) {
+    const int pairs = a.tokens * a.used;
+    const int range = ((pairs - 1) / block_threads() + 1) * kWarpLanes;
+    for (int done = 0; done < range; done += kWarpLanes) {
+      const int64_t pair = warp_index() * range + done + lane_index();
+      visit(static_cast<int>(pair),
+            pair < pairs ? static_cast<int>(load<float>(a.routes + pair + pair / a.used * a.used))
+                         : -1);
+    }
+  }
+
+  static TILEQ_DEVICE int segments_for(const Arguments& a, int count) {
+    return (count + a.segment_tokens - 1) / a.segment_tokens;
+  }
 
   static TILEQ_DEVICE void run(const Arguments& a) {
-    for (int expert = thread_index(); expert < a.experts; expert += block_threads()) {
-      store(shared_memory() + 4 * expert, find_pairs(a, expert, nullptr));
-    }
+    const int own = block_x();
+    for (int i = thread_index(); i <= own; i += block_threads()) store(counts() + i, 0);
     sync_block();
+    int found = 0;
+    for_each_pair(a, [&](int /*pair*/, int expert) {
+      if (expert >= 0 && expert <= own) count_up(counts() + expert);
+      found += expert == own ? 1 : 0;
+    });
+    found = total_of(found);
+    if (lane_index() == 0) store(counts() + a.experts + warp_index(), found);
+    sync_block();
+
     int first = 0;
     int segment = 0;
-    int counted = 0;
-    const auto count_up_to = [&](int end) {
-      for (; counted < end; ++counted) {
-        first += count_of(counted);
-        if (count_of(counted) > 0) segment += (count_of(counted) - 1) / a.segment_tokens + 1;
-      }
-    };
-    for (int expert = thread_index(); expert < a.experts; expert += block_threads()) {
-      const int count = count_of(expert);
-      if (count == 0) continue;
-      count_up_to(expert);
-      find_pairs(a, expert, a.pairs + first);
-      for (int done = 0; done < count; done += a.segment_tokens) {
-        store(a.segments + segment + done / a.segment_tokens,
-              Segment{expert * a.expert_rows, first + done,
-                      std::min(a.segment_tokens, count - done)});
-      }
+    for (int expert = lane_index(); expert < own; expert += kWarpLanes) {
+      first += load<int>(counts() + expert);
+      segment += segments_for(a, load<int>(counts() + expert));
     }
-    count_up_to(a.experts);
-    for (int rest = segment + thread_index(); rest < a.most_segments; rest += block_threads()) {
-      store(a.segments + rest, Segment{});
+    first = total_of(first);
+    segment = total_of(segment);
+    int next =
+        first +
+        total_of(lane_index() < warp_index() ? load<int>(counts() + a.experts + lane_index()) : 0);
+    if (found > 0) {
+      for_each_pair(a, [&](int pair, int expert) {
+        const uint32_t lanes = ballot(expert == own);
+        if (expert == own)
+          store(a.pairs + next + count_bits(lanes & ((1U << lane_index()) - 1)), pair);
+        next += count_bits(lanes);
+      });
     }
-  }
-};
 
-struct AddExpertBias {
-  using Arguments = ExpertBiasArguments;
-  static constexpr const char* kName = "add expert bias";
-  static TILEQ_DEVICE int width(const Arguments& a) { return a.width; }
-
-  static TILEQ_DEVICE void at(const Arguments& a, int64_t pair, int column) {
-    const auto expert = static_cast<int64_t>(load<float>(a.routes + pair + pair / a.used * a.used));
-    float* out = a.out + pair * a.width + column;
-    store(out, load<float>(out) + load<float>(a.bias + expert * a.width + column));
+    // The last expert also marks the segments that are left over.
+    const auto count = load<int>(counts() + own);
+    const int segments = own + 1 < a.experts ? segments_for(a, count) : a.most_segments - segment;
+    for (int i = thread_index(); i < segments; i += block_threads()) {
+      const int done = std::min(i * a.segment_tokens, count);
+      store(a.segments + segment + i,
+            Segment{own * a.expert_rows, first + done, std::min(a.segment_tokens, count - done)});
+    }
   }
 };
 
@@ -206,7 +217,8 @@ struct Blend {
       sum = fmaf(load<float>(a.routes + (2 * row + 1) * a.used + slot),
                  load<float>(a.x + (row * a.used + slot) * a.width + column), sum);
     }
-    store(a.out + row * a.width + column, sum);
+    const int64_t index = row * a.width + column;
+    store(a.out + index, with_addends(a.addends, index, sum));
   }
 };
 

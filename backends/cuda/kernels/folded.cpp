@@ -1,19 +1,10 @@
-#include "backends/cuda/kernels/layouts.h"
+#include "backends/cuda/kernels/matmuls.h"
 #include "backends/cuda/kernels/tile_kernel.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
-namespace {
 
-struct Family {
-  template <class L>
-  using Code = TileKernel<FoldedProduct<L>, most_tokens(Method::kFolded)>;
-  static constexpr bool serves(const Layout& layout) { return layout.folds; }
-};
-
-}  // namespace
-
-Kernel<MatmulArguments> folded_kernel(const Layout& layout) {
-  return find_kernel<Family, MatmulArguments>(layout);
+Kernel<MatmulArguments> folded_kernel() {
+  return kernel_of<TileKernel<FoldedProduct, most_tokens(Method::kFolded)>>();
 }
 
 }  // namespace tileq::cuda::TILEQ_TARGET

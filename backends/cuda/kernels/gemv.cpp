@@ -1,19 +1,8 @@
 #include "backends/cuda/kernels/gemv.h"
-#include "backends/cuda/kernels/layouts.h"
+#include "backends/cuda/kernels/matmuls.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
-namespace {
 
-struct Family {
-  template <class L>
-  using Code = Gemv<L>;
-  static constexpr bool serves(const Layout& layout) { return layout.is_coded(); }
-};
-
-}  // namespace
-
-Kernel<MatmulArguments> gemv_kernel(const Layout& layout) {
-  return find_own_kernel<Family, MatmulArguments>(layout);
-}
+Kernel<GemvArguments> gemv_kernel() { return kernel_of<Gemv>(); }
 
 }  // namespace tileq::cuda::TILEQ_TARGET

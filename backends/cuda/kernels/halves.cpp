@@ -1,21 +1,11 @@
-#include "backends/cuda/kernels/layouts.h"
+#include "backends/cuda/kernels/matmuls.h"
 #include "backends/cuda/kernels/tile_kernel.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
-namespace {
 
-template <int kTokens>
-struct Family {
-  template <class L>
-  using Code = TileKernel<HalfProduct<L>, kTokens>;
-  static constexpr bool serves(const Layout& /*layout*/) { return true; }
-};
-
-}  // namespace
-
-Kernel<MatmulArguments> half_kernel(const Layout& layout, bool few) {
-  return few ? find_kernel<Family<kFewTokens>, MatmulArguments>(layout)
-             : find_kernel<Family<most_tokens(Method::kFloat)>, MatmulArguments>(layout);
+Kernel<MatmulArguments> half_kernel(bool few) {
+  return few ? kernel_of<TileKernel<HalfProduct, kFewTokens>>()
+             : kernel_of<TileKernel<HalfProduct, most_tokens(Method::kFloat)>>();
 }
 
 }  // namespace tileq::cuda::TILEQ_TARGET

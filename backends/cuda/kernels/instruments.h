@@ -1,48 +1,63 @@
-// Kernels that only benchmarks and tests launch.
+// Kernels that only benchmarks, self-checks and tests launch.
 #pragma once
 
-#include "backends/cuda/kernels/fold.h"
+#include "backends/cuda/kernels/operands.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
 
 // Block (x, y) takes 16 rows, and a tile column for each warp.
-template <class L>
 struct Dequantize {
   using Arguments = DequantizeArguments;
   static constexpr const char* kName = "dequantize";
-  static constexpr int kThreads = kQuantizeWarps * kWarpLanes;
+  static constexpr int kThreads = kDequantizeWarps * kWarpLanes;
   static constexpr int kBlocks = 1;
 
   static TILEQ_DEVICE void run(const Arguments& a) {
-    const Unpacker<L> unpacker(a.matrix);
+    fetch_book(a.matrix);
     const int64_t first_row = int64_t{block_x()} * kTileRows;
     const int columns = a.matrix.tile_columns;
     const int column = block_y() * block_warps() + warp_index();
     if (column >= columns) return;
-    float scale[2];
-    Words<4> quads[2][4];
-    const int64_t index = Layout::tile_index(first_row, column, columns);
-    fold_to_halves(Tile<L>{unpacker, a.matrix.tiles + index * Unpacker<L>::tile_bytes(a.matrix)},
-                   scale, [&](int h, int q, uint32_t first, uint32_t second) {
-                     quads[h][q / 2].at[q % 2 * 2] = first;
-                     quads[h][q / 2].at[q % 2 * 2 + 1] = second;
-                   });
+    const uint8_t* tile =
+        a.matrix.tiles + Layout::tile_index(first_row, column, columns) * a.matrix.tile_bytes;
+    HalfOperand halves;
+    visit_tile_layout<HalfOperand>(a.matrix.branch, [&](auto layout) TILEQ_INLINED {
+      halves.unpack(Tile<decltype(layout)>(a.matrix, tile));
+    });
     TILEQ_UNROLLED
     for (int h = 0; h < 2; ++h) {
       const int64_t row = first_row + lane_row() + 8 * h;
       if (row >= a.matrix.rows) return;
-      if (a.matrix.row_scales != nullptr) scale[h] *= load<float>(a.matrix.row_scales + row);
+      float scale = halves.scales[h];
+      if (a.matrix.row_scales != nullptr) scale *= load<float>(a.matrix.row_scales + row);
       uint16_t* to =
           a.out + (row * columns + column) * kTileColumns + lane_column() * kSliceColumns;
       TILEQ_UNROLLED
       for (int i = 0; i < 4; ++i) {
+        Words<4> pairs;
         TILEQ_UNROLLED
-        for (uint32_t& pair : quads[h][i].at) {
-          pair = pack_halves(half_to_float(pair) * scale[h], half_to_float(pair >> 16) * scale[h]);
+        for (int j = 0; j < 4; ++j) {
+          const uint32_t pair = halves.values[2 * i + j / 2].at[j % 2 * 2 + h];
+          pairs.at[j] = pack_halves(half_to_float(pair) * scale, half_to_float(pair >> 16) * scale);
         }
-        store(to + 8 * i, quads[h][i]);
+        store(to + 8 * i, pairs);
       }
     }
+  }
+};
+
+struct Relay {
+  using Arguments = RelayArguments;
+  static constexpr const char* kName = "relay";
+  static constexpr int kThreads = kWarpLanes;
+  static constexpr int kBlocks = 1;
+
+  static TILEQ_DEVICE void run(const Arguments& a) {
+    if (thread_index() != 0) return;
+    auto value = load<uint32_t>(a.from);
+    // Each round swaps the halves, and there is an even number of them.
+    for (int round = 0; round < 2 * a.rounds; ++round) value = permute(value, 0, 0x1032);
+    store(a.to, value + 1);
   }
 };
 

@@ -5,16 +5,40 @@
 // take the same softmax of all the scores, and each sums a quarter of the latent's values.
 #pragma once
 
-#include "backends/cuda/kernels/attention.h"
+#include "backends/cuda/kernels/cache.h"
+#include "backends/cuda/kernels/softmax.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
 
-// For a warp: the exponent of a vector in memory, once it is multiplied by `factor`.
-TILEQ_DEVICE int exponent_in(const float* x, int size, float factor) {
-  float largest[1] = {};
-  for (int j = lane_index(); j < size; j += kWarpLanes)
-    largest[0] = fmaxf(largest[0], fminf(fabsf(load<float>(x + j) * factor), INFINITY));
-  return exponent_of(largest);
+inline constexpr int kLatentEach = kMaxLatentSize / kWarpLanes;
+
+// For a warp: puts a token's latent and its turned key in the cache.
+TILEQ_DEVICE void store_latent(const LatentArguments& a, int token) {
+  const LatentRecord& record = a.record;
+  uint8_t* to = a.record_at(load<int32_t>(a.batch.sequences + token),
+                            load<int32_t>(a.batch.positions + token));
+  int of_latent = 0;
+  TILEQ_ROLLED
+  for (int part = 0; part < 2; ++part) {
+    const int size = part == 0 ? record.latent_size : record.turned_size;
+    float x[kLatentEach];
+    read_vector(part == 0 ? a.latents : a.turned_keys, token, 0, size, x);
+    const int exponent = exponent_of(x);
+    TILEQ_UNROLLED
+    for (int i = 0; i < kLatentEach; ++i) {
+      if (i * kWarpLanes >= size) break;
+      const int element = part * record.turned_first() + i * kWarpLanes + lane_index();
+      const float value = within_half(x[i], exponent);
+      if (record.is_coded) {
+        store_coded(value, to + record.element_at(element), to + record.scale_at(element));
+      } else {
+        store(to + record.element_at(element), static_cast<uint16_t>(pack_halves(value, 0)));
+      }
+    }
+    if (part == 1 && lane_index() == 0)
+      store(to + record.exponents_at(), CacheExponents::of(exponent, of_latent));
+    of_latent = exponent;
+  }
 }
 
 // A warp for each token.
@@ -24,39 +48,7 @@ struct StoreLatent {
   static constexpr int kThreads = kWarpLanes;
   static constexpr int kBlocks = 1;
 
-  // From element `first` of the record on. Returns the exponent.
-  static TILEQ_DEVICE int store_vector(const LatentRecord& record, const float* x, int size,
-                                       uint8_t* to, int first) {
-    static_assert(kCacheGroup == kWarpLanes);
-    const int exponent = exponent_in(x, size, 1);
-    for (int j = lane_index(); j < LatentRecord::padded(size); j += kWarpLanes) {
-      const float value = j < size ? within_half(load<float>(x + j), exponent) : 0;
-      uint8_t* place = to + record.element_at(first + j);
-      if (!record.is_coded) {
-        store(place, static_cast<uint16_t>(pack_halves(value, 0)));
-        continue;
-      }
-      const float largest = max_of_lanes(fabsf(value), kWarpLanes);
-      uint32_t scale = pack_halves(largest / 127, 0);
-      if (half_to_float(scale) * 127 < largest) ++scale;
-      store(place, static_cast<int8_t>(scale == 0 ? 0 : rintf(value / half_to_float(scale))));
-      if (lane_index() == 0) store(to + record.scale_at(first + j), static_cast<uint16_t>(scale));
-    }
-    return exponent;
-  }
-
-  static TILEQ_DEVICE void run(const Arguments& a) {
-    const int64_t token = block_x();
-    const LatentRecord& record = a.record;
-    uint8_t* to = a.record_at(load<int32_t>(a.batch.sequences + token),
-                              load<int32_t>(a.batch.positions + token));
-    const int of_latent =
-        store_vector(record, a.latents + token * record.latent_size, record.latent_size, to, 0);
-    const int of_turned = store_vector(record, a.turned_keys + token * record.turned_size,
-                                       record.turned_size, to, record.turned_first());
-    if (lane_index() == 0)
-      store(to + record.exponents_at(), CacheExponents::of(of_turned, of_latent));
-  }
+  static TILEQ_DEVICE void run(const Arguments& a) { store_latent(a, block_x()); }
 };
 
 class LatentBlock {
@@ -75,9 +67,14 @@ class LatentBlock {
   TILEQ_DEVICE void run() {
     if (queries_ <= 0) return;
     const int steps = position_of(queries_ - 1) / kPositions + 1;
-    const int split_steps = (steps + a_.splits - 1) / a_.splits;
+    const int split_steps = (steps + a_.sums.splits - 1) / a_.sums.splits;
     const int first = block_z() * split_steps;
     const int end = std::min(steps, first + split_steps);
+    if (a_.stores && first < steps && end == steps) {
+      // Blocks with other heads of the token store the same bytes.
+      if (warp_index() == 0) store_latent(a_, token_of(0));
+      sync_block();
+    }
     if (first < end) stage_queries();
     TILEQ_ROLLED
     for (int step = first; step < end; ++step) {
@@ -95,12 +92,10 @@ class LatentBlock {
   TILEQ_DEVICE int position_of(int query) const {
     return part_.position + (first_query_ + query) / a_.heads;
   }
-  // Among all tokens' heads.
-  TILEQ_DEVICE int64_t head_of(int query) const {
-    const int index = first_query_ + query;
-    const int64_t token = load<int32_t>(a_.batch.order + part_.first + index / a_.heads);
-    return token * a_.heads + index % a_.heads;
+  TILEQ_DEVICE int token_of(int query) const {
+    return load<int32_t>(a_.batch.order + part_.first + (first_query_ + query) / a_.heads);
   }
+  TILEQ_DEVICE int own_head(int query) const { return (first_query_ + query) % a_.heads; }
   TILEQ_DEVICE const uint8_t* record(int step, int slot) const {
     return a_.record_at(part_.sequence, step * kPositions + slot);
   }
@@ -112,13 +107,22 @@ class LatentBlock {
   }
 
   // As the sum of two fp16, since scores can be in the hundreds.
-  TILEQ_DEVICE void stage_part(int query, int part, const float* x, int size) const {
-    const int exponent = exponent_in(x, size, a_.score_scale);
+  TILEQ_DEVICE void stage_part(int query, int part) const {
+    const int size = part == 0 ? a_.record.latent_size : a_.record.turned_size;
+    const int own = std::min(query, queries_ - 1);
+    float x[kLatentEach];
+    read_vector(part == 0 ? a_.queries : a_.turned_queries, token_of(own), own_head(own), size, x);
+    TILEQ_UNROLLED
+    for (float& value : x) value *= a_.score_scale;
+    const int exponent = exponent_of(x);
     if (lane_index() == 0)
       store(shared_memory() + shared_.query_scale_at(query, part), scale_of(exponent));
     uint8_t* row = shared_memory() + shared_.query_at(query) + 2 * part * a_.record.turned_first();
-    for (int j = lane_index(); j < LatentRecord::padded(size); j += kWarpLanes) {
-      const float value = j < size ? within_half(load<float>(x + j) * a_.score_scale, exponent) : 0;
+    TILEQ_UNROLLED
+    for (int i = 0; i < kLatentEach; ++i) {
+      if (i * kWarpLanes >= size) break;
+      const int j = i * kWarpLanes + lane_index();
+      const float value = within_half(x[i], exponent);
       const uint32_t both = pack_halves(value, value - half_to_float(pack_halves(value, 0)));
       store(row + 2 * j, static_cast<uint16_t>(both));
       store(row + kLatentQueries * shared_.pitch + 2 * j, static_cast<uint16_t>(both >> 16));
@@ -127,13 +131,9 @@ class LatentBlock {
 
   // The last query fills the rows that are left over.
   TILEQ_DEVICE void stage_queries() const {
-    const LatentRecord& sizes = a_.record;
     TILEQ_ROLLED
-    for (int query = warp_index(); query < kLatentQueries; query += kLatentWarps) {
-      const int64_t head = head_of(std::min(query, queries_ - 1));
-      stage_part(query, 0, a_.queries + head * sizes.latent_size, sizes.latent_size);
-      stage_part(query, 1, a_.turned_queries + head * sizes.turned_size, sizes.turned_size);
-    }
+    for (int i = warp_index(); i < 2 * kLatentQueries; i += kLatentWarps)
+      stage_part(i % kLatentQueries, i / kLatentQueries);
   }
 
   // Brings a step's records to shared memory as fp16. Four threads share each, eight at a time.
@@ -235,13 +235,13 @@ class LatentBlock {
   TILEQ_DEVICE void write() const {
     const float totals[2] = {softmax_.total(0), softmax_.total(1)};
     const int size = a_.record.latent_size;
-    const bool whole = a_.splits == 1;
+    const bool whole = a_.sums.splits == 1;
     TILEQ_UNROLLED
     for (int h = 0; h < 2; ++h) {
       const int query = lane_row() + 8 * h;
       if (query >= queries_) continue;
-      const int64_t slot = int64_t{block_z()} * a_.tokens * a_.heads + head_of(query);
-      float* to = whole ? a_.out + slot * size : a_.workspace + slot * (size + 2);
+      const int64_t head = int64_t{token_of(query)} * a_.heads + own_head(query);
+      float* to = whole ? a_.sums.out + head * size : a_.sums.of(block_z(), head);
       const float scale = whole ? 1 / totals[h] : 1;
       TILEQ_UNROLLED
       for (int i = 0; i < 4 * kGroups; ++i) {

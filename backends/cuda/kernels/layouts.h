@@ -1,24 +1,15 @@
-// Compiles a kernel for each layout that occurs in the list of formats. Each family of kernels has
-// a source file of its own, so that they compile side by side.
+// Each kernel serves all layouts, and branches to the matrix's own to unpack. All of a block's
+// threads branch alike, so that costs a few instructions, and the rest is compiled only once.
 #pragma once
 
-#include <algorithm>
-#include <array>
-
-#include "backends/cuda/kernels/codewords.h"
-#include "quants/format_list.h"
+#include "backends/cuda/kernels/simt.h"
+#include "backends/cuda/layout_list.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
 
-// Kernels are named by the GGUF id of the first format with their layout.
-template <uint32_t kGgufId>
-struct LayoutOf {
-  static constexpr Layout kLayout = [] {
-    for (const Format& format : kKernelFormats) {
-      if (format.gguf_id == kGgufId) return Layout::of(format);
-    }
-    return Layout{};
-  }();
+template <int kBranch>
+struct LayoutAt {
+  static constexpr Layout kLayout = kLayouts.all[kBranch];
 
   // Device code can use a constant's value, but not its address.
   static constexpr Layout layout() {
@@ -27,60 +18,45 @@ struct LayoutOf {
   }
 };
 
-// Whether no earlier one of kKernelFormats has the same layout.
-inline constexpr auto kIsFirstOfItsLayout = [] {
-  std::array<Layout, kKernelFormats.size()> layouts{};
-  std::array<bool, kKernelFormats.size()> is_first{};
-  for (size_t i = 0; i < layouts.size(); ++i) {
-    layouts[i] = Layout::of(kKernelFormats[i]);
-    is_first[i] = std::count(layouts.begin(), layouts.begin() + i, layouts[i]) == 0;
+struct EveryLayout {
+  static constexpr bool serves(const Layout& /*layout*/) { return true; }
+};
+
+template <class Family, int kFirst, int kEnd>
+inline constexpr bool kServesAny = [] {
+  for (int i = kFirst; i < kEnd; ++i) {
+    if (Family::serves(kLayouts.all[i])) return true;
   }
-  return is_first;
+  return false;
 }();
 
-template <size_t kIndex>
-using LayoutAt = LayoutOf<kKernelFormats[kIndex].gguf_id>;
-
-// Family::Code<L> is the kernel for layout L, if Family::serves it.
-template <class Family, class Arguments, bool kWithCodewords = true, size_t kIndex = 0>
-Kernel<Arguments> find_own_kernel(const Layout& layout) {
-  if constexpr (kIndex == kKernelFormats.size()) {
-    return {};
+// Calls visit(LayoutAt<branch>()), which has to be in the range and one that Family::serves.
+template <class Family, int kFirst, int kEnd, class Visit>
+TILEQ_DEVICE void visit_layout(int branch, const Visit& visit) {
+  constexpr int kMiddle = (kFirst + kEnd) / 2;
+  if constexpr (kEnd - kFirst == 1) {
+    visit(LayoutAt<kFirst>());
+  } else if constexpr (!kServesAny<Family, kFirst, kMiddle>) {
+    visit_layout<Family, kMiddle, kEnd>(branch, visit);
+  } else if constexpr (!kServesAny<Family, kMiddle, kEnd>) {
+    visit_layout<Family, kFirst, kMiddle>(branch, visit);
+  } else if (branch < kMiddle) {
+    visit_layout<Family, kFirst, kMiddle>(branch, visit);
   } else {
-    using L = LayoutAt<kIndex>;
-    if constexpr (Family::serves(L::layout()) && kIsFirstOfItsLayout[kIndex] &&
-                  (kWithCodewords || !L::layout().has_codewords())) {
-      if (layout == L::layout()) return kernel_of<typename Family::template Code<L>>();
-    }
-    return find_own_kernel<Family, Arguments, kWithCodewords, kIndex + 1>(layout);
+    visit_layout<Family, kMiddle, kEnd>(branch, visit);
   }
 }
 
-// AnyCodewords, of every layout of codewords from kIndex on, after those that were Found.
-template <size_t kIndex = 0, class... Found>
-constexpr auto gather_codewords() {
-  if constexpr (kIndex == kKernelFormats.size()) {
-    return AnyCodewords<Found...>{};
-  } else if constexpr (kIsFirstOfItsLayout[kIndex] && LayoutAt<kIndex>::layout().has_codewords()) {
-    return gather_codewords<kIndex + 1, Found..., LayoutAt<kIndex>>();
-  } else {
-    return gather_codewords<kIndex + 1, Found...>();
+// For a whole block.
+TILEQ_DEVICE void fetch_book(const MatrixView& matrix) {
+  if (matrix.book_bytes == 0) return;
+  TILEQ_ROLLED
+  for (int at = 16 * thread_index(); at < matrix.book_bytes; at += 16 * block_threads()) {
+    copy_async(shared_memory() + at, matrix.book + at);
   }
+  commit_copies();
+  wait_copies<0>();
+  sync_block();
 }
-using AllCodewords = decltype(gather_codewords());
-
-// The same, but all codewords have one kernel. Family::serves all of them or none.
-template <class Family, class Arguments>
-Kernel<Arguments> find_kernel(const Layout& layout) {
-  if constexpr (AllCodewords::are_served_by<Family>()) {
-    if (layout.has_codewords()) return kernel_of<typename Family::template Code<AllCodewords>>();
-  }
-  return find_own_kernel<Family, Arguments, false>(layout);
-}
-
-Kernel<MatmulArguments> gemv_kernel(const Layout& layout);
-Kernel<MatmulArguments> direct_kernel(const Layout& layout, bool few);
-Kernel<MatmulArguments> folded_kernel(const Layout& layout);
-Kernel<MatmulArguments> half_kernel(const Layout& layout, bool few);
 
 }  // namespace tileq::cuda::TILEQ_TARGET

@@ -4,17 +4,12 @@
 // them.
 #pragma once
 
-#include "backends/cuda/kernels/fold.h"
+#include "backends/cuda/kernels/operands.h"
+#include "backends/cuda/kernels/records.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
 
 using RowPanelSums = float[kRowPanelTiles][4];
-
-// An int32 sum below 2^22 that starts from these bits reads as the float kSumBias + sum. Scales of
-// activations leave their last two bits clear, so that scale * kSumBias is exact, and one
-// multiply-add both converts the sum and scales it.
-inline constexpr float kSumBias = 0x1.8p23F;
-inline constexpr uint32_t kSumBiasBits = 0x4B400000;
 
 TILEQ_DEVICE float scaled_sum(uint32_t biased, float scale) {
   return fmaf(as_float(biased), scale, -kSumBias * scale);
@@ -26,15 +21,18 @@ TILEQ_DEVICE const uint8_t* scales_of_token(const uint8_t* records, Method metho
 }
 
 // Weights stay exact, and each group of 16 or 32 is an mma of its own.
-template <class L>
+template <int kGroups, bool kMinimums>
 class DirectProduct {
  public:
-  using Source = L;
   static constexpr Method kMethod = Method::kDirect;
   static constexpr const char* kName = "direct";
-  static constexpr bool kRoundsToBytes = false;
-  static constexpr int kSweep = L::layout().slice_groups() > 1 || L::layout().has_minimums ? 8 : 16;
+  static constexpr int kSweep = kGroups > 1 || kMinimums ? 8 : 16;
+  static constexpr bool serves(const Layout& layout) {
+    return layout.has_wide_direct_kernel() && layout.slice_groups() == kGroups &&
+           layout.has_minimums == kMinimums;
+  }
 
+  template <class L>
   TILEQ_DEVICE void unpack(const Tile<L>& tile, int index) {
     TILEQ_UNROLLED
     for (int slice = 0; slice < kTileSlices; ++slice) {
@@ -72,8 +70,6 @@ class DirectProduct {
   }
 
  private:
-  static constexpr int kGroups = L::layout().slice_groups();
-
   template <bool kInSharedMemory>
   static TILEQ_DEVICE Words<4> two_slices(const uint8_t* values) {
     constexpr int kPitch = record_bytes(kMethod);
@@ -100,7 +96,6 @@ class DirectProduct {
 
   TILEQ_DEVICE void add_slice(int slice, Words<2> x, const float (&x_scale)[2],
                               RowPanelSums& sums) const {
-    constexpr bool kMinimums = L::layout().has_minimums;
     TILEQ_UNROLLED
     for (int group = 0; group < kGroups; ++group) {
       // Minimums multiply the sum of the activations, which a row of ones yields.
@@ -127,20 +122,19 @@ class DirectProduct {
   float minimums_[kRowPanelTiles][kTileSlices][kGroups][2];
 };
 
-// Codewords come as whole slices, so here each mma has three lanes in four masked out. That is good
-// enough for the outliers of a folded kernel, and nothing else uses it.
-template <class... Layouts>
-class DirectProduct<AnyCodewords<Layouts...>> {
+// Exact weights, for the outliers of the folded kernel. A lane has a whole slice, so each mma has
+// three lanes in four masked out.
+class SliceProduct {
  public:
-  TILEQ_DEVICE void unpack(const Tile<AnyCodewords<Layouts...>>& tile, int index) {
+  static constexpr bool serves(const Layout& layout) { return layout.folds; }
+
+  template <class L>
+  TILEQ_DEVICE void unpack(const Tile<L>& tile, int index) {
+    const SliceScales<L> scales = tile.own_scales();
+    tile.signed_slices(scales, quads_[index]);
     TILEQ_UNROLLED
-    for (int h = 0; h < 2; ++h) {
-      tile.own_slice(h, quads_[index][h]);
-      TILEQ_UNROLLED
-      for (int group = 0; group < 2; ++group) {
-        scales_[index][group][h] = tile.own_scales().scale[h][group];
-      }
-    }
+    for (int i = 0; i < 4; ++i)
+      scales_[index][i % 2][i / 2] = scales.scale[i / 2][i % 2 % SliceScales<L>::kGroups];
   }
 
   template <bool kInSharedMemory>
@@ -163,16 +157,13 @@ class DirectProduct<AnyCodewords<Layouts...>> {
  private:
   TILEQ_DEVICE void add_group(int index, int group, int to_owner, const Words<4>& x,
                               const float (&x_scale)[2], float (&sums)[4]) const {
-    // The signs are masked too, or the compiler would keep a signed copy of all the weights.
     const uint32_t mask = to_owner == 0 ? ~0U : 0;
     uint32_t chain[4] = {kSumBiasBits, kSumBiasBits, kSumBiasBits, kSumBiasBits};
     TILEQ_UNROLLED
     for (int q = 0; q < 4; q += 2) {
       Words<4> a;
       TILEQ_UNROLLED
-      for (int r = 0; r < 4; ++r) {
-        a.at[r] = quads_[index][r % 2][4 * group + q + r / 2] ^ (mask & 128 * kEachByte);
-      }
+      for (int r = 0; r < 4; ++r) a.at[r] = quads_[index][r % 2][4 * group + q + r / 2];
       mma_int8_k32(a, {{x.at[q] & mask, x.at[q + 1] & mask}}, chain);
     }
     TILEQ_UNROLLED
@@ -189,39 +180,27 @@ class DirectProduct<AnyCodewords<Layouts...>> {
   float scales_[kRowPanelTiles][2][2];
 };
 
-// Group scales are in the int8 values, so four mma run with no rescaling between them, whatever the
-// size of a group. The order of columns in an mma is then free, and lane t supplies slice t.
-template <class L>
-class FoldedProduct {
+// A row panel of either operand.
+template <class Operand>
+class OperandPair {
  public:
-  using Source = L;
+  static constexpr bool serves(const Layout& layout) { return Operand::serves(layout); }
+
+  template <class L>
+  TILEQ_DEVICE void unpack(const Tile<L>& tile, int index) {
+    tiles_[index].unpack(tile);
+  }
+
+ protected:
+  Operand tiles_[kRowPanelTiles];
+};
+
+// Four mma run with no rescaling between them.
+class FoldedProduct : public OperandPair<ByteOperand> {
+ public:
   static constexpr Method kMethod = Method::kFolded;
   static constexpr const char* kName = "folded";
-  // With one scale for the whole tile column, there is nothing to round.
-  static constexpr bool kRoundsToBytes = L::layout().scale_slices != kTileSlices;
   static constexpr int kSweep = 32;
-
-  TILEQ_DEVICE void unpack(const Tile<L>& tile, int index) {
-    if constexpr (!kRoundsToBytes) {
-      const SliceScales<L> scales(tile.bytes, 0);
-      TILEQ_UNROLLED
-      for (int h = 0; h < 2; ++h) {
-        uint32_t quads[8];
-        tile.own_slice(h, quads);
-        TILEQ_UNROLLED
-        for (int q = 0; q < 8; ++q) {
-          values_[index][q / 2].at[q % 2 * 2 + h] =
-              Unpacker<L>::to_signed(quads[q], scales.shifted[h][0]);
-        }
-        scales_[index][h] = scales.scale[h][0];
-      }
-    } else {
-      // fp16 numbers around 1536 are integers, whose low byte is the difference as an int8.
-      fold_codes(tile, 1536, scales_[index], [&](int h, int q, uint32_t first, uint32_t second) {
-        values_[index][q / 2].at[q % 2 * 2 + h] = permute(first, second, 0x6420);
-      });
-    }
-  }
 
   template <bool kInSharedMemory>
   TILEQ_DEVICE void add(const uint8_t* records, RowPanelSums& sums) const {
@@ -235,42 +214,23 @@ class FoldedProduct {
       uint32_t chain[4] = {kSumBiasBits, kSumBiasBits, kSumBiasBits, kSumBiasBits};
       TILEQ_UNROLLED
       for (int k = 0; k < 4; ++k) {
-        mma_int8_k32(values_[index][k], {{x[k / 2].at[k % 2 * 2], x[k / 2].at[k % 2 * 2 + 1]}},
-                     chain);
+        mma_int8_k32(tiles_[index].values[k],
+                     {{x[k / 2].at[k % 2 * 2], x[k / 2].at[k % 2 * 2 + 1]}}, chain);
       }
       TILEQ_UNROLLED
       for (int i = 0; i < 4; ++i) {
         sums[index][i] =
-            fmaf(scaled_sum(chain[i], x_scale[i % 2]), scales_[index][i / 2], sums[index][i]);
+            fmaf(scaled_sum(chain[i], x_scale[i % 2]), tiles_[index].scales[i / 2], sums[index][i]);
       }
     }
   }
-
- private:
-  Words<4> values_[kRowPanelTiles][4];
-  float scales_[kRowPanelTiles][2];
 };
 
-// Where quad q of a slice lies in an fp16 record, so that lanes read 16 bytes each without
-// conflicts.
-constexpr int half_quad_at(int slice, int q) { return q / 4 * 128 + slice * 32 + q % 4 * 8; }
-
-// Folded likewise, but into fp16. Both operands are scaled to fit its range.
-template <class L>
-class HalfProduct {
+class HalfProduct : public OperandPair<HalfOperand> {
  public:
-  using Source = L;
   static constexpr Method kMethod = Method::kFloat;
   static constexpr const char* kName = "fp16";
-  static constexpr bool kRoundsToBytes = false;
   static constexpr int kSweep = 16;
-
-  TILEQ_DEVICE void unpack(const Tile<L>& tile, int index) {
-    fold_to_halves(tile, scales_[index], [&](int h, int q, uint32_t first, uint32_t second) {
-      values_[index][q].at[h] = first;
-      values_[index][q].at[2 + h] = second;
-    });
-  }
 
   template <bool kInSharedMemory>
   TILEQ_DEVICE void add(const uint8_t* records, RowPanelSums& sums) const {
@@ -281,8 +241,8 @@ class HalfProduct {
       const auto x = load<Words<4>>(own + half_quad_at(lane_column(), q));
       TILEQ_UNROLLED
       for (int index = 0; index < kRowPanelTiles; ++index) {
-        mma_halves(values_[index][q], {{x.at[0], x.at[1]}}, chains[index]);
-        mma_halves(values_[index][q + 1], {{x.at[2], x.at[3]}}, chains[index]);
+        mma_halves(tiles_[index].values[q], {{x.at[0], x.at[1]}}, chains[index]);
+        mma_halves(tiles_[index].values[q + 1], {{x.at[2], x.at[3]}}, chains[index]);
       }
     }
     const float x_scale[2] = {load<float>(scales_of_token(records, kMethod, 0)),
@@ -290,13 +250,9 @@ class HalfProduct {
     TILEQ_UNROLLED
     for (int i = 0; i < 4 * kRowPanelTiles; ++i) {
       float& sum = sums[i / 4][i % 4];
-      sum = fmaf(chains[i / 4][i % 4] * x_scale[i % 2], scales_[i / 4][i % 4 / 2], sum);
+      sum = fmaf(chains[i / 4][i % 4] * x_scale[i % 2], tiles_[i / 4].scales[i % 4 / 2], sum);
     }
   }
-
- private:
-  Words<4> values_[kRowPanelTiles][8];
-  float scales_[kRowPanelTiles][2];
 };
 
 }  // namespace tileq::cuda::TILEQ_TARGET

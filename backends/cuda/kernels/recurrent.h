@@ -5,6 +5,29 @@
 
 namespace tileq::cuda::TILEQ_TARGET {
 
+// It follows Convolve, with a row for each part of the batch.
+struct KeepHistory {
+  using Arguments = ConvolutionArguments;
+  static constexpr const char* kName = "keep_history";
+  static TILEQ_DEVICE int width(const Arguments& a) { return a.width; }
+
+  static TILEQ_DEVICE void at(const Arguments& a, int64_t index, int channel) {
+    const auto part = load<PartView>(a.batch.parts + index);
+    float* history = a.state + int64_t{part.sequence} * a.history * a.width + channel;
+    for (int k = 0; k < a.history; ++k) {
+      const int t = part.count - a.history + k;
+      float value = 0;
+      if (t >= 0) {
+        const int64_t token = load<int32_t>(a.batch.order + part.first + t);
+        value = load<float>(a.x.at(token, channel));
+      } else if (part.position > 0) {
+        value = load<float>(history + (k + part.count) * a.width);
+      }
+      store(history + k * a.width, value);
+    }
+  }
+};
+
 // Its rows follow BatchView::order, in which a token's predecessors lie just before it.
 struct Convolve {
   using Arguments = ConvolutionArguments;
@@ -20,34 +43,13 @@ struct Convolve {
     for (int back = 0; back <= a.history && back <= position; ++back) {
       const int64_t other = back <= index ? load<int32_t>(a.batch.order + index - back) : -1;
       const bool is_in_batch = other >= 0 && load<int32_t>(a.batch.sequences + other) == sequence;
-      const float* row = is_in_batch ? a.x + other * a.width : a.state + --remembered * a.width;
-      sum = fmaf(load<float>(row + channel),
-                 load<float>(a.weights + (a.history - back) * a.width + channel), sum);
+      const float* from =
+          is_in_batch ? a.x.at(other, channel) : a.state + --remembered * a.width + channel;
+      sum = fmaf(load<float>(from), load<float>(a.weights + (a.history - back) * a.width + channel),
+                 sum);
     }
     store(a.out + token * a.width + channel, sum / (1 + expf(-sum)));
-  }
-};
-
-// It follows Convolve, with a row for each part of the batch.
-struct KeepHistory {
-  using Arguments = ConvolutionArguments;
-  static constexpr const char* kName = "keep_history";
-  static TILEQ_DEVICE int width(const Arguments& a) { return a.width; }
-
-  static TILEQ_DEVICE void at(const Arguments& a, int64_t index, int channel) {
-    const auto part = load<PartView>(a.batch.parts + index);
-    float* history = a.state + int64_t{part.sequence} * a.history * a.width + channel;
-    for (int k = 0; k < a.history; ++k) {
-      const int t = part.count - a.history + k;
-      float value = 0;
-      if (t >= 0) {
-        const int64_t token = load<int32_t>(a.batch.order + part.first + t);
-        value = load<float>(a.x + token * a.width + channel);
-      } else if (part.position > 0) {
-        value = load<float>(history + (k + part.count) * a.width);
-      }
-      store(history + k * a.width, value);
-    }
+    if (a.keeps) KeepHistory::at(a, index, channel);
   }
 };
 
@@ -57,10 +59,9 @@ struct DeltaGates {
 };
 
 TILEQ_DEVICE DeltaGates delta_gates(const DeltaRuleArguments& a, int64_t token, int head) {
-  const int64_t gate = token * a.heads.value_heads + head;
-  const float x = load<float>(a.forgetting + gate) + load<float>(a.bias + head);
+  const float x = load<float>(a.forgetting.at(token, head)) + load<float>(a.bias + head);
   return {expf(load<float>(a.rates + head) * (fmaxf(x, 0) + log1pf(expf(-fabsf(x))))),
-          1 / (1 + expf(-load<float>(a.writing + gate)))};
+          1 / (1 + expf(-load<float>(a.writing.at(token, head))))};
 }
 
 // The first row of a column of a head's stored matrix.

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "backends/cuda/kernels/unpacker.h"
+#include "backends/cuda/kernels/vectors.h"
 
 namespace tileq::cuda::TILEQ_TARGET {
 
@@ -166,7 +167,7 @@ struct Copy {
 
   static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int column) {
     const int64_t source = a.rows == nullptr ? row : load<int32_t>(a.rows + row);
-    const auto x = load<float>(a.x + source * a.x_stride + column);
+    const auto x = load<float>(a.x.at(source, column));
     const int64_t index = row * a.width + column;
     if (!a.to_halves) return store(static_cast<float*>(a.out) + index, x);
     store(static_cast<uint16_t*>(a.out) + index, static_cast<uint16_t>(pack_halves(x, 0)));
@@ -192,8 +193,7 @@ struct Map {
   static TILEQ_DEVICE int width(const Arguments& a) { return a.width; }
 
   static TILEQ_DEVICE float gelu(float x) {
-    constexpr float kSlope = 1.5957691216F;  // 2 * sqrt(2 / pi)
-    return x / (1 + expf(-kSlope * x * fmaf(0.044715F * x, x, 1)));
+    return x / (1 + expf(-kGeluSlope * x * fmaf(kGeluCubic * x, x, 1)));
   }
 
   static TILEQ_DEVICE float apply(Function function, float parameter, float a, float b) {
@@ -224,9 +224,9 @@ struct Map {
   }
 
   static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int column) {
-    const int64_t index = row * a.width + column;
-    store(a.out + index, apply(a.function, a.parameter, load<float>(a.a + index),
-                               a.b == nullptr ? 0 : load<float>(a.b + index)));
+    store(a.out + row * a.width + column,
+          apply(a.function, a.parameter, load<float>(a.a.at(row, column)),
+                a.b.first == nullptr ? 0 : load<float>(a.b.at(row, column))));
   }
 };
 
@@ -251,23 +251,13 @@ struct Angles {
 struct Rope {
   using Arguments = RopeArguments;
   static constexpr const char* kName = "rope";
-  static TILEQ_DEVICE int width(const Arguments& a) { return a.width / 2; }
+  static TILEQ_DEVICE int width(const Arguments& a) { return a.width; }
 
-  static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int index) {
-    const int pair = index % a.head_pairs;
-    const int64_t place = row * a.width + 2 * index;
-    if (pair >= a.pairs) {
-      store(a.out + place, load<float>(a.x + place));
-      return store(a.out + place + 1, load<float>(a.x + place + 1));
-    }
-    const int64_t first = place - (a.adjacent_pairs ? 0 : pair);
-    const int64_t second = first + (a.adjacent_pairs ? 1 : a.pairs);
-    const auto cosine = load<float>(a.angles + 2 * row * a.pairs + pair);
-    const auto sine = load<float>(a.angles + (2 * row + 1) * a.pairs + pair);
-    const auto x = load<float>(a.x + first);
-    const auto y = load<float>(a.x + second);
-    store(a.out + first, fmaf(x, cosine, -y * sine));
-    store(a.out + second, fmaf(x, sine, y * cosine));
+  static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int column) {
+    const int j = column % a.head_size;
+    const float* head = a.x.at(row, column - j);
+    const auto value = [&](int i) { return load<float>(head + i); };
+    store(a.out + row * a.width + column, turned(a.rope, row, j, value(j), value));
   }
 };
 
@@ -278,34 +268,13 @@ struct Norm {
   static constexpr int kThreads = kNormWarps * kWarpLanes;
   static constexpr int kBlocks = 1;
 
-  // Each of the two sums has its own part of shared memory.
-  static TILEQ_DEVICE float mean_of_block(float value, int length, int part) {
-    uint8_t* sums = shared_memory() + 4 * kNormWarps * part;
-    value = sum_of_lanes(value, kWarpLanes);
-    if (lane_index() == 0) store(sums + 4 * warp_index(), value);
-    sync_block();
-    float total = 0;
-    for (int warp = 0; warp < block_warps(); ++warp) total += load<float>(sums + 4 * warp);
-    return total / static_cast<float>(length);
-  }
-
   static TILEQ_DEVICE void run(const Arguments& a) {
-    const int64_t first = int64_t{block_x()} * a.length;
-    const float* x = a.x + first;
-    float mean = 0;
-    if (a.centered) {
-      for (int j = thread_index(); j < a.length; j += block_threads()) mean += load<float>(x + j);
-      mean = mean_of_block(mean, a.length, 0);
-    }
-    float squares = 0;
+    const float* x = a.x.at(block_x() / a.pieces, block_x() % a.pieces * a.length);
+    const Normalizer normalizer = Normalizer::of_block(a.norm, x, a.length, shared_memory());
     for (int j = thread_index(); j < a.length; j += block_threads()) {
-      const float value = load<float>(x + j) - mean;
-      squares = fmaf(value, value, squares);
-    }
-    const float scale = 1 / sqrtf(mean_of_block(squares, a.length, 1) + a.epsilon);
-    for (int j = thread_index(); j < a.length; j += block_threads()) {
-      store(a.out + first + j, fmaf((load<float>(x + j) - mean) * scale, load<float>(a.gain + j),
-                                    a.bias == nullptr ? 0 : load<float>(a.bias + j)));
+      const int64_t index = int64_t{block_x()} * a.length + j;
+      store(a.out + index,
+            with_addends(a.addends, index, normalizer.apply(a.norm, load<float>(x + j), j)));
     }
   }
 };
@@ -322,7 +291,7 @@ struct GateRows {
     float score = 0;
     for (int j = thread_index(); j < a.length; j += block_threads())
       score = fmaf(load<float>(a.x + row * a.length + j), load<float>(a.vector + j), score);
-    const float factor = 1 / (1 + expf(-Norm::mean_of_block(score, 1, 0)));
+    const float factor = 1 / (1 + expf(-sum_of_block(score, shared_memory())));
     for (int j = thread_index(); j < a.width; j += block_threads())
       store(a.out + row * a.width + j, load<float>(a.y + row * a.width + j) * factor);
   }

@@ -7,7 +7,13 @@
 //   copy_async            16 bytes into shared memory, seen by the same thread after commit_copies
 //                         and a wait_copies<N> that leaves at most N later groups pending.
 //   sync_block            A barrier for the whole block.
-//   shuffle_xor, ballot   For a whole warp, like the next three.
+//   await_earlier_launch  Until every thread has called it, a kernel may overlap the one before it.
+//                         A thread may then only read weights.
+//   count_up              Adds 1 to an int, atomically.
+//   sync_warp, shuffle_xor, ballot                         For a whole warp, like the next five.
+//   is_last_to_arrive     Of `count` warps of any blocks. That one sees all that the others wrote
+//                         before, and the counter is zero again.
+//   arrivals              How many have come so far.
 //   uniform               Tells the compiler that all lanes agree, which frees registers.
 //   load_matrices         Lane 8j + i names row i of matrix j. Word j gets bytes 4t to 4t + 3 of
 //                         row g or, transposed, half g of rows 2t and 2t + 1.
@@ -18,7 +24,7 @@
 //   dot4                  Of signed bytes.
 //   pack_halves, half_to_float, add_halves, fma_halves     On two fp16 in a word.
 //   reciprocal, power_of_two, sin_cos_pi                   Within a few units in the last place.
-//   as_float, as_bits, kernel_of
+//   count_bits, as_float, as_bits, kernel_of
 #pragma once
 
 #ifdef __CUDACC__
@@ -50,6 +56,17 @@ TILEQ_DEVICE float max_of_lanes(float value, int lanes) {
     value = fmaxf(value, as_float(shuffle_xor(as_bits(value), mask)));
   }
   return value;
+}
+
+// For a whole block, through a float of shared memory for each warp.
+TILEQ_DEVICE float sum_of_block(float value, uint8_t* sums) {
+  value = sum_of_lanes(value, kWarpLanes);
+  if (lane_index() == 0) store(sums + 4 * warp_index(), value);
+  sync_block();
+  float total = 0;
+  TILEQ_UNROLLED_BY_FOUR
+  for (int warp = 0; warp < block_warps(); ++warp) total += load<float>(sums + 4 * warp);
+  return total;
 }
 
 }  // namespace tileq::cuda::TILEQ_TARGET

@@ -1,10 +1,10 @@
 #include "backends/cuda/kernels/attention.h"
 #include "backends/cuda/kernels/delta_chunks.h"
 #include "backends/cuda/kernels/experts.h"
+#include "backends/cuda/kernels/gram.h"
 #include "backends/cuda/kernels/instruments.h"
 #include "backends/cuda/kernels/latent.h"
-#include "backends/cuda/kernels/layouts.h"
-#include "backends/cuda/kernels/output.h"
+#include "backends/cuda/kernels/matmuls.h"
 #include "backends/cuda/kernels/quantize.h"
 #include "backends/cuda/kernels/recurrent.h"
 #include "backends/cuda/kernels/rows.h"
@@ -12,36 +12,29 @@
 namespace tileq::cuda::TILEQ_TARGET {
 namespace {
 
-struct Dequantizers {
-  template <class L>
-  using Code = Dequantize<L>;
-  static constexpr bool serves(const Layout& layout) { return layout.is_coded(); }
-};
-
 Kernel<DeltaRuleArguments> delta_rule_kernel(int key_size) {
   return key_size <= 128 ? kernel_of<DeltaRule<128>>() : kernel_of<DeltaRule<kMaxDeltaHeadSize>>();
 }
 
-Kernel<AttentionArguments> attention_kernel(int padded_size) {
-  if (padded_size == 64) return kernel_of<Attend<64>>();
-  if (padded_size == 128) return kernel_of<Attend<128>>();
-  return padded_size == 256 ? kernel_of<Attend<256>>() : kernel_of<Attend<kMaxHeadSize>>();
+template <template <int> class Code>
+Kernel<AttentionArguments> for_heads_of(int padded_size) {
+  if (padded_size == 64) return kernel_of<Code<64>>();
+  if (padded_size == 128) return kernel_of<Code<128>>();
+  return padded_size == 256 ? kernel_of<Code<256>>() : kernel_of<Code<kMaxHeadSize>>();
 }
 
 }  // namespace
 
 KernelTable kernel_table() {
   return {.quantize = kernel_of<Quantize>(),
-          .gemv = gemv_kernel,
+          .gemv = gemv_kernel(),
           .direct = direct_kernel,
-          .folded = folded_kernel,
+          .folded = folded_kernel(),
           .halves = half_kernel,
-          .add_partial_sums = kernel_of<AddPartialSums>(),
-          .branch = AllCodewords::branch_of,
+          .wgmma = wgmma_kernel(),
           .route = kernel_of<Route>(),
           .given_route = kernel_of<EachValue<GivenRoute>>(),
           .sort_pairs = kernel_of<SortPairs>(),
-          .add_expert_bias = kernel_of<EachValue<AddExpertBias>>(),
           .blend = kernel_of<EachValue<Blend>>(),
           .convolve = kernel_of<EachValue<Convolve>>(),
           .keep_history = kernel_of<EachValue<KeepHistory>>(),
@@ -59,10 +52,12 @@ KernelTable kernel_table() {
           .gather = kernel_of<EachValue<Gather>>(),
           .angles = kernel_of<EachValue<Angles>>(),
           .rope = kernel_of<EachValue<Rope>>(),
-          .store_in_cache = kernel_of<StoreInCache>(),
-          .attend = attention_kernel,
-          .merge_attention = kernel_of<EachValue<MergeAttention>>(),
-          .dequantize = find_kernel<Dequantizers, DequantizeArguments>,
+          .store_in_cache = for_heads_of<StoreInCache>,
+          .attend = for_heads_of<Attend>,
+          .merge_attention = kernel_of<MergeAttention>(),
+          .gram = kernel_of<AddToGram>(),
+          .dequantize = kernel_of<Dequantize>(),
+          .relay = kernel_of<Relay>(),
           .spin = kernel_of<Spin>(),
           .probe = kernel_of<Probe>()};
 }

@@ -1,4 +1,4 @@
-// The tensor-core matmul, for any product and up to kTokens tokens at a time.
+// The matmul with mma, for any product and up to kTokens tokens at a time.
 //
 // A block works on a patch of the output. In each step, a warp unpacks one tile column of its row
 // panel into registers and sweeps it over all the patch's tokens, while later steps' bytes arrive
@@ -14,25 +14,30 @@ namespace tileq::cuda::TILEQ_TARGET {
 
 template <class Product, int kTokens>
 class Patch {
-  using L = typename Product::Source;
   static constexpr Method kMethod = Product::kMethod;
-  static constexpr int kMostRowPanelBytes = kRowPanelTiles * Unpacker<L>::kMostTileBytes;
   static constexpr int kRecordBytes = record_bytes(kMethod);
   static constexpr int kStride = token_stride(kTokens);
   static constexpr int kSweep = std::min(kStride, Product::kSweep);
   static_assert(kRecordBytes % 32 == 16 && kTokens % kStride == 0);
 
  public:
-  TILEQ_DEVICE Patch(const MatmulArguments& a, int patch, const Segment& segment)
+  TILEQ_DEVICE Patch(const MatmulArguments& a, const PatchWork& work)
       : a_(a),
         row_panel_(uniform(warp_index()) % a.split.row_warps),
         depth_(uniform(warp_index()) / a.split.row_warps),
-        first_row_(a.split.first_row(patch) + row_panel_ * kRowPanelHeight),
-        first_in_stack_(uniform(segment.first_row) + first_row_),
-        first_token_(uniform(segment.first_token)),
-        tokens_(uniform(segment.tokens)) {}
+        first_row_(a.split.first_row(work.index) + row_panel_ * kRowPanelHeight),
+        first_in_stack_(uniform(work.segment.first_row) + first_row_),
+        first_token_(uniform(work.segment.first_token)),
+        tokens_(uniform(work.segment.tokens)) {}
 
-  TILEQ_DEVICE void accumulate(const Unpacker<L>& unpacker, int first_step, int end_step) {
+  TILEQ_DEVICE void run(const PatchWork& work) {
+    accumulate(work.first_step, work.end_step);
+    if (a_.split.depth_warps > 1) gather_depths();
+    if (depth_ == 0) sums_.finish(a_, PatchWork(a_, work.start), row_panel_, 0);
+  }
+
+ private:
+  TILEQ_DEVICE void accumulate(int first_step, int end_step) {
     const int stages = a_.split.stages;
     int filling = 0;
     int reading = 0;
@@ -50,47 +55,15 @@ class Patch {
       filling = filling + 1 == stages ? 0 : filling + 1;
       if (step < first_step) continue;
       if (column(step) < a_.matrix.tile_columns && has_rows()) {
-        multiply(unpacker, column(step), stage(reading));
+        multiply(column(step), stage(reading));
       }
       reading = reading + 1 == stages ? 0 : reading + 1;
     }
     sync_block();  // The stages are free again.
-    if (a_.split.depth_warps > 1) gather_depths();
   }
 
-  // As results or, if `slot` is not null, as partial sums.
-  TILEQ_DEVICE void write(float* slot) const {
-    if (depth_ != 0) return;
-    const int rows = a_.matrix.rows - first_row_;
-    RowFinish finishes[kRowPanelHeight / 8];
-    TILEQ_UNROLLED
-    for (int eighth = 0; eighth < kRowPanelHeight / 8; ++eighth) {
-      const int row = 8 * eighth + lane_row();
-      if (slot == nullptr && row < rows)
-        finishes[eighth] = RowFinish::of(a_, first_in_stack_ + row);
-    }
-    TILEQ_UNROLLED
-    for (int i = 0; i < kTokens / 4; ++i) {
-      const int token = i / 2 * 8 + 2 * lane_column() + i % 2;
-      if (token >= tokens_) continue;
-      float* to = slot != nullptr
-                      ? slot + token * a_.split.patch_rows() + row_panel_ * kRowPanelHeight
-                      : results_of(a_, first_token_ + token) + first_row_;
-      TILEQ_UNROLLED
-      for (int eighth = 0; eighth < kRowPanelHeight / 8; ++eighth) {
-        const int row = 8 * eighth + lane_row();
-        const float sum = sums_[i / 2][eighth / 2][eighth % 2 * 2 + i % 2];
-        if (row < rows) store(to + row, finishes[eighth](sum));
-      }
-    }
-  }
-
- private:
-  TILEQ_DEVICE int tile_bytes() const { return Unpacker<L>::tile_bytes(a_.matrix); }
-  TILEQ_DEVICE int row_panel_bytes() const { return kRowPanelTiles * tile_bytes(); }
-  TILEQ_DEVICE uint8_t* stages_start() const {
-    return shared_memory() + Unpacker<L>::table_bytes(a_.matrix);
-  }
+  TILEQ_DEVICE int row_panel_bytes() const { return a_.matrix.row_panel_bytes(); }
+  TILEQ_DEVICE uint8_t* stages_start() const { return shared_memory() + a_.matrix.book_bytes; }
   TILEQ_DEVICE bool has_rows() const { return first_row_ < a_.matrix.rows; }
   TILEQ_DEVICE int column(int step) const { return step * a_.split.depth_warps + depth_; }
   TILEQ_DEVICE int64_t records_at(int column) const {
@@ -107,15 +80,10 @@ class Patch {
     if (column >= a_.matrix.tile_columns) return;
     const int own = 16 * lane_index();
     if (has_rows()) {
-      const uint8_t* row_panel =
-          a_.matrix.tiles +
-          (int64_t{first_in_stack_ / kRowPanelHeight} * a_.matrix.tile_columns + column) *
-              row_panel_bytes();
-      TILEQ_UNROLLED
-      for (int at = 0; at < kMostRowPanelBytes; at += kWarpBytes) {
-        if (at + kWarpBytes <= row_panel_bytes() || at + own < row_panel_bytes()) {
-          copy_async(to + row_panel_ * row_panel_bytes() + own + at, row_panel + own + at);
-        }
+      const uint8_t* row_panel = a_.matrix.row_panel(first_in_stack_, column);
+      TILEQ_ROLLED
+      for (int at = own; at < row_panel_bytes(); at += kWarpBytes) {
+        copy_async(to + row_panel_ * row_panel_bytes() + at, row_panel + at);
       }
     }
     const uint8_t* records = a_.records + records_at(column);
@@ -127,22 +95,20 @@ class Patch {
   }
 
   // Tokens past the last multiply whatever the stage holds. Their sums are never written.
-  TILEQ_DEVICE void multiply(const Unpacker<L>& unpacker, int column, const uint8_t* from) {
+  TILEQ_DEVICE void multiply(int column, const uint8_t* from) {
     const uint8_t* records = from + a_.split.row_warps * row_panel_bytes();
     const uint8_t* row_panel = from + row_panel_ * row_panel_bytes();
-    const Tile<L> tiles[kRowPanelTiles] = {{unpacker, row_panel},
-                                           {unpacker, row_panel + tile_bytes()}};
     uint32_t marked = kMethod == Method::kFloat ? 0 : marked_eights(records, 0);
-    if constexpr (Product::kRoundsToBytes) {
+    if constexpr (kMethod == Method::kFolded) {
       if (ballot(marked != 0) != 0 && ballot(marked_eights(records, 1) != 0) != 0) {
-        DirectProduct<L> exact;
-        unpack(tiles, exact);
+        SliceProduct exact;
+        unpack(row_panel, exact);
         add_outliers(exact, column, marked);
         marked = 0;
       }
     }
     Product product;
-    unpack(tiles, product);
+    unpack(row_panel, product);
     if constexpr (kMethod != Method::kFloat) {
       if (ballot(marked != 0) != 0) add_outliers(product, column, marked);
     }
@@ -150,15 +116,20 @@ class Patch {
     for (int first = 0; first < kTokens; first += kSweep) {
       if (first > 0 && first >= tokens_) break;
       TILEQ_UNROLLED for (int token = first; token < first + kSweep; token += 8) {
-        product.template add<true>(records + token * kRecordBytes, sums_[token / 8]);
+        product.template add<true>(records + token * kRecordBytes, sums_.at[token / 8]);
       }
     }
   }
 
   template <class AnyProduct>
-  static TILEQ_DEVICE void unpack(const Tile<L> (&tiles)[kRowPanelTiles], AnyProduct& product) {
-    TILEQ_UNROLLED
-    for (int index = 0; index < kRowPanelTiles; ++index) product.unpack(tiles[index], index);
+  TILEQ_DEVICE void unpack(const uint8_t* row_panel, AnyProduct& product) const {
+    visit_tile_layout<AnyProduct>(a_.matrix.branch, [&](auto layout) TILEQ_INLINED {
+      TILEQ_UNROLLED
+      for (int index = 0; index < kRowPanelTiles; ++index) {
+        product.unpack(Tile<decltype(layout)>(a_.matrix, row_panel + index * a_.matrix.tile_bytes),
+                       index);
+      }
+    });
   }
 
   // A bit for each eight tokens, set if the scale of that slice is negative for one of them. Each
@@ -215,7 +186,7 @@ class Patch {
   }
 
   static constexpr int kSums = kTokens * kRowPanelHeight / kWarpLanes;
-  TILEQ_DEVICE float& sum(int i) { return sums_[i / 8][i / 4 % 2][i % 4]; }
+  TILEQ_DEVICE float& sum(int i) { return sums_.at[i / 8][i / 4 % 2][i % 4]; }
 
   const MatmulArguments& a_;
   int row_panel_;
@@ -224,7 +195,7 @@ class Patch {
   int first_in_stack_;
   int first_token_;
   int tokens_;
-  RowPanelSums sums_[kTokens / 8] = {};
+  WarpSums<kTokens / 8, kRowPanelTiles> sums_;
 };
 
 template <class Product, int kTokens>
@@ -233,24 +204,14 @@ struct TileKernel {
   static constexpr const char* kName = Product::kName;
   static constexpr int kThreads = kTileKernelWarps * kWarpLanes;
   static constexpr int kBlocks = 1;
+  static constexpr bool kFetchesEarly = true;
 
   static TILEQ_DEVICE void run(const Arguments& a) {
-    const WorkSplit& split = a.split;
-    const Unpacker<typename Product::Source> unpacker(a.matrix);
-    const int end = split.first_step(block_x() + 1);
-    TILEQ_ROLLED
-    for (int step = split.first_step(block_x()); step < end;) {
-      const int index = step / split.patch_steps;
-      const int first = step % split.patch_steps;
-      const int count = std::min(split.patch_steps - first, end - step);
-      const Segment own = segment_of(a, index % split.token_patches, split.patch_tokens);
-      if (own.tokens == 0) return;  // Blocks of a stack have one patch each.
-      Patch<Product, kTokens> patch(a, index, own);
-      patch.accumulate(unpacker, first, first + count);
-      patch.write(count == split.patch_steps ? nullptr
-                                             : a.workspace + split.slot_at(block_x(), index));
-      step += count;
-    }
+    prefetch_first_steps(a);
+    fetch_book(a.matrix);
+    await_earlier_launch();
+    for_each_patch(a, [&](const PatchWork& work)
+                          TILEQ_INLINED { Patch<Product, kTokens>(a, work).run(work); });
   }
 };
 

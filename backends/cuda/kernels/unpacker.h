@@ -107,20 +107,7 @@ struct SliceScales {
 template <class L>
 class Unpacker {
  public:
-  static constexpr int kMostTileBytes = L::layout().tile_bytes();
-
-  // Every thread of the block constructs one.
-  TILEQ_DEVICE explicit Unpacker(const MatrixView& matrix) : matrix_(matrix) {
-    if constexpr (L::layout().has_table && !L::layout().has_selectors()) {
-      if (thread_index() < kTableBytes / 4) {
-        store(shared_memory() + 4 * thread_index(), matrix.table[thread_index()]);
-      }
-      sync_block();
-    }
-  }
-
-  static TILEQ_DEVICE int tile_bytes(const MatrixView& /*matrix*/) { return kMostTileBytes; }
-  static TILEQ_DEVICE int table_bytes(const MatrixView& /*matrix*/) { return kTableBytes; }
+  TILEQ_DEVICE explicit Unpacker(const MatrixView& matrix) : matrix_(matrix) {}
 
   // The two quads of octet t of a slice.
   TILEQ_DEVICE Words<2> octet(const uint8_t* tile, int row, int slice, int t) const {
@@ -178,8 +165,8 @@ class Unpacker {
   static constexpr int kLow = L::layout().low_bits();
   static constexpr int kHigh = L::layout().high_bits();
   static constexpr int kBits = kLow + kHigh;
-  static_assert(kMostTileBytes % 16 == 0);
-  static_assert(!L::layout().has_table || 1 << kBits <= kTableBytes);
+  static_assert(L::layout().tile_bytes() % 16 == 0);
+  static_assert(!L::layout().has_table || 1 << kBits <= sizeof(MatrixView::table));
 
   // Each nibble of `low` and `high` starts with one code's field.
   template <int kTable>
@@ -230,8 +217,11 @@ class Unpacker {
 // A tile, as the tensor-core kernels see it. Lane 4g + t owns slice t of the rows g + 8h.
 template <class L>
 struct Tile {
-  const Unpacker<L>& unpacker;
+  Unpacker<L> unpacker;
   const uint8_t* bytes;
+
+  TILEQ_DEVICE Tile(const MatrixView& matrix, const uint8_t* start)
+      : unpacker(matrix), bytes(start) {}
 
   // The largest level, as a fraction of int8's range.
   static TILEQ_DEVICE float reach() { return L::layout().largest_level / 127.0F; }
@@ -239,6 +229,9 @@ struct Tile {
   template <int kTable = 0>
   TILEQ_DEVICE void own_slice(int h, uint32_t (&quads)[8]) const {
     unpacker.template whole_slice<kTable>(bytes, lane_row() + 8 * h, lane_column(), quads);
+  }
+  TILEQ_DEVICE void signed_slices(const SliceScales<L>& scales, uint32_t (&quads)[2][8]) const {
+    unpacker.signed_slices(bytes, scales, quads);
   }
 };
 

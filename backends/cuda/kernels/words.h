@@ -10,4 +10,10 @@ struct alignas(4 * kCount) Words {
   uint32_t at[kCount];
 };
 
+// A kernel with kFetchesEarly calls await_earlier_launch itself. For others, it comes before run().
+template <class Code>
+inline constexpr bool kAwaitsByItself = requires {
+  Code::kFetchesEarly;
+};
+
 }  // namespace tileq::cuda
