@@ -26,6 +26,7 @@ class Fuser {
       if (fusions_.gated_matmuls) gate_matmuls(nodes_[id]);
       if (fusions_.finished_matmul && !merged_[id]) finish_matmul(nodes_[id]);
       if (fusions_.sums) take_addend(nodes_[id]);
+      if (fusions_.gated_norm) gate_norm(nodes_[id]);
     }
     for (Node& node : nodes_) {
       if (fusions_.latent_heads) join_latent_heads(node);
@@ -43,14 +44,14 @@ class Fuser {
   // The product that a node is, if a reader can take it in. Otherwise its matrix is null.
   op::Matmul product(NodeId id) const {
     const Node& node = nodes_[id];
-    if (readers_[id] != 1 || node.finish || node.addends > 0) return {nullptr};
+    if (readers_[id] != 1 || node.finish || addends_of(node) > 0) return {nullptr};
     if (const auto* experts = std::get_if<op::Experts>(&node.op))
       return {experts->stack, experts->bias};
     const auto* matmul = std::get_if<op::Matmul>(&node.op);
     return matmul == nullptr ? op::Matmul{nullptr} : *matmul;
   }
 
-  // The reader, a Map, becomes that product with itself as the finish.
+  // The reader, a Map, becomes that node with itself as the finish.
   void take_in(Node& reader, NodeId id) {
     reader.finish = std::get<op::Map>(reader.op);
     reader.op = nodes_[id].op;
@@ -99,6 +100,13 @@ class Fuser {
     if (adds) node.inputs.push_back(addend);
   }
 
+  // Counting a blend that a product adds.
+  static int addends_of(const Node& node) {
+    const bool blends =
+        std::holds_alternative<op::Matmul>(node.op) && std::ssize(node.inputs) > node.addends + 1;
+    return node.addends + (blends ? 1 : 0);
+  }
+
   void take_addend(Node& sum) {
     if (!applies(sum, Function::kAdd)) return;
     for (const int side : {1, 0}) {
@@ -107,17 +115,36 @@ class Fuser {
       const bool can_add = std::holds_alternative<op::Matmul>(term.op) ||
                            std::holds_alternative<op::Norm>(term.op) ||
                            std::holds_alternative<op::Blend>(term.op);
-      if (!can_add || readers_[id] != 1 || term.finish || term.addends == kMaxAddends ||
+      if (!can_add || readers_[id] != 1 || term.finish || addends_of(term) == kMaxAddends ||
           place_of(term, fusions_) != 0) {
         continue;
       }
       const NodeId addend = sum.inputs[1 - side];
+      const Node& other = nodes_[addend];
       sum = term;
-      sum.inputs.push_back(addend);
-      ++sum.addends;
       merged_[id] = true;
+      if (std::holds_alternative<op::Matmul>(term.op) && term.inputs.size() == 1 &&
+          std::holds_alternative<op::Blend>(other.op) && other.addends == 0 &&
+          readers_[addend] == 1) {
+        sum.inputs.insert(sum.inputs.end(), other.inputs.begin(), other.inputs.end());
+        merged_[addend] = true;
+      } else {
+        sum.inputs.push_back(addend);
+        ++sum.addends;
+      }
       return;
     }
+  }
+
+  void gate_norm(Node& node) {
+    if (!std::holds_alternative<op::Map>(node.op) || node.inputs.size() != 2) return;
+    const NodeId gate = node.inputs[0];
+    const NodeId id = node.inputs[1];
+    if (!std::holds_alternative<op::Norm>(nodes_[id].op) || nodes_[id].inputs.size() > 1 ||
+        readers_[id] != 1)
+      return;
+    take_in(node, id);
+    node.inputs.push_back(gate);
   }
 
   // Each layer of latent attention asks for the same one.
@@ -172,7 +199,8 @@ class Fuser {
 std::vector<Node> fuse(const Graph& graph, const Fusions& fusions) {
   std::vector<Node> nodes = Fuser(graph, fusions).run();
   if (fusions.siblings) nodes = join_siblings(std::move(nodes), fusions);
-  return fusions.preludes ? make_preludes(std::move(nodes), fusions) : nodes;
+  if (fusions.preludes) nodes = make_preludes(std::move(nodes), fusions);
+  return fusions.siblings ? with_routes_early(std::move(nodes)) : nodes;
 }
 
 }  // namespace tileq

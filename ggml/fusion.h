@@ -27,8 +27,11 @@ struct Fusions {
   // result, if both give each head a matrix. The step may reorder the products, and so round anew.
   bool latent_heads = false;
   // A Matmul, Norm or Blend with Node::addends: so many of its last inputs are added to its result,
-  // in order.
+  // in order. Before those, a Matmul with three other inputs adds the Blend of the second and
+  // third.
   bool sums = false;
+  // A Norm with Node::finish: a function of its second input and its result.
+  bool gated_norm = false;
   // A Matmul with Node::siblings: all the products of its input, itself first, side by side.
   bool siblings = false;
   // Steps with Node::preludes, in place of the Columns, Norm and Rope nodes that they read.

@@ -20,6 +20,17 @@ std::vector<std::vector<Reader>> readers_of(const std::vector<Node>& nodes) {
   return readers;
 }
 
+std::vector<Node> reordered(std::vector<Node> nodes, const std::vector<NodeId>& order) {
+  std::vector<Node> result;
+  std::vector<NodeId> renamed(nodes.size());
+  for (const NodeId id : order) {
+    renamed[id] = static_cast<NodeId>(result.size());
+    result.push_back(std::move(nodes[id]));
+    for (NodeId& input : result.back().inputs) input = renamed[input];
+  }
+  return result;
+}
+
 // What a step can do to an input. It reads vectors, each of which has to lie in one piece.
 struct Ability {
   int64_t length = 0;  // Of a vector. With 0 it can do nothing.
@@ -30,6 +41,7 @@ struct Ability {
 struct AbilityOf {
   int input;
   int64_t width;  // Of that input.
+  bool has_finish;
 
   Ability first_only(Ability ability) const { return input == 0 ? ability : Ability{}; }
 
@@ -40,7 +52,10 @@ struct AbilityOf {
   Ability operator()(const op::Attention& op) const {
     return input < 3 ? Ability{op.head_size, true, true} : Ability{};
   }
-  Ability operator()(const op::Norm& op) const { return first_only({op.gain->columns()}); }
+  Ability operator()(const op::Norm& op) const {
+    return input == 1 && has_finish ? Ability{1} : first_only({op.gain->columns()});
+  }
+  Ability operator()(const op::GateRows& /*gate*/) const { return first_only({width, true}); }
   Ability operator()(const op::Rope& op) const { return first_only({op.head_size}); }
   Ability operator()(const op::Route& /*route*/) const { return {width}; }
   Ability operator()(const op::Columns& /*columns*/) const { return {width}; }
@@ -62,7 +77,8 @@ Ability ability_of(const std::vector<Node>& nodes, Reader reader, const Fusions&
   const Node& node = nodes[reader.node];
   if (place_of(node, fusions) != 0) return {};
   if (!std::holds_alternative<op::LatentAttention>(node.op))
-    return std::visit(AbilityOf{reader.input, input_width(nodes, reader)}, node.op);
+    return std::visit(AbilityOf{reader.input, input_width(nodes, reader), node.finish.has_value()},
+                      node.op);
   // The first two inputs are heads of the sizes of the next two.
   if (reader.input >= 4) return {};
   return {input_width(nodes, {reader.node, 2 + reader.input % 2}), true, true};
@@ -73,7 +89,7 @@ std::optional<Prelude> extended(const std::vector<Node>& nodes, NodeId id, Reade
                                 Ability ability) {
   const Node& source = nodes[id];
   const Node& node = nodes[reader.node];
-  if (ability.length == 0 || source.addends > 0) return {};
+  if (ability.length == 0 || source.addends > 0 || source.finish) return {};
   const auto found = node.preludes.find(reader.input);
   Prelude prelude = found == node.preludes.end() ? Prelude{id, source.width} : found->second;
 
@@ -110,15 +126,11 @@ int place_of(const Node& node, const Fusions& fusions) {
 }
 
 std::vector<Node> without(std::vector<Node> nodes, const std::vector<bool>& dropped) {
-  std::vector<Node> order;
-  std::vector<NodeId> renamed(nodes.size());
-  for (size_t id = 0; id < nodes.size(); ++id) {
-    if (dropped[id]) continue;
-    renamed[id] = static_cast<NodeId>(order.size());
-    order.push_back(std::move(nodes[id]));
-    for (NodeId& input : order.back().inputs) input = renamed[input];
+  std::vector<NodeId> order;
+  for (NodeId id = 0; id < std::ssize(nodes); ++id) {
+    if (!dropped[id]) order.push_back(id);
   }
-  return order;
+  return reordered(std::move(nodes), order);
 }
 
 std::vector<Node> join_siblings(std::vector<Node> nodes, const Fusions& fusions) {
@@ -193,6 +205,22 @@ std::vector<Node> make_preludes(std::vector<Node> nodes, const Fusions& fusions)
     }
   }
   return without(std::move(nodes), dropped);
+}
+
+std::vector<Node> with_routes_early(std::vector<Node> nodes) {
+  const auto readers = readers_of(nodes);
+  const auto moves = [&](NodeId id) {
+    return std::holds_alternative<op::Route>(nodes[id].op) && id + 1 < std::ssize(nodes) &&
+           std::holds_alternative<op::Matmul>(nodes[nodes[id].inputs[0]].op);
+  };
+  std::vector<NodeId> order;
+  for (NodeId id = 0; id < std::ssize(nodes); ++id) {
+    if (!moves(id)) order.push_back(id);
+    for (const Reader reader : readers[id]) {
+      if (moves(reader.node)) order.push_back(reader.node);
+    }
+  }
+  return reordered(std::move(nodes), order);
 }
 
 }  // namespace tileq

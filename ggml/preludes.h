@@ -19,4 +19,7 @@ std::vector<Node> join_siblings(std::vector<Node> nodes, const Fusions& fusions)
 // A node goes if all its readers can do its work.
 std::vector<Node> make_preludes(std::vector<Node> nodes, const Fusions& fusions);
 
+// Each Route comes right after the product that makes its scores, so one launch can do both.
+std::vector<Node> with_routes_early(std::vector<Node> nodes);
+
 }  // namespace tileq

@@ -96,6 +96,8 @@ struct RouteArguments {
   RoutingRule rule{};
   const float* bias = nullptr;
   const float* scales = nullptr;
+
+  constexpr int shared_bytes() const { return 4 * (experts + rule.groups); }
 };
 
 struct GivenRouteArguments {
@@ -120,12 +122,17 @@ struct SortArguments {
   int most_segments;
 };
 
+// An op::Blend, unless x is null.
+struct BlendView {
+  const float* x = nullptr;
+  const float* routes = nullptr;
+  int width = 0;
+  int used = 0;
+};
+
 struct BlendArguments {
-  const float* x;
-  const float* routes;
+  BlendView blend;
   float* out;
-  int width;
-  int used;
   Addends addends;
 };
 
@@ -165,10 +172,14 @@ struct NormArguments {
   int length;
   int pieces;
   Addends addends;
+  Rows gate{};  // Unless it is null, the result is the function of it and the norm.
+  Function function{};
+  float parameter = 0;
 };
 
 struct GateRowsArguments {
-  const float* x;
+  Rows x;
+  NormView norm;
   const float* vector;
   const float* y;
   float* out;

@@ -36,6 +36,12 @@ Source Builder::source(const Node& node, int input) {
   return result;
 }
 
+bool Builder::is_routed_next(const Node& node) const {
+  const auto id = static_cast<NodeId>(&node - nodes_.data());
+  return id + 1 < std::ssize(nodes_) && std::holds_alternative<op::Route>(nodes_[id + 1].op) &&
+         nodes_[id + 1].inputs[0] == id;
+}
+
 int Builder::operand_name(const Node& node) {
   const std::array<NodeId, 3> key = {
       node.inputs[0], node.preludes.contains(0) ? node.preludes.at(0).origin : -1,

@@ -236,7 +236,12 @@ struct GemvArguments {
   Operand x;
   Part parts[kGemvParts]{};
   int tokens = 0;
-  int tiles = 0;  // For each block.
+  int tiles = 0;      // For each block.
+  BlendView blend{};  // To add before the addends.
+  // Unless this is null, the last of the blocks to end goes on to route the tokens.
+  int32_t* counter = nullptr;
+  int blocks = 0;
+  RouteArguments route{};
 };
 
 inline constexpr int kDequantizeWarps = 4;

@@ -162,14 +162,14 @@ void Multiplier::launch(int tokens, const Factor& factor, const MatmulPlan& plan
                   .gives_up = choices_.is_on_trial});
 }
 
-void Multiplier::multiply(const Operand& x, int64_t tokens, std::span<const Factor> factors,
-                          int name) {
+void Multiplier::start(const Operand& x, int64_t tokens, std::span<const Factor> factors, int name,
+                       const BlendView& blend) {
   device_.overlap_launches(choices_.paths.dependent_launch);
   const auto pairs = static_cast<int>(tokens * x.used);
-  GemvArguments gemv{.x = x, .tokens = pairs};
+  GemvArguments gemv{.x = x, .tokens = pairs, .blend = blend};
   int parts = 0;
   int gemv_blocks = 1;
-  for (const Factor& factor : factors) {
+  for (Factor factor : factors) {
     const Matrix& matrix = *factor.matrix;
     const Routing routing{tokens, matrix.matrices(), x.used};
     const bool is_stack = x.routes != nullptr;
@@ -179,6 +179,12 @@ void Multiplier::multiply(const Operand& x, int64_t tokens, std::span<const Fact
       gemv.parts[parts++] = {factor.view, factor.output};
       gemv_blocks = std::max(gemv_blocks, choices_.thresholds_for(matrix.layout()).gemv_blocks);
       continue;
+    }
+    if (blend.x != nullptr) {
+      Output& output = factor.output;
+      device_.launch(device_.kernels().blend, plan_each_value(tokens, blend.width),
+                     {blend, output.out, {}});
+      output.addends = {output.out, output.addends.first};
     }
     const Held needed{name,
                       own.method,
@@ -194,13 +200,30 @@ void Multiplier::multiply(const Operand& x, int64_t tokens, std::span<const Fact
   }
   if (parts == 0) return;
   const Launch shape = plan_gemv(gemv, parts, gemv_blocks * device_.info().multiprocessors);
-  device_.launch(device_.kernels().gemv, shape, gemv);
+  gemv_.emplace(shape, gemv);
+}
+
+void Multiplier::finish() {
+  if (const auto gemv = std::exchange(gemv_, {}))
+    device_.launch(device_.kernels().gemv, gemv->first, gemv->second);
+}
+
+bool Multiplier::finish_with(const RouteArguments& route, int32_t* counter) {
+  if (!gemv_) return false;
+  auto& [shape, gemv] = *gemv_;
+  shape.shared_bytes = std::max(shape.shared_bytes, route.shared_bytes());
+  gemv.counter = counter;
+  gemv.blocks = static_cast<int>(shape.grid.x * shape.grid.y);
+  gemv.route = route;
+  finish();
+  return true;
 }
 
 void Multiplier::multiply(const Matrix& matrix, const float* x, int64_t tokens, float* out) {
   const MatrixView& view = matrix.view();
   const Factor factor{&matrix, view, {out, view.rows, view.rows}};
-  multiply({{x, view.columns}}, tokens, {&factor, 1});
+  start({{x, view.columns}}, tokens, {&factor, 1});
+  finish();
 }
 
 }  // namespace tileq::cuda

@@ -41,9 +41,16 @@ class Multiplier {
   MatmulPlan plan(const Matrix& stack, const Routing& routing) const;
 
   // By up to kGemvParts matrices, or by one stack if x has routes. It neither allocates nor waits.
-  // An operand with the same `name` as the last, unless that is 0, is not rounded again.
-  void multiply(const Operand& x, int64_t tokens, std::span<const Factor> factors, int name = 0);
-  // The same, for a plain product of dense rows.
+  // An operand with the same `name` as the last, unless that is 0, is not rounded again. A blend
+  // needs a single matrix with room for another addend.
+  void start(const Operand& x, int64_t tokens, std::span<const Factor> factors, int name = 0,
+             const BlendView& blend = {});
+  // One of these has to follow, since any gemv is held back. The second returns whether there was
+  // one, which then also routes the tokens. Its counter is zero before and after.
+  void finish();
+  bool finish_with(const RouteArguments& route, int32_t* counter);
+
+  // All of that, for a plain product of dense rows.
   void multiply(const Matrix& matrix, const float* x, int64_t tokens, float* out);
   // Comes before names are used for other values.
   void forget() { held_ = {}; }
@@ -87,6 +94,7 @@ class Multiplier {
   Choices choices_;
   std::array<Part, kParts> parts_;
   Held held_;
+  std::optional<std::pair<Launch, GemvArguments>> gemv_;
 };
 
 }  // namespace tileq::cuda

@@ -63,15 +63,20 @@ Step step_for(const op::Matmul& /*matmul*/, const Node& node, Builder& builder) 
       workspace.multiplier.reserve(*own.matrix, workspace.most_rows(shape), own.sensitive);
     });
   }
-  return [products, name, source = builder.source(node, 0), addends = AddendInputs(node),
-          stride = static_cast<int>(node.width)](const Pass& pass) {
+  const int blended =
+      std::ssize(node.inputs) - node.addends > 1 ? builder.width(node.inputs[2]) / 2 : 0;
+  return [products, name, blended, source = builder.source(node, 0), addends = AddendInputs(node),
+          width = static_cast<int>(node.width),
+          is_routed = builder.is_routed_next(node)](const Pass& pass) {
     std::array<Factor, kGemvParts> factors{};
     float* out = pass.out;
     for (size_t i = 0; i < products.size(); out += products[i++].width)
-      factors[i] = products[i].factor(pass, out, stride, addends.of(pass));
+      factors[i] = products[i].factor(pass, out, width, addends.of(pass));
     const Vectors x = source.vectors(pass);
-    pass.multiplier.multiply({x.rows, x.norm}, pass.rows, std::span(factors).first(products.size()),
-                             name);
+    pass.multiplier.start(
+        {x.rows, x.norm}, pass.rows, std::span(factors).first(products.size()), name,
+        blended > 0 ? BlendView{pass.in[1], pass.in[2], width, blended} : BlendView{});
+    if (!is_routed) pass.multiplier.finish();
   };
 }
 
@@ -85,9 +90,9 @@ Step step_for(const op::Experts& experts, const Node& node, Builder& builder) {
   return [product, name, used, source = builder.source(node, 0)](const Pass& pass) {
     const Factor factor = product.factor(pass, pass.out, product.width);
     const Vectors x = source.vectors(pass);
-    pass.multiplier.multiply(
-        {x.rows, x.norm, pass.in[1], used, source.width == factor.view.columns}, pass.rows,
-        {&factor, 1}, name);
+    pass.multiplier.start({x.rows, x.norm, pass.in[1], used, source.width == factor.view.columns},
+                          pass.rows, {&factor, 1}, name);
+    pass.multiplier.finish();
   };
 }
 

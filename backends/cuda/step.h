@@ -117,6 +117,8 @@ class Builder {
   Place place_of(const Node& node) const { return placement_.of(weights_of(node.op)); }
   int width(NodeId id) const { return static_cast<int>(nodes_[id].width); }
   Source source(const Node& node, int input);
+  // Whether the very next node is a Route, of scores that this one makes.
+  bool is_routed_next(const Node& node) const;
   // Above 0, and the same for the products that have the same operand.
   int operand_name(const Node& node);
 

@@ -68,36 +68,44 @@ Step step_for(const op::Embed& embed, const Node& node, Builder& builder) {
 Step step_for(const op::Norm& norm, const Node& node, Builder& builder) {
   const auto length = static_cast<int>(norm.gain->columns());
   const auto warps = static_cast<int>(std::min<int64_t>(kNormWarps, ceil_div(length, 128)));
+  const std::optional<op::Map> finish = node.finish;
+  const Source gate = finish ? builder.source(node, 1) : Source();
   return [=, x = builder.source(node, 0), weights = builder.norm(norm),
           addends = AddendInputs(node)](const Pass& pass) {
-    const int pieces = x.width / length;
+    NormArguments a{x.rows(pass), weights.view(),   pass.out,
+                    length,       x.width / length, addends.of(pass)};
+    if (finish)
+      std::tie(a.gate, a.function, a.parameter) =
+          std::tuple(gate.rows(pass), finish->function, finish->parameter);
     pass.device.launch(pass.device.kernels().norm,
-                       {{pass.rows * pieces}, warps * kWarpLanes, kNormBytes},
-                       {x.rows(pass), weights.view(), pass.out, length, pieces, addends.of(pass)});
+                       {{pass.rows * a.pieces}, warps * kWarpLanes, kNormBytes}, a);
   };
 }
 
 Step step_for(const op::GateRows& gate, const Node& node, Builder& builder) {
-  const int length = builder.width(node.inputs[0]);
+  const Source source = builder.source(node, 0);
   const auto warps =
-      static_cast<int>(std::min<int64_t>(kPieceThreads / kWarpLanes, ceil_div(length, 128)));
+      static_cast<int>(std::min<int64_t>(kPieceThreads / kWarpLanes, ceil_div(source.width, 128)));
   return [=, vector = builder.vector(gate.vector),
           width = static_cast<int>(node.width)](const Pass& pass) {
-    pass.device.launch(pass.device.kernels().gate_rows,
-                       {{pass.rows}, warps * kWarpLanes, 4 * warps},
-                       {pass.in[0], vector->as<float>(), pass.in[1], pass.out, length, width});
+    const Vectors x = source.vectors(pass);
+    pass.device.launch(
+        pass.device.kernels().gate_rows, {{pass.rows}, warps * kWarpLanes, kNormBytes + 4 * warps},
+        {x.rows, x.norm, vector->as<float>(), pass.in[1], pass.out, source.width, width});
   };
 }
 
 Step step_for(const op::Route& route, const Node& node, Builder& builder) {
-  return
-      [scores = builder.source(node, 0), used = static_cast<int>(route.used), rule = route.rule,
-       bias = builder.vector(route.bias), scales = builder.vector(route.scales)](const Pass& pass) {
-        pass.device.launch(pass.device.kernels().route,
-                           {{pass.rows}, kWarpLanes, 4 * (scores.width + rule.groups)},
-                           {scores.rows(pass), pass.out, scores.width, used, rule,
-                            bias->as<float>(), scales->as<float>()});
-      };
+  builder.need(
+      [](Workspace& workspace) { workspace.counters = std::max<int64_t>(workspace.counters, 1); });
+  return [scores = builder.source(node, 0), used = static_cast<int>(route.used), rule = route.rule,
+          bias = builder.vector(route.bias),
+          scales = builder.vector(route.scales)](const Pass& pass) {
+    const RouteArguments a{scores.rows(pass), pass.out,           scores.width, used, rule,
+                           bias->as<float>(), scales->as<float>()};
+    if (pass.multiplier.finish_with(a, pass.counters)) return;
+    pass.device.launch(pass.device.kernels().route, {{pass.rows}, kWarpLanes, a.shared_bytes()}, a);
+  };
 }
 
 Step step_for(const op::GivenRoute& route, const Node& node, Builder& /*builder*/) {
@@ -120,7 +128,7 @@ Step step_for(const op::Blend& /*blend*/, const Node& node, Builder& builder) {
   return [width = static_cast<int>(node.width), used = builder.width(node.inputs[1]) / 2,
           addends = AddendInputs(node)](const Pass& pass) {
     pass.device.launch(pass.device.kernels().blend, plan_each_value(pass.rows, width),
-                       {pass.in[0], pass.in[1], pass.out, width, used, addends.of(pass)});
+                       {{pass.in[0], pass.in[1], width, used}, pass.out, addends.of(pass)});
   };
 }
 

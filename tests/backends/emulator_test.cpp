@@ -37,8 +37,8 @@ const std::vector<Job>& jobs() {
   };
   const auto gain = std::make_shared<Tensor>(tensor_in_memory("gain", {300}, gaussian(300, 2)));
   static const std::vector<Job> kJobs = {
-      {"gemv with a table in shared memory", 3, true, false, 2, matmul("IQ6_K", 20)},
-      {"gemv with a codebook", 3, true, false, 2, matmul("IQ2_XS", 20)},
+      {"gemv with a table in shared memory", 2, true, false, 2, matmul("IQ6_K", 20)},
+      {"gemv with a codebook", 2, true, false, 2, matmul("IQ2_XS", 20)},
       {"direct, with warps splitting the columns", 4, true, true, 13, matmul("Q4_0", 250)},
       {"folded", 2, true, true, 100, matmul("IQ4_K", 600)},
       {"fp16", 2, true, true, 20, matmul("F16", 450)},

@@ -114,6 +114,26 @@ TEST_CASE("a product, a norm or a blend takes in the two sums after it") {
   }
 }
 
+TEST_CASE("a router's product routes, a shared expert's blends, and a norm applies its gate") {
+  for (uint32_t seed = 0; seed < 6; ++seed) {
+    CAPTURE(seed);
+    Dice dice(seed);
+    Graph& graph = dice.graph;
+    const NodeId x = graph.input(256);
+    // With exact scores, a token that rounding would send elsewhere is too rare to meet.
+    const NodeId scores = graph.matmul({dice.matrix(format_named("F32"), 256, 8)}, x);
+    const NodeId route = graph.route({2, {.groups = dice.flip() ? 1 : 2}}, scores);
+    const NodeId routed =
+        graph.blend(graph.experts({dice.matrix(dice.format(), 256, 256, 8)}, x, route), route);
+    const NodeId normed = graph.norm({dice.vector(64), nullptr, 0.01F}, x);
+    const NodeId shared =
+        graph.matmul({dice.matrix(dice.format(), 256, 256)}, graph.map(dice.gate(), x, normed));
+    const NodeId sum = graph.add(x, graph.add(routed, shared));
+    graph.gate_rows({dice.matrix(format_named("F32"), 256, 1)}, dice.maybe_norm(x, 256), sum);
+    CHECK(check_against_the_cpu(graph, {9, 2, 1}, 0.012) == 5);
+  }
+}
+
 TEST_CASE("experts take in their norm, their biases and their gate") {
   for (uint32_t seed = 0; seed < 6; ++seed) {
     CAPTURE(seed);
@@ -158,35 +178,61 @@ TEST_CASE("attention takes in columns, norms and RoPE in either order, and store
   }
 }
 
-// For the second token, of the layers alone: a graph that ends one layer later takes so many more.
+// For one token. A graph that ends a layer later takes so many more.
 std::vector<int64_t> launches_by_layer(const ModelData& model) {
   const Graph whole = build_model_graph(model, 64);
   const std::vector<int32_t> token = {1};
   std::vector<int64_t> counts;
   int64_t before = 0;
-  for (int64_t layers = 0; layers < whole.layers(); ++layers) {
-    const auto program = subject().compile(whole.split_before(layers).first, {1, 1, 64});
+  for (int64_t layers = 0; layers <= whole.layers(); ++layers) {
+    const Graph part =
+        (layers < whole.layers() ? whole.split_before(layers) : whole.split_before_head()).first;
+    const auto program = subject().compile(part, {1, 1, 64});
     const int64_t waits = subject_device()->waits();
     program->run({.count = 1, .outputs = 1, .tokens = token});
     CHECK(subject_device()->waits() == waits + 1);  // For the result.
-    if (layers > 0) counts.push_back(program->launches() - before);
-    before = program->launches();
+    // A whole token has these once, and the last norm is its output product's.
+    int64_t own = program->launches() - (layers == whole.layers() ? 1 : 0);
+    for (const Node& node : part.nodes())
+      own -= std::holds_alternative<op::Angles>(node.op) ||
+                     std::holds_alternative<op::OutputRows>(node.op)
+                 ? 1
+                 : 0;
+    own -= std::ranges::any_of(
+               part.nodes(),
+               [](const Node& node) { return std::holds_alternative<op::EveryExpert>(node.op); })
+               ? 1
+               : 0;
+    if (layers > 0) counts.push_back(own - before);
+    before = own;
   }
   return counts;
 }
 
-TEST_CASE("print counts") {
-  std::vector<fs::path> all = family_folders();
-  for (const std::string& name : kCheckpoints) all.push_back(data_path("checkpoints") / name);
-  for (const fs::path& path : all) {
-    std::string line = path.filename();
-    const ModelData data = open_model(path, Need::kWeights);
-    for (const int64_t count : launches_by_layer(data)) line += concat(' ', count);
-    const auto program = subject().compile(build_model_graph(data, 64), {1, 1, 64});
-    const std::vector<int32_t> token = {1};
-    program->run({.count = 1, .outputs = 1, .tokens = token});
-    MESSAGE(line, " | ", build_model_graph(data, 64).layers(), " layers ", program->activity());
+TEST_CASE("decoding takes so many launches for each layer, and waits only for its result") {
+  using Counts = std::vector<int64_t>;
+  for (const auto& [name, expected] :
+       std::map<std::string, Counts>{{"checkpoints/llama", {5, 5}},
+                                     {"checkpoints/qwen3", {5, 5}},
+                                     {"checkpoints/gpt2", {6, 6}},
+                                     {"checkpoints/phi3", {6, 6}},
+                                     {"checkpoints/gemma3", {7, 7, 7, 7, 7, 7}},
+                                     {"checkpoints/qwen3-moe", {7, 7}},
+                                     {"families/gpt-oss", {7, 7}},
+                                     {"families/glm4-moe", {5, 7, 7}},
+                                     {"families/minimax-m2", {9, 9}},
+                                     {"families/qwen3.5", {7, 7, 7, 6}},
+                                     {"families/qwen3-next", {11, 11, 11, 10}},
+                                     {"families/deepseek-v3", {9, 11}}}) {
+    const std::string& folder = name;
+    CAPTURE(folder);
+    CHECK(launches_by_layer(open_model(data_path(name), Need::kWeights)) == expected);
   }
+  // This preset has another type for the values than for the queries and keys.
+  const Quantization mixed(small_llama(), {preset_named("Q3_K_M")}, {.effort = 0});
+  CHECK(mixed.result().tensor("blk.0.attn_v.weight").format !=
+        mixed.result().tensor("blk.0.attn_q.weight").format);
+  CHECK(launches_by_layer(mixed.result()) == Counts{5, 5});
 }
 
 TEST_SUITE_END();

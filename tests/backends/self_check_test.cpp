@@ -109,7 +109,7 @@ TEST_CASE("thresholds lie where the times cross, unless the difference is slight
   CHECK(thresholds_if("Q4_0", 7, 1, 150) == Thresholds{.gemv_tokens = 1, .mma_tokens = 128});
   CHECK(thresholds_if("Q4_0", 3, 1, 45) == Thresholds{.gemv_tokens = 4, .mma_tokens = 32});
   CHECK(thresholds_if("IQ4_K", 1, 1, 5) == Thresholds{.gemv_tokens = 8, .mma_tokens = 16});
-  CHECK(thresholds_if("Q4_0", 5, 0.5, 40) ==
+  CHECK(thresholds_if("Q4_0", 5, 0.5, 50) ==
         Thresholds{.few_as_halves = true, .many_as_halves = true, .mma_tokens = 128});
   CHECK(thresholds_if("IQ4_K", 5, 1, 1000).mma_tokens > kMaxContext);
 }

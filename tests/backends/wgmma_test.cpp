@@ -51,7 +51,8 @@ TEST_CASE("a step with outliers is taken in fp16, and the others in int8") {
   const Tensor matrix = gaussian_matrix(format_named("IQ4_K"), 40, 1024, 1, 1, outliers);
   const double error = relative_error(*with_wgmma(matrix, 200), matrix, 200, outliers);
   CHECK(error < 0.012);
-  CHECK(error > 0.003);
+  CHECK(error >
+        3 * relative_error(*with_wgmma(matrix, 200, Precision::kExact), matrix, 200, outliers));
 }
 
 TEST_CASE("any shape gives the CPU's products, for one matrix and for experts") {

@@ -11,6 +11,7 @@
 
 #define TILEQ_TARGET emulator
 #define TILEQ_DEVICE inline
+#define TILEQ_APART inline
 #define TILEQ_INLINED
 #define TILEQ_UNROLLED_BY_FOUR
 #define TILEQ_UNROLLED

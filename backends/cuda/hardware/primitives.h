@@ -11,6 +11,7 @@
 
 #define TILEQ_TARGET hardware
 #define TILEQ_DEVICE __device__ __forceinline__
+#define TILEQ_APART static __device__ __noinline__
 #define TILEQ_INLINED __attribute__((always_inline))  // For a long lambda.
 #define TILEQ_UNROLLED_BY_FOUR _Pragma("unroll 4")
 #define TILEQ_UNROLLED _Pragma("unroll")

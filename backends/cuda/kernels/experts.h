@@ -56,7 +56,7 @@ struct Route {
   static TILEQ_DEVICE void keep_best_groups(const Arguments& a) {
     const int size = a.experts / a.rule.groups;
     float* group_ranks = ranks() + a.experts;
-    sync_block();
+    sync_warp();
     for (int group = lane_index(); group < a.rule.groups; group += kWarpLanes) {
       float first = -INFINITY;
       float second = -INFINITY;
@@ -67,7 +67,7 @@ struct Route {
       }
       store(group_ranks + group, first + second);
     }
-    sync_block();
+    sync_warp();
     Choice last{INFINITY, -1};
     for (int i = 0; i < a.rule.groups_used; ++i)
       last = best_after(last, group_ranks, a.rule.groups);
@@ -77,9 +77,11 @@ struct Route {
     }
   }
 
-  static TILEQ_DEVICE void run(const Arguments& a) {
-    const float* scores = a.scores.at(block_x(), 0);
-    float* out = a.out + int64_t{block_x()} * 2 * a.used;
+  static TILEQ_DEVICE void run(const Arguments& a) { route(a, block_x()); }
+
+  static TILEQ_DEVICE void route(const Arguments& a, int64_t token) {
+    const float* scores = a.scores.at(token, 0);
+    float* out = a.out + token * 2 * a.used;
     // A NaN ranks last, so that there are always enough different experts.
     for (int expert = lane_index(); expert < a.experts; expert += kWarpLanes)
       store(ranks() + expert, fmaxf(load<float>(scores + expert), -INFINITY));
@@ -209,16 +211,21 @@ struct SortPairs {
 struct Blend {
   using Arguments = BlendArguments;
   static constexpr const char* kName = "blend";
-  static TILEQ_DEVICE int width(const Arguments& a) { return a.width; }
+  static TILEQ_DEVICE int width(const Arguments& a) { return a.blend.width; }
 
-  static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int column) {
+  static TILEQ_DEVICE float value(const BlendView& a, int64_t row, int column) {
     float sum = 0;
+    TILEQ_UNROLLED_BY_FOUR
     for (int slot = 0; slot < a.used; ++slot) {
       sum = fmaf(load<float>(a.routes + (2 * row + 1) * a.used + slot),
                  load<float>(a.x + (row * a.used + slot) * a.width + column), sum);
     }
-    const int64_t index = row * a.width + column;
-    store(a.out + index, with_addends(a.addends, index, sum));
+    return sum;
+  }
+
+  static TILEQ_DEVICE void at(const Arguments& a, int64_t row, int column) {
+    const int64_t index = row * a.blend.width + column;
+    store(a.out + index, with_addends(a.addends, index, value(a.blend, row, column)));
   }
 };
 

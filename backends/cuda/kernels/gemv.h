@@ -1,4 +1,4 @@
-// Everything from a norm to a gate or a residual sum, for one or two tokens, with dp4a.
+// Everything from a norm to a gate, a residual sum or a route, for one or two tokens, with dp4a.
 //
 // A block takes the upper or the lower tiles of some row panels. Those lie at even distances, so
 // each warp reads one range of them straight from global memory, with a lane for each slice of two
@@ -6,6 +6,7 @@
 #pragma once
 
 #include "backends/cuda/kernels/codewords.h"
+#include "backends/cuda/kernels/experts.h"
 #include "backends/cuda/kernels/output.h"
 #include "backends/cuda/kernels/records.h"
 
@@ -123,6 +124,7 @@ struct GemvRange {
   const uint8_t* tile;
   int left;
   int column;
+  int columns;
   int second_token;  // How far on its records are, or 0.
   int records;       // These two are places in shared memory.
   int sums;
@@ -134,12 +136,13 @@ struct GemvRange {
   }
 
   template <class L>
-  TILEQ_DEVICE void multiply(const MatrixView& matrix) {
+  TILEQ_DEVICE void multiply(const MatrixView& in_memory) {
+    const MatrixView matrix = in_memory;  // Or its table would be loaded for every tile.
     constexpr Layout kLayout = L::layout();
     constexpr int kColumnBytes = GemvShared{0, 0, 0, kLayout.is_coded()}.column_bytes();
     TILEQ_ROLLED
     for (; left > 0; column = 0, sums += GemvShared::kSumsBytes) {
-      const int left_after = std::max(0, left - (matrix.tile_columns - column));
+      const int left_after = std::max(0, left - (columns - column));
       const uint8_t* record = shared_memory() + records + column * kColumnBytes;
       GemvSums own = {};
       TILEQ_ROLLED
@@ -159,27 +162,32 @@ struct GemvRange {
   }
 };
 
+// Inlined, this would have the rest of the kernel hold values for it, and run out of registers.
+TILEQ_APART void multiply_range(GemvRange range, const MatrixView& matrix, int branch) {
+  visit_layout<EveryLayout, 0, kLayoutCount>(
+      branch, [&](auto layout) TILEQ_INLINED { range.multiply<decltype(layout)>(matrix); });
+}
+
 class GemvBlock {
  public:
-  TILEQ_DEVICE explicit GemvBlock(const GemvArguments& a) : GemvBlock(a, part_index(a)) {}
+  TILEQ_DEVICE explicit GemvBlock(const GemvArguments& a) : a_(a), part_(a.parts[part_index(a)]) {}
 
   TILEQ_DEVICE void run() const {
     if (!is_routed()) prefetch_start(0);
-    fetch_book(part_.matrix);
+    request_book(part_.matrix);
     await_earlier_launch();
     if (is_routed()) prefetch_start(expert());
     TILEQ_ROLLED
     for (int token = 0; token < tokens(); ++token) prepare(token);
+    wait_copies<0>();
     sync_block();
     multiply();
     sync_block();
-    // Behind uniform(), the compiler cannot keep anything for it through the main loop.
-    GemvBlock(a_, uniform(part_index(a_))).write();
+    write();
+    if (a_.counter != nullptr) route_if_last();
   }
 
  private:
-  TILEQ_DEVICE GemvBlock(const GemvArguments& a, int part) : a_(a), part_(a.parts[part]) {}
-
   static TILEQ_DEVICE int part_index(const GemvArguments& a) {
     int index = 0;
     TILEQ_UNROLLED
@@ -253,15 +261,14 @@ class GemvBlock {
 
   TILEQ_DEVICE void multiply() const {
     const int first = uniform(start_of(warp_index()));
-    GemvRange range{tile_at(uniform(expert()), first),
-                    uniform(warp_end()) - first,
-                    first % columns(),
-                    tokens() > 1 ? columns() * shared().column_bytes() : 0,
-                    shared().record_at(0, 0),
-                    uniform(shared().sums_at(first / columns(), warp_index()))};
-    visit_layout<EveryLayout, 0, kLayoutCount>(part_.matrix.branch, [&](auto layout) TILEQ_INLINED {
-      range.multiply<decltype(layout)>(part_.matrix);
-    });
+    const GemvRange range{tile_at(uniform(expert()), first),
+                          uniform(warp_end()) - first,
+                          first % columns(),
+                          columns(),
+                          tokens() > 1 ? columns() * shared().column_bytes() : 0,
+                          shared().record_at(0, 0),
+                          uniform(shared().sums_at(first / columns(), warp_index()))};
+    multiply_range(range, part_.matrix, part_.matrix.branch);
   }
 
   // A warp takes a tile, with a lane for each token and row.
@@ -286,8 +293,19 @@ class GemvBlock {
       }
       if (token >= tokens() || column >= output.width) continue;
       const int64_t index = first_token() + token;
+      if (a_.blend.x != nullptr) value += Blend::value(a_.blend, index, column);
       store(output.out + index * output.stride + column,
             with_addends(output.addends, index * output.width + column, value));
+    }
+  }
+
+  TILEQ_DEVICE void route_if_last() const {
+    sync_block();
+    if (warp_index() != 0 || !is_last_to_arrive(a_.counter, a_.blocks)) return;
+    TILEQ_ROLLED
+    for (int token = 0; token < a_.tokens; ++token) {
+      Route::route(a_.route, token);
+      sync_warp();
     }
   }
 

@@ -47,14 +47,18 @@ TILEQ_DEVICE void visit_layout(int branch, const Visit& visit) {
   }
 }
 
-// For a whole block.
-TILEQ_DEVICE void fetch_book(const MatrixView& matrix) {
-  if (matrix.book_bytes == 0) return;
+// These are for a whole block. The first leaves the waiting to its caller.
+TILEQ_DEVICE void request_book(const MatrixView& matrix) {
   TILEQ_ROLLED
   for (int at = 16 * thread_index(); at < matrix.book_bytes; at += 16 * block_threads()) {
     copy_async(shared_memory() + at, matrix.book + at);
   }
   commit_copies();
+}
+
+TILEQ_DEVICE void fetch_book(const MatrixView& matrix) {
+  if (matrix.book_bytes == 0) return;
+  request_book(matrix);
   wait_copies<0>();
   sync_block();
 }

@@ -269,12 +269,16 @@ struct Norm {
   static constexpr int kBlocks = 1;
 
   static TILEQ_DEVICE void run(const Arguments& a) {
-    const float* x = a.x.at(block_x() / a.pieces, block_x() % a.pieces * a.length);
+    const int row = block_x() / a.pieces;
+    const int first = block_x() % a.pieces * a.length;
+    const float* x = a.x.at(row, first);
     const Normalizer normalizer = Normalizer::of_block(a.norm, x, a.length, shared_memory());
     for (int j = thread_index(); j < a.length; j += block_threads()) {
       const int64_t index = int64_t{block_x()} * a.length + j;
-      store(a.out + index,
-            with_addends(a.addends, index, normalizer.apply(a.norm, load<float>(x + j), j)));
+      float value = normalizer.apply(a.norm, load<float>(x + j), j);
+      if (a.gate.first != nullptr)
+        value = Map::apply(a.function, a.parameter, load<float>(a.gate.at(row, first + j)), value);
+      store(a.out + index, with_addends(a.addends, index, value));
     }
   }
 };
@@ -288,10 +292,17 @@ struct GateRows {
 
   static TILEQ_DEVICE void run(const Arguments& a) {
     const int64_t row = block_x();
+    const float* x = a.x.at(row, 0);
+    const bool norms = a.norm.gain != nullptr;
+    const Normalizer normalizer =
+        norms ? Normalizer::of_block(a.norm, x, a.length, shared_memory()) : Normalizer();
     float score = 0;
-    for (int j = thread_index(); j < a.length; j += block_threads())
-      score = fmaf(load<float>(a.x + row * a.length + j), load<float>(a.vector + j), score);
-    const float factor = 1 / (1 + expf(-sum_of_block(score, shared_memory())));
+    for (int j = thread_index(); j < a.length; j += block_threads()) {
+      const auto value = load<float>(x + j);
+      score = fmaf(norms ? normalizer.apply(a.norm, value, j) : value, load<float>(a.vector + j),
+                   score);
+    }
+    const float factor = 1 / (1 + expf(-sum_of_block(score, shared_memory() + kNormBytes)));
     for (int j = thread_index(); j < a.width; j += block_threads())
       store(a.out + row * a.width + j, load<float>(a.y + row * a.width + j) * factor);
   }
