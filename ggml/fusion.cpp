@@ -100,12 +100,7 @@ class Fuser {
     if (adds) node.inputs.push_back(addend);
   }
 
-  // Counting a blend that a product adds.
-  static int addends_of(const Node& node) {
-    const bool blends =
-        std::holds_alternative<op::Matmul>(node.op) && std::ssize(node.inputs) > node.addends + 1;
-    return node.addends + (blends ? 1 : 0);
-  }
+  static int addends_of(const Node& node) { return node.addends + (adds_blend(node) ? 1 : 0); }
 
   void take_addend(Node& sum) {
     if (!applies(sum, Function::kAdd)) return;

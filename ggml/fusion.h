@@ -41,6 +41,11 @@ struct Fusions {
   std::function<int(const Tensor&)> place{};
 };
 
+// See Fusions::sums.
+inline bool adds_blend(const Node& node) {
+  return std::holds_alternative<op::Matmul>(node.op) && std::ssize(node.inputs) == node.addends + 3;
+}
+
 // The nodes to run, in order, and numbered afresh. A fused one takes the place of its last part.
 std::vector<Node> fuse(const Graph& graph, const Fusions& fusions);
 

@@ -192,7 +192,8 @@ std::vector<Node> make_preludes(std::vector<Node> nodes, const Fusions& fusions)
 
     dropped[id] = true;
     const std::vector<NodeId>& sources = nodes[id].inputs;
-    std::erase_if(readers[sources[0]], [&](Reader each) { return each.node == id; });
+    std::erase_if(readers[sources[0]],
+                  [&](Reader each) { return each.node == id && each.input == 0; });
     for (size_t i = 0; i < preludes.size(); ++i) {
       const Reader reader = readers[id][i];
       Node& node = nodes[reader.node];

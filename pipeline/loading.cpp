@@ -21,13 +21,15 @@ constexpr int kEmulatedGpus = 8;
 
 std::unique_ptr<Backend> choose_backend(const RunOptions& run, const ModelData& data,
                                         Monitor& monitor) {
-  const bool has_gpu = open_device(run) != nullptr;
+  const bool has_gpu = run.backend != "cpu";
+  const int gpus =
+      run.backend == "cuda" ? concerning("--backend cuda", cuda::count_gpus) : kEmulatedGpus;
   const int wanted = run.gpu_layers;
   if (!has_gpu && wanted > 0) monitor.warn("-ngl has no effect without --backend cuda");
   if (!has_gpu && run.placement != PlacementOptions())
     monitor.log("note: -ts, -ot and the like have no effect without --backend cuda");
   if (has_gpu && wanted != 0 && run.no_repack)
-    monitor.warn("--no-repack has no effect on the layers on the GPU");
+    monitor.warn("--no-repack has no effect on the matrices on the GPU");
   if (!has_gpu || wanted == 0) return cpu::make_backend(cpu_options(run));
 
   const int64_t layers = Hyperparameters::read(data.metadata).layers;
@@ -38,8 +40,7 @@ std::unique_ptr<Backend> choose_backend(const RunOptions& run, const ModelData& 
     return places.contains(matrix.name) ? places.at(matrix.name) : cuda::Place::kDevice;
   };
   const std::vector<int64_t> counts =
-      share_layers(run.placement.tensor_split, layers - first,
-                   run.backend == "cuda" ? cuda::count_gpus() : kEmulatedGpus, monitor);
+      share_layers(run.placement.tensor_split, layers - first, gpus, monitor);
   std::unique_ptr<Backend> backend = first > 0 ? cpu::make_backend(cpu_options(run)) : nullptr;
   for (int gpu = 0; gpu < std::ssize(counts); first += counts[gpu++]) {
     if (counts[gpu] == 0 && counts.size() > 1) continue;

@@ -23,10 +23,14 @@ struct TensorOverride {
 
 std::vector<std::string> parts_of(const std::string& text, const char* separator) {
   const std::regex pattern(separator);
-  return {std::sregex_token_iterator(text.begin(), text.end(), pattern, -1), {}};
+  std::vector<std::string> parts(std::sregex_token_iterator(text.begin(), text.end(), pattern, -1),
+                                 {});
+  std::erase(parts, "");
+  return parts;
 }
 
-std::vector<TensorOverride> tensor_overrides(const PlacementOptions& options, Monitor& monitor) {
+std::vector<TensorOverride> tensor_overrides(const PlacementOptions& options, bool has_one_device,
+                                             Monitor& monitor) {
   std::vector<TensorOverride> overrides;
   for (const std::string& list : options.tensor_overrides) {
     // A comma between braces belongs to its pattern.
@@ -36,11 +40,9 @@ std::vector<TensorOverride> tensor_overrides(const PlacementOptions& options, Mo
         if (equals == std::string::npos) fail("it must be PATTERN=CPU or PATTERN=CUDA0");
         const std::string buffer = to_lower(text.substr(equals + 1));
         const bool is_for_cpu = buffer.starts_with("cpu") || buffer == "cuda_host";
-        if (!is_for_cpu && !buffer.starts_with("cuda"))
-          fail("the device must be CPU, or a GPU such as CUDA0");
-        if (!is_for_cpu && (buffer != "cuda0" || options.tensor_split != "0"))
+        if (!is_for_cpu && (buffer != "cuda0" || !has_one_device))
           monitor.warn("-ot " + text +
-                       ": these tensors stay on the GPU of their layer, which -ts chooses");
+                       ": these tensors stay with their layer, which -ngl and -ts place");
         overrides.push_back({NamePattern(text.substr(0, equals)), text, is_for_cpu});
       });
     }
@@ -68,17 +70,18 @@ void list_tensor_overrides(OptionList& list, PlacementOptions& options) {
 
 void list_placement(OptionList& list, PlacementOptions& options) {
   list_tensor_overrides(list, options);
-  list.add("--n-cpu-moe", &options.cpu_expert_layers, kCpuExpertLayersHelp).at_least(0);
-  list.add("--tensor-split", &options.tensor_split, kTensorSplitHelp);
+  list.add("--n-cpu-moe", &options.cpu_expert_layers, kCpuExpertLayersHelp).at_least(-1);
+  list.add("--tensor-split", &options.tensor_split,
+           "Each GPU's share of the layers, such as 3,1 (-ts)");
 }
 
 std::vector<int64_t> share_layers(const std::string& shares, int64_t layers, int gpus,
                                   Monitor& monitor) {
   std::vector<double> ends;
-  for (const std::string& text : parts_of(shares, "[,/]")) {
+  for (const std::string& text : parts_of(shares, "[,;/]")) {
     char* end = nullptr;
     const double share = std::strtod(text.c_str(), &end);
-    if (text.empty() || *end != 0 || !(share >= 0 && share <= 1e30))
+    if (*end != 0 || !(share >= 0 && share <= 1e30))
       throw UsageError(concat("-ts ", shares, ": '", text, "' is not a share, such as 3 or 0.25"));
     if (std::ssize(ends) < gpus) {
       ends.push_back(share + (ends.empty() ? 0 : ends.back()));
@@ -99,8 +102,9 @@ std::vector<int64_t> share_layers(const std::string& shares, int64_t layers, int
 std::map<std::string, cuda::Place> place_tensors(const PlacementOptions& options,
                                                  const ModelData& data, int64_t first_layer,
                                                  int64_t memory_bytes, Monitor& monitor) {
-  const std::vector<TensorOverride> overrides =
-      as_usage([&] { return tensor_overrides(options, monitor); });
+  const std::vector<TensorOverride> overrides = as_usage([&] {
+    return tensor_overrides(options, first_layer == 0 && options.tensor_split == "0", monitor);
+  });
   const NamePattern experts(kExpertsPattern);
   const auto is_for_cpu = [&](const Tensor& tensor) {
     for (const TensorOverride& each : overrides) {

@@ -22,7 +22,6 @@ struct PlacementOptions {
   bool operator==(const PlacementOptions&) const = default;
 };
 
-inline constexpr const char* kTensorSplitHelp = "Each GPU's share of the layers, such as 3,1 (-ts)";
 inline constexpr const char* kCpuExpertLayersHelp =
     "The same, for so many of the first layers (-ncmoe)";
 

@@ -50,7 +50,9 @@ add_subdirectory(api/linking)
 # scripts/test-cute names the folder of CuTe's headers.
 if(TILEQ_CUTE)
   add_executable(tileq_cute_tests EXCLUDE_FROM_ALL backends/cute_test.cpp)
-  target_include_directories(tileq_cute_tests SYSTEM PRIVATE ${TILEQ_CUTE} ${CUDAToolkit_INCLUDE_DIRS})
+  list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE since_cuda_13)
+  target_include_directories(tileq_cute_tests SYSTEM PRIVATE
+    ${TILEQ_CUTE} ${CUDAToolkit_INCLUDE_DIRS} ${since_cuda_13})
   target_link_libraries(tileq_cute_tests PRIVATE tileq_cuda_emulator doctest::doctest)
   target_compile_options(tileq_cute_tests PRIVATE -O0)
 endif()

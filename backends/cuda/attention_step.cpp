@@ -37,7 +37,8 @@ Step step_for(const op::Attention& attention, const Node& node, Builder& builder
         workspace.scratch_bytes,
         attention_workspace_bytes(shape, workspace.limits.batch, workspace.device->info()));
     // A launch that is split has no more blocks in each split.
-    workspace.counters = workspace.device->info().multiprocessors;
+    workspace.counters =
+        std::max<int64_t>(workspace.counters, workspace.device->info().multiprocessors);
   });
   const NamedStates::Use cache = builder.named_states.use(attention.cache_name, [&] {
     return builder.add_state<DeviceCache>(

@@ -20,10 +20,12 @@ void Preparation::add(const Format* format, Use use) {
       is_switched_off("TILEQ_CUDA_MEASURE") || !measured_.insert(format).second) {
     return;
   }
+  const std::optional<Thresholds> measured = remembered_thresholds(
+      *device_, *format, choices_.paths, options_.placement.host.threads, thresholds_folder());
   Thresholds& own = choices_.thresholds_for(Layout::of(*format));
-  own = remembered_thresholds(*device_, *format, choices_.paths, options_.placement.host.threads,
-                              thresholds_folder());
-  options_.log(concat("thresholds for ", format->name, ": ", thresholds_text(own, choices_.paths)));
+  own = measured.value_or(own);
+  options_.log(concat("thresholds for ", format->name, ": ", thresholds_text(own, choices_.paths),
+                      measured ? "" : "; not measured, for want of memory"));
 }
 
 namespace {
@@ -41,6 +43,11 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<Executor> load(const Graph& graph, const Limits& limits) const override {
+    // Said here, since sums are made on other threads than the caller's.
+    if (!has_told_of_gram_ && *gram_fell_back_) {
+      has_told_of_gram_ = true;
+      prepared_.options().log("note: the CPU sums the covariances that do not fit on the GPU");
+    }
     const Placement& placement = prepared_.options().placement;
     prepared_.add(nullptr, Use::kPlain);
     for (const Node& node : graph.nodes()) {
@@ -56,11 +63,13 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<Gram> gram(int64_t width) const override {
-    return make_gram(prepared_.device(), width);
+    return make_gram(prepared_.device(), width, gram_fell_back_);
   }
 
  private:
   mutable Preparation prepared_;
+  std::shared_ptr<std::atomic<bool>> gram_fell_back_ = std::make_shared<std::atomic<bool>>();
+  mutable bool has_told_of_gram_ = false;
 };
 
 }  // namespace

@@ -36,7 +36,7 @@ struct Choices {
   std::optional<Method> method{};  // Followed wherever the format allows it.
   Paths paths{};
   std::array<Thresholds, kLayoutCount> thresholds{};
-  // In a self-check, a small matrix gets the wide patches of a large one, and no wait is for ever.
+  // In a self-check, a small matrix is dealt out like a large one, and no wait is for ever.
   bool is_on_trial = false;
 
   Thresholds& thresholds_for(const Layout& layout) {

@@ -11,8 +11,9 @@ constexpr int64_t kRowsAtOnce = 512;
 
 class DeviceGram final : public Gram {
  public:
-  DeviceGram(std::shared_ptr<Device> device, int64_t width)
-      : device_(std::move(device)), width_(width) {}
+  DeviceGram(std::shared_ptr<Device> device, int64_t width,
+             std::shared_ptr<std::atomic<bool>> fell_back)
+      : device_(std::move(device)), width_(width), fell_back_(std::move(fell_back)) {}
 
   void add(std::span<const float> rows, int threads) override {
     auto turn = device_->take_turn();
@@ -57,6 +58,7 @@ class DeviceGram final : public Gram {
     const int64_t spare = device_->info().reserved_bytes * 4 + 4 * width_ * kRowsAtOnce;
     if (device_->info().taken_by(bytes()) + spare > device_->free_bytes()) {
       on_cpu_ = std::make_unique<cpu::GramMatrix>(width_);
+      *fell_back_ = true;
       return;
     }
     sums_ = device_->allocate(bytes());
@@ -65,6 +67,7 @@ class DeviceGram final : public Gram {
 
   std::shared_ptr<Device> device_;
   int64_t width_;
+  std::shared_ptr<std::atomic<bool>> fell_back_;
   Allocation sums_;
   Buffer results_;
   std::unique_ptr<Gram> on_cpu_;
@@ -72,8 +75,9 @@ class DeviceGram final : public Gram {
 
 }  // namespace
 
-std::unique_ptr<Gram> make_gram(std::shared_ptr<Device> device, int64_t width) {
-  return std::make_unique<DeviceGram>(std::move(device), width);
+std::unique_ptr<Gram> make_gram(std::shared_ptr<Device> device, int64_t width,
+                                std::shared_ptr<std::atomic<bool>> fell_back) {
+  return std::make_unique<DeviceGram>(std::move(device), width, std::move(fell_back));
 }
 
 }  // namespace tileq::cuda

@@ -51,7 +51,11 @@ Graph graph_of(const Node& node, const Builder& builder) {
     route = graph.given_route({experts->stack->matrices()}, indices,
                               graph.columns({used, used}, given));
   }
-  const auto product = [&](const op::Matmul& own) {
+  const auto product = [&](op::Matmul own) {
+    // An earlier node has put x in the order of the stored columns.
+    Tensor stored = *own.matrix;
+    stored.column_order.clear();
+    own.matrix = graph.hold(std::move(stored));
     return experts != nullptr ? graph.experts({own.matrix, own.bias}, x, route)
                               : graph.matmul(own, x);
   };

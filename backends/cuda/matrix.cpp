@@ -1,7 +1,6 @@
 #include "backends/cuda/matrix.h"
 
 #include <cmath>
-#include <mutex>
 
 #include "backends/cuda/layout_list.h"
 #include "backends/cuda/packing.h"
@@ -90,6 +89,26 @@ MatrixView Matrix::view_at(const uint8_t* memory) const {
   return view;
 }
 
+Matrix::Piece Matrix::pack_piece(int64_t matrix, int64_t first, int64_t count) const {
+  const int64_t stored_rows = round_up(stored_row(count - 1, 0) + 1, kRowPanelHeight);
+  Piece piece{matrix * view_.padded_rows() + stored_row(first, 0),
+              std::vector<uint8_t>(layout_.tile_at(stored_rows, 0, view_.tile_columns)),
+              std::vector<float>(stored_rows)};
+  for (size_t part = 0; part < tensors_.size(); ++part) {
+    const Tensor& tensor = *tensors_[part];
+    const int64_t first_row = matrix * tensor.matrix_rows() + first;
+    const std::vector<uint8_t> bytes = tensor.read(first_row, count);
+    if (!layout_.is_coded()) tensor.check_finite(bytes, first_row);
+    for (int64_t r = 0; r < count; ++r) {
+      const PackedRow row = pack_row(*tensor.format, &bytes[r * tensor.row_bytes()],
+                                     tensor.columns(), stored_row(r, part), piece.tiles.data());
+      if (!row.has_finite_terms) tensor.check_finite(bytes, first_row);
+      piece.scales[stored_row(r, part)] = row.scale;
+    }
+  }
+  return piece;
+}
+
 void Matrix::pack(int threads,
                   const std::function<void(int64_t, std::span<const std::byte>)>& write) {
   const Tensor& first = *tensors_[0];
@@ -101,31 +120,24 @@ void Matrix::pack(int threads,
                                            : std::vector(view_.table, std::end(view_.table));
     write(tiles_bytes_, std::as_bytes(std::span(book)).first(layout_.book_bytes()));
   }
-  std::mutex turn;
   const int64_t step = round_up(first.rows_per_piece(), kRowPanelHeight);
   const int64_t pieces = ceil_div(first.matrix_rows(), step);
-  parallel_for(threads, matrices_ * pieces, [&](int64_t i) {
-    const int64_t within = i % pieces * step;
-    const int64_t rows = std::min(step, first.matrix_rows() - within);
-    const int64_t first_row = i / pieces * first.matrix_rows() + within;
-    std::vector<float> scales(round_up(stored_row(rows - 1, 0) + 1, kRowPanelHeight));
-    std::vector<uint8_t> tiles(layout_.tile_at(std::ssize(scales), 0, view_.tile_columns));
-    for (size_t part = 0; part < tensors_.size(); ++part) {
-      const Tensor& tensor = *tensors_[part];
-      const std::vector<uint8_t> bytes = tensor.read(first_row, rows);
-      if (!layout_.is_coded()) tensor.check_finite(bytes, first_row);
-      for (int64_t r = 0; r < rows; ++r) {
-        const PackedRow row = pack_row(*tensor.format, &bytes[r * tensor.row_bytes()],
-                                       tensor.columns(), stored_row(r, part), tiles.data());
-        if (!row.has_finite_terms) tensor.check_finite(bytes, first_row);
-        scales[stored_row(r, part)] = row.scale;
-      }
+  // Only this thread writes. CUDA would set up GPU 0 for any other that called it.
+  std::vector<Piece> packed(int64_t{4} * threads);
+  for (int64_t done = 0; done < matrices_ * pieces; done += std::ssize(packed)) {
+    const int64_t count = std::min(std::ssize(packed), matrices_ * pieces - done);
+    parallel_for(threads, count, [&](int64_t i) {
+      const int64_t within = (done + i) % pieces * step;
+      packed[i] =
+          pack_piece((done + i) / pieces, within, std::min(step, first.matrix_rows() - within));
+    });
+    for (const Piece& piece : std::span(packed).first(count)) {
+      write(layout_.tile_at(piece.first_row, 0, view_.tile_columns),
+            std::as_bytes(std::span(piece.tiles)));
+      if (has_row_scales())
+        write(row_scales_at() + 4 * piece.first_row, std::as_bytes(std::span(piece.scales)));
     }
-    const int64_t stored = i / pieces * view_.padded_rows() + stored_row(within, 0);
-    const std::lock_guard lock(turn);
-    write(layout_.tile_at(stored, 0, view_.tile_columns), std::as_bytes(std::span(tiles)));
-    if (has_row_scales()) write(row_scales_at() + 4 * stored, std::as_bytes(std::span(scales)));
-  });
+  }
 }
 
 void Matrix::upload(Device& device, int threads) {

@@ -41,6 +41,13 @@ class Matrix {
   bool needs_real_levels() const { return needs_real_levels_; }
 
  private:
+  // Whole row panels.
+  struct Piece {
+    int64_t first_row = 0;
+    std::vector<uint8_t> tiles{};
+    std::vector<float> scales{};
+  };
+
   bool has_row_scales() const { return layout_.scale_kind == ScaleKind::kFloatPerRow; }
   int64_t row_scales_at() const { return tiles_bytes_ + layout_.book_bytes(); }
   int64_t energies_at() const {
@@ -49,6 +56,7 @@ class Matrix {
   // Of a row of the tensor, or with `part` 1 of the up projection.
   int64_t stored_row(int64_t row, size_t part) const;
   MatrixView view_at(const uint8_t* memory) const;
+  Piece pack_piece(int64_t matrix, int64_t first, int64_t count) const;
   void pack(int threads, const std::function<void(int64_t at, std::span<const std::byte>)>& write);
 
   std::vector<const Tensor*> tensors_;

@@ -88,7 +88,7 @@ int wgmma_stages(const Layout& layout, const DeviceInfo& device) {
 }
 
 MatmulPlan plan_wgmma(const Layout& layout, const MatrixView& matrix, int64_t tokens, Method method,
-                      const DeviceInfo& device, bool is_stack, bool stays_wide) {
+                      const DeviceInfo& device, bool is_stack, bool is_on_trial) {
   WorkSplit split{};
   split.row_warps = kWgmmaRowPanels;
   split.depth_warps = 1;
@@ -96,11 +96,12 @@ MatmulPlan plan_wgmma(const Layout& layout, const MatrixView& matrix, int64_t to
   // Unpacking costs as much as 170 tokens do, so patches are wide unless that leaves too few.
   for (int most = kWgmmaMostTokens; most >= kWgmmaTokens; most /= 2) {
     cut_tokens(is_stack ? std::min<int64_t>(tokens + 8, most) : tokens, most, kWgmmaTokens, split);
-    if (stays_wide ||
+    if (is_stack || is_on_trial ||
         count_patches(matrix, split) * most_parts(split) >= device.multiprocessors * 9 / 10)
       break;
   }
   deal_steps(matrix, tokens, device, split);
+  if (is_on_trial) split.deal(std::min(split.blocks, 2));
   const WgmmaShared shared{layout.book_bytes(), layout.tile_bytes()};
   return {method,
           MatmulPlan::Kind::kWgmma,
@@ -140,8 +141,7 @@ MatmulPlan plan_any(const Layout& layout, const MatrixView& matrix, int64_t toke
     return {method, MatmulPlan::Kind::kGemv};
   if (method != Method::kDirect && wants_wgmma(layout, tokens, choices) &&
       wgmma_stages(layout, device) >= 2)
-    return plan_wgmma(layout, matrix, tokens, method, device, is_stack,
-                      is_stack || choices.is_on_trial);
+    return plan_wgmma(layout, matrix, tokens, method, device, is_stack, choices.is_on_trial);
   return plan_mma(layout, matrix, tokens, method, device);
 }
 

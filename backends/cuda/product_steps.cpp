@@ -63,8 +63,7 @@ Step step_for(const op::Matmul& /*matmul*/, const Node& node, Builder& builder) 
       workspace.multiplier.reserve(*own.matrix, workspace.most_rows(shape), own.sensitive);
     });
   }
-  const int blended =
-      std::ssize(node.inputs) - node.addends > 1 ? builder.width(node.inputs[2]) / 2 : 0;
+  const int blended = adds_blend(node) ? builder.width(node.inputs[2]) / 2 : 0;
   return [products, name, blended, source = builder.source(node, 0), addends = AddendInputs(node),
           width = static_cast<int>(node.width),
           is_routed = builder.is_routed_next(node)](const Pass& pass) {

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "backends/cuda/errors.h"
 #include "backends/cuda/step.h"
 #include "base/arithmetic.h"
 #include "ggml/fusion.h"
@@ -170,7 +171,7 @@ class CudaExecutor final : public Executor {
     }
     if (const int64_t free = device_.free_bytes(); total > free) {
       const auto mebibytes = [](int64_t bytes) { return concat(ceil_div(bytes, 1 << 20), " MiB"); };
-      throw SystemError(concat(
+      throw OutOfMemory(concat(
           "this needs ", mebibytes(total), " on the GPU (weights ", mebibytes(memory_.weights),
           ", KV cache ", mebibytes(memory_.cache), ", buffers ", mebibytes(memory_.buffers),
           "), but ", device_.info().name, " has ", free >> 20,

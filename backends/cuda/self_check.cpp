@@ -3,18 +3,14 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "backends/cuda/errors.h"
 #include "backends/cuda/made_up.h"
 #include "backends/cuda/program.h"
-#include "base/error.h"
 
 namespace tileq::cuda {
 namespace {
 
-constexpr const char* kWgmmaVariable = "TILEQ_CUDA_WGMMA";
-constexpr const char* kDependentLaunchVariable = "TILEQ_CUDA_DEPENDENT_LAUNCH";
-constexpr const char* kGraphsVariable = "TILEQ_CUDA_GRAPHS";
-
-// Ragged, and large enough for several steps, warps and blocks, and to reuse every stage.
+// Ragged, and large enough for several steps, warps and blocks.
 constexpr int64_t kColumns = 768;
 constexpr int64_t kExperts = 3;
 constexpr float kOutlier = 50;  // Enough to get a second pass, and too little to hide the others.
@@ -55,13 +51,13 @@ void compare_products(const std::shared_ptr<Device>& device, const Format& forma
   }
 }
 
-// With both warpgroups, each number of chunks, and steps of both kinds.
+// With both warpgroups, each number of chunks, and steps of both kinds. The last is three patches
+// for two blocks, which each go twice round their stages, and share one patch.
 void check_wgmma(const std::shared_ptr<Device>& device, const Format& format, Use use,
                  Choices choices) {
-  choices.paths = {.wgmma = true};
   choices.thresholds.fill({.mma_tokens = kFewTokens});
   choices.is_on_trial = true;
-  compare_products(device, format, use, choices, 72, {20, 70, 130, 200});
+  compare_products(device, format, use, choices, 72, {20, 130, 600});
 }
 
 // Each of a chain of kernels adds 1 to what the one before it is slow to write.
@@ -89,11 +85,23 @@ void check_chain(Device& device, bool overlaps, bool as_graph) {
   }
 }
 
+struct Path {
+  const char* name;
+  const char* variable;
+  bool Paths::*is_on;
+};
+constexpr Path kWgmma{"wgmma", "TILEQ_CUDA_WGMMA", &Paths::wgmma};
+constexpr Path kDependentLaunch{"dependent launch", "TILEQ_CUDA_DEPENDENT_LAUNCH",
+                                &Paths::dependent_launch};
+constexpr Path kGraphs{"replaying a CUDA graph", "TILEQ_CUDA_GRAPHS", &Paths::graphs};
+
 // Empty if it passes.
 std::string failure_of(const std::function<void()>& check) {
   try {
     check();
   } catch (const Cancelled&) {
+    throw;
+  } catch (const OutOfMemory&) {
     throw;
   } catch (const Error& error) {
     return error.what();
@@ -101,11 +109,17 @@ std::string failure_of(const std::function<void()>& check) {
   return "";
 }
 
-std::string warning(const Device& device, const char* path, const char* variable,
-                    const std::string& why) {
-  return concat(path, " failed a self-check on ", device.info().name,
-                ", so a slower way is taken (", why, "). Please report this; ", variable,
-                "=0 skips the check");
+void give_up(const Path& path, const std::string& why, Device& device, Paths& paths,
+             const Warn& warn) {
+  const std::string what =
+      concat(path.name, " failed a self-check on ", device.info().name, " (", why, ')');
+  // After some faults, CUDA refuses everything until the process ends.
+  if (!failure_of([&] { device.finish(); }).empty())
+    throw SystemError(
+        concat(what, ". Please report this, and run again with ", path.variable, "=0"));
+  paths.*path.is_on = false;
+  warn(concat(what, ", so a slower way is taken. Please report this; ", path.variable,
+              "=0 skips the check"));
 }
 
 }  // namespace
@@ -117,13 +131,11 @@ bool is_switched_off(const char* variable) {
 
 void check_against_cpu(const std::shared_ptr<Device>& device, const Format& format, Use use,
                        const Choices& choices) {
-  try {
-    compare_products(device, format, use, {choices.precision, choices.method}, 40, {1, 11, 70});
-  } catch (const SystemError&) {
-    throw;
-  } catch (const Error& error) {
-    fail(device->info().name, " disagrees with the CPU, so it will not be used: ", error.what());
-  }
+  const std::string why = failure_of([&] {
+    compare_products(device, format, use, choices, 40, {1, 11, 70});
+  });
+  if (!why.empty())
+    fail(device->info().name, " disagrees with the CPU, so it will not be used: ", why);
 }
 
 std::shared_ptr<SelfChecks> SelfChecks::of(const Device& device) {
@@ -136,24 +148,44 @@ std::shared_ptr<SelfChecks> SelfChecks::of(const Device& device) {
 }
 
 void SelfChecks::check_launching(Device& device, const Warn& warn) {
-  Paths paths{.wgmma = device.info().has_wgmma && !is_switched_off(kWgmmaVariable),
-              .dependent_launch =
-                  device.info().has_dependent_launch && !is_switched_off(kDependentLaunchVariable),
-              .graphs = !is_switched_off(kGraphsVariable)};
-  const auto passes = [&](const char* path, const char* variable, bool overlaps, bool as_graph) {
+  Paths paths{device.info().has_wgmma, device.info().has_dependent_launch, true};
+  for (const Path& path : {kWgmma, kDependentLaunch, kGraphs})
+    paths.*path.is_on &= !is_switched_off(path.variable);
+  const auto check = [&](const Path& path, bool overlaps, bool as_graph) {
+    if (!(paths.*path.is_on)) return;
     const std::string why = failure_of([&] { check_chain(device, overlaps, as_graph); });
-    if (!why.empty()) warn(warning(device, path, variable, why));
-    return why.empty();
+    if (!why.empty()) give_up(path, why, device, paths, warn);
   };
-  if (paths.graphs) paths.graphs = passes("replaying a CUDA graph", kGraphsVariable, false, true);
+  check(kGraphs, false, true);
+  check(kDependentLaunch, true, false);
   // An older driver may have both, but not together.
-  for (const bool as_graph : {false, true}) {
-    if (paths.dependent_launch && (paths.graphs || !as_graph))
-      paths.dependent_launch = passes("dependent launch", kDependentLaunchVariable, true, as_graph);
-  }
+  if (paths.graphs) check(kDependentLaunch, true, true);
   device.overlap_launches(false);
   paths_ = paths;
   has_paths_ = true;
+}
+
+void SelfChecks::check_format(const std::shared_ptr<Device>& device, const Format& format, Use use,
+                              const Choices& choices, const Warn& warn) {
+  const auto check = [&](bool overlaps, bool as_graph) {
+    check_against_cpu(device, format, use,
+                      {choices.precision, choices.method, {false, overlaps, as_graph}});
+  };
+  // If the products are wrong, whatever has to go for them to be right is to blame.
+  const std::string why = failure_of([&] { check(paths_.dependent_launch, paths_.graphs); });
+  if (!why.empty()) {
+    check(false, false);
+    if (!paths_.dependent_launch && !paths_.graphs) fail(why);  // It is wrong only at times.
+    if (paths_.graphs &&
+        (!paths_.dependent_launch || !failure_of([&] { check(false, true); }).empty()))
+      give_up(kGraphs, why, *device, paths_, warn);
+    if (paths_.dependent_launch) give_up(kDependentLaunch, why, *device, paths_, warn);
+  }
+  if (!paths_.wgmma) return;
+  const Choices own{choices.precision, choices.method, paths_};
+  if (const std::string fault = failure_of([&] { check_wgmma(device, format, use, own); });
+      !fault.empty())
+    give_up(kWgmma, fault, *device, paths_, warn);
 }
 
 void SelfChecks::run(const std::shared_ptr<Device>& device, const Format* format, Use use,
@@ -163,13 +195,7 @@ void SelfChecks::run(const std::shared_ptr<Device>& device, const Format* format
   const std::tuple key(format == nullptr ? 0 : format->gguf_id, use, choices.precision,
                        choices.method);
   if (format != nullptr && !passed_.contains(key)) {
-    check_against_cpu(device, *format, use, choices);
-    const std::string why =
-        paths_.wgmma ? failure_of([&] { check_wgmma(device, *format, use, choices); }) : "";
-    if (!why.empty()) {
-      paths_.wgmma = false;
-      warn(warning(*device, "wgmma", kWgmmaVariable, why));
-    }
+    check_format(device, *format, use, choices, warn);
     passed_.insert(key);
   }
   choices.paths = paths_;

@@ -34,6 +34,8 @@ class SelfChecks {
 
  private:
   void check_launching(Device& device, const Warn& warn);
+  void check_format(const std::shared_ptr<Device>& device, const Format& format, Use use,
+                    const Choices& choices, const Warn& warn);
 
   std::mutex mutex_;
   bool has_paths_ = false;

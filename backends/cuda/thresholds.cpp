@@ -121,9 +121,10 @@ Thresholds measure_thresholds(Device& device, const Format& format, const Paths&
   });
 }
 
-Thresholds remembered_thresholds(Device& device, const Format& format, const Paths& paths,
-                                 int threads, const std::filesystem::path& folder,
-                                 const TrialSize& size) {
+std::optional<Thresholds> remembered_thresholds(Device& device, const Format& format,
+                                                const Paths& paths, int threads,
+                                                const std::filesystem::path& folder,
+                                                const TrialSize& size) {
   static std::mutex mutex;
   static std::map<std::filesystem::path, Thresholds> known;
   const DeviceInfo& info = device.info();

@@ -25,10 +25,12 @@ Thresholds measure_thresholds(Device& device, const Format& format, const Paths&
                               const TrialSize& size = {});
 
 // Those in the folder, or else measured and left there. Kernels round differently, so it is by
-// keeping them that results repeat. With an empty folder they last as long as the process.
-Thresholds remembered_thresholds(Device& device, const Format& format, const Paths& paths,
-                                 int threads, const std::filesystem::path& folder,
-                                 const TrialSize& size = {});
+// keeping them that results repeat. With an empty folder they last as long as the process. There
+// are none if the device lacks the memory to measure.
+std::optional<Thresholds> remembered_thresholds(Device& device, const Format& format,
+                                                const Paths& paths, int threads,
+                                                const std::filesystem::path& folder,
+                                                const TrialSize& size = {});
 
 // tileq/cuda in the user's cache, or empty if there is none.
 std::filesystem::path thresholds_folder();

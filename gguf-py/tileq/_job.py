@@ -57,6 +57,12 @@ def _setting(name: str, value: object) -> bytes:
     raise TypeError(f"the option {name} cannot take a {type(value).__name__}")
 
 
+def _values(name: str, value: object) -> list[object]:
+    if not isinstance(value, list | tuple):
+        return [value]
+    return [",".join(map(str, value))] if name == "tensor_split" else list(value)
+
+
 def to_settings(*groups: Mapping[str, Option]) -> Any:
     """The C API's array of options. One that is None keeps its default."""
     settings = [
@@ -64,7 +70,7 @@ def to_settings(*groups: Mapping[str, Option]) -> Any:
         for group in groups
         for name, value in group.items()
         if value is not None
-        for each in (value if isinstance(value, list | tuple) else [value])
+        for each in _values(name, value)
     ]
     return (ctypes.c_char_p * (len(settings) + 1))(*settings)
 

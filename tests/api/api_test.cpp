@@ -381,6 +381,13 @@ TEST_CASE("a product on a stream loads no kernel, whatever its number of tokens"
   }
 }
 
+TEST_CASE("a path that a device does without is told of once") {
+  const api::CudaProduct product(cuda::emulator::open({.faults = {.replays_nothing = true}}),
+                                 some_matrices()[0], Precision::kFast, 1);
+  check_contains(tileq_cuda_warnings(), "TILEQ_CUDA_GRAPHS=0");
+  CHECK(std::string(tileq_cuda_warnings()).empty());
+}
+
 TEST_CASE("each device is checked against the CPU, even beside another of its name") {
   const Tensor tensor = some_matrices()[0];
   const auto prepare = [&](const cuda::emulator::Faults& faults) {

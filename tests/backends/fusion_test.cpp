@@ -89,6 +89,16 @@ TEST_CASE("a backend gets only the fused steps that it declares") {
   CHECK(fuse(graph, {.gated_gelu = true, .gated_matmuls = true}).size() == 2);
 }
 
+TEST_CASE("a node that is both the input and the angles of a fused RoPE is kept") {
+  Graph graph;
+  const NodeId both = graph.columns({1, 8}, graph.input(9));
+  const NodeId x = graph.rope({}, both, both);
+  graph.attention({8}, x, x, x);
+  const std::vector<Node> nodes = fuse(graph, {.preludes = true});
+  REQUIRE(nodes.size() == 3);
+  CHECK(nodes.back().inputs == std::vector<NodeId>{1, 1, 1, 1});
+}
+
 TEST_SUITE_END();
 
 }  // namespace

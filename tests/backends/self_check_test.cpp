@@ -90,6 +90,12 @@ TEST_CASE("a path that fails its check gets one warning, and a variable skips bo
   }
 }
 
+TEST_CASE("too little memory for a check is a refusal, and no fault of a path") {
+  const auto device = emulator::open(as_sm_90({.memory_bytes = 2 << 20}));
+  Preparation prepared(device, {.warn = [](const std::string& text) { FAIL(text); }});
+  check_refused("MiB free", [&] { prepared.add(&format_named("Q4_0"), Use::kPlain); });
+}
+
 // On a made-up device, where a kernel takes a fixed time and then so much for each token.
 Thresholds thresholds_if(const char* type, double gemv_per_token, double halves_per_token,
                          double wgmma_start) {

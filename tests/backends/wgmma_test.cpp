@@ -11,6 +11,8 @@ namespace {
 
 TEST_SUITE_BEGIN("wgmma");
 
+bool lacks_wgmma() { return !subject_device() || !subject_device()->info().has_wgmma; }
+
 std::unique_ptr<Program> with_wgmma(const Graph& graph, int64_t tokens,
                                     Precision precision = Precision::kFast) {
   cuda::Choices choices{precision, {}, {.wgmma = true, .dependent_launch = true}};
@@ -32,6 +34,7 @@ void check_only_wgmma(const Program& program) {
 }
 
 TEST_CASE("every format meets the error bounds of the older kernels") {
+  if (lacks_wgmma()) return;
   for (const Format* format : kernel_formats()) {
     CAPTURE(std::string(format->name));
     const Tensor matrix = gaussian_matrix(*format, 72, 512, 1);
@@ -47,6 +50,7 @@ TEST_CASE("every format meets the error bounds of the older kernels") {
 }
 
 TEST_CASE("a step with outliers is taken in fp16, and the others in int8") {
+  if (lacks_wgmma()) return;
   const OutlierChannels outliers{3, 1000};
   const Tensor matrix = gaussian_matrix(format_named("IQ4_K"), 40, 1024, 1, 1, outliers);
   const double error = relative_error(*with_wgmma(matrix, 200), matrix, 200, outliers);
@@ -56,6 +60,7 @@ TEST_CASE("a step with outliers is taken in fp16, and the others in int8") {
 }
 
 TEST_CASE("any shape gives the CPU's products, for one matrix and for experts") {
+  if (lacks_wgmma()) return;
   std::mt19937 engine(1);
   const std::vector<const Format*> formats = kernel_formats();
   for (int round = 0; round < 24; ++round) {
@@ -87,6 +92,7 @@ TEST_CASE("any shape gives the CPU's products, for one matrix and for experts") 
 }
 
 TEST_CASE("a NaN spoils its own token's results, and no others") {
+  if (lacks_wgmma()) return;
   const Tensor matrix = random_bits(format_named("IQ4_K"), 256, 3, 7);
   auto x = gaussian(int64_t{256} * 20, 8);
   x[300] = NAN;

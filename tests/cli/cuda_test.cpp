@@ -68,6 +68,17 @@ TEST_CASE("-ts, -ot and --cpu-moe spread a mixture over GPUs and the CPU") {
   CHECK(runs[0]["tensor_split"] == "1/1");
 }
 
+TEST_CASE(
+    "a value after one of those flags is read as the peers read it, and others are left alone") {
+  const std::string model = data_path("families/glm4-moe");
+  for (const auto& [word, is_on] : {std::pair{"1", true}, {"0", false}, {"off,on", true}}) {
+    const Json runs = Json::parse(output_of(
+        {"bench", "-m", model, "-p", "0", "-n", "1", "-r", "1", "-o", "json", "-cmoe", word}));
+    CHECK((runs[0]["n_cpu_moe"] > 0) == is_on);
+  }
+  CHECK(run_tileq({"chat", "-m", "missing.gguf", "--reasoning", "off"}).status == 1);
+}
+
 void check_commands_on_gpu(const std::string& checkpoint) {
   const Folder work;
   const std::string text = work / "text";

@@ -32,11 +32,13 @@ TEST_CASE("layers are shared out in proportion, and all of them") {
   using Counts = std::vector<int64_t>;
   CHECK(share_layers("3,1", 32, 2, log) == Counts{24, 8});
   CHECK(share_layers("0.5/0/0.5", 10, 4, log) == Counts{5, 0, 5});
+  CHECK(share_layers("3;;1,", 8, 2, log) == Counts{6, 2});
+  CHECK(share_layers("", 7, 2, log) == Counts{7});
   CHECK(share_layers("0,0", 7, 2, log) == Counts{7});
   CHECK(log.warnings.empty());
   CHECK(share_layers("1,1,1", 8, 2, log) == Counts{4, 4});
   check_contains(log.warnings, "there is no GPU 2");
-  for (const char* bad : {"1,,1", "a", "-1,2", "nan", "1,inf"})
+  for (const char* bad : {"a", "-1,2", "nan", "1,inf"})
     check_refused("is not a share", [&] { share_layers(bad, 8, 4, log); });
 
   std::mt19937 engine(1);
@@ -76,7 +78,8 @@ TEST_CASE("the first pattern that is found holds, and streaming stays within the
   check_contains(log.warnings, "none of the GPU's matrices");
   check_refused("-ot exps: it must be", [&] { places({.tensor_overrides = {"exps"}}); });
   check_refused("-ot (=CPU: missing closing", [&] { places({.tensor_overrides = {"(=CPU"}}); });
-  check_refused("must be CPU, or a GPU", [&] { places({.tensor_overrides = {"a=disk"}}); });
+  CHECK(places({.tensor_overrides = {"", ",exps=Vulkan0"}, .cpu_experts = true}).empty());
+  check_contains(log.warnings, "-ot exps=Vulkan0: these tensors stay with their layer");
 }
 
 std::unique_ptr<Backend> exact_gpu(const std::shared_ptr<cuda::Device>& device,
@@ -88,11 +91,12 @@ std::unique_ptr<Backend> exact_gpu(const std::shared_ptr<cuda::Device>& device,
 TEST_CASE("wherever its matrices are, a model gives the same logits") {
   const std::vector<int32_t> tokens(140, 3);
   for (const fs::path& path :
-       {data_path("checkpoints") / "qwen3-moe", data_path("families") / "gpt-oss"}) {
+       {data_path("checkpoints") / "qwen3-moe", data_path("families") / "gpt-oss",
+        data_path("quantized") / "gptq-4-act-order"}) {
     const ModelData model = open_model(path, Need::kWeights);
     const auto expected =
         logits_of(model, *cpu::make_backend({.precision = Precision::kExact}), tokens, 5, 140);
-    for (const size_t seed : {0, 1}) {
+    for (const size_t seed : {0, 1, 2}) {
       const auto backend = exact_gpu(cuda::emulator::open(), [seed](const Tensor& matrix) {
         return static_cast<Place>((std::hash<std::string>()(matrix.name) + seed) % 3);
       });

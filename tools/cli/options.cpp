@@ -200,7 +200,7 @@ void add_bench(CLI::App& app) {
   list_tensor_overrides(overrides, a.placement);
   add_flags(command, overrides);
   add_list(command, "--n-cpu-moe", a.cpu_expert_layer_counts, kCpuExpertLayersHelp)
-      ->check(count_from(0));
+      ->check(count_from(-1));
   add_list(command, "--tensor-split", a.tensor_splits,
            "Each GPU's share of the layers, such as 3/1 (-ts)");
   add_run_flags(command, a, {list_no_repack});

@@ -21,6 +21,7 @@ constexpr std::string_view kOwnKernels =
 constexpr std::string_view kOwnMemory = "tileq lays out its own memory and threads";
 constexpr std::string_view kPlacing =
     "only --backend, -ngl, -ts, -ot and the like choose where tileq computes";
+constexpr std::string_view kOneDevice = "this command works on one device";
 constexpr std::string_view kLogging = "tileq has one kind of log";
 constexpr std::string_view kOtherPrograms = "it is for another kind of program or model";
 constexpr std::string_view kNoSampling = "nothing is sampled";
@@ -66,13 +67,16 @@ constexpr PeerOptions kPeerOptions[] = {
      "--prefetch-experts-threads -dt --defrag-thold -mea --max-extra-alloc -wgt "
      "--worst-graph-tokens -np --parallel --keep --delay -lm --load-mode -b --batch-size",
      1, "*", kOwnMemory},
+    // The commands that have these take them first.
+    {kRunning, "-cmoe --cpu-moe -nopo --no-op-offload", kSwitch, "*", kOneDevice},
+    {kRunning, "-ot --override-tensor -ncmoe --n-cpu-moe -ts --tensor-split", 1, "*", kOneDevice},
     {kRunning,
-     "-nkvo --no-kv-offload -kvo --kv-offload -cmoe --cpu-moe -fit --fit --op-offload -nopo "
-     "--no-op-offload -no-ooae --no-offload-only-active-experts -smgs "
+     "-nkvo --no-kv-offload -kvo --kv-offload -fit --fit --op-offload "
+     "-no-ooae --no-offload-only-active-experts -smgs "
      "--split-mode-graph-scheduling -smf16 --split-mode-f16 -smf32 --split-mode-f32",
      kSwitch, "*", kPlacing},
     {kRunning,
-     "-ot --override-tensor -ncmoe --n-cpu-moe -ts --tensor-split -sm --split-mode -mg --main-gpu "
+     "-sm --split-mode -mg --main-gpu "
      "--max-gpu -dev --device -rpc --rpc -op --offload-policy -fitt --fit-target -fitc --fit-ctx "
      "--fit-margin -gfm --gpu-fit-margin -grt --graph-reduce-type -gap --graph-attn-precision",
      1, "*", kPlacing},

@@ -73,6 +73,17 @@ class Translator {
  private:
   std::string next() { return std::exchange(rest_, rest_.subspan(1))[0]; }
 
+  // Where the peers give a value to what is a flag here, that becomes 0 or 1.
+  void read_switch(const std::string& name, std::optional<std::string>& value) {
+    const PeerOptions* twin = find_peer_option(command_, name);
+    if (twin == nullptr || twin->values != PeerOptions::kSwitch) return;
+    if (!value && !rest_.empty() && is_switch_value(rest_[0])) value = next();
+    if (!value || !is_switch_value(*value)) return;
+    const std::string last = value->substr(value->rfind(',') + 1);
+    if (last != *value) log("note: of {} {}, only the last is taken", name, *value);
+    value = is_listed("0 off false disabled auto", last) ? "0" : "1";
+  }
+
   void option(const std::string& word) {
     const size_t equals = word.find('=');
     std::string name = word.substr(0, equals);
@@ -81,14 +92,7 @@ class Translator {
     if (equals != std::string::npos) value = word.substr(equals + 1);
     const std::string own(own_name(name));
     if (const std::optional<bool> has_value = takes_value_(own)) {
-      const PeerOptions* twin = find_peer_option(command_, name);
-      if (twin != nullptr && twin->values == PeerOptions::kSwitch && !value && !rest_.empty() &&
-          is_switch_value(rest_[0])) {
-        value = next();
-        // Of llama-bench's list of settings, the last is measured.
-        value = is_listed("0 off false disabled auto", value->substr(value->rfind(',') + 1)) ? "0"
-                                                                                             : "1";
-      }
+      if (!*has_value) read_switch(name, value);
       if (!*has_value) return own_.push_back(value ? concat(own, '=', *value) : own);
       own_.push_back(own);
       if (!value && rest_.empty()) return;

@@ -2,7 +2,7 @@
 
 #include "backends/cuda/emulator/emulator.h"
 #include "backends/cuda/emulator/machine.h"
-#include "base/error.h"
+#include "backends/cuda/errors.h"
 
 namespace tileq::cuda::emulator {
 namespace {
@@ -27,7 +27,8 @@ class EmulatedDevice final : public Device {
 
   Allocation allocate(int64_t bytes) override {
     refuse_while_recording();
-    if (bytes > free_bytes()) fail("cannot allocate ", bytes, " bytes on the ", info_.name);
+    if (bytes > free_bytes())
+      throw OutOfMemory(concat("cannot allocate ", bytes, " bytes on the ", info_.name));
     return memory_->allocate(bytes);
   }
   Allocation allocate_on_host(int64_t bytes) override {

@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "base/error.h"
+#include "backends/cuda/errors.h"
 
 namespace tileq::cuda {
 namespace {
@@ -11,7 +11,9 @@ template <class... Parts>
 void check(cudaError_t status, const Parts&... action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Or the next user of the runtime would inherit it.
-  throw SystemError(concat("CUDA cannot ", action..., ": ", cudaGetErrorString(status)));
+  const std::string message = concat("CUDA cannot ", action..., ": ", cudaGetErrorString(status));
+  if (status == cudaErrorMemoryAllocation) throw OutOfMemory(message);
+  throw SystemError(message);
 }
 
 std::string version_text(int version) { return concat(version / 1000, '.', version % 1000 / 10); }

@@ -40,7 +40,7 @@ TILEQ_DEVICE void wait_for_phase(void* barrier, int parity, bool gives_up) {
   if (!phase_has_ended(barrier, parity)) {
     const auto start = static_cast<uint32_t>(clock());
     while (!phase_has_ended(barrier, parity)) {
-      if (gives_up && static_cast<uint32_t>(clock()) - start > kMostClocks) break;
+      if (gives_up && static_cast<uint32_t>(clock()) - start > kMostClocks) asm volatile("exit;");
     }
   }
   __syncwarp();

@@ -4,7 +4,7 @@
 //                     arrived, and all the bytes that they expect have landed.
 //   arrive, arrive_expecting
 //   wait_for_phase    For a warp: until the phase of that parity has ended. The one before the
-//                     first counts as odd.
+//                     first counts as odd. If it may give up, a long wait ends the warp.
 //   copy_bulk         Whole 16 bytes into shared memory. They count towards a barrier.
 //   fence_for_async   Lets bulk copies and wgmma see what the thread has written there.
 //   give_up_registers, take_registers      For a warpgroup, like all that follows.
