@@ -24,6 +24,7 @@ class Fuser {
     }
     for (size_t id = 0; id < nodes_.size(); ++id) {
       if (fusions_.gated_matmuls) gate_matmuls(nodes_[id]);
+      if (fusions_.gated_halves) gate_halves(nodes_[id]);
       if (fusions_.finished_matmul && !merged_[id]) finish_matmul(nodes_[id]);
       if (fusions_.sums) take_addend(nodes_[id]);
       if (fusions_.gated_norm) gate_norm(nodes_[id]);
@@ -42,9 +43,9 @@ class Fuser {
   }
 
   // The product that a node is, if a reader can take it in. Otherwise its matrix is null.
-  op::Matmul product(NodeId id) const {
+  op::Matmul product(NodeId id, int readers = 1) const {
     const Node& node = nodes_[id];
-    if (readers_[id] != 1 || node.finish || addends_of(node) > 0) return {nullptr};
+    if (readers_[id] != readers || node.finish || addends_of(node) > 0) return {nullptr};
     if (const auto* experts = std::get_if<op::Experts>(&node.op))
       return {experts->stack, experts->bias};
     const auto* matmul = std::get_if<op::Matmul>(&node.op);
@@ -71,11 +72,31 @@ class Fuser {
     }
   }
 
-  void gate_matmuls(Node& node) {
-    if (!applies(node, Function::kSwiglu) && !applies(node, Function::kGeglu) &&
-        !applies(node, Function::kClampedSwiglu)) {
-      return;
+  static bool is_gate(const Node& node) {
+    return applies(node, Function::kSwiglu) || applies(node, Function::kGeglu) ||
+           applies(node, Function::kClampedSwiglu);
+  }
+
+  void gate_halves(Node& node) {
+    if (!is_gate(node) || nodes_[node.inputs[0]].inputs.empty()) return;
+    const NodeId id = nodes_[node.inputs[0]].inputs[0];
+    const Tensor* both = product(id, 2).matrix;
+    if (both == nullptr || place_of(nodes_[id], fusions_) != 0) return;
+    for (const int side : {0, 1}) {
+      const Node& half = nodes_[node.inputs[side]];
+      const auto* columns = std::get_if<op::Columns>(&half.op);
+      if (columns == nullptr || half.inputs[0] != id || readers_[node.inputs[side]] != 1 ||
+          columns->piece != both->matrix_rows() || 2 * columns->count != columns->piece ||
+          columns->first != side * columns->count) {
+        return;
+      }
     }
+    merged_[node.inputs[0]] = merged_[node.inputs[1]] = true;
+    take_in(node, id);
+  }
+
+  void gate_matmuls(Node& node) {
+    if (!is_gate(node)) return;
     const op::Matmul gate = product(node.inputs[0]);
     const op::Matmul up = product(node.inputs[1]);
     if (gate.matrix == nullptr || up.matrix == nullptr ||
@@ -122,6 +143,10 @@ class Fuser {
           std::holds_alternative<op::Blend>(other.op) && other.addends == 0 &&
           readers_[addend] == 1) {
         sum.inputs.insert(sum.inputs.end(), other.inputs.begin(), other.inputs.end());
+        merged_[addend] = true;
+      } else if (addends_of(term) == 0 && applies(other, Function::kAdd) && readers_[addend] == 1) {
+        sum.inputs.insert(sum.inputs.end(), other.inputs.begin(), other.inputs.end());
+        sum.addends = 2;
         merged_[addend] = true;
       } else {
         sum.inputs.push_back(addend);

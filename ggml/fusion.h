@@ -23,6 +23,8 @@ struct Fusions {
   // A Matmul or Experts with Node::second and Node::finish: the gate and the up projection of a
   // feed-forward block, if they have one input and one format.
   bool gated_matmuls = false;
+  // The same with no Node::second: each matrix is a gate in its upper half, and an up projection.
+  bool gated_halves = false;
   // A LatentAttention with `keys` and `values`: the Experts that make its first input and take its
   // result, if both give each head a matrix. The step may reorder the products, and so round anew.
   bool latent_heads = false;

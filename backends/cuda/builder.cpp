@@ -55,18 +55,18 @@ size_t Builder::add_host_graph(Graph graph) {
   return host_graphs_.size() - 1;
 }
 
-std::shared_ptr<const Matrix> Builder::matrix(const Tensor& tensor, const Tensor* up) {
-  std::shared_ptr<Matrix>& held = matrices_[{&tensor, up}];
+std::shared_ptr<const Matrix> Builder::matrix(const Weights& weights) {
+  std::shared_ptr<Matrix>& held = matrices_[weights];
   if (!held) {
-    held = std::make_shared<Matrix>(tensor, up);
-    load_order_.emplace_back(&tensor, up);
+    held = std::make_shared<Matrix>(weights);
+    load_order_.push_back(weights);
   }
   return held;
 }
 
-std::shared_ptr<const Matrix> Builder::factor(const Tensor& tensor, const Tensor* up, int operand) {
-  auto result = matrix(tensor, up);
-  factors_[operand].push_back(matrices_.at({&tensor, up}).get());
+std::shared_ptr<const Matrix> Builder::factor(const Weights& weights, int operand) {
+  auto result = matrix(weights);
+  factors_[operand].push_back(matrices_.at(weights).get());
   return result;
 }
 
@@ -89,8 +89,8 @@ NormWeights Builder::norm(const op::Norm& norm) {
 
 std::vector<int64_t> Builder::weight_sizes() const {
   std::vector<int64_t> sizes;
-  for (const auto& [tensors, matrix] : matrices_) {
-    if (placement_.of(tensors.first) == Place::kDevice) sizes.push_back(matrix->bytes());
+  for (const auto& [weights, matrix] : matrices_) {
+    if (placement_.of(weights.tensor) == Place::kDevice) sizes.push_back(matrix->bytes());
   }
   for (const Pending& each : pending_) sizes.push_back(std::ssize(each.values));
   return sizes;
@@ -103,17 +103,17 @@ cpu::GraphSet Builder::load(Device& device) {
     each.constants->memory = device.allocate(std::ssize(each.values));
     device.upload(each.constants->memory.get(), each.values.data(), std::ssize(each.values));
   }
-  for (const Tensors& tensors : load_order_) matrices_[tensors]->sample(threads);
+  for (const Weights& weights : load_order_) matrices_[weights]->sample(threads);
   for (const auto& [operand, factors] : factors_) {
     for (size_t i = 0; i < factors.size(); ++i) {
       for (size_t j = 0; j < i; ++j) factors[i]->share_input_with(*factors[j]);
     }
   }
-  for (const Tensors& tensors : load_order_) {
-    if (placement_.of(tensors.first) == Place::kDevice) {
-      matrices_[tensors]->upload(device, threads);
+  for (const Weights& weights : load_order_) {
+    if (placement_.of(weights.tensor) == Place::kDevice) {
+      matrices_[weights]->upload(device, threads);
     } else {
-      matrices_[tensors]->keep_on_host(device, threads);
+      matrices_[weights]->keep_on_host(device, threads);
     }
   }
   cpu::GraphSet on_host;

@@ -15,14 +15,14 @@ constexpr int64_t kMaxRows = 1 << 26;  // Kernels count rows in an int.
 
 }  // namespace
 
-Matrix::Matrix(const Tensor& tensor, const Tensor* up)
-    : tensors_{&tensor}, layout_(Layout::of(*tensor.format)) {
-  if (up != nullptr) tensors_.push_back(up);
-  const int64_t own_rows = stored_row(tensor.matrix_rows() - 1, tensors_.size() - 1) + 1;
+Matrix::Matrix(const Weights& weights)
+    : weights_(weights), layout_(Layout::of(*weights.tensor->format)) {
+  const Tensor& tensor = *weights.tensor;
+  const int64_t own_rows = stored_row(weights.rows() - 1, parts() - 1) + 1;
   const int64_t rows = tensor.matrices() * round_up(own_rows, kRowPanelHeight);
   if (rows > kMaxRows) {
     fail("tensor ", tensor.name, " has ", tensor.rows(), " rows, but CUDA's limit is ",
-         kMaxRows / tensors_.size());
+         weights.up != nullptr ? kMaxRows / 2 : kMaxRows);
   }
   matrices_ = static_cast<int>(tensor.matrices());
   view_.rows = static_cast<int>(own_rows);
@@ -49,26 +49,28 @@ Matrix::Matrix(const Tensor& tensor, const Tensor* up)
 }
 
 int64_t Matrix::stored_row(int64_t row, size_t part) const {
-  return tensors_.size() == 1 ? row
-                              : row / 8 * kTileRows + static_cast<int64_t>(part) * 8 + row % 8;
+  return parts() == 1 ? row : row / 8 * kTileRows + static_cast<int64_t>(part) * 8 + row % 8;
 }
 
 std::vector<float> Matrix::arrange_bias(const Tensor* bias, const Tensor* up_bias) const {
   if (bias == nullptr && up_bias == nullptr) return {};
   std::vector<float> arranged(int64_t{matrices_} * view_.padded_rows());
-  const int64_t rows = tensors_[0]->matrix_rows();
+  const int64_t rows = weights_.rows();
   for (const size_t part : {0, 1}) {
     const std::vector<float> values = finite_vector(part == 0 ? bias : up_bias);
-    for (int64_t i = 0; i < std::ssize(values); ++i)
-      arranged[i / rows * view_.padded_rows() + stored_row(i % rows, part)] = values[i];
+    const int64_t halves = weights_.has_halves ? 2 : 1;
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      arranged[i / rows / halves * view_.padded_rows() +
+               stored_row(i % rows, part + i / rows % halves)] = values[i];
+    }
   }
   return arranged;
 }
 
 void Matrix::sample(int threads) {
-  const Tensor& tensor = *tensors_[0];
+  const Tensor& tensor = *weights_.tensor;
   energies_ = {tensor, threads};
-  if (tensors_.size() > 1) energies_.lower_to({*tensors_[1], threads});
+  if (weights_.up != nullptr) energies_.lower_to({*weights_.up, threads});
   if (!has_coarse_levels_) return;
   const BlockPowers weakest{.signal = std::ranges::min(energies_.values()), .squares = 1};
   needs_real_levels_ = weakest.is_too_coarse(1 / tensor.format->coding.get<RealLevels>().scale);
@@ -94,9 +96,10 @@ Matrix::Piece Matrix::pack_piece(int64_t matrix, int64_t first, int64_t count) c
   Piece piece{matrix * view_.padded_rows() + stored_row(first, 0),
               std::vector<uint8_t>(layout_.tile_at(stored_rows, 0, view_.tile_columns)),
               std::vector<float>(stored_rows)};
-  for (size_t part = 0; part < tensors_.size(); ++part) {
-    const Tensor& tensor = *tensors_[part];
-    const int64_t first_row = matrix * tensor.matrix_rows() + first;
+  for (size_t part = 0; part < parts(); ++part) {
+    const Tensor& tensor = part == 1 && weights_.up != nullptr ? *weights_.up : *weights_.tensor;
+    const int64_t first_row = matrix * tensor.matrix_rows() + first +
+                              (weights_.has_halves && part == 1 ? weights_.rows() : 0);
     const std::vector<uint8_t> bytes = tensor.read(first_row, count);
     if (!layout_.is_coded()) tensor.check_finite(bytes, first_row);
     for (int64_t r = 0; r < count; ++r) {
@@ -111,7 +114,7 @@ Matrix::Piece Matrix::pack_piece(int64_t matrix, int64_t first, int64_t count) c
 
 void Matrix::pack(int threads,
                   const std::function<void(int64_t, std::span<const std::byte>)>& write) {
-  const Tensor& first = *tensors_[0];
+  const Tensor& first = *weights_.tensor;
   if (energies_.values().empty()) sample(threads);
   if (layout_.is_coded()) write(energies_at(), std::as_bytes(energies_.values()));
   if (layout_.book_bytes() > 0) {
@@ -121,15 +124,14 @@ void Matrix::pack(int threads,
     write(tiles_bytes_, std::as_bytes(std::span(book)).first(layout_.book_bytes()));
   }
   const int64_t step = round_up(first.rows_per_piece(), kRowPanelHeight);
-  const int64_t pieces = ceil_div(first.matrix_rows(), step);
+  const int64_t pieces = ceil_div(weights_.rows(), step);
   // Only this thread writes. CUDA would set up GPU 0 for any other that called it.
   std::vector<Piece> packed(int64_t{4} * threads);
   for (int64_t done = 0; done < matrices_ * pieces; done += std::ssize(packed)) {
     const int64_t count = std::min(std::ssize(packed), matrices_ * pieces - done);
     parallel_for(threads, count, [&](int64_t i) {
       const int64_t within = (done + i) % pieces * step;
-      packed[i] =
-          pack_piece((done + i) / pieces, within, std::min(step, first.matrix_rows() - within));
+      packed[i] = pack_piece((done + i) / pieces, within, std::min(step, weights_.rows() - within));
     });
     for (const Piece& piece : std::span(packed).first(count)) {
       write(layout_.tile_at(piece.first_row, 0, view_.tile_columns),

@@ -6,13 +6,26 @@
 
 namespace tileq::cuda {
 
+// With an up projection, the tensor is a gate, and the two share tiles as Output says.
+struct Weights {
+  const Tensor* tensor;
+  const Tensor* up = nullptr;  // Of the same shape and format,
+  bool has_halves = false;     // or else the lower half of each of the tensor's matrices.
+
+  bool is_gated() const { return up != nullptr || has_halves; }
+  // Of the results.
+  int64_t rows() const { return tensor->matrix_rows() / (has_halves ? 2 : 1); }
+
+  auto operator<=>(const Weights&) const = default;
+};
+
 // A tensor on the device, in the tiles of layout.h, followed by any book, any row scales and the
 // energies of its columns.
 class Matrix {
  public:
-  // Only measures it. With `up`, which has the same shape and format, the tensor is a gate, and the
-  // two share tiles as Output says. The tensors must live until it is uploaded.
-  explicit Matrix(const Tensor& tensor, const Tensor* up = nullptr);
+  // Only measures it. The tensors must live until it is uploaded.
+  explicit Matrix(const Weights& weights);
+  explicit Matrix(const Tensor& tensor) : Matrix(Weights{&tensor}) {}
 
   // Estimates the energies of its columns. upload() does so, unless it has been done.
   void sample(int threads);
@@ -59,7 +72,9 @@ class Matrix {
   Piece pack_piece(int64_t matrix, int64_t first, int64_t count) const;
   void pack(int threads, const std::function<void(int64_t at, std::span<const std::byte>)>& write);
 
-  std::vector<const Tensor*> tensors_;
+  size_t parts() const { return weights_.is_gated() ? 2 : 1; }
+
+  Weights weights_;
   Layout layout_;
   MatrixView view_{};
   int matrices_;

@@ -19,14 +19,19 @@ Gate gate_for(const op::Map& map) {
   return {kToBase2, 0, INFINITY, 0};
 }
 
+Weights weights_for(const Node& node) {
+  return {weights_of(node.op), node.second ? node.second->matrix : nullptr,
+          node.finish && !node.second};
+}
+
 // One of the matrices of a step.
 struct Product {
   Product(const Node& node, const op::Matmul& first, int operand, Builder& builder)
-      : matrix(builder.factor(*first.matrix, node.second ? node.second->matrix : nullptr, operand)),
+      : matrix(builder.factor(weights_for(node), operand)),
         bias(builder.floats(
             matrix->arrange_bias(first.bias, node.second ? node.second->bias : nullptr))),
         gate(node.finish ? gate_for(*node.finish) : Gate{}),
-        width(static_cast<int>(first.matrix->matrix_rows())),
+        width(static_cast<int>(weights_for(node).rows())),
         sensitive(first.sensitive),
         is_streamed(builder.place_of(node) != Place::kDevice) {
     if (!is_streamed) return;

@@ -220,6 +220,7 @@ std::unique_ptr<Executor> load(const std::shared_ptr<Device>& device, const Grap
   }
   const std::vector<Node> nodes = fuse(graph, {.gated_gelu = true,
                                                .gated_matmuls = true,
+                                               .gated_halves = true,
                                                .sums = true,
                                                .gated_norm = true,
                                                .siblings = true,

@@ -133,9 +133,9 @@ class Builder {
   }
   size_t add_host_graph(Graph graph);
 
-  std::shared_ptr<const Matrix> matrix(const Tensor& tensor, const Tensor* up = nullptr);
+  std::shared_ptr<const Matrix> matrix(const Weights& weights);
   // The same, for one that multiplies the operand of that name.
-  std::shared_ptr<const Matrix> factor(const Tensor& tensor, const Tensor* up, int operand);
+  std::shared_ptr<const Matrix> factor(const Weights& weights, int operand);
   std::shared_ptr<const Constants> constants(std::span<const std::byte> bytes);
   std::shared_ptr<const Constants> floats(const std::vector<float>& values);
   // `tensor` may be null.
@@ -155,7 +155,6 @@ class Builder {
     std::shared_ptr<Constants> constants;
     std::vector<std::byte> values;
   };
-  using Tensors = std::pair<const Tensor*, const Tensor*>;
 
   std::span<const Node> nodes_;
   Limits limits_;
@@ -163,9 +162,9 @@ class Builder {
   const Placement& placement_;
   size_t states_ = 0;
   std::map<std::array<NodeId, 3>, int> operand_names_;
-  std::map<Tensors, std::shared_ptr<Matrix>> matrices_;
+  std::map<Weights, std::shared_ptr<Matrix>> matrices_;
   std::map<int, std::vector<Matrix*>> factors_;
-  std::vector<Tensors> load_order_;
+  std::vector<Weights> load_order_;
   std::vector<Pending> pending_;
   std::vector<Graph> host_graphs_;
 };

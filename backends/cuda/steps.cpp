@@ -57,7 +57,7 @@ Step step_for(const op::Gather& gather, const Node& node, Builder& builder) {
 }
 
 Step step_for(const op::Embed& embed, const Node& node, Builder& builder) {
-  return [table = builder.matrix(*embed.table), by_position = embed.by_position,
+  return [table = builder.matrix({embed.table}), by_position = embed.by_position,
           width = node.width](const Pass& pass) {
     pass.device.launch(pass.device.kernels().embed, plan_each_value(pass.rows, width),
                        {table->view(), table->layout(),

@@ -109,7 +109,11 @@ TEST_CASE("a product, a norm or a blend takes in the two sums after it") {
     if (seed % 3 == 1)
       term = graph.norm({dice.vector(64), dice.maybe_vector(64), 0.01F, dice.flip()}, x);
     if (seed % 3 == 2) term = graph.blend(x, graph.route({1}, graph.columns({7, 5}, x)));
-    graph.add(half, graph.add(term, x));
+    if (seed % 2 == 0) {
+      graph.add(half, graph.add(term, x));
+    } else {
+      graph.add(graph.add(half, x), term);
+    }
     CHECK(check_against_the_cpu(graph, {70, 9, 1}, 0.012) == (seed % 3 == 2 ? 3 : 2));
   }
 }
@@ -144,12 +148,18 @@ TEST_CASE("experts take in their norm, their biases and their gate") {
     const NodeId route = graph.route({2}, graph.columns({3, 5}, input));
     const NodeId x = dice.maybe_norm(input, 256);
     const Format& format = dice.format();
-    const auto product = [&] {
-      return graph.experts({dice.matrix(format, 256, rows, 5), dice.maybe_vector(rows, 5)}, x,
+    const auto product = [&](int64_t count) {
+      return graph.experts({dice.matrix(format, 256, count, 5), dice.maybe_vector(count, 5)}, x,
                            route);
     };
-    const NodeId up = product();
-    graph.map(dice.gate(), product(), up);
+    if (seed % 2 == 0) {
+      const NodeId up = product(rows);
+      graph.map(dice.gate(), product(rows), up);
+    } else {
+      const NodeId both = product(2 * rows);
+      const NodeId up = graph.columns({rows, rows, 2 * rows}, both);
+      graph.map(dice.gate(), graph.columns({0, rows, 2 * rows}, both), up);
+    }
     CHECK(check_against_the_cpu(graph, {100, 9, 1}, kGatedLimit) == 2);
   }
 }
@@ -215,7 +225,7 @@ TEST_CASE("decoding takes so many launches for each layer, and waits only for it
        std::map<std::string, Counts>{{"checkpoints/llama", {5, 5}},
                                      {"checkpoints/qwen3", {5, 5}},
                                      {"checkpoints/gpt2", {6, 6}},
-                                     {"checkpoints/phi3", {6, 6}},
+                                     {"checkpoints/phi3", {5, 5}},
                                      {"checkpoints/gemma3", {7, 7, 7, 7, 7, 7}},
                                      {"checkpoints/qwen3-moe", {7, 7}},
                                      {"families/gpt-oss", {7, 7}},
@@ -228,6 +238,10 @@ TEST_CASE("decoding takes so many launches for each layer, and waits only for it
     CAPTURE(folder);
     CHECK(launches_by_layer(open_model(data_path(name), Need::kWeights)) == expected);
   }
+  // The published models use one expert for each token. Each further one takes more.
+  ModelData llama4 = open_model(data_path("families/llama4"), Need::kWeights);
+  llama4.metadata.set("llama4.expert_used_count", Value::u32(1));
+  CHECK(launches_by_layer(llama4) == Counts{5, 10, 5, 10});
   // This preset has another type for the values than for the queries and keys.
   const Quantization mixed(small_llama(), {preset_named("Q3_K_M")}, {.effort = 0});
   CHECK(mixed.result().tensor("blk.0.attn_v.weight").format !=

@@ -21,7 +21,7 @@ std::shared_ptr<cuda::Device> open_subject() {
   if (name.empty()) return nullptr;
   if (name == "gpu") return cuda::open_gpu();
   if (name == "small-gpu")
-    return cuda::open_gpu({.most_multiprocessors = 2, .most_shared_bytes = 140 << 10});
+    return cuda::open_gpu({.most_multiprocessors = 2, .most_shared_bytes = 200 << 10});
 #ifdef TILEQ_HAS_EMULATOR
   // The three are also sized like three different GPUs.
   using namespace cuda::emulator;
