@@ -36,6 +36,6 @@ std::optional<Thresholds> remembered_thresholds(Device& device, const Format& fo
 std::filesystem::path thresholds_folder();
 
 // For the log.
-std::string thresholds_text(const Thresholds& thresholds, const Paths& paths);
+std::string thresholds_text(const Thresholds& own, const Paths& paths);
 
 }  // namespace tileq::cuda

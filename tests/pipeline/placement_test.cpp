@@ -97,7 +97,8 @@ TEST_CASE("wherever its matrices are, a model gives the same logits") {
     const auto expected =
         logits_of(model, *cpu::make_backend({.precision = Precision::kExact}), tokens, 5, 140);
     for (const size_t seed : {0, 1, 2}) {
-      const auto backend = exact_gpu(cuda::emulator::open(), [seed](const Tensor& matrix) {
+      const cuda::emulator::Options gpu{.has_dependent_launch = true};
+      const auto backend = exact_gpu(cuda::emulator::open(gpu), [seed](const Tensor& matrix) {
         return static_cast<Place>((std::hash<std::string>()(matrix.name) + seed) % 3);
       });
       CHECK(relative_difference(logits_of(model, *backend, tokens, 5, 137), expected) < 0.003);

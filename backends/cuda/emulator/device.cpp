@@ -38,6 +38,7 @@ class EmulatedDevice final : public Device {
   void clear(void* to, int64_t bytes) override { std::memset(checked(to, bytes), 0, bytes); }
   void upload(void* to, const void* from, int64_t bytes) override {
     std::memcpy(checked(to, bytes), from, bytes);
+    *memory_->check(to, bytes).is_written = false;  // It may be weights that are streamed.
   }
   // The bytes arrive at the last moment that they may.
   void download(void* to, const void* from, int64_t bytes) override {

@@ -15,7 +15,7 @@ inline constexpr uint8_t kPoison = 0xFF;
 struct Region {
   uintptr_t start = 0;
   size_t bytes = 0;
-  bool* is_written = nullptr;  // By any kernel. Weights never are.
+  bool* is_written = nullptr;  // By a kernel, since the last upload. Weights never are.
 
   bool holds(const void* at, size_t count) const {
     const uintptr_t offset = reinterpret_cast<uintptr_t>(at) - start;

@@ -36,14 +36,14 @@ TILEQ_DEVICE void visit_layout(int branch, const Visit& visit) {
   constexpr int kMiddle = (kFirst + kEnd) / 2;
   if constexpr (kEnd - kFirst == 1) {
     visit(LayoutAt<kFirst>());
-  } else if constexpr (!kServesAny<Family, kFirst, kMiddle>) {
-    visit_layout<Family, kMiddle, kEnd>(branch, visit);
-  } else if constexpr (!kServesAny<Family, kMiddle, kEnd>) {
-    visit_layout<Family, kFirst, kMiddle>(branch, visit);
-  } else if (branch < kMiddle) {
-    visit_layout<Family, kFirst, kMiddle>(branch, visit);
   } else {
-    visit_layout<Family, kMiddle, kEnd>(branch, visit);
+    constexpr bool kInLower = kServesAny<Family, kFirst, kMiddle>;
+    constexpr bool kInUpper = kServesAny<Family, kMiddle, kEnd>;
+    if constexpr (kInLower) {
+      if (!kInUpper || branch < kMiddle)
+        return visit_layout<Family, kFirst, kMiddle>(branch, visit);
+    }
+    if constexpr (kInUpper) visit_layout<Family, kMiddle, kEnd>(branch, visit);
   }
 }
 
