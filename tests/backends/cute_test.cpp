@@ -22,14 +22,14 @@ namespace {
 namespace gmma = cute::SM90::GMMA;
 
 struct Body {
-  using Arguments = const std::function<void()>*;
+  using Arguments = std::reference_wrapper<const std::function<void()>>;
   static constexpr const char* kName = "body";
   static constexpr int kThreads = kWarpgroupThreads;
-  static void run(const Arguments& body) { (*body)(); }
+  static void run(const Arguments& body) { body(); }
 };
 
 void run_block(int threads, const std::function<void()>& body) {
-  open(as_sm_90())->launch(kernel_of<Body>(), {{}, threads, 32 << 10}, &body);
+  open(as_sm_90())->launch(kernel_of<Body>(), {{}, threads, 32 << 10}, std::cref(body));
 }
 
 // Small integers, which are exact in either type. CuTe counts a matrix's rows fastest.
