@@ -7,6 +7,7 @@ option(TILEQ_BUILD_TESTS "Build the tests; without the tools, only those of the 
 option(TILEQ_INSTALL "Install the libraries and the header, and offer packages" ${PROJECT_IS_TOP_LEVEL})
 option(TILEQ_CUDA "Build the CUDA backend, if the toolkit is there" ON)
 option(TILEQ_FAIL_ON_SPILLS "Refuse a CUDA kernel that needs local memory" OFF)
+option(TILEQ_CUDA_QUICK "Compile the CUDA kernels only for sm_90, unless looking for spills" OFF)
 option(TILEQ_FUZZ "Build tileq_fuzz, which needs Clang" OFF)
 option(TILEQ_UNITY "Compile the files of a folder together" ON)
 option(TILEQ_WERROR "Treat warnings as errors" OFF)

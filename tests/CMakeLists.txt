@@ -109,5 +109,6 @@ set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT OMP_WAIT_POLICY=passi
 set_tests_properties(matmul.cuda-backward ops.cuda-backward device.cuda-backward wgmma.cuda-backward
   PROPERTIES LABELS slow)
 # .ci/run adds these to what scripts/test runs.
-set_tests_properties(family-commands cuda-commands ops.cuda-shuffled device.cuda-shuffled
+set_tests_properties(family-commands cuda-commands limits
+  matmul.cuda-shuffled ops.cuda-shuffled device.cuda-shuffled
   PROPERTIES LABELS long)

@@ -35,6 +35,7 @@ if(TILEQ_BUILD_TOOLS)
   list(APPEND kernels kernels/wgmma.cpp)
   add_library(tileq_cuda_emulator STATIC ${kernels})
   add_sources_in(tileq_cuda_emulator emulator)
+  compile_by_folder(tileq_cuda_emulator)
   target_link_libraries(tileq_cuda_emulator PUBLIC tileq_backends PRIVATE Boost::context)
   # The emulator checks their every access itself.
   set_source_files_properties(${kernels} PROPERTIES

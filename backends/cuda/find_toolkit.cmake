@@ -33,6 +33,9 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   endif()
   set(TILEQ_CUDA_TARGETS
     "-gencode=arch=compute_80,code=[${earlier}]" "-gencode=arch=compute_90,code=[${later}]")
+  if(TILEQ_CUDA_QUICK AND NOT TILEQ_FAIL_ON_SPILLS)
+    list(POP_FRONT TILEQ_CUDA_TARGETS)
+  endif()
 endif()
 enable_language(CUDA)
 if(CMAKE_VERSION VERSION_LESS 3.25.2) # Which does not know that nvcc has C++20.
