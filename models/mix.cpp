@@ -1,10 +1,9 @@
 #include "models/mix.h"
 
-#include <charconv>
-
 #include "base/letters.h"
 #include "models/conventions.h"
 #include "models/mix_engines.h"
+#include "models/tensor_layer.h"
 #include "quants/foreign.h"
 #include "quants/interleaved.h"
 
@@ -79,11 +78,7 @@ int64_t count_in(const Metadata& metadata, const char* key, int64_t fallback = 0
 }
 
 // 0 for a tensor outside the layers.
-int64_t layer_number(std::string_view name) {
-  unsigned layer = 0;
-  if (name.starts_with("blk.")) std::from_chars(name.data() + 4, name.data() + name.size(), layer);
-  return layer;
-}
+int64_t layer_number(std::string_view name) { return std::max<int64_t>(tensor_layer(name), 0); }
 
 // Where a tensor stands among those of its role.
 struct Turn {

@@ -2,12 +2,12 @@
 
 #include <fmt/format.h>
 
-#include <charconv>
 #include <cmath>
 #include <numeric>
 #include <regex>
 
 #include "base/letters.h"
+#include "models/tensor_layer.h"
 #include "pipeline/name_pattern.h"
 
 namespace tileq {
@@ -48,14 +48,6 @@ std::vector<TensorOverride> tensor_overrides(const PlacementOptions& options, bo
     }
   }
   return overrides;
-}
-
-// -1 for a tensor outside the layers.
-int64_t layer_of(const Tensor& tensor) {
-  int64_t layer = -1;
-  const std::string& name = tensor.name;
-  if (name.starts_with("blk.")) std::from_chars(name.data() + 4, name.data() + name.size(), layer);
-  return layer;
 }
 
 }  // namespace
@@ -111,13 +103,14 @@ std::map<std::string, cuda::Place> place_tensors(const PlacementOptions& options
       if (concerning("-ot " + each.text, [&] { return each.pattern.matches(tensor.name); }))
         return each.is_for_cpu;
     }
-    return (options.cpu_experts || layer_of(tensor) < options.cpu_expert_layers) &&
+    return (options.cpu_experts || tensor_layer(tensor.name) < options.cpu_expert_layers) &&
            experts.matches(tensor.name);
   };
   std::vector<const Tensor*> kept;
   int64_t room = memory_bytes / 5 * 4;
   for (const Tensor& tensor : data.tensors()) {
-    const bool is_before = layer_of(tensor) >= 0 && layer_of(tensor) < first_layer;
+    const int64_t layer = tensor_layer(tensor.name);
+    const bool is_before = layer >= 0 && layer < first_layer;
     if (!is_before && (tensor.rows() == 1 || !is_for_cpu(tensor))) continue;
     room -= tensor.bytes();
     if (!is_before) kept.push_back(&tensor);

@@ -74,9 +74,11 @@ Step step_for(const op::Norm& norm, const Node& node, Builder& builder) {
           addends = AddendInputs(node)](const Pass& pass) {
     NormArguments a{x.rows(pass), weights.view(),   pass.out,
                     length,       x.width / length, addends.of(pass)};
-    if (finish)
-      std::tie(a.gate, a.function, a.parameter) =
-          std::tuple(gate.rows(pass), finish->function, finish->parameter);
+    if (finish) {
+      a.gate = gate.rows(pass);
+      a.function = finish->function;
+      a.parameter = finish->parameter;
+    }
     pass.device.launch(pass.device.kernels().norm,
                        {{pass.rows * a.pieces}, warps * kWarpLanes, kNormBytes}, a);
   };

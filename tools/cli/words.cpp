@@ -92,8 +92,10 @@ class Translator {
     if (equals != std::string::npos) value = word.substr(equals + 1);
     const std::string own(own_name(name));
     if (const std::optional<bool> has_value = takes_value_(own)) {
-      if (!*has_value) read_switch(name, value);
-      if (!*has_value) return own_.push_back(value ? concat(own, '=', *value) : own);
+      if (!*has_value) {
+        read_switch(name, value);
+        return own_.push_back(value ? concat(own, '=', *value) : own);
+      }
       own_.push_back(own);
       if (!value && rest_.empty()) return;
       if (!value) value = next();
