@@ -16,7 +16,7 @@ T* part(const tileq_product& product, int64_t offset) {
 cpu::Multiplier multiplier_of(const Tensor& matrix, const cpu::Options& options) {
   const auto energies = std::make_shared<ColumnEnergies>(matrix, options.threads);
   return {
-      {{std::make_shared<const cpu::Matrix>(matrix, options.isa, options.threads, options.repack)}},
+      {{std::make_shared<const cpu::Matrix>(matrix, options)}},
       energies,
       std::nullopt,
       options};
@@ -49,7 +49,6 @@ CpuProduct::Parts CpuProduct::parts(int64_t tokens, int threads) const {
 cpu::Operands CpuProduct::operands(const tileq_product& product, const Parts& at) const {
   return {multiplier_.plan(product.tokens),
           product.tokens,
-          sources_.empty() ? product.x : part<float>(product, at.gathered),
           {part<uint8_t>(product, at.activations), product.tokens * multiplier_.spans()},
           product.out};
 }
@@ -63,11 +62,13 @@ void CpuProduct::quantize(const tileq_product& product, int thread) const {
     return ceil_div(product.tokens * index, product.threads);
   };
   for (int64_t token = first_of(thread); token < first_of(thread + 1); ++token) {
+    const float* row = product.x + token * columns_;
     if (!sources_.empty()) {
-      gather_row(sources_, product.x + token * columns_,
-                 part<float>(product, at.gathered) + token * width);
+      float* gathered = part<float>(product, at.gathered) + token * width;
+      gather_row(sources_, row, gathered);
+      row = gathered;
     }
-    if (own.plan.method != Method::kFloat) multiplier_.quantize(own, token, own.x + token * width);
+    multiplier_.prepare(own, token, row);
   }
 }
 

@@ -1,5 +1,5 @@
 add_library(tileq_backends STATIC)
-add_sources_in(tileq_backends . cpu cpu/kernels cpu/latent cuda)
+add_sources_in(tileq_backends . cpu cpu/attention cpu/kernels cpu/latent cuda)
 # The CPU's files stay apart, since its kernels are each compiled for an instruction set.
 get_target_property(apart tileq_backends SOURCES)
 list(FILTER apart EXCLUDE REGEX "/backends/cuda/[^/]*$")

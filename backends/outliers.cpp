@@ -24,11 +24,15 @@ float largest_size(std::span<const float> weights) {
 // The largest weight that the span's scales allow. Folding gives a byte's range to that, and with
 // few levels it can be twice the largest that is there.
 float reach_of(const Coding& coding, const Terms& terms, int count) {
-  if (coding.has<FloatScales>() || coding.has_minimums()) return 0;  // Folded by other means.
+  if (coding.has<FloatScales>()) return 0;  // Folded by other means.
   float largest = 0;
-  for (int g = 0; g < count / coding.group_weights(); ++g)
-    largest = std::max(largest, std::fabs(terms.scale * coding.group_scale(terms, g)));
-  return std::isfinite(largest) ? largest * static_cast<float>(coding.largest_level()) : 0;
+  for (int g = 0; g < count / coding.group_weights(); ++g) {
+    const float top =
+        terms.scale * coding.group_scale(terms, g) * static_cast<float>(coding.largest_level());
+    const float minimum = coding.minimum(terms, g);
+    largest = std::max({largest, std::fabs(top - minimum), std::fabs(minimum)});
+  }
+  return std::isfinite(largest) ? largest : 0;
 }
 
 using SpanValues = std::array<float, kSpanWeights>;

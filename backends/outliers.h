@@ -17,6 +17,10 @@ struct Tensor;
 // What rounding may cost of a block's product. Gaussian operands lose 1%, and this leaves room
 // below 3% for chance in the energies.
 inline constexpr float kMaxRoundingError = 0.023F;
+// The largest size in a block over the mean size, beyond which a typical value is under three steps
+// of the scale. That matters even beside a large product, which a softmax or a later sum may
+// cancel. A Gaussian block's is 4.
+inline constexpr float kMaxCrest = 35;
 
 // Sums over a block of activations x, whose columns have the energies e.
 struct BlockPowers {
@@ -30,6 +34,10 @@ struct BlockPowers {
     // Rounding to a step adds a twelfth of its square.
     return steps + weight_step * weight_step * squares >
            12 * kMaxRoundingError * kMaxRoundingError * signal;
+  }
+  // The whole rule, for a block with that crest.
+  constexpr bool has_outliers(float crest, float weight_step) const {
+    return crest > kMaxCrest || is_too_coarse(weight_step);
   }
 };
 

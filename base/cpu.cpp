@@ -16,9 +16,9 @@ Isa default_isa() {
   const char* forced = std::getenv("TILEQ_ISA");
   const bool is_forced = forced != nullptr && *forced != '\0';
   for (size_t row = kIsaTable.size(); row-- > 0;) {
-    if ((!is_forced || kIsaTable[row].name == forced) && kIsaTable[row].is_present()) {
+    const IsaRow& own = kIsaTable[row];
+    if ((is_forced ? own.name == forced : !own.is_for_tests) && own.is_present())
       return static_cast<Isa>(row);
-    }
   }
   std::string choices;
   for (const IsaRow& row : kIsaTable) {

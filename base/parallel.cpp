@@ -2,16 +2,30 @@
 
 #include <omp.h>
 
+#include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <exception>
 #include <mutex>
 
 #include "base/cancel.h"
+#include "base/cgroup.h"
 #include "base/error.h"
 
 namespace tileq {
 
-int default_threads() { return omp_get_max_threads(); }
+int default_threads() {
+  if (std::getenv("OMP_NUM_THREADS") != nullptr) return omp_get_max_threads();
+  return std::min(omp_get_max_threads(), usable_cpus());
+}
+
+int usable_cpus() {
+  // Counted once, since --numa later binds the calling thread to fewer.
+  static const int kCpus = std::min(omp_get_num_procs(), cpu_quota().value_or(kMaxThreads));
+  return kCpus;
+}
+
+bool threads_have_places() { return omp_get_proc_bind() != omp_proc_bind_false; }
 
 void check_threads(int threads) {
   if (threads < 1 || threads > kMaxThreads) {

@@ -7,8 +7,12 @@ namespace tileq {
 
 inline constexpr int kMaxThreads = 1024;
 
-// OMP_NUM_THREADS, or else the number of CPUs that this process may use.
+// OMP_NUM_THREADS, or else usable_cpus().
 int default_threads();
+// The number that this process may run on, or less if its control group has a quota.
+int usable_cpus();
+// Whether OpenMP binds them, as OMP_PROC_BIND and OMP_PLACES ask it to.
+bool threads_have_places();
 
 // Refuses a number that is not from 1 to kMaxThreads.
 void check_threads(int threads);

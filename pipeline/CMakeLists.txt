@@ -1,4 +1,5 @@
 find_package(Eigen3 REQUIRED NO_MODULE)
+pkg_check_modules(HWLOC REQUIRED IMPORTED_TARGET hwloc>=2.1)
 
 add_library(tileq_pipeline STATIC)
 add_sources_in(tileq_pipeline . calibrate chat evaluate jobs python quantize)
@@ -12,5 +13,5 @@ endforeach()
 configure_file(python/sources.cpp.in sources.cpp @ONLY)
 target_sources(tileq_pipeline PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/sources.cpp)
 set_source_files_properties(jobs/quantize.cpp PROPERTIES COMPILE_DEFINITIONS TILEQ_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tileq_pipeline PUBLIC tileq_models PRIVATE Eigen3::Eigen)
+target_link_libraries(tileq_pipeline PUBLIC tileq_models PRIVATE Eigen3::Eigen PkgConfig::HWLOC)
 precompile_common_headers(tileq_pipeline <fmt/format.h>)

@@ -50,6 +50,12 @@ std::unique_ptr<Backend> choose_backend(const RunOptions& run, const ModelData& 
   return backend;
 }
 
+// The peers need the word "numactl" to keep to the CPUs that it gave them. We always do.
+std::shared_ptr<const cpu::NumaNodes> numa_nodes(const std::string& policy) {
+  if (policy == "none") return nullptr;
+  return policy == "isolate" ? Topology::own().current_node() : Topology::own().all_nodes();
+}
+
 CacheType cache_type_named(const std::string& name) {
   return name == cache_type_name(CacheType::kQ8_0) ? CacheType::kQ8_0 : CacheType::kF16;
 }
@@ -62,8 +68,8 @@ void list_model(OptionList& list, std::string& path) {
 
 void list_threads(OptionList& list, RunOptions& run) {
   list.add("-t,--threads", &run.threads, "CPU threads")
-      .reads("0", default_threads())
-      .reads("-1", default_threads())
+      .reads("0", usual_threads())
+      .reads("-1", usual_threads())
       .between(1, kMaxThreads);
 }
 
@@ -71,9 +77,13 @@ void list_micro_batch(OptionList& list, int64_t& tokens) {
   list.add("--ubatch-size", &tokens, "Tokens computed at once (-ub)").at_least(1);
 }
 
+void list_precision(OptionList& list, RunOptions& run) {
+  list.add("--precision", &run.precision, "int8 activations, or floats").one_of({"fast", "exact"});
+}
+
 void list_device(OptionList& list, RunOptions& run) {
   list.add("--backend", &run.backend, "Where to compute").one_of({"cpu", "cuda", "cuda-emulated"});
-  list.add("--precision", &run.precision, "int8 activations, or floats").one_of({"fast", "exact"});
+  list_precision(list, run);
 }
 
 void list_gpu_layers(OptionList& list, RunOptions& run) {
@@ -86,6 +96,12 @@ void list_gpu_layers(OptionList& list, RunOptions& run) {
 void list_cache_types(OptionList& list, RunOptions& run) {
   list.add("--cache-type-k", &run.cache_type_k, kKeyTypeHelp).one_of(cache_type_names());
   list.add("--cache-type-v", &run.cache_type_v, kValueTypeHelp).one_of(cache_type_names());
+}
+
+void list_numa(OptionList& list, RunOptions& run) {
+  list.add("--numa", &run.numa,
+           "Keep threads and their weights together on all NUMA nodes, or isolate them on one")
+      .one_of({"none", "distribute", "isolate", "numactl"});
 }
 
 void list_no_repack(OptionList& list, RunOptions& run) {
@@ -108,6 +124,7 @@ void list_loading(OptionList& list, RunOptions& run) {
   list_gpu_layers(list, run);
   list_placement(list, run.placement);
   list_cache_types(list, run);
+  list_numa(list, run);
   list_no_repack(list, run);
   list_opening(list, run);
 }
@@ -152,10 +169,17 @@ void refuse_changes(const ModelData& data) {
   }
 }
 
+Limits with_cache_types(Limits limits, const RunOptions& run) {
+  limits.keys = cache_type_named(run.cache_type_k);
+  limits.values = cache_type_named(run.cache_type_v);
+  return limits;
+}
+
 cpu::Options cpu_options(const RunOptions& run) {
   return {.threads = run.threads,
           .precision = run.precision == "exact" ? Precision::kExact : Precision::kFast,
-          .repack = !run.no_repack};
+          .repack = !run.no_repack,
+          .numa = numa_nodes(run.numa)};
 }
 
 cuda::Options cuda_options(const RunOptions& run, Monitor& monitor) {
@@ -184,8 +208,7 @@ std::unique_ptr<Backend> open_backend(const RunOptions& run, const ModelData& da
 
 Context load_model(const ModelData& data, const RunOptions& run, Limits limits, Monitor& monitor,
                    const Watcher& watcher) {
-  limits.keys = cache_type_named(run.cache_type_k);
-  limits.values = cache_type_named(run.cache_type_v);
+  limits = with_cache_types(limits, run);
   const int64_t trained = Hyperparameters::read(data.metadata).context;
   const auto backend = open_backend(run, data, monitor);
   if (run.no_repack && std::ranges::none_of(data.tensors(), &Tensor::mapped))

@@ -13,13 +13,15 @@
 #include "pipeline/monitor.h"
 #include "pipeline/options.h"
 #include "pipeline/placement.h"
+#include "pipeline/topology.h"
 
 namespace tileq {
 
 struct RunOptions {
   std::string backend = "cpu";
   std::string precision = "fast";
-  int threads = default_threads();
+  int threads = usual_threads();
+  std::string numa = "none";
   int gpu_layers = -1;  // All.
   PlacementOptions placement{};
   std::string cache_type_k = "f16";
@@ -44,9 +46,12 @@ inline constexpr const char* kValueTypeHelp = "The type of its values (-ctv)";
 void list_model(OptionList& list, std::string& path);
 void list_threads(OptionList& list, RunOptions& run);
 void list_micro_batch(OptionList& list, int64_t& tokens);
+void list_precision(OptionList& list, RunOptions& run);
+// The backend and the precision.
 void list_device(OptionList& list, RunOptions& run);
 void list_gpu_layers(OptionList& list, RunOptions& run);
 void list_cache_types(OptionList& list, RunOptions& run);
+void list_numa(OptionList& list, RunOptions& run);
 void list_no_repack(OptionList& list, RunOptions& run);
 void list_ignore_checksums(OptionList& list, bool& ignore);
 // Overrides and checksums.
@@ -64,6 +69,7 @@ ModelData open_to_run(const std::string& path, const RunOptions& run, Monitor& m
 // Refuses a model whose files have been written to, which puts any result from it in doubt.
 void refuse_changes(const ModelData& data);
 
+Limits with_cache_types(Limits limits, const RunOptions& run);
 cpu::Options cpu_options(const RunOptions& run);
 // Null for the CPU. Without an ordinal it is the current GPU.
 std::shared_ptr<cuda::Device> open_device(const RunOptions& run, int ordinal = -1);

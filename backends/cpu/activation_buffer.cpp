@@ -6,13 +6,6 @@
 #include "base/arithmetic.h"
 
 namespace tileq::cpu {
-namespace {
-
-// Beyond this a typical value is about three steps of the scale. That matters even beside a large
-// product, which a softmax or a later sum may cancel. A Gaussian span's is 4.
-constexpr float kMaxCrest = 40;
-
-}  // namespace
 
 int64_t ActivationBuffer::bytes(int64_t spans) {
   return round_up(checked_product(spans, sizeof(ActivationSpan) + sizeof(OutlierList) + 1), 64);
@@ -20,37 +13,47 @@ int64_t ActivationBuffer::bytes(int64_t spans) {
 
 void ActivationBuffer::fill(const Kernels& kernels, const ActivationSpec& spec, const float* x,
                             const float* energies, int count, int64_t index) const {
-  ActivationSpan& span = spans_[index];
   // The hardware follows neither rows of a few pages, nor writes that leap from span to span.
   for (int j = 0; j < kSpanWeights; j += 16) __builtin_prefetch(x + 1024 + j);
+  if (spec.scale_weights != 0) return round_to_bytes(kernels, spec, x, energies, count, index);
+  static_assert(sizeof(FloatSpan) <= sizeof(ActivationSpan) + sizeof(OutlierList));
+  FloatSpan& span = float_spans()[index];
+  if (spec.bfloat_parts != 0) return kernels.bfloats.pack(x, count, spec.bfloat_parts, span);
+  std::copy_n(x, count, span.values.begin());
+}
+
+void ActivationBuffer::round_to_bytes(const Kernels& kernels, const ActivationSpec& spec,
+                                      const float* x, const float* energies, int count,
+                                      int64_t index) const {
+  ActivationSpan& span = spans_[index];
   for (size_t i = 0; i < sizeof(span); i += 64)
     __builtin_prefetch(reinterpret_cast<char*>(&span + 1) + i, 0, 2);
 
-  const auto measure = [&](const float* values) {
-    kernels.choose_scales(spec, values, count, span);
-    return kernels.floats.measure_span(values, energies, count, span.scales.data(),
-                                       spec.scale_weights);
-  };
-  const auto has_outliers = [&](const SpanSizes& sizes) {
-    return sizes.crest > kMaxCrest || sizes.powers.is_too_coarse(spec.weight_step);
-  };
-  SpanSizes sizes = measure(x);
-  has_outliers_[index] = has_outliers(sizes) ? 1 : 0;
-  if (has_outliers_[index] == 0) return kernels.quantize(spec, x, count, span);
-
-  OutlierList& list = outliers_[index];
+  // Most lists are short or empty, so only what is used goes to the buffer.
+  OutlierList list;
   list.steps = 0;
   list.count = 0;
   alignas(64) std::array<float, kSpanWeights> rest;
-  // Each round takes at least the largest value that is left.
-  do {
-    kernels.floats.take_outliers(x, count, sizes.largest / 2, rest.data(), list);
+  if (spec.peak_crest != 0 && kernels.floats.take_peaks(x, count, spec.peak_crest, rest.data(), list))
     x = rest.data();
-    sizes = measure(x);
-  } while (has_outliers(sizes));
+  // Each round takes at least the largest value that is left.
+  for (;; x = rest.data()) {
+    kernels.choose_scales(spec, x, count, span);
+    const SpanSizes sizes =
+        kernels.floats.measure_span(x, energies, count, span.scales.data(), spec.scale_weights);
+    if (!sizes.powers.has_outliers(sizes.crest, spec.weight_step)) break;
+    kernels.floats.take_outliers(x, count, sizes.largest / 2, rest.data(), list);
+  }
+  kernels.quantize(spec, x, count, span);
+
+  has_outliers_[index] = list.count > 0 ? 1 : 0;
+  if (list.count == 0) return;
   std::fill_n(list.items.begin() + list.count, OutlierList::kBatch - 1,
               Outlier(0, list.items[0].column()));
-  kernels.quantize(spec, x, count, span);
+  OutlierList& kept = outliers_[index];
+  kept.steps = list.steps;
+  kept.count = list.count;
+  std::copy_n(list.items.begin(), list.count + OutlierList::kBatch - 1, kept.items.begin());
 }
 
 std::span<const uint16_t> ActivationBuffer::find_outliers(int64_t index,

@@ -8,7 +8,7 @@
 
 namespace tileq::cpu {
 
-// The quantized input of a matmul. Span s of token t is at index s * tokens + t, so that a tile
+// The input of a matmul, as its kernel reads it. Span s of token t is at index s * tokens + t, so that a tile
 // meets its tokens one after another.
 //
 // Real models have a few activations hundreds of times the size of their neighbours, which a shared
@@ -23,11 +23,12 @@ class ActivationBuffer {
         outliers_(reinterpret_cast<OutlierList*>(spans_ + spans)),
         has_outliers_(reinterpret_cast<uint8_t*>(outliers_ + spans)) {}
 
-  // `energies` are those of the columns of x. Different threads may fill different indices.
+  // `energies` are those of the columns of x, if it is rounded to int8. Different threads may fill different indices.
   void fill(const Kernels& kernels, const ActivationSpec& spec, const float* x,
             const float* energies, int count, int64_t index) const;
 
   const ActivationSpan* spans(int64_t index) const { return spans_ + index; }
+  const FloatSpan* floats(int64_t index) const { return float_spans() + index; }
   const OutlierList* outliers(int64_t index) const { return outliers_ + index; }
 
   // Which of the spans from `index` have outliers, counted from there. `room` has a place for each
@@ -35,6 +36,10 @@ class ActivationBuffer {
   std::span<const uint16_t> find_outliers(int64_t index, std::span<uint16_t> room) const;
 
  private:
+  FloatSpan* float_spans() const { return reinterpret_cast<FloatSpan*>(spans_); }
+  void round_to_bytes(const Kernels& kernels, const ActivationSpec& spec, const float* x,
+                      const float* energies, int count, int64_t index) const;
+
   ActivationSpan* spans_;
   OutlierList* outliers_;
   uint8_t* has_outliers_;

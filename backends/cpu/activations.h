@@ -1,4 +1,5 @@
-// Activations rounded to int8, with what the integer kernels need beside them.
+// Activations as the kernels read them: rounded to int8, with what the integer kernels need beside
+// them, or as floats.
 #pragma once
 
 #include <array>
@@ -11,13 +12,15 @@ namespace tileq::cpu {
 
 // A chain is the series of products that is summed before any scale is applied.
 struct ActivationSpec {
-  int scale_weights = 0;  // How many activations share a scale: 32 to 256.
+  int scale_weights = 0;  // How many activations share a scale: 32 to 256, or 0 if they stay floats.
   int chain_weights = 0;  // 8 to scale_weights.
   int offset = 0;         // What the weights' bytes exceed their levels by.
   bool guarded = false;   // See needs_guard.
   int sum_weights = 0;    // How many share a minimum, if there are any.
   bool biased = false;    // Sums start from kSumBias.
   float weight_step = 0;  // See BlockPowers.
+  float peak_crest = 0;   // Unless 0, see FloatKernels::take_peaks.
+  int bfloat_parts = 0;   // Of floats, unless they stay fp32: see kernels/bfloats.h.
 
   // The place in ActivationSpan::sums of the minimum that activation j meets.
   int sum_index(int j) const {
@@ -43,9 +46,16 @@ struct alignas(64) ActivationSpan {
   std::array<float, kMaxSpanGroups> sums;
 };
 
+// The same for the float kernels. The padding spreads a batch's over all the sets of a cache.
+inline constexpr int64_t kFloatSpanStride = kSpanWeights + 16;
+struct alignas(64) FloatSpan {
+  std::array<float, kFloatSpanStride> values;
+};
+
 // An activation that is multiplied as a float. Its last 8 bits give way to its column in the span.
 class Outlier {
  public:
+  Outlier() = default;
   Outlier(float value, int column)
       : bits_((std::bit_cast<uint32_t>(value) & ~kColumnMask) | static_cast<uint32_t>(column)) {}
 

@@ -9,15 +9,15 @@ namespace tileq::cpu {
 
 // What programs share. The steps hold the weights.
 struct LoadedGraph {
-  LoadedGraph(const Graph& graph, const Options& options)
+  LoadedGraph(const Graph& graph, const Options& chosen)
       : LoadedGraph(fuse(graph, {.gated_gelu = true,
                                  .finished_matmul = true,
                                  .gated_matmuls = true,
                                  .latent_heads = true}),
-                    options) {}
+chosen) {}
 
-  LoadedGraph(std::span<const Node> nodes, const Options& options)
-      : outline(nodes), threads(options.threads) {
+  LoadedGraph(std::span<const Node> nodes, Options chosen)
+      : outline(nodes), options(std::move(chosen)) {
     Builder builder{nodes, options, kernels_for(options.isa)};
     for (const Node& node : nodes) {
       steps.push_back(
@@ -29,7 +29,7 @@ struct LoadedGraph {
   }
 
   Outline outline;
-  int threads;
+  Options options;
   std::vector<Step> steps;
   Needs needs;
   std::vector<MakeState> states;
@@ -47,9 +47,9 @@ struct Buffers {
     for (const auto& graph : graphs) {
       const Needs& needs = graph->needs;
       grow(arena, plan_memory(graph->outline, limits).bytes);
-      grow(scratch, graph->threads * kScratchBytes);
-      grow(rooms, checked_product(graph->threads, needs.room_bytes));
-      grow(common, std::max(checked_product(limits.batch, needs.token_bytes), needs.common_bytes));
+      grow(scratch, graph->options.threads * kScratchBytes);
+      grow(rooms, checked_product(graph->options.threads, needs.room_bytes));
+      grow(common, std::max({checked_product(limits.batch, needs.token_bytes), checked_product(limits.context, needs.position_bytes), needs.common_bytes}));
     }
   }
 
@@ -70,7 +70,7 @@ class CpuExecutor final : public Executor {
               std::shared_ptr<const Buffers> buffers)
       : graph_(std::move(graph)),
         schedule_(graph_->outline, limits),
-        team_(graph_->threads),
+        team_(graph_->options),
         buffers_(std::move(buffers)),
         sorting_(graph_->needs, limits) {
     schedule_.use_arena(buffers_->arena.data<float>());
@@ -114,13 +114,13 @@ class CpuExecutor final : public Executor {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(const Options& options) : options_(options) {}
+  explicit CpuBackend(Options options) : options_(std::move(options)) {}
 
   std::string description() const override {
     return concat(cpu_name(), ", ", isa_name(options_.isa), " kernels, ", options_.threads,
                   options_.threads == 1 ? " thread, " : " threads, ",
                   options_.precision == Precision::kExact ? "exact" : "fast", " precision",
-                  options_.repack ? "" : ", mapped files used in place");
+                  options_.repack ? "" : ", mapped files used in place", numa_text());
   }
 
   std::unique_ptr<Executor> load(const Graph& graph, const Limits& limits) const override {
@@ -133,6 +133,11 @@ class CpuBackend final : public Backend {
   }
 
  private:
+  std::string numa_text() const {
+    const int nodes = options_.shares().nodes;
+    return options_.numa ? concat(", bound to ", nodes, nodes == 1 ? " NUMA node" : " NUMA nodes") : "";
+  }
+
   Options options_;
 };
 
@@ -141,7 +146,7 @@ class CpuBackend final : public Backend {
 std::shared_ptr<const Matrix> Builder::matrix(const Tensor& tensor) {
   std::shared_ptr<const Matrix>& held = matrices[&tensor];
   if (!held) {
-    held = std::make_shared<const Matrix>(tensor, options.isa, options.threads, options.repack);
+    held = std::make_shared<const Matrix>(tensor, options);
     weight_bytes += held->bytes();
   }
   return held;

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 
-#include "backends/cpu/plan.h"
+#include "backends/cpu/numa.h"
+#include "backends/method.h"
 #include "base/cpu.h"
 #include "base/parallel.h"
 #include "ggml/backend.h"
@@ -18,6 +20,9 @@ struct Options {
   // If false, mapped or borrowed weights stay in place, and each block is repacked whenever it is
   // used.
   bool repack = true;
+  std::shared_ptr<const NumaNodes> numa{};  // Unless null, threads and panels are bound to these.
+
+  NodeShares shares() const { return {numa ? std::min(numa->count(), threads) : 1, threads}; }
 };
 
 // Its results do not depend on the number of threads.

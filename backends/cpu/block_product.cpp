@@ -13,8 +13,8 @@ class SpanOutliers {
  public:
   SpanOutliers(const BlockProduct& p, int64_t first) : p_(p), first_(first) {
     const int64_t index = first / kSpanWeights * p.batch_tokens + p.first_token;
-    lists_ = p.quantized.outliers(index);
-    tokens_ = p.quantized.find_outliers(index, std::span(room_).first(p.tokens));
+    lists_ = p.activations.outliers(index);
+    tokens_ = p.activations.find_outliers(index, std::span(room_).first(p.tokens));
     for (const uint16_t token : tokens_) steps_ |= lists_[token].steps;
   }
   SpanOutliers(const SpanOutliers&) = delete;
@@ -43,7 +43,7 @@ void multiply_direct(const BlockProduct& p, const Block& block, float* sums) {
   // Equal steps, since the kernel is slowest for the fewest tokens.
   const int64_t step_tokens = even_part(p.tokens, p.unpackers.direct_tokens);
   for (int64_t t = 0; t < p.tokens; t += step_tokens) {
-    p.unpackers.multiply_direct(block, p.quantized.spans(p.first_token + t), p.batch_tokens,
+    p.unpackers.multiply_direct(block, p.activations.spans(p.first_token + t), p.batch_tokens,
                                 static_cast<int>(std::min(step_tokens, p.tokens - t)),
                                 sums + t * kBlockRows);
   }
@@ -51,8 +51,8 @@ void multiply_direct(const BlockProduct& p, const Block& block, float* sums) {
     SpanOutliers(p, first).multiply(block, sums);
 }
 
-void multiply_tile(const Kernels& kernels, const TileProduct& product) {
-  kernels.multiply_tile(product);
+void multiply_tile(const Kernels& kernels, Kernel kernel, const TileProduct& product) {
+  (kernel == Kernel::kMatrixUnit ? kernels.multiply_on_matrix_unit : kernels.multiply_tile)(product);
   if (product.spec.sum_weights == 0) return;
   kernels.floats.multiply_f32(
       {.w = product.tile.negated_minimums[0],
@@ -79,24 +79,24 @@ void multiply_tiled(const BlockProduct& p) {
     for (int64_t b = 0; b < std::ssize(p.blocks); ++b) {
       fill(p.blocks[b], first, tile);
       const bool ends = first + count == columns && b < std::ssize(p.at_end);
-      multiply_tile(p.kernels, {tile, count, spec, p.quantized.spans(index), p.tokens, p.sums(b),
+      multiply_tile(p.kernels, p.plan.kernel, {tile, count, spec, p.activations.spans(index), p.tokens, p.sums(b),
                                 ends ? p.at_end[b] : p.blocks[b].after(first)});
       outliers.multiply(p.blocks[b], p.sums(b));
     }
   }
 }
 
-// `w` holds `count` columns, from `first`. They are taken in parts that fit the first-level cache.
+// `w` holds `count` columns. They are taken in parts that fit the first-level cache.
 template <class Element>
-void add_floats(const BlockProduct& p, const void* w, int64_t first, int64_t count, float* sums) {
+void add_floats(const BlockProduct& p, const Element* w, int count, const FloatSpan* x,
+                float* sums) {
   constexpr int64_t kDepth = 128;
-  const int64_t columns = p.blocks[0].columns;
   for (int64_t k = 0; k < count; k += kDepth) {
     p.kernels.floats.multiply(
-        FloatProduct<Element>{.w = static_cast<const Element*>(w) + k * kBlockRows,
+        FloatProduct<Element>{.w = w + k * kBlockRows,
                               .w_stride = kBlockRows,
-                              .x = p.x + p.first_token * columns + first + k,
-                              .x_stride = columns,
+                              .x = &x->values[k],
+                              .x_stride = kFloatSpanStride,
                               .out = sums,
                               .out_stride = kBlockRows,
                               .tokens = p.tokens,
@@ -106,19 +106,36 @@ void add_floats(const BlockProduct& p, const void* w, int64_t first, int64_t cou
   }
 }
 
-void multiply_floats(const BlockProduct& p, const Block& block, float* sums) {
+template <class Element>
+void add_span(const BlockProduct& p, const Element* w, int count, const FloatSpan* x, float* sums) {
+  if (p.plan.kernel == Kernel::kFloats) return add_floats(p, w, count, x, sums);
+  const BfloatKernels& kernels = p.kernels.bfloats;
+  kernels.fill(w, count, p.plan.weight_parts, p.scratch.bfloats);
+  kernels.multiply({p.scratch.bfloats, p.plan.weight_parts,
+                    static_cast<int>(ceil_div(count, kSliceWeights)), x,
+                    p.plan.activations.bfloat_parts, p.tokens, sums});
+}
+
+void multiply_span(const BlockProduct& p, const Block& block, int64_t first, float* sums) {
+  const FloatSpan* x = p.activations.floats(first / kSpanWeights * p.batch_tokens + p.first_token);
+  const int count = span_weights(block.columns, first);
+  const int64_t at = first * kBlockRows;
   switch (p.format.element) {
     case Element::kFloat32:
-      return add_floats<float>(p, block.bytes, 0, block.columns, sums);
+      return add_span(p, reinterpret_cast<const float*>(block.bytes) + at, count, x, sums);
     case Element::kFloat16:
-      return add_floats<Half>(p, block.bytes, 0, block.columns, sums);
+      return add_span(p, reinterpret_cast<const Half*>(block.bytes) + at, count, x, sums);
     case Element::kBfloat16:
-      return add_floats<Bfloat>(p, block.bytes, 0, block.columns, sums);
+      return add_span(p, reinterpret_cast<const Bfloat*>(block.bytes) + at, count, x, sums);
     case Element::kCoded:
-      for (int64_t first = 0; first < block.columns; first += kSpanWeights) {
-        p.unpackers.to_floats(block, first, p.scratch.floats);
-        add_floats<float>(p, p.scratch.floats, first, span_weights(block.columns, first), sums);
-      }
+      p.unpackers.to_floats(block, first, p.scratch.floats);
+      return add_span(p, p.scratch.floats, count, x, sums);
+  }
+}
+
+void multiply_floats(const BlockProduct& p) {
+  for (int64_t first = 0; first < p.blocks[0].columns; first += kSpanWeights) {
+    for (int64_t b = 0; b < std::ssize(p.blocks); ++b) multiply_span(p, p.blocks[b], first, p.sums(b));
   }
 }
 
@@ -126,11 +143,10 @@ void multiply_floats(const BlockProduct& p, const Block& block, float* sums) {
 
 void multiply(const BlockProduct& product) {
   std::fill(product.sums(0), product.sums(std::ssize(product.blocks)), 0.0F);
-  if (product.plan.tiled) return multiply_tiled(product);
-  const auto kernel = product.plan.method == Method::kFloat ? multiply_floats : multiply_direct;
-  for (int64_t b = 0; b < std::ssize(product.blocks); ++b) {
-    kernel(product, product.blocks[b], product.sums(b));
-  }
+  if (product.plan.method == Method::kFloat) return multiply_floats(product);
+  if (product.plan.kernel != Kernel::kRegisters) return multiply_tiled(product);
+  for (int64_t b = 0; b < std::ssize(product.blocks); ++b)
+    multiply_direct(product, product.blocks[b], product.sums(b));
 }
 
 }  // namespace tileq::cpu

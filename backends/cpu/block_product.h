@@ -20,6 +20,7 @@ struct BlockScratch {
     Tile tile;
     float floats[kSpanWeights * kBlockRows];
   };
+  BfloatTile bfloats;
 };
 
 struct BlockProduct {
@@ -29,9 +30,7 @@ struct BlockProduct {
   const Plan& plan;
   std::span<const Block> blocks;
 
-  // The whole batch: as floats, and quantized if the plan calls for it.
-  const float* x;
-  const ActivationBuffer& quantized;
+  const ActivationBuffer& activations;  // Of the whole batch.
   int64_t batch_tokens;
 
   int64_t first_token;

@@ -16,9 +16,8 @@ class ExpertsStep {
         experts_(experts.stack->matrices()),
         used_(builder.nodes[node.inputs[1]].experts_used()),
         sharing_(used_ * multiplier_.columns() / builder.width(node.inputs[0])),
-        pair_bytes_(multiplier_.plan(1).method == Method::kFloat
-                        ? round_up(multiplier_.columns() * int64_t{sizeof(float)}, 64)
-                        : ActivationBuffer::bytes(multiplier_.spans())) {
+        pair_bytes_(ActivationBuffer::bytes(multiplier_.spans())),
+        shares_(builder.options.shares()) {
     Needs& needs = builder.needs;
     needs.token_bytes = std::max(needs.token_bytes, checked_product(used_, pair_bytes_));
     needs.experts = std::max(needs.experts, experts_);
@@ -26,21 +25,44 @@ class ExpertsStep {
   }
 
   void operator()(const Pass& pass) const {
-    Thread& thread = pass.thread;
-    const Sorting& sorting = thread.sorting;
-    thread.quantized_node = -1;
-    thread.worker.for_each(1, [&](int64_t /*item*/) { sort(pass); });
-    thread.worker.for_each(pass.rows * used_, [&](int64_t position) { gather(pass, position); });
-    const int64_t blocks = multiplier_.blocks();
-    thread.worker.for_each(std::ssize(sorting.segments) * blocks, [&](int64_t item) {
-      const Sorting::Segment& segment = sorting.segments[item / blocks];
-      multiplier_.multiply(sorting.busy[segment.expert].operands,
-                           WorkItem{item % blocks, 1, segment.first_token, segment.tokens},
-                           thread.multiplier_scratch());
-    });
+    Team::Worker& worker = pass.thread.worker;
+    pass.thread.prepared_node = -1;
+    worker.alone(1, [&](int64_t /*item*/) { sort(pass); });
+    const int64_t pairs = pass.rows * used_;
+    const auto prepare = [&](int64_t position) { gather(pass, position); };
+    if (pairs * multiplier_.spans() <= kFewSpans) {
+      worker.alone(pairs, prepare);
+    } else {
+      worker.for_each(pairs, prepare);
+    }
+    multiply(pass, worker.queue());
   }
 
  private:
+  // One thread rounds this many in about the time of a barrier and of sharing out the rest.
+  static constexpr int64_t kFewSpans = 64;
+
+  // The work items are in the order of the nodes that hold their blocks, and then of the experts.
+  void multiply(const Pass& pass, const WorkQueue& queue) const {
+    const Sorting& sorting = pass.thread.sorting;
+    const int64_t segments = std::ssize(sorting.segments);
+    const int64_t blocks = multiplier_.blocks();
+    int64_t parts = kBlockRowPanels;
+    for (const Sorting::Expert& expert : sorting.busy) {
+      parts = std::min(parts, multiplier_.block_parts(expert.operands.plan, segments * blocks, queue.count));
+    }
+    queue.take(segments * blocks * parts, [&](int64_t item) {
+      const int node = shares_.node_of_block(item / (segments * parts), blocks);
+      const int64_t first = shares_.first_block(node, blocks) * parts;
+      const int64_t size = shares_.first_block(node + 1, blocks) * parts - first;
+      const int64_t own = item - first * segments;
+      const Sorting::Segment& segment = sorting.segments[own / size];
+      multiplier_.multiply(sorting.busy[segment.expert].operands,
+                           WorkItem::part(first + own % size, parts, segment.first_token, segment.tokens),
+                           pass.thread.multiplier_scratch());
+    });
+  }
+
   void sort(const Pass& pass) const {
     Sorting& s = pass.thread.sorting;
     const auto for_each_pair = [&](const auto& body) {
@@ -73,8 +95,7 @@ class ExpertsStep {
     s.busy.push_back({first,
                       {.plan = multiplier_.plan(count),
                        .tokens = count,
-                       .x = reinterpret_cast<float*>(memory),
-                       .quantized = {memory, count * multiplier_.spans()},
+.activations = {memory, count * multiplier_.spans()},
                        .out = pass.out,
                        .expert = expert,
                        .places = &s.pairs[first]}});
@@ -84,13 +105,8 @@ class ExpertsStep {
     const Sorting& sorting = pass.thread.sorting;
     const Sorting::Expert& expert =
         *(std::ranges::upper_bound(sorting.busy, position, {}, &Sorting::Expert::first) - 1);
-    const int64_t columns = multiplier_.columns();
-    const int64_t token = position - expert.first;
-    const float* row = pass.in[0] + sorting.pairs[position] / sharing_ * columns;
-    if (expert.operands.plan.method != Method::kFloat)
-      return multiplier_.quantize(expert.operands, token, row);
-    auto* rows = reinterpret_cast<float*>(pass.thread.common + expert.first * pair_bytes_);
-    std::copy_n(row, columns, rows + token * columns);
+    multiplier_.prepare(expert.operands, position - expert.first,
+                        pass.in[0] + sorting.pairs[position] / sharing_ * multiplier_.columns());
   }
 
   Multiplier multiplier_;
@@ -98,6 +114,7 @@ class ExpertsStep {
   int64_t used_;
   int64_t sharing_;  // How many pairs read each row of the input.
   int64_t pair_bytes_;
+  NodeShares shares_;
 };
 
 }  // namespace

@@ -5,7 +5,9 @@
 namespace tileq::cpu {
 namespace {
 
-constexpr int64_t kFewTokens = 128;  // Tokens.
+constexpr int64_t kFewTokens = 128;
+// With this many work items each, threads of uneven speed still end together.
+constexpr int64_t kThreadItems = 4;
 
 // A range of blocks and all the tokens, cut into equal work items of at most the given size.
 class Grid {
@@ -43,54 +45,55 @@ Multiplier::Multiplier(std::vector<Factor> factors, std::shared_ptr<const Column
     : factors_(std::move(factors)),
       energies_(std::move(energies)),
       finish_(finish),
-      options_(options),
-      kernels_(kernels_for(options.isa)),
+      request_{options.isa, options.precision, options.method, sensitive},
+      kernels_(&kernels_for(options.isa)),
       spans_(ceil_div(columns(), kSpanWeights)) {
   for (const Factor& factor : factors_) {
     if (factor.matrix->is_in_place()) block_room_ = round_up(factor.matrix->block_bytes(), 64);
   }
-  if (!first().format().is_coded()) return;
-  if (sensitive && options.precision == Precision::kFast && !options.method) {
-    options_.method = Method::kDirect;
-  }
-  unpackers_ = kernels_.unpackers(PanelLayout::of(first().format().coding));
+  if (first().format().is_coded())
+    unpackers_ = kernels_->unpackers(PanelLayout::of(first().format().coding));
 }
 
-Plan Multiplier::plan(int64_t tokens) const {
-  return choose_plan(first().format(), options_.isa, options_.precision, tokens, options_.method);
+int64_t Multiplier::block_parts(const Plan& plan, int64_t blocks, int threads) const {
+  // A block in place would be packed again for each.
+  const bool can_split = plan.kernel == Kernel::kRegisters && block_room_ == 0;
+  return can_split && threads > 1 && blocks < kThreadItems * threads ? kBlockRowPanels : 1;
 }
 
-void Multiplier::quantize(const Operands& operands, int64_t token, const float* row,
-                          int64_t first_span, int64_t spans) const {
-  const float* energies = &energies_->values()[operands.expert * columns()];
+void Multiplier::prepare(const Operands& operands, int64_t token, const float* row,
+                         int64_t first_span, int64_t spans) const {
+  const std::span<const float> energies = energies_->values();
   for (int64_t span = first_span; span < std::min(spans_, first_span + spans); ++span) {
     const int64_t column = span * kSpanWeights;
-    operands.quantized.fill(kernels_, operands.plan.activations, row + column, energies + column,
-                            span_weights(columns(), column), span * operands.tokens + token);
+    operands.activations.fill(
+        *kernels_, operands.plan.activations, row + column,
+        first().format().is_coded() ? &energies[operands.expert * columns() + column] : nullptr,
+        span_weights(columns(), column), span * operands.tokens + token);
   }
-}
-
-void Multiplier::quantize(const Operands& operands, const WorkQueue& queue) const {
-  constexpr int64_t kItemSpans = 16;
-  const int64_t parts = ceil_div(spans_, kItemSpans);
-  queue.take(operands.tokens * parts, [&](int64_t item) {
-    const int64_t token = item / parts;
-    quantize(operands, token, operands.x + token * columns(), item % parts * kItemSpans,
-             kItemSpans);
-  });
 }
 
 void Multiplier::multiply(const Operands& operands, const WorkQueue& queue,
                           const ItemScratch& scratch) const {
-  // Few tokens are bound by memory, so each thread streams through consecutive blocks.
+  // Few tokens are bound by memory, so each thread streams through consecutive blocks. If there are
+  // more threads than those, they share the tokens too, which unpacks the weights again.
   if (operands.tokens <= kFewTokens) {
-    return queue.take(blocks(), [&](int64_t block) {
-      multiply(operands, WorkItem{block, 1, 0, operands.tokens}, scratch);
+    constexpr int64_t kLeastTokens = 32;
+    const int64_t parts = block_parts(operands.plan, blocks(), queue.count);
+    const int64_t wanted = block_room_ > 0 ? 1 : ceil_div(queue.count, blocks() * parts);
+    const int64_t tokens = std::max(kLeastTokens, ceil_div(operands.tokens, wanted));
+    const int64_t ranges = ceil_div(operands.tokens, tokens);
+    return queue.take(blocks() * parts * ranges, [&](int64_t item) {
+      const int64_t token = item % ranges * tokens;
+      multiply(operands,
+               WorkItem::part(item / ranges, parts, token, std::min(tokens, operands.tokens - token)),
+               scratch);
     });
   }
   // Large work items repay unpacking and the fetching of activations, but the threads end together
   // only if the last are small. A block in place would be packed again for each.
-  const int64_t group = operands.plan.tiled ? kMaxItemBlocks / std::ssize(factors_) : 1;
+  const int64_t group = 
+ operands.plan.kernel == Kernel::kRegisters ? 1 : kMaxItemBlocks / std::ssize(factors_);
   const int64_t last = block_room_ > 0 ? 0 : std::min(blocks(), group * queue.count);
   const Grid large(0, blocks() - last, group, operands.tokens, kMaxItemTokens);
   const Grid small(blocks() - last, blocks(), 1, operands.tokens, kFewTokens);
@@ -107,7 +110,8 @@ void Multiplier::multiply(const Operands& operands, const WorkItem& item,
     for (const Factor& factor : factors_) {
       taken[count] =
           factor.matrix->block(operands.expert * blocks() + b, scratch.room + count * block_room_);
-      ++count;
+      taken[count].first_row = item.first_row;
+      taken[count++].end_row = item.end_row;
     }
   }
   // Fetching the places of many tokens' results takes long enough to be worth hiding.
@@ -120,13 +124,12 @@ void Multiplier::multiply(const Operands& operands, const WorkItem& item,
                                                          (item.first_block + b) * kBlockRows);
     places[b] = {start, start + item.tokens * stride, 64, stride};
   }
-  const BlockProduct product{.kernels = kernels_,
+  const BlockProduct product{.kernels = *kernels_,
                              .unpackers = unpackers_,
                              .format = first().format(),
                              .plan = operands.plan,
                              .blocks = std::span(taken).first(count),
-                             .x = operands.x,
-                             .quantized = operands.quantized,
+.activations = operands.activations,
                              .batch_tokens = operands.tokens,
                              .first_token = item.first_token,
                              .tokens = item.tokens,
@@ -138,17 +141,19 @@ void Multiplier::multiply(const Operands& operands, const WorkItem& item,
 
 void Multiplier::write_results(const Operands& operands, const BlockProduct& product,
                                int64_t first_row) const {
-  const FloatKernels& floats = kernels_.floats;
+  const FloatKernels& floats = kernels_->floats;
   const int64_t factors = std::ssize(factors_);
   const int64_t width = rows();
+  const int skipped = product.blocks[0].first_row;
+  const int item_rows = product.blocks[0].end_row - skipped;
   for (int64_t t = 0; t < product.tokens; ++t) {
     const int64_t token = product.first_token + t;
     const int64_t start = width * (operands.places == nullptr ? token : operands.places[token]);
-    for (int64_t b = 0, row = first_row; b < std::ssize(product.blocks);
+    for (int64_t b = 0, row = first_row + skipped; b < std::ssize(product.blocks) && row < width;
          b += factors, row += kBlockRows) {
-      const int64_t count = std::min<int64_t>(kBlockRows, width - row);
+      const int64_t count = std::min<int64_t>(item_rows, width - row);
       const auto biased = [&](int64_t f) {
-        float* sums = product.sums(b + f) + t * kBlockRows;
+        float* sums = product.sums(b + f) + t * kBlockRows + skipped;
         const std::vector<float>& bias = factors_[f].bias;
         if (!bias.empty()) floats.add(sums, &bias[operands.expert * width + row], count, sums);
         return sums;

@@ -23,8 +23,7 @@ struct Factor {
 struct Operands {
   Plan plan;
   int64_t tokens;
-  const float* x;              // What a float plan reads.
-  ActivationBuffer quantized;  // What the others do.
+  ActivationBuffer activations;
   float* out;
   const float* addend = nullptr;    // For a finish that adds.
   int64_t expert = 0;               // Which of a stack.
@@ -36,6 +35,16 @@ struct WorkItem {
   int64_t blocks;  // Of each factor.
   int64_t first_token;
   int64_t tokens;
+  // Of each block. See Multiplier::block_parts.
+  int first_row = 0;
+  int end_row = kBlockRows;
+
+  // Item `index`, where each block is that many items.
+  static WorkItem part(int64_t index, int64_t parts, int64_t first_token, int64_t tokens) {
+    const auto rows = static_cast<int>(kBlockRows / parts);
+    const auto first_row = static_cast<int>(index % parts) * rows;
+    return {index / parts, 1, first_token, tokens, first_row, first_row + rows};
+  }
 };
 
 // One thread's own memory.
@@ -53,18 +62,19 @@ class Multiplier {
   int64_t rows() const { return first().rows(); }
   int64_t columns() const { return first().columns(); }
   int64_t blocks() const { return first().blocks(); }
-  // Of quantized activations, for each token.
-  int64_t spans() const { return first().format().is_coded() ? spans_ : 0; }
+  int64_t spans() const { return spans_; }  // Of activations, for each token.
   int64_t room_bytes() const { return kMaxItemBlocks * block_room_; }
-  Plan plan(int64_t tokens) const;
+  Plan plan(int64_t tokens) const { return choose_plan(first().format(), request_, tokens); }
+  // How many work items to make of each block, if the threads share that many blocks: 1, or one for
+  // each row panel.
+  int64_t block_parts(const Plan& plan, int64_t blocks, int threads) const;
 
-  // Quantizes `row`, or up to `spans` of its spans from `first_span`, as one of the tokens.
-  void quantize(const Operands& operands, int64_t token, const float* row, int64_t first_span = 0,
+  // Puts `row`, or up to `spans` of its spans from `first_span`, among the operands' activations.
+  void prepare(const Operands& operands, int64_t token, const float* row, int64_t first_span = 0,
                 int64_t spans = INT32_MAX) const;
   void multiply(const Operands& operands, const WorkItem& item, const ItemScratch& scratch) const;
 
   // The same for all of the operands, shared among threads.
-  void quantize(const Operands& operands, const WorkQueue& queue) const;
   void multiply(const Operands& operands, const WorkQueue& queue, const ItemScratch& scratch) const;
 
  private:
@@ -75,8 +85,8 @@ class Multiplier {
   std::vector<Factor> factors_;
   std::shared_ptr<const ColumnEnergies> energies_;
   std::optional<op::Map> finish_;
-  Options options_;
-  Kernels kernels_;
+  PlanRequest request_;
+  const Kernels* kernels_;
   Unpackers unpackers_{};
   int64_t spans_;
   int64_t block_room_ = 0;

@@ -243,10 +243,20 @@ struct Block {
   int64_t columns;
   int64_t row_panel_bytes;
   const Levels* levels;
+  // Direct products may be asked for one row panel alone.
+  int first_row = 0;
+  int end_row = kBlockRows;
 
-  // The span after the one that starts at column `first`, or else the next block's first.
+  // The span after the one that starts at column `first`, or else the next block's first. Of one
+  // row panel, the four streams are the quarters of a later panel.
   TILEQ_INLINE Lookahead after(int64_t first) const {
     const int panel_bytes = levels->panel_bytes;
+    if (end_row - first_row == kPanelRows) {
+      const uint8_t* later = bytes + levels->layout.row_panels_at() +
+                             first_row / kPanelRows * row_panel_bytes +
+                             (first / kSpanWeights + 2) * panel_bytes;
+      return {later, later + panel_bytes / 4, panel_bytes / 4};
+    }
     const uint8_t* next = bytes + levels->layout.row_panels_at() +
                           (first + kSpanWeights < columns ? (first / kSpanWeights + 1) * panel_bytes
                                                           : kBlockRowPanels * row_panel_bytes);

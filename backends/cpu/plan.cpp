@@ -7,10 +7,26 @@
 namespace tileq::cpu {
 namespace {
 
+// Up to this many tokens, a prototype's VNNI kept up with AMX on Emerald Rapids.
+constexpr int64_t kFewForMatrixUnit = 16;
+// Making bf16 of codes takes several times as long as making bytes of them.
+constexpr int64_t kFewToDecodeForMatrixUnit = 48;
+// Fewer do not repay decoding the columns that their peaks meet.
+constexpr int64_t kLeastTokensWithPeaks = 64;
+
 // Folding that rounds nothing is cheap.
 int64_t too_few_to_fold(const PanelLayout& layout, bool split_sums) {
   return (split_sums && layout.has_integer_scales()) || layout.folds_exactly ? 4
                                                                              : few_tokens(layout);
+}
+
+// The types that not every backend folds are folded once they gain much by it. With split sums,
+// those that can be copied to a tile gain nothing.
+bool wants_folding(const Coding& coding, const PanelLayout& layout, bool split_sums,
+                   int64_t tokens) {
+  if (folds_by_default(coding)) return tokens > too_few_to_fold(layout, split_sums);
+  if (layout.has_float_groups()) return false;
+  return tokens > 2 * few_tokens(layout) && !(split_sums && can_copy(layout, split_sums));
 }
 
 // See BlockPowers. Real levels are rounded to integers by every int8 kernel.
@@ -27,48 +43,95 @@ float folding_step(const Coding& coding, const PanelLayout& layout, bool split_s
          static_cast<float>(127 * coding.largest_level());
 }
 
-}  // namespace
+// The finer the weights, the more of the error is the activations'. Chosen on SmolLM2, where a
+// crest of 8 takes under two values from a span, and the output matrix causes a third of the error.
+float peak_crest(const Coding& coding, bool sensitive, int64_t tokens) {
+  const double bits = coding.code_bits_per_weight();
+  if (tokens < kLeastTokensWithPeaks || bits < 5) return 0;
+  return sensitive ? 6.0F : bits >= 8 ? 8.0F : bits >= 6 ? 12.0F : 20.0F;
+}
 
-Plan choose_plan(const Format& format, Isa isa, Precision precision, int64_t tokens,
-                 std::optional<Method> forced) {
-  if (!format.is_coded()) return {};
-  const KernelTraits traits = kernels_for(isa).traits;
+Plan direct_plan(const Coding& coding, const KernelTraits& traits, int64_t tokens) {
+  const PanelLayout layout = PanelLayout::of(coding);
   const bool split_sums = traits.split_sums;
-  const PanelLayout layout = PanelLayout::of(format.coding);
-  const bool folds =
-      folds_by_default(format.coding) && tokens > too_few_to_fold(layout, split_sums);
-  const Method fast = folds ? Method::kFolded : Method::kDirect;
-  const Method wanted = forced.value_or(precision == Precision::kExact ? Method::kFloat : fast);
-  if (wanted == Method::kFloat) return {};
+  const int chain = direct_chain_weights(layout, split_sums);
+  const bool tiled =
+      traits.is_vector && can_copy(layout, split_sums) && tokens > few_tokens(layout);
+  return {Method::kDirect,
+          tiled ? Kernel::kTile : Kernel::kRegisters,
+          {.scale_weights = kSliceWeights,
+           .chain_weights = chain,
+           .offset = Levels::offset_of(coding) - (layout.has_wide_values() ? traits.flip() : 0),
+           .guarded = split_sums && needs_guard(layout, chain),
+           .sum_weights = coding.has<ZeroPoints>() ? coding.get<FloatScales>().weights
+                          : layout.has_minimums    ? layout.group_weights
+                                                   : 0,
+           .biased = tiled && !split_sums,
+           .weight_step = level_step(coding, split_sums)}};
+}
 
-  const bool biased = !split_sums && traits.is_vector;
-  const int flip = traits.signed_dots ? 128 : 0;  // See kFlip.
-  const int offset = Levels::offset_of(format.coding) - (layout.has_wide_values() ? flip : 0);
-  const int minimum_weights = layout.has_minimums ? layout.group_weights : 0;
-  if (wanted == Method::kDirect || !can_fold(layout, split_sums)) {
-    const int chain = direct_chain_weights(layout, split_sums);
-    const bool guarded = split_sums && needs_guard(layout, chain);
-    const int sum_weights = format.coding.has<ZeroPoints>()
-                                ? format.coding.get<FloatScales>().weights
-                                : minimum_weights;
-    const bool tiled =
-        traits.is_vector && can_copy(layout, split_sums) && tokens > few_tokens(layout);
-    return {Method::kDirect,
-            {kSliceWeights, chain, offset, guarded, sum_weights, tiled && biased,
-             level_step(format.coding, split_sums)},
-            tiled};
-  }
-  ActivationSpec spec{kSpanWeights, kSpanWeights, kTileOffset - flip};
+Plan folded_plan(const Coding& coding, const KernelTraits& traits, int64_t tokens) {
+  const PanelLayout layout = PanelLayout::of(coding);
+  const bool split_sums = traits.split_sums;
+  const int offset = Levels::offset_of(coding) - (layout.has_wide_values() ? traits.flip() : 0);
+  ActivationSpec spec{kSpanWeights, kSpanWeights, kTileOffset - traits.flip()};
   if (layout.has_uniform_groups()) {
-    spec = {group_piece_weights(format.coding), group_piece_weights(format.coding), offset};
+    spec = {group_piece_weights(coding), group_piece_weights(coding), offset};
   } else if (split_sums) {
     spec = {kSplitTileScaleWeights, kSplitTileChain, offset, needs_guard(layout, kSplitTileChain)};
   }
-  spec.sum_weights = minimum_weights;
-  spec.biased = biased;
-  spec.weight_step = std::hypot(level_step(format.coding, split_sums),
-                                folding_step(format.coding, layout, split_sums));
-  return {Method::kFolded, spec, true};
+  if (layout.has_minimums && !folds_minimums(layout, split_sums))
+    spec.sum_weights = layout.group_weights;
+  spec.biased = !split_sums && traits.is_vector;
+  spec.weight_step =
+      std::hypot(level_step(coding, split_sums), folding_step(coding, layout, split_sums));
+  const bool suits_matrix_unit = traits.has_matrix_unit && tokens > kFewForMatrixUnit &&
+                                 spec.chain_weights % kMatrixRowBytes == 0;
+  return {Method::kFolded, suits_matrix_unit ? Kernel::kMatrixUnit : Kernel::kTile, spec};
+}
+
+Plan bfloat_plan(int activation_parts, int weight_parts) {
+  return {Method::kFloat, Kernel::kBfloats, {.bfloat_parts = activation_parts}, weight_parts};
+}
+
+// Two bf16 parts hold 16 bits of a float. The matrix unit multiplies those faster than vectors
+// multiply floats, but it flushes the subnormal weights that powers of two can make.
+Plan exact_plan(const Format& format, const KernelTraits& traits) {
+  if (!traits.has_matrix_unit || format.element == Element::kFloat32 ||
+      format.coding.has<PowerScales>()) {
+    return {};
+  }
+  return bfloat_plan(2, format.element == Element::kBfloat16 ? 1 : 2);
+}
+
+Plan plan_for_floats(const Format& format, const PlanRequest& request, const KernelTraits& traits,
+                     int64_t tokens) {
+  if (tokens <= kFewForMatrixUnit) return {};
+  const bool rounds = traits.has_bfloat_dots && format.element == Element::kBfloat16;
+  return rounds && !request.sensitive ? bfloat_plan(1, 1) : exact_plan(format, traits);
+}
+
+}  // namespace
+
+Plan choose_plan(const Format& format, const PlanRequest& request, int64_t tokens) {
+  const KernelTraits traits = kernels_for(request.isa).traits;
+  const bool is_exact = request.forced ? request.forced == Method::kFloat
+                                       : request.precision == Precision::kExact;
+  if (is_exact || (request.forced && !format.is_coded())) return exact_plan(format, traits);
+  if (!format.is_coded()) return plan_for_floats(format, request, traits, tokens);
+
+  const Coding& coding = format.coding;
+  const PanelLayout layout = PanelLayout::of(coding);
+  const bool folds =
+      can_fold(layout, traits.split_sums) &&
+      (request.forced
+           ? request.forced == Method::kFolded
+           : !request.sensitive && wants_folding(coding, layout, traits.split_sums, tokens));
+  if (!folds && !request.forced && traits.has_matrix_unit && tokens > kFewToDecodeForMatrixUnit)
+    return bfloat_plan(1, 1);
+  Plan plan = folds ? folded_plan(coding, traits, tokens) : direct_plan(coding, traits, tokens);
+  plan.activations.peak_crest = peak_crest(coding, request.sensitive, tokens);
+  return plan;
 }
 
 }  // namespace tileq::cpu

@@ -34,10 +34,6 @@ class HostState final : public RecurrentState {
   Buffer memory_;
 };
 
-void prefetch(const float* x, int64_t count) {
-  for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(x + i, 0, 2);
-}
-
 // body(part, item), for each part of the batch and each item below `items`.
 template <class Body>
 void for_each_part(const Pass& pass, int64_t items, const Body& body) {
@@ -82,7 +78,7 @@ class ConvolutionStep {
 
     std::array<const float*, kMaxConvolutionTaps> rows{};
     for (int64_t t = 0; t < part.count; ++t) {
-      if (t + kAhead < part.count) prefetch(row(t + kAhead), count);
+      if (t + kAhead < part.count) prefetch_vector(row(t + kAhead), count);
       for (int k = 0; k <= history_; ++k) rows[k] = row(t - history_ + k);
       convolve_(rows.data(), &weights_[first], width_, history_ + 1, count, pass.out + offset(t));
     }
@@ -156,8 +152,8 @@ class DeltaRuleStep {
     const float epsilon = kDeltaEpsilon / static_cast<float>(size);
     for (int t = 0; t < chunk.tokens; ++t) {
       if (t + kAhead < chunk.tokens) {
-        prefetch(query_of(t + kAhead), size);
-        prefetch(query_of(t + kAhead) + heads_.key_width(), size);
+        prefetch_vector(query_of(t + kAhead), size);
+        prefetch_vector(query_of(t + kAhead) + heads_.key_width(), size);
       }
       float* key = chunk.vectors + 2 * t * size;
       kernels_.normalize(query_of(t) + heads_.key_width(), key_gains_.data(), nullptr, size,

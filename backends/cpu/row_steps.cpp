@@ -30,7 +30,7 @@ Step make_step(const op::Norm& norm, const Node& node, Builder& builder) {
 Step make_step(const op::Map& map, const Node& node, Builder& builder) {
   return [map, kernel = builder.kernels.floats.map, width = node.width,
           last = node.inputs.size() - 1](const Pass& pass) {
-    constexpr int64_t kItemValues = 2048;
+    constexpr int64_t kItemValues = 8192;
     const int64_t total = pass.rows * width;
     pass.thread.worker.for_each(ceil_div(total, kItemValues), [&](int64_t item) {
       const int64_t first = item * kItemValues;

@@ -15,7 +15,7 @@
 
 namespace tileq::cpu {
 
-inline constexpr int64_t kScratchBytes = 320 << 10;
+inline constexpr int64_t kScratchBytes = 400 << 10;
 
 // The most working memory that any step asks of its program.
 struct Needs {
@@ -23,6 +23,7 @@ struct Needs {
   int64_t room_bytes = 0;   // Of Thread::room, such as for the blocks of matrices in place.
   int64_t experts = 0;
   int64_t experts_used = 0;
+  int64_t position_bytes = 0;  // Of Thread::common, for each position of the context.
   int64_t common_bytes = 0;  // Of Thread::common, however small the batch.
 };
 
@@ -55,8 +56,8 @@ struct Thread {
   uint8_t* common;   // Shared by all threads,
   Sorting& sorting;  // as this is.
   // The activations that it holds, so that matrices with the same input quantize it once.
-  NodeId quantized_node = -1;
-  ActivationSpec quantized_spec{};
+  NodeId prepared_node = -1;
+  ActivationSpec prepared_spec{};
 
   template <class T>
   T& scratch_as() const {
@@ -82,7 +83,7 @@ struct Pass : NodeRows {
 // Makes a step's state for one program.
 using MakeState = std::function<std::shared_ptr<LayerState>(const Limits&)>;
 
-// Every thread calls it, and it returns when all have finished.
+// Every thread calls it. See Team::Worker for when its results may be read.
 using Step = std::function<void(const Pass&)>;
 
 // What steps are built from. It loads each tensor once, and counts what they hold.
@@ -113,12 +114,26 @@ struct Builder {
                         const std::shared_ptr<ColumnEnergies>& energies);
 };
 
+// A head's vectors lie a whole row apart, further than the hardware looks ahead.
+inline void prefetch_vector(const float* x, int64_t size) {
+  for (int64_t i = 0; i < size; i += 16) __builtin_prefetch(x + i, 0, 2);
+}
+
+// A step that does little for each row is not worth sharing for up to this many.
+inline constexpr int64_t kFewRows = 2;
+
+// body(0) to body(items - 1), for such a step.
+template <class Body>
+void for_each_light_item(const Pass& pass, int64_t items, const Body& body) {
+  if (pass.rows <= kFewRows) return pass.thread.worker.alone(items, body);
+  pass.thread.worker.for_each(items, body);
+}
+
 // body(pass, row, the row's place in the output)
 template <class Body>
 Step for_each_row(const Node& node, Body body) {
   return [width = node.width, body = std::move(body)](const Pass& pass) {
-    pass.thread.worker.for_each(
-        pass.rows, [&](int64_t row) { body(pass, row, std::span(pass.out + row * width, width)); });
+    for_each_light_item(pass, pass.rows, [&](int64_t row) { body(pass, row, std::span(pass.out + row * width, width)); });
   };
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 
@@ -17,10 +18,11 @@ struct WorkQueue {
   int count;
 
   // Each thread streams through its own consecutive range, which suits the prefetchers, and then
-  // helps with the others'.
+  // helps with those 1, 2, 4 and so on after it. Looking at every other's cursor would take longer
+  // than most items do, once there are many threads.
   template <class Body>
   void take(int64_t items, const Body& body) const {
-    for (int turn = 0; turn < count; ++turn) {
+    for (int turn = 0; turn < count; turn += std::max(turn, 1)) {
       const int owner = (index + turn) % count;
       const int64_t first = (items * owner + count - 1) / count;
       const int64_t size = (items * (owner + 1) + count - 1) / count - first;

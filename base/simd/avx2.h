@@ -52,6 +52,9 @@ struct Avx2 {
   static Floats swap_2(Floats a) { return _mm256_permute_ps(a, 0x4E); }
   static Floats swap_4(Floats a) { return _mm256_permute2f128_ps(a, a, 1); }
 
+  static uint32_t lanes_above(Floats a, Floats b) {
+    return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ));
+  }
   static float sum_lanes(Floats a) {
     a += swap_4(a);
     a += swap_2(a);
@@ -82,9 +85,25 @@ struct Avx2 {
         _mm_packs_epi32(_mm256_castsi256_si128(raw(a)), _mm256_extracti128_si256(raw(a), 1));
     _mm_storel_epi64(static_cast<__m128i*>(to), _mm_packs_epi16(words, words));
   }
+  static void store_low_halves(void* to, Ints a) {
+    const __m256i low = raw(a & 0xFFFF);
+    store_as(to, _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+  }
+  // The first four 32-bit words of kLanes rows, each in its row's lane.
+  static void load_transposed(const uint8_t* rows, int64_t stride, Ints (&words)[4]) {
+    __m256i r[4];
+    for (int i = 0; i < 4; ++i, rows += stride) r[i] = _mm256_set_m128i(load_16_bytes(rows + 4 * stride), load_16_bytes(rows));
+    const __m256i pairs[4] = {_mm256_unpacklo_epi32(r[0], r[1]), _mm256_unpacklo_epi32(r[2], r[3]),
+                              _mm256_unpackhi_epi32(r[0], r[1]), _mm256_unpackhi_epi32(r[2], r[3])};
+    for (int i = 0; i < 4; i += 2) {
+      words[i] = ints(_mm256_unpacklo_epi64(pairs[i], pairs[i + 1]));
+      words[i + 1] = ints(_mm256_unpackhi_epi64(pairs[i], pairs[i + 1]));
+    }
+  }
   static Ints shift_left(Ints a, int bits) { return ints(_mm256_slli_epi32(raw(a), bits)); }
   static Ints shift_right(Ints a, int bits) { return ints(_mm256_srli_epi32(raw(a), bits)); }
   static Ints add_bytes(Ints a, Ints b) { return ints(_mm256_add_epi8(raw(a), raw(b))); }
+  static Ints add_halves(Ints a, Ints b) { return ints(_mm256_add_epi16(raw(a), raw(b))); }
   static Ints subtract_bytes(Ints a, Ints b) { return ints(_mm256_sub_epi8(raw(a), raw(b))); }
   // Of whole lanes, wrapping.
   static Ints multiply(Ints a, Ints b) { return ints(_mm256_mullo_epi32(raw(a), raw(b))); }
@@ -115,12 +134,26 @@ struct Avx2 {
   }
   // For each byte, `set` where that byte of `flags` has the bit, else `clear`.
   static Ints select_bytes(Ints flags, int bit, Ints clear, Ints set) {
-    return ints(_mm256_blendv_epi8(raw(clear), raw(set), raw(shift_left(flags, 7 - bit))));
+    // Given the intrinsics, GCC 12 adds a comparison to each blend.
+    Ints chosen;
+    asm("vpblendvb %3, %2, %1, %0" : "=x"(chosen) : "x"(clear), "x"(set), "x"(shift_left(flags, 7 - bit)));
+    return chosen;
   }
   // `value` in the lanes whose bit, of 16 and from `first` on, is set; else zero. Reads four bytes.
   static Ints where_bits(const uint8_t* bits, int64_t first, Ints value) {
     const Ints lane_bits = {1, 2, 4, 8, 16, 32, 64, 128};
     return ((splat(load_as<int32_t>(bits + first / 8)) & lane_bits) == lane_bits) & value;
+  }
+  // Likewise, `set` or `clear`.
+  static Ints select_lanes(const uint8_t* bits, int64_t first, Ints clear, Ints set) {
+    const Ints to_top = Ints{31, 30, 29, 28, 27, 26, 25, 24} - static_cast<int32_t>(first);
+    const __m256i flags = _mm256_sllv_epi32(raw(splat(load_as<int32_t>(bits))), raw(to_top));
+    return select_by_sign(ints(flags), clear, set);
+  }
+  static Ints select_by_sign(Ints flags, Ints clear, Ints set) {
+    Ints chosen;
+    asm("vblendvps %3, %2, %1, %0" : "=x"(chosen) : "x"(clear), "x"(set), "x"(flags));
+    return chosen;
   }
   // `value` in the bytes whose bit is set; else zero.
   static Ints where_byte_bits(const uint8_t* bits, Ints value) {

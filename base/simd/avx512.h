@@ -59,6 +59,7 @@ struct Avx512 {
   static Floats to_floats(Ints a) { return _mm512_cvtepi32_ps(raw(a)); }
   static Floats from_bits(Ints a) { return reinterpret_cast<Floats>(a); }
 
+  static uint32_t lanes_above(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
   static float sum_lanes(Floats a) { return _mm512_reduce_add_ps(a); }
   static float max_lane(Floats a) { return _mm512_reduce_max_ps(a); }
 
@@ -70,6 +71,24 @@ struct Avx512 {
   }
   static void store_signed_bytes(void* to, Ints a) {
     _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_cvtepi32_epi8(raw(a)));
+  }
+  static void store_low_halves(void* to, Ints a) {
+    _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtepi32_epi16(raw(a)));
+  }
+  static void load_transposed(const uint8_t* rows, int64_t stride, Ints (&words)[4]) {
+    __m512i r[4];
+    for (int i = 0; i < 4; ++i, rows += stride) {
+      r[i] = _mm512_broadcast_i32x4(load_16_bytes(rows));
+      for (int64_t part = 1; part < 4; ++part) {
+        r[i] = _mm512_mask_broadcast_i32x4(r[i], static_cast<__mmask16>(15 << (4 * part)), load_16_bytes(rows + 4 * part * stride));
+      }
+    }
+    const __m512i pairs[4] = {_mm512_unpacklo_epi32(r[0], r[1]), _mm512_unpacklo_epi32(r[2], r[3]),
+                              _mm512_unpackhi_epi32(r[0], r[1]), _mm512_unpackhi_epi32(r[2], r[3])};
+    for (int i = 0; i < 4; i += 2) {
+      words[i] = ints(_mm512_unpacklo_epi64(pairs[i], pairs[i + 1]));
+      words[i + 1] = ints(_mm512_unpackhi_epi64(pairs[i], pairs[i + 1]));
+    }
   }
   static Ints shift_left(Ints a, int bits) { return ints(_mm512_slli_epi32(raw(a), bits)); }
   static Ints shift_right(Ints a, int bits) { return ints(_mm512_srli_epi32(raw(a), bits)); }
@@ -103,6 +122,10 @@ struct Avx512 {
   static Ints where_bits(const uint8_t* bits, int64_t /*first*/, Ints value) {
     return ints(_mm512_maskz_mov_epi32(load_as<uint16_t>(bits), raw(value)));
   }
+  static Ints select_lanes(const uint8_t* bits, int64_t /*first*/, Ints clear, Ints set) {
+    return ints(_mm512_mask_blend_epi32(load_as<uint16_t>(bits), raw(clear), raw(set)));
+  }
+  static Ints select_by_sign(Ints flags, Ints clear, Ints set) { return flags < 0 ? set : clear; }
   static Ints where_byte_bits(const uint8_t* bits, Ints value) {
     return ints(_mm512_maskz_mov_epi8(load_as<uint64_t>(bits), raw(value)));
   }
@@ -143,6 +166,14 @@ struct Avx512 {
     return ints(_mm512_mask_shuffle_epi8(
         even, 0xAAAAAAAAAAAAAAAA, odd,
         _mm512_set4_epi32(0x0E000C00, 0x0A000800, 0x06000400, 0x02000000)));
+  }
+};
+
+// Its multiply-add takes lanes that are two bf16 each, and adds both products.
+struct Avx512BfloatDots : Avx512 {
+  static Floats fma(Floats a, Floats b, Floats c) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
   }
 };
 

@@ -11,6 +11,7 @@
 #include <string_view>
 #include <utility>
 
+#include "base/amx.h"
 #include "base/cpu.h"
 
 namespace tileq {
@@ -24,14 +25,17 @@ inline bool has_avx512() {
          __builtin_cpu_supports("avx512vnni");
 }
 inline bool has_avx512_vbmi() { return has_avx512() && __builtin_cpu_supports("avx512vbmi"); }
-// Older compilers have no name for it.
-inline bool has_avx_vnni() {
+// Older compilers have no names for these.
+inline bool has_later_feature(unsigned bit) {
   std::array<unsigned, 4> r{};
-  return has_avx2() && __get_cpuid_count(7, 1, &r[0], &r[1], &r[2], &r[3]) != 0 &&
-         (r[0] & bit_AVXVNNI) != 0;
+  return __get_cpuid_count(7, 1, &r[0], &r[1], &r[2], &r[3]) != 0 && (r[0] & bit) != 0;
 }
+inline bool has_avx_vnni() { return has_avx2() && has_later_feature(bit_AVXVNNI); }
+inline bool has_avx512_bf16() { return has_avx512_vbmi() && has_later_feature(bit_AVX512BF16); }
+inline bool has_amx() { return has_avx512_vbmi() && has_working_amx(); }
 #elif defined(__aarch64__)
 inline bool has_neon_dots() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+inline bool has_i8mm() { return has_neon_dots() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0; }
 #endif
 
 // The CPU backend's kernels for a row are cpu::kernels_of<isa_named(name)>, which also give the
@@ -40,20 +44,26 @@ struct IsaRow {
   std::string_view name;
   bool (*is_present)();
   std::string_view search;  // The row whose search::kernels_of serve it. They use only floats.
+  bool is_for_tests = false;  // It is then never the default.
 };
 
 // The last that the CPU runs is the default. tests/CMakeLists.txt reads the names from these lines.
 inline constexpr std::array kIsaTable = {
     IsaRow{"scalar", [] { return true; }, "scalar"},
+    // The AMX kernels, on a plain twin of the tile instructions.
+    IsaRow{"amx-plain", [] { return true; }, "scalar", true},
 #ifdef __x86_64__
     IsaRow{"avx2", has_avx2, "avx2"},
     // The next row's code in AVX-512VL's encoding, to test it on CPUs that have only that.
-    IsaRow{"avx-vnni-evex", has_avx512, "avx2"},
+    IsaRow{"avx-vnni-evex", has_avx512, "avx2", true},
     IsaRow{"avx-vnni", has_avx_vnni, "avx2"},
     IsaRow{"avx512", has_avx512, "avx512"},
     IsaRow{"avx512-vbmi", has_avx512_vbmi, "avx512"},
+    IsaRow{"avx512-bf16", has_avx512_bf16, "avx512"},
+    IsaRow{"amx", has_amx, "avx512"},
 #elif defined(__aarch64__)
     IsaRow{"neon", has_neon_dots, "scalar"},
+    IsaRow{"neon-i8mm", has_i8mm, "scalar"},
 #endif
 };
 

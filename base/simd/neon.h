@@ -42,6 +42,9 @@ struct Neon {
   static Floats to_floats(Ints a) { return vcvtq_f32_s32(a); }
   static Floats from_bits(Ints a) { return vreinterpretq_f32_s32(a); }
 
+  static uint32_t lanes_above(Floats a, Floats b) {
+    return vaddvq_u32(vcgtq_f32(a, b) & uint32x4_t{1, 2, 4, 8});
+  }
   static float sum_lanes(Floats a) { return vaddvq_f32(a); }
   static float max_lane(Floats a) { return vmaxvq_f32(a); }
 
@@ -70,6 +73,23 @@ struct Neon {
   static Ints interleave(Ints a, Ints b, int half) {
     return ints(half == 0 ? vzip1q_u8(bytes(a), bytes(b)) : vzip2q_u8(bytes(a), bytes(b)));
   }
+  // Lanes of a and b in turn, from their lower or upper halves.
+  static Ints interleave_words(Ints a, Ints b, int half) {
+    return half == 0 ? vzip1q_s32(a, b) : vzip2q_s32(a, b);
+  }
+  // That half of a, and then that of b.
+  static Ints join_halves(Ints a, Ints b, int half) {
+    return half == 0 ? vcombine_s32(vget_low_s32(a), vget_low_s32(b))
+                     : vcombine_s32(vget_high_s32(a), vget_high_s32(b));
+  }
+  static void load_transposed(const uint8_t* rows, int64_t stride, Ints (&words)[4]) {
+    for (int half = 0; half < 2; ++half) {
+      const Ints upper = interleave_words(load_ints(rows), load_ints(rows + stride), half);
+      const Ints lower = interleave_words(load_ints(rows + 2 * stride), load_ints(rows + 3 * stride), half);
+      for (int i = 0; i < 2; ++i) words[2 * half + i] = join_halves(upper, lower, i);
+    }
+  }
+  static void store_low_halves(void* to, Ints a) { store_as(to, vmovn_s32(a)); }
 
   static constexpr int kTableBytes = 16;
   static Ints load_table(const void* from) { return load_ints(from); }
@@ -114,6 +134,19 @@ struct Neon {
     const int16x8_t even = vqrdmulhq_s16(vshlq_n_s16(pairs, 8) >> (8 - stretch), halves(fractions));
     const int16x8_t odd = vqrdmulhq_s16((pairs & -256) >> (8 - stretch), halves(fractions));
     return ints(vsliq_n_s16(even, odd, 8));
+  }
+};
+
+struct NeonI8mm : Neon {
+  // Each operand is two rows of eight signed bytes. It adds their four dot products: those of a's
+  // first row, and then those of its second. It names its own extension, so that it can
+  // share a target region with code for CPUs that lack it.
+  static Ints multiply_pairs(Ints sums, Ints a, Ints b) {
+    asm(".arch_extension i8mm\nsmmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+    return sums;
+  }
+  static Ints load_octets(const int8_t* first, const int8_t* second) {
+    return vreinterpretq_s32_s8(vcombine_s8(vld1_s8(first), vld1_s8(second)));
   }
 };
 

@@ -32,6 +32,7 @@ struct Scalar {
   }
 
   static Floats look_up_floats(const float* table, Ints index) { return table[index & 15]; }
+  static Ints shift_right(Ints a, int bits) { return static_cast<Ints>(static_cast<uint32_t>(a) >> bits); }
   static Ints multiply(Ints a, Ints b) { return static_cast<Ints>(int64_t{a} * b); }  // Wrapping.
 
   // Fused on the wider sets, but not here: baseline x86 has no such instruction.
@@ -62,6 +63,8 @@ struct Scalar {
     return (half(0) & 0xFFFF) | half(16) << 16;
   }
 
+  // A bit for each lane in which a > b.
+  static uint32_t lanes_above(Floats a, Floats b) { return a > b ? 1 : 0; }
   static float sum_lanes(Floats a) { return a; }
   static float max_lane(Floats a) { return a; }
 };

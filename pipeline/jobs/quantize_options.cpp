@@ -103,8 +103,8 @@ void list_options(OptionList& list, QuantizeOptions& options) {
            "Required: " + types +
                "an interleaved type such as IQ4_K_R4, a preset such as Q3_K_S, or COPY");
   list.add("THREADS,-t,--threads", &options.run.threads, "CPU threads")
-      .reads("0", default_threads())
-      .reads("-1", default_threads())
+      .reads("0", usual_threads())
+      .reads("-1", usual_threads())
       .between(1, kMaxThreads);
   list_opening(list, options.run);
   list_dry_run(list, options.dry_run);

@@ -29,7 +29,7 @@ TEST_CASE("repacking loses nothing, and adds at most 4%, or 10% to the densest f
     const Format& format = *each;
     CAPTURE(std::string(format.name));
     const Tensor tensor = random_bits(format, ragged_columns(format), 128, 1);
-    const Matrix matrix(tensor, default_isa(), 2);
+    const Matrix matrix(tensor, {.threads = 2});
     // A scale is repeated for each span, or for each slice if its group is no power of two.
     const bool repeats =
         format.is_grouped() && format.block_weights > format.coding.get<FloatScales>().weights;
@@ -53,7 +53,7 @@ TEST_CASE("unpackers give exactly the decoded weights") {
     CAPTURE(std::string(format->name));
     const Tensor tensor = random_bits(*format, ragged_columns(*format), kBlockRows, 2);
     const std::vector<float> expected = tensor.decode(0, kBlockRows);
-    const Matrix matrix(tensor, default_isa(), 1);
+    const Matrix matrix(tensor, {.threads = 1});
     const Unpackers unpackers =
         kernels_for(default_isa()).unpackers(PanelLayout::of(format->coding));
     std::vector<float> floats(tensor.columns() * kBlockRows);
@@ -71,7 +71,7 @@ TEST_CASE("quantized activations stay within what 16-bit sums can hold") {
   const Kernels kernels = kernels_for(default_isa());
   for (const Method method : {Method::kDirect, Method::kFolded}) {
     const ActivationSpec spec =
-        choose_plan(format_named("IQ4_K"), default_isa(), Precision::kFast, 1, method).activations;
+        choose_plan(format_named("IQ4_K"), {.isa = default_isa(), .forced = method}, 1).activations;
     for (int trial = 0; trial < 200; ++trial) {
       // Values of one sign and nearly one size are the hardest.
       auto x = gaussian(kSpanWeights, engine(), trial % 2 == 0 ? 1 : 0.02F);
@@ -155,12 +155,12 @@ TEST_CASE("a matrix left in its file is still checked") {
   const std::string row(second_row.begin(), second_row.end());
   edit_file(folder / "matrix.gguf", row, std::string(row.size(), '\xFF'));
   const ModelData data = read_gguf(folder / "matrix.gguf");
-  check_refused("row 1", [&] { Matrix(data.tensors().front(), default_isa(), 1, false); });
+  check_refused("row 1", [&] { Matrix(data.tensors().front(), {.threads = 1, .repack = false}); });
 }
 
 TEST_CASE("the plan folds for many tokens, for the formats that bear it") {
   const auto method = [](const char* type, Precision precision, int64_t tokens) {
-    return choose_plan(format_named(type), default_isa(), precision, tokens).method;
+    return choose_plan(format_named(type), {default_isa(), precision}, tokens).method;
   };
   CHECK(method("IQ4_K", Precision::kFast, 1) == Method::kDirect);
   CHECK(method("IQ4_K", Precision::kFast, 512) == Method::kFolded);
@@ -171,7 +171,7 @@ TEST_CASE("the plan folds for many tokens, for the formats that bear it") {
   CHECK((method("GPTQ4_G128", Precision::kFast, 512) == Method::kFolded) == !traits().split_sums);
   CHECK(method("GPTQ4_G32", Precision::kFast, 512) == Method::kDirect);
   const auto tiled = [](int64_t tokens) {
-    return choose_plan(format_named("Q4_0"), default_isa(), Precision::kFast, tokens).tiled;
+    return choose_plan(format_named("Q4_0"), {default_isa()}, tokens).kernel != cpu::Kernel::kRegisters;
   };
   CHECK(!tiled(8));
   CHECK(tiled(9) == traits().is_vector);

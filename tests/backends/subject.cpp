@@ -4,6 +4,7 @@
 #include <map>
 
 #include "backends/cpu/backend.h"
+#include "backends/cpu/plan.h"
 #include "backends/cuda/backend.h"
 #include "backends/cuda/emulator/emulator.h"
 #include "backends/cuda/plan.h"
@@ -67,7 +68,7 @@ Method method_used(const Format& format, Method wanted) {
   if (subject_device()) {
     return cuda::choose_method(cuda::Layout::of(format), {.method = wanted}, 1, false);
   }
-  return cpu::choose_plan(format, default_isa(), Precision::kFast, 1, wanted).method;
+  return cpu::choose_plan(format, {.isa = default_isa(), .forced = wanted}, 1).method;
 }
 
 double half_rounding() { return subject_device() ? 0x1p-11 : 0; }

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 
 #include <nlohmann/json.hpp>
 
@@ -23,6 +24,7 @@ struct MatmulCase {
   int64_t rows = 0;
   int64_t columns = 0;
   OutlierChannels outliers{};
+  BenchExperts experts{};
 };
 
 MatmulCase parse_case(const std::string& type, const std::string& shape,
@@ -72,8 +74,11 @@ Record describe(const MatmulCase& test, const Timings& timings) {
   const auto& [tokens, bench, error, seconds, operation_ceilings, byte_ceilings] = timings;
   const double time = median(seconds);
   const double operations =
-      2.0 * static_cast<double>(test.rows * test.columns) * static_cast<double>(tokens) / time;
-  const double bytes = static_cast<double>(bench.weight_bytes().value_or(
+      2.0 * static_cast<double>(test.rows * test.columns) * static_cast<double>(tokens * test.experts.used) / time;
+  // How many experts some token is expected to choose.
+  const auto experts = static_cast<double>(test.experts.count);
+  const double busy = experts * (1 - std::pow(1 - static_cast<double>(test.experts.used) / experts, tokens));
+  const double bytes = busy * static_cast<double>(bench.weight_bytes().value_or(
                            test.rows * test.format->row_bytes(test.columns))) /
                        time;
   return {{"type", test.format->name},
@@ -125,7 +130,9 @@ Benches make_benches(const BenchMatmulArguments& arguments, std::optional<cuda::
   const BenchSize size{std::ranges::max(arguments.tokens), arguments.mebibytes << 20,
                        outliers_of(arguments)};
   Benches benches;
-  if (!gpu) {
+  if (arguments.experts > 0) {
+    benches.push_back(make_experts_bench(options, matrix, size, {arguments.experts, arguments.experts_used}));
+  } else if (!gpu) {
     benches.push_back(make_cpu_bench(options, matrix, size));
   } else if (!arguments.method.starts_with("cublas")) {
     gpu->add(kernel_form(matrix).matrix.value_or(matrix).format, cuda::Use::kPlain);
@@ -164,8 +171,13 @@ void bench_matmul(const BenchMatmulArguments& arguments) {
   for (const std::string& shape : arguments.shapes) {
     for (const std::string& type : arguments.types) {
       cases.push_back(as_usage([&] { return parse_case(type, shape, outliers_of(arguments)); }));
+      if (arguments.experts > 0) cases.back().experts = {arguments.experts, arguments.experts_used};
     }
   }
+  if (arguments.experts > 0 && (arguments.backend != "cpu" || arguments.act_order))
+    throw UsageError("--experts needs --backend cpu, and no --act-order");
+  if (arguments.experts > 0 && arguments.experts_used > arguments.experts)
+    throw UsageError(concat("a token cannot use ", arguments.experts_used, " of ", arguments.experts, " experts"));
   if (arguments.gpu_layers >= 0) log("warning: -ngl has no effect here: --backend decides");
   const auto device = open_device(arguments);
   const std::vector<CublasBaseline> baselines = wanted_baselines(arguments);

@@ -36,7 +36,7 @@ struct BenchArguments : RunOptions {
   std::vector<int64_t> after;  // Likewise, where the prompt is not timed.
   std::vector<int64_t> depths = {0};
   std::vector<int64_t> micro_batches = {512};
-  std::vector<int> thread_counts = {default_threads()};
+  std::vector<int> thread_counts = {usual_threads()};
   std::vector<int64_t> batches = {2048};
   std::vector<int> gpu_layer_counts = {-1};
   std::vector<int> cpu_expert_layer_counts = {0};
@@ -57,11 +57,25 @@ struct BenchMatmulArguments : RunOptions {
   bool act_order = false;
   int64_t outliers = 0;
   float outlier_size = 1000;
+  int64_t experts = 0;
+  int64_t experts_used = 8;
   int64_t mebibytes = 256;
   int repetitions = 5;
   std::string output = "md";
 };
 void bench_matmul(const BenchMatmulArguments& arguments);
+
+struct BenchAttentionArguments : RunOptions {
+  int64_t heads = 32;
+  int64_t key_heads = 8;
+  int64_t head_size = 128;
+  int64_t depth = 8192;
+  std::vector<int64_t> tokens = {1, 512};
+  int64_t mebibytes = 256;
+  int repetitions = 5;
+  std::string output = "md";
+};
+void bench_attention(const BenchAttentionArguments& arguments);
 
 void generate(const GenerateOptions& options);
 

@@ -25,7 +25,7 @@ CLI::Validator with_synonyms(const std::map<std::string, int64_t>& synonyms) {
 }
 CLI::Validator layer_count() { return with_synonyms({{"all", -1}, {"auto", -1}}) & count_from(-1); }
 CLI::Validator thread_count() {
-  return with_synonyms({{"-1", default_threads()}}) & CLI::Range(1, kMaxThreads).description("");
+  return with_synonyms({{"-1", usual_threads()}}) & CLI::Range(1, kMaxThreads).description("");
 }
 
 CLI::Validator not_empty() {
@@ -203,7 +203,13 @@ void add_bench(CLI::App& app) {
       ->check(count_from(-1));
   add_list(command, "--tensor-split", a.tensor_splits,
            "Each GPU's share of the layers, such as 3/1 (-ts)");
-  add_run_flags(command, a, {list_no_repack});
+  add_run_flags(command, a, {list_numa, list_no_repack});
+}
+
+void add_memory(CLI::App& command, int64_t& mebibytes) {
+  command
+      .add_option("--memory", mebibytes, "MiB of copies to rotate through; set it well above the cache")
+      ->check(count_from(1));
 }
 
 void add_bench_matmul(CLI::App& app) {
@@ -218,12 +224,25 @@ void add_bench_matmul(CLI::App& app) {
   command.add_option("--outliers", a.outliers, "Channels with large activations and small weights")
       ->check(count_from(0));
   command.add_option("--outlier-size", a.outlier_size, "How many times as large those are");
-  command
-      .add_option("--memory", a.mebibytes,
-                  "MiB of copies to rotate through; set it well above the cache")
+  command.add_option("--experts", a.experts, "Time a mixture of this many copies of the matrix")
+      ->check(count_from(0));
+  command.add_option("--experts-used", a.experts_used, "How many of those each token uses")
       ->check(count_from(1));
+  add_memory(command, a.mebibytes);
   add_results(command, a.repetitions, a.output);
   add_run_flags(command, a, {list_threads, list_device, list_gpu_layers});
+}
+
+void add_bench_attention(CLI::App& app) {
+  auto [command, a] = add_command(app, "bench-attention", "Measure the speed of attention on the CPU", bench_attention);
+  command.add_option("--heads", a.heads, "Query heads")->check(count_from(1));
+  command.add_option("--kv-heads", a.key_heads, "Heads of the KV cache")->check(count_from(1));
+  command.add_option("--head-size", a.head_size, "Values in a head")->check(count_from(1));
+  command.add_option("-d,--n-depth", a.depth, "Tokens already in the cache")->check(count_from(0));
+  add_list(command, "-n,--tokens", a.tokens, "Token counts")->check(count_from(1));
+  add_memory(command, a.mebibytes);
+  add_results(command, a.repetitions, a.output);
+  add_run_flags(command, a, {list_threads, list_precision, list_cache_types});
 }
 
 void add_generate(CLI::App& app) {
@@ -266,6 +285,7 @@ void add_commands(CLI::App& app) {
   add_compare(app);
   add_bench(app);
   add_bench_matmul(app);
+  add_bench_attention(app);
   add_job(app, "speed-model", "Write the standard speed model, of random weights", speed_model);
   add_generate(app);
   add_chat(app);

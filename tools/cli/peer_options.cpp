@@ -62,7 +62,7 @@ constexpr PeerOptions kPeerOptions[] = {
      "--swa-compress -kvu --kv-unified -no-kvu --no-kv-unified --context-shift --no-context-shift",
      kSwitch, "*", kOwnMemory},
     {kRunning,
-     "--numa -tb --threads-batch -C --cpu-mask -Cr --cpu-range -Cb --cpu-mask-batch -Crb "
+     "-tb --threads-batch -C --cpu-mask -Cr --cpu-range -Cb --cpu-mask-batch -Crb "
      "--cpu-range-batch --cpu-strict --cpu-strict-batch --prio --prio-batch --poll --poll-batch "
      "--prefetch-experts-threads -dt --defrag-thold -mea --max-extra-alloc -wgt "
      "--worst-graph-tokens -np --parallel --keep --delay -lm --load-mode -b --batch-size",

@@ -23,6 +23,23 @@ int64_t spin_multipliers(int64_t rounds) {
   return rounds * kChains * S::kLanes * kStepWeights;
 }
 
+template <class S>
+int64_t spin_floats(int64_t rounds) {
+  constexpr int kChains = 12;
+  typename S::Floats sums[kChains] = {};
+  typename S::Floats factor{};
+  for (int64_t round = 0; round < rounds; ++round) {
+    TILEQ_UNROLL
+    for (auto& sum : sums) {
+      asm volatile("" : "+" TILEQ_VECTOR_REGISTER(factor));
+      sum = S::fma(factor, factor, sum);
+    }
+  }
+  TILEQ_UNROLL
+  for (const auto& sum : sums) asm volatile("" : : TILEQ_VECTOR_REGISTER(sum));
+  return rounds * kChains * S::kLanes;
+}
+
 // In as many streams as the kernels read.
 template <class S>
 void read_memory(const uint8_t* bytes, int64_t count) {

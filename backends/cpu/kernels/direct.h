@@ -10,19 +10,38 @@ namespace tileq::cpu {
 template <class S, PanelLayout kLayout>
 inline constexpr int kDirectTokens = std::min(S::kRegisters / 4, few_tokens(kLayout));
 
+// One token takes a group's shift with fewer instructions in what its sums start from than in the
+// values. Levels::offset is a power of two, so the usual start tells the sum of the activations.
+template <class S, PanelLayout kLayout, int kTokens>
+struct ShiftedStarts {
+  static constexpr bool kUsed = kTokens == 1 && kLayout.shift_weights == kLayout.group_weights && !S::kSignedDots;
+
+  TILEQ_INLINE ShiftedStarts(const ActivationSpan& x, int shift) {
+    using Word = std::conditional_t<S::kSplitSums, int16_t, int32_t>;
+    constexpr int kOffsetBits = std::bit_width(static_cast<unsigned>(kLayout.largest_level));
+    constexpr size_t kBytes = 4 * kSpanWeights / direct_chain_weights(kLayout, S::kSplitSums);
+    for (size_t at = 0; kUsed && at < kBytes; at += sizeof(Word)) {
+      const auto start = load_as<Word>(reinterpret_cast<const uint8_t*>(x.starts.data()) + at);
+      store_as(bytes + at, static_cast<Word>(start - (start >> kOffsetBits) * shift));
+    }
+  }
+  TILEQ_INLINE int32_t operator[](int64_t chain) const { return load_as<int32_t>(bytes + 4 * chain); }
+
+  uint8_t bytes[sizeof(ActivationSpan::starts)];
+};
+
 // Adds one slice's products to `sums`, which still lack the scale of its span or uniform group.
 template <class S, PanelLayout kLayout, int kTokens>
 TILEQ_INLINE void multiply_slice(const Unpacker<S, kLayout>& weights,
                                  const typename Unpacker<S, kLayout>::Slice& codes,
-                                 const ActivationSpan* x, typename S::Floats (&sums)[kTokens]) {
+const ActivationSpan* x, const ShiftedStarts<S, kLayout, kTokens>& shifted, typename S::Floats (&sums)[kTokens]) {
   using Floats = typename S::Floats;
   using Ints = typename S::Ints;
   constexpr int kChainSteps = direct_chain_weights(kLayout, S::kSplitSums) / kStepWeights;
   constexpr int kChains = kSliceSteps / kChainSteps;
   // One token's dot products would all wait for each other.
   constexpr bool kForks = kTokens == 1 && kChains == 1 && !S::kSplitSums;
-  // One token takes a slice's shift with fewer instructions than eight vectors of values do.
-  constexpr bool kShiftsStart = kForks && S::kDotsPairs && kLayout.shift_weights == kSliceWeights;
+  constexpr bool kShiftsStart = ShiftedStarts<S, kLayout, kTokens>::kUsed;
   const int slice = codes.index;
   const int64_t u = slice;
   // Widening split sums multiplies them for free. Otherwise floats multiply faster than int32s do.
@@ -35,7 +54,9 @@ TILEQ_INLINE void multiply_slice(const Unpacker<S, kLayout>& weights,
     Ints partials[kTokens];
     TILEQ_UNROLL
     for (int t = 0; t < kTokens; ++t) partials[t] = S::splat(x[t].starts[u * kChains + chain]);
-    if constexpr (kShiftsStart) partials[0] = weights.shifted_start(slice, partials[0]);
+    if constexpr (kShiftsStart) {
+      partials[0] = weights.by_shift(slice, chain * kChainSteps, partials[0], S::splat(shifted[u * kChains + chain]));
+    }
     Ints second{};
     TILEQ_UNROLL
     for (int i = 0; i < kChainSteps; ++i) {
@@ -76,7 +97,7 @@ TILEQ_INLINE void multiply_slice(const Unpacker<S, kLayout>& weights,
 
 template <class S, PanelLayout kLayout, int kTokens>
 TILEQ_INLINE void multiply_slices(const Unpacker<S, kLayout>& weights, int slice, int end,
-                                  Lookahead& lookahead, const ActivationSpan* x,
+                                  Lookahead& lookahead, const ActivationSpan* x, const ShiftedStarts<S, kLayout, kTokens>& shifted,
                                   typename S::Floats (&sums)[kTokens]) {
   // Each slice of each vector asks for its part of the next span, float groups included.
   constexpr int kFetchLines =
@@ -89,16 +110,18 @@ TILEQ_INLINE void multiply_slices(const Unpacker<S, kLayout>& weights, int slice
     for (++slice; slice < end; ++slice) {
       lookahead.fetch(kFetchLines);
       const auto next = weights.read(slice);
-      multiply_slice<S, kLayout, kTokens>(weights, codes, x, sums);
+      multiply_slice<S, kLayout, kTokens>(weights, codes, x, shifted, sums);
       codes = next;
     }
     lookahead.fetch(kFetchLines);
-    return multiply_slice<S, kLayout, kTokens>(weights, codes, x, sums);
+    return multiply_slice<S, kLayout, kTokens>(weights, codes, x, shifted, sums);
   }
+  // Narrow codes would ask for each line several times.
+  constexpr int kFetchSlices = kLayout.has_whole_spans() ? std::bit_floor(std::max(64U / kFetchLines, 1U)) : 1;
 #pragma GCC unroll 1
   for (; slice < end; ++slice) {
-    lookahead.fetch(kFetchLines);
-    multiply_slice<S, kLayout, kTokens>(weights, weights.read(slice), x, sums);
+    if (slice % kFetchSlices == 0) lookahead.fetch(kFetchSlices * kFetchLines);
+    multiply_slice<S, kLayout, kTokens>(weights, weights.read(slice), x, shifted, sums);
   }
 }
 
@@ -112,7 +135,8 @@ void multiply_direct(const Block& block, const ActivationSpan* x, int64_t stride
   }
   for (int64_t first = 0; first < block.columns; first += kSpanWeights, x += stride) {
     Lookahead lookahead = block.after(first);
-    for (int row = 0; row < kBlockRows; row += S::kLanes) {
+    const ShiftedStarts<S, kLayout, kTokens> shifted(*x, block.levels->shift);
+    for (int row = block.first_row; row < block.end_row; row += S::kLanes) {
       const Unpacker<S, kLayout> weights(block, first, row);
       typename S::Floats span_sums[kTokens] = {};
       const int slices = weights.slices();
@@ -121,14 +145,14 @@ void multiply_direct(const Block& block, const ActivationSpan* x, int64_t stride
         for (int slice = 0; slice < slices; slice += weights.group_slices()) {
           typename S::Floats group_sums[kTokens] = {};
           const int group_end = std::min(slices, slice + weights.group_slices());
-          multiply_slices<S, kLayout, kTokens>(weights, slice, group_end, lookahead, x, group_sums);
+          multiply_slices<S, kLayout, kTokens>(weights, slice, group_end, lookahead, x, shifted, group_sums);
           const auto scale = weights.group_scale(slice);
           TILEQ_UNROLL
           for (int t = 0; t < kTokens; ++t)
             span_sums[t] = S::fma(group_sums[t], scale, span_sums[t]);
         }
       } else {
-        multiply_slices<S, kLayout, kTokens>(weights, 0, slices, lookahead, x, span_sums);
+        multiply_slices<S, kLayout, kTokens>(weights, 0, slices, lookahead, x, shifted, span_sums);
       }
       TILEQ_UNROLL
       for (int t = 0; t < kTokens; ++t) span_sums[t] *= weights.scale();

@@ -4,8 +4,13 @@
 
 namespace tileq::cpu {
 
-Kernels kernels_for(Isa isa) {
-  return dispatch(isa, []<Isa kIsa>() { return &kernels_of<kIsa>; })();
+const Kernels& kernels_for(Isa isa) {
+  return dispatch(isa, []<Isa kIsa>() {
+    return +[]() -> const Kernels& {
+      static const Kernels kKernels = kernels_of<kIsa>();
+      return kKernels;
+    };
+  })();
 }
 
 }  // namespace tileq::cpu

@@ -5,9 +5,12 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <span>
 
 #include "backends/cpu/activations.h"
+#include "backends/cpu/bit_moves.h"
+#include "backends/cpu/kernels/bfloats.h"
 #include "backends/cpu/kernels/delta_kernels.h"
 #include "backends/cpu/kernels/packed.h"
 #include "backends/cpu/panel.h"
@@ -41,13 +44,18 @@ inline constexpr int kTileOffset = 128;
 inline constexpr int kSplitTileChain = 16;
 inline constexpr int kSplitTileScaleWeights = 128;
 
-// Beside a minimum, whose weights it leaves far from zero, rounding costs too much. It would cost
-// 8-bit codes as much as their own rounding did. With split sums, float groups are copied
-// instead. Powers of two have too wide a range.
+inline constexpr int kMatrixRowBytes = 64;  // The matrix unit sums this many columns at once.
+
+// It would cost 8-bit codes as much as their own rounding did. Split sums have no room for the
+// range of float groups or of powers of two.
 constexpr bool can_fold(const PanelLayout& layout, bool split_sums) {
-  return (!layout.has_minimums || layout.folds_exactly) &&
-         (layout.code_bits < 8 || layout.has_codewords()) && !layout.has_power_scales() &&
-         !(split_sums && layout.has_float_groups());
+  return (layout.code_bits < 8 || layout.has_codewords()) &&
+         !(split_sums && (layout.has_float_groups() || layout.has_power_scales()));
+}
+
+// Values that are rounded take in their minimums, and so are centred on zero.
+constexpr bool folds_minimums(const PanelLayout& layout, bool split_sums) {
+  return layout.has_minimums && !layout.folds_exactly && !split_sums;
 }
 
 // With split sums, the chains of wide levels are too short to end in floats.
@@ -116,6 +124,8 @@ struct Softmax {
   float sum;
 };
 
+inline constexpr Softmax kEmptySoftmax = {std::numeric_limits<float>::lowest(), 0};
+
 struct SpanSizes {
   float largest = 0;
   float crest = 0;       // The largest size over the mean size.
@@ -154,6 +164,9 @@ struct FloatKernels {
   // Adds the values above `limit` in size to the list, and copies x with zeros in their places to
   // `rest`, which may be x.
   void (*take_outliers)(const float* x, int count, float limit, float* rest, OutlierList& list);
+  // The same for the few largest, of those above `crest` times the mean size. It says if there were
+  // any, and otherwise leaves `rest` alone.
+  bool (*take_peaks)(const float* x, int count, float crest, float* rest, OutlierList& list);
   // For each t in `tokens`, adds the outliers of lists[t] times their columns of `w`, which is as
   // to_floats leaves it, to that token's sums.
   void (*add_outliers)(const float* w, const OutlierList* lists, std::span<const uint16_t> tokens,
@@ -172,6 +185,10 @@ struct KernelTraits {
   bool is_vector = false;    // Otherwise nothing is copied to a tile, and no sum is biased.
   bool split_sums = false;   // A lane sums its products in two 16-bit halves.
   bool signed_dots = false;  // Weights go into a dot product as signed bytes.
+  bool has_bfloat_dots = false;
+  bool has_matrix_unit = false;
+
+  int flip() const { return signed_dots ? 128 : 0; }  // See kFlip.
 };
 
 struct Kernels {
@@ -184,14 +201,35 @@ struct Kernels {
   void (*quantize)(const ActivationSpec& spec, const float* x, int count, ActivationSpan& out);
   Unpackers (*unpackers)(const PanelLayout& layout);
   void (*multiply_tile)(const TileProduct& product);
+  void (*move_bits)(const BitMoves& moves, const BlockSpan& span);  // Null without vectors.
   PackedKernels packed;  // Of int16, unless floats are faster.
   PackedKernels exact_packed;
 
-  // The ceilings: independent int8 multiply-adds, which it counts, and a read of a multiple of 256
-  // bytes.
+  // The ceilings: independent multiply-adds of int8 and of floats, which they count, and a read of
+  // a multiple of 256 bytes.
   int64_t (*spin_multipliers)(int64_t rounds);
+  int64_t (*spin_floats)(int64_t rounds);
   void (*read_memory)(const uint8_t* bytes, int64_t count);
+
+  // Null unless the traits say that it has them.
+  BfloatKernels bfloats{};
+  void (*multiply_on_matrix_unit)(const TileProduct& product) = nullptr;
+  int64_t (*spin_matrix_unit)(int64_t rounds) = nullptr;
 };
+
+struct MatrixUnitKernels {
+  void (*multiply_tile)(const TileProduct& product);
+  int64_t (*spin)(int64_t rounds);
+  BfloatKernels bfloats;
+};
+
+constexpr Kernels with_matrix_unit(Kernels kernels, const MatrixUnitKernels& unit) {
+  kernels.traits.has_bfloat_dots = kernels.traits.has_matrix_unit = true;
+  kernels.bfloats = unit.bfloats;
+  kernels.multiply_on_matrix_unit = unit.multiply_tile;
+  kernels.spin_matrix_unit = unit.spin;
+  return kernels;
+}
 
 constexpr Kernels with_floats(Kernels kernels, const FloatKernels& floats) {
   kernels.floats = floats;
@@ -199,7 +237,7 @@ constexpr Kernels with_floats(Kernels kernels, const FloatKernels& floats) {
 }
 
 // Any CPU may ask for these, but only one that can run `isa` may call them.
-Kernels kernels_for(Isa isa);
+const Kernels& kernels_for(Isa isa);
 
 // Each row of base/simd/isa_table.h defines its own, in its source file, outside the target region.
 template <Isa kIsa>

@@ -50,12 +50,20 @@ struct Outliers {
             {S::sum_lanes(signal), S::sum_lanes(steps), S::sum_lanes(squares)}};
   }
 
+  // A bit for each value of a slice that is above the limit in size.
+  TILEQ_INLINE static uint32_t above(const float* slice, float limit) {
+    uint32_t bits = 0;
+    TILEQ_UNROLL
+    for (int j = 0; j < kSliceWeights; j += S::kLanes)
+      bits |= S::lanes_above(S::abs(S::load(slice + j)), S::splat(limit)) << j;
+    return bits;
+  }
+
   static void take(const float* x, int count, float limit, float* rest, OutlierList& list) {
-    for (int first = 0; first < count; first += kSliceWeights) {
-      uint32_t large = 0;
-#pragma omp simd reduction(| : large)
-      for (int j = 0; j < kSliceWeights; ++j)
-        large |= (std::fabs(x[first + j]) > limit ? 1U : 0U) << j;
+    for (int first = 0; first < count; first += 2 * kSliceWeights) {
+      uint64_t large = above(x + first, limit);
+      if (first + kSliceWeights < count)
+        large |= uint64_t{above(x + first + kSliceWeights, limit)} << kSliceWeights;
       for (; large != 0; large &= large - 1) {
         const int column = first + std::countr_zero(large);
         list.items[list.count++] = Outlier(x[column], column);
@@ -66,6 +74,35 @@ struct Outliers {
       const Floats value = S::load(x + i);
       S::store(rest + i, S::abs(value) > limit ? Floats{} : value);
     }
+  }
+
+  static bool take_peaks(const float* x, int count, float crest, float* rest, OutlierList& list) {
+    constexpr int kMostPeaks = 4;
+    constexpr int kTries = 3;
+    Floats largest{};
+    Floats total{};
+    for (int first = 0; first < count; first += kSliceWeights) {
+      Floats own_largest = S::abs(S::load(x + first));
+      Floats own_total = own_largest;
+      TILEQ_UNROLL
+      for (int i = S::kLanes; i < kSliceWeights; i += S::kLanes) {
+        own_largest = S::max(own_largest, S::abs(S::load(x + first + i)));
+        own_total += S::abs(S::load(x + first + i));
+      }
+      largest = S::max(largest, own_largest);
+      total += own_total;
+    }
+    const float most = S::max_lane(largest);
+    float limit = S::sum_lanes(total) * crest / static_cast<float>(count);
+    for (int turn = 0; turn < kTries && most > limit; ++turn, limit = (3 * limit + most) / 4) {
+      int peaks = 0;
+      for (int first = 0; first < count; first += kSliceWeights)
+        peaks += std::popcount(above(x + first, limit));
+      if (peaks > kMostPeaks) continue;
+      take(x, count, limit, rest, list);
+      return true;
+    }
+    return false;
   }
 
   // kVectors of a token's sums, with the same rows of the weights.

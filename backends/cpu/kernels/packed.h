@@ -66,8 +66,13 @@ struct PackedKernels {
   // words[apart + i].
   void (*pack)(const float* a, float a_scale, const float* b, float b_scale, int64_t count,
                float* words, int64_t apart);
+  // Packs each of the kBlockLanes columns of x as a vector of `count`, with the steps `stride`
+  // apart. The values must be within the range of fp16.
+  void (*pack_columns)(const float* x, int64_t count, float* words, int64_t stride, float* scales);
   void (*multiply)(const PackedProduct& product, Upcoming& upcoming);
   void (*weigh)(const SoftmaxTile& tile);
+  // The ceiling: independent multiply-adds, which it counts.
+  int64_t (*spin)(int64_t rounds);
 };
 
 }  // namespace tileq::cpu

@@ -1,6 +1,7 @@
 // The kernels that packed.h describes, for floats and for pairs of int16.
 #pragma once
 
+#include "backends/cpu/kernels/ceilings.h"
 #include "backends/cpu/kernels/prelude.h"
 #include "backends/cpu/kernels/rows.h"
 
@@ -66,6 +67,25 @@ class Packed {
     const float b_inverse = 1 / b_scale;
     for (int64_t i = 0; i < count; i += S::kLanes)
       put(S::load(a + i) * a_inverse, S::load(b + i) * b_inverse, words + i, apart);
+  }
+
+  static void pack_columns(const float* x, int64_t count, float* words, int64_t stride, float* scales) {
+    const int64_t half = count / 2;
+    for (int64_t lane = 0; lane < kBlockLanes; lane += S::kLanes) {
+      const auto at = [&](int64_t i) { return x + i * kBlockLanes + lane; };
+      Floats squares[4] = {};
+      for (int64_t i = 0; kPairs && i < count; i += 4) {
+        TILEQ_UNROLL
+        for (int part = 0; part < 4; ++part)
+          squares[part] = S::fma(S::load(at(i + part)), S::load(at(i + part)), squares[part]);
+      }
+      S::store(scales + lane, (squares[0] + squares[1]) + (squares[2] + squares[3]));
+      for (int64_t i = lane; i < lane + S::kLanes; ++i)
+        scales[i] = kPairs ? std::sqrt(scales[i] + 1e-30F) * (1 / kLength) : 1;
+      const Floats inverse = 1.0F / S::load(scales + lane);
+      for (int64_t i = 0; i < half; ++i)
+        put(S::load(at(i)) * inverse, S::load(at(half + i)) * inverse, words + i * stride + lane, half * stride);
+    }
   }
 
   TILEQ_INLINE static auto no_sum() {
@@ -205,9 +225,17 @@ class Packed {
     }
   }
 
+  struct Spinner : S {
+    static Ints dot_step(Ints sum, Ints a, Ints b) { return S::dot_pairs(sum, a, b); }
+  };
+  static int64_t spin(int64_t rounds) {
+    if constexpr (kPairs && S::kLanes > 1) return spin_multipliers<Spinner>(rounds) / 2;
+    return spin_floats<S>(rounds);
+  }
+
  public:
   static constexpr PackedKernels kKernels = {kPairs ? 2 : 1, widen_halves, widen_codes, scale_of,
-                                             pack,           multiply,     weigh};
+                                             pack, pack_columns, multiply, weigh, spin};
 };
 
 }  // namespace tileq::cpu

@@ -80,8 +80,8 @@ class PlaneReader {
   Ints tables_[std::max(kTables, 1)];
 };
 
-// An index into a table of 64 has room for two steps' codes of 2 or 3 bits, so they share the
-// shifts that make it.
+// An index has room for two steps' codes of 2 bits, or of 3 if the table has 64 entries. So they
+// share the shifts that make it.
 template <class S, PanelLayout kLayout>
 class TwoStepReader {
  public:
@@ -101,7 +101,8 @@ class TwoStepReader {
     for (int i = 0; i < kSliceSteps / 2; ++i) {
       Ints& index = result.parts[i];
       index = move_bit<S>(low[i / 2], i % 2 * 4, 0);
-      if (kLayout.high_bits() != 0)
+      if constexpr (S::kTableBytes == 16) index &= 15 * kEachByte;
+      if constexpr (kLayout.high_bits() != 0)
         index = S::select_bits(S::splat(15 * kEachByte), move_bit<S>(high, 2 * i, 4), index);
     }
     return result;
@@ -124,7 +125,7 @@ class TwoStepReader {
 
 template <class S, PanelLayout kLayout>
 using LevelReader =
-    std::conditional_t<kLayout.has_table && kLayout.low_bits() == 2 && S::kTableBytes == 64,
+    std::conditional_t<kLayout.has_table && kLayout.low_bits() == 2 && (1 << (2 * kLayout.code_bits)) <= S::kTableBytes,
                        TwoStepReader<S, kLayout>, PlaneReader<S, kLayout>>;
 
 }  // namespace tileq::cpu

@@ -13,5 +13,6 @@
 #include "backends/half_range.h"
 #include "base/arithmetic.h"
 #include "base/simd/isa_table.h"
+#include "base/simd/plain_tiles.h"
 #include "base/simd/target.h"
 #include "quants/format_list.h"

@@ -267,7 +267,8 @@ struct Rows {
                                             unpack_values,
                                             Outliers<S>::measure_span,
                                             Outliers<S>::take,
-                                            Outliers<S>::add,
+                                            Outliers<S>::take_peaks,
+Outliers<S>::add,
                                             softmax_step};
 };
 

@@ -1,6 +1,7 @@
 // The kernels in plain C++: for any CPU, and as the definition of the others.
 #include "base/simd/scalar.h"
 
+#include "backends/cpu/kernels/ceilings.h"
 #include "backends/cpu/kernels/packed_kernels.h"
 #include "backends/cpu/kernels/prelude.h"
 #include "backends/cpu/kernels/rows.h"
@@ -64,7 +65,7 @@ void multiply_direct(const Block& block, const ActivationSpan* x, int64_t stride
   const Coding& coding = levels.coding;
   const int size = coding.group_weights();
   for (int64_t first = 0; first < block.columns; first += kSpanWeights, x += stride) {
-    for (int row = 0; row < kBlockRows; ++row) {
+    for (int row = block.first_row; row < block.end_row; ++row) {
       const Terms terms = unpack_span(block, row, first);
       const auto values = values_of(levels, terms);
       for (int g = 0, j = 0; j < span_weights(block.columns, first); ++g, j += size) {
@@ -107,9 +108,11 @@ void fold(const Block& block, int64_t first, Tile& tile) {
     const auto weights = decode_span(block, row, first);
     float scale = 0;
     for (const float weight : weights) scale = std::max(scale, std::fabs(weight) / 127);
+    if (block.levels->layout.has_power_scales() && scale > 0)
+ scale = std::ldexp(1.0F, std::ilogb(scale) + 1);
     tile.scales[0][row] = scale;
     for (int j = 0; j < kSpanWeights; ++j) {
-      const int value = std::isnormal(scale) ? simd::Scalar::round(weights[j] / scale) : 0;
+      const int value = scale >= 0x1p-140F ? simd::Scalar::round(weights[j] / scale) : 0;
       tile.values[j / kStepWeights][row * kStepWeights + j % kStepWeights] =
           static_cast<uint8_t>(value + kTileOffset);
     }
@@ -204,9 +207,11 @@ Kernels kernels_of<Isa::kScalar>() {
           .quantize = quantize,
           .unpackers = unpackers,
           .multiply_tile = multiply_tile,
+          .move_bits = nullptr,
           .packed = Packed<simd::Scalar, true>::kKernels,
           .exact_packed = Packed<simd::Scalar, false>::kKernels,
           .spin_multipliers = spin_multipliers,
+          .spin_floats = spin_floats<simd::Scalar>,
           .read_memory = read_memory};
 }
 

@@ -141,14 +141,51 @@ void fold_exactly(const Block& block, int64_t first, Tile& tile) {
   }
 }
 
+// Each weight is worked out in sixteen bits, of which the upper eight are its value.
+template <class S, PanelLayout kLayout>
+void fold_with_minimums(const Block& block, int64_t first, Tile& tile) {
+  using Ints = typename S::Ints;
+  static_assert(kLayout.group_weights == kSliceWeights && kLayout.code_bits <= 5);
+  constexpr int32_t kLowBytes = 0x00FF00FF;
+  constexpr int32_t kZero = kTileOffset * 256 + 128;  // With half a step, for rounding.
+  for (int row = 0; row < kBlockRows; row += S::kLanes) {
+    const Unpacker<S, kLayout> weights(block, first, row);
+    const auto scale = weights.scale();
+    typename S::Floats reach{};
+    for (int slice = 0; slice < weights.slices(); ++slice) {
+      const auto top = scale * weights.group_scale(slice) * float{kLayout.largest_level};
+      const auto minimum = weights.minimum(slice);
+      reach = S::max(reach, S::max(S::abs(top - minimum), S::abs(minimum)));
+    }
+    store_scale<S>(tile, 0, row, reach * (1.0F / 127));
+    const auto inverse = ratio_or_zero<S>(127 * 256, reach);
+    for (int slice = 0; slice < weights.slices(); ++slice) {
+      const Ints factor = S::in_both_halves(S::round(scale * weights.group_scale(slice) * inverse));
+      const Ints addend = S::in_both_halves(kZero - S::round(weights.minimum(slice) * inverse));
+      const auto codes = weights.read(slice);
+      TILEQ_UNROLL
+      for (int step = 0; step < kSliceSteps; ++step) {
+        const Ints bytes = weights.values(codes, step);
+        const Ints even = S::multiply_add_halves(bytes & kLowBytes, factor, addend);
+        const Ints odd = S::multiply_add_halves(S::shift_right(bytes, 8) & kLowBytes, factor, addend);
+        const Ints values = (S::shift_right(even, 8) & kLowBytes) | (odd & ~kLowBytes);
+        store_values<S>(tile, slice, step, row, values ^ (S::kSignedDots ? kTopBits : 0));
+      }
+    }
+  }
+}
+
 // Levels, stretched until they nearly fill a signed byte or exceed it, are multiplied by their
 // group's fraction of the largest scale, and rounded.
 template <class S, PanelLayout kLayout>
 void fold_into_values(const Block& block, int64_t first, Tile& tile) {
   using Ints = typename S::Ints;
   constexpr int kStretch = std::bit_width(123U / kLayout.largest_level);
+  // With powers of two, a fraction that is one too leaves the larger groups exact.
   constexpr float kLargestFraction =
-      std::min(32767.0F, 32768.0F * 127 / (kLayout.largest_level << kStretch));
+      kLayout.has_power_scales()
+          ? 16384
+          : std::min(32767.0F, 32768.0F * 127 / (kLayout.largest_level << kStretch));
   const Ints to_signed =
       S::splat(static_cast<int32_t>((-block.levels->offset & 255) * 0x01010101U)) ^
       kFlip<S, kLayout>;
@@ -166,7 +203,11 @@ void fold_into_values(const Block& block, int64_t first, Tile& tile) {
       for (int step = 0; step < kSliceSteps; ++step) {
         if (step * kStepWeights % kLayout.group_weights == 0) {
           const int group = weights.group_of(slice, step);
-          fraction = S::in_both_halves(S::round(weights.group_scale(group) * to_fraction));
+          // The inverse of a power of two can overflow.
+          const auto own = kLayout.has_power_scales()
+                               ? weights.group_scale(group) / S::max(largest, S::splat(0x1p-126F)) * kLargestFraction
+                               : weights.group_scale(group) * to_fraction;
+          fraction = S::in_both_halves(S::round(own));
         }
         if (step * kStepWeights % (kLayout.has_shifts() ? kLayout.shift_weights : kSliceWeights) ==
             0)

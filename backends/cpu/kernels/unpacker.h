@@ -37,7 +37,7 @@ class Unpacker {
                                           : span_weights(block.columns, first) / kSliceWeights),
         row_scales_(reinterpret_cast<const float*>(block.bytes) + row),
         panel_(block.bytes + kLayout.panel_at(row, first, block.row_panel_bytes, groups_bytes())),
-        row_(S::kLanes == kPanelRows ? 0 : row % kPanelRows) {}
+        row_(S::kLanes == kPanelRows ? 0 : row & (kPanelRows - 1)) {}
 
   TILEQ_INLINE int slices() const { return slices_; }
   TILEQ_INLINE static int group_of(int slice, int step) {
@@ -70,9 +70,13 @@ class Unpacker {
   }
   // An integer group scale, as S::widen takes it.
   TILEQ_INLINE Ints multiplier(int group) const {
-    if (kLayout.has_nibble_scales() || kLayout.has_shifts_in_scales)
-      return S::in_both_halves(integer_scale(group));
-    return S::load_multipliers(group_bytes(kLayout.scales_at(), group));
+    if (kLayout.has_nibble_scales()) {
+      const Ints both = S::load_multipliers(group_bytes(kLayout.scales_at(), group >> 1));
+      const Ints codes = S::shift_right(both, 4 * (group & 1)) & 0x000F000F;
+      return S::add_halves(codes * kLayout.nibble_step, S::in_both_halves(S::splat(levels_.first_scale)));
+    }
+    const Ints fields = S::load_multipliers(group_bytes(kLayout.scales_at(), group));
+    return kLayout.has_shifts_in_scales ? fields | 0x00010001 : fields;
   }
   // What a zero point takes off a value, beyond Levels::offset.
   TILEQ_INLINE Ints zero_less_offset(int group) const {
@@ -107,12 +111,17 @@ class Unpacker {
     return reader_.values(slice.parts, step) ^ (kLayout.has_table ? 0 : kFlip<S, kLayout>);
   }
   TILEQ_INLINE Ints shifts(int slice, int step) const { return where_shifted(slice, step, shift_); }
-  // What a slice's int32 sum starts from if it has a single shift, and its values are left without.
-  // Levels::offset is a power of two, so the usual start tells the activations' sum.
-  TILEQ_INLINE Ints shifted_start(int slice, Ints start) const {
-    constexpr int kOffsetBits = std::bit_width(static_cast<unsigned>(kLayout.largest_level));
-    return S::dot_pairs(start, start >> kOffsetBits,
-                        where_shifted(slice, 0, S::splat(-levels_.shift & 0xFFFF)));
+  // In each row, `shifted` if that step is, and else `plain`.
+  TILEQ_INLINE Ints by_shift(int slice, int step, Ints plain, Ints shifted) const {
+    if constexpr (!kLayout.has_shifts_in_scales) {
+      return S::select_lanes(shift_bits(slice, step), row_, plain, shifted);
+    } else {
+      const int group = group_of(slice, step);
+      Ints field = group_field(kLayout.scales_at(), group);
+      // This is loaded for the multiplier anyway.
+      if constexpr (S::kSplitSums) field = S::load_multipliers(group_bytes(kLayout.scales_at(), group));
+      return S::select_by_sign(S::shift_left(field, 31), plain, shifted);
+    }
   }
 
   // The four weights of a step, as decode_row has them.
@@ -178,13 +187,16 @@ class Unpacker {
     return S::load_signed_bytes(group_bytes(at, group >> 1)) >> (4 * (group & 1));
   }
 
+  TILEQ_INLINE const uint8_t* shift_bits(int slice, int step) const {
+    const int64_t index = int64_t{slice} * (kSliceWeights / kLayout.shift_weights) +
+                          step * kStepWeights / kLayout.shift_weights;
+    return panel_ + kLayout.shifts_at() + 2 * index;
+  }
   TILEQ_INLINE Ints where_shifted(int slice, int step, Ints value) const {
     if constexpr (kLayout.has_shifts_in_scales) {
       return -(group_field(kLayout.scales_at(), group_of(slice, step)) & 1) & value;
     } else if constexpr (kLayout.has_shifts()) {
-      const int64_t index = int64_t{slice} * (kSliceWeights / kLayout.shift_weights) +
-                            step * kStepWeights / kLayout.shift_weights;
-      return S::where_bits(panel_ + kLayout.shifts_at() + 2 * index, row_, value);
+      return S::where_bits(shift_bits(slice, step), row_, value);
     }
     return Ints{};
   }
@@ -219,7 +231,7 @@ void unpack_to_floats(const Block& block, int64_t first, float* out) {
 template <class S, PanelLayout kLayout>
 void unpack_step_to_floats(const Block& block, int64_t first, int step, float* out) {
   float* columns = out + int64_t{step} * kStepWeights * kBlockRows;
-  for (int64_t row = 0; row < kBlockRows; row += S::kLanes) {
+  for (int64_t row = block.first_row; row < block.end_row; row += S::kLanes) {
     const Unpacker<S, kLayout> weights(block, first, static_cast<int>(row));
     typename S::Floats four[kStepWeights];
     weights.decode(weights.read(step / kSliceSteps), step & (kSliceSteps - 1), four);

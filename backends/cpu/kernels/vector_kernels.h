@@ -1,6 +1,7 @@
 // The table of kernels for a SIMD wrapper. Included inside its target region.
 #pragma once
 
+#include "backends/cpu/kernels/bit_mover.h"
 #include "backends/cpu/kernels/ceilings.h"
 #include "backends/cpu/kernels/layouts.h"
 #include "backends/cpu/kernels/packed_kernels.h"
@@ -19,9 +20,11 @@ inline constexpr Kernels kInt8Kernels = {
     .quantize = quantize<S>,
     .unpackers = find_unpackers<S, T>,
     .multiply_tile = multiply_tile<S>,
+    .move_bits = BitMover<T>::pack,
     .packed = Packed<S, S::kDotsPairs>::kKernels,
     .exact_packed = Packed<T, false>::kKernels,
     .spin_multipliers = spin_multipliers<S>,
+    .spin_floats = spin_floats<T>,
     .read_memory = read_memory<T>};
 
 template <class S>

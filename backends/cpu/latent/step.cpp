@@ -26,7 +26,7 @@ class HeadProducts {
   HeadProducts(const Tensor& stack, const Node& node, Builder& builder)
       : multiplier_(builder.multiplier({&stack}, node, std::make_shared<ColumnEnergies>())),
         heads_(stack.matrices()) {
-    need(builder, activations_at() + ActivationBuffer::bytes(kRoundTokens * multiplier_.spans()),
+    need(builder, multiplier_.room_bytes() + ActivationBuffer::bytes(kRoundTokens * multiplier_.spans()),
          0);
   }
 
@@ -35,24 +35,17 @@ class HeadProducts {
                 std::span<const int32_t> to) const {
     const int64_t tokens = std::ssize(from);
     const int64_t columns = multiplier_.columns();
-    auto* rows = reinterpret_cast<float*>(thread.room + multiplier_.room_bytes());
     std::array<int32_t, kRoundTokens> places;
     Operands operands{.plan = multiplier_.plan(tokens),
                       .tokens = tokens,
-                      .x = rows,
-                      .quantized = {thread.room + activations_at(), tokens * multiplier_.spans()},
+                      .activations = {thread.room + multiplier_.room_bytes(), tokens * multiplier_.spans()},
                       .out = out,
                       .places = places.data()};
     thread.worker.for_each(heads_, [&](int64_t head) {
       operands.expert = head;
       for (int64_t t = 0; t < tokens; ++t) {
         places[t] = static_cast<int32_t>(to[t] * heads_ + head);
-        const float* row = x + (from[t] * heads_ + head) * columns;
-        if (operands.plan.method == Method::kFloat) {
-          std::copy_n(row, columns, rows + t * columns);
-        } else {
-          multiplier_.quantize(operands, t, row);
-        }
+        multiplier_.prepare(operands, t, x + (from[t] * heads_ + head) * columns);
       }
       for (int64_t block = 0; block < multiplier_.blocks(); ++block)
         multiplier_.multiply(operands, WorkItem{block, 1, 0, tokens}, thread.multiplier_scratch());
@@ -60,10 +53,6 @@ class HeadProducts {
   }
 
  private:
-  int64_t activations_at() const {
-    return multiplier_.room_bytes() + multiplier_.columns() * kRoundTokens * 4;
-  }
-
   Multiplier multiplier_;
   int64_t heads_;
 };
@@ -138,8 +127,8 @@ Step after_storing(const LatentSettings& settings, Builder& builder, Attend atte
   return [shape, index = builder.add_state<HostLatentCache>(shape),
           kernels = builder.kernels.floats, attend = std::move(attend)](const Pass& pass) {
     const auto& cache = pass.state<HostLatentCache>(index);
-    pass.thread.quantized_node = -1;
-    pass.thread.worker.for_each(pass.rows, [&](int64_t token) {
+    pass.thread.prepared_node = -1;
+    for_each_light_item(pass, pass.rows, [&](int64_t token) {
       cache.write(kernels, pass.in[2] + token * shape.latent_size,
                   pass.in[3] + token * shape.turned_size,
                   cache.at(pass.batch.sequences[token], pass.batch.positions[token]));

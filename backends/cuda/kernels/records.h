@@ -166,8 +166,6 @@ class Verdict {
  public:
   TILEQ_DEVICE Verdict(const Quads& x, const float* energies, bool folded)
       : energies_(energies), weight_step_(folded ? 1.0F / 127 : 0) {
-    // The largest over the mean size, beyond which a typical value is under three steps.
-    constexpr float kMaxCrest = 35;
     x.find_largest(folded, largest);
     inverse_ = reciprocal(fmaxf(Quads::greatest(largest), FLT_MIN));
     float total = 0;
@@ -189,8 +187,8 @@ class Verdict {
     powers_ = {sum_of_lanes(own.signal, kRecordLanes), sum_of_lanes(own.steps, kRecordLanes),
                sum_of_lanes(own.squares, kRecordLanes)};
     total = sum_of_lanes(total, kRecordLanes);
-    has_outliers = (total > 0 && static_cast<float>(x.count()) > kMaxCrest * total) ||
-                   powers_.is_too_coarse(weight_step_);
+    has_outliers = powers_.has_outliers(
+        total > 0 ? static_cast<float>(x.count()) * reciprocal(total) : 0, weight_step_);
   }
 
   // Whether folded weights will do, once two records have made the activations as good as exact.

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/half_range.h"
@@ -46,6 +47,15 @@ class TiledCache final : public KvCache {
     uint8_t* start = memory_of(sequence) + at * tile_bytes_;
     return {keys_.in(start), values_.in(start), exponents_of(sequence)[at]};
   }
+  int64_t tile_bytes() const { return tile_bytes_; }
+
+  void store(const FloatKernels& kernels, const float* key, const float* value, const Tile& tile,
+             int64_t slot) const;
+  // What a vector with that exponent is multiplied by. NaN if it was not finite.
+  static float factor_of(int exponent) {
+    return exponent == CacheExponents::kNotFinite ? std::numeric_limits<float>::quiet_NaN()
+                                                  : std::bit_cast<float>(power_of_two_bits(exponent));
+  }
 
   void copy(int64_t from, int64_t to, Extent extent) override;
   void save(int64_t sequence, Extent extent, uint8_t* out) const override;
@@ -64,6 +74,9 @@ class TiledCache final : public KvCache {
     }
   };
 
+  // Both return the vector's exponent.
+  int store_key(const FloatKernels& kernels, const float* x, const Vectors& keys, int64_t slot) const;
+  int store_value(const FloatKernels& kernels, const float* x, const Vectors& values, int64_t slot) const;
   Offsets lay_out(CacheType type, int64_t start, int64_t size) const;
   Place place(int64_t head, int64_t slot) const override;
   int64_t used_tiles(Extent extent) const;

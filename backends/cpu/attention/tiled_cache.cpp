@@ -1,9 +1,10 @@
-#include "backends/cpu/tiled_cache.h"
+#include "backends/cpu/attention/tiled_cache.h"
 
 #include <algorithm>
 #include <cstring>
 
 #include "base/arithmetic.h"
+#include "ggml/ops.h"
 
 namespace tileq::cpu {
 
@@ -39,6 +40,38 @@ KvCache::Place TiledCache::place(int64_t head, int64_t slot) const {
   return {
       vector(keys_, 1, kScoreTile), vector(values_, padded_size_, 1),
       exponents_at_ + index * int64_t{sizeof(Exponents)} + own * int64_t{sizeof(CacheExponents)}};
+}
+
+void TiledCache::store(const FloatKernels& kernels, const float* key, const float* value,
+                       const Tile& tile, int64_t slot) const {
+  const int key_exponent = store_key(kernels, key, tile.keys, slot);
+  const int value_exponent = store_value(kernels, value, tile.values, slot);
+  tile.exponents.slots[slot] = CacheExponents::of(key_exponent, value_exponent);
+  tile.exponents.matter |= key_exponent != 0 || value_exponent != 0;
+}
+
+int TiledCache::store_key(const FloatKernels& kernels, const float* x, const Vectors& keys, int64_t slot) const {
+  const int64_t size = shape().head_size;
+  const auto transpose = [size](const auto& key, auto* column) {
+    for (int64_t i = 0; i < size; ++i) column[i * kScoreTile] = key[i];
+  };
+  if (keys.scales == nullptr) {
+    std::array<Half, kMaxHeadSize> key;
+    const int exponent = kernels.to_halves(x, size, key.data());
+    transpose(key, keys.halves() + slot);
+    return exponent;
+  }
+  std::array<int8_t, kMaxHeadSize> key;
+  const int exponent = kernels.to_codes(x, size, key.data(), keys.scales + slot);
+  transpose(key, keys.codes() + slot);
+  return exponent;
+}
+
+int TiledCache::store_value(const FloatKernels& kernels, const float* x, const Vectors& values, int64_t slot) const {
+  const int64_t size = shape().head_size;
+  return values.scales == nullptr
+             ? kernels.to_halves(x, size, values.halves() + slot * padded_size_)
+             : kernels.to_codes(x, size, values.codes() + slot * padded_size_, values.scales + slot);
 }
 
 // Of each head. The others' pages may never have been touched.

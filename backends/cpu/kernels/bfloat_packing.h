@@ -1,0 +1,71 @@
+// Making the operands that bfloats.h describes.
+#pragma once
+
+#include "backends/cpu/kernels/prelude.h"
+
+namespace tileq::cpu {
+
+template <class S>
+class BfloatPacking {
+  using Floats = typename S::Floats;
+  using Ints = typename S::Ints;
+
+  static constexpr int32_t kUpperHalf = ~0xFFFF;
+
+  // Ties go away from zero. A NaN is left alone, since its bits could carry into its sign.
+  TILEQ_INLINE static Floats rounded(Floats x) {
+    const Floats number = x == x ? x : S::splat(std::numeric_limits<float>::quiet_NaN());
+    return S::from_bits((__builtin_bit_cast(Ints, number) + 0x8000) & kUpperHalf);
+  }
+
+  TILEQ_INLINE static Floats word_of(Floats first, Floats second) {
+    return S::from_bits(S::shift_right(__builtin_bit_cast(Ints, first), 16) |
+                        __builtin_bit_cast(Ints, second));
+  }
+
+  template <class Element>
+  TILEQ_INLINE static void put(Floats a, Floats b, int parts, float* words, float* second_words) {
+    if constexpr (std::is_same_v<Element, Bfloat>) return S::store(words, word_of(a, b));
+    S::store(words, word_of(rounded(a), rounded(b)));
+    if (parts == 2) S::store(second_words, word_of(rounded(a - rounded(a)), rounded(b - rounded(b))));
+  }
+
+  static void pack(const float* x, int count, int parts, FloatSpan& out) {
+    float padded[kSliceWeights] = {};
+    for (int first = 0; first < count; first += kSliceWeights) {
+      const float* slice = x + first;
+      if (first + kSliceWeights > count) {
+        std::copy(slice, x + count, padded);
+        slice = padded;
+      }
+      float* words = &out.values[first / 2];
+      for (int i = 0; i < kSliceWords; i += S::kLanes) {
+        put<float>(S::load(slice + i), S::load(slice + kSliceWords + i), parts, words + i,
+                   words + kSpanWords + i);
+      }
+    }
+  }
+
+  template <class Element>
+  static void fill(const Element* w, int count, int parts, BfloatTile& tile) {
+    static constexpr Element kZeros[kBlockRows] = {};
+    const auto column = [&](int64_t j) { return j < count ? w + j * kBlockRows : kZeros; };
+    for (int64_t word = 0; word < round_up(count, kSliceWeights) / 2; ++word) {
+      const int64_t j = word + word / kSliceWords * kSliceWords;
+      const Element* first = column(j);
+      const Element* second = column(j + kSliceWords);
+      for (int64_t row = 0, at = word * kBlockRows; row < kBlockRows; row += S::kLanes) {
+        put<Element>(S::load(first + row), S::load(second + row), parts, &tile.parts[0][at + row],
+                     &tile.parts[1][at + row]);
+      }
+    }
+  }
+
+ public:
+  static constexpr BfloatKernels with(void (*multiply)(const BfloatProduct&),
+                                      int64_t (*spin)(int64_t)) {
+    return {pack, fill<float>, fill<Half>, fill<Bfloat>, multiply, spin};
+  }
+};
+
+}  // namespace tileq::cpu
