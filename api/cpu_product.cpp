@@ -16,10 +16,7 @@ T* part(const tileq_product& product, int64_t offset) {
 cpu::Multiplier multiplier_of(const Tensor& matrix, const cpu::Options& options) {
   const auto energies = std::make_shared<ColumnEnergies>(matrix, options.threads);
   return {
-      {{std::make_shared<const cpu::Matrix>(matrix, options)}},
-      energies,
-      std::nullopt,
-      options};
+      {{std::make_shared<const cpu::Matrix>(matrix, options)}}, energies, std::nullopt, options};
 }
 
 }  // namespace

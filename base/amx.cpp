@@ -29,7 +29,8 @@ bool system_permits_amx() {
 
 using TileWords = std::array<uint32_t, simd::kTileRows * simd::kTileRowBytes / 4>;
 
-// Both products, with a short tile. The bf16 are from 1 to 2 in size, so any order of sums is exact.
+// Both products, with a short tile. The bf16 are from 1 to 2 in size, so any order of sums is
+// exact.
 template <class Tiles>
 std::array<TileWords, 2> try_tiles() {
   std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): both get the same operands.

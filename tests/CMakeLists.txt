@@ -112,3 +112,6 @@ set_tests_properties(matmul.cuda-backward ops.cuda-backward device.cuda-backward
 set_tests_properties(family-commands cuda-commands limits
   matmul.cuda-shuffled ops.cuda-shuffled device.cuda-shuffled
   PROPERTIES LABELS long)
+# The twin of AMX has the scalar row's other kernels. Its matmul suite always runs.
+set_tests_properties(encode.amx-plain panel.amx-plain ops.amx-plain model.amx-plain
+  PROPERTIES LABELS slow)

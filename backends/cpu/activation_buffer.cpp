@@ -34,7 +34,8 @@ void ActivationBuffer::round_to_bytes(const Kernels& kernels, const ActivationSp
   list.steps = 0;
   list.count = 0;
   alignas(64) std::array<float, kSpanWeights> rest;
-  if (spec.peak_crest != 0 && kernels.floats.take_peaks(x, count, spec.peak_crest, rest.data(), list))
+  if (spec.peak_crest != 0 &&
+      kernels.floats.take_peaks(x, count, spec.peak_crest, rest.data(), list))
     x = rest.data();
   // Each round takes at least the largest value that is left.
   for (;; x = rest.data()) {
@@ -56,7 +57,7 @@ void ActivationBuffer::round_to_bytes(const Kernels& kernels, const ActivationSp
   std::copy_n(list.items.begin(), list.count + OutlierList::kBatch - 1, kept.items.begin());
 }
 
-std::span<const uint16_t> ActivationBuffer::find_outliers(int64_t index,
+std::span<const uint16_t> ActivationBuffer::list_outliers(int64_t index,
                                                           std::span<uint16_t> room) const {
   const uint8_t* flags = has_outliers_ + index;
   if (std::memchr(flags, 1, room.size()) == nullptr) return {};

@@ -12,7 +12,8 @@ namespace tileq::cpu {
 
 // A chain is the series of products that is summed before any scale is applied.
 struct ActivationSpec {
-  int scale_weights = 0;  // How many activations share a scale: 32 to 256, or 0 if they stay floats.
+  int scale_weights =
+      0;  // How many activations share a scale: 32 to 256, or 0 if they stay floats.
   int chain_weights = 0;  // 8 to scale_weights.
   int offset = 0;         // What the weights' bytes exceed their levels by.
   bool guarded = false;   // See needs_guard.
@@ -71,6 +72,11 @@ class Outlier {
 // them nearly always runs once, and is predicted.
 struct OutlierList {
   static constexpr int kBatch = 2;
+
+  void add(float value, int column) {
+    items[count++] = Outlier(value, column);
+    steps |= uint64_t{1} << (column / kStepWeights);
+  }
 
   uint64_t steps;  // A bit for each step of the span that has any.
   int count;

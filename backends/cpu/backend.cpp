@@ -14,7 +14,7 @@ struct LoadedGraph {
                                  .finished_matmul = true,
                                  .gated_matmuls = true,
                                  .latent_heads = true}),
-chosen) {}
+                    chosen) {}
 
   LoadedGraph(std::span<const Node> nodes, Options chosen)
       : outline(nodes), options(std::move(chosen)) {
@@ -49,7 +49,9 @@ struct Buffers {
       grow(arena, plan_memory(graph->outline, limits).bytes);
       grow(scratch, graph->options.threads * kScratchBytes);
       grow(rooms, checked_product(graph->options.threads, needs.room_bytes));
-      grow(common, std::max({checked_product(limits.batch, needs.token_bytes), checked_product(limits.context, needs.position_bytes), needs.common_bytes}));
+      grow(common,
+           std::max({checked_product(limits.batch, needs.token_bytes),
+                     checked_product(limits.context, needs.position_bytes), needs.common_bytes}));
     }
   }
 
@@ -95,6 +97,7 @@ class CpuExecutor final : public Executor {
     return std::make_unique<CpuExecutor>(graph_, limits);
   }
 
+  int64_t barriers() const { return team_.barriers(); }
   LayerStates layer_states() const override { return states_; }
 
   Memory memory() const override {
@@ -135,7 +138,8 @@ class CpuBackend final : public Backend {
  private:
   std::string numa_text() const {
     const int nodes = options_.shares().nodes;
-    return options_.numa ? concat(", bound to ", nodes, nodes == 1 ? " NUMA node" : " NUMA nodes") : "";
+    return options_.numa ? concat(", bound to ", nodes, nodes == 1 ? " NUMA node" : " NUMA nodes")
+                         : "";
   }
 
   Options options_;
@@ -156,6 +160,10 @@ std::vector<float> Builder::vector(const Tensor* tensor) {
   std::vector<float> values = finite_vector(tensor);
   weight_bytes += std::ssize(values) * int64_t{sizeof(float)};
   return values;
+}
+
+int64_t barriers_of(const Executor& executor) {
+  return dynamic_cast<const CpuExecutor&>(executor).barriers();
 }
 
 void GraphSet::add(const Graph& graph, const Options& options) {

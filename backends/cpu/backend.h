@@ -28,6 +28,9 @@ struct Options {
 // Its results do not depend on the number of threads.
 std::unique_ptr<Backend> make_backend(const Options& options);
 
+// How many barriers the runs of one of that backend's executors have taken so far.
+int64_t barriers_of(const Executor& executor);
+
 struct LoadedGraph;
 
 // Graphs that only ever run one at a time, and so share their working memory.

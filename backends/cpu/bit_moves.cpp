@@ -6,6 +6,7 @@
 #include <optional>
 #include <random>
 
+#include "base/arithmetic.h"
 #include "base/half.h"
 #include "quants/decode.h"
 
@@ -27,9 +28,14 @@ uint32_t field_value(const Bytes& panel, int at, int bits) {
 class Oracle {
  public:
   Oracle(const Format& format, int count)
-      : format_(format), levels_(format.coding, false), count_(count), zeros_(terms(Bytes(bytes()))) {}
+      : format_(format),
+        levels_(format.coding, false),
+        count_(count),
+        zeros_(terms(Bytes(bytes()))) {}
 
-  int bytes() const { return static_cast<int>(format_.row_bytes(count_)) - format_.row_header_bytes(); }
+  int bytes() const {
+    return static_cast<int>(format_.row_bytes(count_)) - format_.row_header_bytes();
+  }
   Terms terms(Bytes span) const {
     span.insert(span.begin(), format_.row_header_bytes(), 0);
     return format_.read_terms(span.data(), 0, count_);
@@ -54,7 +60,8 @@ class Oracle {
 std::vector<int> differing_bits(const Bytes& a, const Bytes& b) {
   std::vector<int> bits;
   for (size_t at = 0; at < a.size(); at += 8) {
-    for (auto left = load_as<uint64_t>(&a[at]) ^ load_as<uint64_t>(&b[at]); left != 0; left &= left - 1)
+    for (auto left = load_as<uint64_t>(&a[at]) ^ load_as<uint64_t>(&b[at]); left != 0;
+         left &= left - 1)
       bits.push_back(static_cast<int>(8 * at) + std::countr_zero(left));
   }
   return bits;
@@ -65,7 +72,9 @@ struct Place {
   int at;
 
   // Wide fields come first, since only they care where a window starts.
-  bool operator<(const Place& other) const { return std::pair(-bits, at) < std::pair(-other.bits, other.at); }
+  bool operator<(const Place& other) const {
+    return std::pair(-bits, at) < std::pair(-other.bits, other.at);
+  }
 };
 
 // For each field, its value when one bit of the span is set, by that bit. A field's width is the
@@ -91,64 +100,113 @@ std::optional<Responses> probe(const Oracle& oracle, const Bytes& blank) {
   return responses;
 }
 
-int byte_of_word(const BitMoves& moves, int word) {
-  return moves.windows[word / BitMoves::kWindowWords] + 4 * (word % BitMoves::kWindowWords);
-}
+// A field, whose moves name their sources by the byte.
+struct Recipe {
+  BitMoves::Field field;
+  std::vector<BitMoves::Move> moves{};
 
-// One that has the span's byte `first`, and if it can, all up to `last`.
-int word_for(BitMoves& moves, int first, int last, int span_bytes) {
-  const int words = BitMoves::kWindowWords * static_cast<int>(moves.windows.size());
-  for (int word = 0; word < words; ++word) {
-    const int byte = byte_of_word(moves, word);
-    if (byte <= first && std::min(last, first + 3) < byte + 4) return word;
-  }
-  const int latest = span_bytes - 4 * BitMoves::kWindowWords;
-  int start = first;
-  while (start > latest) start -= 4;
-  if (start < 0 || start + 4 * BitMoves::kWindowWords <= first) start = std::min(first, latest);
-  moves.windows.push_back(start);
-  return words + (first - start) / 4;
-}
+  int source_bytes() const { return field.bits <= 8 ? 1 : 4; }
+};
 
-// Bits that travel the same distance share a move, if one word has them.
-void add_field(BitMoves& moves, Place place, uint32_t blank,
-               const std::map<int, uint32_t>& responses, int span_bytes) {
+// Bits that travel the same distance share a move, if one source has them. Words start where a
+// field's sources do, so that one mostly serves several moves.
+Recipe recipe_of(Place place, uint32_t blank, const std::map<int, uint32_t>& responses) {
   const auto added = [&](uint32_t value) { return (value - blank) & low_bits(place.bits); };
-  const bool adds = std::ranges::all_of(
-      responses, [&](const auto& each) { return std::has_single_bit(added(each.second)); });
-  std::map<int, std::vector<int>> sources_by_distance;
+  const bool adds = place.bits == 8 && std::ranges::all_of(responses, [&](const auto& each) {
+                      return std::has_single_bit(added(each.second));
+                    });
+  Recipe recipe{{place.at, place.bits, 0, adds ? 0 : blank, adds ? blank : 0}};
+  std::map<std::pair<int, int>, uint32_t> masks;  // By source and shift.
+  int from = -recipe.source_bytes();
   for (const auto& [source, value] : responses) {
+    if (source / 8 >= from + recipe.source_bytes()) from = source / 8;
     for (uint32_t left = adds ? added(value) : value ^ blank; left != 0; left &= left - 1)
-      sources_by_distance[std::countr_zero(left) - source].push_back(source);
+      masks[{from, std::countr_zero(left) - (source - 8 * from)}] |= left & -left;
   }
-  const size_t before = moves.moves.size();
-  for (const auto& [distance, sources] : sources_by_distance) {
-    for (auto next = sources.begin(); next != sources.end();) {
-      const int word = word_for(moves, *next / 8, sources.back() / 8, span_bytes);
-      const int first_bit = 8 * byte_of_word(moves, word);
-      uint32_t mask = 0;
-      for (; next != sources.end() && *next < first_bit + 32; ++next) mask |= 1U << (*next + distance);
-      moves.moves.push_back({word, distance + first_bit, mask});
-    }
-  }
-  moves.fields.push_back({place.at, place.bits, static_cast<int32_t>(moves.moves.size() - before),
-                          adds ? 0 : blank, adds ? blank : 0});
+  for (const auto& [key, mask] : masks) recipe.moves.push_back({key.first, key.second, mask});
+  recipe.field.moves = static_cast<int32_t>(masks.size());
+  return recipe;
 }
 
-bool reproduces(const BitMoves& moves, const Bytes& span, const Bytes& panel) {
-  const BitMoves::Move* move = moves.moves.data();
-  int64_t covered = 0;
-  for (const BitMoves::Field& field : moves.fields) {
-    uint32_t value = field.flip;
-    for (const auto* end = move + field.moves; move != end; ++move) {
-      const auto word = load_as<uint32_t>(&span[byte_of_word(moves, move->word)]);
-      value ^= (move->shift >= 0 ? word << move->shift : word >> -move->shift) & move->mask;
-    }
-    if (((value + field.addend) & low_bits(field.bits)) != field_value(panel, field.at, field.bits))
-      return false;
-    covered += field.bits * kPanelRows / 8;
+bool reproduces(const Recipe& recipe, const Bytes& span, const Bytes& panel) {
+  const BitMoves::Field& field = recipe.field;
+  uint32_t value = field.flip;
+  for (const BitMoves::Move& move : recipe.moves) {
+    uint32_t word = 0;
+    std::memcpy(&word, &span[move.from], std::min<size_t>(4, span.size() - move.from));
+    value ^= (move.shift >= 0 ? word << move.shift : word >> -move.shift) & move.mask;
   }
-  return covered == std::ssize(panel);
+  return ((value + field.addend) & low_bits(field.bits)) ==
+         field_value(panel, field.at, field.bits);
+}
+
+// If the first four of the recipes are one.
+std::optional<BitMoves::Quad> quad_of(std::span<const Recipe> recipes, int span_bytes) {
+  const Recipe& first = recipes[0];
+  if (recipes.size() < 4 || recipes[3].field.bits != 32 || first.moves.size() > 2) return {};
+  for (int i = 1; i < 4; ++i) {
+    const auto follows = [&](const BitMoves::Move& a, const BitMoves::Move& b) {
+      return b.from == a.from + 4 * i && b.from + 4 <= span_bytes && b.shift == a.shift &&
+             b.mask == a.mask;
+    };
+    const BitMoves::Field& field = recipes[i].field;
+    if (field.at != first.field.at + i * kVectorBytes || field.flip != first.field.flip ||
+        !std::ranges::equal(first.moves, recipes[i].moves, follows)) {
+      return {};
+    }
+  }
+  const auto [low, high] = std::ranges::minmax(first.moves, {}, &BitMoves::Move::shift);
+  const BitMoves::Quad quad{first.field.at, first.field.flip, low, high};
+  if (first.moves.size() == 1 ? !quad.is_copy() : low.shift > 0 || high.shift < 0) return {};
+  return quad;
+}
+
+// Gives the recipes windows, from the lowest source up, and has their moves name places in those.
+std::optional<BitMoves::Program> program_of(std::span<const Recipe> recipes, int size,
+                                            int span_bytes) {
+  BitMoves::Program program;
+  std::map<int, int> sources;  // By their first bytes.
+  for (const Recipe& recipe : recipes) {
+    program.fields.push_back(recipe.field);
+    for (const BitMoves::Move& move : recipe.moves) {
+      // A short field at the end of the span lies higher in an earlier word.
+      const int excess = std::max(0, move.from + size - span_bytes);
+      program.moves.push_back({move.from - excess, move.shift - 8 * excess, move.mask});
+      sources[move.from - excess] = 0;
+    }
+  }
+  std::vector<int32_t>& windows = program.windows;
+  for (auto& [from, source] : sources) {
+    auto window = std::ranges::find_if(windows, [size, from = from](int start) {
+      return start <= from && from < start + BitMoves::kWindowBytes && (from - start) % size == 0;
+    });
+    if (window == windows.end()) {
+      const int back = std::max(0, from + BitMoves::kWindowBytes - span_bytes);
+      window = windows.insert(window, from - static_cast<int>(round_up(back, size)));
+    }
+    if (*window < 0 || windows.size() > BitMoves::kMostWindows) return {};
+    source =
+        (static_cast<int>(window - windows.begin()) * BitMoves::kWindowBytes + from - *window) /
+        size;
+  }
+  for (BitMoves::Move& move : program.moves) move.from = sources.at(move.from);
+  return program;
+}
+
+std::optional<BitMoves> arrange(std::span<const Recipe> recipes, int span_bytes) {
+  std::vector<BitMoves::Quad> quads;
+  std::vector<Recipe> wide;
+  std::vector<Recipe> narrow;
+  while (!recipes.empty()) {
+    const auto quad = quad_of(recipes, span_bytes);
+    if (quad) quads.push_back(*quad);
+    if (!quad) (recipes[0].source_bytes() == 1 ? narrow : wide).push_back(recipes[0]);
+    recipes = recipes.subspan(quad ? 4 : 1);
+  }
+  const auto words = program_of(wide, 4, span_bytes);
+  const auto bytes = program_of(narrow, 1, span_bytes);
+  if (!words || !bytes) return {};
+  return BitMoves{quads, *words, *bytes};
 }
 
 std::optional<BitMoves> derive(const Format& format, int count) {
@@ -157,23 +215,30 @@ std::optional<BitMoves> derive(const Format& format, int count) {
     return {};
   }
   const Oracle oracle(format, count);
-  if (oracle.bytes() < 4 * BitMoves::kWindowWords) return {};
+  if (oracle.bytes() < BitMoves::kWindowBytes) return {};
   const Bytes blank = oracle.panel(Bytes(oracle.bytes()), 0);
   const std::optional<Responses> responses = probe(oracle, blank);
   if (!responses) return {};
-  BitMoves moves;
-  for (const auto& [place, own] : *responses)
-    add_field(moves, place, field_value(blank, place.at, place.bits), own, oracle.bytes());
-  if (moves.windows.size() > BitMoves::kMostWindows) return {};
+  std::vector<Recipe> recipes;
+  int64_t covered = 0;
+  for (const auto& [place, own] : *responses) {
+    recipes.push_back(recipe_of(place, field_value(blank, place.at, place.bits), own));
+    covered += place.bits * kPanelRows / 8;
+  }
+  if (covered != std::ssize(blank)) return {};
 
-  constexpr int kTrials = 200;
+  constexpr int kTrials = 100;
   std::minstd_rand random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): every process must agree.
   Bytes span(oracle.bytes());
   for (int trial = 0; trial < kTrials; ++trial) {
     for (uint8_t& byte : span) byte = static_cast<uint8_t>(random() >> 8);
-    if (is_finite(oracle.terms(span)) && !reproduces(moves, span, oracle.panel(span, 0))) return {};
+    if (!is_finite(oracle.terms(span))) continue;
+    const Bytes panel = oracle.panel(span, 0);
+    if (!std::ranges::all_of(recipes,
+                             [&](const Recipe& each) { return reproduces(each, span, panel); }))
+      return {};
   }
-  return moves;
+  return arrange(recipes, oracle.bytes());
 }
 
 }  // namespace

@@ -13,30 +13,45 @@
 
 namespace tileq::cpu {
 
-// How to make one panel. A row's bytes are read in windows of four words, which may overlap.
+// How to make one panel. It has each of its fields once for each row, side by side.
 struct BitMoves {
-  static constexpr int kWindowWords = 4;
-  static constexpr int kMostWindows = 32;
+  static constexpr int kWindowBytes = 16;
+  static constexpr int kMostWindows = 24;
 
-  // (word << shift) & mask. A negative shift is to the right.
+  // (source << shift) & mask. A negative shift is to the right.
   struct Move {
-    int32_t word;  // Counted through all the windows.
+    int32_t from;
     int32_t shift;
     uint32_t mask;
   };
-  // Something that a panel has once for each of its rows, side by side. It is (the exclusive or of
-  // its moves and `flip`) + `addend`.
+  // The exclusive or of its moves and `flip`, plus `addend`.
   struct Field {
     int32_t at;    // In bytes.
     int32_t bits;  // 1, 8, 16 or 32.
     int32_t moves;
     uint32_t flip;
-    uint32_t addend;
+    uint32_t addend;  // Only for 8 bits.
+  };
+  // Windows of a row's bytes are transposed, so that each word or byte of them is a source.
+  struct Program {
+    std::vector<int32_t> windows;  // In bytes from the start of the span, and all within it.
+    std::vector<Field> fields;
+    std::vector<Move> moves;  // Those of each field in turn. They count through all the windows.
+  };
+  // Four consecutive 32-bit fields that are made alike, from consecutive words. That is most of the
+  // codes, and takes no detour through memory. Its moves name the first word by its byte.
+  struct Quad {
+    int32_t at;
+    uint32_t flip;
+    Move low;   // Never to the left,
+    Move high;  // and never to the right.
+
+    bool is_copy() const { return low.mask == ~0U; }
   };
 
-  std::vector<int32_t> windows;  // In bytes from the start of the span, and all within it.
-  std::vector<Field> fields;
-  std::vector<Move> moves;  // Those of each field in turn.
+  std::vector<Quad> quads;
+  Program words;  // For the other fields of 32 and 16 bits.
+  Program bytes;  // For those of 8 bits and of 1.
 };
 
 // One span of all the rows of a block.

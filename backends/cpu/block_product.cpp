@@ -8,11 +8,34 @@
 namespace tileq::cpu {
 namespace {
 
-// The outliers of a work item's tokens in the span at column `first`.
+// Goes through a block from span to span.
+class SpanCursor {
+ public:
+  SpanCursor() = default;
+  explicit SpanCursor(const BlockSource& source) : source_(&source) {
+    if (source.matrix->is_in_place()) return;
+    span_.block = source.matrix->block(source.index);
+    span_.block.first_row = source.first_row;
+    span_.block.end_row = source.end_row;
+  }
+
+  PackedSpan& move_to(int64_t first) {
+    if (source_->matrix->is_in_place())
+      return span_ = source_->matrix->span(source_->index, first, source_->room);
+    span_.first = first;
+    span_.after = span_.block.after(first);
+    return span_;
+  }
+
+ private:
+  const BlockSource* source_ = nullptr;
+  PackedSpan span_{};
+};
+
+// The outliers of a work item's tokens in one span, whose first activations have that index.
 class SpanOutliers {
  public:
-  SpanOutliers(const BlockProduct& p, int64_t first) : p_(p), first_(first) {
-    const int64_t index = first / kSpanWeights * p.batch_tokens + p.first_token;
+  SpanOutliers(const BlockProduct& p, int64_t index) : p_(p) {
     lists_ = p.activations.outliers(index);
     tokens_ = p.activations.find_outliers(index, std::span(room_).first(p.tokens));
     for (const uint16_t token : tokens_) steps_ |= lists_[token].steps;
@@ -21,10 +44,11 @@ class SpanOutliers {
   SpanOutliers& operator=(const SpanOutliers&) = delete;
 
   // Their weights are exact, even where the others' are folded. It overwrites the tile.
-  void multiply(const Block& block, float* sums) const {
+  void multiply(const PackedSpan& span, float* sums) const {
     if (tokens_.empty()) return;
     for (uint64_t left = steps_; left != 0; left &= left - 1)
-      p_.unpackers.step_to_floats(block, first_, std::countr_zero(left), p_.scratch.floats);
+      p_.unpackers.step_to_floats(span.block, span.first, std::countr_zero(left),
+                                  p_.scratch.floats);
     p_.kernels.floats.add_outliers(p_.scratch.floats, lists_, tokens_, sums);
   }
 
@@ -32,83 +56,92 @@ class SpanOutliers {
   static_assert(kSpanSteps == 64);
 
   const BlockProduct& p_;
-  int64_t first_;
   const OutlierList* lists_;
   std::array<uint16_t, kMaxItemTokens> room_;
   std::span<const uint16_t> tokens_;
   uint64_t steps_ = 0;  // Tokens mostly have their outliers in the same few.
 };
 
-void multiply_direct(const BlockProduct& p, const Block& block, float* sums) {
+void multiply_direct(const BlockProduct& p, const PackedSpan& span, const ActivationSpan* x,
+                     float* sums) {
   // Equal steps, since the kernel is slowest for the fewest tokens.
-  const int64_t step_tokens = even_part(p.tokens, p.unpackers.direct_tokens);
+  const int64_t most = p.unpackers.direct_tokens;
+  const int64_t step_tokens = p.tokens <= most ? most : even_part(p.tokens, most);
   for (int64_t t = 0; t < p.tokens; t += step_tokens) {
-    p.unpackers.multiply_direct(block, p.activations.spans(p.first_token + t), p.batch_tokens,
+    p.unpackers.multiply_direct(span.block, span.first, x + t,
                                 static_cast<int>(std::min(step_tokens, p.tokens - t)),
-                                sums + t * kBlockRows);
+                                sums + t * kBlockRows, span.after);
   }
-  for (int64_t first = 0; first < block.columns; first += kSpanWeights)
-    SpanOutliers(p, first).multiply(block, sums);
 }
 
-void multiply_tile(const Kernels& kernels, Kernel kernel, const TileProduct& product) {
-  (kernel == Kernel::kMatrixUnit ? kernels.multiply_on_matrix_unit : kernels.multiply_tile)(product);
-  if (product.spec.sum_weights == 0) return;
-  kernels.floats.multiply_f32(
-      {.w = product.tile.negated_minimums[0],
-       .w_stride = kBlockRows,
-       .x = product.x->sums.data(),
-       .x_stride = sizeof(ActivationSpan) / sizeof(float),
-       .out = product.sums,
-       .out_stride = kBlockRows,
-       .tokens = product.tokens,
-       .width = kBlockRows,
-       .depth = product.count / std::min(product.spec.sum_weights, kSliceWeights)});
-}
-
-// All the blocks take a span of activations while it is in the second-level cache.
-void multiply_tiled(const BlockProduct& p) {
-  const int64_t columns = p.blocks[0].columns;
-  const auto fill = p.plan.method == Method::kFolded ? p.unpackers.fold : p.unpackers.copy;
+void multiply_tiled(const BlockProduct& p, const PackedSpan& span, const ActivationSpan* x,
+                    float* sums) {
   const ActivationSpec& spec = p.plan.activations;
+  const int count = span.count();
   Tile& tile = p.scratch.tile;
-  for (int64_t first = 0, index = p.first_token; first < columns;
+  (p.plan.method == Method::kFolded ? p.unpackers.fold : p.unpackers.copy)(span.block, span.first,
+                                                                           tile);
+  const bool has_unit = p.plan.kernel == Kernel::kMatrixUnit;
+  (has_unit ? p.kernels.multiply_on_matrix_unit
+            : p.kernels.multiply_tile)({tile, count, spec, x, p.tokens, sums, span.after});
+  if (spec.sum_weights == 0) return;
+  p.kernels.floats.multiply_f32({.w = tile.negated_minimums[0],
+                                 .w_stride = kBlockRows,
+                                 .x = x->sums.data(),
+                                 .x_stride = sizeof(ActivationSpan) / sizeof(float),
+                                 .out = sums,
+                                 .out_stride = kBlockRows,
+                                 .tokens = p.tokens,
+                                 .width = kBlockRows,
+                                 .depth = count / std::min(spec.sum_weights, kSliceWeights)});
+}
+
+// Blocks `from` to `to` all take a span of activations while it is in the cache.
+template <auto kKernel>
+void multiply_bytes(const BlockProduct& p, int64_t from, int64_t to) {
+  std::array<SpanCursor, kMaxItemBlocks> cursors;
+  for (int64_t b = from; b < to; ++b) cursors[b] = SpanCursor(p.blocks[b]);
+  for (int64_t first = 0, index = p.first_token; first < p.columns;
        first += kSpanWeights, index += p.batch_tokens) {
-    const int count = span_weights(columns, first);
-    const SpanOutliers outliers(p, first);
-    for (int64_t b = 0; b < std::ssize(p.blocks); ++b) {
-      fill(p.blocks[b], first, tile);
-      const bool ends = first + count == columns && b < std::ssize(p.at_end);
-      multiply_tile(p.kernels, p.plan.kernel, {tile, count, spec, p.activations.spans(index), p.tokens, p.sums(b),
-                                ends ? p.at_end[b] : p.blocks[b].after(first)});
-      outliers.multiply(p.blocks[b], p.sums(b));
+    const SpanOutliers outliers(p, index);
+    for (int64_t b = from; b < to; ++b) {
+      PackedSpan& span = cursors[b].move_to(first);
+      if (first + kSpanWeights >= p.columns && b < std::ssize(p.at_end)) span.after = p.at_end[b];
+      kKernel(p, span, p.activations.spans(index), p.sums(b));
+      outliers.multiply(span, p.sums(b));
     }
   }
 }
 
-// `w` holds `count` columns. They are taken in parts that fit the first-level cache.
+// `w` holds `count` columns.
 template <class Element>
-void add_floats(const BlockProduct& p, const Element* w, int count, const FloatSpan* x,
-                float* sums) {
-  constexpr int64_t kDepth = 128;
-  for (int64_t k = 0; k < count; k += kDepth) {
-    p.kernels.floats.multiply(
-        FloatProduct<Element>{.w = w + k * kBlockRows,
-                              .w_stride = kBlockRows,
-                              .x = &x->values[k],
-                              .x_stride = kFloatSpanStride,
-                              .out = sums,
-                              .out_stride = kBlockRows,
-                              .tokens = p.tokens,
-                              .width = kBlockRows,
-                              .depth = std::min(kDepth, count - k),
-                              .ahead = p.format.is_coded() ? 0 : kDepth / 4 * kBlockRows});
-  }
+void add_floats(const BlockProduct& p, const Element* w, int count, const FloatSpan* x, float* sums,
+                int64_t ahead) {
+  p.kernels.floats.multiply(FloatProduct<Element>{.w = w,
+                                                  .w_stride = kBlockRows,
+                                                  .x = x->values.data(),
+                                                  .x_stride = kFloatSpanStride,
+                                                  .out = sums,
+                                                  .out_stride = kBlockRows,
+                                                  .tokens = p.tokens,
+                                                  .width = kBlockRows,
+                                                  .depth = count,
+                                                  .ahead = ahead});
 }
 
 template <class Element>
 void add_span(const BlockProduct& p, const Element* w, int count, const FloatSpan* x, float* sums) {
-  if (p.plan.kernel == Kernel::kFloats) return add_floats(p, w, count, x, sums);
+  if (p.plan.kernel == Kernel::kFloats) {
+    // More tokens than this repay widening 16-bit weights once, instead of at each use.
+    constexpr int64_t kFewTokens = 48;
+    if constexpr (sizeof(Element) == 2) {
+      if (p.tokens > kFewTokens) {
+        p.kernels.floats.widen(w, int64_t{count} * kBlockRows, p.scratch.floats);
+        return add_floats(p, p.scratch.floats, count, x, sums, 0);
+      }
+    }
+    return add_floats(p, w, count, x, sums, p.format.is_coded() ? 0 : count * kBlockRows);
+  }
   const BfloatKernels& kernels = p.kernels.bfloats;
   kernels.fill(w, count, p.plan.weight_parts, p.scratch.bfloats);
   kernels.multiply({p.scratch.bfloats, p.plan.weight_parts,
@@ -116,10 +149,10 @@ void add_span(const BlockProduct& p, const Element* w, int count, const FloatSpa
                     p.plan.activations.bfloat_parts, p.tokens, sums});
 }
 
-void multiply_span(const BlockProduct& p, const Block& block, int64_t first, float* sums) {
-  const FloatSpan* x = p.activations.floats(first / kSpanWeights * p.batch_tokens + p.first_token);
-  const int count = span_weights(block.columns, first);
-  const int64_t at = first * kBlockRows;
+void multiply_span(const BlockProduct& p, const PackedSpan& span, const FloatSpan* x, float* sums) {
+  const Block& block = span.block;
+  const int count = span.count();
+  const int64_t at = span.first * kBlockRows;
   switch (p.format.element) {
     case Element::kFloat32:
       return add_span(p, reinterpret_cast<const float*>(block.bytes) + at, count, x, sums);
@@ -128,14 +161,17 @@ void multiply_span(const BlockProduct& p, const Block& block, int64_t first, flo
     case Element::kBfloat16:
       return add_span(p, reinterpret_cast<const Bfloat*>(block.bytes) + at, count, x, sums);
     case Element::kCoded:
-      p.unpackers.to_floats(block, first, p.scratch.floats);
+      p.unpackers.to_floats(block, span.first, p.scratch.floats);
       return add_span(p, p.scratch.floats, count, x, sums);
   }
 }
 
 void multiply_floats(const BlockProduct& p) {
-  for (int64_t first = 0; first < p.blocks[0].columns; first += kSpanWeights) {
-    for (int64_t b = 0; b < std::ssize(p.blocks); ++b) multiply_span(p, p.blocks[b], first, p.sums(b));
+  for (int64_t first = 0, index = p.first_token; first < p.columns;
+       first += kSpanWeights, index += p.batch_tokens) {
+    for (int64_t b = 0; b < std::ssize(p.blocks); ++b)
+      multiply_span(p, SpanCursor(p.blocks[b]).move_to(first), p.activations.floats(index),
+                    p.sums(b));
   }
 }
 
@@ -143,10 +179,12 @@ void multiply_floats(const BlockProduct& p) {
 
 void multiply(const BlockProduct& product) {
   std::fill(product.sums(0), product.sums(std::ssize(product.blocks)), 0.0F);
+  const int64_t blocks = std::ssize(product.blocks);
   if (product.plan.method == Method::kFloat) return multiply_floats(product);
-  if (product.plan.kernel != Kernel::kRegisters) return multiply_tiled(product);
-  for (int64_t b = 0; b < std::ssize(product.blocks); ++b)
-    multiply_direct(product, product.blocks[b], product.sums(b));
+  if (product.plan.kernel != Kernel::kRegisters)
+    return multiply_bytes<multiply_tiled>(product, 0, blocks);
+  // Few tokens' activations stay in the cache anyway, and the weights are better read in order.
+  for (int64_t b = 0; b < blocks; ++b) multiply_bytes<multiply_direct>(product, b, b + 1);
 }
 
 }  // namespace tileq::cpu

@@ -7,6 +7,7 @@
 
 #include "backends/cpu/activation_buffer.h"
 #include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/matrix.h"
 #include "backends/cpu/plan.h"
 
 namespace tileq::cpu {
@@ -23,12 +24,22 @@ struct BlockScratch {
   BfloatTile bfloats;
 };
 
+// A block of a matrix, or some of its rows: see WorkItem.
+struct BlockSource {
+  const Matrix* matrix;
+  int64_t index;
+  uint8_t* room;  // For Matrix::span.
+  int first_row;
+  int end_row;
+};
+
 struct BlockProduct {
   const Kernels& kernels;
   const Unpackers& unpackers;
   const Format& format;
   const Plan& plan;
-  std::span<const Block> blocks;
+  int64_t columns;
+  std::span<const BlockSource> blocks;
 
   const ActivationBuffer& activations;  // Of the whole batch.
   int64_t batch_tokens;

@@ -49,7 +49,8 @@ class ExpertsStep {
     const int64_t blocks = multiplier_.blocks();
     int64_t parts = kBlockRowPanels;
     for (const Sorting::Expert& expert : sorting.busy) {
-      parts = std::min(parts, multiplier_.block_parts(expert.operands.plan, segments * blocks, queue.count));
+      parts = std::min(
+          parts, multiplier_.block_parts(expert.operands.plan, segments * blocks, queue.count));
     }
     queue.take(segments * blocks * parts, [&](int64_t item) {
       const int node = shares_.node_of_block(item / (segments * parts), blocks);
@@ -57,9 +58,10 @@ class ExpertsStep {
       const int64_t size = shares_.first_block(node + 1, blocks) * parts - first;
       const int64_t own = item - first * segments;
       const Sorting::Segment& segment = sorting.segments[own / size];
-      multiplier_.multiply(sorting.busy[segment.expert].operands,
-                           WorkItem::part(first + own % size, parts, segment.first_token, segment.tokens),
-                           pass.thread.multiplier_scratch());
+      multiplier_.multiply(
+          sorting.busy[segment.expert].operands,
+          WorkItem::part(first + own % size, parts, segment.first_token, segment.tokens),
+          pass.thread.multiplier_scratch());
     });
   }
 
@@ -95,7 +97,7 @@ class ExpertsStep {
     s.busy.push_back({first,
                       {.plan = multiplier_.plan(count),
                        .tokens = count,
-.activations = {memory, count * multiplier_.spans()},
+                       .activations = {memory, count * multiplier_.spans()},
                        .out = pass.out,
                        .expert = expert,
                        .places = &s.pairs[first]}});

@@ -52,16 +52,19 @@ Step make_step(const op::Matmul& matmul, const Node& node, Builder& builder) {
   return [multiplier, input = node.inputs[0],
           is_beside = runs_beside_previous(node, builder.nodes)](const Pass& pass) {
     Thread& thread = pass.thread;
-    const Operands operands{multiplier.plan(pass.rows), pass.rows,
-                            {thread.common, multiplier.spans() * pass.rows}, pass.out, pass.in[1]};
+    const Operands operands{multiplier.plan(pass.rows),
+                            pass.rows,
+                            {thread.common, multiplier.spans() * pass.rows},
+                            pass.out,
+                            pass.in[1]};
     const ActivationSpec& spec = operands.plan.activations;
     const bool is_prepared = thread.prepared_node == input && thread.prepared_spec == spec;
     if (!is_prepared) prepare_all(multiplier, operands, pass.in[0], thread.worker);
     thread.prepared_node = input;
     thread.prepared_spec = spec;
-    multiplier.multiply(operands,
-                        is_prepared && is_beside ? thread.worker.queue_beside() : thread.worker.queue(),
-                        thread.multiplier_scratch());
+    multiplier.multiply(
+        operands, is_prepared && is_beside ? thread.worker.queue_beside() : thread.worker.queue(),
+        thread.multiplier_scratch());
   };
 }
 

@@ -49,7 +49,7 @@ Multiplier::Multiplier(std::vector<Factor> factors, std::shared_ptr<const Column
       kernels_(&kernels_for(options.isa)),
       spans_(ceil_div(columns(), kSpanWeights)) {
   for (const Factor& factor : factors_) {
-    if (factor.matrix->is_in_place()) block_room_ = round_up(factor.matrix->block_bytes(), 64);
+    if (factor.matrix->is_in_place()) block_room_ = round_up(factor.matrix->span_bytes(), 64);
   }
   if (first().format().is_coded())
     unpackers_ = kernels_->unpackers(PanelLayout::of(first().format().coding));
@@ -85,15 +85,16 @@ void Multiplier::multiply(const Operands& operands, const WorkQueue& queue,
     const int64_t ranges = ceil_div(operands.tokens, tokens);
     return queue.take(blocks() * parts * ranges, [&](int64_t item) {
       const int64_t token = item % ranges * tokens;
-      multiply(operands,
-               WorkItem::part(item / ranges, parts, token, std::min(tokens, operands.tokens - token)),
-               scratch);
+      multiply(
+          operands,
+          WorkItem::part(item / ranges, parts, token, std::min(tokens, operands.tokens - token)),
+          scratch);
     });
   }
   // Large work items repay unpacking and the fetching of activations, but the threads end together
   // only if the last are small. A block in place would be packed again for each.
-  const int64_t group = 
- operands.plan.kernel == Kernel::kRegisters ? 1 : kMaxItemBlocks / std::ssize(factors_);
+  const int64_t group =
+      operands.plan.kernel == Kernel::kRegisters ? 1 : kMaxItemBlocks / std::ssize(factors_);
   const int64_t last = block_room_ > 0 ? 0 : std::min(blocks(), group * queue.count);
   const Grid large(0, blocks() - last, group, operands.tokens, kMaxItemTokens);
   const Grid small(blocks() - last, blocks(), 1, operands.tokens, kFewTokens);
@@ -104,14 +105,13 @@ void Multiplier::multiply(const Operands& operands, const WorkQueue& queue,
 
 void Multiplier::multiply(const Operands& operands, const WorkItem& item,
                           const ItemScratch& scratch) const {
-  std::array<Block, kMaxItemBlocks> taken;
+  std::array<BlockSource, kMaxItemBlocks> taken;
   size_t count = 0;
   for (int64_t b = item.first_block; b < item.first_block + item.blocks; ++b) {
     for (const Factor& factor : factors_) {
-      taken[count] =
-          factor.matrix->block(operands.expert * blocks() + b, scratch.room + count * block_room_);
-      taken[count].first_row = item.first_row;
-      taken[count++].end_row = item.end_row;
+      taken[count] = {factor.matrix.get(), operands.expert * blocks() + b,
+                      scratch.room + count * block_room_, item.first_row, item.end_row};
+      ++count;
     }
   }
   // Fetching the places of many tokens' results takes long enough to be worth hiding.
@@ -128,8 +128,9 @@ void Multiplier::multiply(const Operands& operands, const WorkItem& item,
                              .unpackers = unpackers_,
                              .format = first().format(),
                              .plan = operands.plan,
+                             .columns = columns(),
                              .blocks = std::span(taken).first(count),
-.activations = operands.activations,
+                             .activations = operands.activations,
                              .batch_tokens = operands.tokens,
                              .first_token = item.first_token,
                              .tokens = item.tokens,

@@ -71,7 +71,7 @@ class Multiplier {
 
   // Puts `row`, or up to `spans` of its spans from `first_span`, among the operands' activations.
   void prepare(const Operands& operands, int64_t token, const float* row, int64_t first_span = 0,
-                int64_t spans = INT32_MAX) const;
+               int64_t spans = INT32_MAX) const;
   void multiply(const Operands& operands, const WorkItem& item, const ItemScratch& scratch) const;
 
   // The same for all of the operands, shared among threads.

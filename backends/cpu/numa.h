@@ -20,7 +20,8 @@ class NumaNodes {
   virtual void bind_memory(void* start, int64_t bytes, int node) const = 0;
 };
 
-// Each node gets consecutive threads, and the blocks of every matrix that a WorkQueue deals to them.
+// Each node gets consecutive threads, and the blocks of every matrix that a WorkQueue deals to
+// them.
 struct NodeShares {
   int nodes = 1;  // At most `threads`.
   int threads = 1;

@@ -24,7 +24,10 @@ void pack_plane(std::span<const Terms> rows, int code_bit, int64_t slices, int s
     for (size_t i = 0; i < lanes[row].size(); ++i) {
       uint32_t lane = 0;
       for (int slot = 0; slot < kSlots; ++slot) {
-        const auto step = load_as<uint32_t>(codes + (i * kSlots + slot) * kStepWeights);
+        // The inverse of plane_place.
+        const size_t index =
+            kBits == 4 ? i + (i & ~size_t{3}) + size_t{4} * slot : i * kSlots + slot;
+        const auto step = load_as<uint32_t>(codes + index * kStepWeights);
         lane |= ((step >> code_bit) & kMask) << (slot * kBits);
       }
       lanes[row][i] = lane;
@@ -112,8 +115,9 @@ void pack_float_scales(const Levels& levels, const Terms& terms, int64_t row, in
 
 uint32_t read_step(int bits, const uint8_t* plane, int64_t step) {
   if (bits == 0) return 0;
-  const auto lane = load_as<uint32_t>(plane + step * bits / 8 * kVectorBytes);
-  return (lane >> (step * bits % 8)) & (((1U << bits) - 1) * 0x01010101U);
+  const auto [vector, bit] = plane_place(bits, static_cast<int>(step));
+  const auto lane = load_as<uint32_t>(plane + int64_t{vector} * kVectorBytes);
+  return (lane >> bit) & (((1U << bits) - 1) * 0x01010101U);
 }
 
 }  // namespace

@@ -14,9 +14,9 @@
 // kept as codes, two groups' in one byte. Powers of two lie where int8 scales would. A slice is 32
 // weights of each row, in 8 steps of 4. A plane is vectors of 64 bytes, in which byte 4 r + j
 // serves weight j of a step of row r. One byte holds the fields of consecutive steps, from the
-// lowest bits up. With a 4-bit plane:
+// lowest bits up. But a 4-bit plane pairs the halves of the slice, as most files do:
 //
-//   vector 0:  step 1 | step 0     vector 1:  step 3 | step 2     ...
+//   vector 0:  step 4 | step 0     vector 1:  step 5 | step 1     ...
 //
 // Slices of codewords differ: see codeword_slices.h.
 #pragma once
@@ -40,6 +40,16 @@ inline constexpr int kStepWeights = 4;
 inline constexpr int kSliceSteps = kSliceWeights / kStepWeights;
 inline constexpr int kHalvesBytes = 2 * kPanelRows;
 inline constexpr int kVectorBytes = kPanelRows * kStepWeights;
+
+// Where a step's fields lie in a plane of that many bits.
+struct PlanePlace {
+  int vector;
+  int bit;
+};
+constexpr PlanePlace plane_place(int bits, int step) {
+  if (bits == 4) return {step & 3, step & 4};
+  return {step * bits / 8, step * bits % 8};
+}
 
 // What kernels are compiled for: the shape of a coding, without its table or its float groups.
 // Offsets are in bytes.
@@ -224,6 +234,7 @@ struct Lookahead {
   const uint8_t* end = nullptr;
   int64_t stride = 0;  // From one stream to the next.
   int64_t step = 64;   // From one line of a stream to its next.
+  int slowness = 0;    // fetch() goes on by only 1 / 2^this of what it is asked for.
 
   TILEQ_INLINE void fetch_line() {
     for (int s = 0; s < kBlockRowPanels; ++s) __builtin_prefetch(next + s * stride);
@@ -234,7 +245,7 @@ struct Lookahead {
     for (int line = 0; line < bytes; line += 64) {
       for (int s = 0; s < kBlockRowPanels; ++s) __builtin_prefetch(next + s * stride + line);
     }
-    next += bytes;
+    next += bytes >> slowness;
   }
 };
 
@@ -262,6 +273,15 @@ struct Block {
                                                           : kBlockRowPanels * row_panel_bytes);
     return {next, next + panel_bytes, row_panel_bytes};
   }
+};
+
+// The span of a block that starts at column `first`, and what to fetch while it is multiplied.
+struct PackedSpan {
+  Block block;
+  int64_t first;
+  Lookahead after;
+
+  int count() const { return span_weights(block.columns, first); }
 };
 
 // Fills the panel of the span at column `first`, from `row` on. Rows whose terms are missing must

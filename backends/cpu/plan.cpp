@@ -43,12 +43,12 @@ float folding_step(const Coding& coding, const PanelLayout& layout, bool split_s
          static_cast<float>(127 * coding.largest_level());
 }
 
-// The finer the weights, the more of the error is the activations'. Chosen on SmolLM2, where a
-// crest of 8 takes under two values from a span, and the output matrix causes a third of the error.
+// The finer the weights, the more of the error is the activations'. Chosen on SmolLM2, whose output
+// matrix causes over a quarter of that, and where lower crests gain nothing more.
 float peak_crest(const Coding& coding, bool sensitive, int64_t tokens) {
   const double bits = coding.code_bits_per_weight();
   if (tokens < kLeastTokensWithPeaks || bits < 5) return 0;
-  return sensitive ? 6.0F : bits >= 8 ? 8.0F : bits >= 6 ? 12.0F : 20.0F;
+  return sensitive || bits >= 8 ? 6.0F : bits >= 6 ? 9.0F : 15.0F;
 }
 
 Plan direct_plan(const Coding& coding, const KernelTraits& traits, int64_t tokens) {
@@ -97,10 +97,7 @@ Plan bfloat_plan(int activation_parts, int weight_parts) {
 // Two bf16 parts hold 16 bits of a float. The matrix unit multiplies those faster than vectors
 // multiply floats, but it flushes the subnormal weights that powers of two can make.
 Plan exact_plan(const Format& format, const KernelTraits& traits) {
-  if (!traits.has_matrix_unit || format.element == Element::kFloat32 ||
-      format.coding.has<PowerScales>()) {
-    return {};
-  }
+  if (!traits.has_matrix_unit || format.coding.has<PowerScales>()) return {};
   return bfloat_plan(2, format.element == Element::kBfloat16 ? 1 : 2);
 }
 
@@ -115,8 +112,8 @@ Plan plan_for_floats(const Format& format, const PlanRequest& request, const Ker
 
 Plan choose_plan(const Format& format, const PlanRequest& request, int64_t tokens) {
   const KernelTraits traits = kernels_for(request.isa).traits;
-  const bool is_exact = request.forced ? request.forced == Method::kFloat
-                                       : request.precision == Precision::kExact;
+  const bool is_exact =
+      request.forced ? request.forced == Method::kFloat : request.precision == Precision::kExact;
   if (is_exact || (request.forced && !format.is_coded())) return exact_plan(format, traits);
   if (!format.is_coded()) return plan_for_floats(format, request, traits, tokens);
 

@@ -26,7 +26,9 @@ struct Plan {
   ActivationSpec activations{};
   int weight_parts = 0;
 
-  std::string_view name() const { return kernel == Kernel::kBfloats ? "bf16" : method_name(method); }
+  std::string_view name() const {
+    return kernel == Kernel::kBfloats ? "bf16" : method_name(method);
+  }
 };
 
 struct PlanRequest {

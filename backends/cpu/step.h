@@ -24,7 +24,7 @@ struct Needs {
   int64_t experts = 0;
   int64_t experts_used = 0;
   int64_t position_bytes = 0;  // Of Thread::common, for each position of the context.
-  int64_t common_bytes = 0;  // Of Thread::common, however small the batch.
+  int64_t common_bytes = 0;    // Of Thread::common, however small the batch.
 };
 
 // A batch's uses of experts, sorted by expert. The vectors never outgrow what was reserved.
@@ -133,7 +133,9 @@ void for_each_light_item(const Pass& pass, int64_t items, const Body& body) {
 template <class Body>
 Step for_each_row(const Node& node, Body body) {
   return [width = node.width, body = std::move(body)](const Pass& pass) {
-    for_each_light_item(pass, pass.rows, [&](int64_t row) { body(pass, row, std::span(pass.out + row * width, width)); });
+    for_each_light_item(pass, pass.rows, [&](int64_t row) {
+      body(pass, row, std::span(pass.out + row * width, width));
+    });
   };
 }
 

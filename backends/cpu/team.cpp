@@ -70,7 +70,8 @@ void Team::Worker::wait() {
     __builtin_ia32_pause();
 #endif
   }
-  for (; queues_ > 0; --queues_) cursors(queues_ - 1)[index_].value.store(0, std::memory_order_relaxed);
+  for (; queues_ > 0; --queues_)
+    cursors(queues_ - 1)[index_].value.store(0, std::memory_order_relaxed);
   is_alone_ = false;
   phase_ = next;
   if (team_.is_cancelled_) throw Cancelled();

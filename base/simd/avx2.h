@@ -89,17 +89,27 @@ struct Avx2 {
     const __m256i low = raw(a & 0xFFFF);
     store_as(to, _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
   }
-  // The first four 32-bit words of kLanes rows, each in its row's lane.
-  static void load_transposed(const uint8_t* rows, int64_t stride, Ints (&words)[4]) {
-    __m256i r[4];
-    for (int i = 0; i < 4; ++i, rows += stride) r[i] = _mm256_set_m128i(load_16_bytes(rows + 4 * stride), load_16_bytes(rows));
-    const __m256i pairs[4] = {_mm256_unpacklo_epi32(r[0], r[1]), _mm256_unpacklo_epi32(r[2], r[3]),
-                              _mm256_unpackhi_epi32(r[0], r[1]), _mm256_unpackhi_epi32(r[2], r[3])};
+  // A vector's parts are its pieces of 16 bytes. These two have them `stride` apart.
+  static Ints load_parts(const uint8_t* from, int64_t stride) {
+    return ints(_mm256_set_m128i(load_16_bytes(from + stride), load_16_bytes(from)));
+  }
+  static void store_parts(uint8_t* to, int64_t stride, Ints a) {
+    store_as(to, _mm256_castsi256_si128(raw(a)));
+    store_as(to + stride, _mm256_extracti128_si256(raw(a), 1));
+  }
+  // In each part, word i of vector j changes places with word j of vector i.
+  static void transpose_parts(Ints (&words)[4]) {
+    const __m256i pairs[4] = {_mm256_unpacklo_epi32(raw(words[0]), raw(words[1])),
+                              _mm256_unpacklo_epi32(raw(words[2]), raw(words[3])),
+                              _mm256_unpackhi_epi32(raw(words[0]), raw(words[1])),
+                              _mm256_unpackhi_epi32(raw(words[2]), raw(words[3]))};
     for (int i = 0; i < 4; i += 2) {
       words[i] = ints(_mm256_unpacklo_epi64(pairs[i], pairs[i + 1]));
       words[i + 1] = ints(_mm256_unpackhi_epi64(pairs[i], pairs[i + 1]));
     }
   }
+  // The highest of each byte.
+  static uint64_t top_bits(Ints a) { return static_cast<uint32_t>(_mm256_movemask_epi8(raw(a))); }
   static Ints shift_left(Ints a, int bits) { return ints(_mm256_slli_epi32(raw(a), bits)); }
   static Ints shift_right(Ints a, int bits) { return ints(_mm256_srli_epi32(raw(a), bits)); }
   static Ints add_bytes(Ints a, Ints b) { return ints(_mm256_add_epi8(raw(a), raw(b))); }
@@ -136,7 +146,9 @@ struct Avx2 {
   static Ints select_bytes(Ints flags, int bit, Ints clear, Ints set) {
     // Given the intrinsics, GCC 12 adds a comparison to each blend.
     Ints chosen;
-    asm("vpblendvb %3, %2, %1, %0" : "=x"(chosen) : "x"(clear), "x"(set), "x"(shift_left(flags, 7 - bit)));
+    asm("vpblendvb %3, %2, %1, %0"
+        : "=x"(chosen)
+        : "x"(clear), "x"(set), "x"(shift_left(flags, 7 - bit)));
     return chosen;
   }
   // `value` in the lanes whose bit, of 16 and from `first` on, is set; else zero. Reads four bytes.

@@ -75,21 +75,29 @@ struct Avx512 {
   static void store_low_halves(void* to, Ints a) {
     _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtepi32_epi16(raw(a)));
   }
-  static void load_transposed(const uint8_t* rows, int64_t stride, Ints (&words)[4]) {
-    __m512i r[4];
-    for (int i = 0; i < 4; ++i, rows += stride) {
-      r[i] = _mm512_broadcast_i32x4(load_16_bytes(rows));
-      for (int64_t part = 1; part < 4; ++part) {
-        r[i] = _mm512_mask_broadcast_i32x4(r[i], static_cast<__mmask16>(15 << (4 * part)), load_16_bytes(rows + 4 * part * stride));
-      }
-    }
-    const __m512i pairs[4] = {_mm512_unpacklo_epi32(r[0], r[1]), _mm512_unpacklo_epi32(r[2], r[3]),
-                              _mm512_unpackhi_epi32(r[0], r[1]), _mm512_unpackhi_epi32(r[2], r[3])};
+  static Ints load_parts(const uint8_t* from, int64_t stride) {
+    __m512i all = _mm512_castsi128_si512(load_16_bytes(from));
+    all = _mm512_inserti32x4(all, load_16_bytes(from + stride), 1);
+    all = _mm512_inserti32x4(all, load_16_bytes(from + 2 * stride), 2);
+    return ints(_mm512_inserti32x4(all, load_16_bytes(from + 3 * stride), 3));
+  }
+  static void store_parts(uint8_t* to, int64_t stride, Ints a) {
+    store_as(to, _mm512_castsi512_si128(raw(a)));
+    store_as(to + stride, _mm512_extracti32x4_epi32(raw(a), 1));
+    store_as(to + 2 * stride, _mm512_extracti32x4_epi32(raw(a), 2));
+    store_as(to + 3 * stride, _mm512_extracti32x4_epi32(raw(a), 3));
+  }
+  static void transpose_parts(Ints (&words)[4]) {
+    const __m512i pairs[4] = {_mm512_unpacklo_epi32(raw(words[0]), raw(words[1])),
+                              _mm512_unpacklo_epi32(raw(words[2]), raw(words[3])),
+                              _mm512_unpackhi_epi32(raw(words[0]), raw(words[1])),
+                              _mm512_unpackhi_epi32(raw(words[2]), raw(words[3]))};
     for (int i = 0; i < 4; i += 2) {
       words[i] = ints(_mm512_unpacklo_epi64(pairs[i], pairs[i + 1]));
       words[i + 1] = ints(_mm512_unpackhi_epi64(pairs[i], pairs[i + 1]));
     }
   }
+  static uint64_t top_bits(Ints a) { return _mm512_movepi8_mask(raw(a)); }
   static Ints shift_left(Ints a, int bits) { return ints(_mm512_slli_epi32(raw(a), bits)); }
   static Ints shift_right(Ints a, int bits) { return ints(_mm512_srli_epi32(raw(a), bits)); }
   static Ints add_bytes(Ints a, Ints b) { return ints(_mm512_add_epi8(raw(a), raw(b))); }

@@ -43,7 +43,7 @@ inline bool has_i8mm() { return has_neon_dots() && (getauxval(AT_HWCAP2) & HWCAP
 struct IsaRow {
   std::string_view name;
   bool (*is_present)();
-  std::string_view search;  // The row whose search::kernels_of serve it. They use only floats.
+  std::string_view search;    // The row whose search::kernels_of serve it. They use only floats.
   bool is_for_tests = false;  // It is then never the default.
 };
 

@@ -82,12 +82,18 @@ struct Neon {
     return half == 0 ? vcombine_s32(vget_low_s32(a), vget_low_s32(b))
                      : vcombine_s32(vget_high_s32(a), vget_high_s32(b));
   }
-  static void load_transposed(const uint8_t* rows, int64_t stride, Ints (&words)[4]) {
-    for (int half = 0; half < 2; ++half) {
-      const Ints upper = interleave_words(load_ints(rows), load_ints(rows + stride), half);
-      const Ints lower = interleave_words(load_ints(rows + 2 * stride), load_ints(rows + 3 * stride), half);
-      for (int i = 0; i < 2; ++i) words[2 * half + i] = join_halves(upper, lower, i);
-    }
+  static Ints load_parts(const uint8_t* from, int64_t /*stride*/) { return load_ints(from); }
+  static void store_parts(uint8_t* to, int64_t /*stride*/, Ints a) { store_ints(to, a); }
+  static void transpose_parts(Ints (&words)[4]) {
+    const Ints pairs[4] = {
+        interleave_words(words[0], words[1], 0), interleave_words(words[2], words[3], 0),
+        interleave_words(words[0], words[1], 1), interleave_words(words[2], words[3], 1)};
+    for (int i = 0; i < 4; ++i) words[i] = join_halves(pairs[i & 2], pairs[(i & 2) + 1], i & 1);
+  }
+  static uint64_t top_bits(Ints a) {
+    const uint8x16_t bits =
+        vcltzq_s8(vreinterpretq_s8_s32(a)) & vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201));
+    return vaddv_u8(vget_low_u8(bits)) | vaddv_u8(vget_high_u8(bits)) << 8;
   }
   static void store_low_halves(void* to, Ints a) { store_as(to, vmovn_s32(a)); }
 

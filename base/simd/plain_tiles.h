@@ -51,8 +51,10 @@ class PlainTiles {
     for (int r = 0; r < rows_[kSums]; ++r) {
       for (int k = 0; k < kWords; ++k) {
         for (int bit = 0; bit < 32; bit += 8) {
-          const auto a = static_cast<uint32_t>(int32_t{static_cast<int8_t>(tiles_[kA][r][k] >> bit)});
-          for (int i = 0; i < kWords; ++i) tiles_[kSums][r][i] += a * (tiles_[kB][k][i] >> bit & 255);
+          const auto a =
+              static_cast<uint32_t>(int32_t{static_cast<int8_t>(tiles_[kA][r][k] >> bit)});
+          for (int i = 0; i < kWords; ++i)
+            tiles_[kSums][r][i] += a * (tiles_[kB][k][i] >> bit & 255);
         }
       }
     }

@@ -32,7 +32,9 @@ struct Scalar {
   }
 
   static Floats look_up_floats(const float* table, Ints index) { return table[index & 15]; }
-  static Ints shift_right(Ints a, int bits) { return static_cast<Ints>(static_cast<uint32_t>(a) >> bits); }
+  static Ints shift_right(Ints a, int bits) {
+    return static_cast<Ints>(static_cast<uint32_t>(a) >> bits);
+  }
   static Ints multiply(Ints a, Ints b) { return static_cast<Ints>(int64_t{a} * b); }  // Wrapping.
 
   // Fused on the wider sets, but not here: baseline x86 has no such instruction.

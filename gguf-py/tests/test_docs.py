@@ -37,6 +37,7 @@ SHORTER = {
     "bench": ["-r", "1", "-p", "0"],
     "chat": ["-st", "-p", "Hello", "-n", "2"],
     "bench-matmul": ["--type", "IQ4_K", "--shape", "256x256", "--memory", "1", "-r", "1"],
+    "bench-attention": ["-d", "64", "--memory", "1", "-r", "1"],
     **{command: ["-c", "64", "--chunks", "2"] for command in ("perplexity", "compare", "imatrix")},
 }
 

@@ -152,7 +152,7 @@ PRINTING["chat"] = ["single-turn", "multiline-input"]
 def test_every_option_of_every_command_is_reachable():
     names = re.findall(r"^  ([a-z][\w-]+)  ", command("--help").stdout, re.M)
     assert len(names) >= 13
-    for name in set(names) - {"bench", "bench-matmul"}:
+    for name in set(names) - {"bench", "bench-matmul", "bench-attention"}:
         heads = re.findall(r"^ {2,4}([-A-Z]\S*)", command(name, "--help").stdout, re.M)
         options = {word for head in heads for word in re.findall(r"--([\w-]+)|^([A-Z]+)$", head)}
         assert len(options) > 1

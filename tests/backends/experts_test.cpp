@@ -227,7 +227,10 @@ struct Mixture {
     const int64_t most = std::max(token_counts);
     const auto program = subject({.precision = precision}).compile(graph, {most, 1, most});
     const bool is_rounded = precision == Precision::kFast && stack.format->is_coded();
-    const double limit = !is_rounded ? (subject_device() ? 0.003 : 0.00001)
+    const bool has_bfloats = precision == Precision::kFast && subject_traits().has_bfloat_dots &&
+                             stack.format->element == Element::kBfloat16;
+    const double limit = has_bfloats   ? kBfloatLimit
+                         : !is_rounded ? (subject_device() ? 0.003 : 0.00001)
                          : !stack.format->coding.has<RealLevels>() ? folded_limit(*stack.format)
                                                                    : 0.014;
     for (const int64_t tokens : token_counts) {

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/plan.h"
 #include "base/arithmetic.h"
 #include "quants/decode.h"
 #include "quants/grouped.h"
@@ -36,9 +37,7 @@ std::vector<float> multiply(const Tensor& matrix, Method method, std::span<const
 // Only the vector CPU kernels need many.
 int tokens_for_a_tile() { return subject_has_vectors() ? 9 : 3; }
 
-bool subject_splits_sums() {
-  return !subject_device() && cpu::kernels_for(default_isa()).traits.split_sums;
-}
+bool subject_splits_sums() { return subject_traits().split_sums; }
 
 std::string label(const Format& format, Method method) {
   return concat(format.name, ' ', method_name(method));
@@ -201,6 +200,34 @@ TEST_CASE("every number of tokens meets that bound" * doctest::skip(cpu_is_slowe
     }
     const GaussianProduct product(*format, 64, 1024, std::ranges::max(own));
     for (const Method method : kMethods) product.check(method, own);
+  }
+}
+
+// The matrix unit takes 32 tokens at a time, in two tiles of 16, and has shorter tiles for the
+// rest.
+TEST_CASE("the matrix unit and bf16 products meet their bounds for any last tokens and columns") {
+  const cpu::KernelTraits traits = subject_traits();
+  if (!traits.has_bfloat_dots) return;
+  for (const auto& [type, columns] : {std::pair("BF16", 275),
+                                      {"F16", 40},
+                                      {"Q8_0", 288},
+                                      {"Q4_0", 288},
+                                      {"Q4_K", 512},
+                                      {"Q2_K", 256},
+                                      {"GPTQ4_G64", 320},
+                                      {"GPTQ4_G128_Z", 384}}) {
+    const Tensor matrix = gaussian_matrix(format_named(type), 70, columns, 1);
+    Graph graph;
+    graph.matmul({&matrix}, graph.input(columns));
+    const auto program = subject().compile(graph, {100, 1, 100});
+    for (const int64_t tokens : {17, 32, 33, 49, 64, 80, 95}) {
+      CAPTURE(concat(type, ", ", tokens, " tokens"));
+      const cpu::Plan plan = cpu::choose_plan(*matrix.format, {default_isa()}, tokens);
+      const double limit = plan.activations.bfloat_parts == 1
+                               ? kBfloatLimit
+                               : error_limit(*matrix.format, plan.method);
+      CHECK(relative_error(*program, matrix, tokens) <= limit);
+    }
   }
 }
 

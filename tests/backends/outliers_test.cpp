@@ -76,6 +76,19 @@ TEST_CASE("and so do outliers that meet ordinary weights") {
     check_product(matrix, outliers);
 }
 
+TEST_CASE("in a prompt, the CPU also takes smaller peaks apart, for types of 5 bits or more") {
+  if (subject_device()) return;
+  const auto error = [](const char* type, int64_t tokens) {
+    const Tensor matrix = gaussian_matrix(format_named(type), kRows, kColumns, 1);
+    Graph graph;
+    graph.matmul({&matrix}, graph.input(kColumns));
+    const auto program = subject({.method = Method::kDirect}).compile(graph, {tokens, 1, tokens});
+    return relative_error(*program, matrix, tokens, {4, 10});
+  };
+  for (const char* type : {"Q8_0", "IQ6_K"}) CHECK(error(type, 64) < 0.6 * error(type, 63));
+  CHECK(error("Q4_0", 64) > 0.9 * error("Q4_0", 63));
+}
+
 std::vector<float> product_of(const Tensor& matrix, int64_t first_row, std::span<const float> x) {
   std::vector<float> results;
   for (int64_t r = 0; r < kRows; ++r) {

@@ -58,7 +58,7 @@ TEST_CASE("unpackers give exactly the decoded weights") {
         kernels_for(default_isa()).unpackers(PanelLayout::of(format->coding));
     std::vector<float> floats(tensor.columns() * kBlockRows);
     for (int64_t first = 0; first < tensor.columns(); first += kSpanWeights) {
-      unpackers.to_floats(matrix.block(0), first, &floats[first * kBlockRows]);
+      unpackers.to_floats(matrix.span(0, first, nullptr).block, first, &floats[first * kBlockRows]);
     }
     for (int64_t i = 0; i < std::ssize(expected); ++i) {
       REQUIRE(floats[i % tensor.columns() * kBlockRows + i / tensor.columns()] == expected[i]);
@@ -145,6 +145,46 @@ TEST_CASE("a matrix left in its file gives the same bits, and takes no memory") 
   }
 }
 
+TEST_CASE("every format without codewords is packed by moving bits, from within its span") {
+  for (const Format* format : coded_formats()) {
+    for (const int count : {format->block_weights, kSpanWeights}) {
+      CAPTURE(concat(format->name, ", ", count));
+      const BitMoves* moves = find_bit_moves(*format, count);
+      REQUIRE((moves == nullptr) == format->coding.has_codewords());
+      if (moves == nullptr) continue;
+      std::vector<int32_t> starts = moves->words.windows;
+      starts.insert(starts.end(), moves->bytes.windows.begin(), moves->bytes.windows.end());
+      for (const BitMoves::Quad& quad : moves->quads)
+        starts.insert(starts.end(), {quad.low.from, quad.high.from});
+      CHECK(std::ranges::min(starts) >= 0);
+      CHECK(std::ranges::max(starts) + BitMoves::kWindowBytes <=
+            format->row_bytes(count) - format->row_header_bytes());
+    }
+  }
+}
+
+TEST_CASE("a matrix that is packed that way loses nothing, and is refused for one bad block") {
+  constexpr int64_t kRows = 256;
+  for (const Format* format : coded_formats()) {
+    if (format->coding.has_codewords()) continue;
+    CAPTURE(std::string(format->name));
+    const Tensor tensor = random_bits(*format, ragged_columns(*format), kRows, 8);
+    const Matrix matrix(tensor, {.threads = 1});
+    std::vector<float> row(tensor.columns());
+    for (int64_t r = 0; r < kRows; r += 3) {
+      matrix.decode_row(r, row);
+      REQUIRE(row == tensor.decode(r, 1));
+    }
+    auto bytes = tensor.read(0, kRows);
+    const int64_t at =
+        format->row_header_bytes() > 0 ? 0 : tensor.row_bytes() - format->block_bytes;
+    std::fill_n(&bytes[121 * tensor.row_bytes() + at], format->block_bytes, 0xFF);
+    check_refused("row 121", [&] {
+      Matrix(tensor_in_memory("bad", *format, tensor.shape, bytes), {.threads = 1});
+    });
+  }
+}
+
 TEST_CASE("a matrix left in its file is still checked") {
   const Folder folder;
   const Format& format = format_named("IQ4_K");
@@ -159,26 +199,29 @@ TEST_CASE("a matrix left in its file is still checked") {
 }
 
 TEST_CASE("the plan folds for many tokens, for the formats that bear it") {
-  const auto method = [](const char* type, Precision precision, int64_t tokens) {
-    return choose_plan(format_named(type), {default_isa(), precision}, tokens).method;
+  const auto plan = [](const char* type, int64_t tokens, Precision precision = Precision::kFast) {
+    return choose_plan(format_named(type), {default_isa(), precision}, tokens);
   };
-  CHECK(method("IQ4_K", Precision::kFast, 1) == Method::kDirect);
-  CHECK(method("IQ4_K", Precision::kFast, 512) == Method::kFolded);
-  CHECK(method("IQ4_K", Precision::kExact, 512) == Method::kFloat);
-  CHECK(method("Q8_0", Precision::kFast, 512) == Method::kDirect);
-  CHECK(method("Q4_0", Precision::kFast, 512) == Method::kDirect);
-  CHECK(method("Q3_K", Precision::kFast, 512) == Method::kFolded);
-  CHECK((method("GPTQ4_G128", Precision::kFast, 512) == Method::kFolded) == !traits().split_sums);
-  CHECK(method("GPTQ4_G32", Precision::kFast, 512) == Method::kDirect);
-  const auto tiled = [](int64_t tokens) {
-    return choose_plan(format_named("Q4_0"), {default_isa()}, tokens).kernel != cpu::Kernel::kRegisters;
-  };
-  CHECK(!tiled(8));
-  CHECK(tiled(9) == traits().is_vector);
-  CHECK(method("F16", Precision::kFast, 512) == Method::kFloat);
+  CHECK(plan("IQ4_K", 1).method == Method::kDirect);
+  CHECK(plan("IQ4_K", 512, Precision::kExact).method == Method::kFloat);
+  for (const char* type : {"IQ4_K", "Q3_K", "Q5_K", "Q6_K", "IQ4_NL"})
+    CHECK(plan(type, 512).method == Method::kFolded);
+  for (const char* type : {"Q4_0", "Q4_K", "MXFP4", "GPTQ4_G128"})
+    CHECK((plan(type, 512).method == Method::kFolded) == !traits().split_sums);
+  for (const char* type : {"Q8_0", "GPTQ4_G32"})
+    CHECK(plan(type, 512).name() == (traits().has_matrix_unit ? "bf16" : "direct"));
+  CHECK(choose_plan(format_named("IQ4_K"), {.isa = default_isa(), .sensitive = true}, 512).method !=
+        Method::kFolded);
+  CHECK(plan("Q4_0", 8).kernel == cpu::Kernel::kRegisters);
+  CHECK((plan("Q4_0", 9).kernel == cpu::Kernel::kTile) == traits().is_vector);
+  CHECK(plan("IQ4_K", 16).kernel == cpu::Kernel::kTile);
+  CHECK((plan("IQ4_K", 17).kernel == cpu::Kernel::kMatrixUnit) == traits().has_matrix_unit);
+  CHECK(plan("BF16", 1).kernel == cpu::Kernel::kFloats);
+  CHECK(plan("BF16", 512).activations.bfloat_parts == (traits().has_bfloat_dots ? 1 : 0));
+  CHECK(plan("BF16", 512, Precision::kExact).activations.bfloat_parts ==
+        (traits().has_matrix_unit ? 2 : 0));
 }
 
-// Calibrated files keep their bytes only while these sums keep their bits.
 TEST_CASE("a Gram matrix sums 128 rows at a time, in order, on any number of threads") {
   const bool is_fused = traits().is_vector;
   for (const int64_t width : {1, 32, 160}) {

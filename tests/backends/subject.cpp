@@ -4,6 +4,7 @@
 #include <map>
 
 #include "backends/cpu/backend.h"
+#include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/plan.h"
 #include "backends/cuda/backend.h"
 #include "backends/cuda/emulator/emulator.h"
@@ -71,6 +72,9 @@ Method method_used(const Format& format, Method wanted) {
   return cpu::choose_plan(format, {.isa = default_isa(), .forced = wanted}, 1).method;
 }
 
-double half_rounding() { return subject_device() ? 0x1p-11 : 0; }
+double half_rounding() {
+  if (subject_device()) return 0x1p-11;
+  return cpu::kernels_for(default_isa()).traits.has_matrix_unit ? 0x1p-17 : 0;
+}
 
 }  // namespace tileq::test

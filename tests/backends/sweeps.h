@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "backends/cpu/kernels/kernels.h"
 #include "base/cpu.h"
 #include "tests/backends/subject.h"
 #include "tests/support.h"
@@ -23,7 +24,13 @@ inline bool is_thorough() {
   return variable("TILEQ_TEST_THOROUGH") == "1" || variable("TILEQ_TEST_DEVICE").ends_with("gpu");
 }
 
-inline bool subject_has_vectors() { return !subject_device() && default_isa() != Isa::kScalar; }
+inline cpu::KernelTraits subject_traits() {
+  return subject_device() ? cpu::KernelTraits{} : cpu::kernels_for(default_isa()).traits;
+}
+inline bool subject_has_vectors() { return subject_traits().is_vector; }
+
+// Rounding to bf16 costs 0.17% on average, and both operands may be rounded.
+inline constexpr double kBfloatLimit = 0.003;
 
 // Whether the subject is spared the cases that it would be slow at.
 inline bool subject_is_spared() { return !is_thorough() && !subject_has_vectors(); }

@@ -158,6 +158,36 @@ TEST_CASE("each cache type moves the logits a little, and only those of compare'
   }
 }
 
+TEST_CASE("bench-matmul counts every use of an expert, and bench-attention every position") {
+  const auto first = [](std::vector<std::string> words) {
+    words.insert(words.end(), {"--memory", "1", "-r", "1", "-o", "json"});
+    return Json::parse(output_of(words))[0];
+  };
+  const auto operations = [](const Json& record) {
+    return record["gops"].get<double>() * record["microseconds"].get<double>() * 1e3;
+  };
+  const Json experts = first({"bench-matmul", "--type", "Q4_0", "--shape", "64x64", "-n", "5",
+                              "--experts", "4", "--experts-used", "3"});
+  CHECK(operations(experts) == doctest::Approx(2 * 64 * 64 * 5 * 3));
+  const Json attention = first({"bench-attention", "--heads", "4", "--kv-heads", "2", "--head-size",
+                                "32", "-d", "600", "-n", "3"});
+  CHECK(operations(attention) == doctest::Approx(4 * 4 * 32 * (601 + 602 + 603)));
+  CHECK(attention["method"] == "float");
+}
+
+TEST_CASE("--numa binds the threads, and changes no result") {
+  const Workspace work;
+  std::vector<std::string> words = {"perplexity", "-m", work.model, "-f", work.text, "-c", "64"};
+  const std::string expected = output_of(words);
+  words.insert(words.end(), {"--numa", ""});
+  for (const char* policy : {"distribute", "isolate"}) {
+    words.back() = policy;
+    const Outcome outcome = run_tileq(words);
+    CHECK(outcome.out == expected);
+    check_contains(outcome.log, " NUMA node");
+  }
+}
+
 TEST_CASE("bench-matmul reports the kernel and its error") {
   const Json records =
       Json::parse(output_of({"bench-matmul", "--type", "iq4_k", "--shape", "64x512", "-n", "1,40",

@@ -232,6 +232,8 @@ TEST_CASE("bad usage has its own status") {
   check_refusal(work, {"quantize", "--efort", "1", work.model, work.out, "Q4_0"}, "--efort", 2);
   check_refusal(work, {"perplexity", "-m", work.model}, "-f", 2);
   check_refusal(work, {"bench", "-m", work.model, "-t", "0"}, "--threads", 2);
+  check_refusal(work, {"bench-matmul", "--experts", "4"}, "8 of 4 experts", 2);
+  check_refusal(work, {"bench-attention", "--kv-heads", "5"}, "5 KV heads", 2);
   check_refusal(work, {"bench-matmul", "--shape", "64"}, "ROWSxCOLUMNS", 2);
   check_refusal(work, {"quantize", work.model, "Q4_0", "0"}, "THREADS must be", 2);
   for (const auto& [flag, value, cause] :

@@ -22,7 +22,8 @@ AttentionBench::AttentionBench(const cpu::Options& options, const AttentionShape
     : options_(options), shape_(shape), limits_(limits), ceilings_(options, bytes) {
   limits_.context = shape.depth + limits.batch;
   limits_.batch = limits_.outputs = std::max(limits.batch, kFillTokens);
-  limits_.sequences = std::clamp<int64_t>(bytes / static_cast<int64_t>(cache_bytes() + 1), 1, kMostCopies);
+  limits_.sequences =
+      std::clamp<int64_t>(bytes / static_cast<int64_t>(cache_bytes() + 1), 1, kMostCopies);
   Graph graph;
   const NodeId queries = graph.input(checked_product(shape.heads, shape.head_size));
   const NodeId keys = graph.input(checked_product(shape.key_heads, shape.head_size));
@@ -46,7 +47,8 @@ void AttentionBench::run(int32_t sequence, int64_t position, int64_t tokens) {
   const std::vector<int32_t> sequences(tokens, sequence);
   std::vector<int32_t> positions(tokens);
   std::iota(positions.begin(), positions.end(), static_cast<int32_t>(position));
-  program_->run({.count = tokens, .sequences = sequences, .positions = positions, .inputs = inputs});
+  program_->run(
+      {.count = tokens, .sequences = sequences, .positions = positions, .inputs = inputs});
 }
 
 double AttentionBench::seconds(int64_t tokens) {
@@ -65,7 +67,8 @@ double AttentionBench::operations(int64_t tokens) const {
 
 double AttentionBench::cache_bytes() const {
   return static_cast<double>(shape_.depth) * static_cast<double>(shape_.key_heads) *
-         static_cast<double>(shape_.head_size) * (value_bytes(limits_.keys) + value_bytes(limits_.values));
+         static_cast<double>(shape_.head_size) *
+         (value_bytes(limits_.keys) + value_bytes(limits_.values));
 }
 
 bool AttentionBench::is_packed(int64_t tokens) const {

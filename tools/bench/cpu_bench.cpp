@@ -59,7 +59,8 @@ class CpuBench final : public MatmulBench {
 
  private:
   cpu::Plan chosen(int64_t tokens) const {
-    return cpu::choose_plan(*matrix_.format, {options_.isa, options_.precision, options_.method}, tokens);
+    return cpu::choose_plan(*matrix_.format, {options_.isa, options_.precision, options_.method},
+                            tokens);
   }
 
   cpu::Options options_;
@@ -74,7 +75,8 @@ class CpuBench final : public MatmulBench {
 // A stack of copies of the matrix. Random scores choose each token's experts.
 class ExpertsBench final : public MatmulBench {
  public:
-  ExpertsBench(const cpu::Options& options, const Tensor& matrix, const BenchSize& size, const BenchExperts& experts)
+  ExpertsBench(const cpu::Options& options, const Tensor& matrix, const BenchSize& size,
+               const BenchExperts& experts)
       : experts_(experts),
         columns_(matrix.columns()),
         dense_(options, matrix, {own_tokens(size.tokens), size.bytes, size.outliers}),
@@ -92,13 +94,18 @@ class ExpertsBench final : public MatmulBench {
     Graph graph;
     const NodeId x = graph.input(columns_);
     graph.experts({&stack}, x, graph.route({experts.used}, graph.input(experts.count)));
-    program_ = cpu::make_backend(options)->compile(graph, {.batch = size.tokens, .context = size.tokens});
+    program_ =
+        cpu::make_backend(options)->compile(graph, {.batch = size.tokens, .context = size.tokens});
   }
 
   // These are one expert's, if it gets the average number of tokens.
-  std::string_view method(int64_t tokens) const override { return dense_.method(own_tokens(tokens)); }
+  std::string_view method(int64_t tokens) const override {
+    return dense_.method(own_tokens(tokens));
+  }
   double error(int64_t tokens) override { return dense_.error(own_tokens(tokens)); }
-  double ceiling_of_operations(int64_t tokens) override { return dense_.ceiling_of_operations(own_tokens(tokens)); }
+  double ceiling_of_operations(int64_t tokens) override {
+    return dense_.ceiling_of_operations(own_tokens(tokens));
+  }
   double ceiling_of_bytes() override { return dense_.ceiling_of_bytes(); }
 
   double seconds(int64_t tokens) override {
@@ -110,7 +117,9 @@ class ExpertsBench final : public MatmulBench {
   }
 
  private:
-  int64_t own_tokens(int64_t tokens) const { return ceil_div(tokens * experts_.used, experts_.count); }
+  int64_t own_tokens(int64_t tokens) const {
+    return ceil_div(tokens * experts_.used, experts_.count);
+  }
 
   BenchExperts experts_;
   int64_t columns_;
@@ -123,7 +132,8 @@ class ExpertsBench final : public MatmulBench {
 }  // namespace
 
 std::unique_ptr<MatmulBench> make_experts_bench(const cpu::Options& options, const Tensor& matrix,
-                                                const BenchSize& size, const BenchExperts& experts) {
+                                                const BenchSize& size,
+                                                const BenchExperts& experts) {
   return std::make_unique<ExpertsBench>(options, matrix, size, experts);
 }
 

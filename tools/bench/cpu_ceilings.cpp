@@ -10,14 +10,17 @@
 namespace tileq {
 
 CpuCeilings::CpuCeilings(const cpu::Options& options, int64_t bytes)
-    : isa_(options.isa), threads_(options.threads), memory_(round_up(bytes, int64_t{256} * threads_)) {
+    : isa_(options.isa),
+      threads_(options.threads),
+      memory_(round_up(bytes, int64_t{256} * threads_)) {
   std::memset(memory_.data(), 1, memory_.size());
 }
 
 double CpuCeilings::operations(Spin spin) const {
   std::atomic<int64_t> products = 0;
   const Stopwatch watch;
-  parallel_for(threads_, int64_t{16} * threads_, [&](int64_t /*item*/) { products += spin(200000); });
+  parallel_for(threads_, int64_t{16} * threads_,
+               [&](int64_t /*item*/) { products += spin(200000); });
   return 2 * static_cast<double>(products) / watch.seconds();
 }
 

@@ -10,16 +10,20 @@
 namespace tileq::cli {
 
 void bench_attention(const BenchAttentionArguments& arguments) {
-  const AttentionShape shape{arguments.heads, arguments.key_heads, arguments.head_size, arguments.depth};
+  const AttentionShape shape{arguments.heads, arguments.key_heads, arguments.head_size,
+                             arguments.depth};
   if (shape.heads % shape.key_heads != 0)
-    throw UsageError(concat(shape.heads, " heads cannot share ", shape.key_heads, " KV heads evenly"));
+    throw UsageError(
+        concat(shape.heads, " heads cannot share ", shape.key_heads, " KV heads evenly"));
   const cpu::Options options = cpu_options(arguments);
   log("backend: {}", cpu::make_backend(options)->description());
-  AttentionBench bench(options, shape, with_cache_types({.batch = std::ranges::max(arguments.tokens)}, arguments),
+  AttentionBench bench(options, shape,
+                       with_cache_types({.batch = std::ranges::max(arguments.tokens)}, arguments),
                        arguments.mebibytes << 20);
 
   auto records = nlohmann::ordered_json::array();
-  Table table({"depth:", "tokens:", "method", "µs:", "spread:", "GOP/s:", "of ceiling:", "GB/s:", "of a read:"});
+  Table table({"depth:", "tokens:", "method",
+               "µs:", "spread:", "GOP/s:", "of ceiling:", "GB/s:", "of a read:"});
   for (const int64_t tokens : arguments.tokens) {
     // The ceilings are measured beside every repetition, as bench-matmul's are.
     std::vector<double> seconds;
@@ -47,8 +51,9 @@ void bench_attention(const BenchAttentionArguments& arguments) {
                        {"share_of_gbps", byte_share}});
     const auto percent = [](double share) { return fmt::format("{:.0f}%", 100 * share); };
     table.add({concat(shape.depth), concat(tokens), std::string(bench.method(tokens)),
-               fmt::format("{:.0f}", 1e6 * time), percent(spread), fmt::format("{:.0f}", operations / 1e9),
-               percent(operation_share), fmt::format("{:.1f}", bytes / 1e9), percent(byte_share)});
+               fmt::format("{:.0f}", 1e6 * time), percent(spread),
+               fmt::format("{:.0f}", operations / 1e9), percent(operation_share),
+               fmt::format("{:.1f}", bytes / 1e9), percent(byte_share)});
   }
   print_results(arguments.output, table, records);
 }

@@ -73,12 +73,14 @@ struct Timings {
 Record describe(const MatmulCase& test, const Timings& timings) {
   const auto& [tokens, bench, error, seconds, operation_ceilings, byte_ceilings] = timings;
   const double time = median(seconds);
-  const double operations =
-      2.0 * static_cast<double>(test.rows * test.columns) * static_cast<double>(tokens * test.experts.used) / time;
+  const double operations = 2.0 * static_cast<double>(test.rows * test.columns) *
+                            static_cast<double>(tokens * test.experts.used) / time;
   // How many experts some token is expected to choose.
   const auto experts = static_cast<double>(test.experts.count);
-  const double busy = experts * (1 - std::pow(1 - static_cast<double>(test.experts.used) / experts, tokens));
-  const double bytes = busy * static_cast<double>(bench.weight_bytes().value_or(
+  const double busy =
+      experts * (1 - std::pow(1 - static_cast<double>(test.experts.used) / experts, tokens));
+  const double bytes = busy *
+                       static_cast<double>(bench.weight_bytes().value_or(
                            test.rows * test.format->row_bytes(test.columns))) /
                        time;
   return {{"type", test.format->name},
@@ -131,7 +133,8 @@ Benches make_benches(const BenchMatmulArguments& arguments, std::optional<cuda::
                        outliers_of(arguments)};
   Benches benches;
   if (arguments.experts > 0) {
-    benches.push_back(make_experts_bench(options, matrix, size, {arguments.experts, arguments.experts_used}));
+    benches.push_back(
+        make_experts_bench(options, matrix, size, {arguments.experts, arguments.experts_used}));
   } else if (!gpu) {
     benches.push_back(make_cpu_bench(options, matrix, size));
   } else if (!arguments.method.starts_with("cublas")) {
@@ -177,7 +180,8 @@ void bench_matmul(const BenchMatmulArguments& arguments) {
   if (arguments.experts > 0 && (arguments.backend != "cpu" || arguments.act_order))
     throw UsageError("--experts needs --backend cpu, and no --act-order");
   if (arguments.experts > 0 && arguments.experts_used > arguments.experts)
-    throw UsageError(concat("a token cannot use ", arguments.experts_used, " of ", arguments.experts, " experts"));
+    throw UsageError(concat("a token cannot use ", arguments.experts_used, " of ",
+                            arguments.experts, " experts"));
   if (arguments.gpu_layers >= 0) log("warning: -ngl has no effect here: --backend decides");
   const auto device = open_device(arguments);
   const std::vector<CublasBaseline> baselines = wanted_baselines(arguments);

@@ -208,7 +208,8 @@ void add_bench(CLI::App& app) {
 
 void add_memory(CLI::App& command, int64_t& mebibytes) {
   command
-      .add_option("--memory", mebibytes, "MiB of copies to rotate through; set it well above the cache")
+      .add_option("--memory", mebibytes,
+                  "MiB of copies to rotate through; set it well above the cache")
       ->check(count_from(1));
 }
 
@@ -234,7 +235,8 @@ void add_bench_matmul(CLI::App& app) {
 }
 
 void add_bench_attention(CLI::App& app) {
-  auto [command, a] = add_command(app, "bench-attention", "Measure the speed of attention on the CPU", bench_attention);
+  auto [command, a] = add_command(app, "bench-attention",
+                                  "Measure the speed of attention on the CPU", bench_attention);
   command.add_option("--heads", a.heads, "Query heads")->check(count_from(1));
   command.add_option("--kv-heads", a.key_heads, "Heads of the KV cache")->check(count_from(1));
   command.add_option("--head-size", a.head_size, "Values in a head")->check(count_from(1));

@@ -60,7 +60,8 @@ class Segment {
       const TiledCache::Tile tile = range_.tile(index);
       score(tile.keys, slots_before(end, index));
       for (int64_t q = 0; q < range_.count; ++q)
-        weigh(tile.exponents, slots_before(query(q).from, index), slots_before(query(q).to, index), q);
+        weigh(tile.exponents, slots_before(query(q).from, index), slots_before(query(q).to, index),
+              q);
       add_values(tile.values, slots_before(end, index));
     }
   }
@@ -74,6 +75,13 @@ class Segment {
     Softmax states[kMostQueries];
     Query queries[kMostQueries];
   };
+
+  // One group's share of the codes that follow those in use, with their scales.
+  static void prefetch_group(const int8_t* next, int64_t first) {
+    constexpr int64_t kBytes = (kCacheGroup + sizeof(Half)) * kScoreTile;
+    next += first / kCacheGroup * kBytes;
+    for (int64_t i = 0; i < kBytes; i += 64) __builtin_prefetch(next + i);
+  }
 
   void score(const TiledCache::Vectors& keys, int64_t slots) {
     std::fill_n(own_.scores, range_.count * kScoreTile, 0.0F);
@@ -93,6 +101,7 @@ class Segment {
     if (keys.scales == nullptr) return multiply(keys.halves(), 0, size_, size_ * kScoreTile);
     for (int64_t first = 0; first < size_; first += kCacheGroup) {
       const int64_t depth = std::min<int64_t>(kCacheGroup, size_ - first);
+      prefetch_group(keys.codes() + size_ * kScoreTile, first);
       kernels_.unpack_keys(keys.codes() + first * kScoreTile,
                            keys.scales + first / kCacheGroup * kScoreTile, depth, own_.unpacked);
       multiply(own_.unpacked, first, depth, 0);
@@ -129,8 +138,10 @@ class Segment {
     if (values.scales == nullptr)
       return multiply(values.halves(), padded_size_, 0, padded_size_ * kScoreTile);
     for (int64_t first = 0; first < size_; first += kCacheGroup) {
+      prefetch_group(values.codes() + padded_size_ * kScoreTile, first);
       kernels_.unpack_values(values.codes() + first, padded_size_,
-                             values.scales + first / kCacheGroup * kScoreTile, slots, own_.unpacked);
+                             values.scales + first / kCacheGroup * kScoreTile, slots,
+                             own_.unpacked);
       multiply(own_.unpacked, kCacheGroup, first, 0);
     }
   }
@@ -158,12 +169,14 @@ void FloatAttention::attend(const QueryRange& queries) {
     states[q] = own.query(q).start;
     std::fill_n(queries.output(own.query(q).index), size, 0.0F);
   }
-  for (int64_t segment = own.from() / kSegmentPositions; segment * kSegmentPositions < own.to(); ++segment) {
+  for (int64_t segment = own.from() / kSegmentPositions; segment * kSegmentPositions < own.to();
+       ++segment) {
     own.attend(segment);
     for (int64_t q = 0; q < queries.count; ++q)
       merge(states[q], queries.output(own.query(q).index), own.state(q), own.sums(q), size);
   }
-  for (int64_t q = 0; q < queries.count; ++q) normalize(states[q], queries.output(own.query(q).index), size);
+  for (int64_t q = 0; q < queries.count; ++q)
+    normalize(states[q], queries.output(own.query(q).index), size);
 }
 
 int64_t FloatAttention::partial_bytes(int64_t head_size) {
@@ -177,7 +190,8 @@ void FloatAttention::attend_segment(const QueryRange& queries, int64_t segment,
   for (int64_t q = 0; q < queries.count; ++q) {
     uint8_t* partial = partial_of(queries, partials, own.query(q), segment);
     store_as(partial, own.state(q));
-    std::copy_n(own.sums(q), queries.settings.size, reinterpret_cast<float*>(partial + kHeaderBytes));
+    std::copy_n(own.sums(q), queries.settings.size,
+                reinterpret_cast<float*>(partial + kHeaderBytes));
   }
 }
 
@@ -188,9 +202,11 @@ void FloatAttention::merge_segments(const QueryRange& queries, const Partials& p
     Softmax state = query.start;
     float* sums = queries.output(query.index);
     std::fill_n(sums, size, 0.0F);
-    for (int64_t segment = query.from / kSegmentPositions; segment * kSegmentPositions < query.to; ++segment) {
+    for (int64_t segment = query.from / kSegmentPositions; segment * kSegmentPositions < query.to;
+         ++segment) {
       const uint8_t* partial = partial_of(queries, partials, query, segment);
-      merge(state, sums, load_as<Softmax>(partial), reinterpret_cast<const float*>(partial + kHeaderBytes), size);
+      merge(state, sums, load_as<Softmax>(partial),
+            reinterpret_cast<const float*>(partial + kHeaderBytes), size);
     }
     normalize(state, sums, size);
   }

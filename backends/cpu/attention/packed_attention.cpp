@@ -86,7 +86,8 @@ class PackedTile {
                       upcoming_);
     if (settings_.soft_cap != 0) {
       for (float* row = scores_; row < scores_ + slots * kBlockLanes; row += kBlockLanes)
-        settings_.kernels->floats.map(Function::kSoftCap, settings_.soft_cap, row, row, block.lanes(), row);
+        settings_.kernels->floats.map(Function::kSoftCap, settings_.soft_cap, row, row,
+                                      block.lanes(), row);
     }
     hide(block, slots);
     std::array<float, kBlockLanes> weight_scales;
@@ -137,7 +138,8 @@ class PackedTile {
         kernels_.widen_halves(values.halves() + slot * stride, stride, 1, own);
       } else {
         std::array<Half, kMaxHeadSize / kCacheGroup> scales;
-        for (int64_t g = 0; g < size_ / kCacheGroup; ++g) scales[g] = values.scales[g * kScoreTile + slot];
+        for (int64_t g = 0; g < size_ / kCacheGroup; ++g)
+          scales[g] = values.scales[g * kScoreTile + slot];
         kernels_.widen_codes(values.codes() + slot * stride, scales.data(), size_, 1, own);
       }
       std::fill(own + settings_.size, own + size_, 0.0F);
@@ -151,7 +153,8 @@ class PackedTile {
   // The queries that see a slot are a range of the lanes.
   void hide(const LaneBlock& block, int64_t slots) const {
     const int64_t first = index_ * kScoreTile;
-    if (block.queries[block.count - 1].from <= first && block.queries[0].to >= first + slots) return;
+    if (block.queries[block.count - 1].from <= first && block.queries[0].to >= first + slots)
+      return;
     for (int64_t slot = 0, from = 0, to = 0; slot < slots; ++slot) {
       while (from < block.count && block.queries[from].to <= first + slot) ++from;
       while (to < block.count && block.queries[to].from <= first + slot) ++to;
@@ -197,7 +200,8 @@ void PackedAttention::attend(const QueryRange& queries) {
   Workspace own(queries.settings, room);
   const auto blocks = std::span(own.blocks).first(ceil_div(queries.count, kBlockLanes));
   for (int64_t b = 0; b < std::ssize(blocks); ++b) blocks[b].fill(queries, b * kBlockLanes);
-  for (int64_t index = blocks.front().from() / kScoreTile; index * kScoreTile < blocks.back().to(); ++index) {
+  for (int64_t index = blocks.front().from() / kScoreTile; index * kScoreTile < blocks.back().to();
+       ++index) {
     own.tile.load(queries, index);
     for (const LaneBlock& block : blocks) own.tile.attend(block);
   }

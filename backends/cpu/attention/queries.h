@@ -54,9 +54,9 @@ inline int slots_before(int64_t position, int64_t index) {
   return static_cast<int>(std::clamp<int64_t>(position - index * kScoreTile, 0, kScoreTile));
 }
 
-// In floats, straight from the cache. Each segment of positions gets a softmax of its own, and those
-// are merged in order. So the bits are the same whether one thread takes all segments or each takes
-// one, and whatever else is in the batch.
+// In floats, straight from the cache. Each segment of positions gets a softmax of its own, and
+// those are merged in order. So the bits are the same whether one thread takes all segments or each
+// takes one, and whatever else is in the batch.
 struct FloatAttention {
   static constexpr int64_t kMostQueries = 48;
   static constexpr int64_t kSegmentPositions = int64_t{8} * kScoreTile;
@@ -76,14 +76,15 @@ struct FloatAttention {
   static void merge_segments(const QueryRange& queries, const Partials& partials);
 };
 
-// In pairs of int16, as kernels/packed.h describes. That is twice as fast, once enough queries share
-// the packing of each tile of the cache.
+// In pairs of int16, as kernels/packed.h describes. That is twice as fast, once enough queries
+// share the packing of each tile of the cache.
 struct PackedAttention {
   static constexpr int64_t kLeastQueries = kBlockLanes;
   static constexpr int64_t kMostQueries = int64_t{4} * kBlockLanes;
 
   static bool is_allowed(const Options& options) {
-    return options.precision == Precision::kFast && kernels_for(options.isa).packed.word_values == 2;
+    return options.precision == Precision::kFast &&
+           kernels_for(options.isa).packed.word_values == 2;
   }
   // For that many tokens of a sequence.
   static bool suits(int64_t tokens, int64_t sharing) {

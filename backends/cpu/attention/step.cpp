@@ -71,14 +71,20 @@ class AttentionStep {
   }
   QueryRange range(const Pass& pass, const TiledCache& cache, const SequencePart& part,
                    int64_t head, int64_t item, int64_t size) const {
-    return {settings_, pass, cache, part, head, item * size,
+    return {settings_,
+            pass,
+            cache,
+            part,
+            head,
+            item * size,
             std::min(size, queries_of(part) - item * size)};
   }
 
   // Calls deal(count, f), where f(index) calls body(part, key head, item), so that each item below
   // items_of(part) has an index.
   template <class Count, class Body, class Deal>
-  void number_items(const Pass& pass, const Count& items_of, const Body& body, const Deal& deal) const {
+  void number_items(const Pass& pass, const Count& items_of, const Body& body,
+                    const Deal& deal) const {
     int64_t total = 0;
     for (const SequencePart& part : pass.batch.parts) total += items_of(part);
     // A thread takes items mostly in order, so each search goes on from the one before.
@@ -115,16 +121,22 @@ class AttentionStep {
     pass.thread.prepared_node = -1;
     const FloatAttention::Partials partials{pass.thread.common, segments};
     const auto first_segment = [&](const SequencePart& part) {
-      return std::max<int64_t>(0, part.position + 1 - cache.window()) / FloatAttention::kSegmentPositions;
+      return std::max<int64_t>(0, part.position + 1 - cache.window()) /
+             FloatAttention::kSegmentPositions;
     };
     const auto segments_of = [&](const SequencePart& part) {
-      return ceil_div(part.position + part.count, FloatAttention::kSegmentPositions) - first_segment(part);
+      return ceil_div(part.position + part.count, FloatAttention::kSegmentPositions) -
+             first_segment(part);
     };
     share(
-        pass, [&](const SequencePart& part) { return ceil_div(queries_of(part), kSize) * segments_of(part); },
+        pass,
+        [&](const SequencePart& part) {
+          return ceil_div(queries_of(part), kSize) * segments_of(part);
+        },
         [&](const SequencePart& part, int64_t head, int64_t item) {
-          FloatAttention::attend_segment(range(pass, cache, part, head, item / segments_of(part), kSize),
-                                         first_segment(part) + item % segments_of(part), partials);
+          FloatAttention::attend_segment(
+              range(pass, cache, part, head, item / segments_of(part), kSize),
+              first_segment(part) + item % segments_of(part), partials);
         });
     share(
         pass, [&](const SequencePart& part) { return queries_of(part); },

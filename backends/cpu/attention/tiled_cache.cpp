@@ -50,7 +50,8 @@ void TiledCache::store(const FloatKernels& kernels, const float* key, const floa
   tile.exponents.matter |= key_exponent != 0 || value_exponent != 0;
 }
 
-int TiledCache::store_key(const FloatKernels& kernels, const float* x, const Vectors& keys, int64_t slot) const {
+int TiledCache::store_key(const FloatKernels& kernels, const float* x, const Vectors& keys,
+                          int64_t slot) const {
   const int64_t size = shape().head_size;
   const auto transpose = [size](const auto& key, auto* column) {
     for (int64_t i = 0; i < size; ++i) column[i * kScoreTile] = key[i];
@@ -67,11 +68,13 @@ int TiledCache::store_key(const FloatKernels& kernels, const float* x, const Vec
   return exponent;
 }
 
-int TiledCache::store_value(const FloatKernels& kernels, const float* x, const Vectors& values, int64_t slot) const {
+int TiledCache::store_value(const FloatKernels& kernels, const float* x, const Vectors& values,
+                            int64_t slot) const {
   const int64_t size = shape().head_size;
   return values.scales == nullptr
              ? kernels.to_halves(x, size, values.halves() + slot * padded_size_)
-             : kernels.to_codes(x, size, values.codes() + slot * padded_size_, values.scales + slot);
+             : kernels.to_codes(x, size, values.codes() + slot * padded_size_,
+                                values.scales + slot);
 }
 
 // Of each head. The others' pages may never have been touched.

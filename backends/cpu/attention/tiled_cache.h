@@ -53,8 +53,9 @@ class TiledCache final : public KvCache {
              int64_t slot) const;
   // What a vector with that exponent is multiplied by. NaN if it was not finite.
   static float factor_of(int exponent) {
-    return exponent == CacheExponents::kNotFinite ? std::numeric_limits<float>::quiet_NaN()
-                                                  : std::bit_cast<float>(power_of_two_bits(exponent));
+    return exponent == CacheExponents::kNotFinite
+               ? std::numeric_limits<float>::quiet_NaN()
+               : std::bit_cast<float>(power_of_two_bits(exponent));
   }
 
   void copy(int64_t from, int64_t to, Extent extent) override;
@@ -75,8 +76,10 @@ class TiledCache final : public KvCache {
   };
 
   // Both return the vector's exponent.
-  int store_key(const FloatKernels& kernels, const float* x, const Vectors& keys, int64_t slot) const;
-  int store_value(const FloatKernels& kernels, const float* x, const Vectors& values, int64_t slot) const;
+  int store_key(const FloatKernels& kernels, const float* x, const Vectors& keys,
+                int64_t slot) const;
+  int store_value(const FloatKernels& kernels, const float* x, const Vectors& values,
+                  int64_t slot) const;
   Offsets lay_out(CacheType type, int64_t start, int64_t size) const;
   Place place(int64_t head, int64_t slot) const override;
   int64_t used_tiles(Extent extent) const;

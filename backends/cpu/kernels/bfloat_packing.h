@@ -27,7 +27,8 @@ class BfloatPacking {
   TILEQ_INLINE static void put(Floats a, Floats b, int parts, float* words, float* second_words) {
     if constexpr (std::is_same_v<Element, Bfloat>) return S::store(words, word_of(a, b));
     S::store(words, word_of(rounded(a), rounded(b)));
-    if (parts == 2) S::store(second_words, word_of(rounded(a - rounded(a)), rounded(b - rounded(b))));
+    if (parts == 2)
+      S::store(second_words, word_of(rounded(a - rounded(a)), rounded(b - rounded(b))));
   }
 
   static void pack(const float* x, int count, int parts, FloatSpan& out) {

@@ -9,19 +9,15 @@ namespace tileq::cpu {
 
 template <class Dots>
 void multiply_bfloat_vectors(const BfloatProduct& product) {
-  constexpr int64_t kWords = kSpanWords / 2;  // They fill half of the first-level cache.
-  const int64_t words = int64_t{product.slices} * kSliceWords;
-  for (int64_t first = 0; first < words; first += kWords) {
-    multiply_floats<Dots, float>({.w = &product.tile.parts[0][first * kBlockRows],
-                                  .w_stride = kBlockRows,
-                                  .x = &product.x->values[first],
-                                  .x_stride = kFloatSpanStride,
-                                  .out = product.sums,
-                                  .out_stride = kBlockRows,
-                                  .tokens = product.tokens,
-                                  .width = kBlockRows,
-                                  .depth = std::min(kWords, words - first)});
-  }
+  multiply_floats<Dots, float>({.w = product.tile.parts[0],
+                                .w_stride = kBlockRows,
+                                .x = product.x->values.data(),
+                                .x_stride = kFloatSpanStride,
+                                .out = product.sums,
+                                .out_stride = kBlockRows,
+                                .tokens = product.tokens,
+                                .width = kBlockRows,
+                                .depth = int64_t{product.slices} * kSliceWords});
 }
 
 template <class Dots>

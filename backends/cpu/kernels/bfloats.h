@@ -46,9 +46,15 @@ struct BfloatKernels {
   // The ceiling: independent multiply-adds, which it counts.
   int64_t (*spin)(int64_t rounds);
 
-  void fill(const float* w, int count, int parts, BfloatTile& t) const { fill_f32(w, count, parts, t); }
-  void fill(const Half* w, int count, int parts, BfloatTile& t) const { fill_f16(w, count, parts, t); }
-  void fill(const Bfloat* w, int count, int parts, BfloatTile& t) const { fill_bf16(w, count, parts, t); }
+  void fill(const float* w, int count, int parts, BfloatTile& t) const {
+    fill_f32(w, count, parts, t);
+  }
+  void fill(const Half* w, int count, int parts, BfloatTile& t) const {
+    fill_f16(w, count, parts, t);
+  }
+  void fill(const Bfloat* w, int count, int parts, BfloatTile& t) const {
+    fill_bf16(w, count, parts, t);
+  }
 };
 
 }  // namespace tileq::cpu

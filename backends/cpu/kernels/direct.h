@@ -14,7 +14,8 @@ inline constexpr int kDirectTokens = std::min(S::kRegisters / 4, few_tokens(kLay
 // values. Levels::offset is a power of two, so the usual start tells the sum of the activations.
 template <class S, PanelLayout kLayout, int kTokens>
 struct ShiftedStarts {
-  static constexpr bool kUsed = kTokens == 1 && kLayout.shift_weights == kLayout.group_weights && !S::kSignedDots;
+  static constexpr bool kUsed =
+      kTokens == 1 && kLayout.shift_weights == kLayout.group_weights && !S::kSignedDots;
 
   TILEQ_INLINE ShiftedStarts(const ActivationSpan& x, int shift) {
     using Word = std::conditional_t<S::kSplitSums, int16_t, int32_t>;
@@ -25,7 +26,9 @@ struct ShiftedStarts {
       store_as(bytes + at, static_cast<Word>(start - (start >> kOffsetBits) * shift));
     }
   }
-  TILEQ_INLINE int32_t operator[](int64_t chain) const { return load_as<int32_t>(bytes + 4 * chain); }
+  TILEQ_INLINE int32_t operator[](int64_t chain) const {
+    return load_as<int32_t>(bytes + 4 * chain);
+  }
 
   uint8_t bytes[sizeof(ActivationSpan::starts)];
 };
@@ -34,7 +37,9 @@ struct ShiftedStarts {
 template <class S, PanelLayout kLayout, int kTokens>
 TILEQ_INLINE void multiply_slice(const Unpacker<S, kLayout>& weights,
                                  const typename Unpacker<S, kLayout>::Slice& codes,
-const ActivationSpan* x, const ShiftedStarts<S, kLayout, kTokens>& shifted, typename S::Floats (&sums)[kTokens]) {
+                                 const ActivationSpan* x,
+                                 const ShiftedStarts<S, kLayout, kTokens>& shifted,
+                                 typename S::Floats (&sums)[kTokens]) {
   using Floats = typename S::Floats;
   using Ints = typename S::Ints;
   constexpr int kChainSteps = direct_chain_weights(kLayout, S::kSplitSums) / kStepWeights;
@@ -55,7 +60,8 @@ const ActivationSpan* x, const ShiftedStarts<S, kLayout, kTokens>& shifted, type
     TILEQ_UNROLL
     for (int t = 0; t < kTokens; ++t) partials[t] = S::splat(x[t].starts[u * kChains + chain]);
     if constexpr (kShiftsStart) {
-      partials[0] = weights.by_shift(slice, chain * kChainSteps, partials[0], S::splat(shifted[u * kChains + chain]));
+      partials[0] = weights.by_shift(slice, chain * kChainSteps, partials[0],
+                                     S::splat(shifted[u * kChains + chain]));
     }
     Ints second{};
     TILEQ_UNROLL
@@ -97,7 +103,8 @@ const ActivationSpan* x, const ShiftedStarts<S, kLayout, kTokens>& shifted, type
 
 template <class S, PanelLayout kLayout, int kTokens>
 TILEQ_INLINE void multiply_slices(const Unpacker<S, kLayout>& weights, int slice, int end,
-                                  Lookahead& lookahead, const ActivationSpan* x, const ShiftedStarts<S, kLayout, kTokens>& shifted,
+                                  Lookahead& lookahead, const ActivationSpan* x,
+                                  const ShiftedStarts<S, kLayout, kTokens>& shifted,
                                   typename S::Floats (&sums)[kTokens]) {
   // Each slice of each vector asks for its part of the next span, float groups included.
   constexpr int kFetchLines =
@@ -117,7 +124,8 @@ TILEQ_INLINE void multiply_slices(const Unpacker<S, kLayout>& weights, int slice
     return multiply_slice<S, kLayout, kTokens>(weights, codes, x, shifted, sums);
   }
   // Narrow codes would ask for each line several times.
-  constexpr int kFetchSlices = kLayout.has_whole_spans() ? std::bit_floor(std::max(64U / kFetchLines, 1U)) : 1;
+  constexpr int kFetchSlices =
+      kLayout.has_whole_spans() ? std::bit_floor(std::max(64U / kFetchLines, 1U)) : 1;
 #pragma GCC unroll 1
   for (; slice < end; ++slice) {
     if (slice % kFetchSlices == 0) lookahead.fetch(kFetchSlices * kFetchLines);
@@ -126,49 +134,47 @@ TILEQ_INLINE void multiply_slices(const Unpacker<S, kLayout>& weights, int slice
 }
 
 template <class S, PanelLayout kLayout, int kTokens>
-void multiply_direct(const Block& block, const ActivationSpan* x, int64_t stride, int tokens,
-                     float* sums) {
+void multiply_direct(const Block& block, int64_t first, const ActivationSpan* x, int tokens,
+                     float* sums, const Lookahead& ahead) {
   if constexpr (kTokens > 1) {
     if (tokens < kTokens) {
-      return multiply_direct<S, kLayout, kTokens - 1>(block, x, stride, tokens, sums);
+      return multiply_direct<S, kLayout, kTokens - 1>(block, first, x, tokens, sums, ahead);
     }
   }
-  for (int64_t first = 0; first < block.columns; first += kSpanWeights, x += stride) {
-    Lookahead lookahead = block.after(first);
-    const ShiftedStarts<S, kLayout, kTokens> shifted(*x, block.levels->shift);
-    for (int row = block.first_row; row < block.end_row; row += S::kLanes) {
-      const Unpacker<S, kLayout> weights(block, first, row);
-      typename S::Floats span_sums[kTokens] = {};
-      const int slices = weights.slices();
-      // Beside a table, AVX2 has no registers for a float group's own sums.
-      if constexpr (kLayout.has_uniform_groups()) {
-        for (int slice = 0; slice < slices; slice += weights.group_slices()) {
-          typename S::Floats group_sums[kTokens] = {};
-          const int group_end = std::min(slices, slice + weights.group_slices());
-          multiply_slices<S, kLayout, kTokens>(weights, slice, group_end, lookahead, x, shifted, group_sums);
-          const auto scale = weights.group_scale(slice);
-          TILEQ_UNROLL
-          for (int t = 0; t < kTokens; ++t)
-            span_sums[t] = S::fma(group_sums[t], scale, span_sums[t]);
-        }
-      } else {
-        multiply_slices<S, kLayout, kTokens>(weights, 0, slices, lookahead, x, shifted, span_sums);
-      }
-      TILEQ_UNROLL
-      for (int t = 0; t < kTokens; ++t) span_sums[t] *= weights.scale();
-      const int groups = weights.has_minimums() ? weights.group_of(slices, 0) : 0;
-      for (int group = 0; group < groups; group += weights.group_slices()) {
-        const auto negated = -weights.minimum(group);
+  Lookahead lookahead = ahead;
+  const ShiftedStarts<S, kLayout, kTokens> shifted(*x, block.levels->shift);
+  for (int row = block.first_row; row < block.end_row; row += S::kLanes) {
+    const Unpacker<S, kLayout> weights(block, first, row);
+    typename S::Floats span_sums[kTokens] = {};
+    const int slices = weights.slices();
+    // Beside a table, AVX2 has no registers for a float group's own sums.
+    if constexpr (kLayout.has_uniform_groups()) {
+      for (int slice = 0; slice < slices; slice += weights.group_slices()) {
+        typename S::Floats group_sums[kTokens] = {};
+        const int group_end = std::min(slices, slice + weights.group_slices());
+        multiply_slices<S, kLayout, kTokens>(weights, slice, group_end, lookahead, x, shifted,
+                                             group_sums);
+        const auto scale = weights.group_scale(slice);
         TILEQ_UNROLL
-        for (int t = 0; t < kTokens; ++t) {
-          span_sums[t] = S::fma(negated, S::splat(x[t].sums[group]), span_sums[t]);
-        }
+        for (int t = 0; t < kTokens; ++t) span_sums[t] = S::fma(group_sums[t], scale, span_sums[t]);
       }
+    } else {
+      multiply_slices<S, kLayout, kTokens>(weights, 0, slices, lookahead, x, shifted, span_sums);
+    }
+    TILEQ_UNROLL
+    for (int t = 0; t < kTokens; ++t) span_sums[t] *= weights.scale();
+    const int groups = weights.has_minimums() ? weights.group_of(slices, 0) : 0;
+    for (int group = 0; group < groups; group += weights.group_slices()) {
+      const auto negated = -weights.minimum(group);
       TILEQ_UNROLL
-      for (int64_t t = 0; t < kTokens; ++t) {
-        float* place = sums + t * kBlockRows + row;
-        S::store(place, S::load(place) + span_sums[t]);
+      for (int t = 0; t < kTokens; ++t) {
+        span_sums[t] = S::fma(negated, S::splat(x[t].sums[group]), span_sums[t]);
       }
+    }
+    TILEQ_UNROLL
+    for (int64_t t = 0; t < kTokens; ++t) {
+      float* place = sums + t * kBlockRows + row;
+      S::store(place, S::load(place) + span_sums[t]);
     }
   }
 }

@@ -73,10 +73,10 @@ constexpr int group_piece_weights(const Coding& coding) {
 
 // The kernels that know a layout. `sums` has kBlockRows floats for each token.
 struct Unpackers {
-  // Adds the block's products to the sums. x[s * stride + t] is span s of token t, and there are at
-  // most direct_tokens tokens.
-  void (*multiply_direct)(const Block& block, const ActivationSpan* x, int64_t stride, int tokens,
-                          float* sums);
+  // Adds the products of the span that starts at column `first` to the sums, for at most
+  // direct_tokens tokens. It fetches as much of `lookahead` as it reads.
+  void (*multiply_direct)(const Block& block, int64_t first, const ActivationSpan* x, int tokens,
+                          float* sums, const Lookahead& lookahead);
   int direct_tokens;
   // Both fill a tile with the span that starts at column `first`. Null where they cannot.
   void (*copy)(const Block& block, int64_t first, Tile& tile);
@@ -112,7 +112,7 @@ struct FloatProduct {
   int64_t tokens;
   int64_t width;
   int64_t depth;
-  int64_t ahead = 0;  // Unless 0, reading w[k][i] prefetches what lies this far beyond it.
+  int64_t ahead = 0;  // Unless 0, it prefetches as much as it reads, from this far beyond w.
 };
 
 inline constexpr int kScoreTile = 64;
@@ -136,6 +136,10 @@ struct FloatKernels {
   void (*multiply_f32)(const FloatProduct<float>& product);
   void (*multiply_f16)(const FloatProduct<Half>& product);
   void (*multiply_bf16)(const FloatProduct<Bfloat>& product);
+
+  // `count` is a multiple of 16.
+  void (*widen_f16)(const Half* from, int64_t count, float* to);
+  void (*widen_bf16)(const Bfloat* from, int64_t count, float* to);
 
   // `bias` may be null.
   void (*normalize)(const float* x, const float* gain, const float* bias, int64_t count,
@@ -175,6 +179,8 @@ struct FloatKernels {
   // zeros. Rescales `out`, of `width` (a multiple of 16), to match.
   void (*softmax_step)(float* scores, int valid, Softmax& state, float* out, int64_t width);
 
+  void widen(const Half* from, int64_t count, float* to) const { widen_f16(from, count, to); }
+  void widen(const Bfloat* from, int64_t count, float* to) const { widen_bf16(from, count, to); }
   void multiply(const FloatProduct<float>& product) const { multiply_f32(product); }
   void multiply(const FloatProduct<Half>& product) const { multiply_f16(product); }
   void multiply(const FloatProduct<Bfloat>& product) const { multiply_bf16(product); }

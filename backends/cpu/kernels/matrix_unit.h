@@ -129,7 +129,8 @@ class MatrixUnit {
         add_product<Bfloats, kTall, FloatSpan>(tiles, x, w);
       }
       if (p.weight_parts == 2)
-        add_product<Bfloats, kTall, FloatSpan>(tiles, nullptr, &p.tile.parts[1][word * kBlockRows + row]);
+        add_product<Bfloats, kTall, FloatSpan>(tiles, nullptr,
+                                               &p.tile.parts[1][word * kBlockRows + row]);
     }
     store_sums<kTall>(tiles, sums, kBlockRows);
   }
@@ -148,7 +149,8 @@ class MatrixUnit {
           ceil_div(end - first, kSide) * 2 * ceil_div(p_.count, simd::kTileRowBytes);
       // Only the first sweep of a tile looks ahead.
       fetch_lines_ =
-          first > 0 ? 0 : ceil_div((lookahead_.end - lookahead_.next) / lookahead_.step + 1, products);
+          first > 0 ? 0
+                    : ceil_div((lookahead_.end - lookahead_.next) / lookahead_.step + 1, products);
       for (int64_t token = first; token < end; token += kSide) {
         for (int row = 0; row < kBlockRows; row += kSide) {
           for (int piece = 0; piece * piece_weights < p_.count; ++piece) {
@@ -221,7 +223,8 @@ class MatrixUnit {
     }
 
     alignas(64) int32_t totals_[kSide * kSide];
-    const TileProduct p_;  // A copy, or each tile instruction would make the compiler read it again.
+    const TileProduct
+        p_;  // A copy, or each tile instruction would make the compiler read it again.
     Tiles& tiles_;
     Lookahead lookahead_;
     int64_t fetch_lines_ = 0;
@@ -234,7 +237,8 @@ class MatrixUnit {
     Tiles tiles(rows_for(kSide));
     // As long as that many rounds take vectors.
     const int64_t squares = rounds / 16;
-    for (int64_t i = 0; i < squares; ++i) add_product<Kind, true, FloatSpan>(tiles, nullptr, nullptr);
+    for (int64_t i = 0; i < squares; ++i)
+      add_product<Kind, true, FloatSpan>(tiles, nullptr, nullptr);
     return squares * kSide * kSide * kHalf * Kind::kWordValues;
   }
 };

@@ -59,26 +59,32 @@ struct Outliers {
     return bits;
   }
 
-  static void take(const float* x, int count, float limit, float* rest, OutlierList& list) {
+  // body(column), for each value above the limit in size.
+  template <class Body>
+  TILEQ_INLINE static void for_each_above(const float* x, int count, float limit,
+                                          const Body& body) {
     for (int first = 0; first < count; first += 2 * kSliceWeights) {
       uint64_t large = above(x + first, limit);
       if (first + kSliceWeights < count)
         large |= uint64_t{above(x + first + kSliceWeights, limit)} << kSliceWeights;
-      for (; large != 0; large &= large - 1) {
-        const int column = first + std::countr_zero(large);
-        list.items[list.count++] = Outlier(x[column], column);
-        list.steps |= uint64_t{1} << (column / kStepWeights);
-      }
+      for (; large != 0; large &= large - 1) body(first + std::countr_zero(large));
     }
+  }
+
+  TILEQ_INLINE static void copy_below(const float* x, int count, float limit, float* rest) {
     for (int i = 0; i < count; i += S::kLanes) {
       const Floats value = S::load(x + i);
       S::store(rest + i, S::abs(value) > limit ? Floats{} : value);
     }
   }
 
+  static void take(const float* x, int count, float limit, float* rest, OutlierList& list) {
+    for_each_above(x, count, limit, [&](int column) { list.add(x[column], column); });
+    copy_below(x, count, limit, rest);
+  }
+
   static bool take_peaks(const float* x, int count, float crest, float* rest, OutlierList& list) {
-    constexpr int kMostPeaks = 4;
-    constexpr int kTries = 3;
+    constexpr int kMostPeaks = 8;
     Floats largest{};
     Floats total{};
     for (int first = 0; first < count; first += kSliceWeights) {
@@ -93,16 +99,24 @@ struct Outliers {
       total += own_total;
     }
     const float most = S::max_lane(largest);
-    float limit = S::sum_lanes(total) * crest / static_cast<float>(count);
-    for (int turn = 0; turn < kTries && most > limit; ++turn, limit = (3 * limit + most) / 4) {
-      int peaks = 0;
-      for (int first = 0; first < count; first += kSliceWeights)
-        peaks += std::popcount(above(x + first, limit));
-      if (peaks > kMostPeaks) continue;
-      take(x, count, limit, rest, list);
-      return true;
+    // The largest is left out of the mean, which it could dwarf.
+    float limit = (S::sum_lanes(total) - most) * crest / static_cast<float>(count);
+    if (!(most > limit)) return false;
+
+    int columns[kSpanWeights];
+    int found = 0;
+    for_each_above(x, count, limit, [&](int column) { columns[found++] = column; });
+    if (found > kMostPeaks) {
+      const auto size = [x](int column) { return std::fabs(x[column]); };
+      std::ranges::nth_element(columns, columns + kMostPeaks, columns + found, std::greater(),
+                               size);
+      limit = size(columns[kMostPeaks]);
     }
-    return false;
+    for (const int column : std::span(columns, std::min(found, kMostPeaks))) {
+      if (std::fabs(x[column]) > limit) list.add(x[column], column);
+    }
+    copy_below(x, count, limit, rest);
+    return true;
   }
 
   // kVectors of a token's sums, with the same rows of the weights.

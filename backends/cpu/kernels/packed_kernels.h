@@ -69,7 +69,8 @@ class Packed {
       put(S::load(a + i) * a_inverse, S::load(b + i) * b_inverse, words + i, apart);
   }
 
-  static void pack_columns(const float* x, int64_t count, float* words, int64_t stride, float* scales) {
+  static void pack_columns(const float* x, int64_t count, float* words, int64_t stride,
+                           float* scales) {
     const int64_t half = count / 2;
     for (int64_t lane = 0; lane < kBlockLanes; lane += S::kLanes) {
       const auto at = [&](int64_t i) { return x + i * kBlockLanes + lane; };
@@ -84,7 +85,8 @@ class Packed {
         scales[i] = kPairs ? std::sqrt(scales[i] + 1e-30F) * (1 / kLength) : 1;
       const Floats inverse = 1.0F / S::load(scales + lane);
       for (int64_t i = 0; i < half; ++i)
-        put(S::load(at(i)) * inverse, S::load(at(half + i)) * inverse, words + i * stride + lane, half * stride);
+        put(S::load(at(i)) * inverse, S::load(at(half + i)) * inverse, words + i * stride + lane,
+            half * stride);
     }
   }
 
@@ -160,7 +162,7 @@ class Packed {
         __builtin_prefetch(upcoming.next, 0, 2);
       multiply_registers<kVectors, kRows>(p, row, lane);
     }
-    if constexpr (kRows > 2) multiply_rows<kVectors, 2>(p, row, lane, upcoming);
+    if constexpr (kRows > 2) multiply_rows<kVectors, kRows - 2>(p, row, lane, upcoming);
   }
 
   template <int kVectors>
@@ -234,8 +236,9 @@ class Packed {
   }
 
  public:
-  static constexpr PackedKernels kKernels = {kPairs ? 2 : 1, widen_halves, widen_codes, scale_of,
-                                             pack, pack_columns, multiply, weigh, spin};
+  static constexpr PackedKernels kKernels = {kPairs ? 2 : 1, widen_halves, widen_codes,
+                                             scale_of,       pack,         pack_columns,
+                                             multiply,       weigh,        spin};
 };
 
 }  // namespace tileq::cpu

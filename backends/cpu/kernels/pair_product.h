@@ -15,7 +15,8 @@ class PairProduct {
   static void multiply(const TileProduct& product) {
     PairProduct self(product);
     int64_t token = 0;
-    for (; token + kMostTokens <= product.tokens; token += kMostTokens) self.sweep<kMostPairs>(token);
+    for (; token + kMostTokens <= product.tokens; token += kMostTokens)
+      self.sweep<kMostPairs>(token);
     for (; token < product.tokens; token += 2) self.sweep<1>(token);
   }
 
@@ -40,7 +41,8 @@ class PairProduct {
     for (int64_t octet = 0; octet < p_.count / kOctetWeights; ++octet) {
       for (int64_t row = 0; row < kBlockRows; row += S::kLanes) {
         const Ints first = S::load_ints(&p_.tile.values[kOctetSteps * octet][row * kStepWeights]);
-        const Ints second = S::load_ints(&p_.tile.values[kOctetSteps * octet + 1][row * kStepWeights]);
+        const Ints second =
+            S::load_ints(&p_.tile.values[kOctetSteps * octet + 1][row * kStepWeights]);
         Ints* pairs = &weights_[row / kPanelRows][octet][row % kPanelRows / 2];
         pairs[0] = S::interleave_words(first, second, 0);
         pairs[1] = S::interleave_words(first, second, 1);
@@ -72,32 +74,38 @@ class PairProduct {
                                    Ints (&sums)[kPairs][kRowPairs]) const {
     TILEQ_UNROLL
     for (int64_t t = 0; t < kPairs; ++t) {
-      const Ints start = S::join_halves(S::splat(x[2 * t]->starts[piece]), S::splat(x[2 * t + 1]->starts[piece]), 0);
+      const Ints start = S::join_halves(S::splat(x[2 * t]->starts[piece]),
+                                        S::splat(x[2 * t + 1]->starts[piece]), 0);
       TILEQ_UNROLL
       for (Ints& sum : sums[t]) sum = start;
     }
     const int size = p_.spec.chain_weights;
-    for (int column = piece * size; column < std::min(p_.count, (piece + 1) * size); column += kOctetWeights) {
+    for (int column = piece * size; column < std::min(p_.count, (piece + 1) * size);
+         column += kOctetWeights) {
       Ints tokens[kPairs];
       TILEQ_UNROLL
-      for (int64_t t = 0; t < kPairs; ++t) tokens[t] = S::load_octets(&x[2 * t]->values[column], &x[2 * t + 1]->values[column]);
+      for (int64_t t = 0; t < kPairs; ++t)
+        tokens[t] = S::load_octets(&x[2 * t]->values[column], &x[2 * t + 1]->values[column]);
       TILEQ_UNROLL
       for (int r = 0; r < kRowPairs; ++r) {
         const Ints rows = weights_[row / kPanelRows][column / kOctetWeights][r];
         TILEQ_UNROLL
-        for (int t = 0; t < kPairs; ++t) sums[t][r] = S::multiply_pairs(sums[t][r], tokens[t], rows);
+        for (int t = 0; t < kPairs; ++t)
+          sums[t][r] = S::multiply_pairs(sums[t][r], tokens[t], rows);
       }
     }
   }
 
   // Of the first or second token of a pair. See kSumBias.
-  TILEQ_INLINE void add_scaled(const Ints (&sums)[kRowPairs], int which, int64_t token, int row, int piece) const {
+  TILEQ_INLINE void add_scaled(const Ints (&sums)[kRowPairs], int which, int64_t token, int row,
+                               int piece) const {
     const int shared_scales = p_.spec.scale_weights > p_.spec.chain_weights ? 1 : 0;
     const Floats own_scale = S::splat(p_.x[token].scales[piece >> shared_scales]);
     TILEQ_UNROLL
     for (int r = 0; r < kRowPairs; r += 2, row += S::kLanes) {
-      const Floats total = S::fma(S::from_bits(S::join_halves(sums[r], sums[r + 1], which)),
-                                  S::load(&p_.tile.scales[piece][row]), S::load(&p_.tile.biases[piece][row]));
+      const Floats total =
+          S::fma(S::from_bits(S::join_halves(sums[r], sums[r + 1], which)),
+                 S::load(&p_.tile.scales[piece][row]), S::load(&p_.tile.biases[piece][row]));
       float* place = p_.sums + token * kBlockRows + row;
       S::store(place, S::fma(total, own_scale, S::load(place)));
     }

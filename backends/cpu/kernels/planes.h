@@ -23,9 +23,8 @@ class PlaneReader {
 
   // At the bottom of each byte, under whatever lies above them.
   TILEQ_INLINE static Ints low_fields(const Parts& slice, int step) {
-    const int64_t vector = step * kLow / 8;
-    return move_bit<S>(slice.load(kLayout.low_plane_at() + vector * kVectorBytes), step * kLow % 8,
-                       0);
+    const auto [vector, bit] = plane_place(kLow, step);
+    return move_bit<S>(slice.load(kLayout.low_plane_at() + int64_t{vector} * kVectorBytes), bit, 0);
   }
 
   TILEQ_INLINE Ints values(const Parts& slice, int step) const {
@@ -124,8 +123,8 @@ class TwoStepReader {
 };
 
 template <class S, PanelLayout kLayout>
-using LevelReader =
-    std::conditional_t<kLayout.has_table && kLayout.low_bits() == 2 && (1 << (2 * kLayout.code_bits)) <= S::kTableBytes,
-                       TwoStepReader<S, kLayout>, PlaneReader<S, kLayout>>;
+using LevelReader = std::conditional_t<kLayout.has_table && kLayout.low_bits() == 2 &&
+                                           (kLayout.code_bits == 2 || S::kTableBytes == 64),
+                                       TwoStepReader<S, kLayout>, PlaneReader<S, kLayout>>;
 
 }  // namespace tileq::cpu

@@ -255,6 +255,8 @@ struct Rows {
   static constexpr FloatKernels kKernels = {multiply_floats<S, float>,
                                             multiply_floats<S, Half>,
                                             multiply_floats<S, Bfloat>,
+                                            widen_floats<S, Half>,
+                                            widen_floats<S, Bfloat>,
                                             normalize,
                                             add,
                                             dot,
@@ -268,7 +270,7 @@ struct Rows {
                                             Outliers<S>::measure_span,
                                             Outliers<S>::take,
                                             Outliers<S>::take_peaks,
-Outliers<S>::add,
+                                            Outliers<S>::add,
                                             softmax_step};
 };
 

@@ -59,25 +59,23 @@ int zero_less_offset(const Levels& levels, const Terms& terms, int group) {
   return levels.float_groups.has_zeros ? terms.zeros[group] - levels.offset : 0;
 }
 
-void multiply_direct(const Block& block, const ActivationSpan* x, int64_t stride, int tokens,
-                     float* sums) {
+void multiply_direct(const Block& block, int64_t first, const ActivationSpan* x, int tokens,
+                     float* sums, const Lookahead& /*lookahead*/) {
   const Levels& levels = *block.levels;
   const Coding& coding = levels.coding;
   const int size = coding.group_weights();
-  for (int64_t first = 0; first < block.columns; first += kSpanWeights, x += stride) {
-    for (int row = block.first_row; row < block.end_row; ++row) {
-      const Terms terms = unpack_span(block, row, first);
-      const auto values = values_of(levels, terms);
-      for (int g = 0, j = 0; j < span_weights(block.columns, first); ++g, j += size) {
-        const float scale = terms.scale * coding.group_scale(terms, g) / levels.table_scale;
-        const float minimum = coding.minimum(terms, g) +
-                              scale * static_cast<float>(zero_less_offset(levels, terms, g));
-        for (int t = 0; t < tokens; ++t) {
-          const auto product =
-              static_cast<float>(x[t].starts[g] + dot(&values[j], &x[t].values[j], size));
-          sums[t * kBlockRows + row] +=
-              product * scale * x[t].scales[j / kSliceWeights] - minimum * x[t].sums[g];
-        }
+  for (int row = block.first_row; row < block.end_row; ++row) {
+    const Terms terms = unpack_span(block, row, first);
+    const auto values = values_of(levels, terms);
+    for (int g = 0, j = 0; j < span_weights(block.columns, first); ++g, j += size) {
+      const float scale = terms.scale * coding.group_scale(terms, g) / levels.table_scale;
+      const float minimum =
+          coding.minimum(terms, g) + scale * static_cast<float>(zero_less_offset(levels, terms, g));
+      for (int t = 0; t < tokens; ++t) {
+        const auto product =
+            static_cast<float>(x[t].starts[g] + dot(&values[j], &x[t].values[j], size));
+        sums[t * kBlockRows + row] +=
+            product * scale * x[t].scales[j / kSliceWeights] - minimum * x[t].sums[g];
       }
     }
   }
@@ -109,7 +107,7 @@ void fold(const Block& block, int64_t first, Tile& tile) {
     float scale = 0;
     for (const float weight : weights) scale = std::max(scale, std::fabs(weight) / 127);
     if (block.levels->layout.has_power_scales() && scale > 0)
- scale = std::ldexp(1.0F, std::ilogb(scale) + 1);
+      scale = std::ldexp(1.0F, std::ilogb(scale) + 1);
     tile.scales[0][row] = scale;
     for (int j = 0; j < kSpanWeights; ++j) {
       const int value = scale >= 0x1p-140F ? simd::Scalar::round(weights[j] / scale) : 0;

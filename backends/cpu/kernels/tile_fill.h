@@ -167,7 +167,8 @@ void fold_with_minimums(const Block& block, int64_t first, Tile& tile) {
       for (int step = 0; step < kSliceSteps; ++step) {
         const Ints bytes = weights.values(codes, step);
         const Ints even = S::multiply_add_halves(bytes & kLowBytes, factor, addend);
-        const Ints odd = S::multiply_add_halves(S::shift_right(bytes, 8) & kLowBytes, factor, addend);
+        const Ints odd =
+            S::multiply_add_halves(S::shift_right(bytes, 8) & kLowBytes, factor, addend);
         const Ints values = (S::shift_right(even, 8) & kLowBytes) | (odd & ~kLowBytes);
         store_values<S>(tile, slice, step, row, values ^ (S::kSignedDots ? kTopBits : 0));
       }
@@ -205,7 +206,8 @@ void fold_into_values(const Block& block, int64_t first, Tile& tile) {
           const int group = weights.group_of(slice, step);
           // The inverse of a power of two can overflow.
           const auto own = kLayout.has_power_scales()
-                               ? weights.group_scale(group) / S::max(largest, S::splat(0x1p-126F)) * kLargestFraction
+                               ? weights.group_scale(group) / S::max(largest, S::splat(0x1p-126F)) *
+                                     kLargestFraction
                                : weights.group_scale(group) * to_fraction;
           fraction = S::in_both_halves(S::round(own));
         }

@@ -73,7 +73,8 @@ class Unpacker {
     if (kLayout.has_nibble_scales()) {
       const Ints both = S::load_multipliers(group_bytes(kLayout.scales_at(), group >> 1));
       const Ints codes = S::shift_right(both, 4 * (group & 1)) & 0x000F000F;
-      return S::add_halves(codes * kLayout.nibble_step, S::in_both_halves(S::splat(levels_.first_scale)));
+      return S::add_halves(codes * kLayout.nibble_step,
+                           S::in_both_halves(S::splat(levels_.first_scale)));
     }
     const Ints fields = S::load_multipliers(group_bytes(kLayout.scales_at(), group));
     return kLayout.has_shifts_in_scales ? fields | 0x00010001 : fields;
@@ -119,7 +120,8 @@ class Unpacker {
       const int group = group_of(slice, step);
       Ints field = group_field(kLayout.scales_at(), group);
       // This is loaded for the multiplier anyway.
-      if constexpr (S::kSplitSums) field = S::load_multipliers(group_bytes(kLayout.scales_at(), group));
+      if constexpr (S::kSplitSums)
+        field = S::load_multipliers(group_bytes(kLayout.scales_at(), group));
       return S::select_by_sign(S::shift_left(field, 31), plain, shifted);
     }
   }

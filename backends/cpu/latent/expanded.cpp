@@ -55,8 +55,7 @@ struct ExpandedForm::Workspace {
         stride(padded(std::max(form.sizes_.plain, form.sizes_.value))),
         key_rows(room.take(kTileSlots * stride)),
         value_rows(room.take(kTileSlots * stride)),
-        block_room(
-            room.take_bytes(std::max(form.keys_->block_bytes(), form.values_->block_bytes()))),
+        block_room(room.take_bytes(std::max(form.keys_->span_bytes(), form.values_->span_bytes()))),
         decoded(room.take(std::max(form.keys_->blocks() * form.sizes_.plain, latents.size) *
                           kBlockRows)),
         weights(room.take(form.keys_->blocks() * kBlockRows)) {
@@ -115,19 +114,19 @@ void ExpandedForm::attend(const Pass& pass, const LatentTokens& tokens) const {
 
 // As kBlockRows floats for each column.
 void ExpandedForm::decode(const Matrix& stack, int64_t block, uint8_t* room, float* out) const {
-  const Block own = stack.block(block, room);
-  const int64_t count = own.columns * kBlockRows;
-  switch (stack.format().element) {
-    case Element::kFloat32:
-      return widen<float>(own.bytes, count, out);
-    case Element::kBfloat16:
-      return widen<Bfloat>(own.bytes, count, out);
-    case Element::kFloat16:
-      return settings_.kernels.widen_halves(own.bytes, count, 1, out);
-    case Element::kCoded:
-      const auto to_floats = unpackers_(own.levels->layout).to_floats;
-      for (int64_t first = 0; first < own.columns; first += kSpanWeights)
-        to_floats(own, first, out + first * kBlockRows);
+  for (int64_t first = 0; first < stack.columns(); first += kSpanWeights) {
+    const PackedSpan span = stack.span(block, first, room);
+    float* to = out + first * kBlockRows;
+    if (stack.format().is_coded()) {
+      unpackers_(span.block.levels->layout).to_floats(span.block, span.first, to);
+      continue;
+    }
+    const Element element = stack.format().element;
+    const uint8_t* from = span.block.bytes + span.first * kBlockRows * element_bytes(element);
+    const int64_t count = int64_t{span.count()} * kBlockRows;
+    if (element == Element::kFloat32) widen<float>(from, count, to);
+    if (element == Element::kBfloat16) widen<Bfloat>(from, count, to);
+    if (element == Element::kFloat16) settings_.kernels.widen_halves(from, count, 1, to);
   }
 }
 

@@ -26,8 +26,8 @@ class HeadProducts {
   HeadProducts(const Tensor& stack, const Node& node, Builder& builder)
       : multiplier_(builder.multiplier({&stack}, node, std::make_shared<ColumnEnergies>())),
         heads_(stack.matrices()) {
-    need(builder, multiplier_.room_bytes() + ActivationBuffer::bytes(kRoundTokens * multiplier_.spans()),
-         0);
+    need(builder,
+         multiplier_.room_bytes() + ActivationBuffer::bytes(kRoundTokens * multiplier_.spans()), 0);
   }
 
   // Token i has row from[i] of `x`, and row to[i] of `out`. All threads call it together.
@@ -36,11 +36,12 @@ class HeadProducts {
     const int64_t tokens = std::ssize(from);
     const int64_t columns = multiplier_.columns();
     std::array<int32_t, kRoundTokens> places;
-    Operands operands{.plan = multiplier_.plan(tokens),
-                      .tokens = tokens,
-                      .activations = {thread.room + multiplier_.room_bytes(), tokens * multiplier_.spans()},
-                      .out = out,
-                      .places = places.data()};
+    Operands operands{
+        .plan = multiplier_.plan(tokens),
+        .tokens = tokens,
+        .activations = {thread.room + multiplier_.room_bytes(), tokens * multiplier_.spans()},
+        .out = out,
+        .places = places.data()};
     thread.worker.for_each(heads_, [&](int64_t head) {
       operands.expert = head;
       for (int64_t t = 0; t < tokens; ++t) {
