@@ -6,7 +6,8 @@ add_executable(tileq_tests
   quants/encode_test.cpp quants/format_test.cpp quants/interleaved_test.cpp
   backends/experts_test.cpp backends/fusion_test.cpp backends/matmul_test.cpp backends/ops_test.cpp
   backends/outliers_test.cpp backends/panel_test.cpp backends/state_test.cpp backends/subject.cpp
-  backends/recurrent_test.cpp backends/latent_test.cpp backends/threads_test.cpp)
+  backends/recurrent_test.cpp backends/latent_test.cpp backends/long_attention_test.cpp
+  backends/threads_test.cpp)
 target_link_libraries(tileq_tests PRIVATE doctest::doctest)
 target_compile_definitions(tileq_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 set_source_files_properties(support.cpp PROPERTIES

@@ -225,7 +225,8 @@ std::optional<BitMoves> derive(const Format& format, int count) {
     recipes.push_back(recipe_of(place, field_value(blank, place.at, place.bits), own));
     covered += place.bits * kPanelRows / 8;
   }
-  if (covered != std::ssize(blank)) return {};
+  // A short span may leave the places of its missing scales alone.
+  if (count == kSpanWeights && covered != std::ssize(blank)) return {};
 
   constexpr int kTrials = 100;
   std::minstd_rand random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): every process must agree.

@@ -45,7 +45,7 @@ Multiplier::Multiplier(std::vector<Factor> factors, std::shared_ptr<const Column
     : factors_(std::move(factors)),
       energies_(std::move(energies)),
       finish_(finish),
-      request_{options.isa, options.precision, options.method, sensitive},
+      request_{options.isa, options.precision, options.method, sensitive, columns()},
       kernels_(&kernels_for(options.isa)),
       spans_(ceil_div(columns(), kSpanWeights)) {
   for (const Factor& factor : factors_) {

@@ -103,7 +103,8 @@ Plan exact_plan(const Format& format, const KernelTraits& traits) {
 
 Plan plan_for_floats(const Format& format, const PlanRequest& request, const KernelTraits& traits,
                      int64_t tokens) {
-  if (tokens <= kFewForMatrixUnit) return {};
+  // Rows of less than a span take little time anyway, so they keep all their precision.
+  if (tokens <= kFewForMatrixUnit || request.columns < kSpanWeights) return {};
   const bool rounds = traits.has_bfloat_dots && format.element == Element::kBfloat16;
   return rounds && !request.sensitive ? bfloat_plan(1, 1) : exact_plan(format, traits);
 }

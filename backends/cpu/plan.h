@@ -36,6 +36,7 @@ struct PlanRequest {
   Precision precision = Precision::kFast;
   std::optional<Method> forced{};  // It is followed wherever the format allows it.
   bool sensitive = false;          // See op::Matmul.
+  int64_t columns = kSpanWeights;
 };
 
 Plan choose_plan(const Format& format, const PlanRequest& request, int64_t tokens);

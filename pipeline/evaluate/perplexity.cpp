@@ -21,7 +21,9 @@ void compare(std::span<const float> logits, double log_total, int64_t top,
   const std::vector<float>& expected = base.log_probabilities;
   for (size_t i = 0; i < logits.size(); ++i) {
     if (expected[i] > kNegligible) {
-      score.divergence += std::exp(expected[i]) * (expected[i] - (logits[i] - log_total));
+      // Rounded as the base's are, so that equal logits give exactly 0.
+      const auto own = static_cast<float>(logits[i] - log_total);
+      score.divergence += std::exp(expected[i]) * (double{expected[i]} - own);
     }
   }
   const float best = std::ranges::max(expected);

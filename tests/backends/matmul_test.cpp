@@ -209,7 +209,7 @@ TEST_CASE("the matrix unit and bf16 products meet their bounds for any last toke
   const cpu::KernelTraits traits = subject_traits();
   if (!traits.has_bfloat_dots) return;
   for (const auto& [type, columns] : {std::pair("BF16", 275),
-                                      {"F16", 40},
+                                      {"F16", 264},
                                       {"Q8_0", 288},
                                       {"Q4_0", 288},
                                       {"Q4_K", 512},

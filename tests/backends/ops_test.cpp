@@ -136,8 +136,7 @@ struct AttentionCase {
 
   int64_t width() const { return (heads + 2 * key_heads) * size; }
 
-  std::unique_ptr<Program> compile(int64_t tokens,
-                                   const Backend& backend = attention_subject()) const {
+  std::unique_ptr<Program> compile(int64_t tokens) const {
     Graph graph;
     const NodeId x = graph.input(width());
     const NodeId queries = graph.columns({0, heads * size}, x);
@@ -146,7 +145,7 @@ struct AttentionCase {
     graph.attention(
         {size, window, scale, soft_cap, sinks.empty() ? nullptr : &logits, chunked, temperature},
         queries, keys, graph.columns({(heads + key_heads) * size, key_heads * size}, x));
-    return backend.compile(graph, {tokens, 1, tokens});
+    return subject().compile(graph, {tokens, 1, tokens});
   }
 
   std::vector<float> reference(const std::vector<float>& x) const {
@@ -231,35 +230,6 @@ TEST_CASE("attention matches the definition however the tokens are batched, on a
         CHECK(relative_difference(pieces, reference) < limit);
         if (!subject_device()) CHECK(pieces == expected);
       }
-      if (subject_device()) continue;
-      // Pairs of int16 round about as fp16 does, and a score's error grows with both operands.
-      const auto fast = test.compile(kTokens, subject());
-      fast->run({.count = kTokens, .rows = std::vector<float>(x.size(), NAN)});
-      CHECK(relative_difference(fast->run({.count = kTokens, .rows = x}), reference) <
-            0x1p-11 * deviation * deviation);
-    }
-  }
-}
-
-TEST_CASE("a long context gives the same bits whether or not threads share its segments") {
-  if (subject_device()) return;
-  constexpr int64_t kTokens = 1100;
-  for (const AttentionCase& test :
-       {AttentionCase{2, 1, 8, 0, 0, 0, {1, 4}}, {1, 1, 8, 560}, {1, 1, 8, 1030, 0, 0, {}, true}}) {
-    const auto x = gaussian(kTokens * test.width(), 7);
-    const auto whole = test.compile(kTokens);
-    const auto expected = whole->run({.count = kTokens, .rows = x});
-    CHECK(relative_difference(expected, test.reference(x)) < 1e-6);
-    const auto shared =
-        test.compile(kTokens, subject({.threads = 3, .precision = Precision::kExact}));
-    int64_t position = 0;
-    // The small batches cross the end of a segment, and that of a chunk.
-    for (const int64_t count : {510, 4, 508, 1, 3, 2, 4, 1, 1, 65, 1}) {
-      const int64_t width = test.heads * test.size;
-      const auto rows = std::span(x).subspan(position * test.width(), count * test.width());
-      CHECK(std::ranges::equal(shared->run({.count = count, .position = position, .rows = rows}),
-                               expected.subspan(position * width, count * width)));
-      position += count;
     }
   }
 }
@@ -282,7 +252,6 @@ TEST_CASE("attention is as exact for queries, keys and values beyond fp16, large
   for (const AttentionCase& test : {AttentionCase{2, 1, 24}, {1, 1, 208, 9}}) {
     const auto x = gaussian(kTokens * test.width(), 7);
     const auto program = test.compile(kTokens);
-    const auto fast = test.compile(kTokens, subject());
     for (const auto& [for_keys, for_values] : {std::pair(0x1p20F, 1.0F),
                                                {0x1p-30F, 0x1p17F},
                                                {1.0F, 0x1p-40F},
@@ -297,8 +266,6 @@ TEST_CASE("attention is as exact for queries, keys and values beyond fp16, large
       }
       std::vector<float> expected = test.reference(x);
       for (float& value : expected) value *= for_values;
-      CHECK(relative_difference(fast->run({.count = kTokens, .rows = scaled}), expected) <
-            1e-6 + 0x1p-11);
       CHECK(relative_difference(program->run({.count = kTokens, .rows = scaled}), expected) <
             1e-6 + half_rounding());
       const auto last = program->run(

@@ -151,7 +151,7 @@ TEST_CASE("q8_0 is attention over rounded keys or values, of any head size and r
     graph.attention({size}, 0, 1, 2);
     const auto attend = [&](CacheType keys, CacheType values, const std::array<Floats, 3>& x) {
       const std::array<std::span<const float>, 3> inputs = {x[0], x[1], x[2]};
-      return kept(attention_subject()
+      return kept(subject()
                       .compile(graph, {kTokens, 1, kTokens, 1, keys, values})
                       ->run({.count = kTokens, .inputs = inputs}));
     };
@@ -179,32 +179,6 @@ TEST_CASE("q8_0 is attention over rounded keys or values, of any head size and r
     const Floats spoiled = attend(kQ8, kQ8, x);
     CHECK(std::isnan(spoiled.back()));
     CHECK(std::isfinite(spoiled[(kTokens - 1) * size - 1]));
-  }
-}
-
-TEST_CASE(
-    "a prompt in pairs of int16 reads a q8_0 cache too, and a NaN spoils only those who see it") {
-  if (subject_device()) return;
-  constexpr int64_t kTokens = 67;
-  for (const int64_t size : {2, 40, 128}) {
-    Graph graph;
-    for (int i = 0; i < 3; ++i) graph.input(size);
-    graph.attention({size}, 0, 1, 2);
-    std::array<Floats, 3> x;
-    for (int i = 0; i < 3; ++i) x[i] = gaussian(kTokens * size, 5 + i);
-    const auto attend = [&](const Backend& backend) {
-      const std::array<std::span<const float>, 3> inputs = {x[0], x[1], x[2]};
-      return kept(backend.compile(graph, {kTokens, 1, kTokens, 1, kQ8, kQ8})
-                      ->run({.count = kTokens, .inputs = inputs}));
-    };
-    CHECK(relative_difference(attend(subject()), attend(attention_subject())) < 0x1p-11);
-    for (const int side : {2, 1}) {
-      x[side][(kTokens - 1) * size] = NAN;
-      const Floats spoiled = attend(subject());
-      CHECK(std::isnan(spoiled.back()));
-      CHECK(std::isfinite(spoiled[(kTokens - 1) * size - 1]));
-      x[side][(kTokens - 1) * size] = 0;
-    }
   }
 }
 

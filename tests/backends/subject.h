@@ -30,11 +30,6 @@ const Backend& subject(const Setup& setup = {});
 
 Method method_used(const Format& format, Method wanted);
 
-// For tests of attention's definition. On the CPU, `fast` would take prompts in pairs of int16.
-inline const Backend& attention_subject() {
-  return subject({.precision = subject_device() ? Precision::kFast : Precision::kExact});
-}
-
 // The relative error of rounding to the 16-bit operands of the subject's float method. Of the CPUs,
 // only those with AMX have any, and they take two for each float.
 double half_rounding();

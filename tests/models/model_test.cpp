@@ -21,11 +21,6 @@ std::vector<float> cpu_logits(const ModelData& data, const cpu::Options& options
   return logits_of(data, *cpu::make_backend(options), tokens, outputs, batch);
 }
 
-const cpu::Options& exact() {
-  static const cpu::Options kExact{.precision = Precision::kExact};
-  return kExact;
-}
-
 TEST_CASE(
     "every architecture and RoPE variant gives transformers' logits, from a folder and from GGUF") {
   const Folder folder;
@@ -34,17 +29,13 @@ TEST_CASE(
     const fs::path path = data_path("checkpoints") / name;
     const Json expected = read_json(path / "expected.json");
     const auto tokens = expected["tokens"].get<std::vector<int32_t>>();
-    const auto logits = cpu_logits(open_model(path, Need::kWeights), exact(), tokens, 6, 512);
+    const auto logits = cpu_logits(open_model(path, Need::kWeights), {}, tokens, 6, 512);
     // The keys and values are rounded to fp16, which is one part in 2048.
     CHECK(relative_difference(logits, expected["logits"].get<std::vector<float>>()) < 1e-3);
-    // `fast` adds as much again in attention. With bf16 products, each of 15 matmuls adds 0.3%.
-    const bool rounds = cpu::kernels_for(default_isa()).traits.has_bfloat_dots;
-    CHECK(relative_difference(cpu_logits(open_model(path, Need::kWeights), {}, tokens, 6, 512),
-                              logits) < (rounds ? 0.003 * std::sqrt(15) : 1e-3));
 
     write_gguf(open_model(path, Need::kWholeFile), folder / "model.gguf");
     for (const int64_t batch : {1, 37}) {
-      CHECK(cpu_logits(read_gguf(folder / "model.gguf"), exact(), tokens, 6, batch) == logits);
+      CHECK(cpu_logits(read_gguf(folder / "model.gguf"), {}, tokens, 6, batch) == logits);
     }
   }
 }
@@ -56,14 +47,26 @@ TEST_CASE(
     CAPTURE(std::string(type));
     const Quantization quantized(source, {preset_named(type)}, {.effort = 0});
     const Quantization decoded(quantized.result(), {preset_named("F32")}, {});
-    const auto expected = cpu_logits(decoded.result(), exact(), some_tokens(), 8, 64);
-    CHECK(cpu_logits(quantized.result(), exact(), some_tokens(), 8, 64) == expected);
+    const auto expected =
+        cpu_logits(decoded.result(), {.precision = Precision::kExact}, some_tokens(), 8, 64);
+    CHECK(cpu_logits(quantized.result(), {.precision = Precision::kExact}, some_tokens(), 8, 64) ==
+          expected);
     // Each of the 15 matmuls adds an independent error of up to 1.2%.
     for (const int64_t batch : {1, 64}) {
       CHECK(relative_difference(cpu_logits(quantized.result(), {}, some_tokens(), 8, batch),
                                 expected) < 0.012 * std::sqrt(15));
     }
   }
+}
+
+TEST_CASE("a BF16 model's prompts are rounded only by a CPU that has bf16 products") {
+  const ModelData source = small_llama();
+  const Quantization model(source, {preset_named("BF16")}, {});
+  const double difference = relative_difference(
+      cpu_logits(model.result(), {}, some_tokens(), 8, 64),
+      cpu_logits(model.result(), {.precision = Precision::kExact}, some_tokens(), 8, 64));
+  CHECK((difference > 0) == cpu::kernels_for(default_isa()).traits.has_bfloat_dots);
+  CHECK(difference < 0.003 * std::sqrt(15));
 }
 
 TEST_CASE("logits are the same bits for any number of threads, run after run") {
@@ -108,7 +111,7 @@ TEST_CASE("queries, keys and values in one matrix give transformers' logits too"
     CAPTURE(name);
     const fs::path path = data_path("checkpoints") / name;
     const Json expected = read_json(path / "expected.json");
-    const auto logits = cpu_logits(with_qkv_fused(open_model(path, Need::kWeights)), exact(),
+    const auto logits = cpu_logits(with_qkv_fused(open_model(path, Need::kWeights)), {},
                                    expected["tokens"].get<std::vector<int32_t>>(), 6, 37);
     CHECK(relative_difference(logits, expected["logits"].get<std::vector<float>>()) < 1e-3);
   }

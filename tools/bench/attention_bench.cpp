@@ -73,7 +73,8 @@ double AttentionBench::cache_bytes() const {
 
 bool AttentionBench::is_packed(int64_t tokens) const {
   return cpu::PackedAttention::is_allowed(options_) &&
-         cpu::PackedAttention::suits(tokens, shape_.heads / shape_.key_heads);
+         cpu::PackedAttention::suits(tokens, shape_.depth + tokens,
+                                     shape_.heads / shape_.key_heads);
 }
 
 double AttentionBench::ceiling_of_operations(int64_t tokens) const {

@@ -59,8 +59,9 @@ class CpuBench final : public MatmulBench {
 
  private:
   cpu::Plan chosen(int64_t tokens) const {
-    return cpu::choose_plan(*matrix_.format, {options_.isa, options_.precision, options_.method},
-                            tokens);
+    return cpu::choose_plan(
+        *matrix_.format,
+        {options_.isa, options_.precision, options_.method, false, matrix_.columns()}, tokens);
   }
 
   cpu::Options options_;

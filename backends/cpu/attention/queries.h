@@ -86,9 +86,11 @@ struct PackedAttention {
     return options.precision == Precision::kFast &&
            kernels_for(options.isa).packed.word_values == 2;
   }
-  // For that many tokens of a sequence.
-  static bool suits(int64_t tokens, int64_t sharing) {
-    return tokens > FloatAttention::kMostSplitTokens && tokens * sharing >= kLeastQueries;
+  // For that many tokens of a sequence, up to position `end`. Short contexts gain nothing.
+  static bool suits(int64_t tokens, int64_t end, int64_t sharing) {
+    constexpr int64_t kLeastPositions = 256;
+    return tokens > FloatAttention::kMostSplitTokens && tokens * sharing >= kLeastQueries &&
+           end >= kLeastPositions;
   }
   static int64_t room_bytes(const AttentionSettings& settings);
   static void attend(const QueryRange& queries);

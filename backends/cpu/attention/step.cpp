@@ -67,7 +67,8 @@ class AttentionStep {
   // For each key head.
   int64_t queries_of(const SequencePart& part) const { return part.count * settings_.sharing(); }
   bool is_packed(const SequencePart& part) const {
-    return may_pack_ && PackedAttention::suits(part.count, settings_.sharing());
+    return may_pack_ &&
+           PackedAttention::suits(part.count, part.position + part.count, settings_.sharing());
   }
   QueryRange range(const Pass& pass, const TiledCache& cache, const SequencePart& part,
                    int64_t head, int64_t item, int64_t size) const {
