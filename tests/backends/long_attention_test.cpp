@@ -1,4 +1,4 @@
-// What the CPU does only for long contexts: segments that threads share, and prompts in pairs of
+// What the CPU does only for long contexts: splits that threads share, and prompts in pairs of
 // int16. ops_test.cpp holds the float kernels to the definition.
 #include <cmath>
 
@@ -61,7 +61,7 @@ class Attending {
 constexpr Setup kExact{.threads = 1, .precision = Precision::kExact};
 constexpr double kPairsLimit = 0x1p-11;  // They round about as fp16 does.
 
-TEST_CASE("segments of a context merge to the whole softmax, with the same bits on any threads") {
+TEST_CASE("splits of a context merge to the whole softmax, with the same bits on any threads") {
   if (subject_device()) return;
   constexpr int64_t kTokens = 1100;
   constexpr int64_t kSize = 8;
@@ -71,7 +71,7 @@ TEST_CASE("segments of a context merge to the whole softmax, with the same bits 
                                          {.head_size = kSize, .window = 1030, .chunked = true}}) {
     const Attending test(attention, kTokens);
     const std::vector<float> whole = test.results(kExact);
-    // The small batches cross the end of a segment, and that of a chunk.
+    // The small batches cross the end of a split, and that of a chunk.
     CHECK(test.results({.threads = 3, .precision = Precision::kExact},
                        {510, 4, 508, 1, 3, 2, 4, 1, 1, 65}) == whole);
 

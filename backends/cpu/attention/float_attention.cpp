@@ -6,7 +6,7 @@ namespace tileq::cpu {
 namespace {
 
 constexpr int64_t kMostQueries = FloatAttention::kMostQueries;
-constexpr int64_t kSegmentPositions = FloatAttention::kSegmentPositions;
+constexpr int64_t kSplitPositions = FloatAttention::kSplitPositions;
 constexpr int64_t kHeaderBytes = 64;  // A partial result is a Softmax, and then its sums.
 
 // Takes in the sums over other positions.
@@ -24,10 +24,10 @@ void normalize(Softmax state, float* sums, int64_t size) {
   for (int64_t i = 0; i < size; ++i) sums[i] *= inverse;
 }
 
-// The queries of a work item, and their softmaxes over one segment.
-class Segment {
+// The queries of a work item, and their softmaxes over one split.
+class Split {
  public:
-  explicit Segment(const QueryRange& range)
+  explicit Split(const QueryRange& range)
       : range_(range),
         kernels_(range.settings.kernels->floats),
         size_(range.settings.size),
@@ -51,11 +51,11 @@ class Segment {
   int64_t from() const { return query(0).from; }
   int64_t to() const { return query(range_.count - 1).to; }
 
-  void attend(int64_t segment) {
+  void attend(int64_t split) {
     std::fill_n(own_.states, range_.count, kEmptySoftmax);
     std::fill_n(own_.sums, range_.count * padded_size_, 0.0F);
-    const int64_t end = std::min(to(), (segment + 1) * kSegmentPositions);
-    for (int64_t index = std::max(from(), segment * kSegmentPositions) / kScoreTile;
+    const int64_t end = std::min(to(), (split + 1) * kSplitPositions);
+    for (int64_t index = std::max(from(), split * kSplitPositions) / kScoreTile;
          index * kScoreTile < end; ++index) {
       const TiledCache::Tile tile = range_.tile(index);
       score(tile.keys, slots_before(end, index));
@@ -154,8 +154,8 @@ class Segment {
 };
 
 uint8_t* partial_of(const QueryRange& queries, const FloatAttention::Partials& partials,
-                    const Query& query, int64_t segment) {
-  return partials.memory + (query.index * partials.segments + segment) *
+                    const Query& query, int64_t split) {
+  return partials.memory + (query.index * partials.splits + split) *
                                FloatAttention::partial_bytes(queries.settings.size);
 }
 
@@ -163,15 +163,14 @@ uint8_t* partial_of(const QueryRange& queries, const FloatAttention::Partials& p
 
 void FloatAttention::attend(const QueryRange& queries) {
   const int64_t size = queries.settings.size;
-  Segment own(queries);
+  Split own(queries);
   std::array<Softmax, kMostQueries> states;
   for (int64_t q = 0; q < queries.count; ++q) {
     states[q] = own.query(q).start;
     std::fill_n(queries.output(own.query(q).index), size, 0.0F);
   }
-  for (int64_t segment = own.from() / kSegmentPositions; segment * kSegmentPositions < own.to();
-       ++segment) {
-    own.attend(segment);
+  for (int64_t split = own.from() / kSplitPositions; split * kSplitPositions < own.to(); ++split) {
+    own.attend(split);
     for (int64_t q = 0; q < queries.count; ++q)
       merge(states[q], queries.output(own.query(q).index), own.state(q), own.sums(q), size);
   }
@@ -183,28 +182,28 @@ int64_t FloatAttention::partial_bytes(int64_t head_size) {
   return kHeaderBytes + round_up(head_size * int64_t{sizeof(float)}, 64);
 }
 
-void FloatAttention::attend_segment(const QueryRange& queries, int64_t segment,
-                                    const Partials& partials) {
-  Segment own(queries);
-  own.attend(segment);
+void FloatAttention::attend_split(const QueryRange& queries, int64_t split,
+                                  const Partials& partials) {
+  Split own(queries);
+  own.attend(split);
   for (int64_t q = 0; q < queries.count; ++q) {
-    uint8_t* partial = partial_of(queries, partials, own.query(q), segment);
+    uint8_t* partial = partial_of(queries, partials, own.query(q), split);
     store_as(partial, own.state(q));
     std::copy_n(own.sums(q), queries.settings.size,
                 reinterpret_cast<float*>(partial + kHeaderBytes));
   }
 }
 
-void FloatAttention::merge_segments(const QueryRange& queries, const Partials& partials) {
+void FloatAttention::merge_splits(const QueryRange& queries, const Partials& partials) {
   const int64_t size = queries.settings.size;
   for (int64_t q = 0; q < queries.count; ++q) {
     const Query query = queries[q];
     Softmax state = query.start;
     float* sums = queries.output(query.index);
     std::fill_n(sums, size, 0.0F);
-    for (int64_t segment = query.from / kSegmentPositions; segment * kSegmentPositions < query.to;
-         ++segment) {
-      const uint8_t* partial = partial_of(queries, partials, query, segment);
+    for (int64_t split = query.from / kSplitPositions; split * kSplitPositions < query.to;
+         ++split) {
+      const uint8_t* partial = partial_of(queries, partials, query, split);
       merge(state, sums, load_as<Softmax>(partial),
             reinterpret_cast<const float*>(partial + kHeaderBytes), size);
     }

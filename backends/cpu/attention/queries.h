@@ -54,26 +54,26 @@ inline int slots_before(int64_t position, int64_t index) {
   return static_cast<int>(std::clamp<int64_t>(position - index * kScoreTile, 0, kScoreTile));
 }
 
-// In floats, straight from the cache. Each segment of positions gets a softmax of its own, and
-// those are merged in order. So the bits are the same whether one thread takes all segments or each
+// In floats, straight from the cache. Each split of positions gets a softmax of its own, and
+// those are merged in order. So the bits are the same whether one thread takes all splits or each
 // takes one, and whatever else is in the batch.
 struct FloatAttention {
   static constexpr int64_t kMostQueries = 48;
-  static constexpr int64_t kSegmentPositions = int64_t{8} * kScoreTile;
-  // Only a batch of up to this many has its segments shared among threads.
-  static constexpr int64_t kMostSplitTokens = 4;
+  static constexpr int64_t kSplitPositions = int64_t{8} * kScoreTile;
+  // Only a batch of up to this many has its splits shared among threads.
+  static constexpr int64_t kMostSharedTokens = 4;
 
   static void attend(const QueryRange& queries);
 
-  // The same in two phases. `partials` has partial_bytes for each segment of each query index, and
-  // `segments` is how many each has room for.
+  // The same in two phases. `partials` has partial_bytes for each split of each query index, and
+  // `splits` is how many each has room for.
   struct Partials {
     uint8_t* memory;
-    int64_t segments;
+    int64_t splits;
   };
   static int64_t partial_bytes(int64_t head_size);
-  static void attend_segment(const QueryRange& queries, int64_t segment, const Partials& partials);
-  static void merge_segments(const QueryRange& queries, const Partials& partials);
+  static void attend_split(const QueryRange& queries, int64_t split, const Partials& partials);
+  static void merge_splits(const QueryRange& queries, const Partials& partials);
 };
 
 // In pairs of int16, as kernels/packed.h describes. That is twice as fast, once enough queries
@@ -89,7 +89,7 @@ struct PackedAttention {
   // For that many tokens of a sequence, up to position `end`. Short contexts gain nothing.
   static bool suits(int64_t tokens, int64_t end, int64_t sharing) {
     constexpr int64_t kLeastPositions = 256;
-    return tokens > FloatAttention::kMostSplitTokens && tokens * sharing >= kLeastQueries &&
+    return tokens > FloatAttention::kMostSharedTokens && tokens * sharing >= kLeastQueries &&
            end >= kLeastPositions;
   }
   static int64_t room_bytes(const AttentionSettings& settings);

@@ -6,7 +6,7 @@ namespace tileq::cpu {
 namespace {
 
 constexpr int64_t kAhead = 4;  // How many positions early keys and values are fetched.
-constexpr int64_t kMostSplitTokens = FloatAttention::kMostSplitTokens;
+constexpr int64_t kMostSharedTokens = FloatAttention::kMostSplitTokens;
 
 class AttentionStep {
  public:
@@ -32,18 +32,18 @@ class AttentionStep {
     Needs& needs = builder.needs;
     if (may_pack_)
       needs.room_bytes = std::max(needs.room_bytes, PackedAttention::room_bytes(settings_));
-    // A context that is split has more than one segment, so counting the last at most doubles them.
-    const int64_t segment_bytes =
-        kMostSplitTokens * settings_.heads() * FloatAttention::partial_bytes(settings_.size);
-    needs.position_bytes = std::max(needs.position_bytes,
-                                    ceil_div(2 * segment_bytes, FloatAttention::kSegmentPositions));
+    // A context that is split has more than one split, so counting the last at most doubles them.
+    const int64_t split_bytes =
+        kMostSharedTokens * settings_.heads() * FloatAttention::partial_bytes(settings_.size);
+    needs.position_bytes =
+        std::max(needs.position_bytes, ceil_div(2 * split_bytes, FloatAttention::kSplitPositions));
   }
 
   void operator()(const Pass& pass) const {
     const TiledCache& cache = pass.state<TiledCache>(cache_.index);
     if (cache_.is_first) store_batch(pass, cache);
-    if (const int64_t segments = segments_to_share(pass); segments > 1)
-      return attend_by_segments(pass, cache, segments);
+    if (const int64_t splits = splits_to_share(pass); splits > 1)
+      return attend_by_splits(pass, cache, splits);
 
     // No result depends on which queries share a work item, so this may follow the threads.
     int64_t most_packed = PackedAttention::kMostQueries;
@@ -107,42 +107,42 @@ class AttentionStep {
   }
 
   // Those of the longest sequence, if the key heads alone would leave threads idle.
-  int64_t segments_to_share(const Pass& pass) const {
+  int64_t splits_to_share(const Pass& pass) const {
     const int64_t threads = pass.thread.worker.count();
     const int64_t items = settings_.key_heads * std::ssize(pass.batch.parts);
-    if (pass.rows > kMostSplitTokens || items % threads == 0 || items >= 4 * threads) return 1;
+    if (pass.rows > kMostSharedTokens || items % threads == 0 || items >= 4 * threads) return 1;
     int64_t end = 0;
     for (const SequencePart& part : pass.batch.parts)
       end = std::max<int64_t>(end, part.position + part.count);
-    return ceil_div(end, FloatAttention::kSegmentPositions);
+    return ceil_div(end, FloatAttention::kSplitPositions);
   }
 
-  void attend_by_segments(const Pass& pass, const TiledCache& cache, int64_t segments) const {
+  void attend_by_splits(const Pass& pass, const TiledCache& cache, int64_t splits) const {
     constexpr int64_t kSize = FloatAttention::kMostQueries;
     pass.thread.prepared_node = -1;
-    const FloatAttention::Partials partials{pass.thread.common, segments};
-    const auto first_segment = [&](const SequencePart& part) {
+    const FloatAttention::Partials partials{pass.thread.common, splits};
+    const auto first_split = [&](const SequencePart& part) {
       return std::max<int64_t>(0, part.position + 1 - cache.window()) /
-             FloatAttention::kSegmentPositions;
+             FloatAttention::kSplitPositions;
     };
-    const auto segments_of = [&](const SequencePart& part) {
-      return ceil_div(part.position + part.count, FloatAttention::kSegmentPositions) -
-             first_segment(part);
+    const auto splits_of = [&](const SequencePart& part) {
+      return ceil_div(part.position + part.count, FloatAttention::kSplitPositions) -
+             first_split(part);
     };
     share(
         pass,
         [&](const SequencePart& part) {
-          return ceil_div(queries_of(part), kSize) * segments_of(part);
+          return ceil_div(queries_of(part), kSize) * splits_of(part);
         },
         [&](const SequencePart& part, int64_t head, int64_t item) {
-          FloatAttention::attend_segment(
-              range(pass, cache, part, head, item / segments_of(part), kSize),
-              first_segment(part) + item % segments_of(part), partials);
+          FloatAttention::attend_split(
+              range(pass, cache, part, head, item / splits_of(part), kSize),
+              first_split(part) + item % splits_of(part), partials);
         });
     share(
         pass, [&](const SequencePart& part) { return queries_of(part); },
         [&](const SequencePart& part, int64_t head, int64_t item) {
-          FloatAttention::merge_segments(range(pass, cache, part, head, item, 1), partials);
+          FloatAttention::merge_splits(range(pass, cache, part, head, item, 1), partials);
         });
   }
 
