@@ -14,16 +14,21 @@
 
 namespace tileq {
 
-int default_threads() {
-  if (std::getenv("OMP_NUM_THREADS") != nullptr) return omp_get_max_threads();
-  return std::min(omp_get_max_threads(), usable_cpus());
+namespace {
+
+int within_quota(int cpus) {
+  static const int kQuota = cpu_quota().value_or(kMaxThreads);
+  return std::min(cpus, kQuota);
 }
 
-int usable_cpus() {
-  // Counted once, since --numa later binds the calling thread to fewer.
-  static const int kCpus = std::min(omp_get_num_procs(), cpu_quota().value_or(kMaxThreads));
-  return kCpus;
+}  // namespace
+
+int default_threads() {
+  const bool is_set = std::getenv("OMP_NUM_THREADS") != nullptr;
+  return is_set ? omp_get_max_threads() : within_quota(omp_get_max_threads());
 }
+
+int usable_cpus() { return within_quota(omp_get_num_procs()); }
 
 bool threads_have_places() { return omp_get_proc_bind() != omp_proc_bind_false; }
 

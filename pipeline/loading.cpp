@@ -30,6 +30,8 @@ std::unique_ptr<Backend> choose_backend(const RunOptions& run, const ModelData& 
     monitor.log("note: -ts, -ot and the like have no effect without --backend cuda");
   if (has_gpu && wanted != 0 && run.no_repack)
     monitor.warn("--no-repack has no effect on the matrices on the GPU");
+  if (run.numa != "none" && threads_have_places())
+    monitor.warn("--numa has no effect while OMP_PROC_BIND or OMP_PLACES binds the threads");
   if (!has_gpu || wanted == 0) return cpu::make_backend(cpu_options(run));
 
   const int64_t layers = Hyperparameters::read(data.metadata).layers;
@@ -52,7 +54,7 @@ std::unique_ptr<Backend> choose_backend(const RunOptions& run, const ModelData& 
 
 // The peers need the word "numactl" to keep to the CPUs that it gave them. We always do.
 std::shared_ptr<const cpu::NumaNodes> numa_nodes(const std::string& policy) {
-  if (policy == "none") return nullptr;
+  if (policy == "none" || threads_have_places()) return nullptr;
   return policy == "isolate" ? Topology::own().current_node() : Topology::own().all_nodes();
 }
 
@@ -176,10 +178,12 @@ Limits with_cache_types(Limits limits, const RunOptions& run) {
 }
 
 cpu::Options cpu_options(const RunOptions& run) {
-  return {.threads = run.threads,
-          .precision = run.precision == "exact" ? Precision::kExact : Precision::kFast,
-          .repack = !run.no_repack,
-          .numa = numa_nodes(run.numa)};
+  const auto numa = numa_nodes(run.numa);
+  return {
+      .threads = numa && run.numa == "isolate" ? std::min(run.threads, numa->cores()) : run.threads,
+      .precision = run.precision == "exact" ? Precision::kExact : Precision::kFast,
+      .repack = !run.no_repack,
+      .numa = numa};
 }
 
 cuda::Options cuda_options(const RunOptions& run, Monitor& monitor) {

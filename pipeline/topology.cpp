@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -29,17 +30,44 @@ std::vector<hwloc_obj_t> nodes_with_cpus(hwloc_topology_t topology) {
   return nodes;
 }
 
+int cores_in(hwloc_topology_t topology, hwloc_const_cpuset_t cpus) {
+  const int depth = hwloc_get_type_or_below_depth(topology, HWLOC_OBJ_CORE);
+  return static_cast<int>(hwloc_get_nbobjs_inside_cpuset_by_depth(topology, cpus, depth));
+}
+
+struct Binding {
+  hwloc_obj_t node = nullptr;
+  CpuSet before = empty_set();
+};
+
+// The calling thread's.
+Binding& binding() {
+  thread_local Binding own;
+  return own;
+}
+
 class HwlocNodes final : public cpu::NumaNodes {
  public:
   HwlocNodes(std::shared_ptr<hwloc_topology> topology, std::vector<hwloc_obj_t> nodes)
       : topology_(std::move(topology)), nodes_(std::move(nodes)) {}
 
   int count() const override { return static_cast<int>(nodes_.size()); }
+  int cores() const override {
+    int cores = 0;
+    for (hwloc_obj_t node : nodes_) cores += cores_in(topology_.get(), node->cpuset);
+    return cores;
+  }
   void bind_thread(int node) const override {
-    thread_local hwloc_obj_t bound = nullptr;
-    if (bound == nodes_[node]) return;
-    bound = nodes_[node];
-    hwloc_set_cpubind(topology_.get(), bound->cpuset, HWLOC_CPUBIND_THREAD);
+    Binding& own = binding();
+    if (own.node == nodes_[node]) return;
+    if (own.node == nullptr)
+      hwloc_get_cpubind(topology_.get(), own.before.get(), HWLOC_CPUBIND_THREAD);
+    own.node = nodes_[node];
+    hwloc_set_cpubind(topology_.get(), own.node->cpuset, HWLOC_CPUBIND_THREAD);
+  }
+  void release_thread() const override {
+    if (std::exchange(binding().node, nullptr) != nullptr)
+      hwloc_set_cpubind(topology_.get(), binding().before.get(), HWLOC_CPUBIND_THREAD);
   }
   // Without HWLOC_MEMBIND_STRICT, a full node overflows to the others.
   void bind_memory(void* start, int64_t bytes, int node) const override {
@@ -77,8 +105,7 @@ const Topology& Topology::own() {
 }
 
 int Topology::cores() const {
-  const int depth = hwloc_get_type_or_below_depth(topology_.get(), HWLOC_OBJ_CORE);
-  return static_cast<int>(hwloc_get_nbobjs_by_depth(topology_.get(), depth));
+  return cores_in(topology_.get(), hwloc_topology_get_topology_cpuset(topology_.get()));
 }
 
 std::shared_ptr<const cpu::NumaNodes> Topology::all_nodes() const {

@@ -15,7 +15,7 @@ class Topology {
   // Of this machine, or else of a made-up one in hwloc's notation, such as "numa:2 core:16 pu:2".
   // Nothing is ever bound on that.
   explicit Topology(const std::string& made_up = "");
-  // This machine's, from before any thread was bound.
+  // This machine's, as it was at the first call.
   static const Topology& own();
 
   // Physical ones.

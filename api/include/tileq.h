@@ -74,7 +74,7 @@ tileq_status tileq_decode(const tileq_tensor* tensor, int64_t first_row, int64_t
 /* ---- Matmul -------------------------------------------------------------------------------- */
 
 enum {
-  TILEQ_EXACT = 1,  /* Multiplies in floats, without rounding activations to int8. */
+  TILEQ_EXACT = 1, /* Multiplies in floats (with AMX, pairs of bf16), and rounds nothing to int8. */
   TILEQ_BORROW = 2, /* Uses the bytes where they are, so they must outlive the handle. Slower. */
   TILEQ_CUDA = 4    /* Uploads to the current GPU. No call changes which GPU is current. */
 };

@@ -7,15 +7,18 @@
 
 namespace tileq::cpu {
 
-// The NUMA nodes that a backend may use, numbered from 0. Binding is only a hint, so neither
-// function fails.
+// The NUMA nodes that a backend may use, numbered from 0. Binding is only a hint, so it never
+// fails.
 class NumaNodes {
  public:
   virtual ~NumaNodes() = default;
 
   virtual int count() const = 0;
+  virtual int cores() const = 0;  // Physical ones, on all of them.
   // From now on the calling thread runs on that node. It is called often, mostly to no effect.
   virtual void bind_thread(int node) const = 0;
+  // It may run wherever it could before.
+  virtual void release_thread() const = 0;
   // Whole pages, which have not been touched yet.
   virtual void bind_memory(void* start, int64_t bytes, int node) const = 0;
 };

@@ -125,8 +125,10 @@ Plan choose_plan(const Format& format, const PlanRequest& request, int64_t token
       (request.forced
            ? request.forced == Method::kFolded
            : !request.sensitive && wants_folding(coding, layout, traits.split_sums, tokens));
-  if (!folds && !request.forced && traits.has_matrix_unit && tokens > kFewToDecodeForMatrixUnit)
-    return bfloat_plan(1, 1);
+  if (!folds && !request.forced && traits.has_matrix_unit && tokens > kFewToDecodeForMatrixUnit) {
+    const Plan plan = request.sensitive ? exact_plan(format, traits) : bfloat_plan(1, 1);
+    if (plan.kernel == Kernel::kBfloats) return plan;
+  }
   Plan plan = folds ? folded_plan(coding, traits, tokens) : direct_plan(coding, traits, tokens);
   plan.activations.peak_crest = peak_crest(coding, request.sensitive, tokens);
   return plan;

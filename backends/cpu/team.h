@@ -103,6 +103,7 @@ void Team::run(const Work& work) {
     } catch (const Cancelled&) {  // NOLINT(bugprone-empty-catch): thrown again below.
     }
   }
+  if (numa_) numa_->release_thread();  // The caller's thread was the first worker.
   if (is_cancelled_ || (cancel_flag_ != nullptr && *cancel_flag_)) throw Cancelled();
 }
 

@@ -9,23 +9,20 @@
 
 namespace tileq::simd {
 
-// It releases the tiles when it ends, since a host that calls us may use them too.
+// It puts the thread's configuration back when it ends, since a host that calls us may have set one
+// for good. Where there was none, that releases the tiles.
 class AmxTiles {
  public:
   explicit AmxTiles(const TileRows& rows) {
-    struct alignas(64) {
-      uint8_t palette = 1;
-      std::array<uint8_t, 15> reserved{};
-      std::array<uint16_t, 16> row_bytes{};
-      std::array<uint8_t, 16> rows{};
-    } configuration;
+    asm volatile("sttilecfg %0" : "=m"(before_));
+    Configuration configuration{.palette = 1};
     for (int tile = 0; tile < kTileCount; ++tile) {
       configuration.row_bytes[tile] = rows[tile] == 0 ? 0 : kTileRowBytes;
       configuration.rows[tile] = rows[tile];
     }
     asm volatile("ldtilecfg %0" : : "m"(configuration));
   }
-  ~AmxTiles() { asm volatile("tilerelease"); }
+  ~AmxTiles() { asm volatile("ldtilecfg %0" : : "m"(before_)); }
   AmxTiles(const AmxTiles&) = delete;
   AmxTiles& operator=(const AmxTiles&) = delete;
 
@@ -54,6 +51,16 @@ class AmxTiles {
   void dot_bfloats() {
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "n"(kSums), "n"(kA), "n"(kB));
   }
+
+ private:
+  struct alignas(64) Configuration {
+    uint8_t palette = 0;
+    std::array<uint8_t, 15> reserved{};
+    std::array<uint16_t, 16> row_bytes{};
+    std::array<uint8_t, 16> rows{};
+  };
+
+  Configuration before_;
 };
 
 }  // namespace tileq::simd

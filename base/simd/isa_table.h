@@ -47,7 +47,8 @@ struct IsaRow {
   bool is_for_tests = false;  // It is then never the default.
 };
 
-// The last that the CPU runs is the default. tests/CMakeLists.txt reads the names from these lines.
+// The default is the last that the CPU runs, of those that are not for tests. tests/CMakeLists.txt
+// reads the names from these lines.
 inline constexpr std::array kIsaTable = {
     IsaRow{"scalar", [] { return true; }, "scalar"},
     // The AMX kernels, on a plain twin of the tile instructions.

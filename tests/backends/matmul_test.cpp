@@ -405,6 +405,16 @@ TEST_CASE("an outlier does not round its neighbours away") {
   }
 }
 
+TEST_CASE("the CPU's float method takes the largest floats, as weights and as activations") {
+  if (subject_device()) return;
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  for (const auto& [weight, activation] : {std::pair(kLargest, 0x1p-30F), {0x1p-30F, -kLargest}}) {
+    const Tensor matrix = tensor_in_memory("matrix", {1, 1}, std::vector{weight});
+    CHECK(multiply(matrix, Method::kFloat, std::vector{activation})[0] ==
+          doctest::Approx(weight * activation));
+  }
+}
+
 TEST_CASE("a NaN among the activations spoils its own token's results, and no others") {
   const Tensor matrix = random_bits(format_named("IQ4_K"), 256, 3, 7);
   for (const int64_t tokens : {2, 5, 11}) {

@@ -212,6 +212,8 @@ TEST_CASE("the plan folds for many tokens, for the formats that bear it") {
     CHECK(plan(type, 512).name() == (traits().has_matrix_unit ? "bf16" : "direct"));
   CHECK(choose_plan(format_named("IQ4_K"), {.isa = default_isa(), .sensitive = true}, 512).method !=
         Method::kFolded);
+  CHECK(choose_plan(format_named("Q6_K"), {.isa = default_isa(), .sensitive = true}, 512)
+            .weight_parts != 1);
   CHECK(plan("Q4_0", 8).kernel == cpu::Kernel::kRegisters);
   CHECK((plan("Q4_0", 9).kernel == cpu::Kernel::kTile) == traits().is_vector);
   CHECK(plan("IQ4_K", 16).kernel == cpu::Kernel::kTile);

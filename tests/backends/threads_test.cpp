@@ -67,12 +67,15 @@ struct NotedNodes final : cpu::NumaNodes {
   };
 
   int count() const override { return 3; }
+  int cores() const override { return 64; }
+  void release_thread() const override { ++releases; }
   void bind_thread(int node) const override { thread_nodes.at(omp_get_thread_num()) = node; }
   void bind_memory(void* start, int64_t bytes, int node) const override {
     ranges.push_back({static_cast<uint8_t*>(start), bytes, node});
   }
 
   mutable std::array<int, 64> thread_nodes{};
+  mutable int releases = 0;
   mutable std::vector<Range> ranges;
 };
 
@@ -87,6 +90,7 @@ TEST_CASE("64 threads on three nodes give those bits too") {
     const Batch batch{.count = tokens, .rows = x};
     CHECK(std::ranges::equal(many->run(batch), alone->run(batch)));
   }
+  CHECK(nodes->releases == 3);
   CHECK(std::ranges::is_sorted(nodes->thread_nodes));
   for (int node = 0; node < 3; ++node) CHECK(std::ranges::count(nodes->thread_nodes, node) >= 21);
 }

@@ -186,6 +186,7 @@ TEST_CASE("--numa binds the threads, and changes no result") {
     CHECK(outcome.out == expected);
     check_contains(outcome.log, " NUMA node");
   }
+  check_contains(run_tileq(words, "OMP_PROC_BIND=true ").log, "--numa has no effect");
 }
 
 TEST_CASE("bench-matmul reports the kernel and its error") {

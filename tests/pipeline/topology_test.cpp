@@ -15,6 +15,7 @@ TEST_CASE("a topology counts physical cores, and the nodes that have any") {
   CHECK(server.cores() == 64);
   CHECK(server.all_nodes()->count() == 4);
   CHECK(server.current_node()->count() == 1);
+  CHECK(server.current_node()->cores() == 16);
   // Each package has a second kind of memory.
   CHECK(Topology("pack:2 [numa] [numa] core:4 pu:1").all_nodes()->count() == 2);
   CHECK(Topology("pu:3").cores() == 3);

@@ -22,14 +22,16 @@ AttentionBench::AttentionBench(const cpu::Options& options, const AttentionShape
     : options_(options), shape_(shape), limits_(limits), ceilings_(options, bytes) {
   limits_.context = shape.depth + limits.batch;
   limits_.batch = limits_.outputs = std::max(limits.batch, kFillTokens);
+  const double copy_bytes =
+      position_bytes() * static_cast<double>(round_up(limits_.context, cpu::kScoreTile));
   limits_.sequences =
-      std::clamp<int64_t>(bytes / static_cast<int64_t>(cache_bytes() + 1), 1, kMostCopies);
+      std::clamp<int64_t>(std::llround(static_cast<double>(bytes) / copy_bytes), 1, kMostCopies);
   Graph graph;
   const NodeId queries = graph.input(checked_product(shape.heads, shape.head_size));
   const NodeId keys = graph.input(checked_product(shape.key_heads, shape.head_size));
   graph.attention({shape.head_size}, queries, keys, graph.input(graph.width(keys)));
   program_ = cpu::make_backend(options)->compile(graph, limits_);
-  input_.resize(checked_product(limits_.batch + 2, graph.width(queries)));
+  input_.resize(checked_product(limits_.batch + 1, graph.width(queries)) + 2);
   for (int64_t position = 0; position < shape.depth; position += kFillTokens) {
     fill_activations(input_, static_cast<uint32_t>(position));
     run(0, position, std::min(kFillTokens, shape.depth - position));
@@ -65,9 +67,8 @@ double AttentionBench::operations(int64_t tokens) const {
   return 4 * positions * static_cast<double>(tokens * shape_.heads * shape_.head_size);
 }
 
-double AttentionBench::cache_bytes() const {
-  return static_cast<double>(shape_.depth) * static_cast<double>(shape_.key_heads) *
-         static_cast<double>(shape_.head_size) *
+double AttentionBench::position_bytes() const {
+  return static_cast<double>(shape_.key_heads) * static_cast<double>(shape_.head_size) *
          (value_bytes(limits_.keys) + value_bytes(limits_.values));
 }
 

@@ -24,13 +24,14 @@ class AttentionBench {
   // Of one batch at the depth.
   double seconds(int64_t tokens);
   double operations(int64_t tokens) const;
-  double cache_bytes() const;
+  double cache_bytes() const { return position_bytes() * static_cast<double>(shape_.depth); }
 
   std::string_view method(int64_t tokens) const { return is_packed(tokens) ? "int16" : "float"; }
   double ceiling_of_operations(int64_t tokens) const;
   double ceiling_of_bytes() const { return ceilings_.bytes(); }
 
  private:
+  double position_bytes() const;
   bool is_packed(int64_t tokens) const;
   void run(int32_t sequence, int64_t position, int64_t tokens);
 

@@ -84,7 +84,6 @@ class ExpertsBench final : public MatmulBench {
         input_(checked_product(size.tokens, columns_)),
         scores_(checked_product(size.tokens, experts.count)) {
     fill_activations(input_, 0);
-    fill_activations(scores_, 1);
     size.outliers.enlarge(input_, columns_);
     Tensor stack = matrix;
     stack.shape = {columns_, matrix.rows(), experts.count};
@@ -110,6 +109,7 @@ class ExpertsBench final : public MatmulBench {
   double ceiling_of_bytes() override { return dense_.ceiling_of_bytes(); }
 
   double seconds(int64_t tokens) override {
+    fill_activations(scores_, ++runs_);  // Or a few tokens would find their experts in the cache.
     const std::array inputs = {std::span<const float>(input_).first(tokens * columns_),
                                std::span<const float>(scores_).first(tokens * experts_.count)};
     const Stopwatch watch;
@@ -127,6 +127,7 @@ class ExpertsBench final : public MatmulBench {
   CpuBench dense_;
   std::vector<float> input_;
   std::vector<float> scores_;
+  uint32_t runs_ = 0;
   std::unique_ptr<Program> program_;
 };
 

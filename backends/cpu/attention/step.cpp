@@ -6,7 +6,7 @@ namespace tileq::cpu {
 namespace {
 
 constexpr int64_t kAhead = 4;  // How many positions early keys and values are fetched.
-constexpr int64_t kMostSharedTokens = FloatAttention::kMostSplitTokens;
+constexpr int64_t kMostSharedTokens = FloatAttention::kMostSharedTokens;
 
 class AttentionStep {
  public:

@@ -12,10 +12,16 @@ class BfloatPacking {
 
   static constexpr int32_t kUpperHalf = ~0xFFFF;
 
-  // Ties go away from zero. A NaN is left alone, since its bits could carry into its sign.
+  // Ties go away from zero. A NaN is replaced by one whose bits cannot carry into its sign.
   TILEQ_INLINE static Floats rounded(Floats x) {
     const Floats number = x == x ? x : S::splat(std::numeric_limits<float>::quiet_NaN());
     return S::from_bits((__builtin_bit_cast(Ints, number) + 0x8000) & kUpperHalf);
+  }
+
+  // It stays finite, or the second part would cancel it to a NaN.
+  TILEQ_INLINE static Floats first_part(Floats x) {
+    constexpr float kLargest = 0x1.FEp127F;
+    return rounded(S::max(S::splat(-kLargest), S::min(S::splat(kLargest), x)));
   }
 
   TILEQ_INLINE static Floats word_of(Floats first, Floats second) {
@@ -26,9 +32,11 @@ class BfloatPacking {
   template <class Element>
   TILEQ_INLINE static void put(Floats a, Floats b, int parts, float* words, float* second_words) {
     if constexpr (std::is_same_v<Element, Bfloat>) return S::store(words, word_of(a, b));
-    S::store(words, word_of(rounded(a), rounded(b)));
-    if (parts == 2)
-      S::store(second_words, word_of(rounded(a - rounded(a)), rounded(b - rounded(b))));
+    if (parts == 1) return S::store(words, word_of(rounded(a), rounded(b)));
+    const Floats a_first = first_part(a);
+    const Floats b_first = first_part(b);
+    S::store(words, word_of(a_first, b_first));
+    S::store(second_words, word_of(rounded(a - a_first), rounded(b - b_first)));
   }
 
   static void pack(const float* x, int count, int parts, FloatSpan& out) {

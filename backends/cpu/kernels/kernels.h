@@ -83,7 +83,8 @@ struct Unpackers {
   void (*fold)(const Block& block, int64_t first, Tile& tile);
   // Writes that span as kBlockRows floats for each column. They equal decode_row's.
   void (*to_floats)(const Block& block, int64_t first, float* out);
-  // The same for the four columns of one of its steps alone. `out` is still the whole span's.
+  // The same for the four columns of one of its steps alone, in at least the block's rows from
+  // first_row to end_row. `out` is still the whole span's.
   void (*step_to_floats)(const Block& block, int64_t first, int step, float* out);
 };
 
