@@ -111,8 +111,9 @@ set_tests_properties(matmul.cuda-backward ops.cuda-backward device.cuda-backward
   PROPERTIES LABELS slow)
 # .ci/run adds these to what scripts/test runs.
 set_tests_properties(family-commands cuda-commands limits
+  encode.scalar ops.scalar model.scalar matmul.amx-plain
   matmul.cuda-shuffled ops.cuda-shuffled device.cuda-shuffled
   PROPERTIES LABELS long)
-# The twin of AMX has the scalar row's other kernels. Its matmul suite always runs.
+# The twin of AMX has the scalar row's other kernels. CI runs only its matmul suite.
 set_tests_properties(encode.amx-plain panel.amx-plain ops.amx-plain model.amx-plain
   PROPERTIES LABELS slow)

@@ -9,12 +9,13 @@ template <class S>
 class BfloatPacking {
   using Floats = typename S::Floats;
   using Ints = typename S::Ints;
+  using Limits = std::numeric_limits<float>;
 
   static constexpr int32_t kUpperHalf = ~0xFFFF;
 
   // Ties go away from zero. A NaN is replaced by one whose bits cannot carry into its sign.
   TILEQ_INLINE static Floats rounded(Floats x) {
-    const Floats number = x == x ? x : S::splat(std::numeric_limits<float>::quiet_NaN());
+    const Floats number = S::abs(x) <= Limits::infinity() ? x : S::splat(Limits::quiet_NaN());
     return S::from_bits((__builtin_bit_cast(Ints, number) + 0x8000) & kUpperHalf);
   }
 
