@@ -168,7 +168,7 @@ OutputFile::~OutputFile() {
 void OutputFile::create_draft() {
   const auto lock = lock_drafts();
   remove_if_abandoned(draft_);
-  descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  descriptor_ = open(draft_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor_ < 0 && errno != EEXIST) refuse_writing(path_, errno);
   if (descriptor_ >= 0 && try_lock(descriptor_, LOCK_EX) && is_open_as(draft_, descriptor_)) {
     drafts().paths.insert(current_ = draft_);
@@ -185,7 +185,7 @@ void OutputFile::rest() {
 }
 
 int OutputFile::descriptor() {
-  if (descriptor_ < 0) descriptor_ = open(current_.c_str(), O_WRONLY | O_CLOEXEC);
+  if (descriptor_ < 0) descriptor_ = open(current_.c_str(), O_RDWR | O_CLOEXEC);
   if (descriptor_ < 0) check(errno);
   return descriptor_;
 }
@@ -200,6 +200,15 @@ void OutputFile::write(int64_t offset, const void* data, int64_t bytes) {
         pwrite(descriptor(), static_cast<const char*>(data) + done, bytes - done, offset + done);
     if (written < 0) check(errno);
     done += written;
+  }
+}
+
+void OutputFile::read(int64_t offset, void* data, int64_t bytes) {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t got =
+        pread(descriptor(), static_cast<char*>(data) + done, bytes - done, offset + done);
+    if (got <= 0) check(got < 0 ? errno : EIO);
+    done += got;
   }
 }
 

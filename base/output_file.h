@@ -52,6 +52,7 @@ class OutputFile {
   void reserve(int64_t bytes);
   // Bytes that are never written read as zero.
   void write(int64_t offset, const void* data, int64_t bytes);
+  void read(int64_t offset, void* data, int64_t bytes);
   // Drops what lies beyond `bytes`.
   void cut(int64_t bytes);
   // Waits until the bytes are on the disk, which commit() does too.

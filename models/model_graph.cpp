@@ -45,6 +45,15 @@ Graph build_model_graph(const ModelData& model, int64_t context, const Watcher& 
   return assemble(net);
 }
 
+bool can_run(const ModelData& model) {
+  try {
+    build_model_graph(model);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 void check_tensors(const ModelData& model) {
   Builder net(model, Builder::Purpose::kCheck);
   assemble(net);

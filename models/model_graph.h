@@ -22,6 +22,9 @@ using Watcher = std::function<std::optional<op::Watch>(const Tensor& matrix, Mat
 // positions that it will run with, which chooses between LongRoPE's factors.
 Graph build_model_graph(const ModelData& model, int64_t context = 1, const Watcher& watcher = {});
 
+// Whether that succeeds.
+bool can_run(const ModelData& model);
+
 // Refuses the same faults of the tensors, but passes a sound model that tileq cannot run: one that
 // is not causal, or has types that tileq cannot decode.
 void check_tensors(const ModelData& model);

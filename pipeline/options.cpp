@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <filesystem>
 #include <set>
 #include <sstream>
 
@@ -102,6 +103,34 @@ void check_value(const Option& option, const T& value) {
   }
 }
 
+bool differs(const Option& option, const Option& twin) {
+  return std::visit([&](auto* field) { return *field != *std::get<decltype(field)>(twin.field); },
+                    option.field);
+}
+
+struct Speller {
+  const Option& option;
+  std::vector<std::string>& words;
+
+  void flag(bool is_set) const {
+    const size_t opposite = option.names.find('!');
+    words.push_back(is_set || opposite == std::string::npos ? title(option)
+                                                            : option.names.substr(opposite + 1));
+  }
+  void operator()(const bool* field) const { flag(*field); }
+  void operator()(const std::optional<bool>* field) const { flag(field->value_or(false)); }
+  void operator()(const std::string* field) const {
+    words.insert(words.end(), {title(option), option.is_file ? last_part(*field) : *field});
+  }
+  void operator()(const std::vector<std::string>* field) const {
+    for (const std::string& each : *field) (*this)(&each);
+  }
+  template <class Number>
+  void operator()(const Number* field) const {
+    words.insert(words.end(), {title(option), fmt::format("{}", *field)});
+  }
+};
+
 }  // namespace
 
 Option& Option::between(double least, double most) {
@@ -178,11 +207,7 @@ void OptionList::set(std::span<const std::string> settings) {
 
 void OptionList::check(const OptionList& defaults) const {
   const auto is_given = [&](size_t place) {
-    return std::visit(
-        [&](auto* field) {
-          return *field != *std::get<decltype(field)>(defaults.options[place].field);
-        },
-        options[place].field);
+    return differs(options[place], defaults.options[place]);
   };
   for (size_t place = 0; place < options.size(); ++place) {
     if (!is_given(place)) continue;
@@ -195,6 +220,21 @@ void OptionList::check(const OptionList& defaults) const {
       if (is_given(place_of(*this, name))) throw UsageError(title(option) + " excludes " + name);
     }
   }
+}
+
+std::vector<std::string> OptionList::words(const OptionList& defaults) const {
+  std::vector<std::string> words;
+  for (size_t place = 0; place < options.size(); ++place) {
+    const Option& option = options[place];
+    if (!title(option).starts_with("--") || !differs(option, defaults.options[place])) continue;
+    std::visit([&](const auto* field) { Speller{option, words}(field); }, option.field);
+  }
+  return words;
+}
+
+std::string last_part(const std::string& path) {
+  const std::filesystem::path whole = std::filesystem::absolute(path).lexically_normal();
+  return (whole.has_filename() ? whole : whole.parent_path()).filename();
 }
 
 std::map<std::string, long double> size_suffixes() {

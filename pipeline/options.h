@@ -79,10 +79,16 @@ struct OptionList {
   // Throws UsageError for a value out of range, or for two that do not go together. An option
   // counts as given if it differs from the same one in `defaults`.
   void check(const OptionList& defaults) const;
+
+  // The named options that are given, as on a command line. Files lose their folders.
+  std::vector<std::string> words(const OptionList& defaults) const;
 };
 
 // Such as "gb" and "gib", with their bytes.
 std::map<std::string, long double> size_suffixes();
+
+// The last part of a path.
+std::string last_part(const std::string& path);
 
 template <class Options>
 OptionList options_of(Options& options) {

@@ -20,15 +20,11 @@ Record perplexity_record(const Mean& loss) {
           {"perplexity_error", perplexity_error(loss)}};
 }
 
-// Scores that have no base are taken as their own.
-Record divergence_record(const Scores& scores) {
-  std::vector<double> divergences = scores.divergences;
-  std::ranges::sort(divergences);
-  const bool is_base = divergences.empty();
-  return {{"kld", scores.divergence.value()},
-          {"kld_error", scores.divergence.standard_error()},
-          {"kld_p99", is_base ? 0 : quantile(divergences, 0.99)},
-          {"same_top", is_base ? 1 : scores.same_top.value()}};
+Record divergence_record(const Summary& summary) {
+  return {{"kld", summary.kld},
+          {"kld_error", summary.kld_error},
+          {"kld_p99", summary.kld_p99},
+          {"same_top", summary.same_top}};
 }
 
 }  // namespace
@@ -49,7 +45,9 @@ Record record_of(const QuantizeResult& result) {
           {"bits_per_weight", result.bits_per_weight},
           {"engines", result.engines},
           {"rules", result.rules},
+          {"recipe", result.recipe},
           {"reused_tensors", result.reused},
+          {"donated_tensors", result.donated},
           {"seconds", result.seconds},
           {"tensors", std::move(tensors)}};
 }
@@ -68,7 +66,7 @@ Record record_of(const PerplexityResult& result) {
   Record record = {{"chunks", result.chunks}, {"context", result.context}};
   record.update(perplexity_record(scores.loss));
   if (scores.divergences.empty()) return record;
-  record.update(divergence_record(scores));
+  record.update(divergence_record(summarize(scores)));
   record["base_perplexity"] = perplexity_of(scores.base_loss);
   record["token_klds"] = scores.divergences;
   record["token_probability_changes"] = scores.probability_changes;
@@ -78,13 +76,26 @@ Record record_of(const PerplexityResult& result) {
 Record record_of(const CompareResult& result) {
   Record models = Record::array();
   for (const ComparedModel& model : result.models) {
-    Record record = {
-        {"model", model.name}, {"bytes", model.bytes}, {"bits_per_weight", model.bits_per_weight}};
-    record.update(perplexity_record(model.scores.loss));
+    Record record = {{"model", model.name},
+                     {"bytes", model.bytes},
+                     {"bits_per_weight", model.bits_per_weight},
+                     {"scored_tokens", model.scores.scored_tokens},
+                     {"perplexity", model.scores.perplexity},
+                     {"perplexity_error", model.scores.perplexity_error}};
     record.update(divergence_record(model.scores));
+    record["maker"] = model.maker;
+    record["engines"] = model.engines;
     models.push_back(std::move(record));
   }
   return {{"models", std::move(models)}};
+}
+
+Record record_of(const LadderResult& result) {
+  Record rungs = Record::array();
+  for (const QuantizeResult& rung : result.rungs) rungs.push_back(record_of(rung));
+  Record record = record_of(result.comparison);
+  record["rungs"] = std::move(rungs);
+  return record;
 }
 
 Record record_of(const Generation& result) {

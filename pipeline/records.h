@@ -5,9 +5,11 @@
 #include <nlohmann/json.hpp>
 
 #include "pipeline/chat/reply.h"
+#include "pipeline/jobs/compare.h"
 #include "pipeline/jobs/files.h"
 #include "pipeline/jobs/generate.h"
 #include "pipeline/jobs/imatrix.h"
+#include "pipeline/jobs/ladder.h"
 #include "pipeline/jobs/quantize.h"
 #include "pipeline/jobs/scoring.h"
 
@@ -19,6 +21,7 @@ Record record_of(const QuantizeResult& result);
 Record record_of(const ImatrixResult& result);
 Record record_of(const PerplexityResult& result);
 Record record_of(const CompareResult& result);
+Record record_of(const LadderResult& result);
 Record record_of(const Generation& result);
 Record record_of(const Reply& result);
 Record record_of(const std::vector<int32_t>& tokens);

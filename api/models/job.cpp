@@ -42,6 +42,7 @@ constexpr Command kCommands[] = {
     {"imatrix", run<ImatrixOptions, make_imatrix>},
     {"perplexity", run<PerplexityOptions, measure_perplexity>},
     {"compare", run<CompareOptions, compare_models>},
+    {"ladder", run<LadderOptions, make_ladder>},
     {"generate", run<GenerateOptions, generate_text>},
     {"chat", run<DialogueOptions, chat_once>},
     {"tokenize", run<TokenizeOptions, tokenize_text>},

@@ -132,7 +132,7 @@ class CpuBackend final : public Backend {
   }
 
   std::unique_ptr<Gram> gram(int64_t width) const override {
-    return std::make_unique<GramMatrix>(width, options_.isa);
+    return std::make_unique<GramMatrix>(width, options_.isa, options_.precision);
   }
 
  private:

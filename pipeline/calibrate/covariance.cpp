@@ -1,30 +1,8 @@
 #include "pipeline/calibrate/covariance.h"
 
-#include <algorithm>
-#include <cmath>
-#include <numeric>
-
-#include "base/error.h"
-#include "pipeline/calibrate/cholesky.h"
-#include "quants/coding.h"
+#include "pipeline/calibrate/factoring.h"
 
 namespace tileq {
-namespace {
-
-// Sorts groups of `size` within each group of `within`, from the largest total down.
-void sort_groups(std::vector<int32_t>& order, const std::vector<float>& variances, int64_t size,
-                 int64_t within) {
-  for (int64_t first = 0; first < std::ssize(order); first += within) {
-    const std::vector<int32_t> old(order.begin() + first, order.begin() + first + within);
-    std::vector<std::pair<double, int64_t>> groups(within / size);
-    for (int64_t j = 0; j < within; ++j)
-      groups[j / size] = {groups[j / size].first - variances[old[j]], j / size * size};
-    std::ranges::sort(groups);
-    for (int64_t j = 0; j < within; ++j) order[first + j] = old[groups[j / size].second + j % size];
-  }
-}
-
-}  // namespace
 
 void Covariance::add(std::span<const float> rows, int threads) {
   sums_->add(rows, threads);
@@ -33,54 +11,12 @@ void Covariance::add(std::span<const float> rows, int threads) {
 
 Feedback Covariance::feedback(float damping) const {
   sums_->finish();
-  const int64_t n = width_;
-  std::vector<float> variances(n);
-  for (int64_t j = 0; j < n; ++j) variances[j] = sums_->at(j, j);
-  if (!std::ranges::all_of(variances, [](float variance) { return std::isfinite(variance); })) {
-    fail("its inputs are not finite");
-  }
-  std::vector<float> live = variances;
-  std::erase(live, 0.0F);
-  std::ranges::sort(live);
-  // The median, since a few columns can outweigh all the others together.
-  const float floor = live.empty() ? 1 : std::max(damping * live[live.size() / 2], 1e-30F);
-
-  // The columns that matter most go first, when the most are left to make up for them.
-  Feedback result{std::vector<int32_t>(n), std::vector<float>(n), {}};
-  std::iota(result.order.begin(), result.order.end(), 0);
-  sort_groups(result.order, variances, kSliceWeights, n);
-  sort_groups(result.order, variances, 16, kSliceWeights);
-  sort_groups(result.order, variances, 1, 16);
-
+  std::vector<float> variances(width_);
+  for (int64_t j = 0; j < width_; ++j) variances[j] = sums_->at(j, j);
   // Correlations that were seen in few tokens are partly chance, so they are shrunk.
-  float shrinkage = 0.01F + 2 * static_cast<float>(n) / static_cast<float>(tokens_);
-  std::vector<float> sizes(n);
-  std::vector<float> factor(n * n);
-  // Backwards, a Cholesky factor is the triangle that feedback needs.
-  const auto column = [&](int64_t back) { return result.order[n - 1 - back]; };
-  do {
-    for (int64_t a = 0; a < n; ++a)
-      sizes[a] = std::sqrt(variances[column(a)] * (1 + shrinkage) + floor);
-    for (int64_t a = 0; a < n; ++a) {
-      factor[a * n + a] = 1;
-      for (int64_t b = a + 1; b < n; ++b)
-        factor[a * n + b] = sums_->at(column(a), column(b)) / sizes[a] / sizes[b];
-    }
-    shrinkage *= 4;
-    if (!std::isfinite(shrinkage)) fail("its inputs are not finite");
-  } while (!cholesky(factor.data(), n));
-
-  result.factor.resize(Feedback::factor_at(0, n));
-  for (int64_t j = 0; j < n; ++j) {
-    const int64_t a = n - 1 - j;
-    const float pivot = factor[a * n + a] * sizes[a];
-    result.costs[j] = pivot * pivot;
-    for (int64_t k = 0; k < j; ++k) {
-      result.factor[Feedback::factor_at(k, j)] =
-          factor[a * n + n - 1 - k] * sizes[n - 1 - k] / pivot;
-    }
-  }
-  return result;
+  const float shrinkage = 0.01F + 2 * static_cast<float>(width_) / static_cast<float>(tokens_);
+  return factor_covariance(variances, [&](int64_t i, int64_t j) { return sums_->at(i, j); },
+                           {shrinkage, damping});
 }
 
 }  // namespace tileq

@@ -1,13 +1,17 @@
 #include "pipeline/calibrate/layerwise.h"
 
+#include <cmath>
+
 #include "base/parallel.h"
+#include "models/mix.h"
 #include "models/model_graph.h"
+#include "quants/encode.h"
 
 namespace tileq {
 namespace {
 
 // See Covariance::feedback. Tied embeddings are also looked up, where every direction counts.
-constexpr float kDamping = 0.01F;
+constexpr float kDamping = 0.05F;
 constexpr float kTiedDamping = 0.3F;
 // An expert's variances may come from a handful of tokens, so they are blended with this many that
 // favour no column.
@@ -18,13 +22,38 @@ float damping(const Tensor& matrix, int64_t tokens) {
   return kDamping + (matrix.matrices() > 1 ? kPriorTokens / static_cast<float>(tokens) : 0);
 }
 
+// Integer kernels are twice as fast, and their error is far below the chance in a covariance.
+GraphStage with_rounded_matrices(const GraphStage& stage) {
+  const Format& format = format_named("Q5_0");
+  GraphStage result = stage;
+  for (const Node& node : result.nodes()) {
+    const Tensor* matrix = weights_of(node.op);
+    const auto* product = std::get_if<op::Matmul>(&node.op);
+    if (matrix == nullptr || matrix->format->is_coded() || !format.fits(matrix->columns()) ||
+        std::holds_alternative<op::Embed>(node.op) || (product != nullptr && product->sensitive)) {
+      continue;
+    }
+    const auto encode = [matrix, &format](int64_t first, int64_t count, uint8_t* out) {
+      concerning("tensor " + matrix->name, [&] {
+        Encoder(format, matrix->columns(), {.effort = 0})
+            .encode(matrix->decode(first, count), out, first);
+      });
+    };
+    result.replace(*matrix, *result.hold({matrix->name, &format, matrix->shape, encode}));
+  }
+  return result;
+}
+
 }  // namespace
 
 LayerwiseCalibration::LayerwiseCalibration(const ModelData& model, const Calibration& calibration,
                                            const std::set<std::string>& wanted)
     : calibration_(calibration) {
   std::map<std::pair<NodeId, bool>, Input*> by_node;  // And by whether it is for experts.
+  std::set<NodeId> attended;
   const auto watcher = [&](const Tensor& matrix, MatrixInput from) -> std::optional<op::Watch> {
+    const Role role = role_of(model, matrix);
+    if (role == Role::kKey || role == Role::kValue || role == Role::kQkv) attended.insert(from.node);
     if (!wanted.contains(matrix.name)) return {};
     Input*& known = by_node[{from.node, from.experts_used > 0}];
     if (known == nullptr) known = &inputs_.emplace_back();
@@ -39,11 +68,18 @@ LayerwiseCalibration::LayerwiseCalibration(const ModelData& model, const Calibra
     return op::Watch{see, matrix.columns()};
   };
   graph_ = build_model_graph(model, calibration.text.context, watcher);
+  // Most heads attend to the first token from every other, so an error in its key or value reaches
+  // them all. It counts as much as the rest of its chunk.
+  for (const auto& [from, input] : by_node) {
+    if (attended.contains(from.first) && !from.second)
+      input->first_row_factor = std::sqrt(static_cast<float>(calibration.text.context));
+  }
 }
 
 void LayerwiseCalibration::Input::add_rows(int threads) {
   const size_t width = matrices[0]->columns();
   if (sums.size() == 1) {
+    for (float& value : std::span(rows).first(width)) value *= first_row_factor;
     sums[0].add(rows, threads);
   } else {
     parallel_for(threads, std::ssize(sums), [&](int64_t expert) {
@@ -109,7 +145,8 @@ LayerwiseCalibration::Feedbacks LayerwiseCalibration::advance() {
       input.sums.emplace_back(matrix.columns(), calibration_.backend);
   }
   if (stage_ < graph_.stages()) {
-    StageRunner(stage, calibration_).advance(rows_, [&] {
+    const bool is_exact = calibration_.precision == Precision::kExact;
+    StageRunner(is_exact ? stage : with_rounded_matrices(stage), calibration_).advance(rows_, [&] {
       for (Input* input : watched) input->add_rows(calibration_.threads);
     });
   } else {

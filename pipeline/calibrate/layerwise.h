@@ -38,6 +38,7 @@ class LayerwiseCalibration {
   struct Input {
     std::vector<const Tensor*> matrices;
     int64_t rows_per_token = 1;
+    float first_row_factor = 1;  // In each chunk.
     // Of the last chunk, with the expert of each. Their room is reserved before it runs.
     std::vector<float> rows;
     std::vector<int64_t> experts;

@@ -12,6 +12,7 @@ struct Calibration {
   Chunks text;  // With any BOS in place.
   const Backend& backend;
   int threads = 1;
+  Precision precision = Precision::kExact;  // Unless exact, the layers' weights are rounded.
 };
 
 // What the stages so far have made of a text. Copies share what is carried.

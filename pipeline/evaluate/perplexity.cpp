@@ -48,6 +48,18 @@ Chunks cut_chunks(std::vector<int32_t> tokens, int64_t context, int64_t max_chun
   return chunks;
 }
 
+Summary summarize(const Scores& scores) {
+  Summary summary{scores.loss.count(), perplexity_of(scores.loss), perplexity_error(scores.loss)};
+  if (scores.divergences.empty()) return summary;
+  std::vector<double> sorted = scores.divergences;
+  std::ranges::sort(sorted);
+  summary.kld = scores.divergence.value();
+  summary.kld_error = scores.divergence.standard_error();
+  summary.kld_p99 = quantile(sorted, 0.99);
+  summary.same_top = scores.same_top.value();
+  return summary;
+}
+
 void Scorer::add_chunk(const Chunks& chunks, int64_t index, Scores& scores) const {
   const int64_t vocabulary = model.vocabulary();
   if (base != nullptr && base->vocabulary() != vocabulary) {

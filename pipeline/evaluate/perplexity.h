@@ -28,6 +28,18 @@ struct Scores {
   int64_t clipped = 0;  // True tokens whose base probability was below what the file holds.
 };
 
+// The figures that are reported of those. Scores that have no base are taken as their own.
+struct Summary {
+  int64_t scored_tokens = 0;
+  double perplexity = 0;
+  double perplexity_error = 0;
+  double kld = 0;
+  double kld_error = 0;
+  double kld_p99 = 0;
+  double same_top = 1;
+};
+Summary summarize(const Scores& scores);
+
 struct Scorer {
   Context& model;
   std::optional<int32_t> bos;  // Replaces the first token of every chunk.

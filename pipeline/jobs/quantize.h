@@ -22,7 +22,7 @@ struct QuantizeOptions {
   std::string input{};
   std::string output{};
   std::string type{};
-  RunOptions run{.precision = "exact"};
+  RunOptions run{};
   bool dry_run = false;
   bool resume = false;
   bool repack = false;
@@ -50,6 +50,8 @@ struct QuantizeOptions {
   TextOptions calibration{};
   int64_t context = 0;  // For these two, 0 is the default.
   int64_t chunks = 0;
+  std::string sensitivities{};
+  std::vector<std::string> donors{};
 
   SplitOptions split{};
 
@@ -75,6 +77,8 @@ struct SpeedModelOptions {
 };
 
 void list_options(OptionList& list, QuantizeOptions& options);
+// Those on types, fitting and splitting that do not name a size.
+void list_shared_options(OptionList& list, QuantizeOptions& options);
 void list_options(OptionList& list, ConvertOptions& options);
 void list_options(OptionList& list, SpeedModelOptions& options);
 
@@ -100,7 +104,9 @@ struct QuantizeResult {
   std::vector<std::string> engines;  // Those that run it.
   bool is_known = false;             // If tileq cannot run the source, they go by the types alone.
   std::string rules;                 // What a budget chose, as --custom-q takes it.
-  int64_t reused = 0;                // Tensors.
+  std::string recipe;                // The words of quantize that chose the types.
+  int64_t reused = 0;                // Tensors, from an earlier run...
+  int64_t donated = 0;               // ...and from donors.
   double seconds = 0;
 };
 

@@ -1,5 +1,7 @@
 #include "pipeline/jobs/quantize_inputs.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "base/arithmetic.h"
@@ -9,6 +11,7 @@
 #include "models/text/text.h"
 #include "models/tokenizer/tokenizer.h"
 #include "pipeline/quantize/pasted.h"
+#include "pipeline/quantize/shell_words.h"
 
 namespace tileq {
 namespace {
@@ -66,6 +69,13 @@ void follow_command(const PastedRecipe& pasted, QuantizeOptions& options, Monito
 
 }  // namespace
 
+ModelData open_source(const QuantizeOptions& options, Monitor& monitor) {
+  ModelData source = open_and_warn(options.input, Need::kWholeFile, monitor);
+  // Damage would otherwise come out with fresh checksums.
+  if (!options.dry_run) refuse_damage(source, options.input, options.run);
+  return source;
+}
+
 Recipe parse_recipe(QuantizeOptions options, Monitor& monitor) {
   std::vector<std::string> rule_texts = options.rules;
   rule_texts.insert(rule_texts.end(), options.tensor_types.begin(), options.tensor_types.end());
@@ -108,6 +118,31 @@ Recipe parse_recipe(QuantizeOptions options, Monitor& monitor) {
            ", so it takes no type options");
     return recipe;
   });
+}
+
+std::string recipe_words(const Recipe& recipe, const QuantizeOptions& options) {
+  std::vector<std::string> words = {"--engine", recipe.engine == Engine::kIk ? "ik" : "llama.cpp"};
+  const auto add = [&](std::string_view flag, std::string_view value) {
+    words.insert(words.end(), {std::string(flag), std::string(value)});
+  };
+  const auto add_type = [&](std::string_view flag, const Format* format) {
+    if (format != nullptr) add(flag, format->name);
+  };
+  if (recipe.pure) words.emplace_back("--pure");
+  if (recipe.leave_output) words.emplace_back("--leave-output-tensor");
+  if (recipe.allow_requantize) words.emplace_back("--allow-requantize");
+  if (options.pad_feed_forward) words.emplace_back("--pad-feed-forward");
+  add_type("--output-tensor-type", recipe.output_type);
+  add_type("--token-embedding-type", recipe.embedding_type);
+  for (size_t role = 0; role < kRoles; ++role)
+    add_type(role_flag(static_cast<Role>(role)), recipe.role_types[role]);
+  std::string rules;
+  for (const Rule& rule : recipe.rules) rules += concat(rules.empty() ? "" : ",", rule.text());
+  if (!rules.empty()) add("--custom-q", rules);
+  if (options.target_bits > 0) add("--target-bpw", fmt::format("{}", options.target_bits));
+  if (options.target_bytes > 0) add("--target-size", fmt::format("{:.0f}", options.target_bytes));
+  words.emplace_back(recipe.preset.format == nullptr ? "COPY" : recipe.preset.name);
+  return as_shell_words(words);
 }
 
 ModelData with_gates_fused(ModelData source, const Recipe& recipe) {

@@ -7,7 +7,11 @@
 
 namespace tileq {
 
+ModelData open_source(const QuantizeOptions& options, Monitor& monitor);
+
 Recipe parse_recipe(QuantizeOptions options, Monitor& monitor);
+// The words of quantize that give this recipe, which names no file.
+std::string recipe_words(const Recipe& recipe, const QuantizeOptions& options);
 
 // For an architecture whose gates other engines want fused: also those that the recipe makes agree.
 ModelData with_gates_fused(ModelData source, const Recipe& recipe);

@@ -13,7 +13,7 @@ void list_types(OptionList& list, QuantizeOptions& o) {
   list.add("--custom-q", &o.rules, "REGEX=TYPE,...: the first that is found in a name holds");
   list.add("--tensor-type", &o.tensor_types, "REGEX=TYPE: the same, after those");
   list.add("--tensor-type-file", &o.rule_files,
-           "A file of such rules or a model card's script, after those");
+           "A file of such rules or a model card's script, after those").file();
   list.add("--output-tensor-type", &o.output_type, "The type of the output matrix");
   list.add("--token-embedding-type", &o.embedding_type, "The type of the embeddings");
   for (size_t role = 0; role < kRoles; ++role) {
@@ -25,6 +25,9 @@ void list_types(OptionList& list, QuantizeOptions& o) {
   list.add("--allow-requantize", &o.allow_requantize, "Accept tensors that are already quantized");
   list.add("--pad-feed-forward", &o.pad_feed_forward,
            "Add neurons of zeros up to a multiple of 256, so that ffn_down needs no fallback");
+}
+
+void list_target(OptionList& list, QuantizeOptions& o) {
   list.add("--target-bpw", &o.target_bits, "Choose the types for this many bits a weight")
       .between(1, 1e3)
       .shows("");
@@ -70,6 +73,12 @@ void list_fitting(OptionList& list, QuantizeOptions& o) {
   const size_t backend = list.options.size();
   list_device(list, o.run);
   list.options[backend].help = "Where to run the text of a calibration or a budget";
+  list.options.back().help = "Run a calibration's text through integer kernels, or in floats";
+  list.add("--sensitivities", &o.sensitivities,
+           "Keep what a budget measures in this file or folder, or take it from there")
+      .file();
+  list.add("--donor", &o.donors, "Take over the tensors of this file that would come out the same")
+      .file();
 }
 
 void list_splitting(OptionList& list, SplitOptions& o) {
@@ -110,7 +119,14 @@ void list_options(OptionList& list, QuantizeOptions& options) {
   list_dry_run(list, options.dry_run);
   list.add("--resume", &options.resume, "Reuse the tensors that an interrupted run finished");
   list_types(list, options);
+  list_target(list, options);
   list_repacking(list, options);
+  list_fitting(list, options);
+  list_splitting(list, options.split);
+}
+
+void list_shared_options(OptionList& list, QuantizeOptions& options) {
+  list_types(list, options);
   list_fitting(list, options);
   list_splitting(list, options.split);
 }

@@ -36,15 +36,6 @@ void log_fallbacks(const Quantization& quantization, Monitor& monitor) {
   }
 }
 
-bool can_run(const ModelData& model) {
-  try {
-    build_model_graph(model);
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
-}
-
 void offer_padding(const Quantization& quantization, const ModelData& source, Monitor& monitor) {
   const auto would_gain = [&](const Conversion& each) {
     const Tensor& tensor = each.source;
@@ -60,16 +51,6 @@ bool has_dead_group(std::span<const float> importance, size_t size) {
     if (std::ranges::max(importance.subspan(first, size)) == 0) return true;
   }
   return false;
-}
-
-std::vector<std::string> engines_for(const ModelData& result, bool is_known) {
-  std::vector<std::string> names;
-  for (const Engine engine : {Engine::kLlamaCpp, Engine::kIk}) {
-    if (runs_in(engine, result)) names.emplace_back(engine_name(engine));
-  }
-  const auto is_foreign = [](const Tensor& tensor) { return tensor.format->is_foreign; };
-  if (is_known && std::ranges::none_of(result.tensors(), is_foreign)) names.emplace_back("tileq");
-  return names;
 }
 
 PlannedTensor planned(const Conversion& conversion, const Tensor& result) {
@@ -159,6 +140,16 @@ void report_shards(const Quantization& quantization, const Shards& shards,
   monitor.warn(concat("a shard has ", largest.bytes, " bytes, above --split-max-size, since ",
                       largest.count == 0 ? "the keys" : result.tensors()[largest.first].name,
                       " cannot be split"));
+}
+
+std::vector<std::string> engines_for(const ModelData& model, bool is_known) {
+  std::vector<std::string> names;
+  for (const Engine engine : {Engine::kLlamaCpp, Engine::kIk}) {
+    if (runs_in(engine, model)) names.emplace_back(engine_name(engine));
+  }
+  const auto is_foreign = [](const Tensor& tensor) { return tensor.format->is_foreign; };
+  if (is_known && std::ranges::none_of(model.tensors(), is_foreign)) names.emplace_back("tileq");
+  return names;
 }
 
 QuantizeResult summarize(const Quantization& quantization, const ModelData& source,

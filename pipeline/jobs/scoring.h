@@ -1,4 +1,4 @@
-// The jobs that measure a model on a text.
+// The job that measures a model on a text.
 #pragma once
 
 #include "pipeline/evaluate/perplexity.h"
@@ -38,31 +38,5 @@ struct PerplexityResult {
 };
 
 PerplexityResult measure_perplexity(const PerplexityOptions& options, Monitor& monitor);
-
-struct CompareOptions {
-  std::string base{};
-  std::vector<std::string> quants{};
-  ChunkOptions chunks{};
-  RunOptions run{.precision = "exact"};
-  // Files that the caller will write from the result. One that could not or should not be written
-  // is refused before the long part.
-  std::vector<std::string> reports{};
-};
-
-void list_options(OptionList& list, CompareOptions& options);
-
-struct ComparedModel {
-  std::string name;  // The last part of its path, unless two would be the same.
-  int64_t bytes = 0;
-  double bits_per_weight = 0;
-  Scores scores{};  // The base has only a loss.
-};
-
-struct CompareResult {
-  std::vector<ComparedModel> models;          // The base comes first.
-  std::vector<std::filesystem::path> inputs;  // Which the reports must not replace.
-};
-
-CompareResult compare_models(const CompareOptions& options, Monitor& monitor);
 
 }  // namespace tileq

@@ -104,7 +104,7 @@ std::optional<EarlierWork::Found> EarlierWork::find(uint64_t key, const Tensor& 
 }
 
 PartialFile::PartialFile(const ModelData& model, const fs::path& output, const Shards& shards)
-    : output_(output), writer_(model, shards) {
+    : model_(model), output_(output), writer_(model, shards) {
   append_number<uint64_t>(records_, shards.size());
   const Inputs inputs(model.files);
   for (const fs::path& path : shard_paths(output, shards)) {
@@ -148,6 +148,16 @@ void PartialFile::write(size_t index, const Tensor& tensor, uint64_t key, const 
   append_number<uint64_t>(records_, shard);
   append_number(records_, record);
   rest(shard);
+}
+
+Tensor PartialFile::written(size_t index) {
+  Tensor tensor = model_.tensors()[index];
+  tensor.read_rows = [this, place = writer_.place(index), stride = tensor.row_bytes()](
+                         int64_t first, int64_t count, uint8_t* out) {
+    files_[place.file].read(place.offset + first * stride, out, count * stride);
+    rest(place.file);
+  };
+  return tensor;
 }
 
 void PartialFile::commit() {

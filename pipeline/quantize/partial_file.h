@@ -65,6 +65,8 @@ class PartialFile {
   // `sums` is read once the tensor is written.
   void write(size_t index, const Tensor& tensor, uint64_t key, const ErrorSums& sums, int threads,
              const OnWeights& progress);
+  // A tensor that has been written. Only one thread at a time may read it.
+  Tensor written(size_t index);
   void commit();
   void discard();
 
@@ -74,6 +76,7 @@ class PartialFile {
   void rename_all();
   void undo_renames(size_t shards);
 
+  const ModelData& model_;
   std::filesystem::path output_;
   bool is_kept_ = false;
   std::string records_;  // As in OUT.tileq-records.

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/letters.h"
+#include "models/text/text.h"
 
 namespace tileq {
 namespace {
@@ -201,5 +202,20 @@ class ShellReader {
 }  // namespace
 
 ShellScript read_shell_words(std::string_view text) { return ShellReader(text).read(); }
+
+std::string as_shell_words(const std::vector<std::string>& words) {
+  const auto is_plain = [](char c) {
+    return std::isalnum(static_cast<uint8_t>(c)) != 0 ||
+           std::string_view("-_.,/:=@+").find(c) != std::string_view::npos;
+  };
+  std::string line;
+  for (const std::string& word : words) {
+    if (!line.empty()) line += ' ';
+    line += !word.empty() && std::ranges::all_of(word, is_plain)
+                ? word
+                : concat('\'', replace_all(word, "'", "'\\''"), '\'');
+  }
+  return line;
+}
 
 }  // namespace tileq

@@ -22,4 +22,7 @@ struct ShellScript {
 // Refuses a quote or a $( that is never closed.
 ShellScript read_shell_words(std::string_view text);
 
+// One line, with quotes where a shell needs them.
+std::string as_shell_words(const std::vector<std::string>& words);
+
 }  // namespace tileq

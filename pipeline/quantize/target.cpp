@@ -7,12 +7,10 @@
 #include <tuple>
 
 #include "base/arithmetic.h"
-#include "base/cancel.h"
+#include "base/parallel.h"
 #include "ggml/gguf.h"
 #include "models/architecture.h"
-#include "models/context.h"
 #include "models/model_graph.h"
-#include "models/sampler.h"
 #include "pipeline/quantize/interleaving.h"
 #include "quants/search/codewords/book.h"
 
@@ -20,11 +18,6 @@ namespace tileq {
 namespace {
 
 constexpr double kLeastFraction = 0.99;
-// Each tensor's trial costs half a pass over these.
-constexpr int64_t kProbeChunks = 4;
-constexpr int64_t kProbeContext = 256;
-// Enough for feedback that errs as the final one will.
-constexpr int64_t kTrialCalibrationTokens = 16384;
 
 // A type that needs a book is slow to encode, so it is tried only from this many bits below the
 // budget's level.
@@ -72,13 +65,13 @@ Offer offer_within(const std::vector<Offer>& offers, double bits, int64_t weight
 }
 
 // The bits a weight at which `bytes` are spent, if each tensor comes as near as its offers allow.
-double level_of(const Trials& trials, const ModelData& model, int64_t bytes) {
+double level_of(const std::map<std::string, std::vector<Offer>>& all, const ModelData& model, int64_t bytes) {
   double level = 0;
   for (int halving = 0; halving < 12; ++halving) {
     const double higher = level + std::ldexp(8.0, -halving);
     double total = 0;
-    for (const auto& [name, trial] : trials) {
-      const auto [least, most] = std::ranges::minmax(trial.offers, {}, &Offer::bytes);
+    for (const auto& [name, offers] : all) {
+      const auto [least, most] = std::ranges::minmax(offers, {}, &Offer::bytes);
       total +=
           std::clamp<double>(higher / 8 * static_cast<double>(model.tensor(name).weights()),
                              static_cast<double>(least.bytes), static_cast<double>(most.bytes));
@@ -88,41 +81,22 @@ double level_of(const Trials& trials, const ModelData& model, int64_t bytes) {
   return level;
 }
 
-// The starts of chunks spread over the text, from its end.
-Chunks probe_from(const Chunks& text) {
-  Chunks probe{std::min(kProbeContext, text.context), {}};
-  const int64_t count = std::min(text.count(), kProbeChunks * kProbeContext / probe.context);
-  for (int64_t i = 0; i < count; ++i) {
-    const auto chunk =
-        text.chunk(text.count() - 1 - i * std::max<int64_t>(1, text.count() / (2 * count)))
-            .first(probe.context);
-    probe.tokens.insert(probe.tokens.end(), chunk.begin(), chunk.end());
-  }
-  return probe;
-}
-
-Chunks written_by(const ModelData& source, const Backend& backend) {
-  Chunks text{std::clamp<int64_t>(Hyperparameters::read(source.metadata).context, 2, kProbeContext),
-              {}};
-  Context model(source, backend, {1, 1, text.context});
-  const auto first =
-      static_cast<int32_t>(source.metadata.integer("tokenizer.ggml.bos_token_id", 0, INT32_MAX, 0));
-  Sampler sampler({.temperature = 1});
-  int32_t next = 0;
-  for (int64_t i = 0; i < kProbeChunks * text.context; ++i) {
-    check_cancelled();
-    text.tokens.push_back(i % text.context == 0 ? first : next);
-    model.evaluate(
-        std::span(text.tokens).last(1), i % text.context, 1,
-        [&](int64_t /*first*/, std::span<const float> logits) { next = sampler.pick(logits); });
-  }
-  return text;
-}
-
 }  // namespace
 
-TargetSearch::TargetSearch(const Quantization& plan, const Format& base, const Target& target)
-    : options_(plan.options()) {
+void TypeCosts::fill_in(const std::string& tensor, std::vector<Offer>& offers) {
+  const auto prices = sensitivities_.find(tensor);
+  if (prices == sensitivities_.end()) return;
+  std::map<const Format*, double>& known = known_[tensor];
+  const RowSample sample(model_.tensor(tensor));
+  parallel_for(threads_, std::ssize(offers), [&](int64_t i) {
+    const auto found = known.find(offers[i].format);
+    offers[i].cost = found != known.end() ? found->second
+                                          : sample.cost(*offers[i].format, prices->second, options_);
+  });
+  for (const Offer& offer : offers) known[offer.format] = offer.cost;
+}
+
+TargetSearch::TargetSearch(const Quantization& plan, const Format& base, const Target& target) {
   const ModelData& model = plan.result();
   if (model.tensors().empty()) fail("the model has no tensors to fit to a target");
   const int64_t alignment = gguf_alignment(model.metadata);
@@ -133,7 +107,6 @@ TargetSearch::TargetSearch(const Quantization& plan, const Format& base, const T
   int64_t fixed = by_size ? GgufWriter(model).place(0).offset : 0;
   int64_t smallest = 0;
   int64_t largest = 0;
-  int64_t open_weights = 0;
   const std::set<std::string> in_use = matrices_in_use(model);
   for (size_t i = 0; i < model.tensors().size(); ++i) {
     const Conversion& each = plan.conversions()[i];
@@ -144,17 +117,15 @@ TargetSearch::TargetSearch(const Quantization& plan, const Format& base, const T
       fixed += round_up(model.tensors()[i].bytes(), alignment);
       continue;
     }
-    Trial& trial = trials_[each.source.name] = {nullptr, offers_for(each.source, base, alignment),
-                                                each.guidance.importance};
+    std::vector<Offer>& offers = offers_[each.source.name] = offers_for(each.source, base, alignment);
     // Its errors would seem to cost nothing, so it gets the mean of the whole file.
     if (is_in_prediction_layer(model.metadata, each.source.name))
-      trial.offers = {offer_within(trial.offers, 8 * budget / weights, each.source.weights())};
-    smallest += std::ranges::min(trial.offers, {}, &Offer::bytes).bytes;
-    largest += std::ranges::max(trial.offers, {}, &Offer::bytes).bytes;
-    open_weights += each.source.weights();
+      offers = {offer_within(offers, 8 * budget / weights, each.source.weights())};
+    smallest += std::ranges::min(offers, {}, &Offer::bytes).bytes;
+    largest += std::ranges::max(offers, {}, &Offer::bytes).bytes;
   }
   // The header names each tensor's type, so its length can change a little.
-  int64_t slack = by_size ? round_up(3 * std::ssize(trials_), alignment) : 0;
+  int64_t slack = by_size ? round_up(3 * std::ssize(offers_), alignment) : 0;
   constexpr int64_t kShardKeyBytes = 160;
   if (by_size) slack += target.shards * (kShardKeyBytes + alignment);
   most_ = static_cast<int64_t>(budget) - fixed - slack;
@@ -168,53 +139,34 @@ TargetSearch::TargetSearch(const Quantization& plan, const Format& base, const T
          text(static_cast<double>(fixed + slack + smallest)), " to ",
          text(static_cast<double>(fixed + largest)));
   }
+  drop_slow_offers(plan);
+}
 
-  // Near the mean, but coarse enough for its effect to stand out of the arithmetic's own.
-  const double probe_bits =
-      std::min(4.5, 8 * static_cast<double>(most_) /
-                        static_cast<double>(std::max<int64_t>(open_weights, 1)));
-  const double least_bits = level_of(trials_, model, most_) - kSlowTypeReach;
+void TargetSearch::drop_slow_offers(const Quantization& plan) {
+  const double least_bits = level_of(offers_, plan.result(), most_) - kSlowTypeReach;
   for (const Conversion& each : plan.conversions()) {
-    if (!trials_.contains(each.source.name)) continue;
     const Tensor& source = each.source;
-    Trial& trial = trials_.at(source.name);
-    const Offer largest_offer = std::ranges::max(trial.offers, {}, &Offer::bytes);
-    std::erase_if(trial.offers, [&](const Offer& offer) {
+    if (!offers_.contains(source.name)) continue;
+    std::vector<Offer>& offers = offers_.at(source.name);
+    const Offer largest = std::ranges::max(offers, {}, &Offer::bytes);
+    std::erase_if(offers, [&](const Offer& offer) {
       return search::needs_book(*offer.format) && bits_of(offer, source) < least_bits &&
-             offer.format != source.format && offer.format != largest_offer.format;
+             offer.format != source.format && offer.format != largest.format;
     });
-    // The whole tensor is encoded in the probe's type, and only a sample in the others.
-    trial.probe =
-        std::ranges::min(trial.offers, {}, [&](const Offer& offer) {
-          return std::tuple(offer.format == source.format, search::needs_book(*offer.format),
-                            std::fabs(bits_of(offer, source) - probe_bits));
-        }).format;
   }
 }
 
-std::map<std::string, const Format*> TargetSearch::choose(const ModelData& source,
-                                                          const Backend& backend,
-                                                          const Calibration* calibration,
-                                                          int threads, const OnStage& progress) {
-  const Calibration probe{
-      calibration != nullptr ? probe_from(calibration->text) : written_by(source, backend), backend,
-      threads};
-  std::optional<Calibration> shorter;
-  if (calibration != nullptr) {
-    Chunks text = calibration->text;
-    text.tokens.resize(std::min(text.count(), ceil_div(kTrialCalibrationTokens, text.context)) *
-                       text.context);
-    shorter.emplace(Calibration{std::move(text), backend, threads});
-  }
-  measure_costs(source, probe, shorter ? &*shorter : nullptr, options_, trials_, progress);
-
+std::map<std::string, const Format*> TargetSearch::choose(TypeCosts& costs) {
   std::vector<std::vector<Offer>> lists;
-  for (const auto& entry : trials_) lists.push_back(entry.second.offers);
+  for (auto& [name, offers] : offers_) {
+    costs.fill_in(name, offers);
+    lists.push_back(offers);
+  }
   const std::vector<size_t> taken = spend(lists, least_, most_);
   std::map<std::string, const Format*> types;
   int64_t bytes = 0;
-  for (const auto& [name, trial] : trials_) {
-    const Offer& offer = trial.offers[taken[types.size()]];
+  for (const auto& [name, offers] : offers_) {
+    const Offer& offer = offers[taken[types.size()]];
     types[name] = offer.format;
     bytes += offer.bytes;
   }

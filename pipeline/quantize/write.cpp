@@ -10,150 +10,254 @@
 namespace tileq {
 namespace {
 
-uint64_t hash_of(const Tensor& tensor, int threads) {
-  const int64_t piece = ceil_div(tensor.rows_per_piece(), 8);
-  std::vector<uint64_t> pieces(ceil_div(tensor.rows(), piece));
+ErrorSums errors_between(const Tensor& source, const Tensor& fitted, int threads) {
+  const int64_t piece = source.rows_per_piece();
+  std::vector<ErrorSums> pieces(ceil_div(source.rows(), piece));
   parallel_for(threads, std::ssize(pieces), [&](int64_t i) {
-    Hasher hasher;
-    hasher.add(tensor.read(i * piece, std::min(piece, tensor.rows() - i * piece)));
-    pieces[i] = hasher.hash();
+    const int64_t count = std::min(piece, source.rows() - i * piece);
+    const std::vector<float> weights = source.decode(i * piece, count);
+    const std::vector<float> decoded = fitted.decode(i * piece, count);
+    for (size_t j = 0; j < weights.size(); ++j) {
+      const double error = double{decoded[j]} - weights[j];
+      pieces[i] += {error * error, double{weights[j]} * weights[j]};
+    }
   });
-  Hasher hasher(tensor);
-  hasher.add(concat(tensor.name, ' ', tensor.format->name, ' ', shape_text(tensor.shape)));
-  hasher.add(pieces);
-  return hasher.hash();
+  ErrorSums sums;
+  for (const ErrorSums& each : pieces) sums += each;
+  return sums;
 }
 
-class QuantizedWriter {
+bool takes_feedback(const Conversion& conversion, const WriteOptions& options) {
+  if (!conversion.is_fitted()) return false;
+  // What 8 bits would gain from a guess is not worth its time.
+  return options.calibration != nullptr ||
+         (options.implied != nullptr && options.implied->serves(conversion.source.name) &&
+          conversion.type.format->coding.code_bits_per_weight() < 8);
+}
+
+class FitKeys {
  public:
-  QuantizedWriter(const ModelData& source, Quantization& quantization,
-                  const std::filesystem::path& output, const WriteOptions& options)
-      : source_(source),
-        quantization_(quantization),
-        options_(options),
-        file_(quantization.result(), output, options.shards),
-        source_hashes_(source.tensors().size()) {
-    for (size_t i = 0; i < source_hashes_.size(); ++i) unwritten_[source.tensors()[i].name] = i;
-    if (options.calibration != nullptr) calibration_hash_ = hash_calibration();
+  FitKeys(const ModelData& source, const WriteOptions& options)
+      : options_(options),
+        own_hashes_(source, options.threads),
+        hashes_(options.hashes != nullptr ? *options.hashes : own_hashes_) {}
+
+  uint64_t of(const Quantization& quantization, size_t index) {
+    const Conversion& conversion = quantization.conversions()[index];
+    Hasher hasher;
+    hasher.add(concat(options_.circumstances, ' ', hashes_.tensor(index), ' ',
+                      conversion.type.format->name));
+    if (conversion.is_fitted()) {
+      hasher.add(concat(' ', quantization.options().effort, ' ',
+ takes_feedback(conversion, options_) ? feedback_inputs() : ""));
+      hasher.add(conversion.guidance.importance);
+    }
+    return hasher.hash();
   }
 
-  void run(const std::filesystem::path& output) {
-    spares_earlier_work_ = has_earlier_work(output);
-    if (options_.resume) reuse(EarlierWork(output));
-    const bool has_reused = finished() > 0;
-    try {
-      if (options_.calibration != nullptr) write_calibrated();
-      for (size_t i = 0; i < source_hashes_.size(); ++i) {
-        if (unwritten_.contains(planned(i).name)) make(i);
-      }
-    } catch (const SystemError&) {
-      throw;
-    } catch (const Error&) {
-      if (!has_reused) file_.discard();
-      throw;
-    }
-    keep();
-    file_.commit();
+  void record(Quantization& quantization) {
+    std::vector<uint64_t> keys(quantization.conversions().size());
+    for (size_t i = 0; i < keys.size(); ++i) keys[i] = of(quantization, i);
+    record_fit_keys(keys, quantization.metadata());
   }
 
  private:
-  Conversion& conversion(size_t index) { return quantization_.conversions()[index]; }
-  const Tensor& planned(size_t index) const { return quantization_.result().tensors()[index]; }
-  int64_t finished() const { return std::ssize(source_hashes_) - std::ssize(unwritten_); }
-
-  uint64_t source_hash(size_t index) {
-    uint64_t& hash = source_hashes_[index];
-    if (hash == 0) hash = hash_of(source_.tensors()[index], options_.threads);
-    return hash;
-  }
-
   // Feedback comes from the unquantized model, so it does not depend on any other tensor's type.
-  uint64_t hash_calibration() {
-    Hasher hasher;
-    for (size_t i = 0; i < source_hashes_.size(); ++i) hasher.add(std::array{source_hash(i)});
-    const std::string family = source_.metadata.text("general.architecture", "");
-    for (const auto& [key, value] : source_.metadata.entries()) {
-      // The others, such as a licence, do not change what the model computes.
-      if (!key.starts_with(family + '.') && !key.starts_with("tileq.rope.")) continue;
-      std::string bytes = key;
-      value.append_to(bytes);
-      hasher.add(bytes);
-    }
-    hasher.add(options_.calibration->text.tokens);
-    hasher.add(std::array{options_.calibration->text.context});
-    return hasher.hash();
+  std::string feedback_inputs() {
+    if (!feedback_inputs_.empty()) return feedback_inputs_;
+    const Calibration* calibration = options_.calibration;
+    return feedback_inputs_ =
+               calibration == nullptr
+                   ? concat(hashes_.whole(), ' ', options_.implied->hash())
+                   : concat(hashes_.whole(), ' ', hash_of(calibration->text), ' ',
+                            calibration->text.context);
   }
 
-  uint64_t key(size_t index) {
-    Hasher hasher;
-    hasher.add(
-        concat(options_.circumstances, ' ', source_hash(index), ' ', planned(index).format->name));
-    if (conversion(index).is_fitted()) {
-      hasher.add(concat(' ', quantization_.options().effort, ' ', calibration_hash_));
-      hasher.add(conversion(index).guidance.importance);
+  const WriteOptions& options_;
+  ModelHashes own_hashes_;
+  ModelHashes& hashes_;
+  std::string feedback_inputs_;
+};
+
+// One output, while it is being written.
+class OutputWriter {
+ public:
+  OutputWriter(Output& output, FitKeys& keys, const WriteOptions& options)
+      : output_(output),
+        keys_(keys),
+        options_(options),
+        file_(output.quantization.result(), output.path, output.shards),
+        spares_earlier_work_(has_earlier_work(output.path)),
+        is_written_(output.quantization.conversions().size()) {}
+
+  Conversion& conversion(size_t index) { return output_.quantization.conversions()[index]; }
+  bool has(size_t index) const { return is_written_[index]; }
+
+  void resume() {
+    const EarlierWork earlier(output_.path);
+    for (size_t i = 0; i < is_written_.size() && !earlier.empty(); ++i) {
+      if (const auto found = earlier.find(key(i), planned(i)))
+        take(i, found->tensor, found->sums, output_.reuse.resumed);
     }
-    return hasher.hash();
   }
 
-  void write(size_t index, const Tensor& tensor) {
-    file_.write(index, tensor, options_.resumable ? key(index) : 0, conversion(index),
-                options_.threads, options_.progress);
-    unwritten_.erase(tensor.name);
+  void take_from(const Donor& donor) {
+    for (size_t i = 0; i < is_written_.size(); ++i) {
+      if (has(i) || !conversion(i).is_fitted()) continue;
+      if (const Tensor* tensor = donor.find(key(i), planned(i))) {
+        take(i, *tensor, errors_between(conversion(i).source, *tensor, options_.threads),
+             output_.reuse.donated);
+      }
+    }
+  }
+
+  void share(size_t index, OutputWriter& other) {
+    if (has(index) || !other.has(index) || !conversion(index).is_fitted() ||
+        key(index) != other.key(index)) {
+      return;
+    }
+    take(index, other.file_.written(index), other.conversion(index), output_.reuse.shared);
+    keep();
   }
 
   void make(size_t index) {
-    write(index, planned(index));
+    write(index, planned(index), options_.threads);
     // What another run left is replaced only once this one has shown that it works.
     const bool is_copy = planned(index).format == conversion(index).source.format;
     if (!spares_earlier_work_ || !is_copy) keep();
+  }
+
+  void commit() {
+    keep();
+    if (options_.resumable) keys_.record(output_.quantization);
+    file_.commit();
+  }
+
+  void give_up() {
+    if (output_.reuse.resumed == 0) file_.discard();
+  }
+
+ private:
+  const Tensor& planned(size_t index) const {
+    return output_.quantization.result().tensors()[index];
+  }
+  uint64_t key(size_t index) { return keys_.of(output_.quantization, index); }
+
+  void write(size_t index, const Tensor& tensor, int threads) {
+    file_.write(index, tensor, options_.resumable ? key(index) : 0, conversion(index), threads,
+                options_.progress);
+    is_written_[index] = true;
+  }
+
+  void take(size_t index, const Tensor& tensor, const ErrorSums& sums, int64_t& count) {
+    static_cast<ErrorSums&>(conversion(index)) = sums;
+    write(index, tensor, 1);
+    ++count;
   }
 
   void keep() {
     if (options_.resumable) file_.keep();
   }
 
-  void reuse(const EarlierWork& earlier) {
-    for (size_t i = 0; i < source_hashes_.size() && !earlier.empty(); ++i) {
-      const auto found = earlier.find(key(i), planned(i));
-      if (!found) continue;
-      static_cast<ErrorSums&>(conversion(i)) = found->sums;
-      write(i, found->tensor);
+  Output& output_;
+  FitKeys& keys_;
+  const WriteOptions& options_;
+  PartialFile file_;
+  bool spares_earlier_work_;
+  std::vector<bool> is_written_;
+};
+
+class Writers {
+ public:
+  Writers(const ModelData& source, std::span<Output> outputs, const WriteOptions& options)
+      : source_(source), options_(options), keys_(source, options) {
+    for (Output& output : outputs) {
+      if (is_in_place(output)) continue;
+      OutputWriter& writer = writers_.emplace_back(output, keys_, options);
+      if (options.resume) writer.resume();
+      if (output.existing != nullptr) writer.take_from(*output.existing);
+      for (const Donor* donor : output.donors) writer.take_from(*donor);
     }
-    if (options_.on_reused) options_.on_reused(finished());
+    if (options.on_reused) options.on_reused();
   }
 
-  void write_calibrated() {
-    std::set<std::string> wanted;
-    for (const auto& [name, index] : unwritten_) {
-      if (conversion(index).is_fitted()) wanted.insert(name);
+  void run() {
+    const size_t count = source_.tensors().size();
+    try {
+      for (size_t i = 0; i < count; ++i) share(i);
+      write_with_feedback();
+      for (size_t i = 0; i < count; ++i) make(i, {});
+    } catch (const SystemError&) {
+      throw;
+    } catch (const Error&) {
+      for (OutputWriter& writer : writers_) writer.give_up();
+      throw;
     }
+    for (OutputWriter& writer : writers_) writer.commit();
+  }
+
+ private:
+  bool is_in_place(Output& output) {
+    if (output.existing == nullptr) return false;
+    keys_.record(output.quantization);
+    if (!output.existing->is(output.quantization.result(), output.shards)) return false;
+    output.reuse.resumed = std::ssize(source_.tensors());
+    if (options_.progress) options_.progress(source_.weights());
+    return true;
+  }
+
+  void share(size_t index) {
+    for (OutputWriter& taker : writers_) {
+      for (OutputWriter& giver : writers_) taker.share(index, giver);
+    }
+  }
+
+  void make(size_t index, const LayerwiseCalibration::Stack& feedback) {
+    for (OutputWriter& writer : writers_) {
+      if (writer.has(index)) continue;
+      if (takes_feedback(writer.conversion(index), options_))
+        writer.conversion(index).guidance.feedback = feedback;
+      writer.make(index);
+      writer.conversion(index).guidance.feedback.clear();
+      share(index);
+    }
+  }
+
+  void write_with_feedback() {
+    std::set<std::string> wanted;
+    std::map<std::string, size_t> places;
+    for (const Tensor& tensor : source_.tensors()) {
+      const size_t index = places.size();
+      places[tensor.name] = index;
+      for (OutputWriter& writer : writers_) {
+        if (!writer.has(index) && takes_feedback(writer.conversion(index), options_)) wanted.insert(tensor.name);
+      }
+    }
+    if (options_.implied != nullptr) {
+      options_.implied->run(wanted, options_.threads,
+                            [&](const std::string& name, std::shared_ptr<const Feedback> feedback) {
+                              make(places.at(name), {std::move(feedback)});
+                            });
+    }
+    if (options_.calibration == nullptr) return;
     LayerwiseCalibration layerwise(source_, *options_.calibration, wanted);
     while (!layerwise.is_done()) {
-      for (auto& [name, feedback] : layerwise.advance()) {
-        const size_t index = unwritten_.at(name);
-        conversion(index).guidance.feedback = std::move(feedback);
-        make(index);
-        conversion(index).guidance.feedback.clear();
-      }
+      for (const auto& [name, feedback] : layerwise.advance()) make(places.at(name), feedback);
     }
     if (options_.on_calibrated) options_.on_calibrated(layerwise.coverage());
   }
 
   const ModelData& source_;
-  Quantization& quantization_;
   const WriteOptions& options_;
-  PartialFile file_;
-  bool spares_earlier_work_ = false;
-  std::vector<uint64_t> source_hashes_;  // Zero until needed.
-  uint64_t calibration_hash_ = 0;
-  std::map<std::string, size_t> unwritten_;
+  FitKeys keys_;
+  std::deque<OutputWriter> writers_;
 };
 
 }  // namespace
 
-void write_quantized(const ModelData& source, Quantization& quantization,
-                     const std::filesystem::path& output, const WriteOptions& options) {
-  QuantizedWriter(source, quantization, output, options).run(output);
+void write_quantized(const ModelData& source, std::span<Output> outputs,
+                     const WriteOptions& options) {
+  Writers(source, outputs, options).run();
 }
 
 }  // namespace tileq

@@ -1,28 +1,48 @@
 #pragma once
 
 #include "ggml/gguf.h"
+#include "pipeline/calibrate/implied.h"
 #include "pipeline/calibrate/layerwise.h"
-#include "pipeline/quantize/quantize.h"
+#include "pipeline/model_hashes.h"
+#include "pipeline/quantize/provenance.h"
 
 namespace tileq {
+
+// How many of a file's tensors were not made for it, by where they came from.
+struct Reuse {
+  int64_t resumed = 0;
+  int64_t donated = 0;
+  int64_t shared = 0;  // With another output of the same call.
+};
+
+struct Output {
+  Quantization& quantization;
+  std::filesystem::path path;
+  Shards shards{};
+  std::vector<const Donor*> donors{};
+  const Donor* existing = nullptr;  // What is at `path`. If that is the result already, it stays.
+  Reuse reuse{};
+};
 
 struct WriteOptions {
   int threads = 1;
   const Calibration* calibration = nullptr;
+  const ImpliedCovariance* implied = nullptr;  // Only without calibration.
   bool resumable = true;  // If not, an interruption leaves nothing behind.
   bool resume = false;
   // Whatever else the bytes depend on, such as the program's version. Finished tensors are reused
   // only if it is the same.
   std::string circumstances{};
-  Shards shards{};
+  ModelHashes* hashes = nullptr;  // Of the source, if the caller has them.
   OnWeights progress{};
-  std::function<void(int64_t tensors)> on_reused{};
+  std::function<void()> on_reused{};  // Once Reuse::resumed and Reuse::donated are known.
   std::function<void(const Coverage& coverage)> on_calibrated{};
 };
 
-// Writes a quantization of `source`. Unless the source itself is refused, finished tensors stay in
-// partial_path(output), for `resume`. The bytes depend neither on that nor on the threads.
-void write_quantized(const ModelData& source, Quantization& quantization,
-                     const std::filesystem::path& output, const WriteOptions& options);
+// Writes quantizations of `source`. It calibrates once for them all, and fits a tensor once for each
+// type. Unless the source itself is refused, finished tensors stay in the outputs' partial_path(),
+// for `resume`. The bytes depend neither on that, nor on the other outputs, nor on the threads.
+void write_quantized(const ModelData& source, std::span<Output> outputs,
+                     const WriteOptions& options);
 
 }  // namespace tileq

@@ -6,9 +6,11 @@
 #include <vector>
 
 #include "pipeline/chat/dialogue.h"
+#include "pipeline/jobs/compare.h"
 #include "pipeline/jobs/files.h"
 #include "pipeline/jobs/generate.h"
 #include "pipeline/jobs/imatrix.h"
+#include "pipeline/jobs/ladder.h"
 #include "pipeline/jobs/quantize.h"
 #include "pipeline/jobs/scoring.h"
 
@@ -17,6 +19,7 @@ namespace tileq::cli {
 void quantize(const QuantizeOptions& options);
 void convert(const ConvertOptions& options);
 void speed_model(const SpeedModelOptions& options);
+void ladder(const LadderOptions& options);
 
 void perplexity(const PerplexityOptions& options);
 void imatrix(const ImatrixOptions& options);

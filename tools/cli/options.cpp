@@ -281,6 +281,7 @@ void add_inspect(CLI::App& app) {
 
 void add_commands(CLI::App& app) {
   add_job(app, "quantize", "Quantize a model", quantize);
+  add_job(app, "ladder", "Make several quants of a model, and its model card", ladder);
   add_job(app, "convert", "Write a Hugging Face folder as GGUF, without loss", convert);
   add_job(app, "imatrix", "Collect or merge importance matrices", imatrix);
   add_job(app, "perplexity", "Measure perplexity and KL divergence", perplexity);

@@ -169,7 +169,7 @@ constexpr PeerOptions kPeerOptions[] = {
     {"quantize", "--max-buffer-size", 1, "*", kOwnMemory},
     {"quantize", "--extra-output-tensor --prune-layers", 1, "", kOwnLayout},
     {"quantize", "--symmetric-q40", 0, "", "tileq has one encoder for Q4_0"},
-    {"quantize", "--partial-requant", 0, "", "--resume reuses finished tensors"},
+    {"quantize", "--partial-requant", 0, "", "--donor takes over unchanged tensors"},
     {"quantize", "--per-layer-token-embedding-type", 1, "",
      "--custom-q per_layer_token_embd=TYPE does that"},
 

@@ -3,8 +3,8 @@
 #include "pipeline/records.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/common.h"
+#include "tools/report/comparison.h"
 #include "tools/report/divergence_report.h"
-#include "tools/report/plot.h"
 
 namespace tileq::cli {
 namespace {
@@ -32,33 +32,6 @@ class PerplexityConsole : public Console {
   Mean loss_;
 };
 
-Table table_of(const Record& records) {
-  Table table({"Model", "Size:", "Bits/weight:", "Perplexity:", "KL divergence:",
-               "99th percentile:", "Same top token:"});
-  for (const Record& record : records) {
-    const auto number = [&](const char* key) { return record[key].get<double>(); };
-    table.add({record["model"], size_text(record["bytes"]),
-               fmt::format("{:.3f}", number("bits_per_weight")),
-               fmt::format("{:.4f} ± {:.4f}", number("perplexity"), number("perplexity_error")),
-               fmt::format("{:.6f} ± {:.6f}", number("kld"), number("kld_error")),
-               fmt::format("{:.4f}", number("kld_p99")),
-               fmt::format("{:.2f}%", 100 * number("same_top"))});
-  }
-  return table;
-}
-
-std::string plot_of(const Record& records) {
-  const bool is_large = records[1]["bytes"] >= 1 << 30;
-  std::vector<PlotPoint> points;
-  for (size_t i = 1; i < records.size(); ++i) {
-    points.push_back({records[i]["model"],
-                      records[i]["bytes"].get<double>() / (is_large ? 1 << 30 : 1 << 20),
-                      records[i]["kld"]});
-  }
-  return scatter_plot(points, is_large ? "Size, GiB" : "Size, MiB",
-                      "KL divergence from " + records[0]["model"].get<std::string>());
-}
-
 }  // namespace
 
 void perplexity(const PerplexityOptions& options) {
@@ -84,9 +57,9 @@ void compare(const CompareArguments& arguments) {
   Console console;
   const CompareResult result = compare_models(options, console);
   const Record records = record_of(result)["models"];
-  print_results(arguments.output, table_of(records), records);
+  print_results(arguments.output, comparison_table(result), records);
   if (!json_file.empty()) write_whole_file(json_file, to_json(records), result.inputs);
-  if (!svg_file.empty()) write_whole_file(svg_file, plot_of(records), result.inputs);
+  if (!svg_file.empty()) write_whole_file(svg_file, comparison_plot(result), result.inputs);
 }
 
 }  // namespace tileq::cli

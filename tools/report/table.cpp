@@ -21,6 +21,24 @@ std::string csv_cell(const nlohmann::ordered_json& value) {
 
 }  // namespace
 
+std::string cell_text(std::string_view text) {
+  return replace_all(replace_all(printable(text), "|", "\\|"), "<", "\\<");
+}
+
+std::string markdown_text(std::string_view text) {
+  const std::string safe = printable(text);
+  const auto is_in_word = [&](size_t at) {
+    return at < safe.size() && std::isalnum(static_cast<uint8_t>(safe[at])) != 0;
+  };
+  std::string escaped;
+  for (size_t i = 0; i < safe.size(); ++i) {
+    const bool is_markup = std::string_view("\\`*[]<>|&~$#").find(safe[i]) != std::string::npos ||
+                           (safe[i] == '_' && !(is_in_word(i - 1) && is_in_word(i + 1)));
+    escaped += is_markup ? std::string{'\\', safe[i]} : std::string{safe[i]};
+  }
+  return escaped;
+}
+
 Table::Table(std::vector<std::string> headings) {
   for (std::string& heading : headings) {
     right_aligned_.push_back(heading.ends_with(':'));
@@ -29,29 +47,26 @@ Table::Table(std::vector<std::string> headings) {
   add(std::move(headings));
 }
 
-void Table::add(std::vector<std::string> cells) {
-  for (std::string& cell : cells) {
-    cell = replace_all(replace_all(printable(cell), "|", "\\|"), "<", "\\<");
-  }
-  rows_.push_back(std::move(cells));
-}
+void Table::add(std::vector<std::string> cells) { rows_.push_back(std::move(cells)); }
 
-std::string Table::markdown() const {
+std::string Table::markdown(std::string (*escape)(std::string_view)) const {
+  std::vector<std::vector<std::string>> rows = rows_;
+  for (auto& row : rows) std::ranges::transform(row, row.begin(), escape);
   constexpr size_t kMaxPaddedWidth = 100;
   std::vector<size_t> widths(right_aligned_.size(), 3);
-  for (const auto& row : rows_) {
+  for (const auto& row : rows) {
     for (size_t i = 0; i < row.size(); ++i) {
       widths[i] = std::max(widths[i], std::min(text_length(row[i]), kMaxPaddedWidth));
     }
   }
   std::string text;
-  for (const auto& row : rows_) {
+  for (const auto& row : rows) {
     for (size_t i = 0; i < row.size(); ++i) {
       const std::string padding(widths[i] - std::min(widths[i], text_length(row[i])), ' ');
       text += fmt::format("| {} ", right_aligned_[i] ? padding + row[i] : row[i] + padding);
     }
     text += "|\n";
-    if (&row != &rows_.front()) continue;
+    if (&row != &rows.front()) continue;
     for (size_t i = 0; i < row.size(); ++i) {
       text +=
           fmt::format("| {}{} ", std::string(widths[i] - 1, '-'), right_aligned_[i] ? ':' : '-');

@@ -8,13 +8,18 @@
 
 namespace tileq {
 
+// Both keep a text from being read as Markdown or HTML. The first is for a terminal, and escapes
+// only what would break a table or start a tag.
+std::string cell_text(std::string_view text);
+std::string markdown_text(std::string_view text);
+
 class Table {
  public:
   // A heading that ends in ':' is aligned right, and shown without it.
   explicit Table(std::vector<std::string> headings);
 
   void add(std::vector<std::string> cells);
-  std::string markdown() const;
+  std::string markdown(std::string (*escape)(std::string_view) = cell_text) const;
 
  private:
   std::vector<bool> right_aligned_;

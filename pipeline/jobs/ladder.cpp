@@ -1,0 +1,193 @@
+#include "pipeline/jobs/ladder.h"
+
+#include "base/letters.h"
+#include "base/output_file.h"
+#include "models/text/text.h"
+#include "pipeline/hub.h"
+#include "pipeline/jobs/quantize_inputs.h"
+#include "pipeline/jobs/quantize_job.h"
+#include "pipeline/jobs/rungs.h"
+#include "pipeline/quantize/shell_words.h"
+
+namespace tileq {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Without the ending of a file, a shard or a float type.
+std::string name_from_path(const std::string& input) {
+  if (const auto hub = hub_name(input)) return hub->title();
+  std::string name = last_part(input);
+  if (fs::is_directory(input)) return name;
+  constexpr size_t kShardEnding = std::string_view("-00001-of-00002").size();
+  name = fs::path(name).stem();
+  if (names_a_shard(input)) name.resize(name.size() - kShardEnding);
+  for (const std::string_view type : {"-f32", "-f16", "-bf16", ".f32", ".f16", ".bf16"}) {
+    if (name.size() > type.size() && to_lower(name).ends_with(type))
+      return name.substr(0, name.size() - type.size());
+  }
+  return name;
+}
+
+std::vector<Rung> read_rungs(const LadderOptions& options, const std::string& name) {
+  QuantizeOptions shared = options;
+  shared.resume = true;
+  if (shared.sensitivities.empty() && (!options.dry_run || fs::is_directory(options.output)))
+    shared.sensitivities = options.output;
+  std::vector<Rung> rungs;
+  std::map<std::string, std::string> words;  // Some file systems ignore case.
+  for (const std::string& word : options.rungs) {
+    Rung& rung = rungs.emplace_back(read_rung(word, shared));
+    rung.options.output = fs::path(options.output) / concat(name, '-', rung.name, ".gguf");
+    if (const auto [earlier, is_new] = words.emplace(to_lower(rung.name), word); !is_new) {
+      throw UsageError(concat("the rungs ", earlier->second, " and ", word, " would both be ",
+                              rung.options.output));
+    }
+  }
+  return rungs;
+}
+
+std::string command_of(LadderOptions options, const std::vector<Rung>& rungs) {
+  // These change nothing in the files or the scores.
+  LadderOptions defaults;
+  options.run.threads = defaults.run.threads;
+  options.resume = false;
+  options.sensitivities.clear();
+  options.donors.clear();
+  std::vector<std::string> words = {"tileq", "ladder"};
+  for (const std::string& other : std::exchange(options.others, {})) {
+    const size_t equals = other.find('=');
+    const size_t start = equals < other.find('/') ? equals + 1 : 0;
+    words.insert(words.end(), {"--other", other.substr(0, start) + last_part(other.substr(start))});
+  }
+  const std::vector<std::string> given = options_of(options).words(options_of(defaults));
+  words.insert(words.begin() + 2, given.begin(), given.end());
+  words.push_back(hub_name(options.input) ? options.input : last_part(options.input));
+  words.push_back(last_part(options.output));
+  for (const Rung& rung : rungs) words.push_back(rung.word);
+  return as_shell_words(words);
+}
+
+CompareOptions comparing(const LadderOptions& options) {
+  CompareOptions compare{.base = options.input, .quants = options.others, .run = options.run};
+  compare.run.precision = "exact";
+  compare.chunks = {options.calibration, options.text_context, options.text_chunks};
+  compare.chunks.text.file = options.text;
+  compare.chunks.text.conversations.reset();
+  if (!options.dry_run) compare.score_file = fs::path(options.output) / "scores.json";
+  return compare;
+}
+
+// Passes on each line once, since the rungs have many in common. Rules come with the results.
+class LadderMonitor : public Monitor {
+ public:
+  explicit LadderMonitor(Monitor& outer) : outer_(outer) {}
+
+  void log(const std::string& line) override {
+    if (is_new(line)) outer_.log(line);
+  }
+  void warn(const std::string& sentence) override {
+    if (is_new(sentence)) outer_.warn(sentence);
+  }
+  void advance(const Progress& progress) override { outer_.advance(progress); }
+  void finish(Stage stage) override { outer_.finish(stage); }
+  void set_rescue(const Rescue& rescue) override { outer_.set_rescue(rescue); }
+
+ private:
+  bool is_new(const std::string& text) { return said_.insert(text).second; }
+
+  Monitor& outer_;
+  std::set<std::string> said_;
+};
+
+// Creates a folder, and removes it again if nothing comes to be in it.
+class NewFolder {
+ public:
+  explicit NewFolder(const fs::path& path) : path_(path), is_new_(fs::create_directories(path)) {}
+  ~NewFolder() {
+    std::error_code ignored;
+    if (is_new_) fs::remove(path_, ignored);
+  }
+  NewFolder(const NewFolder&) = delete;
+  NewFolder& operator=(const NewFolder&) = delete;
+
+ private:
+  fs::path path_;
+  bool is_new_;
+};
+
+void describe_source(const LadderOptions& options, const ModelData& source, LadderResult& result) {
+  const auto hub = hub_name(options.input);
+  result.repository = hub && options.repository.empty() ? hub->repository : options.repository;
+  for (const auto& [key, value] : source.metadata.entries()) {
+    if (key.starts_with("general.")) result.keys.set(key, value);
+  }
+}
+
+}  // namespace
+
+void list_options(OptionList& list, LadderOptions& options) {
+  list.add("MODEL", &options.input, kModelHelp).required();
+  list.add("FOLDER", &options.output, "Where to put the files and the model card").required();
+  list.add("RUNG", &options.rungs,
+           "A type, a recipe file, a size such as 4.5GB, or bits per weight such as 3.5bpw")
+      .required();
+  list.add("-f,--file", &options.text, "The text to measure on; not the one to calibrate on")
+      .file()
+      .required();
+  list.add("--score-ctx-size", &options.text_context, "Its tokens in a chunk")
+      .at_least(kMinChunkTokens);
+  list.add("--score-chunks", &options.text_chunks, "How many to take; 0 or -1 for all")
+      .at_least(-1);
+  list.add("--other", &options.others, "Someone else's quant to measure too, as [MAKER=]FILE")
+      .file();
+  list.add("--name", &options.name, "The start of the files' names; by default the model's");
+  list.add("--base-model", &options.repository,
+           "MODEL's OWNER/NAME on the hub, for the card, if it is given as a path");
+  list.add("--type", &options.type,
+           "quantize's TYPE for sizes, bits and recipes; IQ4_K, or Q4_K_M for llama.cpp");
+  list_threads(list, options.run);
+  list_opening(list, options.run);
+  list.add("--dry-run", &options.dry_run, "Print each file's size, and write none");
+  list.add("--resume", &options.resume, "A ladder always does");
+  list_shared_options(list, options);
+}
+
+LadderResult make_ladder(const LadderOptions& options, Monitor& outer) {
+  check_options(options);
+  if (options.rungs.empty()) throw UsageError("RUNG is required");
+  if (options.output.empty()) throw UsageError("FOLDER is empty");
+  if (options.name.find('/') != std::string::npos) throw UsageError("--name cannot hold a '/'");
+  LadderMonitor monitor(outer);
+  LadderResult result;
+  result.name = options.name.empty() ? name_from_path(options.input) : options.name;
+  const std::vector<Rung> rungs = read_rungs(options, result.name);
+  result.command = command_of(options, rungs);
+  std::vector<QuantizeOptions> files;
+  for (const Rung& rung : rungs) files.push_back(rung.options);
+  std::optional<QuantizeJob> job(std::in_place, files, Leftovers::kFinished, monitor);
+
+  std::optional<NewFolder> folder;
+  if (!options.dry_run) folder.emplace(options.output);
+  const CompareOptions compare = comparing(options);
+  Comparison comparison(compare, monitor);
+  if (std::error_code ignored; fs::equivalent(options.text, options.calibration.file, ignored))
+    monitor.warn("the files are measured on their calibration text, which flatters them");
+  // The comparison has checked it for damage.
+  ModelData source = open_and_warn(options.input, Need::kWholeFile, monitor);
+  describe_source(options, source, result);
+  source.files = comparison.inputs();
+  for (const std::string& name : options.reports) {
+    if (!options.dry_run) check_writable(fs::path(options.output) / name, source.files);
+  }
+  job->open(std::move(source));
+  result.rungs = job->run();
+  result.calibration_tokens = job->calibration_tokens();
+  job.reset();
+  if (options.dry_run) return result;
+  for (const QuantizeResult& rung : result.rungs) comparison.add(rung.files[0]);
+  result.comparison = comparison.run();
+  return result;
+}
+
+}  // namespace tileq
