@@ -37,7 +37,7 @@ target_sources(tileq_tests PRIVATE
   backends/cuda_plan_test.cpp backends/device_test.cpp backends/emulator_test.cpp
   backends/fused_steps_test.cpp backends/primitives_test.cpp backends/self_check_test.cpp
   backends/wgmma_test.cpp
-  tools/text_test.cpp fuzz/replay_test.cpp ${fuzz_targets})
+  tools/plot_test.cpp tools/text_test.cpp fuzz/replay_test.cpp ${fuzz_targets})
 add_sources_in(tileq_tests api cli models pipeline)
 compile_by_folder(tileq_tests)
 pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
@@ -68,7 +68,7 @@ if(TILEQ_FUZZ)
 endif()
 
 foreach(suite base formats gguf graph checkpoint tokenizer text quantize evaluate commands refusals
-              chat
+              chat ladder
               calibrate quantizing shards strangers import cuda-plan emulator cuda-commands
               threads mixture limits api replay damage engines interruptions peer-options
               families family-commands repack self-checks placement)
@@ -110,7 +110,7 @@ set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT OMP_WAIT_POLICY=passi
 set_tests_properties(matmul.cuda-backward ops.cuda-backward device.cuda-backward wgmma.cuda-backward
   PROPERTIES LABELS slow)
 # .ci/run adds these to what scripts/test runs.
-set_tests_properties(family-commands cuda-commands limits
+set_tests_properties(family-commands cuda-commands limits ladder
   encode.scalar ops.scalar model.scalar matmul.amx-plain
   matmul.cuda-shuffled ops.cuda-shuffled device.cuda-shuffled
   PROPERTIES LABELS long)

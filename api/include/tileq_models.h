@@ -54,9 +54,9 @@ void tileq_job_free(tileq_job* job);
  * keeps for "resume" after a signal is kept. */
 tileq_status tileq_job_cancel(tileq_job* job);
 
-/* The command is "quantize", "convert", "imatrix", "perplexity", "compare", "generate", "tokenize",
- * "inspect", "verify", "dump", "speed-model", or "chat" for one turn. Files get the bytes that it
- * would give them. */
+/* The command is "quantize", "ladder", "convert", "imatrix", "perplexity", "compare", "generate",
+ * "tokenize", "inspect", "verify", "dump", "speed-model", or "chat" for one turn. Files get the
+ * bytes that it would give them. */
 tileq_status tileq_job_run(tileq_job* job, const char* command, const char* const* options);
 
 /* One result, by a path such as "/perplexity" or "/tensors/0/type" (a JSON pointer). For a list,

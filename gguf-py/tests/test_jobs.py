@@ -143,6 +143,18 @@ def test_the_figures_are_the_commands():
     assert list(map(asdict, rows)) == json.loads(printed.stdout)
 
 
+def test_a_ladder_has_the_files_of_quantize_and_the_scores_of_compare():
+    ladder = tileq.make_ladder(
+        DENSE, "rungs", ["Q8_0", "Q4_0"], "text", name="m", score_ctx_size=32, score_chunks=2
+    )
+    assert [rung.files for rung in ladder.rungs] == [["rungs/m-Q8_0.gguf"], ["rungs/m-Q4_0.gguf"]]
+    alone = tileq.quantize_model(DENSE, "alone", "Q4_0")
+    assert Path("alone").read_bytes() == Path("rungs/m-Q4_0.gguf").read_bytes()
+    assert ladder.rungs[1].tensors == alone.tensors
+    row = tileq.compare(DENSE, ["alone"], "text", ctx_size=32, chunks=2)[1]
+    assert (ladder.models[2].kld, ladder.models[2].maker) == (row.kld, "tileq (plain)")
+
+
 # These only say how to print a result, or are the command line's own way to name an input.
 PRINTING = {"compare": ["output", "json", "svg"], "tokenize": ["ids", "show-count"]}
 PRINTING["inspect"] = ["json"]

@@ -50,6 +50,9 @@ class Quantized:
     seconds: float
     warnings: list[str]
     tensors: list[PlannedTensor] = field(repr=False)
+    recipe: str = ""
+    """The words of `tileq quantize` that chose the types."""
+    donated_tensors: int = 0
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,15 @@ class ComparedModel:
     kld_error: float
     kld_p99: float
     same_top: float
+    maker: str = ""
+    engines: list[str] = field(default_factory=list, hash=False)
+
+
+@dataclass(frozen=True)
+class Ladder:
+    rungs: list[Quantized]
+    models: list[ComparedModel]
+    """The base, any others' files, and the rungs. Empty after a dry run."""
 
 
 def _run(command: str, progress: OnProgress, *options: Mapping[str, Option]) -> Job:
@@ -112,9 +124,9 @@ def _run(command: str, progress: OnProgress, *options: Mapping[str, Option]) -> 
     return call(lambda job: c.job_run(job, name, settings), progress)[0]
 
 
-def _quantized(job: Job) -> Quantized:
-    record = job.record()
-    files = [job.path(f"/files/{index}") for index in range(len(record["files"]))]
+def _quantized(job: Job, record: dict[str, Any] | None = None, root: str = "") -> Quantized:
+    record = job.record() if record is None else record
+    files = [job.path(f"{root}/files/{index}") for index in range(len(record["files"]))]
     tensors = [
         from_record(PlannedTensor, each, shape=tuple(reversed(each["shape"])))
         for each in record["tensors"]
@@ -148,6 +160,28 @@ def quantize_model(
     NAME-TYPE.gguf in the current folder.
     """
     return _quantized(_run("quantize", progress, {"in": source, "out": out, "type": type}, options))
+
+
+def make_ladder(
+    model: PathLike,
+    folder: PathLike,
+    rungs: Sequence[PathLike],
+    text_file: PathLike,
+    *,
+    progress: OnProgress = None,
+    **options: Option,
+) -> Ladder:
+    """`tileq ladder`: the files and their scores. Only the command writes the card and the plot."""
+    arguments: dict[str, Option] = {"model": model, "folder": folder, "rung": rungs}
+    job = _run("ladder", progress, arguments, {"file": text_file}, options)
+    record = job.record()
+    return Ladder(
+        [
+            _quantized(job, {**rung, "warnings": record["warnings"]}, f"/rungs/{index}")
+            for index, rung in enumerate(record["rungs"])
+        ],
+        [from_record(ComparedModel, each) for each in record["models"]],
+    )
 
 
 def convert(

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "pipeline/calibrate/cholesky.h"
+#include "pipeline/evaluate/statistics.h"
 #include "quants/coding.h"
 
 namespace tileq {
@@ -33,11 +34,9 @@ Feedback factor_covariance(std::span<const float> variances,
   if (!std::ranges::all_of(variances, [](float variance) { return std::isfinite(variance); })) {
     fail("its inputs are not finite");
   }
-  std::vector<float> live(variances.begin(), variances.end());
-  std::erase(live, 0.0F);
-  std::ranges::sort(live);
   // The median, since a few columns can outweigh all the others together.
-  const float floor = live.empty() ? 1 : std::max(damping.floor * live[live.size() / 2], 1e-30F);
+  const float typical = positive_median(variances);
+  const float floor = typical == 0 ? 1 : std::max(damping.floor * typical, 1e-30F);
 
   // The columns that matter most go first, when the most are left to make up for them.
   Feedback result{std::vector<int32_t>(n), std::vector<float>(n), {}};

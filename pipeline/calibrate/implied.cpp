@@ -10,6 +10,7 @@
 #include "models/mix.h"
 #include "models/model_graph.h"
 #include "pipeline/calibrate/factoring.h"
+#include "pipeline/evaluate/statistics.h"
 
 namespace tileq {
 namespace {
@@ -45,11 +46,8 @@ class ResidualSums {
   explicit ResidualSums(int64_t width) : width_(width), sums_(width * (width + 1) / 2) {}
 
   void add(const Tensor& writer, std::vector<float> importance, int threads) {
-    std::vector<float> live = importance;
-    std::erase(live, 0.0F);
-    if (live.empty()) return;
-    std::ranges::nth_element(live, live.begin() + std::ssize(live) / 2);
-    for (float& each : importance) each = std::min(each, kMostMedians * live[live.size() / 2]);
+    const float most = kMostMedians * positive_median(importance);
+    for (float& each : importance) each = std::min(each, most);
     std::vector<int64_t> order(importance.size());
     std::iota(order.begin(), order.end(), 0);
     std::ranges::stable_sort(order, {}, [&](int64_t k) { return -importance[k]; });

@@ -1,7 +1,7 @@
-// Error feedback without calibration. An imatrix tells nothing of how inputs are correlated, but the
-// weights do: the residual is a sum of the columns of earlier output matrices, and the imatrix gives
-// the strength of each column. So for a matrix that reads the residual, the correlations are taken
-// from the strongest of those columns, and the variances from the imatrix.
+// Error feedback without calibration. An imatrix tells nothing of how inputs are correlated, but
+// the weights do: the residual is a sum of the columns of earlier output matrices, and the imatrix
+// gives the strength of each column. So for a matrix that reads the residual, the correlations are
+// taken from the strongest of those columns, and the variances from the imatrix.
 #pragma once
 
 #include <map>

@@ -5,6 +5,7 @@
 #include "base/parallel.h"
 #include "models/mix.h"
 #include "models/model_graph.h"
+#include "pipeline/evaluate/statistics.h"
 #include "quants/encode.h"
 
 namespace tileq {
@@ -20,6 +21,26 @@ constexpr float kPriorTokens = 16;
 float damping(const Tensor& matrix, int64_t tokens) {
   if (matrix.name == "token_embd.weight") return kTiedDamping;
   return kDamping + (matrix.matrices() > 1 ? kPriorTokens / static_cast<float>(tokens) : 0);
+}
+
+// A few tokens, such as the first, can have inputs thousands of times the others'. Their residual
+// is as much larger, and norms then shrink their errors, so they must not outweigh all the rest.
+void limit_rows(std::span<float> rows, size_t width) {
+  constexpr float kLongestRow = 64;  // In medians of the squared length.
+  std::vector<float> squares(rows.size() / width);
+  for (size_t i = 0; i < squares.size(); ++i) {
+    const float* row = &rows[i * width];
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (size_t j = 0; j < width; ++j) sum += row[j] * row[j];
+    squares[i] = sum;
+  }
+  const float most = kLongestRow * positive_median(squares);
+  for (size_t i = 0; i < squares.size() && most > 0; ++i) {
+    if (!(squares[i] > most && std::isfinite(squares[i]))) continue;
+    const float factor = std::sqrt(most / squares[i]);
+    for (float& value : rows.subspan(i * width, width)) value *= factor;
+  }
 }
 
 // Integer kernels are twice as fast, and their error is far below the chance in a covariance.
@@ -53,7 +74,8 @@ LayerwiseCalibration::LayerwiseCalibration(const ModelData& model, const Calibra
   std::set<NodeId> attended;
   const auto watcher = [&](const Tensor& matrix, MatrixInput from) -> std::optional<op::Watch> {
     const Role role = role_of(model, matrix);
-    if (role == Role::kKey || role == Role::kValue || role == Role::kQkv) attended.insert(from.node);
+    if (role == Role::kKey || role == Role::kValue || role == Role::kQkv)
+      attended.insert(from.node);
     if (!wanted.contains(matrix.name)) return {};
     Input*& known = by_node[{from.node, from.experts_used > 0}];
     if (known == nullptr) known = &inputs_.emplace_back();
@@ -78,6 +100,7 @@ LayerwiseCalibration::LayerwiseCalibration(const ModelData& model, const Calibra
 
 void LayerwiseCalibration::Input::add_rows(int threads) {
   const size_t width = matrices[0]->columns();
+  limit_rows(rows, width);
   if (sums.size() == 1) {
     for (float& value : std::span(rows).first(width)) value *= first_row_factor;
     sums[0].add(rows, threads);

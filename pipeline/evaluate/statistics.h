@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cmath>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 namespace tileq {
@@ -49,6 +50,16 @@ inline double quantile(const std::vector<double>& sorted, double fraction) {
 inline double median(std::vector<double> samples) {
   std::sort(samples.begin(), samples.end());
   return quantile(samples, 0.5);
+}
+
+// Of the values above zero, or 0 if there are none. Padding and dead inputs then do not count.
+inline float positive_median(std::span<const float> values) {
+  std::vector<float> live;
+  std::ranges::copy_if(values, std::back_inserter(live), [](float value) { return value > 0; });
+  if (live.empty()) return 0;
+  const auto middle = live.begin() + std::ssize(live) / 2;
+  std::ranges::nth_element(live, middle);
+  return *middle;
 }
 
 inline double bits_per_weight(int64_t bytes, int64_t weights) {

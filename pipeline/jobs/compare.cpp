@@ -55,8 +55,8 @@ Comparison::Comparison(const CompareOptions& options, Monitor& monitor)
 
 void Comparison::add(const std::string& quant) {
   const size_t equals = quant.find('=');
-  const bool names_maker = equals != std::string::npos && equals > 0 && !fs::exists(quant) &&
-                           quant.find('/') > equals;
+  const bool names_maker =
+      equals != std::string::npos && equals > 0 && !fs::exists(quant) && quant.find('/') > equals;
   const std::string path = names_maker ? quant.substr(equals + 1) : quant;
   ModelData data = open_to_run(path, options_.run, monitor_);
   const std::string maker = names_maker ? quant.substr(0, equals) : maker_of(data.metadata);
@@ -93,10 +93,9 @@ std::vector<ComparedModel> Comparison::describe() const {
   std::vector<ComparedModel> models;
   std::set<std::string> names;
   for (const auto& [path, maker, data] : entrants_) {
-    models.push_back({last_part(path), bytes_on_disk(data),
-                      bits_per_weight(data.bytes(), data.weights()), maker,
-                      folder_of(data).empty() ? engines_for(data, true)
-                                              : std::vector<std::string>{"tileq"}});
+    models.push_back(
+        {last_part(path), bytes_on_disk(data), bits_per_weight(data.bytes(), data.weights()), maker,
+         folder_of(data).empty() ? engines_for(data, true) : std::vector<std::string>{"tileq"}});
     names.insert(models.back().name);
   }
   for (size_t i = 0; i < models.size() && names.size() < models.size(); ++i)
@@ -155,7 +154,8 @@ CompareResult Comparison::run() {
   for (size_t i = 1; i < entrants_.size(); ++i) {
     const ModelData& quant = entrants_[i].data;
     const std::string key =
-        kept.is_used() ? concat(setting, ' ', ModelHashes(quant, options_.run.threads).whole()) : "";
+        kept.is_used() ? concat(setting, ' ', ModelHashes(quant, options_.run.threads).whole())
+                       : "";
     std::optional<ScoreFile::Entry> entry = kept.find(key);
     if (entry) {
       monitor_.log(concat(entrants_[i].path, ": its scores are in ", options_.score_file));

@@ -130,7 +130,8 @@ void list_options(OptionList& list, LadderOptions& options) {
   list.add("MODEL", &options.input, kModelHelp).required();
   list.add("FOLDER", &options.output, "Where to put the files and the model card").required();
   list.add("RUNG", &options.rungs,
-           "A type, a recipe file, a size such as 4.5GB, or bits per weight such as 3.5bpw")
+           "A type, a recipe file, a size such as 4.5GB, or bits per weight such as 3.5bpw. "
+           "The last two may add a TYPE of their own, as in 3.5bpw:Q3_K")
       .required();
   list.add("-f,--file", &options.text, "The text to measure on; not the one to calibrate on")
       .file()

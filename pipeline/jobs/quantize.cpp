@@ -93,7 +93,8 @@ QuantizeResult write_speed_model(const SpeedModelOptions& options, Monitor& moni
   const ModelData noise =
       speed_model_of(options.architecture.empty() ? usual : options.architecture);
   QuantizeJob job({settings}, Leftovers::kNone, monitor);
-  return write_one(job, in_chosen_types(noise, parse_recipe(settings, monitor), options.run.threads));
+  return write_one(job,
+                   in_chosen_types(noise, parse_recipe(settings, monitor), options.run.threads));
 }
 
 }  // namespace tileq

@@ -13,7 +13,8 @@ void list_types(OptionList& list, QuantizeOptions& o) {
   list.add("--custom-q", &o.rules, "REGEX=TYPE,...: the first that is found in a name holds");
   list.add("--tensor-type", &o.tensor_types, "REGEX=TYPE: the same, after those");
   list.add("--tensor-type-file", &o.rule_files,
-           "A file of such rules or a model card's script, after those").file();
+           "A file of such rules or a model card's script, after those")
+      .file();
   list.add("--output-tensor-type", &o.output_type, "The type of the output matrix");
   list.add("--token-embedding-type", &o.embedding_type, "The type of the embeddings");
   for (size_t role = 0; role < kRoles; ++role) {

@@ -73,7 +73,8 @@ TypeCosts& QuantizeSource::type_costs() {
   for (auto& [name, importance] : trials) inputs.add(importance = std::move(known[name]));
   std::filesystem::path path = options_.sensitivities;
   if (!path.empty()) inputs.add(std::array{hashes_->whole()});
-  if (calibration_) inputs.add(concat(hash_of(calibration_->text), ' ', calibration_->text.context));
+  if (calibration_)
+    inputs.add(concat(hash_of(calibration_->text), ' ', calibration_->text.context));
   if (std::filesystem::is_directory(path)) path /= hash_text(inputs.hash()) + ".sensitivities";
 
   Sensitivities sensitivities;

@@ -19,9 +19,10 @@ std::string usual_type(const QuantizeOptions& shared) {
   return !shared.type.empty() ? shared.type : shared.engine == "llama.cpp" ? "Q4_K_M" : "IQ4_K";
 }
 
-// False unless the word is a number, with or without a unit.
+// False unless the word is a number, with or without a unit, and perhaps then ":TYPE".
 bool read_budget(Rung& rung) {
-  const std::string& word = rung.word;
+  const size_t colon = rung.word.find(':');
+  const std::string word = rung.word.substr(0, colon);
   double number = 0;
   const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), number);
   const std::string unit = to_lower(word.substr(end - word.data()));
@@ -29,6 +30,7 @@ bool read_budget(Rung& rung) {
   const bool is_size = suffixes.contains(unit);
   if (error != std::errc() || !(unit.empty() || unit == "bpw" || is_size)) return false;
   if (is_size) {
+    rung.name = word;
     rung.options.target_bytes = static_cast<double>(number * suffixes.at(unit));
     if (!(rung.options.target_bytes >= 1 && rung.options.target_bytes <= 1e16))
       fail("a size must be from 1 to 1e16 bytes");
@@ -38,6 +40,9 @@ bool read_budget(Rung& rung) {
     rung.options.target_bits = number;
     rung.name = fmt::format("{}bpw", number);
   }
+  if (colon == std::string::npos) return true;
+  rung.options.type = rung.word.substr(colon + 1);
+  rung.name += concat('-', preset_named(rung.options.type).name);
   return true;
 }
 

@@ -60,8 +60,8 @@ class EnergyMeter {
   std::vector<double> channels_;
 };
 
-// Ward's distance, in three traits that tell how a perturbation will grow. Their weights were chosen
-// on SmolLM2, against runs that were never merged.
+// Ward's distance, in three traits that tell how a perturbation will grow. Their weights were
+// chosen on SmolLM2, against runs that were never merged.
 double unlikeness(const PerturbedRuns::Run& a, const Energy& of_a, const PerturbedRuns::Run& b,
                   const Energy& of_b) {
   const auto apart = [](double x, double y) { return std::pow(std::log(x / y), 2); };
@@ -95,8 +95,9 @@ void add_shares(const PerturbedRuns::Run& from, double fraction, PerturbedRuns::
   for (PerturbedRuns::Share& share : to.shares) share.fraction *= 1 - fraction;
   for (const PerturbedRuns::Share& share : from.shares)
     to.shares.push_back({share.trial, share.fraction * fraction});
-  to.age = std::lerp(to.age, from.age,
-                     static_cast<double>(from.shares.size()) / static_cast<double>(to.shares.size()));
+  to.age =
+      std::lerp(to.age, from.age,
+                static_cast<double>(from.shares.size()) / static_cast<double>(to.shares.size()));
 }
 
 }  // namespace

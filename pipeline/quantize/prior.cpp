@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "pipeline/evaluate/statistics.h"
+
 namespace tileq {
 namespace {
 
@@ -16,17 +18,14 @@ std::vector<float> vector_of(const Tensor* tensor, int64_t length) {
 // So that the median of those that are not zero is 1.
 std::vector<float> in_medians(std::vector<float> values) {
   for (float& value : values) value = std::isfinite(value) ? std::min(value, 1e30F) : 0;
-  std::vector<float> live = values;
-  std::erase(live, 0.0F);
-  if (live.empty()) return values;
-  const auto middle = live.begin() + std::ssize(live) / 2;
-  std::ranges::nth_element(live, middle);
-  for (float& value : values) value = std::min(value / *middle, 1e30F);
+  const float typical = positive_median(values);
+  for (float& value : values) value = typical > 0 ? std::min(value / typical, 1e30F) : 0;
   return values;
 }
 
 // The last matrix of that role that is no stack and has importances.
-const Conversion* last_guided(const ModelData& source, const Quantization& quantization, Role role) {
+const Conversion* last_guided(const ModelData& source, const Quantization& quantization,
+                              Role role) {
   const Conversion* last = nullptr;
   for (const Conversion& each : quantization.conversions()) {
     const std::string& name = each.source.name;

@@ -71,8 +71,9 @@ Sensitivities read_sensitivities(const std::filesystem::path& path, uint64_t inp
   return concerning(path.string(), [&] {
     if (file.metadata.find(kInputsKey) == nullptr) fail("it holds no sensitivities");
     if (file.metadata.text(kInputsKey) != hash_text(inputs)) {
-      fail("it was measured on another model, or with another imatrix or calibration; name "
-           "another file, or a folder");
+      fail(
+          "it was measured on another model, or with another imatrix or calibration; name "
+          "another file, or a folder");
     }
     if (const auto problems = verify_tensors(file).problems; !problems.empty()) fail(problems[0]);
     Sensitivities sensitivities;

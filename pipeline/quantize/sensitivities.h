@@ -1,7 +1,7 @@
 // What errors in each tensor cost in KL divergence, and the file that keeps that.
 //
-// Divergence grows in step with squared error. So one trial of a tensor gives a price for the errors
-// in each of its columns, and any type's cost follows from its errors on a sample of rows.
+// Divergence grows in step with squared error. So one trial of a tensor gives a price for the
+// errors in each of its columns, and any type's cost follows from its errors on a sample of rows.
 #pragma once
 
 #include <filesystem>

@@ -65,7 +65,8 @@ Offer offer_within(const std::vector<Offer>& offers, double bits, int64_t weight
 }
 
 // The bits a weight at which `bytes` are spent, if each tensor comes as near as its offers allow.
-double level_of(const std::map<std::string, std::vector<Offer>>& all, const ModelData& model, int64_t bytes) {
+double level_of(const std::map<std::string, std::vector<Offer>>& all, const ModelData& model,
+                int64_t bytes) {
   double level = 0;
   for (int halving = 0; halving < 12; ++halving) {
     const double higher = level + std::ldexp(8.0, -halving);
@@ -90,8 +91,9 @@ void TypeCosts::fill_in(const std::string& tensor, std::vector<Offer>& offers) {
   const RowSample sample(model_.tensor(tensor));
   parallel_for(threads_, std::ssize(offers), [&](int64_t i) {
     const auto found = known.find(offers[i].format);
-    offers[i].cost = found != known.end() ? found->second
-                                          : sample.cost(*offers[i].format, prices->second, options_);
+    offers[i].cost = found != known.end()
+                         ? found->second
+                         : sample.cost(*offers[i].format, prices->second, options_);
   });
   for (const Offer& offer : offers) known[offer.format] = offer.cost;
 }
@@ -117,7 +119,8 @@ TargetSearch::TargetSearch(const Quantization& plan, const Format& base, const T
       fixed += round_up(model.tensors()[i].bytes(), alignment);
       continue;
     }
-    std::vector<Offer>& offers = offers_[each.source.name] = offers_for(each.source, base, alignment);
+    std::vector<Offer>& offers = offers_[each.source.name] =
+        offers_for(each.source, base, alignment);
     // Its errors would seem to cost nothing, so it gets the mean of the whole file.
     if (is_in_prediction_layer(model.metadata, each.source.name))
       offers = {offer_within(offers, 8 * budget / weights, each.source.weights())};

@@ -12,6 +12,7 @@
 #include "models/sampler.h"
 #include "pipeline/calibrate/layerwise.h"
 #include "pipeline/evaluate/baseline.h"
+#include "pipeline/evaluate/statistics.h"
 #include "pipeline/quantize/perturbed_runs.h"
 #include "pipeline/quantize/quantize.h"
 
@@ -39,7 +40,11 @@ class Trial {
     for (const int64_t matrix : sample.matrices()) {
       const Encoder weigher(*format_, tensor.columns(),
                             guidance.applied({}, matrix, tensor.columns()));
-      std::ranges::copy(weigher.importance(), std::back_inserter(importance_));
+      // Beyond this, an importance comes from a few huge tokens. Errors in its column would set the
+      // price of all the others, though they cost next to nothing.
+      constexpr float kMostMedians = 256;
+      const float most = kMostMedians * positive_median(weigher.importance());
+      for (const float each : weigher.importance()) importance_.push_back(std::min(each, most));
     }
     error_ = sample.cost(*format_, importance_, options_);
     // Weights that once were of the first type come through it unharmed, which would tell nothing.
@@ -116,10 +121,7 @@ class Measurement {
  public:
   Measurement(const ModelData& model, const Trials& wanted, const Calibration& probe,
               const TrialOptions& options)
-      : wanted_(wanted),
-        probe_(probe),
-        options_(options),
-        runs_(probe.text, options.most_runs) {
+      : wanted_(wanted), probe_(probe), options_(options), runs_(probe.text, options.most_runs) {
     plain_.metadata = model.metadata;
     for (const Tensor& tensor : model.tensors())
       plain_.add(tensor.format->is_grouped() ? as_floats(tensor) : tensor);

@@ -1,5 +1,5 @@
-// Measures sensitivities. Each tensor in turn is quantized, with all else left as it is, and a short
-// text is run through the rest of the model.
+// Measures sensitivities. Each tensor in turn is quantized, with all else left as it is, and a
+// short text is run through the rest of the model.
 #pragma once
 
 #include "pipeline/calibrate/stage_runner.h"

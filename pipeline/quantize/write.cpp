@@ -49,7 +49,7 @@ class FitKeys {
                       conversion.type.format->name));
     if (conversion.is_fitted()) {
       hasher.add(concat(' ', quantization.options().effort, ' ',
- takes_feedback(conversion, options_) ? feedback_inputs() : ""));
+                        takes_feedback(conversion, options_) ? feedback_inputs() : ""));
       hasher.add(conversion.guidance.importance);
     }
     return hasher.hash();
@@ -66,11 +66,10 @@ class FitKeys {
   std::string feedback_inputs() {
     if (!feedback_inputs_.empty()) return feedback_inputs_;
     const Calibration* calibration = options_.calibration;
-    return feedback_inputs_ =
-               calibration == nullptr
-                   ? concat(hashes_.whole(), ' ', options_.implied->hash())
-                   : concat(hashes_.whole(), ' ', hash_of(calibration->text), ' ',
-                            calibration->text.context);
+    return feedback_inputs_ = calibration == nullptr
+                                  ? concat(hashes_.whole(), ' ', options_.implied->hash())
+                                  : concat(hashes_.whole(), ' ', hash_of(calibration->text), ' ',
+                                           calibration->text.context);
   }
 
   const WriteOptions& options_;
@@ -230,7 +229,8 @@ class Writers {
       const size_t index = places.size();
       places[tensor.name] = index;
       for (OutputWriter& writer : writers_) {
-        if (!writer.has(index) && takes_feedback(writer.conversion(index), options_)) wanted.insert(tensor.name);
+        if (!writer.has(index) && takes_feedback(writer.conversion(index), options_))
+          wanted.insert(tensor.name);
       }
     }
     if (options_.implied != nullptr) {

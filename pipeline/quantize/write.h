@@ -28,7 +28,7 @@ struct WriteOptions {
   int threads = 1;
   const Calibration* calibration = nullptr;
   const ImpliedCovariance* implied = nullptr;  // Only without calibration.
-  bool resumable = true;  // If not, an interruption leaves nothing behind.
+  bool resumable = true;                       // If not, an interruption leaves nothing behind.
   bool resume = false;
   // Whatever else the bytes depend on, such as the program's version. Finished tensors are reused
   // only if it is the same.
@@ -39,9 +39,10 @@ struct WriteOptions {
   std::function<void(const Coverage& coverage)> on_calibrated{};
 };
 
-// Writes quantizations of `source`. It calibrates once for them all, and fits a tensor once for each
-// type. Unless the source itself is refused, finished tensors stay in the outputs' partial_path(),
-// for `resume`. The bytes depend neither on that, nor on the other outputs, nor on the threads.
+// Writes quantizations of `source`. It calibrates once for them all, and fits a tensor once for
+// each type. Unless the source itself is refused, finished tensors stay in the outputs'
+// partial_path(), for `resume`. The bytes depend neither on that, nor on the other outputs, nor on
+// the threads.
 void write_quantized(const ModelData& source, std::span<Output> outputs,
                      const WriteOptions& options);
 

@@ -224,6 +224,25 @@ TEST_CASE("the plan folds for many tokens, for the formats that bear it") {
         (traits().has_matrix_unit ? 2 : 0));
 }
 
+TEST_CASE("a fast Gram matrix keeps each column's digits, however large the others are") {
+  constexpr int64_t kWidth = 160;
+  std::vector<float> x = gaussian(300 * kWidth, 1);
+  for (int64_t i = 0; i < std::ssize(x); ++i) x[i] *= std::pow(10.0F, i % kWidth % 13 - 6);
+  GramMatrix exact(kWidth);
+  GramMatrix fast(kWidth, default_isa(), Precision::kFast);
+  exact.add(x, 1);
+  fast.add(x, 3);
+  float worst = 0;
+  for (int64_t i = 0; i < kWidth; ++i) {
+    for (int64_t j = 0; j <= i; ++j) {
+      worst = std::max(worst, std::fabs(fast.at(i, j) - exact.at(i, j)) /
+                                  std::sqrt(exact.at(i, i) * exact.at(j, j)));
+    }
+  }
+  // Each of 128 values is off by at most half a part in 32,000 of their length.
+  CHECK(worst < std::sqrt(128.0F) / 32000);
+}
+
 TEST_CASE("a Gram matrix sums 128 rows at a time, in order, on any number of threads") {
   const bool is_fused = traits().is_vector;
   for (const int64_t width : {1, 32, 160}) {

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "ggml/checksums.h"
 #include "ggml/gguf.h"
 #include "pipeline/calibrate/imatrix.h"
 #include "tests/cli/command.h"
@@ -128,7 +129,10 @@ TEST_CASE(
   const std::string recipe = chosen.out.substr(quote, chosen.out.find('\'', quote) - quote);
   output_of({"quantize", "--calibration", text, "--custom-q", recipe, "-t", "3", work.model,
              work / "again", "IQ4_K"});
-  CHECK((read_file(work / "again") == read_file(work.out)));
+  const auto checksums = [](const std::string& path) {
+    return read_gguf(path).metadata.texts(kChecksumsKey, kMaxTensors);
+  };
+  CHECK(checksums(work / "again") == checksums(work.out));
 }
 
 TEST_CASE(
@@ -192,7 +196,7 @@ TEST_CASE("compare agrees with the two passes of perplexity, and keeps names as 
   CHECK(number_after(report, "Minimum Δp:") < number_after(report, "Median  Δp:"));
   CHECK(number_after(report, "Median  Δp:") < number_after(report, "Maximum Δp:"));
   check_contains(table, "a\\|b");
-  check_contains(read_file(work / "svg"), "&lt;a|b&amp;&gt;.gguf</text>");
+  check_contains(read_file(work / "svg"), "&lt;a|b&amp;&gt;</text>");
 }
 
 TEST_SUITE_END();

@@ -10,6 +10,7 @@
 #include "pipeline/calibrate/layerwise.h"
 #include "pipeline/quantize/sensitivity.h"
 #include "pipeline/quantize/target.h"
+#include "pipeline/quantize/trials.h"
 #include "quants/interleaved.h"
 #include "tests/models/families.h"
 #include "tests/support.h"
@@ -114,11 +115,12 @@ TEST_CASE("calibration and budgets see the heads' matrices in every form of deep
                                     {stacked, "blk.0.attn_v_b.weight"},
                                     {older_form(stacked, true), "blk.0.attn_k_b.weight"},
                                     {older_form(stacked, false), "blk.0.attn_kv_b.weight"}}) {
-    Trials trials = {{name, {&probe, {{&probe, 1}, {&format_named("Q8_0"), 2}}, {}}}};
-    measure_costs(model, calibration, &calibration, {}, trials, {});
-    const std::vector<Offer>& offers = trials.at(name).offers;
-    CHECK(offers[1].cost > 0);
-    CHECK(offers[0].cost > offers[1].cost);
+    const auto prices =
+        measure_sensitivities(model, {{name, {}}}, calibration, {&calibration}).at(name);
+    const RowSample sample(model.tensor(name));
+    const double cost = sample.cost(format_named("Q8_0"), prices, {});
+    CHECK(cost > 0);
+    CHECK(sample.cost(probe, prices, {}) > cost);
   }
 }
 
@@ -127,8 +129,10 @@ TEST_CASE("a budget leaves attn_kv_b, which only other engines multiply by, to t
   const auto backend = exact_cpu();
   const Calibration calibration{{70, some_tokens()}, *backend};
   const Quantization plan(model, {preset_named("Q4_0")}, {.effort = 0});
-  const auto types = TargetSearch(plan, format_named("Q4_0"), {.bits_per_weight = 7})
-                         .choose(model, *backend, &calibration, 1, {});
+  TypeCosts costs(model,
+                  measure_sensitivities(model, possible_trials(model), calibration, {&calibration}),
+                  plan.options(), 1);
+  const auto types = TargetSearch(plan, format_named("Q4_0"), {.bits_per_weight = 7}).choose(costs);
   CHECK(types.contains("blk.0.attn_v_b.weight"));
   CHECK(!types.contains("blk.0.attn_kv_b.weight"));
 }

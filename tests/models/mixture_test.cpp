@@ -111,7 +111,8 @@ TEST_CASE("calibration helps the experts that it sees, and leaves one that it do
   Coverage coverage;
   const auto quantized = [&](const char* name, const Calibration* used, int threads) {
     Quantization quantization(source, recipe, {.effort = 0});
-    write_quantized(source, quantization, folder / name,
+    Output output{quantization, folder / name};
+    write_quantized(source, {&output, 1},
                     {.threads = threads,
                      .calibration = used,
                      .on_calibrated = [&](const Coverage& seen) { coverage = seen; }});

@@ -13,21 +13,13 @@
 #include "pipeline/calibrate/covariance.h"
 #include "pipeline/calibrate/imatrix_watcher.h"
 #include "pipeline/quantize/partial_file.h"
-#include "pipeline/quantize/sensitivity.h"
 #include "pipeline/quantize/write.h"
-#include "tests/support.h"
+#include "tests/pipeline/calibrating.h"
 
 namespace tileq::test {
 namespace {
 
 TEST_SUITE_BEGIN("calibrate");
-
-Chunks random_text(int64_t chunks, uint32_t seed, int64_t context = 64) {
-  std::mt19937 engine(seed);
-  Chunks text{context, std::vector<int32_t>(chunks * context)};
-  for (int32_t& token : text.tokens) token = static_cast<int32_t>(engine() % 40);
-  return text;
-}
 
 Imatrix collect(const ModelData& data, const Backend& backend, std::span<const int32_t> tokens,
                 int64_t batch) {
@@ -186,21 +178,20 @@ struct Stop {};
 
 // Returns how many tensors were reused. It stops once `weights` are done.
 int64_t write_until(const ModelData& source, const Recipe& recipe, const fs::path& path,
-                    WriteOptions options, int64_t weights = INT64_MAX) {
-  int64_t reused = 0;
+                    WriteOptions options, int64_t weights = INT64_MAX, const Shards& shards = {}) {
   options.resume = true;
-  options.on_reused = [&](int64_t tensors) { reused = tensors; };
   options.progress = [&](int64_t done) {
     weights -= done;
     if (weights < 0) throw Stop();
   };
   Quantization quantization(source, recipe, {.effort = 0});
+  Output output{quantization, path, shards};
   try {
-    write_quantized(source, quantization, path, options);
+    write_quantized(source, {&output, 1}, options);
   } catch (const Stop&) {
     CHECK_FALSE(fs::exists(path));
   }
-  return reused;
+  return output.reuse.resumed;
 }
 
 TEST_CASE("calibration brings logits closer, on other text of its kind") {
@@ -294,10 +285,10 @@ TEST_CASE("tensors are reused from any shards, into any others") {
   const Folder folder;
   const ModelData source = small_llama();
   const Recipe recipe{preset_named("Q4_0")};
-  write_until(source, recipe, folder / "whole", {.shards = {11, 10}});
-  write_until(source, recipe, folder / "out", {.shards = {0, 7, 7, 7}}, source.weights() - 1);
+  write_until(source, recipe, folder / "whole", {}, INT64_MAX, {11, 10});
+  write_until(source, recipe, folder / "out", {}, source.weights() - 1, {0, 7, 7, 7});
   CHECK(folder.listing().size() == 6);
-  CHECK(write_until(source, recipe, folder / "out", {.shards = {11, 10}}) == 20);
+  CHECK(write_until(source, recipe, folder / "out", {}, INT64_MAX, {11, 10}) == 20);
   CHECK(folder.listing().size() == 4);
   for (const size_t shard : {0, 1}) {
     CHECK((read_file(shard_path(folder / "out", shard, 2)) ==
@@ -312,8 +303,8 @@ TEST_CASE("finished tensors outlast a shortage, but not a refusal of the source"
     const Folder folder;
     Quantization quantization(source, recipe, {.effort = 0});
     int tensors = 0;
-    CHECK_THROWS(write_quantized(source, quantization, folder / "out",
-                                 {.progress = [&](int64_t /*weights*/) {
+    Output output{quantization, folder / "out"};
+    CHECK_THROWS(write_quantized(source, {&output, 1}, {.progress = [&](int64_t /*weights*/) {
                                    if (++tensors > 9) concerning("a tensor", mishap);
                                  }}));
     return write_until(source, recipe, folder / "out", {});
@@ -339,7 +330,8 @@ TEST_CASE("a source that is overwritten or cut meanwhile gives no output") {
       fs::last_write_time(folder / "source", written);
     };
     check_refused("source changed while it was being read", [&] {
-      write_quantized(source, quantization, folder / "out", {.progress = overwrite});
+      Output output{quantization, folder / "out"};
+      write_quantized(source, {&output, 1}, {.progress = overwrite});
     });
     CHECK_FALSE(fs::exists(folder / "out"));
   }
@@ -353,39 +345,6 @@ TEST_CASE("two runs do not write one file") {
   first.keep();
   check_refused("another process", [&] { PartialFile(source, folder / "out").keep(); });
   CHECK(folder.listing().size() == 1);
-}
-
-TEST_CASE("sensitivity tells a tensor that matters from one that cannot, and follows the bits") {
-  ModelData model;
-  const ModelData source = small_llama();
-  model.metadata = source.metadata;
-  for (const Tensor& tensor : source.tensors()) {
-    const bool is_silenced = tensor.name == "blk.0.ffn_down.weight";
-    model.add(is_silenced ? tensor_in_memory(tensor.name, tensor.shape,
-                                             std::vector<float>(tensor.weights()))
-                          : tensor);
-  }
-  Trials trials;
-  for (const char* name :
-       {"token_embd.weight", "blk.0.ffn_up.weight", "blk.1.ffn_up.weight", "output.weight"}) {
-    trials[name] = {
-        &format_named("Q4_0"),
-        {{&format_named("Q4_0"), 0}, {&format_named("Q5_0"), 0}, {&format_named("F32"), 0}}};
-  }
-  trials.at("output.weight").importance.assign(256, 0);
-  const auto backend = cpu::make_backend({.precision = Precision::kExact});
-  measure_costs(model, {random_text(2, 9), *backend}, nullptr, {}, trials, {});
-  for (const auto& entry : trials) {
-    const std::string& name = entry.first;
-    const Trial& trial = entry.second;
-    CAPTURE(name);
-    CHECK(trial.offers[2].cost == 0);
-    if (name == "blk.0.ffn_up.weight") {
-      CHECK(trial.offers[0].cost < 1e-6 * trials.at("blk.1.ffn_up.weight").offers[0].cost);
-    } else {
-      CHECK(trial.offers[0].cost / trial.offers[1].cost == doctest::Approx(4).epsilon(0.1));
-    }
-  }
 }
 
 TEST_SUITE_END();

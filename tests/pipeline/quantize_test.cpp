@@ -285,10 +285,8 @@ TEST_CASE("a budget tries slow types only near its size, and trellises only if T
     const Preset preset = preset_named(type);
     const Quantization plan(model, {preset}, {});
     const TargetSearch search(plan, *preset.format, {bits});
-    const Trial& trial = search.trials().at("blk.0.ffn_up.weight");
-    CHECK_FALSE(trial.probe->coding.has_codewords());
     std::string names;
-    for (const Offer& offer : trial.offers) {
+    for (const Offer& offer : search.offers().at("blk.0.ffn_up.weight")) {
       if (offer.format->coding.has_codewords()) names += concat(offer.format->name, ' ');
     }
     return names;

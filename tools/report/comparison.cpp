@@ -46,8 +46,9 @@ std::string comparison_plot(const CompareResult& result, const std::string& name
                       static_cast<double>(model.bytes) / (is_large ? 1 << 30 : 1 << 20),
                       model.scores.kld});
   }
-  return scatter_plot(points, {concat("Quants of ", name.empty() ? base : name, ", on ", result.text),
-                               is_large ? "Size, GiB" : "Size, MiB", "KL divergence from " + base});
+  return scatter_plot(points,
+                      {concat("Quants of ", name.empty() ? base : name, ", on ", result.text),
+                       is_large ? "Size, GiB" : "Size, MiB", "KL divergence from " + base});
 }
 
 }  // namespace tileq

@@ -67,9 +67,9 @@ std::string method(const LadderOptions& options, const LadderResult& result) {
       markdown_text(comparison.models[0].name), comparison.chunks, comparison.context,
       markdown_text(comparison.text), comparison.models[0].scores.scored_tokens);
   if (result.calibration_tokens > 0) {
-    text += fmt::format("The weights were rounded with error feedback, calibrated on {} tokens of {}.\n\n",
-                        result.calibration_tokens,
-                        markdown_text(last_part(options.calibration.file)));
+    text += fmt::format(
+        "The weights were rounded with error feedback, calibrated on {} tokens of {}.\n\n",
+        result.calibration_tokens, markdown_text(last_part(options.calibration.file)));
   } else if (!options.imatrix.empty() && !options.hide_imatrix) {
     text += fmt::format("The weights were rounded with the importance matrix {}.\n\n",
                         markdown_text(last_part(options.imatrix)));
@@ -80,7 +80,8 @@ std::string method(const LadderOptions& options, const LadderResult& result) {
 std::string recipes(const LadderResult& result) {
   std::string text = "These words of `tileq quantize` choose each file's types.\n\n";
   for (const QuantizeResult& rung : result.rungs) {
-    text += concat("### ", markdown_text(last_part(rung.files[0])), "\n\n", code_block(rung.recipe));
+    text +=
+        concat("### ", markdown_text(last_part(rung.files[0])), "\n\n", code_block(rung.recipe));
     if (rung.rules.empty()) continue;
     text += concat("<details><summary>The types that the budget chose</summary>\n\n",
                    code_block(as_shell_words({"--custom-q", rung.rules})), "</details>\n\n");
@@ -109,8 +110,8 @@ std::string model_card(const LadderOptions& options, const LadderResult& result,
                        std::string_view old) {
   const std::string own = own_part(options, result);
   if (old.empty()) {
-    return concat(front_matter(options, result), "# ", markdown_text(result.name),
-                  " in GGUF\n\n", own, '\n');
+    return concat(front_matter(options, result), "# ", markdown_text(result.name), " in GGUF\n\n",
+                  own, '\n');
   }
   const size_t first = old.find(kFirstMark);
   return concat(old.substr(0, first), own,
