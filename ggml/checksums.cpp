@@ -112,6 +112,17 @@ void Hasher::add(const void* bytes, size_t count) {
 
 uint64_t Hasher::hash() const { return XXH3_64bits_digest(state_.get()); }
 
+std::vector<std::optional<uint64_t>> stored_checksums(const ModelData& model) {
+  std::map<std::string, std::string> entries = entries_by_name(model.metadata);
+  std::vector<std::optional<uint64_t>> hashes;
+  for (const Tensor& tensor : model.tensors()) {
+    const std::string& entry = entries[tensor.name];
+    const uint64_t hash = std::strtoull(&entry[entry.find(':') + 1], nullptr, 16);
+    hashes.push_back(entry == checksum_entry(tensor, hash) ? std::optional(hash) : std::nullopt);
+  }
+  return hashes;
+}
+
 void store_checksums(const ModelData& model, std::span<const uint64_t> hashes, Metadata& metadata) {
   std::vector<std::string> entries;
   for (size_t i = 0; i < hashes.size(); ++i) {

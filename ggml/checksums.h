@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -35,6 +36,9 @@ class Hasher {
 
 // `hashes` follows the order of the model's tensors.
 void store_checksums(const ModelData& model, std::span<const uint64_t> hashes, Metadata& metadata);
+
+// For each tensor, its stored checksum, if it has one for its type.
+std::vector<std::optional<uint64_t>> stored_checksums(const ModelData& model);
 
 struct Verification {
   int64_t matched = 0;    // Tensors whose checksum is right.

@@ -50,6 +50,7 @@ class GgufWriter {
   // read_rows a piece at a time, on up to `threads` threads, so memory does not grow with it.
   uint64_t write_tensor(OutputFile& file, size_t index, const Tensor& tensor, int threads,
                         const OnWeights& progress = {});
+  std::span<const uint64_t> checksums() const { return hashes_; }
   // After all the tensors.
   void write_header(OutputFile& file, size_t shard = 0) const;
 

@@ -12,6 +12,7 @@ foreach(module serve conversation template hub)
 endforeach()
 configure_file(python/sources.cpp.in sources.cpp @ONLY)
 target_sources(tileq_pipeline PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/sources.cpp)
-set_source_files_properties(jobs/quantize_source.cpp PROPERTIES COMPILE_DEFINITIONS TILEQ_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(jobs/compare.cpp jobs/quantize_source.cpp
+  PROPERTIES COMPILE_DEFINITIONS TILEQ_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tileq_pipeline PUBLIC tileq_models PRIVATE Eigen3::Eigen PkgConfig::HWLOC)
 precompile_common_headers(tileq_pipeline <fmt/format.h>)

@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <filesystem>
 #include <set>
 #include <sstream>
 
 #include "base/letters.h"
 #include "ggml/graph.h"
+#include "pipeline/file_names.h"
 
 namespace tileq {
 namespace {
@@ -230,11 +230,6 @@ std::vector<std::string> OptionList::words(const OptionList& defaults) const {
     std::visit([&](const auto* field) { Speller{option, words}(field); }, option.field);
   }
   return words;
-}
-
-std::string last_part(const std::string& path) {
-  const std::filesystem::path whole = std::filesystem::absolute(path).lexically_normal();
-  return (whole.has_filename() ? whole : whole.parent_path()).filename();
 }
 
 std::map<std::string, long double> size_suffixes() {

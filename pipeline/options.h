@@ -87,9 +87,6 @@ struct OptionList {
 // Such as "gb" and "gib", with their bytes.
 std::map<std::string, long double> size_suffixes();
 
-// The last part of a path.
-std::string last_part(const std::string& path);
-
 template <class Options>
 OptionList options_of(Options& options) {
   OptionList list;

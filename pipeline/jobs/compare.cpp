@@ -6,6 +6,7 @@
 
 #include "base/output_file.h"
 #include "pipeline/evaluate/score_file.h"
+#include "pipeline/file_names.h"
 #include "pipeline/jobs/quantize_report.h"
 #include "pipeline/model_hashes.h"
 #include "pipeline/quantize/provenance.h"
@@ -54,12 +55,12 @@ Comparison::Comparison(const CompareOptions& options, Monitor& monitor)
 }
 
 void Comparison::add(const std::string& quant) {
-  const size_t equals = quant.find('=');
-  const bool names_maker =
-      equals != std::string::npos && equals > 0 && !fs::exists(quant) && quant.find('/') > equals;
-  const std::string path = names_maker ? quant.substr(equals + 1) : quant;
-  ModelData data = open_to_run(path, options_.run, monitor_);
-  const std::string maker = names_maker ? quant.substr(0, equals) : maker_of(data.metadata);
+  auto [maker, path] = read_made_file(quant);
+  // A quant is measured as it is.
+  RunOptions run = options_.run;
+  run.overrides.clear();
+  ModelData data = open_to_run(path, run, monitor_);
+  if (maker.empty()) maker = maker_of(data.metadata);
   check_tokens(entrants_.emplace_back(Entrant{path, maker, std::move(data)}));
 }
 
@@ -105,9 +106,10 @@ std::vector<ComparedModel> Comparison::describe() const {
 
 std::string Comparison::setting_text() const {
   const RunOptions& run = options_.run;
-  return concat(ModelHashes(entrants_[0].data, run.threads).whole(), ' ', hash_of(chunks_), ' ',
-                chunks_.context, ' ', bos_.value_or(-1), ' ', run.backend, ' ', run.precision, ' ',
-                run.cache_type_k, ' ', run.cache_type_v, ' ', options_.chunks.tokens_at_once());
+  return concat(TILEQ_VERSION, ' ', ModelHashes(entrants_[0].data, run.threads).whole(), ' ',
+                hash_of(chunks_), ' ', chunks_.context, ' ', bos_.value_or(-1), ' ', run.backend,
+                ' ', run.precision, ' ', run.cache_type_k, ' ', run.cache_type_v, ' ',
+                options_.chunks.tokens_at_once());
 }
 
 const Baseline& Comparison::baseline() {

@@ -3,6 +3,7 @@
 #include "base/letters.h"
 #include "base/output_file.h"
 #include "models/text/text.h"
+#include "pipeline/file_names.h"
 #include "pipeline/hub.h"
 #include "pipeline/jobs/quantize_inputs.h"
 #include "pipeline/jobs/quantize_job.h"
@@ -19,9 +20,7 @@ std::string name_from_path(const std::string& input) {
   if (const auto hub = hub_name(input)) return hub->title();
   std::string name = last_part(input);
   if (fs::is_directory(input)) return name;
-  constexpr size_t kShardEnding = std::string_view("-00001-of-00002").size();
-  name = fs::path(name).stem();
-  if (names_a_shard(input)) name.resize(name.size() - kShardEnding);
+  name = without_ending(name);
   for (const std::string_view type : {"-f32", "-f16", "-bf16", ".f32", ".f16", ".bf16"}) {
     if (name.size() > type.size() && to_lower(name).ends_with(type))
       return name.substr(0, name.size() - type.size());
@@ -34,6 +33,10 @@ std::vector<Rung> read_rungs(const LadderOptions& options, const std::string& na
   shared.resume = true;
   if (shared.sensitivities.empty() && (!options.dry_run || fs::is_directory(options.output)))
     shared.sensitivities = options.output;
+  for (const std::string& path : shared.rule_files) {
+    if (fs::exists(path) && !fs::is_regular_file(path))
+      throw UsageError(path + " is read for each rung, so it must be a regular file");
+  }
   std::vector<Rung> rungs;
   std::map<std::string, std::string> words;  // Some file systems ignore case.
   for (const std::string& word : options.rungs) {
@@ -54,11 +57,14 @@ std::string command_of(LadderOptions options, const std::vector<Rung>& rungs) {
   options.resume = false;
   options.sensitivities.clear();
   options.donors.clear();
+  if (std::exchange(options.hide_imatrix, false)) {
+    options.imatrix.clear();
+    options.included = options.excluded = {};
+  }
   std::vector<std::string> words = {"tileq", "ladder"};
   for (const std::string& other : std::exchange(options.others, {})) {
-    const size_t equals = other.find('=');
-    const size_t start = equals < other.find('/') ? equals + 1 : 0;
-    words.insert(words.end(), {"--other", other.substr(0, start) + last_part(other.substr(start))});
+    const auto [maker, path] = read_made_file(other);
+    words.insert(words.end(), {"--other", (maker.empty() ? "" : maker + '=') + last_part(path)});
   }
   const std::vector<std::string> given = options_of(options).words(options_of(defaults));
   words.insert(words.begin() + 2, given.begin(), given.end());
@@ -78,24 +84,23 @@ CompareOptions comparing(const LadderOptions& options) {
   return compare;
 }
 
-// Passes on each line once, since the rungs have many in common. Rules come with the results.
+// Drops a warning that each rung repeats at once, and budgets' rules, which come with the results.
 class LadderMonitor : public Monitor {
  public:
   explicit LadderMonitor(Monitor& outer) : outer_(outer) {}
 
   void log(const std::string& line) override {
-    if (is_new(line)) outer_.log(line);
+    said_.clear();
+    outer_.log(line);
   }
   void warn(const std::string& sentence) override {
-    if (is_new(sentence)) outer_.warn(sentence);
+    if (said_.insert(sentence).second) outer_.warn(sentence);
   }
   void advance(const Progress& progress) override { outer_.advance(progress); }
   void finish(Stage stage) override { outer_.finish(stage); }
   void set_rescue(const Rescue& rescue) override { outer_.set_rescue(rescue); }
 
  private:
-  bool is_new(const std::string& text) { return said_.insert(text).second; }
-
   Monitor& outer_;
   std::set<std::string> said_;
 };
@@ -149,7 +154,7 @@ void list_options(OptionList& list, LadderOptions& options) {
            "quantize's TYPE for sizes, bits and recipes; IQ4_K, or Q4_K_M for llama.cpp");
   list_threads(list, options.run);
   list_opening(list, options.run);
-  list.add("--dry-run", &options.dry_run, "Print each file's size, and write none");
+  list.add("--dry-run", &options.dry_run, "Print each file's size, and make none of them");
   list.add("--resume", &options.resume, "A ladder always does");
   list_shared_options(list, options);
 }
@@ -177,9 +182,10 @@ LadderResult make_ladder(const LadderOptions& options, Monitor& outer) {
   // The comparison has checked it for damage.
   ModelData source = open_and_warn(options.input, Need::kWholeFile, monitor);
   describe_source(options, source, result);
-  source.files = comparison.inputs();
+  const std::vector<fs::path> inputs = comparison.inputs();
+  for (const QuantizeOptions& each : files) Inputs(inputs).refuse(each.output);
   for (const std::string& name : options.reports) {
-    if (!options.dry_run) check_writable(fs::path(options.output) / name, source.files);
+    if (!options.dry_run) check_writable(fs::path(options.output) / name, inputs);
   }
   job->open(std::move(source));
   result.rungs = job->run();
@@ -188,6 +194,8 @@ LadderResult make_ladder(const LadderOptions& options, Monitor& outer) {
   if (options.dry_run) return result;
   for (const QuantizeResult& rung : result.rungs) comparison.add(rung.files[0]);
   result.comparison = comparison.run();
+  // A card is public, and tells files of one name apart by their makers.
+  for (ComparedModel& model : result.comparison.models) model.name = last_part(model.name);
   return result;
 }
 

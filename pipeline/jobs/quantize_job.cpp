@@ -1,5 +1,6 @@
 #include "pipeline/jobs/quantize_job.h"
 
+#include "ggml/checksums.h"
 #include "pipeline/quantize/partial_file.h"
 
 namespace tileq {
@@ -23,6 +24,7 @@ void QuantizeJob::open(ModelData model) {
                    ? *found
                    : sources_.emplace_back(std::move(prepared), options(), monitor_));
   }
+  refuse_strangers();
   for (const std::string& path : options().donors) {
     ModelData donor = open_and_warn(path, Need::kWholeFile, monitor_);
     concerning(path, [&] { donors_.emplace_back(std::move(donor), options().run.threads); });
@@ -30,7 +32,11 @@ void QuantizeJob::open(ModelData model) {
 }
 
 std::vector<QuantizeResult> QuantizeJob::run() {
-  for (QuantizePlan& plan : plans_) plan.settle();
+  for (QuantizePlan& plan : plans_) {
+    if (plans_.size() > 1) monitor_.log("planning " + plan.options().output);
+    plan.settle();
+  }
+  refuse_strangers();  // A budget may have changed the names of shards.
   std::map<std::filesystem::path, Reuse> reuse;
   for (QuantizeSource& source : sources_) {
     if (options().dry_run) break;
@@ -40,7 +46,12 @@ std::vector<QuantizeResult> QuantizeJob::run() {
       if (plan.source() != &source) continue;
       Output& output = outputs.emplace_back(plan.output());
       for (const Donor& donor : donors_) output.donors.push_back(&donor);
-      if (const auto& file = existing.emplace_back(existing_file(output))) output.existing = &*file;
+      if (const auto& file = existing.emplace_back(existing_file(plan))) output.existing = &*file;
+    }
+    for (const std::optional<Donor>& file : existing) {
+      for (Output& output : outputs) {
+        if (file) output.donors.push_back(&*file);
+      }
     }
     write(source, outputs);
     for (const Output& output : outputs) reuse[output.path] = output.reuse;
@@ -60,9 +71,24 @@ int64_t QuantizeJob::calibration_tokens() const {
   return calibration == nullptr ? 0 : std::ssize(calibration->text.tokens);
 }
 
-std::optional<Donor> QuantizeJob::existing_file(const Output& output) const {
-  const std::filesystem::path first = shard_paths(output.path, output.shards)[0];
-  if (leftovers_ != Leftovers::kFinished || !std::filesystem::exists(first)) return {};
+// A ladder's names are not typed by its user, and others' files have the same ones.
+void QuantizeJob::refuse_strangers() const {
+  if (leftovers_ != Leftovers::kFinished || options().dry_run) return;
+  for (const QuantizePlan& plan : plans_) {
+    const std::filesystem::path path = plan.first_file();
+    if (!std::filesystem::exists(path)) continue;
+    concerning("a file is in the way", [&] {
+      const Metadata keys = read_gguf(path).metadata;
+      if (plan.fits_any() ? recipe_of(keys).empty() : keys.find(kChecksumsKey) == nullptr)
+        fail(path.string(), " does not say that tileq made it; move it, or give another --name");
+    });
+  }
+}
+
+std::optional<Donor> QuantizeJob::existing_file(const QuantizePlan& plan) const {
+  const std::filesystem::path first = plan.first_file();
+  if (leftovers_ != Leftovers::kFinished || !plan.fits_any() || !std::filesystem::exists(first))
+    return {};
   try {
     return Donor(read_gguf(first), options().run.threads);
   } catch (const Error& error) {
@@ -104,7 +130,7 @@ void QuantizeJob::report_reuse(std::span<const Output> outputs) const {
     tensors += output.quantization.conversions().size();
   }
   if (options().resume) monitor_.log(concat("reused ", sum.resumed, " of ", tensors, " tensors"));
-  if (donors_.empty()) return;
+  if (donors_.empty() && sum.donated == 0) return;
   monitor_.log(concat("took over ", sum.donated, " of ", tensors, " tensors"));
   if (sum.donated + sum.resumed == 0) {
     monitor_.warn(
@@ -140,6 +166,11 @@ void QuantizeJob::write(QuantizeSource& source, std::span<Output> outputs) {
     throw;
   }
   monitor_.finish(Stage::kWriting);
+  for (const Output& output : outputs) {
+    if (output.reuse.shared == 0) continue;
+    monitor_.log(concat(output.path.string(), " has ", output.reuse.shared,
+                        " tensors that were fitted for another file"));
+  }
   report_coverage(coverage, monitor_);
 }
 

@@ -27,7 +27,8 @@ class QuantizeJob {
 
  private:
   const QuantizeOptions& options() const { return plans_[0].options(); }
-  std::optional<Donor> existing_file(const Output& output) const;
+  void refuse_strangers() const;
+  std::optional<Donor> existing_file(const QuantizePlan& plan) const;
   std::string resume_advice(std::span<const Output> outputs) const;
   void announce(const QuantizeSource& source, std::span<const Output> outputs) const;
   void report_reuse(std::span<const Output> outputs) const;

@@ -32,7 +32,7 @@ void QuantizePlan::start(QuantizeSource& source) {
   choose_types();
   // A budget may change the number of shards, but most of what stops a file is the same for all.
   if (!options_.dry_run) {
-    const std::filesystem::path first = shard_paths(options_.output, shards_)[0];
+    const std::filesystem::path first = first_file();
     Inputs(source.model().files).refuse(first);
     OutputFile(first, options_.output, 0).discard();
   }
@@ -43,6 +43,11 @@ void QuantizePlan::start(QuantizeSource& source) {
     if (each.type.is_open) check_requantizing(recipe_, each.source);
   }
   search_.emplace(*quantization_, *base_type(recipe_), target);
+  if (!options_.sensitivities.empty() &&
+      std::filesystem::weakly_canonical(options_.sensitivities) ==
+          std::filesystem::weakly_canonical(options_.output)) {
+    throw UsageError("--sensitivities names the output");
+  }
   source.check_sensitivities();
 }
 
@@ -62,6 +67,10 @@ void QuantizePlan::settle() {
   report_plan(*quantization_, recipe_, model, monitor_);
   if (source_->imatrix() != nullptr) report_gaps(*quantization_, monitor_);
   report_shards(*quantization_, shards_, options_, monitor_);
+}
+
+bool QuantizePlan::fits_any() const {
+  return std::ranges::any_of(quantization_->conversions(), &Conversion::is_fitted);
 }
 
 std::string QuantizePlan::method() const {

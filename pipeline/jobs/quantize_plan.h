@@ -24,6 +24,8 @@ class QuantizePlan {
   void settle();
 
   const QuantizeSource* source() const { return source_; }
+  bool fits_any() const;
+  std::filesystem::path first_file() const { return shard_paths(options_.output, shards_)[0]; }
   Output output() { return {*quantization_, options_.output, shards_}; }
   QuantizeResult result() const;
 

@@ -72,7 +72,11 @@ TypeCosts& QuantizeSource::type_costs() {
   Hasher inputs;
   for (auto& [name, importance] : trials) inputs.add(importance = std::move(known[name]));
   std::filesystem::path path = options_.sensitivities;
-  if (!path.empty()) inputs.add(std::array{hashes_->whole()});
+  if (!path.empty()) {
+    inputs.add(concat(TILEQ_VERSION, ' ', hashes_->whole(), ' ', options_.run.backend, ' ',
+                      calibration_ ? options_.run.precision : "", ' ',
+                      model_.metadata.integer("tokenizer.ggml.bos_token_id", 0, INT32_MAX, 0)));
+  }
   if (calibration_)
     inputs.add(concat(hash_of(calibration_->text), ' ', calibration_->text.context));
   if (std::filesystem::is_directory(path)) path /= hash_text(inputs.hash()) + ".sensitivities";

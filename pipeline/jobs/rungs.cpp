@@ -7,6 +7,7 @@
 #include "base/letters.h"
 #include "base/placeholder.h"
 #include "models/text/text.h"
+#include "pipeline/file_names.h"
 #include "pipeline/quantize/pasted.h"
 
 namespace tileq {

@@ -67,6 +67,7 @@ class PartialFile {
              const OnWeights& progress);
   // A tensor that has been written. Only one thread at a time may read it.
   Tensor written(size_t index);
+  std::span<const uint64_t> checksums() const { return writer_.checksums(); }
   void commit();
   void discard();
 

@@ -52,7 +52,9 @@ void record_provenance(const Provenance& provenance, Quantization& quantization)
   keys.set(kFitKeysKey, as_value(std::vector<uint64_t>(conversions.size())));
 }
 
-void record_fit_keys(std::span<const uint64_t> keys, Metadata& metadata) {
+void record_fit_keys(std::vector<uint64_t> keys, std::span<const uint64_t> checksums,
+                     Metadata& metadata) {
+  for (size_t i = 0; i < keys.size(); ++i) keys[i] ^= checksums[i];
   const Value* room = metadata.find(kFitKeysKey);
   if (room != nullptr && *room == as_value(std::vector<uint64_t>(keys.size())))
     metadata.set(kFitKeysKey, as_value(keys));
@@ -76,8 +78,12 @@ Donor::Donor(ModelData model, int threads) : model_(std::move(model)) {
       keys->element_type() != ValueType::kU64) {
     fail("it does not record how its tensors were fitted, so none is known to be unchanged");
   }
-  for (ByteReader reader(keys->packed()); reader.remaining() > 0;)
-    fit_keys_.insert(reader.number<uint64_t>());
+  ByteReader reader(keys->packed());
+  for (const std::optional<uint64_t>& checksum : stored_checksums(model_)) {
+    if (reader.remaining() == 0) break;
+    const auto stored = reader.number<uint64_t>();
+    if (checksum) fit_keys_.insert(stored ^ *checksum);
+  }
   const Verification result = verify_checksums(model_, threads);
   if (!result.problems.empty()) fail(result.problems[0]);
 }
@@ -89,15 +95,17 @@ const Tensor* Donor::find(uint64_t fit_key, const Tensor& planned) const {
   return is_alike && fit_keys_.contains(fit_key) ? own : nullptr;
 }
 
-bool Donor::is(const ModelData& planned, const Shards& shards) const {
-  const auto but_checksums = [](Metadata keys) {
-    keys.erase(kChecksumsKey);
-    return keys.entries();
+bool Donor::is(const ModelData& planned, const Shards& shards,
+               std::span<const uint64_t> keys) const {
+  const auto without_hashes = [](Metadata metadata) {
+    for (const char* key : {kChecksumsKey, kFitKeysKey}) metadata.erase(key);
+    return metadata.entries();
   };
   return model_.shards == shards &&
-         but_checksums(model_.metadata) == but_checksums(planned.metadata) &&
-         std::ranges::equal(model_.tensors(), planned.tensors(), {}, &Tensor::format,
-                            &Tensor::format);
+         without_hashes(model_.metadata) == without_hashes(planned.metadata) &&
+         std::ranges::equal(model_.tensors(), planned.tensors(), {}, &Tensor::name,
+                            &Tensor::name) &&
+         std::ranges::all_of(keys, [&](uint64_t key) { return fit_keys_.contains(key); });
 }
 
 }  // namespace tileq

@@ -23,9 +23,11 @@ uint64_t hash_of(const Chunks& text);
 // for record_fit_keys, so that the size of the file is known.
 void record_provenance(const Provenance& provenance, Quantization& quantization);
 
-// A tensor's fit key is a hash of all that its bytes follow from. There is one for each tensor.
-// Does nothing unless record_provenance left room.
-void record_fit_keys(std::span<const uint64_t> keys, Metadata& metadata);
+// A tensor's fit key is a hash of all that its bytes follow from. Each is stored mixed with the
+// tensor's checksum, so that it no longer holds once the bytes are changed. Does nothing unless
+// record_provenance left room.
+void record_fit_keys(std::vector<uint64_t> keys, std::span<const uint64_t> checksums,
+                     Metadata& metadata);
 
 // Such as "tileq (calibration)". For another program's file, whatever its keys tell.
 std::string maker_of(const Metadata& metadata);
@@ -40,8 +42,8 @@ class Donor {
 
   // Its tensor that was fitted as `planned` would be. Null if there is none.
   const Tensor* find(uint64_t fit_key, const Tensor& planned) const;
-  // Whether it is `planned`, whose fit keys must have been recorded.
-  bool is(const ModelData& planned, const Shards& shards) const;
+  // Whether it is all of `planned`, whose tensors have those fit keys.
+  bool is(const ModelData& planned, const Shards& shards, std::span<const uint64_t> keys) const;
 
  private:
   ModelData model_;

@@ -72,7 +72,7 @@ Sensitivities read_sensitivities(const std::filesystem::path& path, uint64_t inp
     if (file.metadata.find(kInputsKey) == nullptr) fail("it holds no sensitivities");
     if (file.metadata.text(kInputsKey) != hash_text(inputs)) {
       fail(
-          "it was measured on another model, or with another imatrix or calibration; name "
+          "it was measured on another model, or with another imatrix, calibration or backend; name "
           "another file, or a folder");
     }
     if (const auto problems = verify_tensors(file).problems; !problems.empty()) fail(problems[0]);

@@ -55,10 +55,10 @@ class FitKeys {
     return hasher.hash();
   }
 
-  void record(Quantization& quantization) {
+  std::vector<uint64_t> of(const Quantization& quantization) {
     std::vector<uint64_t> keys(quantization.conversions().size());
     for (size_t i = 0; i < keys.size(); ++i) keys[i] = of(quantization, i);
-    record_fit_keys(keys, quantization.metadata());
+    return keys;
   }
 
  private:
@@ -90,6 +90,7 @@ class OutputWriter {
         is_written_(output.quantization.conversions().size()) {}
 
   Conversion& conversion(size_t index) { return output_.quantization.conversions()[index]; }
+  std::string path() const { return output_.path; }
   bool has(size_t index) const { return is_written_[index]; }
 
   void resume() {
@@ -128,7 +129,9 @@ class OutputWriter {
 
   void commit() {
     keep();
-    if (options_.resumable) keys_.record(output_.quantization);
+    Quantization& quantization = output_.quantization;
+    if (options_.resumable)
+      record_fit_keys(keys_.of(quantization), file_.checksums(), quantization.metadata());
     file_.commit();
   }
 
@@ -174,7 +177,6 @@ class Writers {
       if (is_in_place(output)) continue;
       OutputWriter& writer = writers_.emplace_back(output, keys_, options);
       if (options.resume) writer.resume();
-      if (output.existing != nullptr) writer.take_from(*output.existing);
       for (const Donor* donor : output.donors) writer.take_from(*donor);
     }
     if (options.on_reused) options.on_reused();
@@ -188,8 +190,10 @@ class Writers {
       for (size_t i = 0; i < count; ++i) make(i, {});
     } catch (const SystemError&) {
       throw;
-    } catch (const Error&) {
-      for (OutputWriter& writer : writers_) writer.give_up();
+    } catch (Error& error) {
+      // What one type cannot hold is no reason to drop the other outputs' work.
+      if (writers_.size() == 1) writers_[0].give_up();
+      if (writers_.size() > 1 && busy_ != nullptr) error.add_subject(busy_->path());
       throw;
     }
     for (OutputWriter& writer : writers_) writer.commit();
@@ -198,8 +202,8 @@ class Writers {
  private:
   bool is_in_place(Output& output) {
     if (output.existing == nullptr) return false;
-    keys_.record(output.quantization);
-    if (!output.existing->is(output.quantization.result(), output.shards)) return false;
+    const Quantization& planned = output.quantization;
+    if (!output.existing->is(planned.result(), output.shards, keys_.of(planned))) return false;
     output.reuse.resumed = std::ssize(source_.tensors());
     if (options_.progress) options_.progress(source_.weights());
     return true;
@@ -216,7 +220,9 @@ class Writers {
       if (writer.has(index)) continue;
       if (takes_feedback(writer.conversion(index), options_))
         writer.conversion(index).guidance.feedback = feedback;
+      busy_ = &writer;
       writer.make(index);
+      busy_ = nullptr;
       writer.conversion(index).guidance.feedback.clear();
       share(index);
     }
@@ -251,6 +257,7 @@ class Writers {
   const WriteOptions& options_;
   FitKeys keys_;
   std::deque<OutputWriter> writers_;
+  const OutputWriter* busy_ = nullptr;
 };
 
 }  // namespace

@@ -40,7 +40,7 @@ struct WriteOptions {
 };
 
 // Writes quantizations of `source`. It calibrates once for them all, and fits a tensor once for
-// each type. Unless the source itself is refused, finished tensors stay in the outputs'
+// each type. Unless a lone output is refused, finished tensors stay in the outputs'
 // partial_path(), for `resume`. The bytes depend neither on that, nor on the other outputs, nor on
 // the threads.
 void write_quantized(const ModelData& source, std::span<Output> outputs,

@@ -7,6 +7,7 @@
 #include "ggml/checksums.h"
 #include "ggml/gguf.h"
 #include "tests/cli/command.h"
+#include "tests/pipeline/calibrating.h"
 
 namespace tileq::test {
 namespace {
@@ -36,7 +37,6 @@ int count_in(const std::string& text, const std::string& part) {
   return count;
 }
 
-// A byte is a token.
 std::string calibration_text(const Workspace& work, uint32_t seed = 1) {
   std::mt19937 engine(seed);
   std::string text(16400, ' ');
@@ -76,10 +76,11 @@ TEST_CASE("each rung is the file that quantize makes, from one calibration and o
   CHECK(keys.text("tileq.quantize.method") == "calibration, budget");
   CHECK(keys.integer("tileq.quantize.effort", 0, 3) == 0);
   CHECK(keys.text("tileq.quantize.recipe") == "--engine ik --target-bpw 5 IQ4_K");
-  CHECK(keys.integer("tileq.quantize.calibration.tokens", 0, 99999) == 16384);
-  const auto ids =
-      nlohmann::json::parse(output_of({"tokenize", "-m", work.model, "-f", shared[1], "--ids"}));
-  std::vector<int32_t> tokens(ids.begin(), ids.begin() + 16384);
+  auto tokens =
+      nlohmann::json::parse(output_of({"tokenize", "-m", work.model, "-f", shared[1], "--ids"}))
+          .get<std::vector<int32_t>>();
+  tokens.resize(tokens.size() / 256 * 256);
+  CHECK(keys.integer("tileq.quantize.calibration.tokens", 0, 99999) == std::ssize(tokens));
   if (keys.flag("tokenizer.ggml.add_bos_token", false)) {
     for (size_t i = 0; i < tokens.size(); i += 256) tokens[i] = tokens[0];
   }
@@ -89,7 +90,7 @@ TEST_CASE("each rung is the file that quantize makes, from one calibration and o
 
   const std::string card = read_file(work.out + "/README.md");
   for (const char* part :
-       {"16384 tokens of calibration-1.txt", "--engine ik --custom-q attn_v=q8_0 IQ3_K",
+       {" tokens of calibration-1.txt", "--engine ik --custom-q attn_v=q8_0 IQ3_K",
         "tileq ladder --file text.txt --score-ctx-size 64 --effort 0 --calibration "
         "calibration-1.txt model.gguf out q4_k mine.sh 5.0 900kB:q4_0\n",
         "tileq (calibration, budget)", "The types that the budget chose", "](kld.svg)"}) {
@@ -122,6 +123,9 @@ TEST_CASE("a ladder that is run again does only what is new, and keeps the publi
   CHECK(text.find("| model-Q8_0") < text.find("| model-6bpw"));
   CHECK(text.find("| model-6bpw") < text.find("| model-5bpw"));
 
+  write_file(work / "twin.txt", "llama-quantize --custom-q attn_v=q4_0 a.gguf b.gguf Q4_0");
+  check_contains(log_of(first + Words{work / "twin.txt"}), "took over 16 of");
+
   // Another effort makes other files, whose old scores no longer hold.
   CHECK(count_in(log_of(first + Words{"--effort", "0"}), "its scores are in") == 0);
 }
@@ -133,7 +137,7 @@ TEST_CASE("others' files join the card, and the model's and the makers' words st
   model.metadata.set("general.languages", Value::array(std::vector<std::string>{"no", "en"}));
   write_gguf(model, work.model);
   const std::string theirs = work / "![a](b).gguf";
-  fs::copy(work.model, theirs);
+  output_of({"quantize", work.model, theirs, "Q4_0"});
   log_of(ladder(work) + Words{"--other", "<i>*me*=" + theirs, "--base-model", "some/model",
                               "--split-max-tensors", "12", "IQ4_K"});
   const std::string card = read_file(work.out + "/README.md");
@@ -147,6 +151,33 @@ language: ["no","en"]
   check_contains(card, R"(| \<i\>\*me\*)");
   check_contains(card, "| model-IQ4_K-00001-of-00002.gguf");
   check_contains(read_file(work.out + "/kld.svg"), "&lt;i&gt;*me*</text>");
+  check_contains(read_file(work.out + "/kld.svg"), ">IQ4_K</text>");
+}
+
+TEST_CASE("a card names no folder and no hidden imatrix, and credits a file to its own maker") {
+  const Workspace work;
+  const std::string theirs = work / "model-Q4_0.gguf";
+  fs::copy(work.model, theirs);
+  log_of(ladder(work) + Words{"--other", theirs, "--imatrix", imatrix_of(work, "64"),
+                              "--hide-imatrix", "--override-kv", "general.quantized_by=str:Me",
+                              "Q4_0"});
+  const std::string card = read_file(work.out + "/README.md");
+  CHECK(count_in(card, "| model-Q4_0.gguf") == 2);
+  CHECK(count_in(card, "| other") == 1);
+  CHECK(count_in(card, "imatrix") == 0);
+  CHECK(count_in(card + read_file(work.out + "/kld.svg"), fs::path(theirs).parent_path()) == 0);
+}
+
+TEST_CASE("a rung that is refused costs the others nothing") {
+  const Workspace work;
+  write_gguf(
+      edited(small_llama(), "blk.1.ffn_down.weight",
+             [](int64_t row, int64_t column, float& w) { w = row + column == 0 ? 1e6F : w; }),
+      work.model);
+  const Outcome refused = run_tileq(ladder(work) + Words{"Q8_0", "F16"});
+  CHECK(refused.status == 1);
+  check_contains(refused.log, "model-F16.gguf: ");
+  CHECK(number_after(log_of(ladder(work) + Words{"Q8_0"}), "reused ") > 10);
 }
 
 TEST_CASE("a ladder refuses before any work, and a dry run leaves nothing") {
@@ -168,9 +199,14 @@ TEST_CASE("a ladder refuses before any work, and a dry run leaves nothing") {
   check_refusal(work, start + Words{"Q4_0"}, "not a card that tileq wrote");
   fs::rename(work.out + "/README.md", work.out + "/scores.json");
   check_refusal(work, start + Words{"Q4_0"}, "not a file of tileq's scores");
-  fs::remove(work.out + "/scores.json");
-  log_of(start + Words{"Q4_0"});
+  fs::rename(work.out + "/scores.json", work.out + "/kld.svg");
+  check_refusal(work, start + Words{"Q4_0"}, "belongs to no card");
+  fs::remove(work.out + "/kld.svg");
   const std::string made = work.out + "/model-Q4_0.gguf";
+  fs::copy(work.model, made);
+  check_refusal(work, start + Words{"Q4_0"}, "does not say that tileq made it");
+  fs::remove(made);
+  log_of(start + Words{"Q4_0"});
   check_contains(sizes, std::to_string(fs::file_size(made)));
   check_refusal(work, start + Words{"Q4_0", "--other", made}, "model-Q4_0.gguf");
 }
@@ -178,7 +214,7 @@ TEST_CASE("a ladder refuses before any work, and a dry run leaves nothing") {
 TEST_CASE("a donor gives the tensors that would come out the same, and no others") {
   const Workspace work;
   const Words guided = {"quantize", "--imatrix", imatrix_of(work, "64"), work.model};
-  const Words edited = {"IQ4_K", "--custom-q", "attn_k=q8_0"};
+  const Words changed_rules = {"IQ4_K", "--custom-q", "attn_k=q8_0"};
   output_of(guided + Words{work.out, "IQ4_K"});
   const auto taken = [&](const Words& start, const Words& end) {
     const Outcome with = run_tileq(start + Words{work / "with", "--donor", work.out} + end);
@@ -186,15 +222,15 @@ TEST_CASE("a donor gives the tensors that would come out the same, and no others
     CHECK((read_file(work / "with") == read_file(work / "without")));
     return number_after(with.log, "took over ");
   };
-  CHECK(taken(guided, edited) == 14);
+  CHECK(taken(guided, changed_rules) == 14);
   CHECK(taken(guided, {"IQ4_K", "--effort", "0"}) == 0);
-  // No imatrix concerns the embeddings.
-  CHECK(taken({"quantize", "--imatrix", imatrix_of(work, "32"), work.model}, {"IQ4_K"}) == 1);
+  // The embeddings have no importances, and the first attention's do not depend on the context.
+  CHECK(taken({"quantize", "--imatrix", imatrix_of(work, "32"), work.model}, {"IQ4_K"}) == 4);
   // The second layer's attention is fitted by what the first layer writes.
   CHECK(taken(guided, {"IQ4_K", "--exclude-weights", "blk.0.ffn_down"}) == 12);
 
-  output_of(guided + Words{work / "edited"} + edited);
-  output_of(guided + Words{work.out, "--donor", work.out} + edited);
+  output_of(guided + Words{work / "edited"} + changed_rules);
+  output_of(guided + Words{work.out, "--donor", work.out} + changed_rules);
   CHECK((read_file(work.out) == read_file(work / "edited")));
 
   const Words again = {"quantize", work.model, work / "again", "IQ4_K", "--donor"};
@@ -203,6 +239,10 @@ TEST_CASE("a donor gives the tensors that would come out the same, and no others
   bytes[bytes.size() - 100] ^= 1;
   write_file(work.out, bytes);
   check_refusal(work, again + Words{work.out}, "checksum");
+  // Fresh checksums do not make the changed tensor pass for the fitted one.
+  output_of({"quantize", "--ignore-checksums", work.out, work / "changed", "COPY"});
+  fs::rename(work / "changed", work.out);
+  CHECK(taken(guided, changed_rules) == 15);
 }
 
 TEST_CASE("sensitivities serve any target and any rules, but no other imatrix") {

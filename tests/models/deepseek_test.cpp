@@ -8,7 +8,6 @@
 #include "models/random_weights.h"
 #include "pipeline/calibrate/imatrix_watcher.h"
 #include "pipeline/calibrate/layerwise.h"
-#include "pipeline/quantize/sensitivity.h"
 #include "pipeline/quantize/target.h"
 #include "pipeline/quantize/trials.h"
 #include "quants/interleaved.h"

@@ -109,12 +109,11 @@ TEST_CASE("runs that are merged give nearly the sensitivities of runs that are n
   const int64_t merged_runs = backend.runs;
   const Sensitivities apart = measure_sensitivities(model, trials, probe, {.most_runs = 99});
   CHECK(backend.runs - merged_runs > 3 * merged_runs / 2);
-  for (const auto& entry : trials) {
-    const std::string& name = entry.first;
-    CAPTURE(name);
-    // A factor of 1.5 is worth under a third of a bit.
-    CHECK(std::fabs(std::log(merged.at(name)[0] / apart.at(name)[0])) < std::log(1.5));
-  }
+  double squares = 0;
+  for (const auto& entry : trials)
+    squares += std::pow(std::log(merged.at(entry.first)[0] / apart.at(entry.first)[0]), 2);
+  // Half the mean square is the share of divergence that a budget then wastes.
+  CHECK(squares / static_cast<double>(trials.size()) / 2 < 0.03);
 }
 
 TEST_SUITE_END();

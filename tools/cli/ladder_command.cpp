@@ -2,6 +2,7 @@
 
 #include "base/output_file.h"
 #include "models/text/text.h"
+#include "pipeline/file_names.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/common.h"
 #include "tools/report/comparison.h"
@@ -35,16 +36,19 @@ void ladder(const LadderOptions& arguments) {
   LadderOptions options = arguments;
   options.reports = {kCardName, kPlotName};
   const std::filesystem::path folder = options.output;
-  old_card(folder / kCardName);
+  if (old_card(folder / kCardName).empty() && std::filesystem::exists(folder / kPlotName))
+    fail((folder / kPlotName).string(), " belongs to no card of tileq's; move it");
   Console console;
   const LadderResult result = make_ladder(options, console);
   if (options.dry_run) return print(sizes_table(result).markdown());
   const CompareResult& comparison = result.comparison;
   print(comparison_table(comparison).markdown());
-  write_whole_file(folder / kPlotName, comparison_plot(comparison, result.name), comparison.inputs);
   // It is read again, since it may have been edited meanwhile.
-  write_whole_file(folder / kCardName, model_card(options, result, old_card(folder / kCardName)),
-                   comparison.inputs);
+  const std::string card = model_card(options, result, old_card(folder / kCardName));
+  write_whole_file(folder / kCardName, card, comparison.inputs);
+  write_whole_file(folder / kPlotName, comparison_plot(comparison, result.name), comparison.inputs);
+  if (!card.starts_with(card_head(options, result)))
+    log("note: the card keeps its own front matter and title; remove it to get new ones");
   log("wrote {} and its {} files in {:.1f} s", (folder / kCardName).string(), result.rungs.size(),
       watch.seconds());
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "pipeline/file_names.h"
 #include "tools/report/plot.h"
 
 namespace tileq {
@@ -11,7 +12,7 @@ namespace {
 
 // Without its ending, and without the words that it starts with in common with the base's.
 std::string short_name(std::string name, const std::string& base) {
-  if (name.ends_with(".gguf")) name.resize(name.size() - std::string_view(".gguf").size());
+  name = without_ending(name);
   const std::string model = base + '-';
   const size_t common = std::ranges::mismatch(name, model).in1 - name.begin();
   const size_t dash = name.substr(0, common).rfind('-');
@@ -38,7 +39,10 @@ Table comparison_table(const CompareResult& result) {
 
 std::string comparison_plot(const CompareResult& result, const std::string& name) {
   const std::string& base = result.models[0].name;
-  const std::span quants = std::span(result.models).subspan(1);
+  std::vector quants(result.models.begin() + 1, result.models.end());
+  // A model of floats hardly diverges, and would squeeze all the others into a corner.
+  const auto is_floats = [](const ComparedModel& model) { return model.bits_per_weight >= 16; };
+  if (!std::ranges::all_of(quants, is_floats)) std::erase_if(quants, is_floats);
   const bool is_large = std::ranges::max(quants, {}, &ComparedModel::bytes).bytes >= 1 << 30;
   std::vector<PlotPoint> points;
   for (const ComparedModel& model : quants) {

@@ -5,14 +5,16 @@
 #include <nlohmann/json.hpp>
 
 #include "models/text/text.h"
+#include "pipeline/file_names.h"
 #include "pipeline/quantize/shell_words.h"
 #include "tools/report/comparison.h"
 
 namespace tileq {
 namespace {
 
-constexpr std::string_view kFirstMark = "<!-- tileq ladder rewrites all from here... -->";
-constexpr std::string_view kLastMark = "<!-- ...to here. -->";
+// They start a line, which no text from elsewhere can.
+constexpr std::string_view kFirstMark = "\n<!-- tileq ladder rewrites all from here... -->";
+constexpr std::string_view kLastMark = "\n<!-- ...to here. -->";
 
 // Those of a key that holds one text or several.
 std::vector<std::string> texts_in(const Metadata& keys, const std::string& key) {
@@ -54,9 +56,7 @@ std::string front_matter(const LadderOptions& options, const LadderResult& resul
 }
 
 // Indented, which no text can break out of.
-std::string code_block(const std::string& line) {
-  return concat("    ", replace_all(printable(line), "-->", "--''>"), "\n\n");
-}
+std::string code_block(const std::string& line) { return concat("    ", printable(line), "\n\n"); }
 
 std::string method(const LadderOptions& options, const LadderResult& result) {
   const CompareResult& comparison = result.comparison;
@@ -106,13 +106,14 @@ bool has_card_marks(std::string_view card) {
   return card.find(kLastMark, card.find(kFirstMark)) != std::string_view::npos;
 }
 
+std::string card_head(const LadderOptions& options, const LadderResult& result) {
+  return concat(front_matter(options, result), "# ", markdown_text(result.name), " in GGUF\n");
+}
+
 std::string model_card(const LadderOptions& options, const LadderResult& result,
                        std::string_view old) {
   const std::string own = own_part(options, result);
-  if (old.empty()) {
-    return concat(front_matter(options, result), "# ", markdown_text(result.name), " in GGUF\n\n",
-                  own, '\n');
-  }
+  if (old.empty()) return concat(card_head(options, result), own, '\n');
   const size_t first = old.find(kFirstMark);
   return concat(old.substr(0, first), own,
                 old.substr(old.find(kLastMark, first) + kLastMark.size()));

@@ -11,6 +11,9 @@ inline constexpr const char* kPlotName = "kld.svg";
 // A card's own part lies between two marks. Whatever a publisher writes outside them stays.
 bool has_card_marks(std::string_view card);
 
+// The front matter and the title, which only a new card gets.
+std::string card_head(const LadderOptions& options, const LadderResult& result);
+
 // `old` is the card so far, which is empty or has the marks.
 std::string model_card(const LadderOptions& options, const LadderResult& result,
                        std::string_view old);
