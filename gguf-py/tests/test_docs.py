@@ -15,7 +15,7 @@ import tileq
 
 ROOT = Path(__file__).parents[2]
 
-PAGES = ("commands", "files", "folders", "imports", "models", "quantizing")
+PAGES = ("commands", "files", "folders", "imports", "ladder", "models", "quantizing")
 
 # What stands in for the examples' files and placeholders.
 WORDS = {
@@ -31,10 +31,12 @@ WORDS = {
     "50G": "45k",
     "4.5GB": "60kB",
     "4.25": "14",
+    "4.25bpw": "14bpw",
     "4.5": "14",
 }
 SHORTER = {
     "bench": ["-r", "1", "-p", "0"],
+    "ladder": ["--score-ctx-size", "64", "--score-chunks", "2"],
     "chat": ["-st", "-p", "Hello", "-n", "2"],
     "bench-matmul": ["--type", "IQ4_K", "--shape", "256x256", "--memory", "1", "-r", "1"],
     "bench-attention": ["-d", "64", "--memory", "1", "-r", "1"],

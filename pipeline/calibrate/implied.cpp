@@ -50,7 +50,7 @@ class ResidualSums {
     for (float& each : importance) each = std::min(each, most);
     std::vector<int64_t> order(importance.size());
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, {}, [&](int64_t k) { return -importance[k]; });
+    std::ranges::sort(order, {}, [&](int64_t k) { return std::pair(-importance[k], k); });
     const int64_t strong = std::min(kStrongColumns, std::ssize(order));
 
     std::vector<float> columns(strong * width_);

@@ -159,28 +159,28 @@ void list_options(OptionList& list, LadderOptions& options) {
   list_shared_options(list, options);
 }
 
-LadderResult make_ladder(const LadderOptions& options, Monitor& outer) {
+LadderResult make_ladder(const LadderOptions& options, Monitor& monitor) {
   check_options(options);
   if (options.rungs.empty()) throw UsageError("RUNG is required");
   if (options.output.empty()) throw UsageError("FOLDER is empty");
   if (options.name.find('/') != std::string::npos) throw UsageError("--name cannot hold a '/'");
-  LadderMonitor monitor(outer);
+  LadderMonitor relay(monitor);
   LadderResult result;
   result.name = options.name.empty() ? name_from_path(options.input) : options.name;
   const std::vector<Rung> rungs = read_rungs(options, result.name);
   result.command = command_of(options, rungs);
   std::vector<QuantizeOptions> files;
   for (const Rung& rung : rungs) files.push_back(rung.options);
-  std::optional<QuantizeJob> job(std::in_place, files, Leftovers::kFinished, monitor);
+  std::optional<QuantizeJob> job(std::in_place, files, Leftovers::kFinished, relay);
 
   std::optional<NewFolder> folder;
   if (!options.dry_run) folder.emplace(options.output);
   const CompareOptions compare = comparing(options);
-  Comparison comparison(compare, monitor);
+  Comparison comparison(compare, relay);
   if (std::error_code ignored; fs::equivalent(options.text, options.calibration.file, ignored))
-    monitor.warn("the files are measured on their calibration text, which flatters them");
+    relay.warn("the files are measured on their calibration text, which flatters them");
   // The comparison has checked it for damage.
-  ModelData source = open_and_warn(options.input, Need::kWholeFile, monitor);
+  ModelData source = open_and_warn(options.input, Need::kWholeFile, relay);
   describe_source(options, source, result);
   const std::vector<fs::path> inputs = comparison.inputs();
   for (const QuantizeOptions& each : files) Inputs(inputs).refuse(each.output);

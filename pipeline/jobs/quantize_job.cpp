@@ -49,8 +49,9 @@ std::vector<QuantizeResult> QuantizeJob::run() {
       if (const auto& file = existing.emplace_back(existing_file(plan))) output.existing = &*file;
     }
     for (const std::optional<Donor>& file : existing) {
+      const Donor* donor = file ? &*file : nullptr;
       for (Output& output : outputs) {
-        if (file) output.donors.push_back(&*file);
+        if (donor != nullptr) output.donors.push_back(donor);
       }
     }
     write(source, outputs);

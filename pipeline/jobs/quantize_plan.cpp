@@ -17,8 +17,8 @@ QuantizePlan::QuantizePlan(QuantizeOptions options, Monitor& monitor)
 
 ModelData QuantizePlan::prepare(ModelData model) {
   const SplitOptions& split = options_.split;
-  splitting_.emplace(model, split.keep_split, static_cast<int64_t>(split.shard_bytes),
-                     split.shard_tensors);
+  splitting_ = std::make_unique<Splitting>(
+      model, split.keep_split, static_cast<int64_t>(split.shard_bytes), split.shard_tensors);
   for (const Override& each : overrides_) each.apply(model.metadata);
   if (options_.engine.empty()) recipe_.engine = default_engine(recipe_, model);
   model = repacked_for(recipe_, options_.has_budget(), with_gates_fused(std::move(model), recipe_),

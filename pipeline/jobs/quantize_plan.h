@@ -38,7 +38,7 @@ class QuantizePlan {
   Recipe recipe_;
   std::vector<Override> overrides_;
   std::optional<Repacker> repacker_;
-  std::optional<Splitting> splitting_;
+  std::unique_ptr<Splitting> splitting_;
   QuantizeSource* source_ = nullptr;
   std::optional<TargetSearch> search_;
   std::unique_ptr<Quantization> quantization_;

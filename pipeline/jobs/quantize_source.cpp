@@ -10,7 +10,11 @@
 namespace tileq {
 
 QuantizeSource::QuantizeSource(ModelData model, const QuantizeOptions& options, Monitor& monitor)
-    : options_(options), monitor_(monitor), layout_(layout_of(model)), model_(std::move(model)) {
+    : options_(options),
+      monitor_(monitor),
+      layout_(layout_of(model)),
+      model_(std::move(model)),
+      hashes_(model_, options.run.threads) {
   if (!options.imatrix.empty()) {
     imatrix_ = load_imatrix(options, model_, monitor);
     model_.files.emplace_back(options.imatrix);
@@ -28,7 +32,6 @@ QuantizeSource::QuantizeSource(ModelData model, const QuantizeOptions& options, 
     if (imatrix_) pad_imatrix(model_, *imatrix_);
     model_ = with_padded_feed_forward(model_, monitor);
   }
-  hashes_.emplace(model_, options.run.threads);
   if (imatrix_) implied_.emplace(model_, importances(), options.effort);
 }
 
@@ -73,7 +76,7 @@ TypeCosts& QuantizeSource::type_costs() {
   for (auto& [name, importance] : trials) inputs.add(importance = std::move(known[name]));
   std::filesystem::path path = options_.sensitivities;
   if (!path.empty()) {
-    inputs.add(concat(TILEQ_VERSION, ' ', hashes_->whole(), ' ', options_.run.backend, ' ',
+    inputs.add(concat(TILEQ_VERSION, ' ', hashes_.whole(), ' ', options_.run.backend, ' ',
                       calibration_ ? options_.run.precision : "", ' ',
                       model_.metadata.integer("tokenizer.ggml.bos_token_id", 0, INT32_MAX, 0)));
   }

@@ -19,7 +19,7 @@ class QuantizeSource {
   bool is_from(const ModelData& model) const { return layout_ == layout_of(model); }
 
   const ModelData& model() const { return model_; }
-  ModelHashes& hashes() { return *hashes_; }
+  ModelHashes& hashes() { return hashes_; }
   const Imatrix* imatrix() const { return imatrix_ ? &*imatrix_ : nullptr; }
   const Calibration* calibration() const { return calibration_ ? &*calibration_ : nullptr; }
   const ImpliedCovariance* implied() const { return implied_ ? &*implied_ : nullptr; }
@@ -43,7 +43,7 @@ class QuantizeSource {
   Monitor& monitor_;
   std::string layout_;
   ModelData model_;
-  std::optional<ModelHashes> hashes_;
+  ModelHashes hashes_;
   std::optional<Imatrix> imatrix_;
   std::optional<ImpliedCovariance> implied_;
   std::unique_ptr<Backend> backend_;

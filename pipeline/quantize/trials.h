@@ -2,6 +2,7 @@
 // short text is run through the rest of the model.
 #pragma once
 
+#include "ggml/model_data.h"
 #include "pipeline/calibrate/stage_runner.h"
 #include "pipeline/quantize/sensitivities.h"
 

@@ -91,11 +91,12 @@ TEST_CASE("each rung is the file that quantize makes, from one calibration and o
   const std::string card = read_file(work.out + "/README.md");
   for (const char* part :
        {" tokens of calibration-1.txt", "--engine ik --custom-q attn_v=q8_0 IQ3_K",
-        "tileq ladder --file text.txt --score-ctx-size 64 --effort 0 --calibration "
-        "calibration-1.txt model.gguf out q4_k mine.sh 5.0 900kB:q4_0\n",
         "tileq (calibration, budget)", "The types that the budget chose", "](kld.svg)"}) {
     check_contains(card, part);
   }
+  check_contains(card,
+                 "tileq ladder --file text.txt --score-ctx-size 64 --effort 0 --calibration "
+                 "calibration-1.txt model.gguf out q4_k mine.sh 5.0 900kB:q4_0\n");
   CHECK(count_in(card, work.out) == 0);
 }
 

@@ -19,7 +19,7 @@ namespace tileq::cli {
 void quantize(const QuantizeOptions& options);
 void convert(const ConvertOptions& options);
 void speed_model(const SpeedModelOptions& options);
-void ladder(const LadderOptions& options);
+void ladder(const LadderOptions& arguments);
 
 void perplexity(const PerplexityOptions& options);
 void imatrix(const ImatrixOptions& options);

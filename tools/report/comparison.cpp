@@ -23,7 +23,9 @@ std::string short_name(std::string name, const std::string& base) {
 
 Table comparison_table(const CompareResult& result) {
   std::vector<ComparedModel> models = result.models;
-  std::ranges::stable_sort(models.begin() + 1, models.end(), std::greater(), &ComparedModel::bytes);
+  std::ranges::sort(models.begin() + 1, models.end(), {}, [](const ComparedModel& model) {
+    return std::tuple(-model.bytes, model.scores.kld, model.name);
+  });
   Table table({"Model", "Size:", "Bits/weight:", "Perplexity:", "KL divergence:",
                "99th percentile:", "Same top token:", "Made by", "Runs in"});
   for (const ComparedModel& model : models) {
