@@ -35,8 +35,9 @@ std::vector<const Tensor*> matrices_in(const Graph& stage) {
 // One use of one tensor. Tied embeddings have two.
 class Trial {
  public:
-  Trial(const Tensor& tensor, const Guidance& guidance) : tensor_(tensor) {
-    const RowSample sample(tensor);
+  // `tensor` is as the graph views the one that is `stored`, which may be as a stack.
+  Trial(const Tensor& tensor, const Tensor& stored, const Guidance& guidance) : tensor_(tensor) {
+    const RowSample sample(stored);
     for (const int64_t matrix : sample.matrices()) {
       const Encoder weigher(*format_, tensor.columns(),
                             guidance.applied({}, matrix, tensor.columns()));
@@ -161,7 +162,8 @@ class Measurement {
     for (const Tensor* tensor : matrices_in(stage)) {
       if (!wanted_.contains(tensor->name)) continue;
       const Guidance guidance{wanted_.at(tensor->name), feedbacks[tensor->name]};
-      Tensor tried = trials_.emplace_back(*tensor, guidance).quantized(guidance);
+      Tensor tried =
+          trials_.emplace_back(*tensor, plain_.tensor(tensor->name), guidance).quantized(guidance);
       if (reads_all_rows) {
         tried = tensor_in_memory(tried.name, *tried.format, tried.shape,
                                  tried.read(0, tried.rows(), probe_.threads));

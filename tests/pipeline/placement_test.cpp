@@ -170,7 +170,7 @@ TEST_CASE("a covariance is summed on the GPU, or on the CPU if it does not fit")
     for (int64_t i = 0; i < kWidth * kWidth; ++i) all.push_back(gram->at(i / kWidth, i % kWidth));
     return all;
   };
-  const std::vector<float> expected = sums_on(*cpu::make_backend({}));
+  const std::vector<float> expected = sums_on(*cpu::make_backend({.precision = Precision::kExact}));
   const auto roomy = cuda::emulator::open({.order = cuda::emulator::Order::kBackward});
   const int64_t free = roomy->free_bytes();
   CHECK(relative_difference(sums_on(*cuda::make_backend(roomy)), expected) < 1e-6);

@@ -42,6 +42,7 @@ TEST_CASE("the frontier has the points that none beats") {
   const std::vector<PlotPoint> points = {{"", "", 3, 1}, {"", "", 1, 9},  {"", "", 2, 9},
                                          {"", "", 3, 2}, {"", "", 1, 10}, {"", "", 5, 0}};
   CHECK(frontier(points) == std::vector<size_t>{1, 0, 5});
+  CHECK(frontier({{"", "", 1000, 2}, {"", "", 1001, 1}}) == std::vector<size_t>{1});
   const std::string svg = scatter_plot(points, {"A title", "x", "y"});
   check_contains(svg, ">A title</text>");
   CHECK(svg.find("nan") == std::string::npos);

@@ -198,7 +198,10 @@ std::vector<size_t> frontier(const std::vector<PlotPoint>& points) {
   std::ranges::sort(order, {}, [&](size_t i) { return std::tuple(points[i].x, points[i].y, i); });
   std::vector<size_t> best;
   for (const size_t i : order) {
-    if (best.empty() || points[i].y < points[best.back()].y) best.push_back(i);
+    if (!best.empty() && points[i].y >= points[best.back()].y) continue;
+    // Files of one type differ in size by a few keys, which is no advantage.
+    if (!best.empty() && points[i].x < 1.002 * points[best.back()].x) best.pop_back();
+    best.push_back(i);
   }
   return best;
 }
