@@ -42,7 +42,7 @@ PRESETS = Suite(
     lambda name: [name],
     {
         "plain": ("ik-plain", 1.03),
-        "imatrix": ("ik-imatrix", 1.03),
+        "imatrix": ("ik-imatrix", 0.97),
         "calibrated": ("ik-imatrix", 0.75),
         "budgeted": ("ik-imatrix", 0.65),
     },

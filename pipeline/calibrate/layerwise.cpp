@@ -43,7 +43,7 @@ void limit_rows(std::span<float> rows, size_t width) {
   }
 }
 
-// Integer kernels are twice as fast, and their error is far below the chance in a covariance.
+// Integer kernels are twice as fast, and the quantized model will meet inputs as noisy.
 GraphStage with_rounded_matrices(const GraphStage& stage) {
   const Format& format = format_named("Q5_0");
   GraphStage result = stage;
