@@ -183,7 +183,8 @@ LadderResult make_ladder(const LadderOptions& options, Monitor& monitor) {
   ModelData source = open_and_warn(options.input, Need::kWholeFile, relay);
   describe_source(options, source, result);
   const std::vector<fs::path> inputs = comparison.inputs();
-  for (const QuantizeOptions& each : files) Inputs(inputs).refuse(each.output);
+  const Inputs guarded(inputs);
+  for (const QuantizeOptions& each : files) guarded.refuse(each.output);
   for (const std::string& name : options.reports) {
     if (!options.dry_run) check_writable(fs::path(options.output) / name, inputs);
   }

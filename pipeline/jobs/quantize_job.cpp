@@ -41,18 +41,16 @@ std::vector<QuantizeResult> QuantizeJob::run() {
   for (QuantizeSource& source : sources_) {
     if (options().dry_run) break;
     std::vector<Output> outputs;
-    std::deque<std::optional<Donor>> existing;
+    std::deque<Donor> existing;
     for (QuantizePlan& plan : plans_) {
       if (plan.source() != &source) continue;
       Output& output = outputs.emplace_back(plan.output());
-      for (const Donor& donor : donors_) output.donors.push_back(&donor);
-      if (const auto& file = existing.emplace_back(existing_file(plan))) output.existing = &*file;
+      if (auto file = existing_file(plan))
+        output.existing = &existing.emplace_back(std::move(*file));
     }
-    for (const std::optional<Donor>& file : existing) {
-      const Donor* donor = file ? &*file : nullptr;
-      for (Output& output : outputs) {
-        if (donor != nullptr) output.donors.push_back(donor);
-      }
+    for (Output& output : outputs) {
+      for (const Donor& donor : donors_) output.donors.push_back(&donor);
+      for (const Donor& donor : existing) output.donors.push_back(&donor);
     }
     write(source, outputs);
     for (const Output& output : outputs) reuse[output.path] = output.reuse;
