@@ -8,10 +8,24 @@
 #include <cstring>
 #include <fstream>
 
+#include "base/cgroup.h"
 #include "base/error.h"
 #include "base/fence.h"
 
 namespace tileq {
+namespace {
+
+// The number after that word, in bytes.
+std::optional<int64_t> kibibytes_in(const char* path, std::string_view label) {
+  std::ifstream file(path);
+  int64_t number = 0;
+  for (std::string word; file >> word;) {
+    if (word == label && file >> number) return number << 10;
+  }
+  return {};
+}
+
+}  // namespace
 
 Buffer::Buffer(int64_t bytes) {
   if (bytes == 0) return;
@@ -32,13 +46,14 @@ void Buffer::Unmap::operator()(void* address) const {
 }
 
 int64_t memory_limit() {
-  int64_t bytes = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
-  for (const char* path :
-       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    int64_t limit = 0;
-    if (std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
-  }
-  return bytes;
+  return std::min(int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE),
+                  memory_quota().value_or(INT64_MAX));
 }
+
+int64_t available_memory() {
+  return kibibytes_in("/proc/meminfo", "MemAvailable:").value_or(memory_limit());
+}
+
+int64_t resident_memory() { return kibibytes_in("/proc/self/status", "RssAnon:").value_or(0); }
 
 }  // namespace tileq

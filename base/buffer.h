@@ -27,7 +27,11 @@ class Buffer {
   std::unique_ptr<void, Unmap> memory_{nullptr, Unmap{0}};
 };
 
-// The machine's memory, or less if the process's control group has a limit.
+// The machine's memory, or less if the process's control groups have a limit.
 int64_t memory_limit();
+// What the machine could give now, without swapping.
+int64_t available_memory();
+// What this process holds now.
+int64_t resident_memory();
 
 }  // namespace tileq

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 
@@ -9,5 +10,8 @@ namespace tileq {
 // down, since threads that wait for each other all stall once the quota is spent, but is at
 // least 1. `root` is where /proc and /sys are.
 std::optional<int> cpu_quota(const std::filesystem::path& root = "/");
+
+// How many bytes they let it hold, if they set a limit.
+std::optional<int64_t> memory_quota(const std::filesystem::path& root = "/");
 
 }  // namespace tileq

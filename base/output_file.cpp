@@ -267,6 +267,13 @@ void remove_drafts() {
   drafts().paths.clear();
 }
 
+void flush_disk_of(const fs::path& folder) {
+  const int descriptor = open(folder.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  syncfs(descriptor);
+  close(descriptor);
+}
+
 void check_writable(const fs::path& path, std::span<const fs::path> inputs) {
   Inputs(inputs).refuse(path);
   if (!is_stream(path)) OutputFile(path, 0, inputs).discard();

@@ -84,6 +84,9 @@ std::unique_lock<std::recursive_mutex> lock_drafts();
 // For a process that is about to end without running its destructors.
 void remove_drafts();
 
+// Waits until all that was written to the file system of this folder is on its disk.
+void flush_disk_of(const std::filesystem::path& folder);
+
 // Refuses now what write_whole_file() would refuse later.
 void check_writable(const std::filesystem::path& path,
                     std::span<const std::filesystem::path> inputs);

@@ -47,18 +47,9 @@ uint64_t hash_finite_rows(const Tensor& tensor) {
 }
 
 uint64_t hash_rows(const Tensor& tensor) {
-  const MappedRows* rows = tensor.mapped();
-  if (rows == nullptr) return hash_finite_rows(tensor);
-  constexpr int64_t kPieceBytes = 4 << 20;
-  const int64_t piece = std::max<int64_t>(1, kPieceBytes / rows->stride);
+  if (tensor.mapped() == nullptr) return hash_finite_rows(tensor);
   Hasher hasher(tensor);
-  for (int64_t first = 0; first < tensor.rows(); first += piece) {
-    const int64_t count = std::min(piece, tensor.rows() - first);
-    check_cancelled();
-    rows->populate(first, count);
-    hasher.add(rows->row(first), count * rows->stride);
-    rows->release(first, count);
-  }
+  hasher.add_rows(tensor, 0, tensor.rows());
   return hasher.hash();
 }
 
@@ -108,6 +99,23 @@ Hasher::Hasher(const Tensor& tensor) : Hasher() { add(tensor.column_order); }
 
 void Hasher::add(const void* bytes, size_t count) {
   XXH3_64bits_update(state_.get(), bytes, count);
+}
+
+void Hasher::add_rows(const Tensor& tensor, int64_t first, int64_t count, int threads) {
+  constexpr int64_t kPieceBytes = 4 << 20;
+  const MappedRows* rows = tensor.mapped();
+  const int64_t piece = std::max<int64_t>(1, kPieceBytes / tensor.row_bytes());
+  for (const int64_t end = first + count; first < end; first += piece) {
+    check_cancelled();
+    count = std::min(piece, end - first);
+    if (rows == nullptr) {
+      add(tensor.read(first, count, threads));
+      continue;
+    }
+    rows->populate(first, count);
+    add(rows->row(first), count * rows->stride);
+    rows->release(first, count);
+  }
 }
 
 uint64_t Hasher::hash() const { return XXH3_64bits_digest(state_.get()); }

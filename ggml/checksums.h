@@ -15,6 +15,8 @@
 namespace tileq {
 
 inline constexpr const char* kChecksumsKey = "tileq.checksums.xxh3";
+inline constexpr const char* kChecksumAdvice =
+    ". If another program changed the tensors, as merging a LoRA does, use --ignore-checksums";
 
 class Hasher {
  public:
@@ -27,6 +29,8 @@ class Hasher {
   void add(const Values& values) {
     add(std::data(values), std::size(values) * sizeof(*std::data(values)));
   }
+  // As fast as they can be read.
+  void add_rows(const Tensor& tensor, int64_t first, int64_t count, int threads = 1);
   uint64_t hash() const;
 
  private:

@@ -38,8 +38,6 @@ struct Node : Shape {
   std::map<int, Prelude> preludes{};  // By the input's place.
 };
 
-struct GraphStage;
-
 // Each function adds a node, refusing shapes that disagree. Tensors must stay alive until the
 // graph has been compiled.
 class Graph {
@@ -112,7 +110,15 @@ class Graph {
   // output matrix and whatever follows it.
   std::pair<Graph, Graph> split_before_head() const { return split(head_cut_); }
   int64_t stages() const { return layers() + 2; }
-  GraphStage stage(int64_t index) const;
+  // The first node of a stage. For stages() itself, it is the number of nodes.
+  NodeId stage_start(int64_t stage) const { return cut_before(stage).next; }
+  // The residual that a stage after the first takes.
+  NodeId stage_input(int64_t stage) const { return cut_before(stage).residual; }
+
+  // For copying nodes from another graph, whose matrices are in the kernels' form already.
+  NodeId append(Op op, std::vector<NodeId> inputs);
+  // Makes these nodes the result, side by side.
+  void end_with(std::span<const NodeId> results);
 
   // Every use of one matrix or table becomes a use of another. That has its shape, though a table
   // may have other rows. Neither may be grouped.
@@ -130,11 +136,11 @@ class Graph {
   };
 
   Shape shape_of(const Op& op, const std::vector<NodeId>& inputs) const;
-  NodeId append(Op op, std::vector<NodeId> inputs);
 
   // These are in graph_parts.cpp.
   Cut cut_after(NodeId residual) const;
   Cut final_cut() const;
+  Cut cut_before(int64_t stage) const;
   std::vector<NodeId> carried_across(Cut cut, NodeId made_from, NodeId read_before) const;
   NodeId join(std::span<const NodeId> parts);
   void end_with(NodeId residual, std::vector<NodeId> carried);
@@ -151,19 +157,6 @@ class Graph {
   Cut head_cut_;
   std::set<NodeId> carried_;
   std::vector<std::shared_ptr<const Tensor>> held_;
-};
-
-// A part of a graph. A row of its input, which the first stage lacks, is the residual and then the
-// nodes that it `takes`. A row of its result is the residual and then those that it `yields`.
-struct GraphStage : Graph {
-  struct Carried {
-    NodeId id;  // In the whole graph.
-    int64_t width;
-  };
-
-  std::vector<Carried> takes;
-  std::vector<Carried> yields;
-  std::vector<NodeId> lasting;  // Of all that is carried so far, what later stages take.
 };
 
 }  // namespace tileq

@@ -36,10 +36,14 @@ NodeId Graph::join(std::span<const NodeId> parts) {
   return concat(left, join(parts.subspan(parts.size() / 2)));
 }
 
+void Graph::end_with(std::span<const NodeId> results) {
+  const NodeId result = join(results);
+  if (result + 1 != std::ssize(nodes_)) columns({0, width(result)}, result);
+}
+
 void Graph::end_with(NodeId residual, std::vector<NodeId> carried) {
   carried.insert(carried.begin(), residual);
-  const NodeId result = join(carried);
-  if (result + 1 != std::ssize(nodes_)) columns({0, width(result)}, result);
+  end_with(carried);
 }
 
 // It keeps its layers, and so can be split again.
@@ -90,21 +94,10 @@ std::pair<Graph, Graph> Graph::split(Cut cut) const {
   return {before(cut), between(cut, final_cut())};
 }
 
-GraphStage Graph::stage(int64_t index) const {
-  std::vector<Cut> cuts = layer_cuts_;
-  cuts.insert(cuts.end(), {head_cut_, final_cut()});
-  const Cut to = cuts.at(index);
-  const Cut from = index == 0 ? Cut{} : cuts[index - 1];
-  const auto with_widths = [&](const std::vector<NodeId>& ids) {
-    std::vector<GraphStage::Carried> all;
-    all.reserve(ids.size());
-    for (const NodeId id : ids) all.push_back({id, width(id)});
-    return all;
-  };
-  const NodeId end = final_cut().next;
-  return {index == 0 ? before(to) : between(from, to),
-          with_widths(carried_across(from, 0, to.next)),
-          with_widths(carried_across(to, from.next, end)), carried_across(to, 0, end)};
+Graph::Cut Graph::cut_before(int64_t stage) const {
+  if (stage == 0) return {};
+  if (stage <= layers()) return layer_cuts_.at(stage - 1);
+  return stage < stages() ? head_cut_ : final_cut();
 }
 
 }  // namespace tileq

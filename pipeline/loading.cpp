@@ -139,16 +139,21 @@ ModelData open_and_warn(const std::string& path, Need need, Monitor& monitor) {
 
 void refuse_damage(const ModelData& data, const std::string& path, const RunOptions& run) {
   if (run.ignore_checksums) return;
+  ModelData share;
+  if (run.ranks->count() > 1) {
+    share.metadata = data.metadata;
+    for (int64_t i = 0; i < std::ssize(data.tensors()); ++i) {
+      if (run.ranks->takes(i)) share.add(data.tensors()[i]);
+    }
+  }
+  const ModelData& own = run.ranks->count() > 1 ? share : data;
   Verification result;
   concerning(path, [&] {
-    if (data.metadata.find(kChecksumsKey) != nullptr) result = verify_checksums(data, run.threads);
-    if (!result.problems.empty()) {
-      fail(result.problems[0],
-           ". If another program changed the tensors, as merging a LoRA does, use "
-           "--ignore-checksums");
-    }
-    if (result.matched < std::ssize(data.tensors())) refuse_holes(data);
+    if (own.metadata.find(kChecksumsKey) != nullptr) result = verify_checksums(own, run.threads);
+    if (!result.problems.empty()) fail(result.problems[0], kChecksumAdvice);
+    if (result.matched < std::ssize(own.tensors())) refuse_holes(data);
   });
+  run.ranks->barrier();
 }
 
 ModelData open_unchecked(const std::string& path, const RunOptions& run, Monitor& monitor) {
@@ -175,6 +180,12 @@ Limits with_cache_types(Limits limits, const RunOptions& run) {
   limits.keys = cache_type_named(run.cache_type_k);
   limits.values = cache_type_named(run.cache_type_v);
   return limits;
+}
+
+RunOptions on_one_device(RunOptions run) {
+  if (run.gpu_layers != 0) run.gpu_layers = -1;
+  run.placement = {};
+  return run;
 }
 
 cpu::Options cpu_options(const RunOptions& run) {
@@ -210,26 +221,31 @@ std::unique_ptr<Backend> open_backend(const RunOptions& run, const ModelData& da
   return backend;
 }
 
-Context load_model(const ModelData& data, const RunOptions& run, Limits limits, Monitor& monitor,
-                   const Watcher& watcher) {
-  limits = with_cache_types(limits, run);
-  const int64_t trained = Hyperparameters::read(data.metadata).context;
+Context load_model(const ModelData& data, const RunOptions& run, Limits limits, Monitor& monitor) {
+  return load_model(data, build_model_graph(data, limits.context), run,
+                    with_cache_types(limits, run), monitor);
+}
+
+Context load_model(const ModelData& data, const Graph& graph, const RunOptions& run,
+                   const Limits& limits, Monitor& monitor) {
   const auto backend = open_backend(run, data, monitor);
   if (run.no_repack && std::ranges::none_of(data.tensors(), &Tensor::mapped))
     monitor.warn("--no-repack has no effect on a folder; convert it to GGUF first");
   malloc_trim(0);  // Building a tokenizer leaves more behind than a small model can hide.
   const Stopwatch watch;
-  Context model(build_model_graph(data, limits.context, watcher), *backend, limits);
+  Context model(graph, *backend, limits);
   const Program::Memory memory = model.memory();
   monitor.log(fmt::format("model: {}, loaded in {:.2f} s: weights {}, KV cache {}, buffers {}",
                           data.metadata.text("general.architecture"), watch.seconds(),
                           size_text(memory.weights), size_text(memory.cache),
                           size_text(memory.buffers)));
-  if (limits.context > trained) {
-    monitor.warn(
-        concat("the context is ", limits.context, ", but the model was trained for ", trained));
-  }
+  warn_of_long_context(data, limits.context, monitor);
   return model;
+}
+
+void warn_of_long_context(const ModelData& data, int64_t context, Monitor& monitor) {
+  if (const int64_t trained = Hyperparameters::read(data.metadata).context; context > trained)
+    monitor.warn(concat("the context is ", context, ", but the model was trained for ", trained));
 }
 
 void log_activity(const Context& model, Monitor& monitor) {

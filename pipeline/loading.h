@@ -13,6 +13,7 @@
 #include "pipeline/monitor.h"
 #include "pipeline/options.h"
 #include "pipeline/placement.h"
+#include "pipeline/ranks.h"
 #include "pipeline/topology.h"
 
 namespace tileq {
@@ -29,6 +30,9 @@ struct RunOptions {
   bool no_repack = false;
   bool ignore_checksums = false;
   std::vector<std::string> overrides{};
+  double max_memory = 0;  // As MemoryCap takes it.
+  std::string work_dir{};
+  Ranks* ranks = &Ranks::alone();
   // A new device of "cuda-emulated", which the libraries do not hold.
   std::shared_ptr<cuda::Device> (*open_emulator)() = nullptr;
 };
@@ -62,6 +66,7 @@ void list_loading(OptionList& list, RunOptions& run);
 // Here and below, `path` may be a name on the hub.
 ModelData open_and_warn(const std::string& path, Need need, Monitor& monitor);
 // Refuses a tensor that does not match its checksum, or has holes, unless the options say not to.
+// The ranks share the tensors out.
 void refuse_damage(const ModelData& data, const std::string& path, const RunOptions& run);
 // With its tokenizer and the overridden keys, but without that check.
 ModelData open_unchecked(const std::string& path, const RunOptions& run, Monitor& monitor);
@@ -70,6 +75,8 @@ ModelData open_to_run(const std::string& path, const RunOptions& run, Monitor& m
 void refuse_changes(const ModelData& data);
 
 Limits with_cache_types(Limits limits, const RunOptions& run);
+// For a part of a model, which has no layers to share among devices.
+RunOptions on_one_device(RunOptions run);
 cpu::Options cpu_options(const RunOptions& run);
 // Null for the CPU. Without an ordinal it is the current GPU.
 std::shared_ptr<cuda::Device> open_device(const RunOptions& run, int ordinal = -1);
@@ -79,8 +86,11 @@ cuda::Options cuda_options(const RunOptions& run, Monitor& monitor);
 std::unique_ptr<Backend> open_backend(const RunOptions& run, const ModelData& data,
                                       Monitor& monitor);
 // The cache types are those of `run`, whatever `limits` says.
-Context load_model(const ModelData& data, const RunOptions& run, Limits limits, Monitor& monitor,
-                   const Watcher& watcher = {});
+Context load_model(const ModelData& data, const RunOptions& run, Limits limits, Monitor& monitor);
+// The same from its graph, with the limits as they are.
+Context load_model(const ModelData& data, const Graph& graph, const RunOptions& run,
+                   const Limits& limits, Monitor& monitor);
+void warn_of_long_context(const ModelData& data, int64_t context, Monitor& monitor);
 void log_activity(const Context& model, Monitor& monitor);
 
 }  // namespace tileq

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -18,6 +19,7 @@ enum class Stage {
   kComparing,    // One quant of several, in chunks.
   kGenerating,   // In tokens. It may end before the total.
   kDownloading,  // A model from the hub, in bytes.
+  kSweeping,     // A text through a model that is larger than memory, in layers.
 };
 
 // Such as "writing".
@@ -28,6 +30,8 @@ struct Progress {
   int64_t done;
   int64_t total;
   Mean loss{};  // Of the tokens that this stage has scored so far, if any.
+  // Only where the steps take unequal times, so that `done` would mislead.
+  std::optional<double> seconds_left{};
 };
 
 // Its functions are called on the thread that called the job, and by default do nothing.
@@ -74,5 +78,7 @@ class RescueScope {
 
 // Such as "4.37 GiB".
 std::string size_text(int64_t bytes);
+// Such as "40 s", "12 min" or "3.5 h".
+std::string duration_text(double seconds);
 
 }  // namespace tileq

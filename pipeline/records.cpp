@@ -27,6 +27,14 @@ Record divergence_record(const Summary& summary) {
           {"same_top", summary.same_top}};
 }
 
+Record estimate_record(const Estimate& estimate) {
+  return {{"estimate",
+           {{"memory_bytes", estimate.memory_bytes},
+            {"disk_bytes", estimate.disk_bytes},
+            {"seconds", estimate.seconds},
+            {"layer_by_layer", estimate.is_layerwise}}}};
+}
+
 }  // namespace
 
 Record record_of(const QuantizeResult& result) {
@@ -40,19 +48,22 @@ Record record_of(const QuantizeResult& result) {
                        {"bytes", tensor.bytes},
                        {"error", result.is_dry_run ? Record() : Record(relative_error(tensor))}});
   }
-  return {{"files", result.files},
-          {"bytes", result.file_bytes},
-          {"bits_per_weight", result.bits_per_weight},
-          {"engines", result.engines},
-          {"rules", result.rules},
-          {"recipe", result.recipe},
-          {"reused_tensors", result.reused},
-          {"donated_tensors", result.donated},
-          {"seconds", result.seconds},
-          {"tensors", std::move(tensors)}};
+  Record record = {{"files", result.files},
+                   {"bytes", result.file_bytes},
+                   {"bits_per_weight", result.bits_per_weight},
+                   {"engines", result.engines},
+                   {"rules", result.rules},
+                   {"recipe", result.recipe},
+                   {"reused_tensors", result.reused},
+                   {"donated_tensors", result.donated},
+                   {"seconds", result.seconds},
+                   {"tensors", std::move(tensors)}};
+  if (result.estimate) record.update(estimate_record(*result.estimate));
+  return record;
 }
 
 Record record_of(const ImatrixResult& result) {
+  if (result.estimate) return estimate_record(*result.estimate);
   Record record = {{"file", result.file},
                    {"entries", result.entries},
                    {"chunks", result.chunks},
@@ -62,6 +73,7 @@ Record record_of(const ImatrixResult& result) {
 }
 
 Record record_of(const PerplexityResult& result) {
+  if (result.estimate) return estimate_record(*result.estimate);
   const Scores& scores = result.scores;
   Record record = {{"chunks", result.chunks}, {"context", result.context}};
   record.update(perplexity_record(scores.loss));
@@ -74,6 +86,7 @@ Record record_of(const PerplexityResult& result) {
 }
 
 Record record_of(const CompareResult& result) {
+  if (result.estimate) return estimate_record(*result.estimate);
   Record models = Record::array();
   for (const ComparedModel& model : result.models) {
     Record record = {{"model", model.name},

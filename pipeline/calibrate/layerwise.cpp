@@ -1,11 +1,14 @@
 #include "pipeline/calibrate/layerwise.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "base/parallel.h"
 #include "models/mix.h"
 #include "models/model_graph.h"
-#include "pipeline/evaluate/statistics.h"
+#include "models/random_weights.h"
+#include "pipeline/sweep/memory.h"
+#include "pipeline/sweep/part_work.h"
 #include "quants/encode.h"
 
 namespace tileq {
@@ -23,128 +26,206 @@ float damping(const Tensor& matrix, int64_t tokens) {
   return kDamping + (matrix.matrices() > 1 ? kPriorTokens / static_cast<float>(tokens) : 0);
 }
 
-// A few tokens, such as the first, can have inputs thousands of times the others'. Their residual
-// is as much larger, and norms then shrink their errors, so they must not outweigh all the rest.
-void limit_rows(std::span<float> rows, size_t width) {
-  constexpr float kLongestRow = 64;  // In medians of the squared length.
-  std::vector<float> squares(rows.size() / width);
-  for (size_t i = 0; i < squares.size(); ++i) {
-    const float* row = &rows[i * width];
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (size_t j = 0; j < width; ++j) sum += row[j] * row[j];
-    squares[i] = sum;
-  }
-  const float most = kLongestRow * positive_median(squares);
-  for (size_t i = 0; i < squares.size() && most > 0; ++i) {
-    if (!(squares[i] > most && std::isfinite(squares[i]))) continue;
-    const float factor = std::sqrt(most / squares[i]);
-    for (float& value : rows.subspan(i * width, width)) value *= factor;
-  }
+// Integer kernels are twice as fast, and the quantized model will meet inputs as noisy.
+Tensor rounded(const Tensor& matrix) {
+  const Format& format = format_named("Q5_0");
+  if (matrix.format->is_coded() || !format.fits(matrix.columns())) return matrix;
+  const auto encode = [&matrix, &format](int64_t first, int64_t count, uint8_t* out) {
+    concerning("tensor " + matrix.name, [&] {
+      Encoder(format, matrix.columns(), {.effort = 0})
+          .encode(matrix.decode(first, count), out, first);
+    });
+  };
+  return {matrix.name, &format, matrix.shape, encode};
 }
 
-// Integer kernels are twice as fast, and the quantized model will meet inputs as noisy.
-GraphStage with_rounded_matrices(const GraphStage& stage) {
-  const Format& format = format_named("Q5_0");
-  GraphStage result = stage;
-  for (const Node& node : result.nodes()) {
+Graph graph_to_run(const Part& part, Precision precision) {
+  Graph graph = part.graph;
+  for (const Node& node : part.graph.nodes()) {
     const Tensor* matrix = weights_of(node.op);
     const auto* product = std::get_if<op::Matmul>(&node.op);
-    if (matrix == nullptr || matrix->format->is_coded() || !format.fits(matrix->columns()) ||
+    if (precision == Precision::kExact || matrix == nullptr ||
         std::holds_alternative<op::Embed>(node.op) || (product != nullptr && product->sensitive)) {
       continue;
     }
-    const auto encode = [matrix, &format](int64_t first, int64_t count, uint8_t* out) {
-      concerning("tensor " + matrix->name, [&] {
-        Encoder(format, matrix->columns(), {.effort = 0})
-            .encode(matrix->decode(first, count), out, first);
-      });
-    };
-    result.replace(*matrix, *result.hold({matrix->name, &format, matrix->shape, encode}));
+    graph.replace(*matrix, *graph.hold(rounded(*matrix)));
   }
-  return result;
+  return graph;
+}
+
+// Those of the input's stack that are in the part.
+int64_t matrices_in(const Part& part, const MatrixInputs& input) {
+  return part.kind == Part::Kind::kExperts ? part.experts() : input.matrices[0]->matrices();
+}
+
+// Factoring takes a third of the cube of the width in multiply-adds, and as long as this many for
+// each entry to lay the matrix out.
+double factoring_cost(int64_t width) {
+  constexpr double kLayingOut = 500;
+  const auto n = static_cast<double>(width);
+  return n * n * (n / 3 + kLayingOut);
+}
+
+double factoring_rate(int64_t width, const Calibration& calibration) {
+  Covariance covariance(width, calibration.backend);
+  std::vector<float> rows(32 * width);
+  fill_gaussian(rows, 1);
+  covariance.add(rows, calibration.threads);
+  const Stopwatch watch;
+  covariance.feedback(kDamping);
+  return watch.seconds() / factoring_cost(width);
 }
 
 }  // namespace
 
+// Every matrix is watched, wanted or not, since a watch changes which steps are fused.
 LayerwiseCalibration::LayerwiseCalibration(const ModelData& model, const Calibration& calibration,
                                            const std::set<std::string>& wanted)
-    : calibration_(calibration) {
-  std::map<std::pair<NodeId, bool>, Input*> by_node;  // And by whether it is for experts.
-  std::set<NodeId> attended;
+    : calibration_(calibration), text_(TextBatches::whole(calibration.text)) {
+  std::map<std::pair<NodeId, bool>, MatrixInputs*> by_node;  // And by whether it is for experts.
   const auto watcher = [&](const Tensor& matrix, MatrixInput from) -> std::optional<op::Watch> {
-    const Role role = role_of(model, matrix);
-    if (role == Role::kKey || role == Role::kValue || role == Role::kQkv)
-      attended.insert(from.node);
-    if (!wanted.contains(matrix.name)) return {};
-    Input*& known = by_node[{from.node, from.experts_used > 0}];
-    if (known == nullptr) known = &inputs_.emplace_back();
-    Input& input = *known;
-    input.matrices.push_back(&matrix);
-    if (input.matrices.size() > 1) return {};
+    MatrixInputs*& known = by_node[{from.node, from.experts_used > 0}];
+    const bool is_new = known == nullptr;
+    MatrixInputs& input = is_new ? *(known = &inputs_.emplace_back()) : *known;
+    if (wanted.contains(matrix.name)) input.matrices.push_back(&matrix);
     input.rows_per_token = std::max<int64_t>(1, from.experts_used);
+    // Most heads attend to the first token from every other, so an error in its key or value
+    // reaches them all. It counts as much as the rest of its chunk.
+    if (const Role role = role_of(model, matrix);
+        from.experts_used == 0 &&
+        (role == Role::kKey || role == Role::kValue || role == Role::kQkv))
+      input.first_row_factor = std::sqrt(static_cast<float>(calibration.text.context));
+    if (!is_new) return {};
     const auto see = [&input](int64_t expert, std::span<const float> row) {
-      input.rows.insert(input.rows.end(), row.begin(), row.end());
-      input.experts.push_back(expert);
+      input.see(expert, row);
     };
     return op::Watch{see, matrix.columns()};
   };
   graph_ = build_model_graph(model, calibration.text.context, watcher);
-  // Most heads attend to the first token from every other, so an error in its key or value reaches
-  // them all. It counts as much as the rest of its chunk.
-  for (const auto& [from, input] : by_node) {
-    if (attended.contains(from.first) && !from.second)
-      input->first_row_factor = std::sqrt(static_cast<float>(calibration.text.context));
+  auto input = inputs_.begin();
+  for (NodeId id = 0; id < std::ssize(graph_.nodes()); ++id) {
+    if (!std::holds_alternative<op::Watch>(graph_.node(id).op)) continue;
+    if (!input->matrices.empty()) by_watch_[id] = &*input;
+    ++input;
   }
 }
 
-void LayerwiseCalibration::Input::add_rows(int threads) {
-  const size_t width = matrices[0]->columns();
-  limit_rows(rows, width);
-  if (sums.size() == 1) {
-    for (float& value : std::span(rows).first(width)) value *= first_row_factor;
-    sums[0].add(rows, threads);
-  } else {
-    parallel_for(threads, std::ssize(sums), [&](int64_t expert) {
-      std::vector<float> own;
-      for (size_t i = 0; i < experts.size(); ++i) {
-        const float* row = &rows[i * width];
-        if (experts[i] == expert) own.insert(own.end(), row, row + width);
-      }
-      if (!own.empty()) sums[expert].add(own, 1);
-    });
+std::vector<MatrixInputs*> LayerwiseCalibration::inputs_of(const Part& part) const {
+  std::vector<MatrixInputs*> inputs;
+  for (const NodeId id : part.watches) {
+    if (by_watch_.contains(id)) inputs.push_back(by_watch_.at(id));
   }
-  rows.clear();
-  experts.clear();
+  return inputs;
 }
 
-// They are at hand, and nothing needs the head's results.
-void LayerwiseCalibration::add_head_inputs(Input& input) const {
-  const size_t chunk = calibration_.text.context * input.matrices[0]->columns();
-  for (size_t first = 0; first < rows_.residual.size(); first += chunk) {
-    input.sums[0].add(std::span(rows_.residual).subspan(first, chunk), calibration_.threads);
-  }
+std::vector<const Tensor*> LayerwiseCalibration::served(const Part& part) const {
+  std::vector<const Tensor*> matrices;
+  for (const MatrixInputs* input : inputs_of(part))
+    matrices.insert(matrices.end(), input->matrices.begin(), input->matrices.end());
+  return matrices;
 }
 
-LayerwiseCalibration::Feedbacks LayerwiseCalibration::factor(std::span<Input* const> inputs) {
+int64_t LayerwiseCalibration::bytes(const Part& part) const {
+  int64_t sums = 0;
+  std::vector<int64_t> squares;
+  for (const MatrixInputs* input : inputs_of(part)) {
+    sums += input->bytes(matrices_in(part, *input), text_.chunk_tokens());
+    squares.insert(squares.end(), matrices_in(part, *input), input->width() * input->width());
+  }
+  // Each thread that factors holds a square of floats, and a triangle beside its covariance.
+  std::ranges::sort(squares, std::greater());
+  squares.resize(calibration_.threads);
+  const int64_t factoring = 6 * std::reduce(squares.begin(), squares.end());
+  if (is_head(part)) return sums + factoring;
+  Part loaded = part;
+  loaded.graph = graph_to_run(part, calibration_.precision);
+  return sums +
+         std::max(factoring, runner_bytes(loaded, text_.limits(), std::ssize(text_.tokens())));
+}
+
+Work LayerwiseCalibration::running(const Part& part) const {
+  // A covariance is half a square, and its kernels are half as fast as those of rounded weights.
+  const double share = calibration_.precision == Precision::kExact ? 0.5 : 1;
+  double each = is_head(part) ? 0 : multiply_adds(part, text_);
+  for (const MatrixInputs* input : inputs_of(part)) {
+    const int64_t rows = part.kind == Part::Kind::kExperts ? 1 : input->rows_per_token;
+    each += share * rows_per_chunk(part, text_) *
+            static_cast<double>(rows * input->width() * input->width());
+  }
+  Work work{"calibrating", each * static_cast<double>(text_.chunks())};
+  if (const Tensor* matrix = largest_matrix(part)) {
+    work.sample = [this, matrix] {
+      return product_rate(calibration_.precision == Precision::kExact ? *matrix : rounded(*matrix),
+                          std::min<int64_t>(text_.chunk_tokens(), 512), calibration_.backend);
+    };
+  }
+  return work;
+}
+
+// Each covariance is one thread's work.
+Work LayerwiseCalibration::factoring(const Part& part) const {
+  double all = 0;
+  int64_t widest = 0;
+  for (const MatrixInputs* input : inputs_of(part)) {
+    all += factoring_cost(input->width()) * static_cast<double>(matrices_in(part, *input));
+    widest = std::max(widest, input->width());
+  }
+  Work work{"factoring", std::max(all / calibration_.threads, factoring_cost(widest))};
+  if (widest > 0) {
+    work.sample = [this, widest] {
+      return factoring_rate(std::min<int64_t>(widest, 2048), calibration_);
+    };
+  }
+  return work;
+}
+
+Relay::Cost LayerwiseCalibration::cost(const Part& part) const {
+  constexpr double kFactoringSlowness = 4;  // Against the int8 kernels.
+  return {running(part).units, kFactoringSlowness * factoring(part).units * calibration_.threads};
+}
+
+void LayerwiseCalibration::plan(const Part& part, Forecast& forecast) const {
+  forecast.plan(running(part));
+  forecast.plan(factoring(part));
+  if (is_head(part)) return;
+  Work loading = loading_work(part, calibration_.backend);
+  if (const Tensor* matrix = largest_matrix(part);
+      matrix != nullptr && calibration_.precision != Precision::kExact) {
+    loading.sample = [this, matrix, plain = loading.sample] {
+      const Tensor encoded = rounded(*matrix);
+      const int64_t rows = std::min(matrix->rows(), matrix->rows_per_piece());
+      const Stopwatch watch;
+      encoded.read(0, rows, calibration_.threads);
+      const double seconds = watch.seconds();
+      return plain() + seconds / static_cast<double>(rows * matrix->row_bytes());
+    };
+  }
+  forecast.plan(loading);
+}
+
+LayerwiseCalibration::Feedbacks LayerwiseCalibration::factor(
+    const std::vector<MatrixInputs*>& inputs) {
   std::vector<Stack> stacks;
-  std::vector<std::pair<size_t, size_t>> jobs;
-  for (const Input* input : inputs) {
-    std::vector<double> counts;
-    for (const Covariance& sums : input->sums) {
-      if (sums.tokens() > 0) jobs.emplace_back(stacks.size(), counts.size());
-      counts.push_back(static_cast<double>(sums.tokens()));
+  std::vector<std::pair<size_t, MatrixInputs::Sums>> jobs;
+  for (MatrixInputs* input : inputs) {
+    const Tensor& matrix = *input->matrices[0];
+    for (MatrixInputs::Sums& sums : input->close(calibration_.threads)) {
+      if (matrix.matrices() > 1) {
+        coverage_[matrix.name].resize(matrix.matrices());
+        coverage_[matrix.name][sums.matrix] = static_cast<double>(sums.covariance.tokens());
+      }
+      if (sums.covariance.tokens() > 0) jobs.emplace_back(stacks.size(), std::move(sums));
     }
-    stacks.emplace_back(counts.size());
-    if (counts.size() > 1) coverage_[input->matrices[0]->name] = counts;
+    stacks.emplace_back(matrix.matrices());
   }
   // The last is the widest, so it starts first.
   parallel_for(calibration_.threads, std::ssize(jobs), [&](int64_t turn) {
-    const auto [i, expert] = jobs[jobs.size() - 1 - turn];
+    auto& [i, sums] = jobs[jobs.size() - 1 - turn];
     const Tensor& matrix = *inputs[i]->matrices[0];
-    const Covariance sums = std::move(inputs[i]->sums[expert]);
-    stacks[i][expert] = concerning("tensor " + matrix.name, [&] {
-      return std::make_shared<const Feedback>(sums.feedback(damping(matrix, sums.tokens())));
+    const Covariance covariance = std::move(sums.covariance);
+    stacks[i][sums.matrix] = concerning("tensor " + matrix.name, [&] {
+      return std::make_shared<const Feedback>(
+          covariance.feedback(damping(matrix, covariance.tokens())));
     });
   });
   Feedbacks feedbacks;
@@ -154,29 +235,39 @@ LayerwiseCalibration::Feedbacks LayerwiseCalibration::factor(std::span<Input* co
   return feedbacks;
 }
 
-LayerwiseCalibration::Feedbacks LayerwiseCalibration::advance() {
-  const GraphStage stage = graph_.stage(stage_++);
-  std::vector<Input*> watched;
-  for (const Node& node : stage.nodes()) {
-    if (!std::holds_alternative<op::Watch>(node.op)) continue;
-    Input& input = *watched.emplace_back(&inputs_[watched.size()]);
-    const Tensor& matrix = *input.matrices[0];
-    const int64_t rows = calibration_.text.context * input.rows_per_token;
-    input.rows.reserve(rows * matrix.columns());
-    input.experts.reserve(rows);
-    for (int64_t i = 0; i < matrix.matrices(); ++i)
-      input.sums.emplace_back(matrix.columns(), calibration_.backend);
+LayerwiseCalibration::Feedbacks LayerwiseCalibration::run(const Part& part, TextRows& rows,
+                                                          Forecast& forecast,
+                                                          const BatchCalls& calls) {
+  const int threads = calibration_.threads;
+  const std::vector<MatrixInputs*> inputs = inputs_of(part);
+  for (MatrixInputs* input : inputs) {
+    input->open(part.first_expert, matrices_in(part, *input), text_.chunk_tokens(),
+                calibration_.backend);
   }
-  if (stage_ < graph_.stages()) {
-    const bool is_exact = calibration_.precision == Precision::kExact;
-    StageRunner(is_exact ? stage : with_rounded_matrices(stage), calibration_).advance(rows_, [&] {
-      for (Input* input : watched) input->add_rows(calibration_.threads);
-    });
-  } else {
-    for (Input* input : watched) add_head_inputs(*input);
+  // The head's inputs are at hand, and nothing needs its results.
+  std::unique_ptr<PartRunner> runner;
+  if (!is_head(part)) {
+    runner = std::make_unique<PartRunner>(part, graph_to_run(part, calibration_.precision), text_,
+                                          calibration_.backend);
+    forecast.done(loading_work(part, calibration_.backend));
   }
-  Feedbacks feedbacks = factor(watched);
-  inputs_.erase(inputs_.begin(), inputs_.begin() + std::ssize(watched));
+  const Work work = running(part);
+  for (int64_t batch = 0; batch < text_.count(); ++batch) {
+    calls.before();
+    if (runner) runner->advance(batch, rows);
+    for (MatrixInputs* input : inputs) {
+      if (runner) {
+        input->end_chunk(threads);
+      } else {
+        input->add_as_they_are(rows.get(part.takes[0].id, batch), threads);
+      }
+    }
+    forecast.done(work, 1.0 / static_cast<double>(text_.count()));
+    calls.after();
+  }
+  runner.reset();
+  Feedbacks feedbacks = factor(inputs);
+  forecast.done(factoring(part));
   return feedbacks;
 }
 

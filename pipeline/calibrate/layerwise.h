@@ -1,5 +1,5 @@
-// Takes a text through a model one layer at a time, so that memory holds one layer and, for each
-// token, only what later layers read.
+// Gathers the covariances of a model's matrices as a text sweeps through it, and turns them into
+// feedback. Memory holds those of one part.
 #pragma once
 
 #include <deque>
@@ -7,16 +7,31 @@
 #include <set>
 
 #include "ggml/model_data.h"
-#include "pipeline/calibrate/covariance.h"
 #include "pipeline/calibrate/coverage.h"
-#include "pipeline/calibrate/stage_runner.h"
-#include "quants/feedback.h"
+#include "pipeline/calibrate/matrix_inputs.h"
+#include "pipeline/sweep/forecast.h"
+#include "pipeline/sweep/part_runner.h"
+#include "pipeline/sweep/relay.h"
 
 namespace tileq {
 
+struct Calibration {
+  Chunks text;  // With any BOS in place.
+  const Backend& backend;
+  int threads = 1;
+  Precision precision = Precision::kExact;  // Unless exact, the layers' weights are rounded.
+};
+
+// Called around each batch.
+struct BatchCalls {
+  std::function<void()> before = [] {};
+  std::function<void()> after = [] {};
+};
+
+// Its functions take the parts of graph().
 class LayerwiseCalibration {
  public:
-  // For each matrix in a tensor. Null for an expert that saw no token.
+  // For each matrix in a tensor. Null for an expert that saw no token, or is in another part.
   using Stack = std::vector<std::shared_ptr<const Feedback>>;
   using Feedbacks = std::map<std::string, Stack>;
 
@@ -27,34 +42,34 @@ class LayerwiseCalibration {
   LayerwiseCalibration(const LayerwiseCalibration&) = delete;
   LayerwiseCalibration& operator=(const LayerwiseCalibration&) = delete;
 
-  bool is_done() const { return inputs_.empty(); }
-  // Runs the next of Graph::stages, and returns the feedback for its matrices.
-  Feedbacks advance();
-  // Of the stages so far.
+  const Graph& graph() const { return graph_; }
+  const TextBatches& text() const { return text_; }
+
+  // The tensors that a part gives feedback for.
+  std::vector<const Tensor*> served(const Part& part) const;
+  // At its peak.
+  int64_t bytes(const Part& part) const;
+  // In multiply-adds, without the fit.
+  Relay::Cost cost(const Part& part) const;
+  void plan(const Part& part, Forecast& forecast) const;
+
+  // Takes the whole text through the part. The bits do not depend on how the graph was cut.
+  Feedbacks run(const Part& part, TextRows& rows, Forecast& forecast, const BatchCalls& calls = {});
+  // Of the parts so far.
   const Coverage& coverage() const { return coverage_; }
 
  private:
-  // The rows that some matrices multiply.
-  struct Input {
-    std::vector<const Tensor*> matrices;
-    int64_t rows_per_token = 1;
-    float first_row_factor = 1;  // In each chunk.
-    // Of the last chunk, with the expert of each. Their room is reserved before it runs.
-    std::vector<float> rows;
-    std::vector<int64_t> experts;
-    std::vector<Covariance> sums;  // For each matrix in the stack.
-
-    void add_rows(int threads);
-  };
-
-  void add_head_inputs(Input& input) const;
-  Feedbacks factor(std::span<Input* const> inputs);
+  bool is_head(const Part& part) const { return part.stage + 1 == graph_.stages(); }
+  std::vector<MatrixInputs*> inputs_of(const Part& part) const;
+  Work running(const Part& part) const;
+  Work factoring(const Part& part) const;
+  Feedbacks factor(const std::vector<MatrixInputs*>& inputs);
 
   const Calibration& calibration_;
-  std::deque<Input> inputs_;  // Those still to come, in the order of their watches.
+  TextBatches text_;
+  std::deque<MatrixInputs> inputs_;
   Graph graph_;
-  int64_t stage_ = 0;
-  TextRows rows_;
+  std::map<NodeId, MatrixInputs*> by_watch_;  // Those that are wanted.
   Coverage coverage_;
 };
 

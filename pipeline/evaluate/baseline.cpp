@@ -3,39 +3,30 @@
 #include <algorithm>
 #include <cmath>
 
-#include "models/context.h"
-#include "models/model_graph.h"
+#include "base/error.h"
 
 namespace tileq {
 
-HeldBaseline::HeldBaseline(const ModelData& model, const Backend& backend, const Chunks& chunks,
-                           std::optional<int32_t> bos, int64_t batch,
-                           const std::function<void(int64_t chunks_done)>& on_chunk) {
-  const auto [body, head] = build_model_graph(model, chunks.context).split_before_head();
-  vocabulary_ = head.nodes().back().width;
-  width_ = body.nodes().back().width;
-  {
-    Context layers(body, backend, {batch, chunks.scored(), chunks.context});
-    for (int64_t i = 0; i < chunks.count(); ++i) {
-      layers.evaluate(chunks.inputs(i, bos), 0, chunks.scored(),
-                      [&](int64_t /*first*/, std::span<const float> rows) {
-                        rows_.insert(rows_.end(), rows.begin(), rows.end());
-                      });
-      on_chunk(i + 1);
-    }
-  }
-  const int64_t most = std::min(batch, chunks.scored());
+HeadBaseline::HeadBaseline(const Graph& head, const Backend& backend, const Chunks& chunks,
+                           int64_t batch, ChunkStates states)
+    : scored_(chunks.scored()), states_(std::move(states)) {
+  const int64_t most = std::min(batch, scored_);
   head_ = backend.compile(head, {most, 1, most});
 }
 
-void HeldBaseline::prepare(int64_t first, int64_t count) const {
+void HeadBaseline::prepare(int64_t first, int64_t count) const {
+  if (first / scored_ != chunk_) {
+    rows_ = states_(first / scored_);
+    chunk_ = first / scored_;
+  }
+  const int64_t width = std::ssize(rows_) / scored_;
   first_ = first;
   logits_ = head_->run(
-      {.count = count, .rows = std::span(rows_).subspan(first * width_, count * width_)});
+      {.count = count, .rows = std::span(rows_).subspan(first % scored_ * width, count * width)});
 }
 
-Baseline::Record HeldBaseline::read(int64_t record) const {
-  Record result{log_softmax(logits_.subspan((record - first_) * vocabulary_, vocabulary_)),
+Baseline::Record HeadBaseline::read(int64_t record) const {
+  Record result{log_softmax(logits_.subspan((record - first_) * vocabulary(), vocabulary())),
                 -INFINITY};
   if (!std::isfinite(result.log_probabilities[0])) fail("the base model's logits are not finite");
   return result;

@@ -28,24 +28,27 @@ class Baseline {
   virtual Record read(int64_t record) const = 0;
 };
 
-// Runs a model once, and keeps only its output matrix and what that multiplies. Logits are a
-// hundred times larger, and are computed again whenever they are needed.
-class HeldBaseline final : public Baseline {
- public:
-  // Up to `batch` records can be prepared at once.
-  HeldBaseline(const ModelData& model, const Backend& backend, const Chunks& chunks,
-               std::optional<int32_t> bos, int64_t batch,
-               const std::function<void(int64_t chunks_done)>& on_chunk);
+// The final hidden states of a chunk's scored tokens: what a model's output matrix multiplies.
+using ChunkStates = std::function<std::vector<float>(int64_t chunk)>;
 
-  int64_t vocabulary() const override { return vocabulary_; }
+// Holds only a model's head. Logits are a hundred times larger than the hidden states, so they are
+// computed again whenever they are needed.
+class HeadBaseline final : public Baseline {
+ public:
+  // Up to `batch` records of one chunk can be prepared at once.
+  HeadBaseline(const Graph& head, const Backend& backend, const Chunks& chunks, int64_t batch,
+               ChunkStates states);
+
+  int64_t vocabulary() const override { return head_->outline().nodes.back().width; }
   void prepare(int64_t first, int64_t count) const override;
   Record read(int64_t record) const override;
 
  private:
-  int64_t vocabulary_ = 0;
-  int64_t width_ = 0;
-  std::vector<float> rows_;
+  int64_t scored_;
+  ChunkStates states_;
   std::unique_ptr<Program> head_;
+  mutable int64_t chunk_ = -1;
+  mutable std::vector<float> rows_;
   mutable int64_t first_ = 0;
   mutable std::span<const float> logits_;
 };

@@ -22,11 +22,6 @@ int64_t record_bytes(int64_t vocabulary) {
   return kCodesAt + round_up(vocabulary, 2) * int64_t{sizeof(uint16_t)};
 }
 
-int64_t file_bytes(const Chunks& chunks, int64_t vocabulary) {
-  return header_bytes(std::ssize(chunks.tokens)) +
-         checked_product(chunks.count() * chunks.scored(), record_bytes(vocabulary));
-}
-
 bool sums_to_one(std::span<const float> log_probabilities) {
   constexpr float kPeerFloor = -16;  // llama.cpp raises the smaller ones, which are thus unknown.
   constexpr double kRounding = 2e-3;
@@ -44,15 +39,19 @@ bool sums_to_one(std::span<const float> log_probabilities) {
 
 }  // namespace
 
+int64_t logits_file_bytes(const Chunks& chunks, int64_t vocabulary) {
+  return header_bytes(std::ssize(chunks.tokens)) +
+         checked_product(chunks.count() * chunks.scored(), record_bytes(vocabulary));
+}
+
+bool is_logits_file(const std::filesystem::path& path) {
+  return MappedFile(path).text().starts_with(kSignature);
+}
+
 LogitsWriter::LogitsWriter(const std::filesystem::path& path, const Chunks& chunks,
                            int64_t vocabulary, std::span<const std::filesystem::path> inputs)
     : records_at_(header_bytes(std::ssize(chunks.tokens))),
-      file_(path, file_bytes(chunks, vocabulary), inputs) {
-  // One forgotten flag turns reading this path into writing it.
-  if (std::filesystem::exists(path) && std::filesystem::file_size(path) > 0 &&
-      !MappedFile(path).text().starts_with(kSignature)) {
-    fail(path.string(), " exists and is not a KL divergence base file, so it was left alone");
-  }
+      file_(path, logits_file_bytes(chunks, vocabulary), inputs) {
   std::string header(kSignature);
   for (const int64_t size : {chunks.context, vocabulary, chunks.count()}) {
     append_number(header, static_cast<int32_t>(size));
@@ -61,18 +60,22 @@ LogitsWriter::LogitsWriter(const std::filesystem::path& path, const Chunks& chun
   file_.write(0, header.data(), std::ssize(header));
 }
 
-void LogitsWriter::write(int64_t record, std::span<const float> logits, double log_total) {
+std::string logits_record(std::span<const float> logits, double log_total) {
   const auto [smallest, largest] = std::ranges::minmax(logits);
   const float floor = std::max(smallest, largest - kWindow);
   const float step = (largest - floor) / UINT16_MAX;
   const float inverse = std::isnormal(step) ? 1 / step : 0;
-  std::vector<uint8_t> bytes(record_bytes(std::ssize(logits)));
+  std::string bytes(record_bytes(std::ssize(logits)), '\0');
   store_as(bytes.data(), step);
   store_as(&bytes[sizeof(float)], static_cast<float>(floor - log_total));
   for (size_t i = 0; i < logits.size(); ++i) {
     const float code = std::max(0.0F, logits[i] - floor) * inverse + 0.5F;
     store_as(&bytes[kCodesAt + i * sizeof(uint16_t)], static_cast<uint16_t>(code));
   }
+  return bytes;
+}
+
+void LogitsWriter::write(int64_t record, std::string_view bytes) {
   file_.write(records_at_ + record * std::ssize(bytes), bytes.data(), std::ssize(bytes));
 }
 
@@ -97,7 +100,7 @@ void LogitsReader::parse_header() {
   if (find_zeroed_sector(tokens)) fail("it is damaged: its tokens hold a run of zeros");
   chunks_.tokens.resize(count * chunks_.context);
   std::memcpy(chunks_.tokens.data(), tokens.data(), tokens.size());
-  if (const int64_t needed = file_bytes(chunks_, vocabulary_); file_.size() != needed) {
+  if (const int64_t needed = logits_file_bytes(chunks_, vocabulary_); file_.size() != needed) {
     fail("the file is ", file_.size() < needed ? "cut short" : "damaged", ": its header calls for ",
          needed, " bytes, but it has ", file_.size());
   }

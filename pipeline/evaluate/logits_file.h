@@ -16,6 +16,12 @@
 
 namespace tileq {
 
+int64_t logits_file_bytes(const Chunks& chunks, int64_t vocabulary);
+bool is_logits_file(const std::filesystem::path& path);
+
+// One token's. `log_total` is the logarithm of the sum of exp(logit).
+std::string logits_record(std::span<const float> logits, double log_total);
+
 // Records are numbered through the whole file. Both classes take them in any order, from any
 // thread.
 class LogitsWriter {
@@ -23,8 +29,7 @@ class LogitsWriter {
   LogitsWriter(const std::filesystem::path& path, const Chunks& chunks, int64_t vocabulary,
                std::span<const std::filesystem::path> inputs);
 
-  // `log_total` is the logarithm of the sum of exp(logit).
-  void write(int64_t record, std::span<const float> logits, double log_total);
+  void write(int64_t record, std::string_view bytes);
   void commit() { file_.commit(); }
 
  private:

@@ -7,14 +7,6 @@
 namespace tileq {
 namespace {
 
-struct TokenScore {
-  double loss = 0;
-  double base_loss = 0;
-  double divergence = 0;
-  bool same_top = false;
-  bool clipped = false;
-};
-
 void compare(std::span<const float> logits, double log_total, int64_t top,
              const Baseline::Record& base, int32_t truth, TokenScore& score) {
   constexpr float kNegligible = -16;  // llama-perplexity leaves out the same terms.
@@ -60,13 +52,12 @@ Summary summarize(const Scores& scores) {
   return summary;
 }
 
-void Scorer::add_chunk(const Chunks& chunks, int64_t index, Scores& scores) const {
-  const int64_t vocabulary = model.vocabulary();
+std::vector<TokenScore> Scorer::score(const Chunks& chunks, int64_t index,
+                                      const ChunkLogits& logits_of) const {
   if (base != nullptr && base->vocabulary() != vocabulary) {
     fail("the base file has a vocabulary of ", base->vocabulary(), ", but this model's is ",
          vocabulary);
   }
-  const std::vector<int32_t> inputs = chunks.inputs(index, bos);
   const auto truths = chunks.chunk(index).last(chunks.scored());
 
   std::vector<TokenScore> results(truths.size());
@@ -81,27 +72,30 @@ void Scorer::add_chunk(const Chunks& chunks, int64_t index, Scores& scores) cons
       fail("the model's logits are not finite in chunk ", index + 1);
     }
     const int64_t record = index * chunks.scored() + i;
-    if (save != nullptr) save->write(record, logits, log_total);
+    if (save) save(record, logits_record(logits, log_total));
     if (base != nullptr) compare(logits, log_total, top, base->read(record), truths[i], results[i]);
   };
-  model.evaluate(inputs, 0, chunks.scored(), [&](int64_t first, std::span<const float> rows) {
+  logits_of([&](int64_t first, std::span<const float> rows) {
     if (base != nullptr)
       base->prepare(index * chunks.scored() + first, std::ssize(rows) / vocabulary);
     parallel_for(threads, std::ssize(rows) / vocabulary, [&](int64_t i) {
       score_token(first + i, rows.subspan(i * vocabulary, vocabulary));
     });
   });
+  return results;
+}
 
-  for (const TokenScore& result : results) {
-    scores.loss.add(result.loss);
-    if (base == nullptr) continue;
-    scores.base_loss.add(result.base_loss);
-    scores.extra_loss.add(result.loss - result.base_loss);
-    scores.divergence.add(result.divergence);
-    scores.same_top.add(result.same_top ? 1 : 0);
-    scores.divergences.push_back(result.divergence);
-    scores.probability_changes.push_back(std::exp(-result.loss) - std::exp(-result.base_loss));
-    scores.clipped += result.clipped ? 1 : 0;
+void Scores::add(std::span<const TokenScore> tokens, bool has_base) {
+  for (const TokenScore& token : tokens) {
+    loss.add(token.loss);
+    if (!has_base) continue;
+    base_loss.add(token.base_loss);
+    extra_loss.add(token.loss - token.base_loss);
+    divergence.add(token.divergence);
+    same_top.add(token.same_top ? 1 : 0);
+    divergences.push_back(token.divergence);
+    probability_changes.push_back(std::exp(-token.loss) - std::exp(-token.base_loss));
+    clipped += token.clipped ? 1 : 0;
   }
 }
 

@@ -15,6 +15,14 @@ namespace tileq {
 // Keeps at most `max_chunks`, if that is positive.
 Chunks cut_chunks(std::vector<int32_t> tokens, int64_t context, int64_t max_chunks);
 
+struct TokenScore {
+  double loss = 0;
+  double base_loss = 0;
+  double divergence = 0;
+  bool same_top = false;
+  bool clipped = false;
+};
+
 struct Scores {
   Mean loss;  // -ln p of the true token.
 
@@ -26,6 +34,8 @@ struct Scores {
   std::vector<double> divergences;
   std::vector<double> probability_changes;  // Of the true token.
   int64_t clipped = 0;  // True tokens whose base probability was below what the file holds.
+
+  void add(std::span<const TokenScore> tokens, bool has_base);
 };
 
 // The figures that are reported of those. Scores that have no base are taken as their own.
@@ -40,15 +50,19 @@ struct Summary {
 };
 Summary summarize(const Scores& scores);
 
+// Hands over the logits of a chunk's scored tokens, a batch at a time.
+using ChunkLogits = std::function<void(const Context::OnLogits& on_logits)>;
+
 struct Scorer {
-  Context& model;
-  std::optional<int32_t> bos;  // Replaces the first token of every chunk.
+  int64_t vocabulary;
   int threads = 1;
-  LogitsWriter* save = nullptr;
+  // Any thread may call it, with what logits_record() makes.
+  std::function<void(int64_t record, std::string_view bytes)> save{};
   const Baseline* base = nullptr;
 
   // Refuses logits that are not finite.
-  void add_chunk(const Chunks& chunks, int64_t index, Scores& scores) const;
+  std::vector<TokenScore> score(const Chunks& chunks, int64_t index,
+                                const ChunkLogits& logits_of) const;
 };
 
 }  // namespace tileq

@@ -3,7 +3,6 @@
 #include <nlohmann/json.hpp>
 
 #include "base/output_file.h"
-#include "ggml/checksums.h"
 #include "pipeline/model_hashes.h"
 
 namespace tileq {
@@ -15,12 +14,6 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ScoreFile::Entry, quant, base)
 namespace {
 
 constexpr const char* kScoresField = "tileq_scores";
-
-std::string key_of(const std::string& circumstances) {
-  Hasher hasher;
-  hasher.add(circumstances);
-  return hash_text(hasher.hash());
-}
 
 }  // namespace
 
@@ -38,15 +31,15 @@ void ScoreFile::check_writable(std::span<const std::filesystem::path> inputs) co
 }
 
 std::optional<ScoreFile::Entry> ScoreFile::find(const std::string& circumstances) const {
-  const auto found = entries_.find(key_of(circumstances));
+  const auto found = entries_.find(name_for(circumstances));
   return found == entries_.end() ? std::nullopt : std::optional(found->second);
 }
 
 void ScoreFile::add(const std::string& circumstances, const Entry& entry) {
   // JSON has no infinity, which is the perplexity of a ruined model.
-  if (!is_used() || !std::isfinite(entry.quant.perplexity_error + entry.base.perplexity_error))
+  if (path_.empty() || !std::isfinite(entry.quant.perplexity_error + entry.base.perplexity_error))
     return;
-  entries_[key_of(circumstances)] = entry;
+  entries_[name_for(circumstances)] = entry;
   write_whole_file(path_, nlohmann::json{{kScoresField, entries_}}.dump(2) + '\n', {});
 }
 

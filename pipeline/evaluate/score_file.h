@@ -18,7 +18,6 @@ class ScoreFile {
   // Refuses a file that holds anything else. With an empty path, nothing is kept.
   explicit ScoreFile(std::filesystem::path path);
 
-  bool is_used() const { return !path_.empty(); }
   void check_writable(std::span<const std::filesystem::path> inputs) const;
 
   std::optional<Entry> find(const std::string& circumstances) const;

@@ -71,6 +71,10 @@ class Stopwatch {
   double seconds() const {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
   }
+  // As if it had stood still while the other ran.
+  void leave_out(const Stopwatch& other) {
+    start_ += std::chrono::steady_clock::now() - other.start_;
+  }
 
  private:
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();

@@ -6,8 +6,10 @@
 
 #include "base/output_file.h"
 #include "pipeline/evaluate/score_file.h"
+#include "pipeline/evaluate/states_file.h"
 #include "pipeline/file_names.h"
 #include "pipeline/jobs/quantize_report.h"
+#include "pipeline/jobs/text_scoring.h"
 #include "pipeline/model_hashes.h"
 #include "pipeline/quantize/provenance.h"
 
@@ -30,6 +32,12 @@ void check_report(const std::string& path, std::span<const fs::path> inputs) {
     fail(path, " is a GGUF file, so it was left alone");
 }
 
+uint64_t whole_hash(const ModelData& data, const RunOptions& run) {
+  ModelHashes hashes(data, run.threads, !run.ignore_checksums);
+  hashes.share(*run.ranks);
+  return hashes.whole();
+}
+
 }  // namespace
 
 void list_options(OptionList& list, CompareOptions& options) {
@@ -40,6 +48,12 @@ void list_options(OptionList& list, CompareOptions& options) {
   list_threads(list, options.run);
   list.add("--scores", &options.score_file, "Keep scores in this file, and measure no model twice")
       .file();
+  list.add("--kl-divergence-base", &options.base_file,
+           "Keep the base's hidden states in this file, so that it is never run again")
+      .file();
+  list.add("--resume", &options.resume, "Go on from where an interrupted run stopped");
+  list_estimating(list, options.dry_run);
+  list_resources(list, options.run);
   list_device(list, options.run);
   list_cache_types(list, options.run);  // The quants'. The base keeps f16.
   list_ignore_checksums(list, options.run.ignore_checksums);
@@ -47,11 +61,18 @@ void list_options(OptionList& list, CompareOptions& options) {
 
 Comparison::Comparison(const CompareOptions& options, Monitor& monitor)
     : options_(options), monitor_(monitor) {
-  entrants_.push_back({options.base, "", open_to_run(options.base, options.run, monitor)});
+  ModelData base = open_unchecked(options.base, options.run, monitor);
   input_.emplace(options.chunks.text, monitor);
-  check_tokens(entrants_[0]);
+  enter({options.base, "", std::move(base)});
   for (const std::string& quant : options.quants) add(quant);
+  const bool has_base_file = options.run.ranks->least(fs::exists(options.base_file) ? 1 : 0) == 1;
+  if (has_base_file) kept_states_ = open_base_file();
+  if (!options.run.ranks->is_first()) return;
   if (!options.score_file.empty()) ScoreFile(options.score_file).check_writable(inputs());
+  if (!options.base_file.empty() && !has_base_file && !options.dry_run) {
+    refuse_other_than_base(options.base_file, inputs());
+    check_room(options.base_file, states_file_bytes(chunks_, entrants_[0].runner->head().width(0)));
+  }
 }
 
 void Comparison::add(const std::string& quant) {
@@ -59,9 +80,37 @@ void Comparison::add(const std::string& quant) {
   // A quant is measured as it is.
   RunOptions run = options_.run;
   run.overrides.clear();
-  ModelData data = open_to_run(path, run, monitor_);
+  ModelData data = open_unchecked(path, run, monitor_);
   if (maker.empty()) maker = maker_of(data.metadata);
-  check_tokens(entrants_.emplace_back(Entrant{path, maker, std::move(data)}));
+  enter({path, maker, std::move(data)});
+}
+
+void Comparison::enter(Entrant entrant) {
+  const bool is_base = entrants_.empty();
+  Entrant& own = entrants_.emplace_back(std::move(entrant));
+  check_tokens(own);
+  const Limits limits =
+      is_base ? Limits{options_.chunks.tokens_at_once()} : options_.chunks.limits(options_.run);
+  RunnerSetup setup{own.path, TextBatches::scored(chunks_, bos_, limits)};
+  if (!is_base)
+    setup.other_bytes = baseline_bytes(entrants_[0].runner->head(), chunks_, options_.chunks);
+  own.runner = concerning(own.path, [&] {
+    return std::make_unique<TextRunner>(own.data, std::move(setup), options_.run, monitor_);
+  });
+  if (!options_.dry_run) own.runner->refuse_damage();
+}
+
+ChunkStates Comparison::open_base_file() const {
+  const std::string& path = options_.base_file;
+  if (is_logits_file(path)) fail(path, " holds logits, which only perplexity can compare with");
+  const StatesFile file(path);
+  file.check_model(entrants_[0].data);
+  const std::vector<int32_t>& tokens = file.chunks().tokens;
+  if (file.chunks().context != chunks_.context || tokens.size() < chunks_.tokens.size() ||
+      !std::equal(chunks_.tokens.begin(), chunks_.tokens.end(), tokens.begin())) {
+    fail(path, " is of another text, of chunks of another size, or of fewer");
+  }
+  return file.states();
 }
 
 // Refuses a model that cannot run, or that cuts the text otherwise than the base does.
@@ -87,13 +136,14 @@ std::vector<fs::path> Comparison::inputs() const {
   std::vector<fs::path> files = {options_.chunks.text.file};
   for (const Entrant& each : entrants_)
     files.insert(files.end(), each.data.files.begin(), each.data.files.end());
+  if (kept_states_) files.emplace_back(options_.base_file);
   return files;
 }
 
 std::vector<ComparedModel> Comparison::describe() const {
   std::vector<ComparedModel> models;
   std::set<std::string> names;
-  for (const auto& [path, maker, data] : entrants_) {
+  for (const auto& [path, maker, data, runner] : entrants_) {
     models.push_back(
         {last_part(path), bytes_on_disk(data), bits_per_weight(data.bytes(), data.weights()), maker,
          folder_of(data).empty() ? engines_for(data, true) : std::vector<std::string>{"tileq"}});
@@ -106,40 +156,68 @@ std::vector<ComparedModel> Comparison::describe() const {
 
 std::string Comparison::setting_text() const {
   const RunOptions& run = options_.run;
-  return concat(TILEQ_VERSION, ' ', ModelHashes(entrants_[0].data, run.threads).whole(), ' ',
-                hash_of(chunks_), ' ', chunks_.context, ' ', bos_.value_or(-1), ' ', run.backend,
-                ' ', run.precision, ' ', run.cache_type_k, ' ', run.cache_type_v, ' ',
-                options_.chunks.tokens_at_once());
+  return concat(TILEQ_VERSION, ' ', whole_hash(entrants_[0].data, run), ' ', hash_of(chunks_), ' ',
+                chunks_.context, ' ', bos_.value_or(-1), ' ', run.backend, ' ', run.precision, ' ',
+                run.cache_type_k, ' ', run.cache_type_v, ' ', options_.chunks.tokens_at_once(),
+                options_.base_file.empty() ? "" : " rounded");
 }
 
-const Baseline& Comparison::baseline() {
+// The base's hidden states stay in the folder to the end.
+Estimate Comparison::needs() const {
+  Estimate all;
+  for (const Entrant& each : entrants_) {
+    if (&each == &entrants_.front() && kept_states_) continue;
+    const Estimate own = each.runner->needs();
+    all.memory_bytes = std::max(all.memory_bytes, own.memory_bytes);
+    all.disk_bytes = std::max(all.disk_bytes, own.disk_bytes);
+    all.is_layerwise |= own.is_layerwise;
+    if (options_.dry_run) all.seconds += each.runner->seconds(&each == &entrants_.front() ? 0 : 2);
+  }
+  if (!kept_states_)
+    all.disk_bytes += chunks_.count() * chunks_.scored() * entrants_[0].runner->head().width(0) * 4;
+  return all;
+}
+
+const Baseline& Comparison::baseline(WorkFolder& folder) {
   if (baseline_) return *baseline_;
-  monitor_.log(concat("scoring ", chunks_.count(), " chunks of ", chunks_.context, " tokens with ",
-                      options_.base));
-  const auto backend = open_backend(options_.run, entrants_[0].data, monitor_);
-  const auto report = [&](int64_t done) {
-    monitor_.advance({Stage::kComparing, done, chunks_.count()});
-  };
-  report(0);
-  baseline_.emplace(entrants_[0].data, *backend, chunks_, bos_, options_.chunks.tokens_at_once(),
-                    report);
-  monitor_.finish(Stage::kComparing);
+  const Entrant& base = entrants_[0];
+  ChunkStates states = kept_states_;
+  if (states) {
+    monitor_.log("taking the base's hidden states from " + options_.base_file);
+  } else {
+    monitor_.log(concat("scoring ", chunks_.count(), " chunks of ", chunks_.context,
+                        " tokens with ", options_.base));
+    base.runner->run_layers(folder, 0, StageCalls::resuming(options_.resume));
+    states = [&base](int64_t chunk) { return base.runner->states(chunk); };
+  }
+  if (!kept_states_ && !options_.base_file.empty()) {
+    if (options_.run.ranks->is_first())
+      write_states_file(options_.base_file, chunks_, states, base.data, base.path);
+    base.runner->drop_rows();
+    // They are rounded there, and this run should give what later ones will.
+    states = StatesFile(options_.base_file).states();
+  }
+  Monitor quiet;
+  baseline_ = std::make_unique<HeadBaseline>(base.runner->head(),
+                                             *open_backend(options_.run, base.data, quiet), chunks_,
+                                             options_.chunks.tokens_at_once(), states);
   return *baseline_;
 }
 
-Scores Comparison::score(const Entrant& quant) {
-  const Baseline& base = baseline();
+Scores Comparison::score(const Entrant& quant, WorkFolder& folder) {
+  const Baseline& base = baseline(folder);
   monitor_.log("scoring " + quant.path);
-  Context model =
-      load_model(quant.data, options_.run,
-                 {options_.chunks.tokens_at_once(), chunks_.scored(), chunks_.context}, monitor_);
-  const Scorer scorer{model, bos_, options_.run.threads, nullptr, &base};
-  Scores scores;
-  monitor_.advance({Stage::kComparing, 0, chunks_.count()});
-  for (int64_t i = 0; i < chunks_.count(); ++i) {
-    scorer.add_chunk(chunks_, i, scores);
-    monitor_.advance({Stage::kComparing, i + 1, chunks_.count(), scores.loss});
-  }
+  Scores scores =
+      TextScoring{.chunks = chunks_,
+                  .run = options_.run,
+                  .folder = folder,
+                  .monitor = monitor_,
+                  .stage = Stage::kComparing,
+                  .resume = options_.resume,
+                  .base = &base,
+                  .base_name = concat(entrants_[0].runner->name(), options_.base_file.empty())}
+          .score(*quant.runner, quant.data);
+  quant.runner->drop_rows();
   monitor_.finish(Stage::kComparing);
   // So that a stop before the last loses no result.
   monitor_.log(fmt::format("{}: perplexity {:.4f}, KL divergence {:.6f}", quant.path,
@@ -147,32 +225,48 @@ Scores Comparison::score(const Entrant& quant) {
   return scores;
 }
 
-CompareResult Comparison::run() {
-  CompareResult result{describe(), inputs(), last_part(options_.chunks.text.file), chunks_.count(),
-                       chunks_.context};
-  for (const std::string& path : options_.reports) check_report(path, result.inputs);
-  ScoreFile kept(options_.score_file);
-  const std::string setting = kept.is_used() ? setting_text() : "";
+void Comparison::score_all(CompareResult& result, WorkFolder& folder) {
+  Ranks& ranks = *options_.run.ranks;
+  ScoreFile kept(ranks.is_first() ? options_.score_file : "");
+  const bool keeps = !options_.score_file.empty();
+  const std::string setting = keeps ? setting_text() : "";
   for (size_t i = 1; i < entrants_.size(); ++i) {
-    const ModelData& quant = entrants_[i].data;
     const std::string key =
-        kept.is_used() ? concat(setting, ' ', ModelHashes(quant, options_.run.threads).whole())
-                       : "";
-    std::optional<ScoreFile::Entry> entry = kept.find(key);
-    if (entry) {
+        keeps ? concat(setting, ' ', whole_hash(entrants_[i].data, options_.run)) : "";
+    ScoreFile::Entry entry = kept.find(key).value_or(ScoreFile::Entry());
+    if (ranks.from_first(entry.quant.scored_tokens > 0 ? "kept" : "") == "kept") {
       monitor_.log(concat(entrants_[i].path, ": its scores are in ", options_.score_file));
     } else {
-      const Scores scores = score(entrants_[i]);
+      const Scores scores = score(entrants_[i], folder);
       for (const size_t each : {size_t{0}, i}) refuse_changes(entrants_[each].data);
       Scores base;
       base.loss = scores.base_loss;
       entry = {summarize(scores), summarize(base)};
-      kept.add(key, *entry);
+      kept.add(key, entry);
     }
-    result.models[i].scores = entry->quant;
-    if (i == 1) result.models[0].scores = entry->base;
+    result.models[i].scores = entry.quant;
+    if (i == 1) result.models[0].scores = entry.base;
   }
   for (const Entrant& each : entrants_) refuse_changes(each.data);
+}
+
+CompareResult Comparison::run() {
+  CompareResult result{describe(), inputs(), last_part(options_.chunks.text.file), chunks_.count(),
+                       chunks_.context};
+  Estimate all = needs();
+  if (options_.dry_run) {
+    if (!options_.base_file.empty() && !kept_states_)
+      all.disk_bytes += states_file_bytes(chunks_, entrants_[0].runner->head().width(0));
+    result.estimate = all;
+    return result;
+  }
+  if (!options_.base_file.empty()) result.inputs.emplace_back(options_.base_file);
+  for (const std::string& path : options_.reports) {
+    if (options_.run.ranks->is_first()) check_report(path, result.inputs);
+  }
+  const auto folder =
+      work_folder_named("compare-" + entrants_[0].runner->name(), options_.run, all, monitor_);
+  work_in(*folder, options_.resume, monitor_, [&] { score_all(result, *folder); });
   return result;
 }
 

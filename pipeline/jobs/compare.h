@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pipeline/jobs/scoring.h"
+#include "pipeline/jobs/text_runner.h"
 
 namespace tileq {
 
@@ -14,6 +15,9 @@ struct CompareOptions {
   // Files that the caller will write from the result. One that could not or should not be written
   // is refused before the long part.
   std::vector<std::string> reports{};
+  std::string base_file{};  // Of hidden states. It is read if it exists, and otherwise written.
+  bool resume = false;
+  bool dry_run = false;
 };
 
 void list_options(OptionList& list, CompareOptions& options);
@@ -33,6 +37,7 @@ struct CompareResult {
   std::string text{};                         // The last part of its path.
   int64_t chunks = 0;
   int64_t context = 0;
+  std::optional<Estimate> estimate{};  // A dry run gives it in place of the scores.
 };
 
 // Whatever can be refused is refused as a model is added, before the long part.
@@ -51,13 +56,18 @@ class Comparison {
     std::string path;
     std::string maker;
     ModelData data;
+    std::unique_ptr<TextRunner> runner{};
   };
 
+  void enter(Entrant entrant);
   void check_tokens(const Entrant& entrant);
+  ChunkStates open_base_file() const;
   std::vector<ComparedModel> describe() const;
   std::string setting_text() const;
-  const Baseline& baseline();
-  Scores score(const Entrant& quant);
+  Estimate needs() const;
+  const Baseline& baseline(WorkFolder& folder);
+  Scores score(const Entrant& quant, WorkFolder& folder);
+  void score_all(CompareResult& result, WorkFolder& folder);
 
   const CompareOptions& options_;
   Monitor& monitor_;
@@ -66,7 +76,8 @@ class Comparison {
   Chunks chunks_;
   std::optional<int32_t> bos_;
   int64_t vocabulary_ = 0;
-  std::optional<HeldBaseline> baseline_;
+  ChunkStates kept_states_;  // From the base file.
+  std::unique_ptr<Baseline> baseline_;
 };
 
 CompareResult compare_models(const CompareOptions& options, Monitor& monitor);

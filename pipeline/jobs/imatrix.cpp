@@ -2,19 +2,14 @@
 
 #include "base/cancel.h"
 #include "base/output_file.h"
-#include "ggml/checksums.h"
+#include "ggml/bytes.h"
 #include "pipeline/calibrate/imatrix_watcher.h"
+#include "pipeline/jobs/imatrix_progress.h"
 
 namespace tileq {
 namespace {
 
 namespace fs = std::filesystem;
-
-// A model is one slip of the hand away.
-void refuse_other_file(const std::string& path) {
-  if (!fs::is_regular_file(path) || fs::file_size(path) == 0) return;
-  concerning("the output exists, and was left alone", [&] { read_imatrix(path); });
-}
 
 void write(const Imatrix& imatrix, const ImatrixOptions& options, const std::string& path,
            std::span<const fs::path> inputs) {
@@ -24,90 +19,25 @@ void write(const Imatrix& imatrix, const ImatrixOptions& options, const std::str
 }
 
 // Every token counts towards the imatrix, but only the second half towards the perplexity.
-void run_chunk(Context& model, std::span<const int32_t> tokens, int threads, Mean* loss) {
-  const int64_t context = std::ssize(tokens);
-  std::vector<double> losses(context);
+std::vector<double> run_chunk(TextRunner& model, const Chunks& chunks, int64_t index, int threads,
+                              bool scores) {
+  const std::span<const int32_t> tokens = chunks.chunk(index);
+  const int64_t context = chunks.context;
+  const int64_t vocabulary = model.vocabulary();
+  std::vector<double> losses(scores ? chunks.scored() : 0);
   check_cancelled();
-  model.evaluate(tokens, 0, context, [&](int64_t first, std::span<const float> rows) {
-    parallel_for(threads, loss == nullptr ? 0 : std::ssize(rows) / model.vocabulary(),
-                 [&](int64_t i) {
-                   const int64_t next = first + i + 1;
-                   if (next <= context / 2 || next == context || tokens[next] >= model.vocabulary())
-                     return;
-                   const auto logits = rows.subspan(i * model.vocabulary(), model.vocabulary());
-                   losses[next] = log_sum_exp(logits) - logits[tokens[next]];
-                 });
+  model.evaluate(index, [&](int64_t first, std::span<const float> rows) {
+    parallel_for(threads, scores ? std::ssize(rows) / vocabulary : 0, [&](int64_t i) {
+      const int64_t next = first + i + 1;
+      if (next <= context / 2 || next == context || tokens[next] >= vocabulary) return;
+      const auto logits = rows.subspan(i * vocabulary, vocabulary);
+      losses[next - context / 2 - 1] = log_sum_exp(logits) - logits[tokens[next]];
+    });
   });
-  for (int64_t i = context / 2 + 1; loss != nullptr && i < context; ++i) loss->add(losses[i]);
+  return losses;
 }
 
-// Stands for all that the sums depend on. A row of each tensor is enough to tell models apart.
-std::string fingerprint(const ImatrixOptions& options, const ModelData& data, const Chunks& chunks,
-                        int64_t done) {
-  Hasher hasher;
-  hasher.add(concat(chunks.context, ' ', options.process_output));
-  for (const Tensor& tensor : data.tensors()) hasher.add(tensor.read(0, 1));
-  for (int64_t i = 0; i < done; ++i) hasher.add(chunks.chunk(options.first_chunk + i));
-  return concat("hash ", hasher.hash());
-}
-
-// Keeps the chunks that are done beside the output, so that an older imatrix stays until the end.
-// That file is an imatrix of this job's chunks alone, with their fingerprint as its dataset.
-class SavedChunks {
- public:
-  SavedChunks(const ImatrixOptions& options, const ModelData& data, const Chunks& chunks,
-              Monitor& monitor)
-      : options_(options), data_(data), chunks_(chunks) {
-    refuse_other_file(path_);
-    check_writable(path_, data.files);
-    if (!fs::exists(path_)) return;
-    if (!options.resume) {
-      monitor.warn("starting afresh; --resume would have reused " + path_);
-      return;
-    }
-    resumed_ = read_imatrix(path_);
-    if (options.first_chunk + resumed_.chunks > chunks.count() ||
-        resumed_.datasets != std::vector{fingerprint(options, data, chunks, resumed_.chunks)}) {
-      fail(path_, " is of another model, text or options; leave out --resume to start afresh");
-    }
-    monitor.log(concat("reused ", resumed_.chunks, " chunks"));
-  }
-
-  // `own` is what this process has collected.
-  void set(const Imatrix& own) {
-    const auto lock = lock_drafts();
-    done_ = own;
-    done_.merge(resumed_);
-    done_.datasets = own.datasets;
-  }
-  const Imatrix& done() const { return done_; }
-
-  // Any thread may call it. It returns advice for going on.
-  std::string save() const {
-    const auto lock = lock_drafts();
-    if (done_.chunks == 0) return "";
-    const CancelScope shield(nullptr);
-    Imatrix saved = done_;
-    saved.datasets = {fingerprint(options_, data_, chunks_, done_.chunks)};
-    write_imatrix(saved, path_, ImatrixForm::kGguf);
-    return concat("--resume goes on from the ", done_.chunks, " chunks in ", path_);
-  }
-
-  void remove() {
-    const auto lock = lock_drafts();
-    fs::remove(path_);
-    done_ = {};
-  }
-
- private:
-  const ImatrixOptions& options_;
-  const ModelData& data_;
-  const Chunks& chunks_;
-  std::string path_ = beside(options_.output, kPartialEnding);
-  Imatrix resumed_;
-  Imatrix done_;
-};
-
+// Without those that are skipped.
 Chunks load_chunks(const ImatrixOptions& options, const ModelData& data, Monitor& monitor) {
   const Tokenizer tokenizer(data.metadata);
   const ChunkOptions& wanted = options.chunks;
@@ -119,93 +49,184 @@ Chunks load_chunks(const ImatrixOptions& options, const ModelData& data, Monitor
   chunks.start_each_with(tokenizer.added_bos());
   if (options.first_chunk >= chunks.count())
     fail("the text has ", chunks.count(), " chunks, so none is left after ", options.first_chunk);
+  chunks.tokens.erase(chunks.tokens.begin(),
+                      chunks.tokens.begin() + options.first_chunk * chunks.context);
   return chunks;
 }
 
-// Room for the output and the saved chunks, so that a full disk shows before the work.
-void check_room(OutputFile& file, const Imatrix& imatrix) {
-  size_t values = 0;
-  for (const auto& entry : imatrix.entries) values += entry.second.sums.size();
-  file.reserve(static_cast<int64_t>(2 * sizeof(float) * values));
-  file.cut(0);
+// At least as many as its imatrix has.
+int64_t imatrix_values(const ModelData& data) {
+  int64_t values = 0;
+  for (const Tensor& tensor : data.tensors())
+    values += tensor.rows() > 1 ? tensor.columns() * tensor.matrices() : 0;
+  return values;
 }
 
 class Collection {
  public:
-  // `data` names the text among its files.
   Collection(const ImatrixOptions& options, const ModelData& data, const Imatrix& earlier,
              Monitor& monitor)
       : options_(options),
         data_(data),
         earlier_(earlier),
         monitor_(monitor),
-        claim_(options.output, 0, data.files),
+        ranks_(*options.run.ranks),
+        inputs_(data.files),
+        claim_(claim_output()),
         chunks_(load_chunks(options, data, monitor)),
-        saved_(options, data, chunks_, monitor),
-        own_{.entries = {}, .datasets = {options.chunks.text.file}, .chunk_size = chunks_.context} {
+        own_{.entries = {}, .datasets = {options.chunks.text.file}, .chunk_size = chunks_.context},
+        runner_(data, runner_setup(), options.run, monitor) {}
+
+  ImatrixResult estimate() const {
+    Estimate needs = runner_.needs();
+    // The output and the saved chunks as floats, and a sweep's saved sums as doubles.
+    needs.disk_bytes += imatrix_values(data_) * (runner_.is_layerwise() ? 16 : 8);
+    needs.seconds = runner_.seconds(1);
+    return {.file = options_.output, .estimate = needs};
   }
 
   ImatrixResult run() {
-    const int64_t batch = options_.chunks.tokens_at_once();
-    Context model = load_model(data_, options_.run, {batch, batch, chunks_.context}, monitor_,
-                               imatrix_watcher(own_, options_.process_output));
-    saved_.set(own_);
-    check_room(claim_, merged());  // That also refuses an imatrix of another model.
+    runner_.refuse_damage();
+    SavedChunks saved(options_, data_, inputs_, chunks_, monitor_);
+    saved.set(own_);
+    merged(saved);  // It refuses an imatrix of another model.
+    if (claim_) check_room(options_.output, 8 * imatrix_values(data_));
+    const int64_t reused = done_ =
+        ranks_.least(ranks_.is_first() ? saved.done().chunks : INT64_MAX);
+    monitor_.log(concat("collecting over ", chunks_.count() - reused, " chunks of ",
+                        chunks_.context, " tokens"));
 
-    const int64_t reused = done();
-    monitor_.log(
-        concat("collecting over ", total() - reused, " chunks of ", chunks_.context, " tokens"));
-    const RescueScope rescue(monitor_, [&] { return saved_.save(); });
-    try {
-      monitor_.advance({Stage::kCollecting, reused, total()});
-      while (done() < total()) add_chunk(model);
-    } catch (const SystemError&) {
-      refuse_changes(data_);  // Saving reads the model.
-      if (done() > 0) monitor_.log(saved_.save());
-      throw;
+    ImatrixResult result;
+    // A sweep may have left a folder, even if this run needs none.
+    if (runner_.is_layerwise() || ranks_.least(has_work_folder() ? 0 : 1) == 0) {
+      const auto folder = work_folder_of(options_.output, options_.run,
+                                         runner_.needs().disk_bytes + 8 * imatrix_values(data_));
+      work_in(*folder, options_.resume, monitor_, [&] { result = collect(saved, *folder); });
+    } else {
+      WorkFolder unused;
+      result = collect(saved, unused);
     }
-    const CancelScope shield(nullptr);
-    const Imatrix all = merged();
-    claim_.discard();
-    write(all, options_, options_.output, data_.files);
-    saved_.remove();
-    monitor_.finish(Stage::kCollecting);
-    report_coverage(all.coverage(), monitor_);
-    monitor_.log(concat("wrote ", options_.output, ": ", all.entries.size(), " entries"));
-    return {options_.output, std::ssize(all.entries), all.chunks, reused, loss_};
+    result.reused = reused;
+    return result;
   }
 
  private:
-  int64_t done() const { return saved_.done().chunks; }
-  int64_t total() const { return chunks_.count() - options_.first_chunk; }
+  // Its lock keeps other processes away.
+  std::unique_ptr<OutputFile> claim_output() {
+    inputs_.emplace_back(options_.chunks.text.file);
+    if (options_.dry_run || !ranks_.is_first()) return nullptr;
+    return std::make_unique<OutputFile>(options_.output, 0, inputs_);
+  }
 
-  Imatrix merged() const {
-    Imatrix all = saved_.done();
+  RunnerSetup runner_setup() {
+    constexpr int64_t kCopies = 4;  // These sums, the saved ones, and those being written.
+    return {options_.model, TextBatches::whole(chunks_, options_.chunks.limits(options_.run)),
+            kCopies * imatrix_values(data_) * int64_t{sizeof(double)},
+            imatrix_watcher(own_, options_.process_output)};
+  }
+
+  bool has_work_folder() const { return fs::exists(work_path_of(options_.output, options_.run)); }
+
+  Imatrix merged(const SavedChunks& saved) const {
+    Imatrix all = saved.done();
     concerning("--in-file", [&] { all.merge(earlier_); });
     return all;
   }
 
-  void add_chunk(Context& model) {
-    run_chunk(model, chunks_.chunk(options_.first_chunk + done()), options_.run.threads,
-              options_.no_perplexity ? nullptr : &loss_);
+  ImatrixResult collect(SavedChunks& saved, WorkFolder& folder) {
+    if (runner_.is_layerwise()) {
+      sweep(saved, folder);
+    } else {
+      collect_by_chunk(saved, folder);
+    }
+    if (!claim_) return {};
+    const CancelScope shield(nullptr);
+    const Imatrix all = merged(saved);
+    claim_->discard();
+    write(all, options_, options_.output, inputs_);
+    saved.remove();
+    monitor_.finish(Stage::kCollecting);
+    report_coverage(all.coverage(), monitor_);
+    monitor_.log(concat("wrote ", options_.output, ": ", all.entries.size(), " entries"));
+    return {options_.output, std::ssize(all.entries), all.chunks, 0, loss_};
+  }
+
+  void sweep(SavedChunks& saved, WorkFolder& folder) {
+    if (options_.copy_every > 0)
+      monitor_.warn("--save-frequency has no effect on a model that is run layer by layer");
+    SavedLayers layers(folder, concat(runner_.name(), '-', done_), own_, ranks_);
+    runner_.run_layers(folder, done_, layers.calls(options_.resume));
+    if (options_.no_perplexity && !options_.process_output) {
+      own_.chunks = chunks_.count() - done_;
+    } else {
+      runner_.start(folder, done_, {});
+      while (done_ < chunks_.count()) add_round(chunks_.count(), [] {});
+    }
+    runner_.stop();
+    reduce(own_, ranks_);
+    saved.set(own_);
+  }
+
+  void collect_by_chunk(SavedChunks& saved, WorkFolder& folder) {
+    runner_.start(folder, done_, {});
+    const RescueScope rescue(monitor_, [&] { return saved.save(); });
+    const auto next_multiple = [&](int64_t every) {
+      return every > 0 ? (done_ / every + 1) * every : INT64_MAX;
+    };
+    try {
+      monitor_.advance({Stage::kCollecting, done_, chunks_.count()});
+      while (done_ < chunks_.count()) {
+        const int64_t copy_at = next_multiple(options_.copy_every);
+        const int64_t save_at = next_multiple(options_.save_every);
+        const int64_t end = std::min(copy_at, chunks_.count());
+        add_round(end, [&] {
+          if (ranks_.count() > 1 && done_ < std::min(save_at, end)) return;
+          reduce(own_, ranks_);
+          saved.set(own_);
+          if (done_ == copy_at && claim_)
+            write(merged(saved), options_, concat(options_.output, ".at_", done_), inputs_);
+          if (done_ >= save_at) saved.save();
+        });
+      }
+    } catch (const SystemError&) {
+      refuse_changes(data_);  // Saving reads the model.
+      if (saved.done().chunks > 0) monitor_.log(saved.save());
+      throw;
+    }
+    runner_.stop();
+  }
+
+  // Each rank takes a chunk, of those before `end`. `keep` is called before they are reported.
+  void add_round(int64_t end, const std::function<void()>& keep) {
+    const int64_t first = done_;
+    std::vector<double> own;
+    if (first + ranks_.index() < end) {
+      own = run_chunk(runner_, chunks_, first + ranks_.index(), options_.run.threads,
+                      !options_.no_perplexity);
+    }
     refuse_changes(data_);
-    ++own_.chunks;
-    saved_.set(own_);
-    const auto is_due = [&](int64_t every) { return every > 0 && done() % every == 0; };
-    if (is_due(options_.copy_every))
-      write(merged(), options_, concat(options_.output, ".at_", done()), data_.files);
-    if (is_due(options_.save_every)) saved_.save();
-    monitor_.advance({Stage::kCollecting, done(), total(), loss_});
+    const std::vector<std::string> losses = ranks_.all_gather(std::string(bytes_of<double>(own)));
+    done_ = std::min(end, first + ranks_.count());
+    own_.chunks += done_ - first;
+    keep();
+    for (int64_t chunk = first; chunk < done_; ++chunk) {
+      for (ByteReader reader(losses[chunk - first]); reader.remaining() > 0;)
+        loss_.add(reader.number<double>());
+      monitor_.advance({Stage::kCollecting, chunk + 1, chunks_.count(), loss_});
+    }
   }
 
   const ImatrixOptions& options_;
   const ModelData& data_;
   const Imatrix& earlier_;
   Monitor& monitor_;
-  OutputFile claim_;  // Its lock keeps other processes away.
+  Ranks& ranks_;
+  std::vector<fs::path> inputs_;
+  std::unique_ptr<OutputFile> claim_;  // Only the first rank has it.
   Chunks chunks_;
-  SavedChunks saved_;
   Imatrix own_;
+  TextRunner runner_;
+  int64_t done_ = 0;
   Mean loss_;
 };
 
@@ -220,7 +241,9 @@ void list_options(OptionList& list, ImatrixOptions& options) {
   list_chunks(list, options.chunks);
   list_threads(list, options.run);
   list.add("--chunk,--from-chunk", &options.first_chunk, "How many chunks to skip").at_least(0);
-  list.add("--resume", &options.resume, "Go on from the chunks that an interrupted run finished");
+  list.add("--resume", &options.resume, "Go on from where an interrupted run stopped");
+  list_estimating(list, options.dry_run);
+  list_resources(list, options.run);
   list.add("--process-output", &options.process_output, "Cover the output matrix too");
   list.add("--no-ppl,!--ppl", &options.no_perplexity, "Print no perplexity");
   list.add("--output-frequency", &options.save_every, "Chunks between saves (-ofreq)").at_least(0);
@@ -240,12 +263,14 @@ ImatrixResult make_imatrix(const ImatrixOptions& options, Monitor& monitor) {
     const Imatrix next = read_imatrix(path);
     concerning(path, [&] { earlier.merge(next); });
   }
-  refuse_other_file(options.output);
+  refuse_other_than_imatrix(options.output);
   if (!text.empty()) {
-    ModelData data = open_to_run(options.model, options.run, monitor);
-    data.files.emplace_back(text);
-    return Collection(options, data, earlier, monitor).run();
+    const ModelData data = open_unchecked(options.model, options.run, monitor);
+    Collection collection(options, data, earlier, monitor);
+    return options.dry_run ? collection.estimate() : collection.run();
   }
+  if (options.dry_run) throw UsageError("--dry-run needs a model and a text");
+  if (!options.run.ranks->is_first()) return {};
   write(earlier, options, options.output, {});
   report_coverage(earlier.coverage(), monitor);
   monitor.log(concat("wrote ", options.output, ": ", earlier.entries.size(), " entries, from ",

@@ -19,6 +19,7 @@ struct ImatrixOptions {
   int64_t copy_every = 0;
   bool parse_special = false;
   RunOptions run{};
+  bool dry_run = false;
 };
 
 void list_options(OptionList& list, ImatrixOptions& options);
@@ -26,9 +27,10 @@ void list_options(OptionList& list, ImatrixOptions& options);
 struct ImatrixResult {
   std::string file;
   int64_t entries = 0;
-  int64_t chunks = 0;  // With those that were merged in.
-  int64_t reused = 0;  // Chunks.
-  Mean loss{};         // Of the chunks that this call ran.
+  int64_t chunks = 0;                  // With those that were merged in.
+  int64_t reused = 0;                  // Chunks.
+  Mean loss{};                         // Of the chunks that this call ran.
+  std::optional<Estimate> estimate{};  // All that a dry run gives.
 };
 
 // An older output stays until the new one is whole.

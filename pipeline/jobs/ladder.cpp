@@ -54,6 +54,8 @@ std::string command_of(LadderOptions options, const std::vector<Rung>& rungs) {
   // These change nothing in the files or the scores.
   LadderOptions defaults;
   options.run.threads = defaults.run.threads;
+  options.run.max_memory = 0;
+  options.run.work_dir.clear();
   options.resume = false;
   options.sensitivities.clear();
   options.donors.clear();
@@ -81,6 +83,8 @@ CompareOptions comparing(const LadderOptions& options) {
   compare.chunks.text.file = options.text;
   compare.chunks.text.conversations.reset();
   if (!options.dry_run) compare.score_file = fs::path(options.output) / "scores.json";
+  if (compare.run.work_dir.empty()) compare.run.work_dir = options.output;
+  compare.resume = true;
   return compare;
 }
 
@@ -156,6 +160,7 @@ void list_options(OptionList& list, LadderOptions& options) {
   list_opening(list, options.run);
   list.add("--dry-run", &options.dry_run, "Print each file's size, and make none of them");
   list.add("--resume", &options.resume, "A ladder always does");
+  list_resources(list, options.run);
   list_shared_options(list, options);
 }
 
@@ -179,7 +184,6 @@ LadderResult make_ladder(const LadderOptions& options, Monitor& monitor) {
   Comparison comparison(compare, relay);
   if (std::error_code ignored; fs::equivalent(options.text, options.calibration.file, ignored))
     relay.warn("the files are measured on their calibration text, which flatters them");
-  // The comparison has checked it for damage.
   ModelData source = open_and_warn(options.input, Need::kWholeFile, relay);
   describe_source(options, source, result);
   const std::vector<fs::path> inputs = comparison.inputs();

@@ -58,7 +58,7 @@ QuantizeResult quantize_model(const QuantizeOptions& options, Monitor& monitor) 
   check_options(options);
   if (options.type.empty() && !options.repack) throw UsageError("TYPE is required");
   QuantizeJob job({options}, Leftovers::kResumable, monitor);
-  return write_one(job, open_source(options, monitor));
+  return write_one(job, open_and_warn(options.input, Need::kWholeFile, monitor));
 }
 
 QuantizeResult convert_model(const ConvertOptions& options, Monitor& monitor) {
@@ -69,7 +69,8 @@ QuantizeResult convert_model(const ConvertOptions& options, Monitor& monitor) {
                            .dry_run = options.dry_run,
                            .pure = true,
                            .split = options.split};
-  ModelData source = open_source(settings, monitor);
+  ModelData source = open_and_warn(options.input, Need::kWholeFile, monitor);
+  if (!options.dry_run) refuse_damage(source, options.input, options.run);
   if (options.type == "auto")
     source = repacked_for_engines(std::move(source), options.run.threads, monitor);
   settings.output = converted_name(options, source);

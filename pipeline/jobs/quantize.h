@@ -4,7 +4,7 @@
 #include <array>
 
 #include "models/mix.h"
-#include "pipeline/loading.h"
+#include "pipeline/jobs/resources.h"
 #include "pipeline/quantize/quantize.h"
 #include "pipeline/text_input.h"
 
@@ -108,6 +108,7 @@ struct QuantizeResult {
   int64_t reused = 0;                // Tensors, from an earlier run...
   int64_t donated = 0;               // ...and from donors.
   double seconds = 0;
+  std::optional<Estimate> estimate{};  // After a dry run, for all the files of its job.
 };
 
 // The RMS error, as a fraction of the RMS weight.

@@ -69,13 +69,6 @@ void follow_command(const PastedRecipe& pasted, QuantizeOptions& options, Monito
 
 }  // namespace
 
-ModelData open_source(const QuantizeOptions& options, Monitor& monitor) {
-  ModelData source = open_and_warn(options.input, Need::kWholeFile, monitor);
-  // Damage would otherwise come out with fresh checksums.
-  if (!options.dry_run) refuse_damage(source, options.input, options.run);
-  return source;
-}
-
 Recipe parse_recipe(QuantizeOptions options, Monitor& monitor) {
   std::vector<std::string> rule_texts = options.rules;
   rule_texts.insert(rule_texts.end(), options.tensor_types.begin(), options.tensor_types.end());

@@ -7,8 +7,6 @@
 
 namespace tileq {
 
-ModelData open_source(const QuantizeOptions& options, Monitor& monitor);
-
 Recipe parse_recipe(QuantizeOptions options, Monitor& monitor);
 // The words of quantize that give this recipe, which names no file.
 std::string recipe_words(const Recipe& recipe, const QuantizeOptions& options);

@@ -18,7 +18,8 @@ class QuantizeJob {
   // The options may differ only in their outputs, types and sizes. Refuses bad usage.
   QuantizeJob(const std::vector<QuantizeOptions>& files, Leftovers leftovers, Monitor& monitor);
 
-  // Refuses whatever can be refused before the long work.
+  // Refuses whatever can be refused before the long work. Unless the job leaves nothing, that
+  // includes damage.
   void open(ModelData model);
   // A result for each file.
   std::vector<QuantizeResult> run();
@@ -32,7 +33,15 @@ class QuantizeJob {
   std::string resume_advice(std::span<const Output> outputs) const;
   void announce(const QuantizeSource& source, std::span<const Output> outputs) const;
   void report_reuse(std::span<const Output> outputs) const;
-  void write(QuantizeSource& source, std::span<Output> outputs);
+  bool has_budget(const QuantizeSource& source) const;
+  std::vector<Output> outputs_of(const QuantizeSource& source);
+  WriteOptions write_options(QuantizeSource& source) const;
+  Estimate needs();
+  void check_disk(const Estimate& needs) const;
+  std::unique_ptr<WorkFolder> open_folder(const Estimate& needs) const;
+  void settle(WorkFolder& folder);
+  void write_all(WorkFolder& folder);
+  void write(QuantizeSource& source, std::span<Output> outputs, WorkFolder& folder);
 
   Leftovers leftovers_;
   Monitor& monitor_;
@@ -40,6 +49,10 @@ class QuantizeJob {
   std::deque<QuantizePlan> plans_;
   std::deque<QuantizeSource> sources_;  // Recipes seldom need the model in different forms.
   std::deque<Donor> donors_;
+  MemoryCap cap_;
+  bool measures_ = false;  // Whether a budget needs trials.
+  LateChecksums checksums_;
+  std::map<std::filesystem::path, Reuse> reuse_;
 };
 
 }  // namespace tileq

@@ -98,7 +98,8 @@ void list_splitting(OptionList& list, SplitOptions& o) {
 }
 
 void list_dry_run(OptionList& list, bool& dry_run) {
-  list.add("--dry-run", &dry_run, "Print each tensor's type and the size, and write nothing");
+  list.add("--dry-run", &dry_run,
+           "Print each tensor's type, the size and an estimate, and write nothing");
 }
 
 }  // namespace
@@ -118,7 +119,8 @@ void list_options(OptionList& list, QuantizeOptions& options) {
       .between(1, kMaxThreads);
   list_opening(list, options.run);
   list_dry_run(list, options.dry_run);
-  list.add("--resume", &options.resume, "Reuse the tensors that an interrupted run finished");
+  list.add("--resume", &options.resume, "Go on from where an interrupted run stopped");
+  list_resources(list, options.run);
   list_types(list, options);
   list_target(list, options);
   list_repacking(list, options);

@@ -31,7 +31,7 @@ void QuantizePlan::start(QuantizeSource& source) {
   source_ = &source;
   choose_types();
   // A budget may change the number of shards, but most of what stops a file is the same for all.
-  if (!options_.dry_run) {
+  if (!options_.dry_run && options_.run.ranks->is_first()) {
     const std::filesystem::path first = first_file();
     Inputs(source.model().files).refuse(first);
     OutputFile(first, options_.output, 0).discard();
@@ -67,6 +67,14 @@ void QuantizePlan::settle() {
   report_plan(*quantization_, recipe_, model, monitor_);
   if (source_->imatrix() != nullptr) report_gaps(*quantization_, monitor_);
   report_shards(*quantization_, shards_, options_, monitor_);
+}
+
+int64_t QuantizePlan::file_bytes() const {
+  if (!search_ || !recipe_.budgeted.empty())
+    return GgufWriter(quantization_->result(), shards_).total_bytes();
+  return static_cast<int64_t>(options_.target_bytes +
+                              options_.target_bits / 8 *
+                                  static_cast<double>(source_->model().weights()));
 }
 
 bool QuantizePlan::fits_any() const {

@@ -25,6 +25,8 @@ class QuantizePlan {
 
   const QuantizeSource* source() const { return source_; }
   bool fits_any() const;
+  // Until a budget is met, its target.
+  int64_t file_bytes() const;
   std::filesystem::path first_file() const { return shard_paths(options_.output, shards_)[0]; }
   Output output() { return {*quantization_, options_.output, shards_}; }
   QuantizeResult result() const;

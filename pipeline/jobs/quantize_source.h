@@ -19,7 +19,7 @@ class QuantizeSource {
   bool is_from(const ModelData& model) const { return layout_ == layout_of(model); }
 
   const ModelData& model() const { return model_; }
-  ModelHashes& hashes() { return hashes_; }
+  ModelHashes& hashes() { return *hashes_; }
   const Imatrix* imatrix() const { return imatrix_ ? &*imatrix_ : nullptr; }
   const Calibration* calibration() const { return calibration_ ? &*calibration_ : nullptr; }
   const ImpliedCovariance* implied() const { return implied_ ? &*implied_ : nullptr; }
@@ -29,26 +29,34 @@ class QuantizeSource {
   // What the fitted bytes depend on, besides the weights, the statistics and the effort.
   std::string circumstances() const;
 
-  // Refuses now a file of sensitivities that type_costs() could not write.
+  // Refuses now a file of sensitivities that find_costs() could not write.
   void check_sensitivities() const;
-  // The first call measures the sensitivities, or reads them.
-  TypeCosts& type_costs();
+  // Every rank must call the next two. The first gives nothing if the sensitivities are kept.
+  std::optional<Estimate> trial_needs(const MemoryCap& cap, bool with_time);
+  // Measures the sensitivities, or reads them.
+  void find_costs(TrialOptions options);
+  TypeCosts& type_costs() { return *type_costs_; }
 
  private:
   static std::string layout_of(const ModelData& model);
   ImpliedCovariance::Importances importances() const;
-  Sensitivities measure(const Trials& trials);
+  Trials trials() const;
+  uint64_t trial_inputs(const Trials& trials);
+  std::filesystem::path sensitivities_path(uint64_t inputs) const;
+  std::unique_ptr<Backend> trial_backend(Monitor& monitor) const;
+  std::optional<Chunks> given_probe() const;
+  Sensitivities measure(const Trials& trials, TrialOptions options);
 
   const QuantizeOptions& options_;
   Monitor& monitor_;
   std::string layout_;
   ModelData model_;
-  ModelHashes hashes_;
+  std::unique_ptr<ModelHashes> hashes_;
   std::optional<Imatrix> imatrix_;
   std::optional<ImpliedCovariance> implied_;
   std::unique_ptr<Backend> backend_;
   std::optional<Calibration> calibration_;
-  std::optional<TypeCosts> type_costs_;
+  std::unique_ptr<TypeCosts> type_costs_;
 };
 
 }  // namespace tileq

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "pipeline/evaluate/perplexity.h"
-#include "pipeline/loading.h"
+#include "pipeline/jobs/resources.h"
+#include "pipeline/sweep/batches.h"
 #include "pipeline/text_input.h"
 
 namespace tileq {
@@ -16,10 +17,17 @@ struct ChunkOptions {
   int64_t batch = 2048;
 
   int64_t tokens_at_once() const { return std::min(batch, micro_batch); }
+  Limits limits(const RunOptions& run) const { return with_cache_types({tokens_at_once()}, run); }
 };
 
 // Returns the option of the text's file.
 Option& list_chunks(OptionList& list, ChunkOptions& chunks);
+
+// One forgotten flag turns reading a base file into writing it, so any other file is refused.
+void refuse_other_than_base(const std::string& path, std::span<const std::filesystem::path> inputs);
+
+// What a HeadBaseline holds.
+int64_t baseline_bytes(const Graph& head, const Chunks& chunks, const ChunkOptions& options);
 
 struct PerplexityOptions {
   std::string model{};
@@ -27,6 +35,10 @@ struct PerplexityOptions {
   std::string base_file{};  // It is written, unless `divergence` is set.
   bool divergence = false;
   RunOptions run{};
+  std::string base_format = "logits";
+  std::string base_model{};  // Of a file of hidden states, if it has moved.
+  bool resume = false;
+  bool dry_run = false;
 };
 
 void list_options(OptionList& list, PerplexityOptions& options);
@@ -35,6 +47,7 @@ struct PerplexityResult {
   Scores scores;
   int64_t chunks = 0;
   int64_t context = 0;
+  std::optional<Estimate> estimate{};  // All that a dry run gives.
 };
 
 PerplexityResult measure_perplexity(const PerplexityOptions& options, Monitor& monitor);

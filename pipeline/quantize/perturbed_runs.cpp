@@ -18,10 +18,10 @@ struct Energy {
 
 class EnergyMeter {
  public:
-  EnergyMeter(const std::vector<float>& base, const Chunks& text)
+  EnergyMeter(const std::vector<float>& base, const TextBatches& text)
       : base_(base),
-        context_(text.context),
-        rows_(text.tokens.size(), kTiny),
+        context_(text.chunk_tokens()),
+        rows_(text.tokens().size(), kTiny),
         channels_(base.size() / rows_.size()) {
     const size_t width = channels_.size();
     for (size_t t = 0; t < rows_.size(); ++t) {
@@ -76,20 +76,6 @@ double unlikeness(const PerturbedRuns::Run& a, const Energy& of_a, const Perturb
           apart(in_small_channels(of_a), in_small_channels(of_b)));
 }
 
-void add_perturbation(const TextRows& from, const TextRows& base, TextRows& to) {
-  const auto add = [](const std::vector<float>& a, const std::vector<float>& b,
-                      std::vector<float>& sum) {
-    for (size_t i = 0; i < sum.size(); ++i) sum[i] += a[i] - b[i];
-  };
-  add(from.residual, base.residual, to.residual);
-  for (auto& [id, carried] : to.carried) {
-    if (from.carried.at(id) == base.carried.at(id)) continue;
-    TextRows::Carried sum = *carried;
-    add(from.carried.at(id)->values, base.carried.at(id)->values, sum.values);
-    carried = std::make_shared<const TextRows::Carried>(std::move(sum));
-  }
-}
-
 // `fraction` is the share of `from`.
 void add_shares(const PerturbedRuns::Run& from, double fraction, PerturbedRuns::Run& to) {
   for (PerturbedRuns::Share& share : to.shares) share.fraction *= 1 - fraction;
@@ -102,26 +88,106 @@ void add_shares(const PerturbedRuns::Run& from, double fraction, PerturbedRuns::
 
 }  // namespace
 
-void PerturbedRuns::advance_perturbed(StageRunner& stage) {
-  merge_surplus();
-  for (Run& run : runs_) {
-    stage.advance(run.rows);
-    ++run.age;
+PerturbedRuns::PerturbedRuns(const Parts& parts, const TextBatches& text, WorkFolder& folder,
+                             std::string name, size_t most_runs)
+    : parts_(parts),
+      text_(text),
+      name_(std::move(name)),
+      most_runs_(most_runs),
+      base_(folder, name_) {}
+
+PerturbedRuns::Run PerturbedRuns::new_run() {
+  const int64_t number = next_number_++;
+  return {number, base_.variant(concat(name_, '-', number)), {}};
+}
+
+size_t PerturbedRuns::start(size_t trial) {
+  runs_.emplace_back(new_run()).shares = {{trial, 1}};
+  return runs_.size() - 1;
+}
+
+std::vector<float> PerturbedRuns::residual_of(const TextRows& rows, int64_t stage) const {
+  std::vector<float> all;
+  for (int64_t batch = 0; batch < text_.count(); ++batch)
+    std::ranges::copy(rows.get(parts_.graph().stage_input(stage), batch), std::back_inserter(all));
+  return all;
+}
+
+// Under a new name, since a stop in this stage goes back to the two.
+PerturbedRuns::Run PerturbedRuns::merged(const Run& to, const Run& from, double fraction,
+                                         int64_t stage) {
+  Run run = new_run();
+  run.shares = to.shares;
+  run.age = to.age;
+  add_shares(from, fraction, run);
+  for (const NodeId id : parts_.entering(stage)) {
+    if (!to.rows.own_nodes().contains(id) && !from.rows.own_nodes().contains(id)) continue;
+    for (int64_t batch = 0; batch < text_.count(); ++batch) {
+      std::vector<float> sum = to.rows.get(id, batch);
+      const std::vector<float> other = from.rows.get(id, batch);
+      const std::vector<float> base = base_.get(id, batch);
+      for (size_t i = 0; i < sum.size(); ++i) sum[i] += other[i] - base[i];
+      run.rows.put(id, batch, sum);
+    }
   }
+  retired_.insert(retired_.end(), {to.rows, from.rows});
+  return run;
 }
 
-void PerturbedRuns::start(size_t trial, StageRunner& changed_stage) {
-  changed_stage.advance(runs_.emplace_back(Run{base_, {{trial, 1}}}).rows);
+void PerturbedRuns::begin_stage(int64_t stage) {
+  if (runs_.size() > most_runs_) merge_surplus(stage);
+  for (Run& run : runs_) ++run.age;
 }
 
-void PerturbedRuns::advance_base(StageRunner& stage) { stage.advance(base_); }
+void PerturbedRuns::end_stage(int64_t stage) {
+  base_.drop_before(parts_, stage + 1);
+  for (Run& run : runs_) run.rows.drop_before(parts_, stage + 1);
+  for (TextRows& rows : std::exchange(retired_, {})) rows.drop_all();
+}
 
-void PerturbedRuns::merge_surplus() {
-  if (runs_.size() <= most_runs_) return;
-  const EnergyMeter meter(base_.residual, text_);
+std::string PerturbedRuns::state() const {
+  std::string bytes;
+  append_number(bytes, next_number_);
+  for (const Run& run : runs_) {
+    append_number(bytes, run.number);
+    append_number(bytes, run.age);
+    append_text(bytes, bytes_of<Share>(run.shares));
+    const std::vector<NodeId> own(run.rows.own_nodes().begin(), run.rows.own_nodes().end());
+    append_text(bytes, bytes_of<NodeId>(own));
+  }
+  return bytes;
+}
+
+bool PerturbedRuns::restore(std::string_view state, int64_t stage) {
+  const std::vector<int64_t> batches = text_.all();
+  const auto is_there = [&](const TextRows& rows) {
+    return rows.has_reached(parts_, batches, stage);
+  };
+  ByteReader reader(state);
+  const auto next_number = reader.number<int64_t>();
+  std::vector<Run> runs;
+  while (reader.remaining() > 0) {
+    const auto number = reader.number<int64_t>();
+    const auto age = reader.number<double>();
+    std::vector<Share> shares;
+    for (ByteReader list(reader.text()); list.remaining() > 0;)
+      shares.push_back(list.number<Share>());
+    std::set<NodeId> own;
+    for (ByteReader list(reader.text()); list.remaining() > 0;) own.insert(list.number<NodeId>());
+    runs.push_back({number, base_.variant(concat(name_, '-', number), own), shares, age});
+  }
+  if (!is_there(base_) || !std::ranges::all_of(runs, is_there, &Run::rows)) return false;
+  next_number_ = next_number;
+  runs_ = std::move(runs);
+  return true;
+}
+
+void PerturbedRuns::merge_surplus(int64_t stage) {
+  const std::vector<float> base = residual_of(base_, stage);
+  const EnergyMeter meter(base, text_);
   std::vector<Energy> energies;
   energies.reserve(runs_.size());
-  for (const Run& run : runs_) energies.push_back(meter.of(run.rows.residual));
+  for (const Run& run : runs_) energies.push_back(meter.of(residual_of(run.rows, stage)));
   while (runs_.size() > most_runs_) {
     std::pair<int64_t, int64_t> pair{0, 1};
     double least = std::numeric_limits<double>::infinity();
@@ -133,9 +199,8 @@ void PerturbedRuns::merge_surplus() {
     }
     const auto [to, from] = pair;
     const double size = energies[from].by_channel;
-    add_shares(runs_[from], size / (size + energies[to].by_channel), runs_[to]);
-    add_perturbation(runs_[from].rows, base_, runs_[to].rows);
-    energies[to] = meter.of(runs_[to].rows.residual);
+    runs_[to] = merged(runs_[to], runs_[from], size / (size + energies[to].by_channel), stage);
+    energies[to] = meter.of(residual_of(runs_[to].rows, stage));
     runs_.erase(runs_.begin() + from);
     energies.erase(energies.begin() + from);
   }

@@ -6,7 +6,9 @@
 // share of it, by its size.
 #pragma once
 
-#include "pipeline/calibrate/stage_runner.h"
+#include "ggml/bytes.h"
+#include "pipeline/sweep/batches.h"
+#include "pipeline/sweep/text_rows.h"
 
 namespace tileq {
 
@@ -17,29 +19,46 @@ class PerturbedRuns {
     double fraction;  // Of the divergence that its run ends with.
   };
   struct Run {
+    int64_t number;  // It names the rows.
     TextRows rows;
     std::vector<Share> shares;
     double age = 1;  // In stages; the mean of its trials.
   };
 
-  // At most `most_runs` go on from one stage to the next.
-  PerturbedRuns(const Chunks& text, size_t most_runs) : text_(text), most_runs_(most_runs) {}
+  // At most `most_runs` go on from one stage to the next. It keeps references to the first three.
+  PerturbedRuns(const Parts& parts, const TextBatches& text, WorkFolder& folder, std::string name,
+                size_t most_runs);
+  PerturbedRuns(const PerturbedRuns&) = delete;
+  PerturbedRuns& operator=(const PerturbedRuns&) = delete;
 
-  // For each stage, these three are called in this order. `start` may be called many times.
-  void advance_perturbed(StageRunner& stage);
-  void start(size_t trial, StageRunner& changed_stage);
-  void advance_base(StageRunner& stage);
+  // Between these two, the caller takes all runs through the stage. Call the second only once the
+  // result of state() is safe, since it removes what an earlier state needs.
+  void begin_stage(int64_t stage);
+  void end_stage(int64_t stage);
+  // A run that is the base so far. It returns its index, which holds until the next stage.
+  size_t start(size_t trial);
 
-  const TextRows& base() const { return base_; }
-  const std::vector<Run>& perturbed() const { return runs_; }
+  TextRows& base() { return base_; }
+  std::vector<Run>& perturbed() { return runs_; }
+
+  std::string state() const;
+  // From the state before that stage. It changes nothing if any rows are missing.
+  bool restore(std::string_view state, int64_t stage);
 
  private:
-  void merge_surplus();
+  Run new_run();
+  std::vector<float> residual_of(const TextRows& rows, int64_t stage) const;
+  Run merged(const Run& to, const Run& from, double fraction, int64_t stage);
+  void merge_surplus(int64_t stage);
 
-  const Chunks& text_;
+  const Parts& parts_;
+  const TextBatches& text_;
+  std::string name_;
   size_t most_runs_;
   TextRows base_;
   std::vector<Run> runs_;
+  std::vector<TextRows> retired_;
+  int64_t next_number_ = 0;
 };
 
 }  // namespace tileq

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ggml/bytes.h"
 #include "ggml/checksums.h"
 #include "ggml/gguf.h"
 #include "pipeline/model_hashes.h"
@@ -16,12 +17,18 @@ constexpr const char* kInputsKey = "tileq.sensitivities.inputs";
 
 }  // namespace
 
+std::vector<int64_t> RowSample::matrices_of(const Tensor& tensor) {
+  std::vector<int64_t> matrices(std::min(kSampleMatrices, tensor.matrices()));
+  for (int64_t i = 0; i < std::ssize(matrices); ++i)
+    matrices[i] = i * tensor.matrices() / std::ssize(matrices);
+  return matrices;
+}
+
 RowSample::RowSample(const Tensor& tensor) : tensor_(tensor) {
-  const int64_t matrices = std::min(kSampleMatrices, tensor.matrices());
+  const std::vector<int64_t> matrices = matrices_of(tensor);
   const int64_t all = tensor.matrix_rows();
-  const int64_t rows = std::min(kSampleRows / matrices, all);
-  for (int64_t i = 0; i < matrices; ++i) {
-    const int64_t matrix = matrices_.emplace_back(i * tensor.matrices() / matrices);
+  const int64_t rows = std::min(kSampleRows / std::ssize(matrices), all);
+  for (const int64_t matrix : matrices) {
     std::vector<float>& sample = rows_.emplace_back();
     for (int64_t row = 0; row < rows; ++row) {
       std::ranges::copy(tensor.decode(matrix * all + row * all / rows, 1),
@@ -54,6 +61,26 @@ double RowSample::cost(const Format& format, std::span<const float> prices,
     }
   }
   return sum;
+}
+
+std::string pack_sensitivities(const Sensitivities& sensitivities) {
+  std::string bytes;
+  for (const auto& [name, prices] : sensitivities) {
+    append_text(bytes, name);
+    append_number<uint64_t>(bytes, prices.size());
+    for (const float price : prices) append_number(bytes, price);
+  }
+  return bytes;
+}
+
+Sensitivities unpack_sensitivities(std::string_view bytes) {
+  Sensitivities sensitivities;
+  for (ByteReader reader(bytes); reader.remaining() > 0;) {
+    std::vector<float>& prices = sensitivities[std::string(reader.text())];
+    prices.resize(reader.number<uint64_t>());
+    for (float& price : prices) price = reader.number<float>();
+  }
+  return sensitivities;
 }
 
 void write_sensitivities(const Sensitivities& sensitivities, uint64_t inputs,

@@ -19,19 +19,22 @@ class RowSample {
   explicit RowSample(const Tensor& tensor);
 
   // Their places in the stack.
-  const std::vector<int64_t>& matrices() const { return matrices_; }
+  static std::vector<int64_t> matrices_of(const Tensor& tensor);
   // The sum of the squared errors, each times its price. `prices` has one for each column of each
   // of those matrices, and guides the fit too.
   double cost(const Format& format, std::span<const float> prices, EncodeOptions options) const;
 
  private:
   const Tensor& tensor_;
-  std::vector<int64_t> matrices_;
   std::vector<std::vector<float>> rows_;  // Of each matrix.
 };
 
 // The prices of RowSample::cost, by the tensor's name.
 using Sensitivities = std::map<std::string, std::vector<float>>;
+
+// For the work folder, and for other ranks.
+std::string pack_sensitivities(const Sensitivities& sensitivities);
+Sensitivities unpack_sensitivities(std::string_view bytes);
 
 // `inputs` is a hash of all that they were measured from.
 void write_sensitivities(const Sensitivities& sensitivities, uint64_t inputs,

@@ -1,214 +1,309 @@
 #include "pipeline/quantize/trials.h"
 
-#include <algorithm>
-#include <cmath>
-
-#include "base/arithmetic.h"
-#include "base/cancel.h"
-#include "base/parallel.h"
-#include "models/architecture.h"
-#include "models/context.h"
 #include "models/model_graph.h"
-#include "models/sampler.h"
-#include "pipeline/calibrate/layerwise.h"
-#include "pipeline/evaluate/baseline.h"
-#include "pipeline/evaluate/statistics.h"
+#include "pipeline/quantize/fit_work.h"
 #include "pipeline/quantize/perturbed_runs.h"
-#include "pipeline/quantize/quantize.h"
+#include "pipeline/quantize/trial.h"
+#include "pipeline/quantize/trial_endings.h"
+#include "pipeline/sweep/part_work.h"
 
 namespace tileq {
 namespace {
 
-constexpr int64_t kProbeChunks = 4;
-constexpr int64_t kProbeContext = 256;
-// Enough for feedback that errs as the final one will.
-constexpr int64_t kTrialCalibrationTokens = 16384;
-
-std::vector<const Tensor*> matrices_in(const Graph& stage) {
-  std::vector<const Tensor*> tensors;
-  for (const Node& node : stage.nodes()) {
-    if (const Tensor* tensor = weights_of(node.op)) tensors.push_back(tensor);
-  }
-  return tensors;
+ModelData without_grouped_tensors(const ModelData& model) {
+  ModelData plain;
+  plain.metadata = model.metadata;
+  for (const Tensor& tensor : model.tensors())
+    plain.add(tensor.format->is_grouped() ? as_floats(tensor) : tensor);
+  return plain;
 }
 
-// One use of one tensor. Tied embeddings have two.
-class Trial {
- public:
-  // `tensor` is as the graph views the one that is `stored`, which may be as a stack.
-  Trial(const Tensor& tensor, const Tensor& stored, const Guidance& guidance) : tensor_(tensor) {
-    const RowSample sample(stored);
-    for (const int64_t matrix : sample.matrices()) {
-      const Encoder weigher(*format_, tensor.columns(),
-                            guidance.applied({}, matrix, tensor.columns()));
-      // Beyond this, an importance comes from a few huge tokens. Errors in its column would set the
-      // price of all the others, though they cost next to nothing.
-      constexpr float kMostMedians = 256;
-      const float most = kMostMedians * positive_median(weigher.importance());
-      for (const float each : weigher.importance()) importance_.push_back(std::min(each, most));
-    }
-    error_ = sample.cost(*format_, importance_, options_);
-    // Weights that once were of the first type come through it unharmed, which would tell nothing.
-    const Format& other = format_named("IQ4_NL");
-    if (const double error = sample.cost(other, importance_, options_); error_ < error / 4) {
-      format_ = &other;
-      error_ = error;
-    }
+// The feedback of trials. Its parts are cut as the probe's are.
+struct TrialFeedback {
+  static Calibration shortened(Calibration whole) {
+    constexpr int64_t kTokens = 16384;  // Enough for feedback that errs as the final one will.
+    Chunks& text = whole.text;
+    text.tokens.resize(std::min(text.count(), ceil_div(kTokens, text.context)) * text.context);
+    return whole;
+  }
+  static std::set<std::string> names_of(const Trials& trials) {
+    std::set<std::string> names;
+    for (const auto& entry : trials) names.insert(entry.first);
+    return names;
   }
 
-  // Rows are encoded as they are read, so the guidance must outlive it.
-  Tensor quantized(const Guidance& guidance) const {
-    return {tensor_.name, format_, tensor_.shape,
-            [this, &guidance](int64_t first, int64_t count, uint8_t* out) {
-              encode_rows(tensor_, first, tensor_.decode(first, count), *format_, guidance,
-                          options_, out);
-            }};
-  }
+  TrialFeedback(const ModelData& model, const Trials& trials, const Calibration& whole)
+      : shorter(shortened(whole)), layerwise(model, shorter, names_of(trials)) {}
 
-  void add_prices(double divergence, Sensitivities& sensitivities) const {
-    std::vector<float>& prices = sensitivities[tensor_.name];
-    prices.resize(importance_.size());
-    for (size_t j = 0; j < prices.size() && error_ > 0; ++j)
-      prices[j] += static_cast<float>(std::min(importance_[j] * divergence / error_, 1e30));
-  }
-
- private:
-  const Tensor& tensor_;
-  // Coarse enough for its effect to stand out of the arithmetic's own, and quick to fit.
-  const Format* format_ = &format_named("Q4_0");
-  EncodeOptions options_{.effort = 0};
-  std::vector<float> importance_;
-  double error_ = 0;
+  Calibration shorter;
+  LayerwiseCalibration layerwise;
 };
-
-// A head, and the rows that it is given.
-struct Ending {
-  Program& head;
-  const std::vector<float>& rows;
-  double divergence = 0;
-};
-
-// Sums over the second half of each chunk, where a token has some context.
-void add_divergences(const Calibration& probe, const Ending& base, std::vector<Ending>& endings) {
-  const int64_t count = probe.text.context / 2;
-  const size_t width = base.rows.size() / probe.text.tokens.size();
-  for (int64_t chunk = 1; chunk <= probe.text.count(); ++chunk) {
-    const auto logits_of = [&](const Ending& ending) {
-      const size_t first = (chunk * probe.text.context - count) * width;
-      return ending.head.run(
-          {.count = count, .rows = std::span(ending.rows).subspan(first, count * width)});
-    };
-    const auto base_logits = logits_of(base);
-    const size_t vocabulary = base_logits.size() / count;
-    std::vector<std::vector<float>> expected(count);
-    parallel_for(probe.threads, count, [&](int64_t t) {
-      expected[t] = log_softmax(base_logits.subspan(t * vocabulary, vocabulary));
-    });
-    for (Ending& ending : endings) {
-      const auto logits = logits_of(ending);
-      std::vector<double> each(count);
-      parallel_for(probe.threads, count, [&](int64_t t) {
-        each[t] = small_divergence(expected[t], logits.subspan(t * vocabulary, vocabulary));
-      });
-      for (const double divergence : each) ending.divergence += divergence;
-      if (!std::isfinite(ending.divergence)) fail("the model's logits are not finite");
-    }
-  }
-  for (Ending& ending : endings)
-    ending.divergence /= static_cast<double>(count * probe.text.count());
-}
 
 class Measurement {
  public:
   Measurement(const ModelData& model, const Trials& wanted, const Calibration& probe,
               const TrialOptions& options)
-      : wanted_(wanted), probe_(probe), options_(options), runs_(probe.text, options.most_runs) {
-    plain_.metadata = model.metadata;
-    for (const Tensor& tensor : model.tensors())
-      plain_.add(tensor.format->is_grouped() ? as_floats(tensor) : tensor);
-    if (options.calibration == nullptr) return;
-    Chunks& text = shorter_.emplace(*options.calibration).text;
-    text.tokens.resize(std::min(text.count(), ceil_div(kTrialCalibrationTokens, text.context)) *
-                       text.context);
-    std::set<std::string> names;
-    for (const auto& entry : wanted) names.insert(entry.first);
-    layerwise_.emplace(plain_, *shorter_, names);
+      : wanted_(wanted),
+        probe_(probe),
+        options_(options),
+        folder_(options.folder != nullptr ? *options.folder : own_folder_),
+        plain_(without_grouped_tensors(model)),
+        text_(TextBatches::whole(probe.text)),
+        feedback_(options.calibration == nullptr
+                      ? nullptr
+                      : std::make_unique<TrialFeedback>(plain_, wanted, *options.calibration)),
+        feedback_parts_(cut_for_feedback()),
+        feedback_rows_(folder_, options.name + "-feedback"),
+        graph_(build_model_graph(plain_, probe.text.context)),
+        // Always, since the order of the runs would otherwise depend on the cap.
+        parts_(
+            graph_, [&](const Part& part) { return fits(part); }, Parts::Mixtures::kAlwaysCut),
+        runs_(parts_, text_, folder_, options.name, options.most_runs) {}
+
+  Estimate estimate(bool with_time) {
+    int64_t memory = 0;
+    size_t most_trials = 0;
+    for (int64_t stage = 0; stage < graph_.stages(); ++stage) {
+      size_t trials = 0;
+      for (const Part& part : parts_.of_stage(stage)) {
+        memory = std::max(memory, feedback_ ? bytes_with_feedback(twin_of(part)) : bytes(part));
+        trials += part.first_expert == 0 ? tried_in(part).size() : 0;
+      }
+      most_trials = std::max(most_trials, trials);
+    }
+    const auto runs = static_cast<int64_t>(options_.most_runs + most_trials + 1);
+    int64_t values = runs * parts_.most_values() * std::ssize(text_.tokens());
+    if (feedback_)
+      values += feedback_parts_->most_values() * std::ssize(feedback_->shorter.text.tokens);
+    plan(0);
+    return {options_.cap.total(memory), 4 * values, with_time ? forecast_.seconds_left() : 0, true};
   }
 
   Sensitivities run() {
-    const Graph graph = build_model_graph(plain_, probe_.text.context);
-    for (int64_t index = 0; index + 1 < graph.stages(); ++index) {
-      if (options_.progress) options_.progress(index, graph.stages());
-      const GraphStage stage = graph.stage(index);
-      StageRunner runner(stage, probe_);
-      runs_.advance_perturbed(runner);
-      // Of the embeddings, the text reads only a few rows.
-      try_each(stage, index > 0, [&](const GraphStage& changed) {
-        StageRunner own(changed, probe_);
-        runs_.start(trials_.size() - 1, own);
-      });
-      runs_.advance_base(runner);
+    const int64_t start = options_.resume ? restore() : 0;
+    if (start > 1 && options_.on_reused_layers) options_.on_reused_layers(start - 1);
+    plan(start);
+    forecast_.resume();
+    for (stage_ = start; stage_ + 1 < graph_.stages(); ++stage_) {
+      report();
+      runs_.begin_stage(stage_);
+      for (const Part& part : parts_.of_stage(stage_)) sweep(part);
+      save(stage_ + 1);
+      runs_.end_stage(stage_);
+      if (feedback_) feedback_rows_.drop_before(*feedback_parts_, stage_ + 1);
     }
-    const Sensitivities result = finish(graph.stage(graph.stages() - 1));
-    if (options_.progress) options_.progress(graph.stages(), graph.stages());
+    const Sensitivities result = finish();
+    ++stage_;
+    report();
     return result;
   }
 
  private:
-  template <class Run>
-  void try_each(const GraphStage& stage, bool reads_all_rows, const Run& run) {
-    auto feedbacks = layerwise_ && !layerwise_->is_done() ? layerwise_->advance()
-                                                          : LayerwiseCalibration::Feedbacks();
-    for (const Tensor* tensor : matrices_in(stage)) {
-      if (!wanted_.contains(tensor->name)) continue;
-      const Guidance guidance{wanted_.at(tensor->name), feedbacks[tensor->name]};
-      Tensor tried =
-          trials_.emplace_back(*tensor, plain_.tensor(tensor->name), guidance).quantized(guidance);
-      if (reads_all_rows) {
-        tried = tensor_in_memory(tried.name, *tried.format, tried.shape,
-                                 tried.read(0, tried.rows(), probe_.threads));
+  // A tensor is held quantized twice: as it is fitted, and in panels.
+  int64_t bytes(const Part& part) const {
+    const int64_t runner = runner_bytes(part, text_.limits(), std::ssize(text_.tokens()));
+    const Tensor* largest = largest_matrix(part);
+    return runner + (largest == nullptr ? 0 : largest->weights() * 5 / 4);
+  }
+  // The covariances give way to feedback of half their size.
+  int64_t bytes_with_feedback(const Part& part) const {
+    const int64_t calibrating = feedback_->layerwise.bytes(part);
+    return std::max(calibrating, calibrating / 2 + bytes(part));
+  }
+
+  std::unique_ptr<Parts> cut_for_feedback() const {
+    if (!feedback_) return nullptr;
+    return std::make_unique<Parts>(
+        feedback_->layerwise.graph(),
+        [&](const Part& part) { return options_.cap.fits(part, bytes_with_feedback(part)); },
+        Parts::Mixtures::kAlwaysCut);
+  }
+  bool fits(const Part& group) const {
+    if (!feedback_) return options_.cap.fits(group, bytes(group));
+    return group.experts() <= feedback_parts_->of_stage(group.stage).back().groups.size;
+  }
+  const Part& twin_of(const Part& part) const {
+    return feedback_parts_->all()[parts_.index_of(part)];
+  }
+
+  std::vector<Part::Weights> tried_in(const Part& part) const {
+    std::vector<Part::Weights> tried = part.weights;
+    std::erase_if(tried, [&](const auto& each) { return !wanted_.contains(each.whole->name); });
+    return tried;
+  }
+
+  Work running(const Part& part) const {
+    return running_work(part, text_, probe_.backend, text_.chunks());
+  }
+  Work fitting(const Part& part, const Part::Weights& weights) const {
+    return fitting_work(
+        {&usual_trial_format(), weights.own->columns(), kTrialEffort, feedback_ != nullptr},
+        part.stage == 0 ? 0 : weights.own->weights(), probe_.threads);
+  }
+
+  void plan(int64_t start) {
+    size_t runs = runs_.perturbed().size();
+    for (int64_t stage = start; stage < graph_.stages(); ++stage) {
+      if (stage + 1 < graph_.stages()) runs = std::min(runs, options_.most_runs);
+      for (const Part& part : parts_.of_stage(stage)) {
+        if (feedback_) feedback_->layerwise.plan(twin_of(part), forecast_);
+        forecast_.plan(loading_work(part, probe_.backend));
+        for (const Part::Weights& weights : tried_in(part)) {
+          runs += weights.first_matrix == 0 ? 1 : 0;
+          forecast_.plan(fitting(part, weights));
+          forecast_.plan(loading_work(part, probe_.backend));
+        }
+        Work work = running(part);
+        // The head takes half of the tokens, and their softmaxes take a little longer.
+        work.units *= static_cast<double>(runs + 1) * (&part == &parts_.head() ? 0.6 : 1);
+        forecast_.plan(work);
       }
-      GraphStage changed = stage;
-      changed.replace(*tensor, tried);
-      run(changed);
     }
   }
 
-  Sensitivities finish(const GraphStage& head) {
-    const int64_t count = probe_.text.context / 2;
+  void report() {
+    if (options_.progress)
+      options_.progress(
+          {Stage::kMeasuring, stage_, graph_.stages(), {}, forecast_.seconds_to_show()});
+  }
+
+  LayerwiseCalibration::Feedbacks prepare(const Part& part) {
+    if (options_.checksums != nullptr) options_.checksums->check(part);
+    if (!feedback_) return {};
+    return feedback_->layerwise.run(twin_of(part), feedback_rows_, forecast_,
+                                    {.after = [&] { report(); }});
+  }
+
+  // Calls `use` with the part's graph, in which that tensor is quantized.
+  void with_trial(const Part& part, const Part::Weights& weights, Trial& trial,
+                  LayerwiseCalibration::Feedbacks& feedbacks,
+                  const std::function<void(const Graph& changed)>& use) {
+    const Guidance guidance{wanted_.at(trial.name), feedbacks[trial.name]};
+    Tensor tried = trial.quantized(weights, plain_.tensor(trial.name), guidance);
+    // Of the embeddings, the text reads only a few rows.
+    if (part.stage > 0) {
+      tried = tensor_in_memory(tried.name, *tried.format, tried.shape,
+                               tried.read(0, tried.rows(), probe_.threads));
+    }
+    forecast_.done(fitting(part, weights));
+    Graph changed = part.graph;
+    changed.replace(*weights.own, tried);
+    use(changed);
+  }
+
+  void advance(const Part& part, const Graph& graph, const std::vector<TextRows*>& runs) {
+    PartRunner runner(part, graph, text_, probe_.backend);
+    forecast_.done(loading_work(part, probe_.backend));
+    for (TextRows* rows : runs) {
+      for (int64_t batch = 0; batch < text_.count(); ++batch) runner.advance(batch, *rows);
+      forecast_.done(running(part));
+      report();
+    }
+  }
+
+  void sweep(const Part& part) {
+    auto feedbacks = prepare(part);
+    std::set<size_t> changed_runs;
+    for (const Part::Weights& weights : tried_in(part)) {
+      if (weights.first_matrix == 0) {
+        run_of_[weights.whole] = runs_.start(trials_.size());
+        trials_.push_back(Trial::of(plain_.tensor(weights.whole->name)));
+      }
+      PerturbedRuns::Run& run = runs_.perturbed()[run_of_.at(weights.whole)];
+      changed_runs.insert(run_of_.at(weights.whole));
+      with_trial(part, weights, trials_[run.shares[0].trial], feedbacks,
+                 [&](const Graph& changed) { advance(part, changed, {&run.rows}); });
+    }
+    feedbacks.clear();
+    std::vector<TextRows*> others = {&runs_.base()};
+    for (size_t i = 0; i < runs_.perturbed().size(); ++i) {
+      if (!changed_runs.contains(i)) others.push_back(&runs_.perturbed()[i].rows);
+    }
+    advance(part, part.graph, others);
+  }
+
+  Sensitivities finish() {
+    const Part& head = parts_.head();
+    auto feedbacks = prepare(head);
     std::vector<std::unique_ptr<Program>> heads;
-    const auto compile = [&](const GraphStage& stage) -> Program& {
-      return *heads.emplace_back(probe_.backend.compile(stage, {count, 1, count}));
+    const auto compile = [&](const Graph& graph) -> Program& {
+      return *heads.emplace_back(probe_.backend.compile(graph, ending_limits(text_)));
     };
-    const Ending base{compile(head), runs_.base().residual};
+    const Ending base{compile(head.graph), runs_.base()};
     std::vector<Ending> endings;
     std::vector<std::vector<PerturbedRuns::Share>> shares;
     for (const PerturbedRuns::Run& each : runs_.perturbed()) {
-      endings.push_back({base.head, each.rows.residual});
+      endings.push_back({base.head, each.rows});
       shares.push_back(each.shares);
     }
-    try_each(head, true, [&](const GraphStage& changed) {
-      endings.push_back({compile(changed), base.rows});
-      shares.push_back({{trials_.size() - 1, 1}});
-    });
-    add_divergences(probe_, base, endings);
+    for (const Part::Weights& weights : tried_in(head)) {
+      shares.push_back({{trials_.size(), 1}});
+      with_trial(head, weights, trials_.emplace_back(Trial::of(plain_.tensor(weights.whole->name))),
+                 feedbacks, [&](const Graph& changed) {
+                   endings.push_back({compile(changed), base.rows});
+                 });
+    }
+    const std::vector<double> divergences =
+        divergences_of(endings, base, head.takes[0].id, text_, probe_.threads);
     Sensitivities result;
     for (size_t i = 0; i < endings.size(); ++i) {
-      for (const auto& [trial, fraction] : shares[i]) {
-        trials_[trial].add_prices(fraction * endings[i].divergence, result);
+      for (const auto& [index, fraction] : shares[i]) {
+        const Trial& trial = trials_[index];
+        trial.add_prices(plain_.tensor(trial.name), fraction * divergences[i], result);
       }
     }
     return result;
+  }
+
+  // The state before that stage.
+  void save(int64_t stage) {
+    std::string bytes;
+    append_number(bytes, stage);
+    append_text(bytes, runs_.state());
+    for (const Trial& trial : trials_) {
+      append_text(bytes, trial.name);
+      append_text(bytes, trial.format->name);
+      bytes += bytes_of<float>(trial.importance);
+    }
+    folder_.put(options_.name + "-state", bytes);
+  }
+
+  // Returns the stage to go on from.
+  int64_t restore() {
+    const auto bytes = folder_.find<std::string>(options_.name + "-state");
+    if (!bytes) return 0;
+    ByteReader reader(*bytes);
+    const auto stage = reader.number<int64_t>();
+    if (feedback_ &&
+        !feedback_rows_.has_reached(*feedback_parts_, feedback_->layerwise.text().all(), stage))
+      return 0;
+    if (!runs_.restore(reader.text(), stage)) return 0;
+    while (reader.remaining() > 0) {
+      const Tensor& tensor = plain_.tensor(std::string(reader.text()));
+      Trial& trial = trials_.emplace_back(Trial{tensor.name, &format_named(reader.text()), {}});
+      trial.importance.resize(RowSample::matrices_of(tensor).size() * tensor.columns());
+      for (float& each : trial.importance) each = reader.number<float>();
+    }
+    return stage;
   }
 
   const Trials& wanted_;
   const Calibration& probe_;
   const TrialOptions& options_;
+  WorkFolder own_folder_;
+  WorkFolder& folder_;
   ModelData plain_;
-  std::optional<Calibration> shorter_;
-  std::optional<LayerwiseCalibration> layerwise_;
-  std::deque<Trial> trials_;
+  TextBatches text_;
+  std::unique_ptr<TrialFeedback> feedback_;
+  std::unique_ptr<Parts> feedback_parts_;
+  TextRows feedback_rows_;
+  Graph graph_;
+  Parts parts_;
   PerturbedRuns runs_;
+  std::deque<Trial> trials_;
+  std::map<const Tensor*, size_t> run_of_;  // In this stage.
+  int64_t stage_ = 0;
+  Forecast forecast_;
 };
 
 }  // namespace
@@ -227,39 +322,14 @@ Trials possible_trials(const ModelData& model) {
   return trials;
 }
 
-Chunks probe_from(const Chunks& text) {
-  Chunks probe{std::min(kProbeContext, text.context), {}};
-  const int64_t count = std::min(text.count(), kProbeChunks * kProbeContext / probe.context);
-  for (int64_t i = 0; i < count; ++i) {
-    const auto chunk =
-        text.chunk(text.count() - 1 - i * std::max<int64_t>(1, text.count() / (2 * count)))
-            .first(probe.context);
-    probe.tokens.insert(probe.tokens.end(), chunk.begin(), chunk.end());
-  }
-  return probe;
-}
-
-Chunks probe_written_by(const ModelData& model, const Backend& backend) {
-  Chunks text{std::clamp<int64_t>(Hyperparameters::read(model.metadata).context, 2, kProbeContext),
-              {}};
-  Context writer(model, backend, {1, 1, text.context});
-  const auto first =
-      static_cast<int32_t>(model.metadata.integer("tokenizer.ggml.bos_token_id", 0, INT32_MAX, 0));
-  Sampler sampler({.temperature = 1});
-  int32_t next = 0;
-  for (int64_t i = 0; i < kProbeChunks * text.context; ++i) {
-    check_cancelled();
-    text.tokens.push_back(i % text.context == 0 ? first : next);
-    writer.evaluate(
-        std::span(text.tokens).last(1), i % text.context, 1,
-        [&](int64_t /*first*/, std::span<const float> logits) { next = sampler.pick(logits); });
-  }
-  return text;
-}
-
 Sensitivities measure_sensitivities(const ModelData& model, const Trials& trials,
                                     const Calibration& probe, const TrialOptions& options) {
   return Measurement(model, trials, probe, options).run();
+}
+
+Estimate estimate_trials(const ModelData& model, const Trials& trials, const Calibration& probe,
+                         const TrialOptions& options, bool with_time) {
+  return Measurement(model, trials, probe, options).estimate(with_time);
 }
 
 }  // namespace tileq

@@ -3,12 +3,13 @@
 #pragma once
 
 #include "ggml/model_data.h"
-#include "pipeline/calibrate/stage_runner.h"
+#include "pipeline/calibrate/layerwise.h"
 #include "pipeline/quantize/sensitivities.h"
+#include "pipeline/sweep/late_checksums.h"
+#include "pipeline/sweep/memory.h"
 
 namespace tileq {
 
-using OnStage = std::function<void(int64_t done, int64_t stages)>;
 // The tensors to try, by name, each with its importances if it has any.
 using Trials = std::map<std::string, std::vector<float>>;
 
@@ -18,15 +19,20 @@ Trials possible_trials(const ModelData& model);
 struct TrialOptions {
   const Calibration* calibration = nullptr;  // If not null, tensors are tried with its feedback.
   size_t most_runs = 16;                     // See PerturbedRuns.
-  OnStage progress{};
+  std::function<void(const Progress& progress)> progress{};
+  MemoryCap cap{};
+  LateChecksums* checksums = nullptr;
+
+  WorkFolder* folder = nullptr;  // If null, the runs are kept in memory.
+  std::string name{};            // It stands for all that the result follows from.
+  bool resume = false;
+  std::function<void(int64_t layers)> on_reused_layers{};
 };
 
-// The starts of a few chunks, spread over the text.
-Chunks probe_from(const Chunks& text);
-// As many tokens, which the model writes.
-Chunks probe_written_by(const ModelData& model, const Backend& backend);
-
+// The result depends neither on the cap nor on any stop.
 Sensitivities measure_sensitivities(const ModelData& model, const Trials& trials,
                                     const Calibration& probe, const TrialOptions& options = {});
+Estimate estimate_trials(const ModelData& model, const Trials& trials, const Calibration& probe,
+                         const TrialOptions& options, bool with_time);
 
 }  // namespace tileq

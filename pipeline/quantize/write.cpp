@@ -1,205 +1,77 @@
 #include "pipeline/quantize/write.h"
 
-#include <utility>
-
-#include "base/arithmetic.h"
-#include "base/parallel.h"
-#include "ggml/checksums.h"
-#include "pipeline/quantize/partial_file.h"
+#include "models/tensor_layer.h"
+#include "pipeline/quantize/calibrated_fit.h"
 
 namespace tileq {
 namespace {
 
-ErrorSums errors_between(const Tensor& source, const Tensor& fitted, int threads) {
-  const int64_t piece = source.rows_per_piece();
-  std::vector<ErrorSums> pieces(ceil_div(source.rows(), piece));
-  parallel_for(threads, std::ssize(pieces), [&](int64_t i) {
-    const int64_t count = std::min(piece, source.rows() - i * piece);
-    const std::vector<float> weights = source.decode(i * piece, count);
-    const std::vector<float> decoded = fitted.decode(i * piece, count);
-    for (size_t j = 0; j < weights.size(); ++j) {
-      const double error = double{decoded[j]} - weights[j];
-      pieces[i] += {error * error, double{weights[j]} * weights[j]};
-    }
-  });
-  ErrorSums sums;
-  for (const ErrorSums& each : pieces) sums += each;
-  return sums;
-}
-
-bool takes_feedback(const Conversion& conversion, const WriteOptions& options) {
-  if (!conversion.is_fitted()) return false;
-  // What 8 bits would gain from a guess is not worth its time.
-  return options.calibration != nullptr ||
-         (options.implied != nullptr && options.implied->serves(conversion.source.name) &&
-          conversion.type.format->coding.code_bits_per_weight() < 8);
-}
-
-class FitKeys {
+// What is left to do once the earlier work is in, and this rank's share of that.
+class Writing {
  public:
-  FitKeys(const ModelData& source, const WriteOptions& options)
-      : options_(options),
-        own_hashes_(source, options.threads),
-        hashes_(options.hashes != nullptr ? *options.hashes : own_hashes_) {}
+  Writing(const ModelData& source, std::span<Output> outputs, WriteOptions options)
+      : source_(source),
+        options_(with_stand_ins(std::move(options))),
+        ranks_(*options_.ranks),
+        keys_(source, options_),
+        outputs_(outputs),
+        fitter_(source, writers_, options_, *options_.forecast) {}
 
-  uint64_t of(const Quantization& quantization, size_t index) {
-    const Conversion& conversion = quantization.conversions()[index];
-    Hasher hasher;
-    hasher.add(concat(options_.circumstances, ' ', hashes_.tensor(index), ' ',
-                      conversion.type.format->name));
-    if (conversion.is_fitted()) {
-      hasher.add(concat(' ', quantization.options().effort, ' ',
-                        takes_feedback(conversion, options_) ? feedback_inputs() : ""));
-      hasher.add(conversion.guidance.importance);
-    }
-    return hasher.hash();
-  }
-
-  std::vector<uint64_t> of(const Quantization& quantization) {
-    std::vector<uint64_t> keys(quantization.conversions().size());
-    for (size_t i = 0; i < keys.size(); ++i) keys[i] = of(quantization, i);
-    return keys;
-  }
-
- private:
-  // Feedback comes from the unquantized model, so it does not depend on any other tensor's type.
-  std::string feedback_inputs() {
-    if (!feedback_inputs_.empty()) return feedback_inputs_;
-    const Calibration* calibration = options_.calibration;
-    return feedback_inputs_ = calibration == nullptr
-                                  ? concat(hashes_.whole(), ' ', options_.implied->hash())
-                                  : concat(hashes_.whole(), ' ', hash_of(calibration->text), ' ',
-                                           calibration->text.context);
-  }
-
-  const WriteOptions& options_;
-  ModelHashes own_hashes_;
-  ModelHashes& hashes_;
-  std::string feedback_inputs_;
-};
-
-// One output, while it is being written.
-class OutputWriter {
- public:
-  OutputWriter(Output& output, FitKeys& keys, const WriteOptions& options)
-      : output_(output),
-        keys_(keys),
-        options_(options),
-        file_(output.quantization.result(), output.path, output.shards),
-        spares_earlier_work_(has_earlier_work(output.path)),
-        is_written_(output.quantization.conversions().size()) {}
-
-  Conversion& conversion(size_t index) { return output_.quantization.conversions()[index]; }
-  std::string path() const { return output_.path; }
-  bool has(size_t index) const { return is_written_[index]; }
-
-  void resume() {
-    const EarlierWork earlier(output_.path);
-    for (size_t i = 0; i < is_written_.size() && !earlier.empty(); ++i) {
-      if (const auto found = earlier.find(key(i), planned(i)))
-        take(i, found->tensor, found->sums, output_.reuse.resumed);
-    }
-  }
-
-  void take_from(const Donor& donor) {
-    for (size_t i = 0; i < is_written_.size(); ++i) {
-      if (has(i) || !conversion(i).is_fitted()) continue;
-      if (const Tensor* tensor = donor.find(key(i), planned(i))) {
-        take(i, *tensor, errors_between(conversion(i).source, *tensor, options_.threads),
-             output_.reuse.donated);
-      }
-    }
-  }
-
-  void share(size_t index, OutputWriter& other) {
-    if (has(index) || !other.has(index) || !conversion(index).is_fitted() ||
-        key(index) != other.key(index)) {
-      return;
-    }
-    take(index, other.file_.written(index), other.conversion(index), output_.reuse.shared);
-    keep();
-  }
-
-  void make(size_t index) {
-    write(index, planned(index), options_.threads);
-    // What another run left is replaced only once this one has shown that it works.
-    const bool is_copy = planned(index).format == conversion(index).source.format;
-    if (!spares_earlier_work_ || !is_copy) keep();
-  }
-
-  void commit() {
-    keep();
-    Quantization& quantization = output_.quantization;
-    if (options_.resumable)
-      record_fit_keys(keys_.of(quantization), file_.checksums(), quantization.metadata());
-    file_.commit();
-  }
-
-  void give_up() {
-    if (output_.reuse.resumed == 0) file_.discard();
-  }
-
- private:
-  const Tensor& planned(size_t index) const {
-    return output_.quantization.result().tensors()[index];
-  }
-  uint64_t key(size_t index) { return keys_.of(output_.quantization, index); }
-
-  void write(size_t index, const Tensor& tensor, int threads) {
-    file_.write(index, tensor, options_.resumable ? key(index) : 0, conversion(index), threads,
-                options_.progress);
-    is_written_[index] = true;
-  }
-
-  void take(size_t index, const Tensor& tensor, const ErrorSums& sums, int64_t& count) {
-    static_cast<ErrorSums&>(conversion(index)) = sums;
-    write(index, tensor, 1);
-    ++count;
-  }
-
-  void keep() {
-    if (options_.resumable) file_.keep();
-  }
-
-  Output& output_;
-  FitKeys& keys_;
-  const WriteOptions& options_;
-  PartialFile file_;
-  bool spares_earlier_work_;
-  std::vector<bool> is_written_;
-};
-
-class Writers {
- public:
-  Writers(const ModelData& source, std::span<Output> outputs, const WriteOptions& options)
-      : source_(source), options_(options), keys_(source, options) {
-    for (Output& output : outputs) {
-      if (is_in_place(output)) continue;
-      OutputWriter& writer = writers_.emplace_back(output, keys_, options);
-      if (options.resume) writer.resume();
-      for (const Donor* donor : output.donors) writer.take_from(*donor);
-    }
-    if (options.on_reused) options.on_reused();
+  Estimate estimate(bool with_time) {
+    for (Output& output : outputs_) writers_.emplace_back(output, keys_, options_);
+    plan(nullptr);
+    Estimate needs = calibrated_ ? calibrated_->needs() : Estimate{options_.cap.total(0)};
+    if (!calibrated_ && ranks_.count() > 1) needs.disk_bytes = fitter_.output_bytes() / 8;
+    if (with_time) needs.seconds = options_.forecast->seconds_left();
+    return needs;
   }
 
   void run() {
-    const size_t count = source_.tensors().size();
+    keys_.share(ranks_);
+    open();
     try {
-      for (size_t i = 0; i < count; ++i) share(i);
-      write_with_feedback();
-      for (size_t i = 0; i < count; ++i) make(i, {});
+      fit_all();
     } catch (const SystemError&) {
       throw;
     } catch (Error& error) {
       // What one type cannot hold is no reason to drop the other outputs' work.
       if (writers_.size() == 1) writers_[0].give_up();
-      if (writers_.size() > 1 && busy_ != nullptr) error.add_subject(busy_->path());
+      if (writers_.size() > 1 && fitter_.busy() != nullptr)
+        error.add_subject(fitter_.busy()->path());
       throw;
     }
+    if (!ranks_.is_first()) return;
     for (OutputWriter& writer : writers_) writer.commit();
   }
 
  private:
+  WriteOptions with_stand_ins(WriteOptions options) {
+    if (options.folder == nullptr) options.folder = &own_folder_;
+    if (options.checksums == nullptr) options.checksums = &no_checksums_;
+    if (options.forecast == nullptr) options.forecast = &own_forecast_;
+    return options;
+  }
+
+  size_t tensors() const { return source_.tensors().size(); }
+  RowRange whole(size_t index) const { return {index, 0, source_.tensors()[index].rows()}; }
+
+  void open() {
+    for (Output& output : outputs_) {
+      if (is_in_place(output)) continue;
+      OutputWriter& writer = writers_.emplace_back(output, keys_, options_);
+      if (ranks_.is_first()) writer.open();
+    }
+    if (options_.resume) fitter_.collect(true);
+    if (options_.on_reused) options_.on_reused();
+    for (size_t i = 0; i < tensors() && ranks_.is_first(); ++i) fitter_.share(i);
+    for (OutputWriter& writer : writers_) writer.agree(ranks_);
+    for (size_t i = 0; i < tensors(); ++i) {
+      // Its key holds its checksum, which the run that fitted it has checked.
+      if (!fitter_.is_wanted(i, true) && !fitter_.is_wanted(i, false))
+        options_.checksums->skip(source_.tensors()[i].name);
+    }
+  }
+
   bool is_in_place(Output& output) {
     if (output.existing == nullptr) return false;
     const Quantization& planned = output.quantization;
@@ -209,62 +81,105 @@ class Writers {
     return true;
   }
 
-  void share(size_t index) {
-    for (OutputWriter& taker : writers_) {
-      for (OutputWriter& giver : writers_) taker.share(index, giver);
+  void plan(const TextRows* reused) {
+    if (options_.calibration != nullptr) {
+      calibrated_ = std::make_unique<CalibratedFit>(source_, fitter_, options_, *options_.forecast);
+      calibrated_->plan(reused);
     }
-  }
-
-  void make(size_t index, const LayerwiseCalibration::Stack& feedback) {
-    for (OutputWriter& writer : writers_) {
-      if (writer.has(index)) continue;
-      if (takes_feedback(writer.conversion(index), options_))
-        writer.conversion(index).guidance.feedback = feedback;
-      busy_ = &writer;
-      writer.make(index);
-      busy_ = nullptr;
-      writer.conversion(index).guidance.feedback.clear();
-      share(index);
-    }
-  }
-
-  void write_with_feedback() {
-    std::set<std::string> wanted;
-    std::map<std::string, size_t> places;
-    for (const Tensor& tensor : source_.tensors()) {
-      const size_t index = places.size();
-      places[tensor.name] = index;
-      for (OutputWriter& writer : writers_) {
-        if (!writer.has(index) && takes_feedback(writer.conversion(index), options_))
-          wanted.insert(tensor.name);
+    int64_t turn = 0;
+    for (size_t i = 0; i < tensors(); ++i) {
+      const std::string& name = source_.tensors()[i].name;
+      if (fitter_.is_wanted(i, false)) deal(i, false, turn);
+      if (!fitter_.is_wanted(i, true) || (calibrated_ && calibrated_->serves(i))) continue;
+      if (calibrated_) {
+        deal(i, true, turn);  // The model never multiplies by it.
+      } else if (ranks_.takes(tensor_layer(name) + 1)) {
+        implied_[name] = i;
+        fitter_.plan(whole(i), true);
       }
     }
-    if (options_.implied != nullptr) {
-      options_.implied->run(wanted, options_.threads,
-                            [&](const std::string& name, std::shared_ptr<const Feedback> feedback) {
-                              make(places.at(name), {std::move(feedback)});
-                            });
-    }
-    if (options_.calibration == nullptr) return;
-    LayerwiseCalibration layerwise(source_, *options_.calibration, wanted);
-    while (!layerwise.is_done()) {
-      for (const auto& [name, feedback] : layerwise.advance()) make(places.at(name), feedback);
-    }
-    if (options_.on_calibrated) options_.on_calibrated(layerwise.coverage());
   }
 
+  // Every rank fits as many of a tensor's rows, so they all take as long, whatever its type.
+  void deal(size_t index, bool with_feedback, int64_t& turn) {
+    constexpr int64_t kLeastWeights = 1 << 16;
+    const Tensor& tensor = source_.tensors()[index];
+    const bool is_shared = fitter_.is_fitted(index) && ranks_.count() > 1;
+    const int64_t rows = round_up(
+        std::max(ceil_div(tensor.rows(), ranks_.count()), kLeastWeights / tensor.columns()),
+        kRowsTogether);
+    for (int64_t first = 0; first < tensor.rows(); first += is_shared ? rows : tensor.rows()) {
+      if (is_shared ? !ranks_.takes(turn++) : !ranks_.is_first()) continue;
+      const RowRange range{index, first,
+                           is_shared ? std::min(tensor.rows(), first + rows) : tensor.rows()};
+      plain_.emplace_back(range, with_feedback);
+      fitter_.plan(range, with_feedback);
+    }
+  }
+
+  void fit_all() {
+    const bool calibrates = options_.calibration != nullptr;
+    TextRows rows(*options_.folder,
+                  calibrates ? name_for(options_.circumstances + keys_.feedback_inputs()) : "");
+    plan(options_.resume ? &rows : nullptr);
+    options_.forecast->resume();
+    if (calibrated_) calibrated_->run(rows);
+    if (options_.implied != nullptr) fit_implied();
+    for (const auto& [range, with_feedback] : plain_) {
+      options_.checksums->check(source_.tensors()[range.index].name);
+      fitter_.fit(range, {}, with_feedback);
+      collect_now_and_then();
+    }
+    options_.checksums->check_rest();
+    ranks_.barrier();
+    fitter_.collect();
+  }
+
+  void fit_implied() {
+    std::set<std::string> wanted;
+    for (const auto& entry : implied_) wanted.insert(entry.first);
+    options_.implied->run(wanted, options_.threads,
+                          [&](const std::string& name, std::shared_ptr<const Feedback> feedback) {
+                            options_.checksums->check(name);
+                            fitter_.fit(whole(implied_.at(name)), {std::move(feedback)}, true);
+                            collect_now_and_then();
+                          });
+  }
+
+  // It lists the folder, and looks at every tensor.
+  void collect_now_and_then() {
+    if (ranks_.count() == 1 || since_collecting_.seconds() < 0.25) return;
+    fitter_.collect();
+    since_collecting_ = {};
+  }
+
+  WorkFolder own_folder_;
+  LateChecksums no_checksums_;
+  Forecast own_forecast_;
+
   const ModelData& source_;
-  const WriteOptions& options_;
+  WriteOptions options_;
+  Ranks& ranks_;
   FitKeys keys_;
+  std::span<Output> outputs_;
   std::deque<OutputWriter> writers_;
-  const OutputWriter* busy_ = nullptr;
+  Fitter fitter_;
+  std::unique_ptr<CalibratedFit> calibrated_;
+  std::map<std::string, size_t> implied_;
+  std::vector<std::pair<RowRange, bool>> plain_;  // With whether its outputs would take feedback.
+  Stopwatch since_collecting_;
 };
 
 }  // namespace
 
 void write_quantized(const ModelData& source, std::span<Output> outputs,
                      const WriteOptions& options) {
-  Writers(source, outputs, options).run();
+  Writing(source, outputs, options).run();
+}
+
+Estimate estimate_writing(const ModelData& source, std::span<Output> outputs,
+                          const WriteOptions& options, bool with_time) {
+  return Writing(source, outputs, options).estimate(with_time);
 }
 
 }  // namespace tileq

@@ -5,6 +5,8 @@
 #include "pipeline/calibrate/layerwise.h"
 #include "pipeline/model_hashes.h"
 #include "pipeline/quantize/provenance.h"
+#include "pipeline/sweep/late_checksums.h"
+#include "pipeline/sweep/memory.h"
 
 namespace tileq {
 
@@ -34,16 +36,28 @@ struct WriteOptions {
   // only if it is the same.
   std::string circumstances{};
   ModelHashes* hashes = nullptr;  // Of the source, if the caller has them.
-  OnWeights progress{};
+  MemoryCap cap{};
+  Ranks* ranks = &Ranks::alone();
+  WorkFolder* folder = nullptr;  // Several ranks need one. Without it, all is kept in memory.
+  LateChecksums* checksums = nullptr;
+  Forecast* forecast = nullptr;  // It is told of this rank's work.
+
+  OnWeights progress{};             // Of what reaches the outputs.
+  std::function<void()> on_step{};  // Now and then in between.
+  std::function<void(int64_t layers)> on_reused_layers{};
   std::function<void()> on_reused{};  // Once Reuse::resumed and Reuse::donated are known.
   std::function<void(const Coverage& coverage)> on_calibrated{};
 };
 
 // Writes quantizations of `source`. It calibrates once for them all, and fits a tensor once for
 // each type. Unless a lone output is refused, finished tensors stay in the outputs'
-// partial_path(), for `resume`. The bytes depend neither on that, nor on the other outputs, nor on
-// the threads.
+// partial_path(), for `resume`. The bytes depend neither on that, nor on the other outputs, the
+// threads, the ranks or the cap.
 void write_quantized(const ModelData& source, std::span<Output> outputs,
                      const WriteOptions& options);
+
+// Of writing them from the start, but without their own room on the disk.
+Estimate estimate_writing(const ModelData& source, std::span<Output> outputs,
+                          const WriteOptions& options, bool with_time);
 
 }  // namespace tileq

@@ -149,20 +149,6 @@ TEST_CASE("carried nodes cross any split, and a first part can be split again") 
   }
 }
 
-TEST_CASE("each stage computes the angles that it reads, and no others") {
-  Graph graph;
-  NodeId x = graph.input(4);
-  const std::array angles = {graph.angles({1}), graph.angles({2, 3})};
-  for (const NodeId own : angles) {
-    graph.begin_layer(x);
-    x = graph.rope({false, 4}, graph.rope({false, 4}, x, own), own);
-  }
-  graph.end_layers(x);
-  const Graph second = graph.stage(2);
-  CHECK(second.nodes().size() == 4);
-  CHECK(second.width(1) == 4);
-}
-
 TEST_CASE("a context packs several sequences into batches, and gives each its own logits") {
   const ModelData data = small_llama();
   const auto backend = split_backend(cpu::make_backend({.threads = 1}), 1, cpu::make_backend({}));

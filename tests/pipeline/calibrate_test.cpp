@@ -128,52 +128,6 @@ TEST_CASE("feedback is a factorization of the inputs' covariance, whatever the t
   check_refused("not finite", [&] { spoiled.feedback(1); });
 }
 
-TEST_CASE("the stages of every architecture compute what its whole graph does") {
-  const auto backend = cpu::make_backend({});
-  const Calibration calibration{random_text(1, 3, 12), *backend};
-  std::vector<fs::path> paths = family_folders();
-  for (const std::string& name : kCheckpoints) paths.push_back(data_path("checkpoints") / name);
-  for (const fs::path& path : paths) {
-    CAPTURE(path);
-    const ModelData data = open_model(path, Need::kWeights);
-    const Graph graph = build_model_graph(data, 12);
-    TextRows rows;
-    for (int64_t i = 0; i + 1 < graph.stages(); ++i)
-      StageRunner(graph.stage(i), calibration).advance(rows);
-    const auto head = backend->compile(graph.stage(graph.stages() - 1), {12, 1, 12});
-    CHECK(relative_difference(head->run({.count = 12, .rows = rows.residual}),
-                              logits_of(data, *backend, calibration.text.tokens, 12, 12)) < 1e-5);
-  }
-}
-
-TEST_CASE("stages read only a table's rows for the text, and hold only what later ones take") {
-  const auto backend = cpu::make_backend({});
-  const Calibration calibration{random_text(20, 3, 12), *backend};
-  const std::set<int32_t> ids(calibration.text.tokens.begin(), calibration.text.tokens.end());
-  const ModelData data = open_model(data_path("families/gemma4-small"), Need::kWeights);
-  const Tensor& table = data.tensor("per_layer_token_embd.weight");
-  std::vector<char> was_read(table.rows());
-  Tensor counted = table;
-  counted.read_rows = [&](int64_t first, int64_t count, uint8_t* out) {
-    std::fill_n(&was_read[first], count, 1);
-    table.read_rows(first, count, out);
-  };
-  Graph graph = build_model_graph(data, 12);
-  graph.replace(table, counted);
-
-  // Each layer's input is 8 values for each id. The second layer lends keys and values of 8 to the
-  // fourth, and the third lends ones of 16 to the fifth.
-  const std::array<size_t, 6> for_each_token = {0, 0, 16, 48, 32, 0};
-  TextRows rows;
-  for (size_t i = 0; i < for_each_token.size(); ++i) {
-    StageRunner(graph.stage(static_cast<int64_t>(i)), calibration).advance(rows);
-    size_t held = 0;
-    for (const auto& entry : rows.carried) held += entry.second->values.size();
-    CHECK(held == (5 - i) * 8 * ids.size() + for_each_token[i] * calibration.text.tokens.size());
-  }
-  CHECK(std::ranges::count(was_read, 1) == std::ssize(ids));
-}
-
 struct Stop {};
 
 // Returns how many tensors were reused. It stops once `weights` are done.

@@ -38,6 +38,14 @@ std::vector<double> predict(Context& model, std::span<const int32_t> tokens, int
   return result;
 }
 
+void add_chunk(const Scorer& scorer, Context& model, const Chunks& chunks, int64_t index,
+               std::optional<int32_t> bos, Scores& scores) {
+  const auto logits = [&](const Context::OnLogits& take) {
+    model.evaluate(chunks.inputs(index, bos), 0, chunks.scored(), take);
+  };
+  scores.add(scorer.score(chunks, index, logits), scorer.base != nullptr);
+}
+
 TEST_CASE(
     "loss and divergence cover the second half of each chunk, after BOS replaces its first token") {
   const Folder folder;
@@ -61,7 +69,9 @@ TEST_CASE(
 
   LogitsWriter writer(folder / "base", chunks, base.vocabulary(), {});
   Scores saved;
-  for (int64_t c = 0; c < 2; ++c) Scorer{base, 77, 2, &writer}.add_chunk(chunks, c, saved);
+  const auto save = [&](int64_t record, std::string_view bytes) { writer.write(record, bytes); };
+  for (int64_t c = 0; c < 2; ++c)
+    add_chunk({base.vocabulary(), 2, save}, base, chunks, c, 77, saved);
   writer.commit();
   CHECK(saved.loss.count() == 8);
   CHECK(saved.loss.value() == doctest::Approx(loss.value()));
@@ -70,7 +80,7 @@ TEST_CASE(
   CHECK(reader.chunks().tokens == chunks.tokens);
   Scores compared;
   for (int64_t c = 0; c < 2; ++c) {
-    Scorer{other, 77, 2, nullptr, &reader}.add_chunk(chunks, c, compared);
+    add_chunk({other.vocabulary(), 2, {}, &reader}, other, chunks, c, 77, compared);
   }
   CHECK(compared.base_loss.value() == doctest::Approx(loss.value()).epsilon(1e-4));
   CHECK(compared.divergence.value() == doctest::Approx(divergence.value()).epsilon(1e-4));
@@ -101,18 +111,18 @@ TEST_CASE("the base file holds a token 20 nats down, and reports one that is fur
   logits[0] = 0;
   logits[1] = -20;
   LogitsWriter writer(folder / "base", chunks, model.vocabulary(), {});
-  writer.write(0, logits, 0);
-  writer.write(1, logits, 0);
+  writer.write(0, logits_record(logits, 0));
+  writer.write(1, logits_record(logits, 0));
   writer.commit();
   CHECK(fs::file_size(folder / "base") == 20 + 6 * 4 + 2 * (8 + 384 * 2));
 
   const LogitsReader reader(folder / "base");
-  const Scorer scorer{model, {}, 1, nullptr, &reader};
+  const Scorer scorer{model.vocabulary(), 1, {}, &reader};
   Scores scores;
-  scorer.add_chunk(chunks, 0, scores);
+  add_chunk(scorer, model, chunks, 0, {}, scores);
   CHECK(scores.base_loss.value() == doctest::Approx(20));
   CHECK(scores.clipped == 0);
-  scorer.add_chunk(chunks, 1, scores);
+  add_chunk(scorer, model, chunks, 1, {}, scores);
   CHECK(scores.clipped == 1);
 
   write_file(folder / "cut", read_file(folder / "base").substr(0, 1000));

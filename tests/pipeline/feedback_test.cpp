@@ -90,8 +90,12 @@ std::shared_ptr<const Feedback> first_feedback(const ModelData& model, const Chu
   const auto backend = cpu::make_backend({});
   const Calibration calibration{text, *backend};
   LayerwiseCalibration layerwise(model, calibration, {name});
-  layerwise.advance();
-  return layerwise.advance().at(name)[0];
+  const Parts parts(layerwise.graph(), [](const Part& /*part*/) { return true; });
+  WorkFolder folder;
+  TextRows rows(folder, "");
+  Forecast forecast;
+  layerwise.run(parts.all()[0], rows, forecast);
+  return layerwise.run(parts.all()[1], rows, forecast).at(name)[0];
 }
 
 TEST_CASE("for attention, a chunk's first token counts as much as all its others") {

@@ -46,6 +46,17 @@ TEST_CASE("a control group's quota is the least of its own and those above it") 
   CHECK(!cpu_quota(folder / ""));
   put("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "200000\n");
   CHECK(cpu_quota(folder / "") == 4);
+
+  CHECK(!memory_quota(folder / ""));
+  put("proc/self/cgroup", "0::/jobs/one\n");
+  put("sys/fs/cgroup/jobs/one/memory.max", "max\n");
+  put("sys/fs/cgroup/jobs/memory.max", "9000000000\n");
+  CHECK(memory_quota(folder / "") == 9000000000);
+  put("sys/fs/cgroup/jobs/one/memory.high", "7000\n");
+  CHECK(memory_quota(folder / "") == 7000);
+  put("proc/self/cgroup", "4:memory:/slurm/job\n");
+  put("sys/fs/cgroup/memory/slurm/job/memory.limit_in_bytes", "5000\n");
+  CHECK(memory_quota(folder / "") == 5000);
 }
 
 TEST_CASE("64 threads on four nodes give one thread's logits") {

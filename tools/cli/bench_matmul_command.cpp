@@ -196,7 +196,8 @@ void bench_matmul(const BenchMatmulArguments& arguments) {
 
   Record records = Record::array();
   {
-    ProgressBar bar(std::ssize(cases) * arguments.repetitions);
+    const int64_t runs = std::ssize(cases) * arguments.repetitions;
+    ProgressBar bar(0);
     int64_t done = 0;
     for (const MatmulCase& test : cases) {
       // Interleaved rows are plain once they are loaded.
@@ -212,7 +213,7 @@ void bench_matmul(const BenchMatmulArguments& arguments) {
       // In turns, so that a slow spell does not look like a slow token count.
       for (int round = 0; round < arguments.repetitions; ++round) {
         for (Timings& timings : all) timings.repeat();
-        bar.show(++done);
+        bar.show(++done, runs);
       }
       for (const Timings& timings : all) records.push_back(describe(test, timings));
     }

@@ -16,9 +16,22 @@
 
 namespace tileq::cli {
 
-void log_line(std::string_view line) { std::fputs((printable(line) + "\n").c_str(), stderr); }
+namespace {
+
+bool is_silent = false;
+
+}  // namespace
+
+void fall_silent() { is_silent = true; }
+
+void log_error(std::string_view line) { std::fputs((printable(line) + "\n").c_str(), stderr); }
+
+void log_line(std::string_view line) {
+  if (!is_silent) log_error(line);
+}
 
 void print(std::string_view text) {
+  if (is_silent) return;
   MappedFile::check_all_unchanged();
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
     throw SystemError(std::string("cannot write the results: ") + std::strerror(errno));
@@ -35,23 +48,35 @@ void print_results(const std::string& output, const Table& table,
   }
 }
 
-ProgressBar::ProgressBar(int64_t total) : total_(total), terminal_(isatty(STDERR_FILENO) != 0) {}
+void print_estimate(const Estimate& estimate) {
+  print("The job " + estimate_text(estimate) + "\n");
+}
+
+ProgressBar::ProgressBar(int64_t done_at_start)
+    : done_at_start_(done_at_start), terminal_(isatty(STDERR_FILENO) != 0) {}
 
 void ProgressBar::end_line() {
   if (std::exchange(is_line_open_, false)) std::fputc('\n', stderr);
 }
 
-void ProgressBar::show(int64_t done) {
+void ProgressBar::show(int64_t done, int64_t total, std::optional<double> seconds_left) {
   constexpr int kWidth = 40;
-  const double fraction = static_cast<double>(done) / static_cast<double>(total_);
-  const auto percent = static_cast<int>(100 * fraction);
-  const int step = terminal_ ? 1 : 10;
-  if (percent / step == shown_percent_ / step) return;
-  shown_percent_ = percent;
+  if (is_silent || (done == done_at_start_ && !seconds_left)) return;
   const double seconds = watch_.seconds();
-  const std::string line = fmt::format("[{:<{}}] {:3}%  {:.0f} s, {:.0f} s to go",
-                                       std::string(percent * kWidth / 100, '#'), kWidth, percent,
-                                       seconds, seconds / fraction - seconds);
+  const auto steps_left = static_cast<double>(total - done);
+  const double left = steps_left == 0
+                          ? 0
+                          : seconds_left.value_or(seconds * steps_left /
+                                                  static_cast<double>(done - done_at_start_));
+  const double fraction =
+      seconds_left ? seconds / (seconds + left) : 1 - steps_left / static_cast<double>(total);
+  const int percent = steps_left == 0 ? 100 : std::min(99, static_cast<int>(100 * fraction));
+  const int step = terminal_ ? 1 : 10;
+  if (percent / step <= shown_percent_ / step) return;
+  shown_percent_ = percent;
+  const std::string line =
+      fmt::format("[{:<{}}] {:3}%  {}, {} to go", std::string(percent * kWidth / 100, '#'), kWidth,
+                  percent, duration_text(seconds), duration_text(left));
   std::fputs((terminal_ ? fmt::format("\r{:<76}", line) : line + "\n").c_str(), stderr);
   is_line_open_ = terminal_;
 }
@@ -62,12 +87,13 @@ void Console::log(const std::string& line) {
 }
 
 void Console::advance(const Progress& progress) {
-  if (progress.stage != Stage::kMeasuring && progress.stage != Stage::kWriting &&
-      progress.stage != Stage::kComparing && progress.stage != Stage::kDownloading) {
-    return;  // The others show in what they print.
+  // These show in what they print.
+  if (progress.stage == Stage::kGenerating || progress.stage == Stage::kScoring ||
+      (progress.stage == Stage::kCollecting && progress.loss.count() > 0)) {
+    return;
   }
-  if (!bar_) bar_.emplace(progress.total);
-  if (progress.done > 0) bar_->show(progress.done);
+  if (!bar_) bar_.emplace(progress.done);
+  bar_->show(progress.done, progress.total, progress.seconds_left);
 }
 
 void Console::set_rescue(const Rescue& rescue) { on_stop(rescue); }

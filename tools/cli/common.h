@@ -7,9 +7,14 @@
 #include <string_view>
 
 #include "pipeline/monitor.h"
+#include "pipeline/sweep/forecast.h"
 #include "tools/report/table.h"
 
 namespace tileq::cli {
+
+// The ranks after the first print nothing but their errors, and those through log_error.
+void fall_silent();
+void log_error(std::string_view line);
 
 // One line on stderr, made safe for a terminal.
 void log_line(std::string_view line);
@@ -27,20 +32,23 @@ void print(std::string_view text);
 void print_results(const std::string& output, const Table& table,
                    const nlohmann::ordered_json& records);
 
+void print_estimate(const Estimate& estimate);
+
 // A bar on a terminal, and a line for every tenth in a log.
 class ProgressBar {
  public:
-  explicit ProgressBar(int64_t total);
+  explicit ProgressBar(int64_t done_at_start);
   ~ProgressBar() { end_line(); }
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
 
-  void show(int64_t done);
+  // Without `seconds_left`, each step is taken to last as long as those so far.
+  void show(int64_t done, int64_t total, std::optional<double> seconds_left = {});
   // So that other text can follow.
   void end_line();
 
  private:
-  int64_t total_;
+  int64_t done_at_start_;
   bool terminal_;
   bool is_line_open_ = false;
   int shown_percent_ = 0;

@@ -40,7 +40,10 @@ void ladder(const LadderOptions& arguments) {
     fail((folder / kPlotName).string(), " belongs to no card of tileq's; move it");
   Console console;
   const LadderResult result = make_ladder(options, console);
-  if (options.dry_run) return print(sizes_table(result).markdown());
+  if (const std::optional<Estimate>& estimate = result.rungs[0].estimate) {
+    print(sizes_table(result).markdown());
+    return log("making them {}", estimate_text(*estimate));
+  }
   const CompareResult& comparison = result.comparison;
   print(comparison_table(comparison).markdown());
   // It is read again, since it may have been edited meanwhile.

@@ -7,12 +7,16 @@
 #include <memory>
 
 #include "backends/cuda/emulator/emulator.h"
+#include "base/letters.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/common.h"
 #include "tools/cli/words.h"
+#include "tools/ranks/launch.h"
 
 namespace tileq::cli {
 namespace {
+
+constexpr const char* kSharedCommands = "quantize imatrix perplexity compare";
 
 CLI::Validator count_from(int64_t least) { return CLI::Range(least, kMaxContext).description(""); }
 // llama.cpp's users have several ways to write "choose for me".
@@ -76,9 +80,10 @@ struct Binder {
 void add_flag(CLI::App& command, const Option& option) {
   CLI::Option* flag = std::visit(Binder{command, option}, option.field);
   if (!option.heading.empty()) flag->group(option.heading);
-  if (!option.synonyms.empty()) flag->transform(with_synonyms(option.synonyms));
   if (!option.choices.empty()) flag->transform(one_of(option.choices));
   if (option.is_size) flag->transform(CLI::AsNumberWithUnit(size_suffixes()).description(""));
+  // The last that is added is applied first.
+  if (!option.synonyms.empty()) flag->transform(with_synonyms(option.synonyms));
   if (option.is_file) flag->check(not_empty());
   if (option.range)
     flag->check(within(*option.range, std::holds_alternative<double*>(option.field)));
@@ -104,10 +109,19 @@ template <class Arguments>
 std::pair<CLI::App&, Arguments&> add_command(CLI::App& app, const char* name, const char* summary,
                                              void (*run)(const Arguments&)) {
   const auto arguments = std::make_shared<Arguments>();
-  if constexpr (requires { arguments->run; }) arguments->run.open_emulator = open_emulator;
+  if constexpr (requires { arguments->run; }) {
+    arguments->run.open_emulator = open_emulator;
+    arguments->run.ranks = &launched_ranks();
+  }
   if constexpr (std::is_base_of_v<RunOptions, Arguments>) arguments->open_emulator = open_emulator;
   CLI::App* command = app.add_subcommand(name, summary);
-  command->callback([arguments, run] { run(*arguments); });
+  command->callback([arguments, run, name] {
+    if (launched_ranks().count() > 1 && !is_listed(kSharedCommands, name))
+      throw UsageError(concat(
+          name,
+          " runs as one process; only these share their work among ranks: ", kSharedCommands));
+    run(*arguments);
+  });
   return {*command, *arguments};
 }
 

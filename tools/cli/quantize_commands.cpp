@@ -85,7 +85,10 @@ template <class Options>
 void run(QuantizeResult (*job)(const Options&, Monitor&), const Options& options) {
   BudgetConsole console;
   const QuantizeResult result = job(options, console);
-  if (result.is_dry_run) return print(plan_table(result) + engines_line(result));
+  if (result.estimate) {
+    print(plan_table(result) + engines_line(result));
+    return print_estimate(*result.estimate);
+  }
   print(concat(closing_table(result), '\n', engines_line(result)));
   log("wrote {} in {:.1f} s", first_and_more(result.files), result.seconds);
 }

@@ -37,13 +37,15 @@ class PerplexityConsole : public Console {
 void perplexity(const PerplexityOptions& options) {
   PerplexityConsole console;
   const PerplexityResult result = measure_perplexity(options, console);
+  if (result.estimate) return print_estimate(*result.estimate);
   if (options.divergence) print(divergence_report(result.scores));
   print(final_estimate(result.scores.loss));
 }
 
 void imatrix(const ImatrixOptions& options) {
   PerplexityConsole console;
-  make_imatrix(options, console);
+  const ImatrixResult result = make_imatrix(options, console);
+  if (result.estimate) print_estimate(*result.estimate);
 }
 
 void compare(const CompareArguments& arguments) {
@@ -56,6 +58,8 @@ void compare(const CompareArguments& arguments) {
   std::erase(options.reports, "");
   Console console;
   const CompareResult result = compare_models(options, console);
+  if (result.estimate) return print_estimate(*result.estimate);
+  if (!options.run.ranks->is_first()) return;
   const Record records = record_of(result)["models"];
   print_results(arguments.output, comparison_table(result), records);
   if (!json_file.empty()) write_whole_file(json_file, to_json(records), result.inputs);
