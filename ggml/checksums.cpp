@@ -112,6 +112,7 @@ void Hasher::add_rows(const Tensor& tensor, int64_t first, int64_t count, int th
       add(tensor.read(first, count, threads));
       continue;
     }
+    rows->file->check_unchanged();  // Touching what was cut off would be a bus error.
     rows->populate(first, count);
     add(rows->row(first), count * rows->stride);
     rows->release(first, count);

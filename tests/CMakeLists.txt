@@ -68,12 +68,18 @@ if(TILEQ_FUZZ)
 endif()
 
 foreach(suite base formats gguf graph checkpoint tokenizer text quantize evaluate commands refusals
-              chat ladder
+              chat ladder sweep long-jobs
               calibrate quantizing shards strangers import cuda-plan emulator cuda-commands
               threads mixture limits api replay damage engines interruptions peer-options
               families family-commands repack self-checks placement)
   add_test(NAME ${suite} COMMAND tileq_tests --test-suite=${suite})
 endforeach()
+
+# scripts/build-mpi makes a build that has these.
+if(TILEQ_MPI)
+  add_test(NAME mpi COMMAND tileq_tests --test-suite=mpi)
+  set_tests_properties(mpi PROPERTIES LABELS long ENVIRONMENT TILEQ_TEST_MPIEXEC=${MPIEXEC_EXECUTABLE})
+endif()
 
 set(isa_table ${PROJECT_SOURCE_DIR}/base/simd/isa_table.h)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${isa_table})
@@ -105,6 +111,8 @@ endforeach()
 # Tests run side by side. OpenMP's idle threads would spin on the cores that the others wait for.
 get_property(all_tests DIRECTORY PROPERTY TESTS)
 set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT OMP_WAIT_POLICY=passive)
+# Jobs that they stop leave work in the cache.
+set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT XDG_CACHE_HOME=${CMAKE_CURRENT_BINARY_DIR}/cache)
 
 # A third order of the emulator's threads, which only scripts/test-slow runs.
 set_tests_properties(matmul.cuda-backward ops.cuda-backward device.cuda-backward wgmma.cuda-backward

@@ -39,7 +39,7 @@ Tensor rounded(const Tensor& matrix) {
   return {matrix.name, &format, matrix.shape, encode};
 }
 
-Graph graph_to_run(const Part& part, Precision precision) {
+Graph graph_to_run(const GraphPart& part, Precision precision) {
   Graph graph = part.graph;
   for (const Node& node : part.graph.nodes()) {
     const Tensor* matrix = weights_of(node.op);
@@ -54,8 +54,8 @@ Graph graph_to_run(const Part& part, Precision precision) {
 }
 
 // Those of the input's stack that are in the part.
-int64_t matrices_in(const Part& part, const MatrixInputs& input) {
-  return part.kind == Part::Kind::kExperts ? part.experts() : input.matrices[0]->matrices();
+int64_t matrices_in(const GraphPart& part, const MatrixInputs& input) {
+  return part.kind == GraphPart::Kind::kExperts ? part.experts() : input.matrices[0]->matrices();
 }
 
 // Factoring takes a third of the cube of the width in multiply-adds, and as long as this many for
@@ -110,7 +110,7 @@ LayerwiseCalibration::LayerwiseCalibration(const ModelData& model, const Calibra
   }
 }
 
-std::vector<MatrixInputs*> LayerwiseCalibration::inputs_of(const Part& part) const {
+std::vector<MatrixInputs*> LayerwiseCalibration::inputs_of(const GraphPart& part) const {
   std::vector<MatrixInputs*> inputs;
   for (const NodeId id : part.watches) {
     if (by_watch_.contains(id)) inputs.push_back(by_watch_.at(id));
@@ -118,14 +118,14 @@ std::vector<MatrixInputs*> LayerwiseCalibration::inputs_of(const Part& part) con
   return inputs;
 }
 
-std::vector<const Tensor*> LayerwiseCalibration::served(const Part& part) const {
+std::vector<const Tensor*> LayerwiseCalibration::served(const GraphPart& part) const {
   std::vector<const Tensor*> matrices;
   for (const MatrixInputs* input : inputs_of(part))
     matrices.insert(matrices.end(), input->matrices.begin(), input->matrices.end());
   return matrices;
 }
 
-int64_t LayerwiseCalibration::bytes(const Part& part) const {
+int64_t LayerwiseCalibration::bytes(const GraphPart& part) const {
   int64_t sums = 0;
   std::vector<int64_t> squares;
   for (const MatrixInputs* input : inputs_of(part)) {
@@ -137,18 +137,18 @@ int64_t LayerwiseCalibration::bytes(const Part& part) const {
   squares.resize(calibration_.threads);
   const int64_t factoring = 6 * std::reduce(squares.begin(), squares.end());
   if (is_head(part)) return sums + factoring;
-  Part loaded = part;
+  GraphPart loaded = part;
   loaded.graph = graph_to_run(part, calibration_.precision);
   return sums +
          std::max(factoring, runner_bytes(loaded, text_.limits(), std::ssize(text_.tokens())));
 }
 
-Work LayerwiseCalibration::running(const Part& part) const {
+Work LayerwiseCalibration::running(const GraphPart& part) const {
   // A covariance is half a square, and its kernels are half as fast as those of rounded weights.
   const double share = calibration_.precision == Precision::kExact ? 0.5 : 1;
   double each = is_head(part) ? 0 : multiply_adds(part, text_);
   for (const MatrixInputs* input : inputs_of(part)) {
-    const int64_t rows = part.kind == Part::Kind::kExperts ? 1 : input->rows_per_token;
+    const int64_t rows = part.kind == GraphPart::Kind::kExperts ? 1 : input->rows_per_token;
     each += share * rows_per_chunk(part, text_) *
             static_cast<double>(rows * input->width() * input->width());
   }
@@ -163,7 +163,7 @@ Work LayerwiseCalibration::running(const Part& part) const {
 }
 
 // Each covariance is one thread's work.
-Work LayerwiseCalibration::factoring(const Part& part) const {
+Work LayerwiseCalibration::factoring(const GraphPart& part) const {
   double all = 0;
   int64_t widest = 0;
   for (const MatrixInputs* input : inputs_of(part)) {
@@ -179,12 +179,12 @@ Work LayerwiseCalibration::factoring(const Part& part) const {
   return work;
 }
 
-Relay::Cost LayerwiseCalibration::cost(const Part& part) const {
+Relay::Cost LayerwiseCalibration::cost(const GraphPart& part) const {
   constexpr double kFactoringSlowness = 4;  // Against the int8 kernels.
   return {running(part).units, kFactoringSlowness * factoring(part).units * calibration_.threads};
 }
 
-void LayerwiseCalibration::plan(const Part& part, Forecast& forecast) const {
+void LayerwiseCalibration::plan(const GraphPart& part, Forecast& forecast) const {
   forecast.plan(running(part));
   forecast.plan(factoring(part));
   if (is_head(part)) return;
@@ -235,7 +235,7 @@ LayerwiseCalibration::Feedbacks LayerwiseCalibration::factor(
   return feedbacks;
 }
 
-LayerwiseCalibration::Feedbacks LayerwiseCalibration::run(const Part& part, TextRows& rows,
+LayerwiseCalibration::Feedbacks LayerwiseCalibration::run(const GraphPart& part, TextRows& rows,
                                                           Forecast& forecast,
                                                           const BatchCalls& calls) {
   const int threads = calibration_.threads;

@@ -46,23 +46,24 @@ class LayerwiseCalibration {
   const TextBatches& text() const { return text_; }
 
   // The tensors that a part gives feedback for.
-  std::vector<const Tensor*> served(const Part& part) const;
+  std::vector<const Tensor*> served(const GraphPart& part) const;
   // At its peak.
-  int64_t bytes(const Part& part) const;
+  int64_t bytes(const GraphPart& part) const;
   // In multiply-adds, without the fit.
-  Relay::Cost cost(const Part& part) const;
-  void plan(const Part& part, Forecast& forecast) const;
+  Relay::Cost cost(const GraphPart& part) const;
+  void plan(const GraphPart& part, Forecast& forecast) const;
 
   // Takes the whole text through the part. The bits do not depend on how the graph was cut.
-  Feedbacks run(const Part& part, TextRows& rows, Forecast& forecast, const BatchCalls& calls = {});
+  Feedbacks run(const GraphPart& part, TextRows& rows, Forecast& forecast,
+                const BatchCalls& calls = {});
   // Of the parts so far.
   const Coverage& coverage() const { return coverage_; }
 
  private:
-  bool is_head(const Part& part) const { return part.stage + 1 == graph_.stages(); }
-  std::vector<MatrixInputs*> inputs_of(const Part& part) const;
-  Work running(const Part& part) const;
-  Work factoring(const Part& part) const;
+  bool is_head(const GraphPart& part) const { return part.stage + 1 == graph_.stages(); }
+  std::vector<MatrixInputs*> inputs_of(const GraphPart& part) const;
+  Work running(const GraphPart& part) const;
+  Work factoring(const GraphPart& part) const;
   Feedbacks factor(const std::vector<MatrixInputs*>& inputs);
 
   const Calibration& calibration_;

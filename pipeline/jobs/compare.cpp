@@ -70,8 +70,8 @@ Comparison::Comparison(const CompareOptions& options, Monitor& monitor)
   if (!options.run.ranks->is_first()) return;
   if (!options.score_file.empty()) ScoreFile(options.score_file).check_writable(inputs());
   if (!options.base_file.empty() && !has_base_file && !options.dry_run) {
-    refuse_other_than_base(options.base_file, inputs());
-    check_room(options.base_file, states_file_bytes(chunks_, entrants_[0].runner->head().width(0)));
+    check_new_base(options.base_file,
+                   states_file_bytes(chunks_, entrants_[0].runner->head().width(0)), inputs());
   }
 }
 

@@ -90,7 +90,10 @@ class Collection {
     SavedChunks saved(options_, data_, inputs_, chunks_, monitor_);
     saved.set(own_);
     merged(saved);  // It refuses an imatrix of another model.
-    if (claim_) check_room(options_.output, 8 * imatrix_values(data_));
+    if (claim_) {   // Room for the output and the saved chunks.
+      claim_->reserve(8 * imatrix_values(data_));
+      claim_->cut(0);
+    }
     const int64_t reused = done_ =
         ranks_.least(ranks_.is_first() ? saved.done().chunks : INT64_MAX);
     monitor_.log(concat("collecting over ", chunks_.count() - reused, " chunks of ",

@@ -81,10 +81,8 @@ class PerplexityJob {
       return result;
     }
     runner_.refuse_damage();
-    if (file_bytes > 0 && options_.run.ranks->is_first()) {
-      refuse_other_than_base(options_.base_file, data_.files);
-      check_room(options_.base_file, file_bytes);
-    }
+    if (file_bytes > 0 && options_.run.ranks->is_first())
+      check_new_base(options_.base_file, file_bytes, data_.files);
     const std::string base_name =
         options_.run.ranks->from_first(base_ ? stamp_text(options_.base_file) : "");
     const auto folder =
@@ -164,9 +162,9 @@ class PerplexityJob {
 
 }  // namespace
 
-void refuse_other_than_base(const std::string& path,
-                            std::span<const std::filesystem::path> inputs) {
-  OutputFile(path, 0, inputs).discard();
+void check_new_base(const std::string& path, int64_t bytes,
+                    std::span<const std::filesystem::path> inputs) {
+  OutputFile(path, bytes, inputs).discard();
   if (std::filesystem::exists(path) && std::filesystem::file_size(path) > 0 &&
       !is_logits_file(path) && !is_states_file(path)) {
     fail(path, " exists and is not a KL divergence base file, so it was left alone");

@@ -23,8 +23,10 @@ struct ChunkOptions {
 // Returns the option of the text's file.
 Option& list_chunks(OptionList& list, ChunkOptions& chunks);
 
-// One forgotten flag turns reading a base file into writing it, so any other file is refused.
-void refuse_other_than_base(const std::string& path, std::span<const std::filesystem::path> inputs);
+// Refuses a base file of that size that could not be written. One forgotten flag turns reading such
+// a file into writing it, so any other file under that name is refused too.
+void check_new_base(const std::string& path, int64_t bytes,
+                    std::span<const std::filesystem::path> inputs);
 
 // What a HeadBaseline holds.
 int64_t baseline_bytes(const Graph& head, const Chunks& chunks, const ChunkOptions& options);

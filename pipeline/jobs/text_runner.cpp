@@ -45,14 +45,15 @@ TextRunner::TextRunner(const ModelData& model, RunnerSetup setup, const RunOptio
     monitor.warn(*shortage);
 }
 
-int64_t TextRunner::part_bytes(const Part& part) const {
+int64_t TextRunner::part_bytes(const GraphPart& part) const {
   return runner_bytes(part, setup_.text.limits(), std::ssize(setup_.text.tokens())) +
          setup_.other_bytes;
 }
 
-Parts TextRunner::cut() {
-  return {graph_,
-          [&](const Part& part) { return !is_layerwise_ || cap_.fits(part, part_bytes(part)); }};
+GraphParts TextRunner::cut() {
+  return {graph_, [&](const GraphPart& part) {
+            return !is_layerwise_ || cap_.fits(part, part_bytes(part));
+          }};
 }
 
 std::vector<int64_t> TextRunner::own_chunks(int64_t first) const {
@@ -66,7 +67,7 @@ std::vector<int64_t> TextRunner::own_chunks(int64_t first) const {
 Estimate TextRunner::needs() const {
   if (!is_layerwise_) return {cap_.total(whole_bytes_)};
   int64_t most = 0;
-  for (const Part& part : parts_.all()) most = std::max(most, part_bytes(part));
+  for (const GraphPart& part : parts_.all()) most = std::max(most, part_bytes(part));
   return {.memory_bytes = cap_.total(most),
           .disk_bytes = parts_.most_values() * std::ssize(setup_.text.tokens()) * 4,
           .is_layerwise = true};
@@ -77,7 +78,7 @@ double TextRunner::seconds(int softmaxes) const {
   const std::unique_ptr<Backend> backend = open_backend(on_one_device(run_), model_, quiet);
   const int64_t chunks = std::ssize(own_chunks(0));
   Forecast forecast;
-  for (const Part& part : parts_.all()) {
+  for (const GraphPart& part : parts_.all()) {
     forecast.plan(loading_work(part, *backend));
     Work running = running_work(part, setup_.text, *backend, chunks);
     if (&part == &parts_.head()) running = {"head", running.units * softmaxes, running.sample};
@@ -140,11 +141,11 @@ void TextRunner::sweep(TextRows& rows, const std::vector<int64_t>& chunks,
   monitor_.log(concat("the model does not fit in memory, so it is run in ", parts_.all().size(),
                       " parts, within ", size_text(needs().memory_bytes)));
   warn_of_long_context(model_, text.limits().context, monitor_);
-  const auto running = [&](const Part& part) {
+  const auto running = [&](const GraphPart& part) {
     return running_work(part, text, *backend, std::ssize(chunks));
   };
   Forecast forecast;
-  for (const Part& part : parts_.all()) {
+  for (const GraphPart& part : parts_.all()) {
     if (part.stage < start) checksums_.skip(part);
     if (part.stage < start || part.stage == stages) continue;
     forecast.plan(loading_work(part, *backend));
@@ -155,7 +156,7 @@ void TextRunner::sweep(TextRows& rows, const std::vector<int64_t>& chunks,
       monitor_.advance({Stage::kSweeping, done, stages, {}, forecast.seconds_to_show()});
     };
     report(stage);
-    for (const Part& part : parts_.of_stage(stage)) {
+    for (const GraphPart& part : parts_.of_stage(stage)) {
       if (batches.empty()) break;
       checksums_.check(part);
       PartRunner runner(part, text, *backend);

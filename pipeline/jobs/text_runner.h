@@ -59,8 +59,8 @@ class TextRunner {
 
  private:
   std::vector<int64_t> own_chunks(int64_t first) const;
-  int64_t part_bytes(const Part& part) const;
-  Parts cut();
+  int64_t part_bytes(const GraphPart& part) const;
+  GraphParts cut();
   void run_whole_layers(TextRows& rows, const std::vector<int64_t>& chunks, bool resume);
   void sweep(TextRows& rows, const std::vector<int64_t>& chunks, const StageCalls& calls);
 
@@ -72,7 +72,7 @@ class TextRunner {
   Graph graph_;
   int64_t whole_bytes_;
   bool is_layerwise_;
-  Parts parts_;
+  GraphParts parts_;
   std::string name_;
   LateChecksums checksums_;
   std::unique_ptr<TextRows> rows_;

@@ -19,9 +19,10 @@ CalibratedFit::CalibratedFit(const ModelData& source, Fitter& fitter, const Writ
       forecast_(forecast),
       places_(places_in(source)),
       calibration_(source, *options.calibration, wanted_tensors()),
-      parts_(calibration_.graph(),
-             [&](const Part& part) { return options.cap.fits(part, calibration_.bytes(part)); }) {
-  for (const Part& part : parts_.all()) {
+      parts_(calibration_.graph(), [&](const GraphPart& part) {
+        return options.cap.fits(part, calibration_.bytes(part));
+      }) {
+  for (const GraphPart& part : parts_.all()) {
     for (const RowRange& range : ranges_of(part)) served_.insert(range.index);
   }
 }
@@ -34,11 +35,11 @@ std::set<std::string> CalibratedFit::wanted_tensors() const {
   return names;
 }
 
-std::vector<RowRange> CalibratedFit::ranges_of(const Part& part) const {
+std::vector<RowRange> CalibratedFit::ranges_of(const GraphPart& part) const {
   std::vector<RowRange> ranges;
   for (const Tensor* tensor : calibration_.served(part)) {
     RowRange& range = ranges.emplace_back(RowRange{places_.at(tensor->name), 0, tensor->rows()});
-    if (part.kind != Part::Kind::kExperts) continue;
+    if (part.kind != GraphPart::Kind::kExperts) continue;
     range.first = part.first_expert * tensor->matrix_rows();
     range.end = range.first + part.experts() * tensor->matrix_rows();
   }
@@ -47,7 +48,7 @@ std::vector<RowRange> CalibratedFit::ranges_of(const Part& part) const {
 
 Estimate CalibratedFit::needs() const {
   int64_t memory = 0;
-  for (const Part& part : parts_.all()) memory = std::max(memory, calibration_.bytes(part));
+  for (const GraphPart& part : parts_.all()) memory = std::max(memory, calibration_.bytes(part));
   const int ranks = options_.ranks->count();
   const int64_t layers = parts_.graph().layers();
   // Each rank may be in a layer of its own, and the first may be late to collect.
@@ -63,7 +64,7 @@ Estimate CalibratedFit::needs() const {
 void CalibratedFit::plan(const TextRows* reused) {
   int64_t first = INT64_MAX;
   int64_t last = -1;
-  for (const Part& part : parts_.all()) {
+  for (const GraphPart& part : parts_.all()) {
     if (ranges_of(part).empty()) continue;
     first = std::min(first, part.stage);
     last = part.stage;
@@ -75,13 +76,13 @@ void CalibratedFit::plan(const TextRows* reused) {
     first = reused != nullptr ? reused->stage_reached(parts_, batches, first) : 0;
   open_parts_ = {parts_.of_stage(ranks.least(first)).data(), &parts_.of_stage(last).back() + 1};
 
-  const auto cost_of = [&](const Part& part) {
+  const auto cost_of = [&](const GraphPart& part) {
     Relay::Cost cost = calibration_.cost(part);
     for (const RowRange& range : ranges_of(part)) cost.afterwards += fitter_.cost(range);
     return cost;
   };
   relay_ = std::make_unique<Relay>(open_parts_, cost_of, ranks);
-  for (const Part& part : open_parts_) {
+  for (const GraphPart& part : open_parts_) {
     if (!relay_->is_own(part)) continue;
     calibration_.plan(part, forecast_);
     for (const RowRange& range : ranges_of(part)) fitter_.plan(range, true);
@@ -92,7 +93,7 @@ void CalibratedFit::run(TextRows& rows) {
   if (!relay_) return;
   int64_t dropped = open_parts_[0].stage;
   if (dropped > 1 && options_.on_reused_layers) options_.on_reused_layers(dropped - 1);
-  for (const Part& part : open_parts_) {
+  for (const GraphPart& part : open_parts_) {
     if (!relay_->is_own(part)) continue;
     options_.checksums->check(part);
     const BatchCalls calls{[&] { relay_->await_batch(part); },
@@ -103,7 +104,7 @@ void CalibratedFit::run(TextRows& rows) {
     auto feedbacks = calibration_.run(part, rows, forecast_, calls);
     for (const RowRange& range : ranges_of(part)) {
       const std::string& name = source_.tensors()[range.index].name;
-      if (part.kind != Part::Kind::kExperts) options_.checksums->check(name);
+      if (part.kind != GraphPart::Kind::kExperts) options_.checksums->check(name);
       fitter_.fit(range, feedbacks.at(name), true);
     }
     fitter_.collect();
@@ -117,7 +118,7 @@ void CalibratedFit::run(TextRows& rows) {
 
 Coverage CalibratedFit::gather_coverage() const {
   Coverage all = calibration_.coverage();
-  for (const Part& part : open_parts_) {
+  for (const GraphPart& part : open_parts_) {
     for (const Tensor* tensor : calibration_.served(part)) {
       if (tensor->matrices() > 1) all[tensor->name].resize(tensor->matrices());
     }

@@ -21,7 +21,7 @@ class CalibratedFit {
 
  private:
   std::set<std::string> wanted_tensors() const;
-  std::vector<RowRange> ranges_of(const Part& part) const;
+  std::vector<RowRange> ranges_of(const GraphPart& part) const;
   Coverage gather_coverage() const;
 
   const ModelData& source_;
@@ -30,9 +30,9 @@ class CalibratedFit {
   Forecast& forecast_;
   std::map<std::string, size_t> places_;  // Of the tensors.
   LayerwiseCalibration calibration_;
-  Parts parts_;
+  GraphParts parts_;
   std::set<size_t> served_;
-  std::span<const Part> open_parts_;
+  std::span<const GraphPart> open_parts_;
   std::unique_ptr<Relay> relay_;
 };
 

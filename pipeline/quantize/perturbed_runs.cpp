@@ -88,7 +88,7 @@ void add_shares(const PerturbedRuns::Run& from, double fraction, PerturbedRuns::
 
 }  // namespace
 
-PerturbedRuns::PerturbedRuns(const Parts& parts, const TextBatches& text, WorkFolder& folder,
+PerturbedRuns::PerturbedRuns(const GraphParts& parts, const TextBatches& text, WorkFolder& folder,
                              std::string name, size_t most_runs)
     : parts_(parts),
       text_(text),

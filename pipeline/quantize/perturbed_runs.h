@@ -26,8 +26,8 @@ class PerturbedRuns {
   };
 
   // At most `most_runs` go on from one stage to the next. It keeps references to the first three.
-  PerturbedRuns(const Parts& parts, const TextBatches& text, WorkFolder& folder, std::string name,
-                size_t most_runs);
+  PerturbedRuns(const GraphParts& parts, const TextBatches& text, WorkFolder& folder,
+                std::string name, size_t most_runs);
   PerturbedRuns(const PerturbedRuns&) = delete;
   PerturbedRuns& operator=(const PerturbedRuns&) = delete;
 
@@ -51,7 +51,7 @@ class PerturbedRuns {
   Run merged(const Run& to, const Run& from, double fraction, int64_t stage);
   void merge_surplus(int64_t stage);
 
-  const Parts& parts_;
+  const GraphParts& parts_;
   const TextBatches& text_;
   std::string name_;
   size_t most_runs_;

@@ -24,7 +24,7 @@ Trial Trial::of(const Tensor& stored) {
   return trial;
 }
 
-Tensor Trial::quantized(const Part::Weights& weights, const Tensor& stored,
+Tensor Trial::quantized(const GraphPart::Weights& weights, const Tensor& stored,
                         const Guidance& guidance) {
   const int64_t columns = stored.columns();
   const std::vector<int64_t> sampled = RowSample::matrices_of(stored);

@@ -17,7 +17,8 @@ struct Trial {
 
   // The part's share of the tensor. Rows are encoded as they are read, so the guidance must outlive
   // the result. It also notes the importances of that share.
-  Tensor quantized(const Part::Weights& weights, const Tensor& stored, const Guidance& guidance);
+  Tensor quantized(const GraphPart::Weights& weights, const Tensor& stored,
+                   const Guidance& guidance);
   // Once all shares have been quantized.
   void add_prices(const Tensor& stored, double divergence, Sensitivities& sensitivities) const;
 };

@@ -57,7 +57,8 @@ class Measurement {
         graph_(build_model_graph(plain_, probe.text.context)),
         // Always, since the order of the runs would otherwise depend on the cap.
         parts_(
-            graph_, [&](const Part& part) { return fits(part); }, Parts::Mixtures::kAlwaysCut),
+            graph_, [&](const GraphPart& part) { return fits(part); },
+            GraphParts::Mixtures::kAlwaysCut),
         runs_(parts_, text_, folder_, options.name, options.most_runs) {}
 
   Estimate estimate(bool with_time) {
@@ -65,7 +66,7 @@ class Measurement {
     size_t most_trials = 0;
     for (int64_t stage = 0; stage < graph_.stages(); ++stage) {
       size_t trials = 0;
-      for (const Part& part : parts_.of_stage(stage)) {
+      for (const GraphPart& part : parts_.of_stage(stage)) {
         memory = std::max(memory, feedback_ ? bytes_with_feedback(twin_of(part)) : bytes(part));
         trials += part.first_expert == 0 ? tried_in(part).size() : 0;
       }
@@ -87,7 +88,7 @@ class Measurement {
     for (stage_ = start; stage_ + 1 < graph_.stages(); ++stage_) {
       report();
       runs_.begin_stage(stage_);
-      for (const Part& part : parts_.of_stage(stage_)) sweep(part);
+      for (const GraphPart& part : parts_.of_stage(stage_)) sweep(part);
       save(stage_ + 1);
       runs_.end_stage(stage_);
       if (feedback_) feedback_rows_.drop_before(*feedback_parts_, stage_ + 1);
@@ -100,42 +101,42 @@ class Measurement {
 
  private:
   // A tensor is held quantized twice: as it is fitted, and in panels.
-  int64_t bytes(const Part& part) const {
+  int64_t bytes(const GraphPart& part) const {
     const int64_t runner = runner_bytes(part, text_.limits(), std::ssize(text_.tokens()));
     const Tensor* largest = largest_matrix(part);
     return runner + (largest == nullptr ? 0 : largest->weights() * 5 / 4);
   }
   // The covariances give way to feedback of half their size.
-  int64_t bytes_with_feedback(const Part& part) const {
+  int64_t bytes_with_feedback(const GraphPart& part) const {
     const int64_t calibrating = feedback_->layerwise.bytes(part);
     return std::max(calibrating, calibrating / 2 + bytes(part));
   }
 
-  std::unique_ptr<Parts> cut_for_feedback() const {
+  std::unique_ptr<GraphParts> cut_for_feedback() const {
     if (!feedback_) return nullptr;
-    return std::make_unique<Parts>(
+    return std::make_unique<GraphParts>(
         feedback_->layerwise.graph(),
-        [&](const Part& part) { return options_.cap.fits(part, bytes_with_feedback(part)); },
-        Parts::Mixtures::kAlwaysCut);
+        [&](const GraphPart& part) { return options_.cap.fits(part, bytes_with_feedback(part)); },
+        GraphParts::Mixtures::kAlwaysCut);
   }
-  bool fits(const Part& group) const {
+  bool fits(const GraphPart& group) const {
     if (!feedback_) return options_.cap.fits(group, bytes(group));
     return group.experts() <= feedback_parts_->of_stage(group.stage).back().groups.size;
   }
-  const Part& twin_of(const Part& part) const {
+  const GraphPart& twin_of(const GraphPart& part) const {
     return feedback_parts_->all()[parts_.index_of(part)];
   }
 
-  std::vector<Part::Weights> tried_in(const Part& part) const {
-    std::vector<Part::Weights> tried = part.weights;
+  std::vector<GraphPart::Weights> tried_in(const GraphPart& part) const {
+    std::vector<GraphPart::Weights> tried = part.weights;
     std::erase_if(tried, [&](const auto& each) { return !wanted_.contains(each.whole->name); });
     return tried;
   }
 
-  Work running(const Part& part) const {
+  Work running(const GraphPart& part) const {
     return running_work(part, text_, probe_.backend, text_.chunks());
   }
-  Work fitting(const Part& part, const Part::Weights& weights) const {
+  Work fitting(const GraphPart& part, const GraphPart::Weights& weights) const {
     return fitting_work(
         {&usual_trial_format(), weights.own->columns(), kTrialEffort, feedback_ != nullptr},
         part.stage == 0 ? 0 : weights.own->weights(), probe_.threads);
@@ -145,10 +146,10 @@ class Measurement {
     size_t runs = runs_.perturbed().size();
     for (int64_t stage = start; stage < graph_.stages(); ++stage) {
       if (stage + 1 < graph_.stages()) runs = std::min(runs, options_.most_runs);
-      for (const Part& part : parts_.of_stage(stage)) {
+      for (const GraphPart& part : parts_.of_stage(stage)) {
         if (feedback_) feedback_->layerwise.plan(twin_of(part), forecast_);
         forecast_.plan(loading_work(part, probe_.backend));
-        for (const Part::Weights& weights : tried_in(part)) {
+        for (const GraphPart::Weights& weights : tried_in(part)) {
           runs += weights.first_matrix == 0 ? 1 : 0;
           forecast_.plan(fitting(part, weights));
           forecast_.plan(loading_work(part, probe_.backend));
@@ -167,7 +168,7 @@ class Measurement {
           {Stage::kMeasuring, stage_, graph_.stages(), {}, forecast_.seconds_to_show()});
   }
 
-  LayerwiseCalibration::Feedbacks prepare(const Part& part) {
+  LayerwiseCalibration::Feedbacks prepare(const GraphPart& part) {
     if (options_.checksums != nullptr) options_.checksums->check(part);
     if (!feedback_) return {};
     return feedback_->layerwise.run(twin_of(part), feedback_rows_, forecast_,
@@ -175,7 +176,7 @@ class Measurement {
   }
 
   // Calls `use` with the part's graph, in which that tensor is quantized.
-  void with_trial(const Part& part, const Part::Weights& weights, Trial& trial,
+  void with_trial(const GraphPart& part, const GraphPart::Weights& weights, Trial& trial,
                   LayerwiseCalibration::Feedbacks& feedbacks,
                   const std::function<void(const Graph& changed)>& use) {
     const Guidance guidance{wanted_.at(trial.name), feedbacks[trial.name]};
@@ -191,7 +192,7 @@ class Measurement {
     use(changed);
   }
 
-  void advance(const Part& part, const Graph& graph, const std::vector<TextRows*>& runs) {
+  void advance(const GraphPart& part, const Graph& graph, const std::vector<TextRows*>& runs) {
     PartRunner runner(part, graph, text_, probe_.backend);
     forecast_.done(loading_work(part, probe_.backend));
     for (TextRows* rows : runs) {
@@ -201,10 +202,10 @@ class Measurement {
     }
   }
 
-  void sweep(const Part& part) {
+  void sweep(const GraphPart& part) {
     auto feedbacks = prepare(part);
     std::set<size_t> changed_runs;
-    for (const Part::Weights& weights : tried_in(part)) {
+    for (const GraphPart::Weights& weights : tried_in(part)) {
       if (weights.first_matrix == 0) {
         run_of_[weights.whole] = runs_.start(trials_.size());
         trials_.push_back(Trial::of(plain_.tensor(weights.whole->name)));
@@ -223,7 +224,7 @@ class Measurement {
   }
 
   Sensitivities finish() {
-    const Part& head = parts_.head();
+    const GraphPart& head = parts_.head();
     auto feedbacks = prepare(head);
     std::vector<std::unique_ptr<Program>> heads;
     const auto compile = [&](const Graph& graph) -> Program& {
@@ -236,7 +237,7 @@ class Measurement {
       endings.push_back({base.head, each.rows});
       shares.push_back(each.shares);
     }
-    for (const Part::Weights& weights : tried_in(head)) {
+    for (const GraphPart::Weights& weights : tried_in(head)) {
       shares.push_back({{trials_.size(), 1}});
       with_trial(head, weights, trials_.emplace_back(Trial::of(plain_.tensor(weights.whole->name))),
                  feedbacks, [&](const Graph& changed) {
@@ -295,10 +296,10 @@ class Measurement {
   ModelData plain_;
   TextBatches text_;
   std::unique_ptr<TrialFeedback> feedback_;
-  std::unique_ptr<Parts> feedback_parts_;
+  std::unique_ptr<GraphParts> feedback_parts_;
   TextRows feedback_rows_;
   Graph graph_;
-  Parts parts_;
+  GraphParts parts_;
   PerturbedRuns runs_;
   std::deque<Trial> trials_;
   std::map<const Tensor*, size_t> run_of_;  // In this stage.

@@ -19,7 +19,7 @@ std::optional<int64_t> pair_columns(const Node& node, NodeId route) {
 // Rewrites the experts' nodes for rows of one pair each, and for the group's share of each tensor.
 class GroupBuilder {
  public:
-  GroupBuilder(const Graph& whole, Part& part) : whole_(whole), part_(part) {}
+  GroupBuilder(const Graph& whole, GraphPart& part) : whole_(whole), part_(part) {}
 
   void add(const std::vector<NodeId>& nodes) {
     Graph& graph = part_.graph;
@@ -97,7 +97,7 @@ class GroupBuilder {
   }
 
   const Graph& whole_;
-  Part& part_;
+  GraphPart& part_;
   std::map<NodeId, NodeId> renamed_;
 };
 
@@ -127,9 +127,9 @@ std::optional<MixtureNodes> find_mixture(const Graph& graph, const std::vector<N
   return mixture;
 }
 
-Part expert_group(const Graph& graph, int64_t stage, const MixtureNodes& mixture,
-                  int64_t first_expert) {
-  Part part{stage, Part::Kind::kExperts, mixture.groups, first_expert};
+GraphPart expert_group(const Graph& graph, int64_t stage, const MixtureNodes& mixture,
+                       int64_t first_expert) {
+  GraphPart part{stage, GraphPart::Kind::kExperts, mixture.groups, first_expert};
   part.takes_outputs = graph.node(mixture.groups.route).outputs_only;
   GroupBuilder(graph, part).add(mixture.experts);
   return part;

@@ -15,7 +15,7 @@ struct MixtureNodes {
 
 std::optional<MixtureNodes> find_mixture(const Graph& graph, const std::vector<NodeId>& nodes);
 
-Part expert_group(const Graph& graph, int64_t stage, const MixtureNodes& mixture,
-                  int64_t first_expert);
+GraphPart expert_group(const Graph& graph, int64_t stage, const MixtureNodes& mixture,
+                       int64_t first_expert);
 
 }  // namespace tileq

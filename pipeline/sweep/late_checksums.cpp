@@ -37,7 +37,7 @@ void LateChecksums::read(const std::map<std::string, double>& tensors) {
   });
 }
 
-void LateChecksums::check(const Part& part) {
+void LateChecksums::check(const GraphPart& part) {
   std::map<std::string, double> tensors;
   for (const auto& [whole, own, first_matrix] : part.weights) {
     tensors[whole->name] = static_cast<double>(first_matrix + own->matrices()) /
@@ -54,8 +54,8 @@ void LateChecksums::check_rest() {
   read(tensors);
 }
 
-void LateChecksums::skip(const Part& part) {
-  for (const Part::Weights& weights : part.weights) skip(weights.whole->name);
+void LateChecksums::skip(const GraphPart& part) {
+  for (const GraphPart::Weights& weights : part.weights) skip(weights.whole->name);
 }
 
 }  // namespace tileq

@@ -15,11 +15,11 @@ class LateChecksums {
   LateChecksums(const ModelData& model, std::string path, int threads);
 
   // As far as the part reads its tensors. A stack's verdict comes with its last group.
-  void check(const Part& part);
+  void check(const GraphPart& part);
   void check(const std::string& tensor);
   void check_rest();
   // An earlier run of this job has checked them.
-  void skip(const Part& part);
+  void skip(const GraphPart& part);
   void skip(const std::string& tensor) { open_.erase(tensor); }
 
  private:

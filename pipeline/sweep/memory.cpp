@@ -49,18 +49,18 @@ int64_t program_bytes(const Graph& graph, const Limits& limits) {
   return bytes_with_tables(graph, limits, INT64_MAX);
 }
 
-int64_t runner_bytes(const Part& part, const Limits& limits, int64_t text_tokens) {
+int64_t runner_bytes(const GraphPart& part, const Limits& limits, int64_t text_tokens) {
   const Limits own = limits_of(part, limits);
   int64_t values = 0;
-  for (const Part::Value& value : part.takes) values += 2 * value.width;
-  for (const Part::Value& value : part.yields) values += value.width;
+  for (const GraphPart::Value& value : part.takes) values += 2 * value.width;
+  for (const GraphPart::Value& value : part.yields) values += value.width;
   return bytes_with_tables(part.graph, own, text_tokens) +
          own.batch * values * int64_t{sizeof(float)};
 }
 
-int64_t weight_bytes(const Part& part) {
+int64_t weight_bytes(const GraphPart& part) {
   int64_t bytes = 0;
-  for (const Part::Weights& weights : part.weights) bytes += weights.own->bytes();
+  for (const GraphPart::Weights& weights : part.weights) bytes += weights.own->bytes();
   return bytes;
 }
 

@@ -11,8 +11,8 @@ namespace tileq {
 // Of a program: its weights, its cache and its buffers. It errs on the high side.
 int64_t program_bytes(const Graph& graph, const Limits& limits);
 // The same for a PartRunner, with the rows that go in and out. `limits` are the text's.
-int64_t runner_bytes(const Part& part, const Limits& limits, int64_t text_tokens);
-int64_t weight_bytes(const Part& part);
+int64_t runner_bytes(const GraphPart& part, const Limits& limits, int64_t text_tokens);
+int64_t weight_bytes(const GraphPart& part);
 
 // The value of --max-memory that asks for as little as a job can do with.
 inline constexpr int64_t kLeastMemory = 1;
@@ -28,7 +28,7 @@ class MemoryCap {
   bool fits(int64_t bytes) const { return bytes <= cap_ - overhead_; }
   // A part's weights are read twice, once for their checksum or their fit, so a group of experts
   // leaves room for the system to keep them meanwhile.
-  bool fits(const Part& part, int64_t bytes) const { return fits(bytes + weight_bytes(part)); }
+  bool fits(const GraphPart& part, int64_t bytes) const { return fits(bytes + weight_bytes(part)); }
   // With what the process holds anyway.
   int64_t total(int64_t bytes) const { return overhead_ + bytes; }
 

@@ -33,15 +33,15 @@ std::vector<int64_t> experts_in(const std::vector<float>& routes, size_t used) {
 
 }  // namespace
 
-Limits limits_of(const Part& part, const Limits& text) {
+Limits limits_of(const GraphPart& part, const Limits& text) {
   Limits limits = text;
   if (part.takes_outputs) limits.batch = text.outputs;
-  if (part.kind != Part::Kind::kExperts) return limits;
+  if (part.kind != GraphPart::Kind::kExperts) return limits;
   const int64_t pairs = limits.batch * std::min(part.groups.used, part.experts());
   return {pairs, pairs, pairs};
 }
 
-PartRunner::PartRunner(const Part& part, Graph graph, const TextBatches& text,
+PartRunner::PartRunner(const GraphPart& part, Graph graph, const TextBatches& text,
                        const Backend& backend)
     : part_(part), text_(text) {
   for (const Node& node : graph.nodes()) {
@@ -67,7 +67,7 @@ PartRunner::Inputs PartRunner::pair_inputs(int64_t batch, const TextRows& rows) 
     indices.push_back(static_cast<float>(index));
   }
   Inputs inputs;
-  for (const Part::Value& value : part_.takes) {
+  for (const GraphPart::Value& value : part_.takes) {
     if (pairs.empty()) break;
     const std::vector<float> all = rows.get(value.id, batch);
     const size_t sharing = experts.size() * value.width / all.size();
@@ -106,11 +106,11 @@ std::span<const float> PartRunner::result(int64_t batch, const TextRows& rows) {
   Batch input = text_[batch];
   if (part_.takes_outputs) input = {.count = input.outputs, .outputs = input.outputs};
   Inputs inputs;
-  if (part_.kind == Part::Kind::kExperts) {
+  if (part_.kind == GraphPart::Kind::kExperts) {
     inputs = pair_inputs(batch, rows);
     input = {.count = std::ssize(inputs.back())};
   } else {
-    for (const Part::Value& value : part_.takes) {
+    for (const GraphPart::Value& value : part_.takes) {
       inputs.push_back(value.id == part_.groups.results
                            ? experts_results(batch, rows, value.width / part_.groups.used)
                            : rows.get(value.id, batch));
@@ -132,7 +132,7 @@ void PartRunner::advance(int64_t batch, TextRows& rows) {
   if (part_.yields.size() == 1) return rows.put(part_.yields[0].id, batch, all, part_.first_expert);
   const int64_t width = program_->outline().nodes.back().width;
   int64_t first = 0;
-  for (const Part::Value& value : part_.yields) {
+  for (const GraphPart::Value& value : part_.yields) {
     std::vector<float> own;
     own.reserve(all.size() / width * value.width);
     for (int64_t at = first; at < std::ssize(all); at += width)

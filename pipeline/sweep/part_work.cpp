@@ -32,15 +32,15 @@ double packing_rate(const Tensor& matrix, const Backend& backend) {
 
 }  // namespace
 
-double rows_per_chunk(const Part& part, const TextBatches& text) {
+double rows_per_chunk(const GraphPart& part, const TextBatches& text) {
   const auto tokens =
       static_cast<double>(part.takes_outputs ? text.chunk_outputs() : text.chunk_tokens());
-  if (part.kind != Part::Kind::kExperts) return tokens;
+  if (part.kind != GraphPart::Kind::kExperts) return tokens;
   return tokens * static_cast<double>(part.groups.used * part.experts()) /
          static_cast<double>(part.groups.experts);
 }
 
-double multiply_adds(const Part& part, const TextBatches& text) {
+double multiply_adds(const GraphPart& part, const TextBatches& text) {
   // Unpacking a matrix takes as long as multiplying it by about so many tokens.
   constexpr double kUnpacking = 12;
   // And writing a value to the work folder and reading it back, as so many multiply-adds.
@@ -58,12 +58,12 @@ double multiply_adds(const Part& part, const TextBatches& text) {
       total += rows * static_cast<double>(text.chunk_tokens() * node.width);
     }
   }
-  for (const Part::Value& value : part.yields)
+  for (const GraphPart::Value& value : part.yields)
     total += kKeeping * rows_per_chunk(part, text) * static_cast<double>(value.width);
   return total;
 }
 
-const Tensor* largest_matrix(const Part& part) {
+const Tensor* largest_matrix(const GraphPart& part) {
   const Tensor* largest = nullptr;
   for (const Node& node : part.graph.nodes()) {
     const Tensor* matrix = node.inputs.empty() ? nullptr : weights_of(node.op);
@@ -98,7 +98,7 @@ double product_rate(const Tensor& matrix, int64_t tokens, const Backend& backend
   return median(times) / static_cast<double>(tokens * sample.weights());
 }
 
-Work loading_work(const Part& part, const Backend& backend) {
+Work loading_work(const GraphPart& part, const Backend& backend) {
   Work work{"loading", static_cast<double>(weight_bytes(part))};
   if (const Tensor* matrix = largest_matrix(part))
     work.sample = [matrix, &backend] {
@@ -107,7 +107,7 @@ Work loading_work(const Part& part, const Backend& backend) {
   return work;
 }
 
-Work running_work(const Part& part, const TextBatches& text, const Backend& backend,
+Work running_work(const GraphPart& part, const TextBatches& text, const Backend& backend,
                   int64_t chunks) {
   Work work{"running", multiply_adds(part, text) * static_cast<double>(chunks)};
   if (const Tensor* matrix = largest_matrix(part)) {

@@ -9,13 +9,13 @@
 namespace tileq {
 
 // How many rows each of the part's matrices meets in a chunk, on average.
-double rows_per_chunk(const Part& part, const TextBatches& text);
+double rows_per_chunk(const GraphPart& part, const TextBatches& text);
 // For one chunk. Those of experts count for more, since each meets few tokens at a time.
-double multiply_adds(const Part& part, const TextBatches& text);
+double multiply_adds(const GraphPart& part, const TextBatches& text);
 
 // Their samples keep references to all the arguments.
-Work loading_work(const Part& part, const Backend& backend);
-Work running_work(const Part& part, const TextBatches& text, const Backend& backend,
+Work loading_work(const GraphPart& part, const Backend& backend);
+Work running_work(const GraphPart& part, const TextBatches& text, const Backend& backend,
                   int64_t chunks);
 
 // The seconds for each byte that is read, from a stretch of the tensor.
@@ -23,6 +23,6 @@ double reading_rate(const Tensor& tensor);
 // The seconds for each multiply-add, in batches of so many tokens, of a matrix like this one.
 double product_rate(const Tensor& matrix, int64_t tokens, const Backend& backend);
 // Null if the part multiplies by none.
-const Tensor* largest_matrix(const Part& part);
+const Tensor* largest_matrix(const GraphPart& part);
 
 }  // namespace tileq

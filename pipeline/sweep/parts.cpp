@@ -25,7 +25,7 @@ NodeId add_input(Graph& graph, const Shape& shape) {
 
 }  // namespace
 
-Parts::Parts(const Graph& graph, const Fits& fits, Mixtures mixtures)
+GraphParts::GraphParts(const Graph& graph, const Fits& fits, Mixtures mixtures)
     : graph_(graph), last_readers_(graph.nodes().size(), -1) {
   for (NodeId id = 0; id < std::ssize(last_readers_); ++id) {
     for (const NodeId input : graph.node(id).inputs) last_readers_[input] = id;
@@ -33,12 +33,12 @@ Parts::Parts(const Graph& graph, const Fits& fits, Mixtures mixtures)
   for (int64_t stage = 0; stage < graph.stages(); ++stage) add_stage(stage, fits, mixtures);
 }
 
-void Parts::add_stage(int64_t stage, const Fits& fits, Mixtures mixtures) {
+void GraphParts::add_stage(int64_t stage, const Fits& fits, Mixtures mixtures) {
   std::vector<NodeId> nodes;
   for (NodeId id = graph_.stage_start(stage); id < graph_.stage_start(stage + 1); ++id) {
     if (!is_recomputed(graph_.node(id))) nodes.push_back(id);
   }
-  Part whole = plain_part(stage, nodes);
+  GraphPart whole = plain_part(stage, nodes);
   std::optional<MixtureNodes> mixture = find_mixture(graph_, nodes);
   if (!mixture || (mixtures == Mixtures::kWholeIfTheyFit && fits(whole))) {
     parts_.push_back(std::move(whole));
@@ -52,13 +52,13 @@ void Parts::add_stage(int64_t stage, const Fits& fits, Mixtures mixtures) {
   parts_.push_back(plain_part(stage, mixture->before));
   for (int64_t first = 0; first < groups.experts; first += groups.size)
     parts_.push_back(expert_group(graph_, stage, *mixture, first));
-  Part& blend = parts_.emplace_back(plain_part(stage, mixture->after));
-  blend.kind = Part::Kind::kBlend;
+  GraphPart& blend = parts_.emplace_back(plain_part(stage, mixture->after));
+  blend.kind = GraphPart::Kind::kBlend;
   blend.groups = groups;
 }
 
-Part Parts::plain_part(int64_t stage, const std::vector<NodeId>& nodes) const {
-  Part part{stage};
+GraphPart GraphParts::plain_part(int64_t stage, const std::vector<NodeId>& nodes) const {
+  GraphPart part{stage};
   std::map<NodeId, NodeId> renamed;
   for (const NodeId id : nodes) {
     Node node = graph_.node(id);
@@ -74,7 +74,8 @@ Part Parts::plain_part(int64_t stage, const std::vector<NodeId>& nodes) const {
       input = renamed[input];
     }
     const Tensor* weights = weights_of(node.op);
-    if (weights != nullptr && std::ranges::count(part.weights, weights, &Part::Weights::whole) == 0)
+    if (weights != nullptr &&
+        std::ranges::count(part.weights, weights, &GraphPart::Weights::whole) == 0)
       part.weights.push_back({weights, weights});
     if (std::holds_alternative<op::Watch>(node.op)) part.watches.push_back(id);
     renamed[id] = part.graph.append(std::move(node.op), std::move(node.inputs));
@@ -96,16 +97,16 @@ Part Parts::plain_part(int64_t stage, const std::vector<NodeId>& nodes) const {
   return part;
 }
 
-std::span<const Part> Parts::of_stage(int64_t stage) const {
-  return std::ranges::equal_range(parts_, stage, {}, &Part::stage);
+std::span<const GraphPart> GraphParts::of_stage(int64_t stage) const {
+  return std::ranges::equal_range(parts_, stage, {}, &GraphPart::stage);
 }
 
-bool Parts::is_needed_from(int64_t stage, NodeId id) const {
+bool GraphParts::is_needed_from(int64_t stage, NodeId id) const {
   return id >= 0 && id < std::ssize(last_readers_) &&
          last_readers_[id] >= graph_.stage_start(stage);
 }
 
-std::vector<NodeId> Parts::entering(int64_t stage) const {
+std::vector<NodeId> GraphParts::entering(int64_t stage) const {
   std::vector<NodeId> ids;
   for (NodeId id = 0; id < graph_.stage_start(stage); ++id) {
     if (is_needed_from(stage, id) && !is_recomputed(graph_.node(id))) ids.push_back(id);
@@ -113,13 +114,13 @@ std::vector<NodeId> Parts::entering(int64_t stage) const {
   return ids;
 }
 
-int64_t Parts::most_values() const {
+int64_t GraphParts::most_values() const {
   int64_t most = 0;
   for (int64_t stage = 0; stage < graph_.stages(); ++stage) {
     int64_t values = 0;
     for (const NodeId id : entering(stage)) values += graph_.width(id);
-    for (const Part& part : of_stage(stage)) {
-      for (const Part::Value& value : part.yields)
+    for (const GraphPart& part : of_stage(stage)) {
+      for (const GraphPart::Value& value : part.yields)
         values += part.first_expert == 0 ? graph_.width(value.id) : 0;
     }
     most = std::max(most, values);

@@ -21,7 +21,7 @@ struct ExpertGroups {
   NodeId results = -1;  // The node that the groups yield between them.
 };
 
-struct Part {
+struct GraphPart {
   enum class Kind {
     kPlain,
     kExperts,  // It has a row for each pair of its group. Its last two inputs are their route.
@@ -55,19 +55,19 @@ struct Part {
 };
 
 // The graph must outlive them, and stay where it is.
-class Parts {
+class GraphParts {
  public:
-  using Fits = std::function<bool(const Part& part)>;
+  using Fits = std::function<bool(const GraphPart& part)>;
   enum class Mixtures { kWholeIfTheyFit, kAlwaysCut };
 
   // It takes as many experts at a time as fit, but at least one.
-  Parts(const Graph& graph, const Fits& fits, Mixtures mixtures = Mixtures::kWholeIfTheyFit);
+  GraphParts(const Graph& graph, const Fits& fits, Mixtures mixtures = Mixtures::kWholeIfTheyFit);
 
   const Graph& graph() const { return graph_; }
-  std::span<const Part> all() const { return parts_; }
-  std::span<const Part> of_stage(int64_t stage) const;
-  size_t index_of(const Part& part) const { return &part - parts_.data(); }
-  const Part& head() const { return parts_.back(); }
+  std::span<const GraphPart> all() const { return parts_; }
+  std::span<const GraphPart> of_stage(int64_t stage) const;
+  size_t index_of(const GraphPart& part) const { return &part - parts_.data(); }
+  const GraphPart& head() const { return parts_.back(); }
 
   // Whether that stage, or a later one, reads the node from another part.
   bool is_needed_from(int64_t stage, NodeId id) const;
@@ -78,11 +78,11 @@ class Parts {
 
  private:
   void add_stage(int64_t stage, const Fits& fits, Mixtures mixtures);
-  Part plain_part(int64_t stage, const std::vector<NodeId>& nodes) const;
+  GraphPart plain_part(int64_t stage, const std::vector<NodeId>& nodes) const;
 
   const Graph& graph_;
   std::vector<NodeId> last_readers_;
-  std::vector<Part> parts_;
+  std::vector<GraphPart> parts_;
 };
 
 }  // namespace tileq

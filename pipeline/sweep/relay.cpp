@@ -4,24 +4,24 @@
 
 namespace tileq {
 
-Relay::Relay(std::span<const Part> parts, const std::function<Cost(const Part&)>& cost_of,
+Relay::Relay(std::span<const GraphPart> parts, const std::function<Cost(const GraphPart&)>& cost_of,
              Ranks& ranks)
     : parts_(parts), ranks_(ranks), turns_(parts.size()) {
   std::multimap<NodeId, size_t> makers;
   for (size_t i = 0; i < parts.size(); ++i) {
     std::set<NodeId> read = {parts[i].groups.route};
-    for (const Part::Value& value : parts[i].takes) read.insert(value.id);
+    for (const GraphPart::Value& value : parts[i].takes) read.insert(value.id);
     for (const NodeId id : read) {
       const auto [first, end] = makers.equal_range(id);
       for (auto maker = first; maker != end; ++maker) turns_[i].sources.push_back(maker->second);
     }
-    for (const Part::Value& value : parts[i].yields) makers.emplace(value.id, i);
+    for (const GraphPart::Value& value : parts[i].yields) makers.emplace(value.id, i);
   }
   deal(cost_of);
 }
 
 // Plays the sweep through, and gives each part to the rank that would be free first.
-void Relay::deal(const std::function<Cost(const Part&)>& cost_of) {
+void Relay::deal(const std::function<Cost(const GraphPart&)>& cost_of) {
   std::vector<double> free_at(ranks_.count());
   std::vector<double> started_at(turns_.size());
   std::vector<double> passed_at(turns_.size());
@@ -52,7 +52,7 @@ void Relay::await(const std::function<bool()>& is_ready) {
   }
 }
 
-void Relay::await_batch(const Part& part) {
+void Relay::await_batch(const GraphPart& part) {
   const Turn& turn = turns_[index_of(part)];
   await([&] {
     return std::ranges::all_of(turn.sources,
@@ -60,7 +60,7 @@ void Relay::await_batch(const Part& part) {
   });
 }
 
-void Relay::pass_batch(const Part& part) {
+void Relay::pass_batch(const GraphPart& part) {
   Turn& turn = turns_[index_of(part)];
   ++turn.batches;
   for (const int rank : turn.readers) {
@@ -68,7 +68,7 @@ void Relay::pass_batch(const Part& part) {
   }
 }
 
-void Relay::finish(const Part& part) {
+void Relay::finish(const GraphPart& part) {
   turns_[index_of(part)].is_finished = true;
   for (int rank = 0; rank < ranks_.count(); ++rank) {
     if (rank != ranks_.index()) ranks_.post(rank, 2 * static_cast<int64_t>(index_of(part)) + 1);

@@ -17,14 +17,15 @@ class Relay {
   };
 
   // `parts` are whole stages. Every rank must give the same, and the same costs.
-  Relay(std::span<const Part> parts, const std::function<Cost(const Part&)>& cost_of, Ranks& ranks);
+  Relay(std::span<const GraphPart> parts, const std::function<Cost(const GraphPart&)>& cost_of,
+        Ranks& ranks);
 
-  bool is_own(const Part& part) const { return turns_[index_of(part)].rank == ranks_.index(); }
+  bool is_own(const GraphPart& part) const { return turns_[index_of(part)].rank == ranks_.index(); }
 
   // For each of its own parts, a rank calls the first two around each batch, and then the third.
-  void await_batch(const Part& part);
-  void pass_batch(const Part& part);
-  void finish(const Part& part);
+  void await_batch(const GraphPart& part);
+  void pass_batch(const GraphPart& part);
+  void finish(const GraphPart& part);
   // Waits for all ranks' parts.
   void await_all();
 
@@ -40,11 +41,11 @@ class Relay {
     bool is_finished = false;
   };
 
-  size_t index_of(const Part& part) const { return &part - parts_.data(); }
-  void deal(const std::function<Cost(const Part&)>& cost_of);
+  size_t index_of(const GraphPart& part) const { return &part - parts_.data(); }
+  void deal(const std::function<Cost(const GraphPart&)>& cost_of);
   void await(const std::function<bool()>& is_ready);
 
-  std::span<const Part> parts_;
+  std::span<const GraphPart> parts_;
   Ranks& ranks_;
   std::vector<Turn> turns_;
 };

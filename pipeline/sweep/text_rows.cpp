@@ -27,7 +27,7 @@ TextRows TextRows::variant(const std::string& name, std::set<NodeId> own) const 
   return rows;
 }
 
-bool TextRows::has_reached(const Parts& parts, std::span<const int64_t> batches,
+bool TextRows::has_reached(const GraphParts& parts, std::span<const int64_t> batches,
                            int64_t stage) const {
   return std::ranges::all_of(parts.entering(stage), [&](NodeId id) {
     // Backwards, since the last are the likeliest to be missing.
@@ -35,13 +35,13 @@ bool TextRows::has_reached(const Parts& parts, std::span<const int64_t> batches,
   });
 }
 
-int64_t TextRows::stage_reached(const Parts& parts, std::span<const int64_t> batches,
+int64_t TextRows::stage_reached(const GraphParts& parts, std::span<const int64_t> batches,
                                 int64_t last) const {
   while (last > 0 && !has_reached(parts, batches, last)) --last;
   return last;
 }
 
-void TextRows::drop_before(const Parts& parts, int64_t stage) {
+void TextRows::drop_before(const GraphParts& parts, int64_t stage) {
   folder_->flush();
   std::erase_if(own_, [&](NodeId id) { return !parts.is_needed_from(stage, id); });
   for (const std::string& name : folder_->names(start_)) {

@@ -26,11 +26,12 @@ class TextRows {
   const std::set<NodeId>& own_nodes() const { return own_; }
 
   // Whether the stage's inputs are there for all these batches.
-  bool has_reached(const Parts& parts, std::span<const int64_t> batches, int64_t stage) const;
+  bool has_reached(const GraphParts& parts, std::span<const int64_t> batches, int64_t stage) const;
   // The latest such stage, up to `last`.
-  int64_t stage_reached(const Parts& parts, std::span<const int64_t> batches, int64_t last) const;
+  int64_t stage_reached(const GraphParts& parts, std::span<const int64_t> batches,
+                        int64_t last) const;
   // Removes what only earlier stages read.
-  void drop_before(const Parts& parts, int64_t stage);
+  void drop_before(const GraphParts& parts, int64_t stage);
   void drop_all();
 
  private:

@@ -85,6 +85,17 @@ TEST_CASE("a model that is cut or overwritten while it runs gives an error") {
   }
 }
 
+// Without MPI, or with one that the launcher does not belong to.
+TEST_CASE("a process that cannot reach the other ranks does not do the whole job") {
+  const Workspace work;
+  for (const char* variable : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+    check_refusal(work, {"quantize", work.model, work.out, "Q4_0"}, "4 ranks", 1,
+                  concat(variable, "=4"));
+  }
+  CHECK(run_tileq({"verify", work.model}, "OMPI_COMM_WORLD_SIZE=1 SLURM_STEP_NUM_TASKS=4").status ==
+        0);
+}
+
 TEST_CASE("a closed standard stream does not become an output file") {
   const Workspace work;
   const auto write_base = [&](const std::string& name, const std::string& streams) {

@@ -14,13 +14,6 @@ namespace {
 
 TEST_SUITE_BEGIN("ladder");
 
-using Words = std::vector<std::string>;
-
-Words operator+(Words words, const Words& more) {
-  words.insert(words.end(), more.begin(), more.end());
-  return words;
-}
-
 Words ladder(const Workspace& work) {
   return {"ladder", "-f", work.text, "--score-ctx-size", "64", work.model, work.out};
 }
@@ -253,7 +246,9 @@ TEST_CASE("sensitivities serve any target and any rules, but no other imatrix") 
   check_contains(log_of(budget + Words{"5", "--attn-q-type", "q8_0"} + kept), "measuring each");
   const Outcome reused = run_tileq(budget + Words{"4.5"} + kept);
   CHECK(count_in(reused.log, "measuring each") == 0);
-  CHECK(reused.out == output_of(budget + Words{"4.5"}));
+  // Only the estimate tells that no trials are needed.
+  const auto plan_in = [](const std::string& out) { return out.substr(0, out.find("The job")); };
+  CHECK(plan_in(reused.out) == plan_in(output_of(budget + Words{"4.5"})));
   const std::string imatrix = imatrix_of(work, "64");
   check_refusal(work, budget + Words{"5", "--imatrix", imatrix} + kept, "another imatrix");
   check_refusal(work, budget + Words{"5", "--sensitivities", work.model}, "no sensitivities");

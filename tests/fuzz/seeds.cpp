@@ -131,7 +131,8 @@ std::vector<std::string> imatrix_seeds() {
 std::vector<std::string> logits_seeds() {
   const Folder folder;
   LogitsWriter writer(folder / "file", {4, {0, 1, 2, 1, 2, 2, 1, 0}}, 3, {});
-  for (const int64_t record : {0, 1}) writer.write(record, std::array{0.0F, -1.0F, -30.0F}, 0.3133);
+  for (const int64_t record : {0, 1})
+    writer.write(record, logits_record(std::array{0.0F, -1.0F, -30.0F}, 0.3133));
   writer.commit();
   return {read_file(folder / "file")};
 }

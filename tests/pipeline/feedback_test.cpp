@@ -90,7 +90,7 @@ std::shared_ptr<const Feedback> first_feedback(const ModelData& model, const Chu
   const auto backend = cpu::make_backend({});
   const Calibration calibration{text, *backend};
   LayerwiseCalibration layerwise(model, calibration, {name});
-  const Parts parts(layerwise.graph(), [](const Part& /*part*/) { return true; });
+  const GraphParts parts(layerwise.graph(), [](const GraphPart& /*part*/) { return true; });
   WorkFolder folder;
   TextRows rows(folder, "");
   Forecast forecast;

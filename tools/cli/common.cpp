@@ -48,8 +48,8 @@ void print_results(const std::string& output, const Table& table,
   }
 }
 
-void print_estimate(const Estimate& estimate) {
-  print("The job " + estimate_text(estimate) + "\n");
+std::string estimate_line(const Estimate& estimate) {
+  return "The job " + estimate_text(estimate) + "\n";
 }
 
 ProgressBar::ProgressBar(int64_t done_at_start)

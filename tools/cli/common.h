@@ -32,7 +32,7 @@ void print(std::string_view text);
 void print_results(const std::string& output, const Table& table,
                    const nlohmann::ordered_json& records);
 
-void print_estimate(const Estimate& estimate);
+std::string estimate_line(const Estimate& estimate);
 
 // A bar on a terminal, and a line for every tenth in a log.
 class ProgressBar {

@@ -45,14 +45,14 @@ std::string engines_line(const QuantizeResult& result) {
                      result.is_known ? "" : " (judging by its types alone)");
 }
 
-std::string plan_table(const QuantizeResult& result) {
+std::string plan_table(const QuantizeResult& result, const Estimate& estimate) {
   Table table({"tensor", "shape", "from", "to", "bytes:", "reason"});
   for (const PlannedTensor& each : result.tensors) {
     table.add({each.name, shape_text(each.shape), std::string(each.from->name),
                std::string(each.to->name), std::to_string(each.bytes), each.reason});
   }
-  return table.markdown() +
-         fmt::format("\nFile size: {} bytes ({}){}, {:.3f} bits a weight\n", result.file_bytes,
+  return table.markdown() + '\n' + estimate_line(estimate) +
+         fmt::format("File size: {} bytes ({}){}, {:.3f} bits a weight\n", result.file_bytes,
                      size_text(result.file_bytes),
                      result.is_split ? concat(" in ", result.files.size(), " shards") : "",
                      result.bits_per_weight);
@@ -85,10 +85,7 @@ template <class Options>
 void run(QuantizeResult (*job)(const Options&, Monitor&), const Options& options) {
   BudgetConsole console;
   const QuantizeResult result = job(options, console);
-  if (result.estimate) {
-    print(plan_table(result) + engines_line(result));
-    return print_estimate(*result.estimate);
-  }
+  if (result.estimate) return print(plan_table(result, *result.estimate) + engines_line(result));
   print(concat(closing_table(result), '\n', engines_line(result)));
   log("wrote {} in {:.1f} s", first_and_more(result.files), result.seconds);
 }

@@ -37,7 +37,7 @@ class PerplexityConsole : public Console {
 void perplexity(const PerplexityOptions& options) {
   PerplexityConsole console;
   const PerplexityResult result = measure_perplexity(options, console);
-  if (result.estimate) return print_estimate(*result.estimate);
+  if (result.estimate) return print(estimate_line(*result.estimate));
   if (options.divergence) print(divergence_report(result.scores));
   print(final_estimate(result.scores.loss));
 }
@@ -45,7 +45,7 @@ void perplexity(const PerplexityOptions& options) {
 void imatrix(const ImatrixOptions& options) {
   PerplexityConsole console;
   const ImatrixResult result = make_imatrix(options, console);
-  if (result.estimate) print_estimate(*result.estimate);
+  if (result.estimate) print(estimate_line(*result.estimate));
 }
 
 void compare(const CompareArguments& arguments) {
@@ -58,7 +58,7 @@ void compare(const CompareArguments& arguments) {
   std::erase(options.reports, "");
   Console console;
   const CompareResult result = compare_models(options, console);
-  if (result.estimate) return print_estimate(*result.estimate);
+  if (result.estimate) return print(estimate_line(*result.estimate));
   if (!options.run.ranks->is_first()) return;
   const Record records = record_of(result)["models"];
   print_results(arguments.output, comparison_table(result), records);
