@@ -78,14 +78,7 @@ Verification verify(const ModelData& model, int threads, uint64_t (*hash)(const 
     }
   });
   std::erase(result.problems, "");
-  // Another program may drop tensors, but one that is gone while a stranger has come is damage.
-  const auto is_stranger = [&](const Tensor& tensor) { return !entries.contains(tensor.name); };
-  if (std::ranges::none_of(model.tensors(), is_stranger)) return result;
-  for (const auto& entry : entries) {
-    if (model.find(entry.first) == nullptr) {
-      result.problems.push_back("tensor " + entry.first + ": it has a checksum, but is missing");
-    }
-  }
+  std::ranges::copy(missing_tensors(model), std::back_inserter(result.problems));
   return result;
 }
 
@@ -130,6 +123,18 @@ std::vector<std::optional<uint64_t>> stored_checksums(const ModelData& model) {
     hashes.push_back(entry == checksum_entry(tensor, hash) ? std::optional(hash) : std::nullopt);
   }
   return hashes;
+}
+
+std::vector<std::string> missing_tensors(const ModelData& model) {
+  const auto entries = entries_by_name(model.metadata);
+  const auto is_stranger = [&](const Tensor& tensor) { return !entries.contains(tensor.name); };
+  std::vector<std::string> problems;
+  if (std::ranges::none_of(model.tensors(), is_stranger)) return problems;
+  for (const auto& entry : entries) {
+    if (model.find(entry.first) == nullptr)
+      problems.push_back("tensor " + entry.first + ": it has a checksum, but is missing");
+  }
+  return problems;
 }
 
 void store_checksums(const ModelData& model, std::span<const uint64_t> hashes, Metadata& metadata) {

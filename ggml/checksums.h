@@ -44,6 +44,10 @@ void store_checksums(const ModelData& model, std::span<const uint64_t> hashes, M
 // For each tensor, its stored checksum, if it has one for its type.
 std::vector<std::optional<uint64_t>> stored_checksums(const ModelData& model);
 
+// A problem for each tensor that has a checksum but is gone. Another program may drop tensors, so
+// they count only if a stranger has come.
+std::vector<std::string> missing_tensors(const ModelData& model);
+
 struct Verification {
   int64_t matched = 0;    // Tensors whose checksum is right.
   int64_t unchecked = 0;  // Those with none, or with one for another type.

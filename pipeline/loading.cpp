@@ -139,21 +139,12 @@ ModelData open_and_warn(const std::string& path, Need need, Monitor& monitor) {
 
 void refuse_damage(const ModelData& data, const std::string& path, const RunOptions& run) {
   if (run.ignore_checksums) return;
-  ModelData share;
-  if (run.ranks->count() > 1) {
-    share.metadata = data.metadata;
-    for (int64_t i = 0; i < std::ssize(data.tensors()); ++i) {
-      if (run.ranks->takes(i)) share.add(data.tensors()[i]);
-    }
-  }
-  const ModelData& own = run.ranks->count() > 1 ? share : data;
   Verification result;
   concerning(path, [&] {
-    if (own.metadata.find(kChecksumsKey) != nullptr) result = verify_checksums(own, run.threads);
+    if (data.metadata.find(kChecksumsKey) != nullptr) result = verify_checksums(data, run.threads);
     if (!result.problems.empty()) fail(result.problems[0], kChecksumAdvice);
-    if (result.matched < std::ssize(own.tensors())) refuse_holes(data);
+    if (result.matched < std::ssize(data.tensors())) refuse_holes(data);
   });
-  run.ranks->barrier();
 }
 
 ModelData open_unchecked(const std::string& path, const RunOptions& run, Monitor& monitor) {

@@ -66,7 +66,6 @@ void list_loading(OptionList& list, RunOptions& run);
 // Here and below, `path` may be a name on the hub.
 ModelData open_and_warn(const std::string& path, Need need, Monitor& monitor);
 // Refuses a tensor that does not match its checksum, or has holes, unless the options say not to.
-// The ranks share the tensors out.
 void refuse_damage(const ModelData& data, const std::string& path, const RunOptions& run);
 // With its tokenizer and the overridden keys, but without that check.
 ModelData open_unchecked(const std::string& path, const RunOptions& run, Monitor& monitor);

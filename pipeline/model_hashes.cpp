@@ -75,6 +75,12 @@ uint64_t sampled_hash(const ModelData& model) {
   return hasher.hash();
 }
 
+uint64_t settings_hash(const ModelData& model) {
+  Hasher hasher;
+  add_settings(model, hasher);
+  return hasher.hash();
+}
+
 uint64_t quick_hash(const ModelData& model) {
   Hasher hasher;
   hasher.add(std::array{sampled_hash(model)});

@@ -30,7 +30,9 @@ class ModelHashes {
 
 // Of the first and the last row of each tensor, which tells models apart at little cost.
 uint64_t sampled_hash(const ModelData& model);
-// That with the model's settings and checksums, or else with its files' sizes and times.
+// Of the keys that decide what it computes.
+uint64_t settings_hash(const ModelData& model);
+// Those with the model's checksums, or else with its files' sizes and times.
 uint64_t quick_hash(const ModelData& model);
 
 // Of a file's size and time.

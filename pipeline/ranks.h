@@ -29,7 +29,12 @@ class Ranks {
   virtual void reduce(std::span<double> /*values*/) {}
   void barrier() { all_gather(""); }
   std::string from_first(const std::string& bytes);
+  int64_t from_first(int64_t number) { return std::stoll(from_first(std::to_string(number))); }
+  bool holds_for_first(bool truth) { return from_first(truth ? 1 : 0) == 1; }
   int64_t least(int64_t number);
+  int64_t most(int64_t number) { return -least(-number); }
+  // Refuses ranks that differ in `bytes`, which stand for `what`.
+  void check_same(const std::string& bytes, const std::string& what);
 
   // Messages from one rank to another arrive in order. Neither call waits.
   virtual void post(int /*rank*/, int64_t /*message*/) {}

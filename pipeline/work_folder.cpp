@@ -42,10 +42,18 @@ void remove_old_work(const fs::path& cache) {
   for (const fs::path& folder : entries_of(cache)) {
     std::error_code error;
     const auto changed = fs::last_write_time(folder, error);
-    if (!error && folder.extension() == kWorkEnding &&
-        fs::file_time_type::clock::now() - changed > kLongestWait) {
-      fs::remove_all(folder, error);
+    if (error || folder.extension() != kWorkEnding ||
+        fs::file_time_type::clock::now() - changed < kLongestWait)
+      continue;
+    try {
+      const OutputFile claim(folder / "lock", 0);
+      for (const fs::path& file : entries_of(folder)) {
+        if (file.extension() == kWorkFileEnding) fs::remove(file, error);
+      }
+    } catch (const Error&) {
+      continue;  // A job is still using it.
     }
+    fs::remove(folder, error);
   }
 }
 
@@ -178,12 +186,15 @@ void WorkFolder::clear() {
 }
 
 void WorkFolder::hold_work_of(const std::function<void()>& job) {
+  constexpr double kSecondsWorthKeeping = 60;
+  const Stopwatch watch;
   try {
     job();
   } catch (const SystemError&) {
     throw;
   } catch (const Error&) {
-    if (!has_earlier_work_ && ranks_->count() == 1) clear();
+    if (!has_earlier_work_ && ranks_->count() == 1 && watch.seconds() < kSecondsWorthKeeping)
+      clear();
     throw;
   }
   ranks_->barrier();

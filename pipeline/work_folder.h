@@ -67,7 +67,7 @@ class WorkFolder {
   // Call it before removing what a later file stands in for, or a power cut could take both.
   void flush();
 
-  // Calls `job`, and empties the folder after that, unless a later run may want what is there.
+  // Calls `job`, and empties the folder if that succeeds, or is refused before it has done much.
   void hold_work_of(const std::function<void()>& job);
   // For going on. Empty if there is nothing to go on from.
   std::string advice() const;

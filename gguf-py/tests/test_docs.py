@@ -15,7 +15,16 @@ import tileq
 
 ROOT = Path(__file__).parents[2]
 
-PAGES = ("commands", "files", "folders", "imports", "ladder", "models", "quantizing")
+PAGES = (
+    "commands",
+    "files",
+    "folders",
+    "imports",
+    "ladder",
+    "large-models",
+    "models",
+    "quantizing",
+)
 
 # What stands in for the examples' files and placeholders.
 WORDS = {
@@ -30,6 +39,7 @@ WORDS = {
     "TYPE": "Q4_0",
     "50G": "45k",
     "4.5GB": "60kB",
+    "24G": "least",
     "4.25": "14",
     "4.25bpw": "14bpw",
     "4.5": "14",

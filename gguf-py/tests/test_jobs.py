@@ -108,6 +108,24 @@ def test_a_dry_run_gives_the_plan_and_a_real_one_the_errors():
     assert unnamed.files == ["ggml-model-Q4_K_M.gguf"]
 
 
+def test_estimates():
+    options = {"model": MIXTURE, "file": "text", **SHORT}
+    whole = tileq.estimate("perplexity", **options)
+    parts = tileq.estimate("perplexity", max_memory="least", **options)
+    assert (whole.layer_by_layer, parts.layer_by_layer) == (False, True)
+    assert parts.disk_bytes > whole.disk_bytes == 0
+    assert whole.seconds > 0
+    with pytest.raises(tileq.UsageError, match="estimate"):
+        tileq.perplexity(MIXTURE, "text", dry_run=True)
+
+
+def test_a_command_without_mpi_refuses_to_be_one_of_several_ranks(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    result = subprocess.run(["tileq", "verify", "quant"], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "2 ranks" in result.stderr
+
+
 def test_converting_and_collecting_write_the_commands_bytes():
     tileq.convert(DENSE, "ours", outtype="F16")
     command("convert", DENSE, "theirs", outtype="F16")

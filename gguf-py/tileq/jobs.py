@@ -119,9 +119,23 @@ class Ladder:
     """The base, any others' files, and the rungs. Empty after a dry run."""
 
 
+@dataclass(frozen=True)
+class Estimate:
+    memory_bytes: int
+    disk_bytes: int
+    seconds: float
+    layer_by_layer: bool
+
+
 def _run(command: str, progress: OnProgress, *options: Mapping[str, Option]) -> Job:
     name, settings = c.to_name(command), to_settings(*options)
     return call(lambda job: c.job_run(job, name, settings), progress)[0]
+
+
+def _scored(command: str, progress: OnProgress, *options: Mapping[str, Option]) -> Job:
+    if any(each.get("dry_run") for each in options):
+        raise c.UsageError("a dry run has no results; tileq.estimate gives what it tells")
+    return _run(command, progress, *options)
 
 
 def _quantized(job: Job, record: dict[str, Any] | None = None, root: str = "") -> Quantized:
@@ -144,6 +158,11 @@ def run(command: str, *, progress: OnProgress = None, **options: Option) -> dict
     Its arguments are options too, named as in its help: `run("verify", model="a.gguf")`.
     """
     return _run(command, progress, options).record()
+
+
+def estimate(command: str, **options: Option) -> Estimate:
+    """What `--dry-run` tells of quantize, imatrix, perplexity or compare, with `run`'s options."""
+    return from_record(Estimate, run(command, progress=None, dry_run=True, **options)["estimate"])
 
 
 def quantize_model(
@@ -201,28 +220,28 @@ def make_imatrix(
 ) -> Imatrix:
     """`tileq imatrix`: collects an importance matrix, for the `imatrix` of quantize_model."""
     arguments = {"model": model, "file": text_file, "output": out}
-    return _imatrix(_run("imatrix", progress, arguments, options))
+    return _imatrix(_scored("imatrix", progress, arguments, options))
 
 
 def merge_imatrices(files: Sequence[PathLike], out: PathLike, **options: Option) -> Imatrix:
     """Each counts by its number of tokens."""
-    return _imatrix(_run("imatrix", None, {"in-file": files, "output": out}, options))
+    return _imatrix(_scored("imatrix", None, {"in-file": files, "output": out}, options))
 
 
 def perplexity(
     model: PathLike, text_file: PathLike, *, progress: OnProgress = None, **options: Option
 ) -> Perplexity:
     """`tileq perplexity`. With `kl_divergence_base=FILE`, it writes a base for kl_divergence."""
-    job = _run("perplexity", progress, {"model": model, "file": text_file}, options)
+    job = _scored("perplexity", progress, {"model": model, "file": text_file}, options)
     return from_record(Perplexity, job.record())
 
 
 def kl_divergence(
     model: PathLike, base_file: PathLike, *, progress: OnProgress = None, **options: Option
 ) -> Divergence:
-    """From the logits that perplexity or llama-perplexity saved, on the same text."""
+    """From a base that perplexity, compare or llama-perplexity saved, on the same text."""
     arguments: dict[str, Option] = {"model": model, "kl-divergence-base": base_file}
-    record = _run("perplexity", progress, arguments, options, {"kl-divergence": True}).record()
+    record = _scored("perplexity", progress, arguments, options, {"kl-divergence": True}).record()
     arrays = {name: np.array(record[name]) for name in ("token_klds", "token_probability_changes")}
     return from_record(Divergence, record, **arrays)
 
@@ -236,5 +255,5 @@ def compare(
     **options: Option,
 ) -> list[ComparedModel]:
     """`tileq compare`, which needs no base file. The first row is the base's."""
-    job = _run("compare", progress, {"base": base, "quant": quants, "file": text_file}, options)
+    job = _scored("compare", progress, {"base": base, "quant": quants, "file": text_file}, options)
     return [from_record(ComparedModel, each) for each in job.record()["models"]]

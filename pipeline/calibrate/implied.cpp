@@ -20,8 +20,6 @@ constexpr int64_t kStrongColumns = 256;
 constexpr Damping kImpliedDamping = {.shrinkage = 0.6F, .floor = 0.01F};
 // Importances above this many medians come from a few tokens, such as the first.
 constexpr float kMostMedians = 30;
-// Each holds twice the square of the width, in floats, while it is factored.
-constexpr int kMostAtOnce = 8;
 
 bool is_served(Role role, int effort) {
   if (role == Role::kGate || role == Role::kUp) return effort >= 2;
@@ -139,7 +137,7 @@ uint64_t ImpliedCovariance::hash() const {
 }
 
 void ImpliedCovariance::run(const std::set<std::string>& wanted, int threads,
-                            const OnFeedback& on_feedback) const {
+                            const OnFeedback& on_feedback, int most_at_once) const {
   const auto is_wanted = [&](const std::string& name) { return wanted.contains(name); };
   const auto has_work = [&](const Step& step) {
     return std::ranges::any_of(step.readers, is_wanted);
@@ -152,7 +150,7 @@ void ImpliedCovariance::run(const std::set<std::string>& wanted, int threads,
     if (step.writer != nullptr && left > 0) sums.add(*step.writer, step.importance, threads);
     if (!has_work(step)) continue;
     waiting.emplace_back(&step, sums);
-    if (--left > 0 && std::ssize(waiting) < std::min(threads, kMostAtOnce)) continue;
+    if (--left > 0 && std::ssize(waiting) < std::min(threads, most_at_once)) continue;
     std::vector<std::shared_ptr<const Feedback>> feedbacks(waiting.size());
     parallel_for(threads, std::ssize(waiting), [&](int64_t i) {
       const auto& [reading, own_sums] = waiting[i];

@@ -86,7 +86,8 @@ LayerwiseCalibration::LayerwiseCalibration(const ModelData& model, const Calibra
   const auto watcher = [&](const Tensor& matrix, MatrixInput from) -> std::optional<op::Watch> {
     MatrixInputs*& known = by_node[{from.node, from.experts_used > 0}];
     const bool is_new = known == nullptr;
-    MatrixInputs& input = is_new ? *(known = &inputs_.emplace_back()) : *known;
+    if (is_new) known = &inputs_.emplace_back();
+    MatrixInputs& input = *known;
     if (wanted.contains(matrix.name)) input.matrices.push_back(&matrix);
     input.rows_per_token = std::max<int64_t>(1, from.experts_used);
     // Most heads attend to the first token from every other, so an error in its key or value
@@ -125,7 +126,7 @@ std::vector<const Tensor*> LayerwiseCalibration::served(const GraphPart& part) c
   return matrices;
 }
 
-int64_t LayerwiseCalibration::bytes(const GraphPart& part) const {
+int64_t LayerwiseCalibration::bytes(const GraphPart& part, int threads) const {
   int64_t sums = 0;
   std::vector<int64_t> squares;
   for (const MatrixInputs* input : inputs_of(part)) {
@@ -134,7 +135,7 @@ int64_t LayerwiseCalibration::bytes(const GraphPart& part) const {
   }
   // Each thread that factors holds a square of floats, and a triangle beside its covariance.
   std::ranges::sort(squares, std::greater());
-  squares.resize(calibration_.threads);
+  squares.resize(threads);
   const int64_t factoring = 6 * std::reduce(squares.begin(), squares.end());
   if (is_head(part)) return sums + factoring;
   GraphPart loaded = part;
@@ -163,14 +164,14 @@ Work LayerwiseCalibration::running(const GraphPart& part) const {
 }
 
 // Each covariance is one thread's work.
-Work LayerwiseCalibration::factoring(const GraphPart& part) const {
+Work LayerwiseCalibration::factoring(const GraphPart& part, int threads) const {
   double all = 0;
   int64_t widest = 0;
   for (const MatrixInputs* input : inputs_of(part)) {
     all += factoring_cost(input->width()) * static_cast<double>(matrices_in(part, *input));
     widest = std::max(widest, input->width());
   }
-  Work work{"factoring", std::max(all / calibration_.threads, factoring_cost(widest))};
+  Work work{"factoring", std::max(all / threads, factoring_cost(widest))};
   if (widest > 0) {
     work.sample = [this, widest] {
       return factoring_rate(std::min<int64_t>(widest, 2048), calibration_);
@@ -181,12 +182,12 @@ Work LayerwiseCalibration::factoring(const GraphPart& part) const {
 
 Relay::Cost LayerwiseCalibration::cost(const GraphPart& part) const {
   constexpr double kFactoringSlowness = 4;  // Against the int8 kernels.
-  return {running(part).units, kFactoringSlowness * factoring(part).units * calibration_.threads};
+  return {running(part).units, kFactoringSlowness * factoring(part, 1).units};
 }
 
 void LayerwiseCalibration::plan(const GraphPart& part, Forecast& forecast) const {
   forecast.plan(running(part));
-  forecast.plan(factoring(part));
+  forecast.plan(factoring(part, calibration_.threads));
   if (is_head(part)) return;
   Work loading = loading_work(part, calibration_.backend);
   if (const Tensor* matrix = largest_matrix(part);
@@ -267,7 +268,7 @@ LayerwiseCalibration::Feedbacks LayerwiseCalibration::run(const GraphPart& part,
   }
   runner.reset();
   Feedbacks feedbacks = factor(inputs);
-  forecast.done(factoring(part));
+  forecast.done(factoring(part, calibration_.threads));
   return feedbacks;
 }
 

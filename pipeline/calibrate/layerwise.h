@@ -48,7 +48,7 @@ class LayerwiseCalibration {
   // The tensors that a part gives feedback for.
   std::vector<const Tensor*> served(const GraphPart& part) const;
   // At its peak.
-  int64_t bytes(const GraphPart& part) const;
+  int64_t bytes(const GraphPart& part, int threads) const;
   // In multiply-adds, without the fit.
   Relay::Cost cost(const GraphPart& part) const;
   void plan(const GraphPart& part, Forecast& forecast) const;
@@ -63,7 +63,7 @@ class LayerwiseCalibration {
   bool is_head(const GraphPart& part) const { return part.stage + 1 == graph_.stages(); }
   std::vector<MatrixInputs*> inputs_of(const GraphPart& part) const;
   Work running(const GraphPart& part) const;
-  Work factoring(const GraphPart& part) const;
+  Work factoring(const GraphPart& part, int threads) const;
   Feedbacks factor(const std::vector<MatrixInputs*>& inputs);
 
   const Calibration& calibration_;

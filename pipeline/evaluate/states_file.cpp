@@ -13,6 +13,8 @@ constexpr const char* kStatesType = "hidden states";
 constexpr const char* kModelKey = "tileq.states.model";
 constexpr const char* kRowsKey = "tileq.states.rows";
 constexpr const char* kHeadKey = "tileq.states.head";
+constexpr const char* kOverridesKey = "tileq.states.overrides";
+constexpr const char* kSettingsKey = "tileq.states.settings";
 constexpr const char* kContextKey = "tileq.states.context";
 constexpr const char* kTokensKey = "tileq.states.tokens";
 constexpr const char* kStatesTensor = "states";
@@ -44,7 +46,8 @@ int64_t states_file_bytes(const Chunks& chunks, int64_t width) {
 
 void write_states_file(const std::filesystem::path& path, const Chunks& chunks,
                        const ChunkStates& states, const ModelData& model,
-                       const std::string& model_path) {
+                       const StatesOrigin& origin) {
+  const std::string& model_path = origin.model_path;
   ModelData file;
   file.files = model.files;
   Metadata& keys = file.metadata;
@@ -54,6 +57,8 @@ void write_states_file(const std::filesystem::path& path, const Chunks& chunks,
                                       : model_path));
   keys.set(kRowsKey, Value::text(hash_text(sampled_hash(model))));
   keys.set(kHeadKey, Value::text(head_checksum(model)));
+  if (!origin.overrides.empty()) keys.set(kOverridesKey, Value::array(origin.overrides));
+  keys.set(kSettingsKey, Value::text(origin.settings));
   keys.set(kContextKey, Value::u32(chunks.context));
   keys.set(kTokensKey, Value::array(chunks.tokens));
 
@@ -80,6 +85,9 @@ StatesFile::StatesFile(const std::filesystem::path& path) : path_(path), file_(r
   concerning(path_, [&] {
     const Metadata& keys = file_.metadata;
     if (keys.find(kModelKey) == nullptr) fail("it is not a KL divergence base file");
+    origin_ = {keys.text(kModelKey), {}, keys.text(kSettingsKey)};
+    if (keys.find(kOverridesKey) != nullptr)
+      origin_.overrides = keys.texts(kOverridesKey, kMaxKeys);
     chunks_.context = keys.integer(kContextKey, kMinChunkTokens, kMaxContext);
     for (const int64_t token : keys.integers(kTokensKey, kMaxArrayNumbers))
       chunks_.tokens.push_back(static_cast<int32_t>(token));
@@ -90,13 +98,11 @@ StatesFile::StatesFile(const std::filesystem::path& path) : path_(path), file_(r
   });
 }
 
-std::string StatesFile::model_path() const { return file_.metadata.text(kModelKey); }
-
 void StatesFile::check_model(const ModelData& model) const {
   if (file_.metadata.text(kRowsKey) != hash_text(sampled_hash(model)) ||
       file_.metadata.text(kHeadKey) != head_checksum(model) ||
       file_.tensor(kStatesTensor).columns() != output_matrix(model).columns()) {
-    fail(path_, " holds the hidden states of another model, which was at ", model_path());
+    fail(path_, " holds the hidden states of another model, which was at ", origin_.model_path);
   }
 }
 

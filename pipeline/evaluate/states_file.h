@@ -5,6 +5,8 @@
 //   tileq.states.model     the model's path, or its name on the hub
 //   tileq.states.rows      its sampled_hash
 //   tileq.states.head      the checksum of its output matrix
+//   tileq.states.overrides the keys that were overridden, if any
+//   tileq.states.settings  how it was run, in words
 //   tileq.states.context   tokens in a chunk
 //   tileq.states.tokens    the text
 //   the tensor "states"    F16, with a row for each scored token
@@ -17,10 +19,16 @@ namespace tileq {
 bool is_states_file(const std::filesystem::path& path);
 int64_t states_file_bytes(const Chunks& chunks, int64_t width);
 
+struct StatesOrigin {
+  std::string model_path;
+  std::vector<std::string> overrides;
+  std::string settings;
+};
+
 // The model's files are spared.
 void write_states_file(const std::filesystem::path& path, const Chunks& chunks,
                        const ChunkStates& states, const ModelData& model,
-                       const std::string& model_path);
+                       const StatesOrigin& origin);
 
 class StatesFile {
  public:
@@ -28,7 +36,7 @@ class StatesFile {
   explicit StatesFile(const std::filesystem::path& path);
 
   const Chunks& chunks() const { return chunks_; }
-  std::string model_path() const;
+  const StatesOrigin& origin() const { return origin_; }
   // Refuses any model but the one that the states are of.
   void check_model(const ModelData& model) const;
   // It keeps the file open.
@@ -38,6 +46,7 @@ class StatesFile {
   std::string path_;
   ModelData file_;
   Chunks chunks_;
+  StatesOrigin origin_;
 };
 
 }  // namespace tileq

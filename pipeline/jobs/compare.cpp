@@ -6,7 +6,6 @@
 
 #include "base/output_file.h"
 #include "pipeline/evaluate/score_file.h"
-#include "pipeline/evaluate/states_file.h"
 #include "pipeline/file_names.h"
 #include "pipeline/jobs/quantize_report.h"
 #include "pipeline/jobs/text_scoring.h"
@@ -65,8 +64,9 @@ Comparison::Comparison(const CompareOptions& options, Monitor& monitor)
   input_.emplace(options.chunks.text, monitor);
   enter({options.base, "", std::move(base)});
   for (const std::string& quant : options.quants) add(quant);
-  const bool has_base_file = options.run.ranks->least(fs::exists(options.base_file) ? 1 : 0) == 1;
-  if (has_base_file) kept_states_ = open_base_file();
+  const bool has_base_file = options.run.ranks->holds_for_first(fs::exists(options.base_file));
+  if (!options.base_file.empty()) base_settings_ = base_origin().settings;
+  if (has_base_file) open_base_file();
   if (!options.run.ranks->is_first()) return;
   if (!options.score_file.empty()) ScoreFile(options.score_file).check_writable(inputs());
   if (!options.base_file.empty() && !has_base_file && !options.dry_run) {
@@ -92,6 +92,7 @@ void Comparison::enter(Entrant entrant) {
   const Limits limits =
       is_base ? Limits{options_.chunks.tokens_at_once()} : options_.chunks.limits(options_.run);
   RunnerSetup setup{own.path, TextBatches::scored(chunks_, bos_, limits)};
+  setup.role = is_base ? "base" : "quant";
   if (!is_base)
     setup.other_bytes = baseline_bytes(entrants_[0].runner->head(), chunks_, options_.chunks);
   own.runner = concerning(own.path, [&] {
@@ -100,7 +101,13 @@ void Comparison::enter(Entrant entrant) {
   if (!options_.dry_run) own.runner->refuse_damage();
 }
 
-ChunkStates Comparison::open_base_file() const {
+// The base keeps its cache in f16.
+StatesOrigin Comparison::base_origin() const {
+  return origin_of(options_.base, entrants_[0].data,
+                   {.precision = options_.run.precision, .overrides = options_.run.overrides});
+}
+
+void Comparison::open_base_file() {
   const std::string& path = options_.base_file;
   if (is_logits_file(path)) fail(path, " holds logits, which only perplexity can compare with");
   const StatesFile file(path);
@@ -110,7 +117,10 @@ ChunkStates Comparison::open_base_file() const {
       !std::equal(chunks_.tokens.begin(), chunks_.tokens.end(), tokens.begin())) {
     fail(path, " is of another text, of chunks of another size, or of fewer");
   }
-  return file.states();
+  base_settings_ = file.origin().settings;
+  if (const std::string own = base_origin().settings; own != base_settings_)
+    monitor_.warn(concat(path, " was made with ", base_settings_, ", and not with ", own));
+  kept_states_ = file.states();
 }
 
 // Refuses a model that cannot run, or that cuts the text otherwise than the base does.
@@ -159,7 +169,7 @@ std::string Comparison::setting_text() const {
   return concat(TILEQ_VERSION, ' ', whole_hash(entrants_[0].data, run), ' ', hash_of(chunks_), ' ',
                 chunks_.context, ' ', bos_.value_or(-1), ' ', run.backend, ' ', run.precision, ' ',
                 run.cache_type_k, ' ', run.cache_type_v, ' ', options_.chunks.tokens_at_once(),
-                options_.base_file.empty() ? "" : " rounded");
+                base_settings_);
 }
 
 // The base's hidden states stay in the folder to the end.
@@ -192,7 +202,7 @@ const Baseline& Comparison::baseline(WorkFolder& folder) {
   }
   if (!kept_states_ && !options_.base_file.empty()) {
     if (options_.run.ranks->is_first())
-      write_states_file(options_.base_file, chunks_, states, base.data, base.path);
+      write_states_file(options_.base_file, chunks_, states, base.data, base_origin());
     base.runner->drop_rows();
     // They are rounded there, and this run should give what later ones will.
     states = StatesFile(options_.base_file).states();
@@ -207,16 +217,15 @@ const Baseline& Comparison::baseline(WorkFolder& folder) {
 Scores Comparison::score(const Entrant& quant, WorkFolder& folder) {
   const Baseline& base = baseline(folder);
   monitor_.log("scoring " + quant.path);
-  Scores scores =
-      TextScoring{.chunks = chunks_,
-                  .run = options_.run,
-                  .folder = folder,
-                  .monitor = monitor_,
-                  .stage = Stage::kComparing,
-                  .resume = options_.resume,
-                  .base = &base,
-                  .base_name = concat(entrants_[0].runner->name(), options_.base_file.empty())}
-          .score(*quant.runner, quant.data);
+  Scores scores = TextScoring{.chunks = chunks_,
+                              .run = options_.run,
+                              .folder = folder,
+                              .monitor = monitor_,
+                              .stage = Stage::kComparing,
+                              .resume = options_.resume,
+                              .base = &base,
+                              .base_name = entrants_[0].runner->name() + base_settings_}
+                      .score(*quant.runner, quant.data);
   quant.runner->drop_rows();
   monitor_.finish(Stage::kComparing);
   // So that a stop before the last loses no result.
@@ -234,7 +243,9 @@ void Comparison::score_all(CompareResult& result, WorkFolder& folder) {
     const std::string key =
         keeps ? concat(setting, ' ', whole_hash(entrants_[i].data, options_.run)) : "";
     ScoreFile::Entry entry = kept.find(key).value_or(ScoreFile::Entry());
-    if (ranks.from_first(entry.quant.scored_tokens > 0 ? "kept" : "") == "kept") {
+    if (ranks.holds_for_first(entry.quant.scored_tokens > 0)) {
+      // The key has taken their checksums on trust.
+      for (const size_t each : {size_t{0}, i}) entrants_[each].runner->check_unread();
       monitor_.log(concat(entrants_[i].path, ": its scores are in ", options_.score_file));
     } else {
       const Scores scores = score(entrants_[i], folder);
@@ -264,8 +275,9 @@ CompareResult Comparison::run() {
   for (const std::string& path : options_.reports) {
     if (options_.run.ranks->is_first()) check_report(path, result.inputs);
   }
-  const auto folder =
-      work_folder_named("compare-" + entrants_[0].runner->name(), options_.run, all, monitor_);
+  std::string names;
+  for (const Entrant& each : entrants_) names += each.runner->name();
+  const auto folder = work_folder_named(name_for(names), options_.run, all, monitor_);
   work_in(*folder, options_.resume, monitor_, [&] { score_all(result, *folder); });
   return result;
 }

@@ -61,7 +61,8 @@ class Comparison {
 
   void enter(Entrant entrant);
   void check_tokens(const Entrant& entrant);
-  ChunkStates open_base_file() const;
+  StatesOrigin base_origin() const;
+  void open_base_file();
   std::vector<ComparedModel> describe() const;
   std::string setting_text() const;
   Estimate needs() const;
@@ -76,7 +77,8 @@ class Comparison {
   Chunks chunks_;
   std::optional<int32_t> bos_;
   int64_t vocabulary_ = 0;
-  ChunkStates kept_states_;  // From the base file.
+  ChunkStates kept_states_;    // From the base file.
+  std::string base_settings_;  // Of that file. Empty if there is none.
   std::unique_ptr<Baseline> baseline_;
 };
 

@@ -94,14 +94,14 @@ class Collection {
       claim_->reserve(8 * imatrix_values(data_));
       claim_->cut(0);
     }
-    const int64_t reused = done_ =
-        ranks_.least(ranks_.is_first() ? saved.done().chunks : INT64_MAX);
+    const int64_t reused = ranks_.from_first(saved.done().chunks);
+    done_ = reused;
     monitor_.log(concat("collecting over ", chunks_.count() - reused, " chunks of ",
                         chunks_.context, " tokens"));
 
     ImatrixResult result;
     // A sweep may have left a folder, even if this run needs none.
-    if (runner_.is_layerwise() || ranks_.least(has_work_folder() ? 0 : 1) == 0) {
+    if (runner_.is_layerwise() || ranks_.holds_for_first(has_work_folder())) {
       const auto folder = work_folder_of(options_.output, options_.run,
                                          runner_.needs().disk_bytes + 8 * imatrix_values(data_));
       work_in(*folder, options_.resume, monitor_, [&] { result = collect(saved, *folder); });

@@ -81,8 +81,8 @@ void SavedChunks::remove() {
 StageCalls SavedLayers::calls(bool resume) {
   int64_t stages = 0;
   while (resume && ranks_.is_first() && folder_.find<std::string>(concat(start_, stages))) ++stages;
-  return {ranks_.least(ranks_.is_first() ? stages : INT64_MAX),
-          [this](int64_t reused) { load(reused); }, [this](int64_t stage) { save(stage); }};
+  return {ranks_.from_first(stages), [this](int64_t reused) { load(reused); },
+          [this](int64_t stage) { save(stage); }};
 }
 
 // A stage's entries are those that have seen their first tokens. The first rank always has some.
@@ -108,7 +108,9 @@ void SavedLayers::load(int64_t stages) {
   for (int64_t stage = 0; stage < stages && ranks_.is_first(); ++stage) {
     const auto bytes = folder_.get<std::string>(concat(start_, stage));
     for (ByteReader reader(bytes); reader.remaining() > 0;) {
-      Imatrix::Entry& entry = imatrix_.entries.at(*saved_.emplace(reader.text()).first);
+      const std::string name(reader.text());
+      saved_.insert(name);
+      Imatrix::Entry& entry = imatrix_.entries.at(name);
       for (double& sum : entry.sums) sum = reader.number<double>();
       for (double& count : entry.counts) count = reader.number<double>();
     }

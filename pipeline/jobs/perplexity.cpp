@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "pipeline/evaluate/states_file.h"
 #include "pipeline/jobs/scoring.h"
 #include "pipeline/jobs/text_scoring.h"
 #include "pipeline/model_hashes.h"
+#include "pipeline/quantize/overrides.h"
 
 namespace tileq {
 namespace {
@@ -24,11 +24,14 @@ class KeptBase {
     const StatesFile file(path);
     chunks_ = file.chunks();
     states_ = file.states();
-    const std::string model = options.base_model.empty() ? file.model_path() : options.base_model;
+    const std::string model =
+        options.base_model.empty() ? file.origin().model_path : options.base_model;
     if (model.starts_with('/') && !std::filesystem::exists(model))
       fail(path, " needs the output matrix of ", model, "; if that has moved, give --base-model");
     model_ = open_and_warn(model, Need::kWeights, monitor);
     file.check_model(model_);
+    for (const Override& each : parse_overrides(file.origin().overrides))
+      each.apply(model_.metadata);
     head_ = build_model_graph(model_, chunks_.context).split_before_head().second;
   }
 
@@ -139,7 +142,8 @@ class PerplexityJob {
     if (writer) writer->commit();
     if (writes("states") && is_first) {
       const auto states = [&](int64_t chunk) { return runner_.states(chunk); };
-      write_states_file(options_.base_file, chunks_, states, data_, options_.model);
+      write_states_file(options_.base_file, chunks_, states, data_,
+                        origin_of(options_.model, data_, options_.run));
     }
     monitor_.finish(Stage::kScoring);
     monitor_.log(fmt::format("{:.1f} s, {:.0f} tokens/s", watch.seconds(),
@@ -169,6 +173,12 @@ void check_new_base(const std::string& path, int64_t bytes,
       !is_logits_file(path) && !is_states_file(path)) {
     fail(path, " exists and is not a KL divergence base file, so it was left alone");
   }
+}
+
+StatesOrigin origin_of(const std::string& path, const ModelData& model, const RunOptions& run) {
+  return {path, run.overrides,
+          concat(run.precision, " precision, a cache of ", run.cache_type_k, " and ",
+                 run.cache_type_v, ", and keys of hash ", hash_text(settings_hash(model)))};
 }
 
 int64_t baseline_bytes(const Graph& head, const Chunks& chunks, const ChunkOptions& options) {

@@ -29,8 +29,8 @@ QuantizeSource::QuantizeSource(ModelData model, const QuantizeOptions& options, 
     if (imatrix_) pad_imatrix(model_, *imatrix_);
     model_ = with_padded_feed_forward(model_, monitor);
   }
-  hashes_ =
-      std::make_unique<ModelHashes>(model_, options.run.threads, !options.run.ignore_checksums);
+  hashes_ = std::make_unique<ModelHashes>(model_, options.run.threads,
+                                          !options.run.ignore_checksums && !options.dry_run);
   if (imatrix_) implied_.emplace(model_, importances(), options.effort);
 }
 
@@ -109,7 +109,7 @@ std::optional<Estimate> QuantizeSource::trial_needs(const MemoryCap& cap, bool w
   const Trials wanted = trials();
   if (!options_.sensitivities.empty()) {
     const bool is_kept = std::filesystem::exists(sensitivities_path(trial_inputs(wanted)));
-    if (options_.run.ranks->from_first(is_kept ? "kept" : "") == "kept") return {};
+    if (options_.run.ranks->holds_for_first(is_kept)) return {};
   }
   Monitor quiet;
   const std::unique_ptr<Backend> backend = trial_backend(quiet);
@@ -138,8 +138,10 @@ void QuantizeSource::find_costs(TrialOptions options) {
   } else if (ranks.is_first()) {
     if (options.resume) packed = folder.find<std::string>(result_name).value_or("");
     if (!packed.empty()) monitor_.log("reused the sensitivities");
-    if (packed.empty())
-      folder.put(result_name, packed = pack_sensitivities(measure(wanted, options)));
+    if (packed.empty()) {
+      packed = pack_sensitivities(measure(wanted, options));
+      folder.put(result_name, packed);
+    }
     folder.flush();
     for (const std::string& name : folder.names(options.name)) folder.remove(name);
     if (!path.empty()) write_sensitivities(unpack_sensitivities(packed), inputs, path);

@@ -2,7 +2,7 @@
 
 #include <malloc.h>
 
-#include "models/checkpoint/holes.h"
+#include "pipeline/model_hashes.h"
 
 namespace tileq {
 
@@ -23,7 +23,10 @@ void list_estimating(OptionList& list, bool& dry_run) {
 
 std::filesystem::path work_path_of(const std::filesystem::path& output, const RunOptions& run) {
   const std::filesystem::path path = beside(output, kWorkEnding);
-  return run.work_dir.empty() ? path : run.work_dir / path.filename();
+  if (run.work_dir.empty()) return path;
+  // Outputs in different folders may have one name.
+  return std::filesystem::path(run.work_dir) /
+         concat(name_for(std::filesystem::absolute(output).lexically_normal()), kWorkEnding);
 }
 
 MemoryCap memory_cap(const RunOptions& run) {
@@ -33,15 +36,19 @@ MemoryCap memory_cap(const RunOptions& run) {
 
 LateChecksums check_now_or_later(const ModelData& model, const std::string& path,
                                  const RunOptions& run, const MemoryCap& cap) {
-  if (run.ignore_checksums || cap.fits(model.bytes())) {
+  Ranks& ranks = *run.ranks;
+  if (run.ignore_checksums || (cap.fits(model.bytes()) && ranks.count() == 1)) {
     refuse_damage(model, path, run);
     return {};
   }
-  return concerning(path, [&] {
-    if (std::ranges::count(stored_checksums(model), std::optional<uint64_t>()) > 0)
-      refuse_holes(model);
-    return LateChecksums(model, path, run.threads);
-  });
+  LateChecksums checksums(model, path, run.threads);
+  if (!cap.fits(model.bytes())) return checksums;
+  for (int64_t i = 0; i < std::ssize(model.tensors()); ++i) {
+    if (!ranks.takes(i)) checksums.skip(model.tensors()[i].name);
+  }
+  checksums.check_rest();
+  ranks.barrier();
+  return {};
 }
 
 std::unique_ptr<WorkFolder> work_folder_of(const std::filesystem::path& output,
@@ -51,9 +58,13 @@ std::unique_ptr<WorkFolder> work_folder_of(const std::filesystem::path& output,
 
 std::unique_ptr<WorkFolder> work_folder_named(const std::string& name, const RunOptions& run,
                                               const Estimate& needs, Monitor& monitor) {
-  if (!run.work_dir.empty()) return work_folder_of(name, run, needs.disk_bytes);
+  const auto open_in = [&](const std::filesystem::path& parent) {
+    return std::make_unique<WorkFolder>(parent / concat(name, kWorkEnding), needs.disk_bytes,
+                                        *run.ranks);
+  };
+  if (!run.work_dir.empty()) return open_in(run.work_dir);
   try {
-    return work_folder_of(cache_folder() / name, run, needs.disk_bytes);
+    return open_in(cache_folder());
   } catch (const Error& error) {
     if (needs.is_layerwise || run.ranks->count() > 1)
       throw SystemError(concat(error.what(), "; --work-dir names another place"));
@@ -68,7 +79,7 @@ void work_in(WorkFolder& folder, bool resume, Monitor& monitor, const std::funct
   const RescueScope rescue(monitor, [&] { return folder.advice(); });
   try {
     folder.hold_work_of(job);
-  } catch (const SystemError&) {
+  } catch (const Error&) {
     if (const std::string advice = folder.advice(); !advice.empty()) monitor.log(advice);
     throw;
   }

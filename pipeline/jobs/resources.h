@@ -19,7 +19,8 @@ std::filesystem::path work_path_of(const std::filesystem::path& output, const Ru
 // Every rank must call the functions below.
 MemoryCap memory_cap(const RunOptions& run);
 
-// Refuses damage now if the model fits in memory. Otherwise that is left to the result.
+// Refuses damage now if the model fits in memory, with the tensors shared out. Otherwise that is
+// left to the result.
 LateChecksums check_now_or_later(const ModelData& model, const std::string& path,
                                  const RunOptions& run, const MemoryCap& cap);
 

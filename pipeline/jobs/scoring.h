@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pipeline/evaluate/perplexity.h"
+#include "pipeline/evaluate/states_file.h"
 #include "pipeline/jobs/resources.h"
 #include "pipeline/sweep/batches.h"
 #include "pipeline/text_input.h"
@@ -27,6 +28,8 @@ Option& list_chunks(OptionList& list, ChunkOptions& chunks);
 // a file into writing it, so any other file under that name is refused too.
 void check_new_base(const std::string& path, int64_t bytes,
                     std::span<const std::filesystem::path> inputs);
+
+StatesOrigin origin_of(const std::string& path, const ModelData& model, const RunOptions& run);
 
 // What a HeadBaseline holds.
 int64_t baseline_bytes(const Graph& head, const Chunks& chunks, const ChunkOptions& options);

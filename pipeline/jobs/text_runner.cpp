@@ -18,6 +18,11 @@ double softmax_rate(int threads) {
   return watch.seconds() / static_cast<double>(threads * logits.size());
 }
 
+// What is free on the host says nothing of a GPU, or of weights that stay in their file.
+bool holds_weights(const RunOptions& run) {
+  return (run.backend == "cpu" || run.gpu_layers == 0) && !run.no_repack;
+}
+
 }  // namespace
 
 TextRunner::TextRunner(const ModelData& model, RunnerSetup setup, const RunOptions& run,
@@ -29,18 +34,24 @@ TextRunner::TextRunner(const ModelData& model, RunnerSetup setup, const RunOptio
       cap_(memory_cap(run)),
       graph_(build_model_graph(model, setup_.text.limits().context, setup_.watcher)),
       whole_bytes_(program_bytes(graph_, setup_.text.limits()) + setup_.other_bytes),
-      // What is free on the host says nothing of a GPU.
-      is_layerwise_(!cap_.fits(whole_bytes_) && (run.backend == "cpu" || run.max_memory > 0)),
+      is_layerwise_(!cap_.fits(whole_bytes_) && (run.max_memory > 0 || holds_weights(run))),
       parts_(cut()) {
   const Limits& limits = setup_.text.limits();
   const BatchCheck check(graph_, limits);  // It refuses a context that the model cannot have.
   Hasher text;
   text.add(setup_.text.tokens());
-  name_ = run.ranks->from_first(name_for(
-      concat(TILEQ_VERSION, ' ', quick_hash(model), ' ', text.hash(), ' ', limits.context, ' ',
-             limits.batch, ' ', cache_type_name(limits.keys), ' ', cache_type_name(limits.values),
-             ' ', run.backend, ' ', run.precision, ' ', graph_.nodes().size())));
+  const std::string settings =
+      concat(TILEQ_VERSION, ' ', text.hash(), ' ', limits.context, ' ', limits.batch, ' ',
+             cache_type_name(limits.keys), ' ', cache_type_name(limits.values), ' ', run.backend,
+             ' ', run.precision, ' ', graph_.nodes().size(), ' ', setup_.role);
+  if (run.ranks->count() > 1)
+    run.ranks->check_same(concat(settings, sampled_hash(model)),
+                          "their model, their text or their options");
+  name_ = run.ranks->from_first(name_for(concat(settings, quick_hash(model))));
   if (!is_layerwise_) return;
+  if (run.backend != "cpu" && (run.gpu_layers > 0 || run.placement != PlacementOptions()))
+    monitor.warn(
+        "-ngl, -ts, -ot and the like have no effect on a model that is run layer by layer");
   if (const auto shortage = cap_.shortage(needs().memory_bytes - cap_.total(0)))
     monitor.warn(*shortage);
 }

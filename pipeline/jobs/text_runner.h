@@ -12,6 +12,7 @@ struct RunnerSetup {
   TextBatches text;
   int64_t other_bytes = 0;  // What the job will hold besides.
   Watcher watcher{};
+  std::string role{};  // It keeps apart the rows of two runners of one model.
 };
 
 // A sweep's stages, for a job that keeps something of each.
@@ -43,6 +44,8 @@ class TextRunner {
   double seconds(int softmaxes) const;
   // Call it before the work. If the model does not fit in memory, only the sweep finds damage.
   void refuse_damage();
+  // For a result that is taken from elsewhere, without a sweep.
+  void check_unread() { checksums_.check_rest(); }
 
   // Takes the chunks from `first` through all but the head. The folder must outlive the runner.
   void run_layers(WorkFolder& folder, int64_t first, const StageCalls& calls);

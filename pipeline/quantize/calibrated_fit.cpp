@@ -19,9 +19,8 @@ CalibratedFit::CalibratedFit(const ModelData& source, Fitter& fitter, const Writ
       forecast_(forecast),
       places_(places_in(source)),
       calibration_(source, *options.calibration, wanted_tensors()),
-      parts_(calibration_.graph(), [&](const GraphPart& part) {
-        return options.cap.fits(part, calibration_.bytes(part));
-      }) {
+      parts_(calibration_.graph(),
+             [&](const GraphPart& part) { return options.cap.fits(part, bytes(part)); }) {
   for (const GraphPart& part : parts_.all()) {
     for (const RowRange& range : ranges_of(part)) served_.insert(range.index);
   }
@@ -48,7 +47,7 @@ std::vector<RowRange> CalibratedFit::ranges_of(const GraphPart& part) const {
 
 Estimate CalibratedFit::needs() const {
   int64_t memory = 0;
-  for (const GraphPart& part : parts_.all()) memory = std::max(memory, calibration_.bytes(part));
+  for (const GraphPart& part : parts_.all()) memory = std::max(memory, bytes(part));
   const int ranks = options_.ranks->count();
   const int64_t layers = parts_.graph().layers();
   // Each rank may be in a layer of its own, and the first may be late to collect.
@@ -74,7 +73,8 @@ void CalibratedFit::plan(const TextRows* reused) {
   const std::vector<int64_t> batches = calibration_.text().all();
   if (ranks.is_first())
     first = reused != nullptr ? reused->stage_reached(parts_, batches, first) : 0;
-  open_parts_ = {parts_.of_stage(ranks.least(first)).data(), &parts_.of_stage(last).back() + 1};
+  open_parts_ = {parts_.of_stage(ranks.from_first(first)).data(),
+                 &parts_.of_stage(last).back() + 1};
 
   const auto cost_of = [&](const GraphPart& part) {
     Relay::Cost cost = calibration_.cost(part);
@@ -109,7 +109,9 @@ void CalibratedFit::run(TextRows& rows) {
     }
     fitter_.collect();
     relay_->finish(part);
-    if (relay_->open_stage() > dropped) rows.drop_before(parts_, dropped = relay_->open_stage());
+    if (relay_->open_stage() == dropped) continue;
+    dropped = relay_->open_stage();
+    rows.drop_before(parts_, dropped);
   }
   relay_->await_all();
   const Coverage coverage = gather_coverage();

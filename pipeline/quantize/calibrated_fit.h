@@ -20,6 +20,9 @@ class CalibratedFit {
   void run(TextRows& rows);
 
  private:
+  int64_t bytes(const GraphPart& part) const {
+    return calibration_.bytes(part, options_.cap.threads());
+  }
   std::set<std::string> wanted_tensors() const;
   std::vector<RowRange> ranges_of(const GraphPart& part) const;
   Coverage gather_coverage() const;

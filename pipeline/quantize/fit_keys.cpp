@@ -16,12 +16,13 @@ FitKeys::FitKeys(const ModelData& source, const WriteOptions& options)
       hashes_(options.hashes != nullptr ? *options.hashes : own_hashes_) {}
 
 void FitKeys::share(Ranks& ranks) {
-  if (const std::string first = ranks.from_first(options_.circumstances);
-      first != options_.circumstances) {
-    fail("the first rank runs as '", first, "', and this one as '", options_.circumstances,
-         "'. Give them one version of tileq, and for calibration one TILEQ_ISA");
-  }
+  if (ranks.count() == 1) return;
+  ranks.check_same(
+      options_.circumstances,
+      "their version of tileq or, for calibration, their instruction set, which TILEQ_ISA sets");
   hashes_.share(ranks);
+  if (options_.calibration != nullptr || options_.implied != nullptr)
+    ranks.check_same(feedback_inputs(), "their model, their imatrix or their text");
 }
 
 uint64_t FitKeys::of(const Quantization& quantization, size_t index) {

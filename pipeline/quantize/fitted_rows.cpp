@@ -33,39 +33,38 @@ void FittedRows::look() {
 
 std::optional<FittedRows::Found> FittedRows::find(uint64_t key, const Tensor& planned) const {
   if (!ranges_.contains(key)) return {};
-  // Runs with other ranks or other memory may have left ranges that overlap.
-  std::map<int64_t, std::pair<int64_t, std::string>> chain;  // By their ends.
+  const Ranges& ranges = ranges_.at(key);
   int64_t covered = 0;
-  for (const auto& [first, range] : ranges_.at(key)) {
-    if (first <= covered && range.end > covered) chain[covered = range.end] = {first, range.name};
+  for (const auto& [first, range] : ranges) {
+    if (first != covered) return {};
+    covered = range.end;
   }
   if (covered != planned.rows()) return {};
 
   Found found{planned, {}};
   const int64_t stride = planned.row_bytes();
-  int64_t counted = 0;
-  for (const auto& [end, start] : chain) {
-    const std::string bytes = folder_.find<std::string>(start.second).value_or("");
-    const int64_t rows = end - start.first;
-    if (std::cmp_not_equal(bytes.size(), rows * stride + sizeof(ErrorSums))) {
-      folder_.remove(start.second);
-      return {};
-    }
-    const auto sums = load_as<ErrorSums>(&bytes[rows * stride]);
-    const double share =
-        static_cast<double>(end - std::exchange(counted, end)) / static_cast<double>(rows);
-    found.sums += {share * sums.squared_error, share * sums.squared_weights};
+  for (const auto& [first, range] : ranges) {
+    const std::string bytes = folder_.find<std::string>(range.name).value_or("");
+    const size_t sums_at = (range.end - first) * stride;
+    if (bytes.size() != sums_at + sizeof(ErrorSums)) return {};
+    found.sums += load_as<ErrorSums>(&bytes[sums_at]);
   }
-  found.tensor.read_rows = [&folder = folder_, chain, stride,
-                            held = std::pair<int64_t, std::string>()](int64_t first, int64_t count,
-                                                                      uint8_t* out) mutable {
+  found.tensor.read_rows = [&folder = folder_, ranges, stride, name = std::string(),
+                            bytes = std::string()](int64_t first, int64_t count,
+                                                   uint8_t* out) mutable {
     for (int64_t row = first; row < first + count; ++row, out += stride) {
-      const auto& [end, start] = *chain.upper_bound(row);
-      if (held.first != end) held = {end, folder.get<std::string>(start.second)};
-      std::copy_n(&held.second[(row - start.first) * stride], stride, out);
+      const auto& [start, range] = *std::prev(ranges.upper_bound(row));
+      if (name != range.name) bytes = folder.get<std::string>(range.name);
+      name = range.name;
+      std::copy_n(&bytes[(row - start) * stride], stride, out);
     }
   };
   return found;
+}
+
+void FittedRows::remove_all() {
+  for (const std::string& name : folder_.names(std::string(kFittedStart))) folder_.remove(name);
+  ranges_.clear();
 }
 
 void FittedRows::remove(uint64_t key) {

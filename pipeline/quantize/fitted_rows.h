@@ -27,13 +27,14 @@ class FittedRows {
   // `planned` with these rows, if all are there and whole.
   std::optional<Found> find(uint64_t key, const Tensor& planned) const;
   void remove(uint64_t key);
+  void remove_all();
 
  private:
   struct Range {
     int64_t end;
     std::string name;
   };
-  using Ranges = std::multimap<int64_t, Range>;  // By their first row.
+  using Ranges = std::map<int64_t, Range>;  // By their first row.
 
   WorkFolder& folder_;
   std::map<uint64_t, Ranges> ranges_;

@@ -37,6 +37,8 @@ class Fitter {
   // These are for the first rank.
   void share(size_t index);
   void collect(bool counts_as_resumed = false);
+  // An earlier run's rows of unfinished tensors may be in other ranges, or from unchecked bytes.
+  void drop_leftovers() { rows_.remove_all(); }
 
   // The output that was being fitted when an error came. It may be null.
   const OutputWriter* busy() const { return busy_; }

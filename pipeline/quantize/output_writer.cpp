@@ -45,6 +45,11 @@ void OutputWriter::open() {
   for (const Donor* donor : output_.donors) take_from(*donor);
 }
 
+uint64_t OutputWriter::key(size_t index) {
+  if (!known_keys_.contains(index)) known_keys_[index] = keys_.of(quantization(), index);
+  return known_keys_[index];
+}
+
 void OutputWriter::agree(Ranks& ranks) { is_written_ = ranks.from_first(is_written_); }
 
 void OutputWriter::take_from(const Donor& donor) {

@@ -20,7 +20,7 @@ class OutputWriter {
   const Quantization& quantization() const { return output_.quantization; }
   Conversion& conversion(size_t index) { return output_.quantization.conversions()[index]; }
   const Tensor& planned(size_t index) const { return quantization().result().tensors()[index]; }
-  uint64_t key(size_t index) { return keys_.of(quantization(), index); }
+  uint64_t key(size_t index);
   std::string path() const { return output_.path; }
   bool has(size_t index) const { return is_written_[index] != 0; }
 
@@ -43,6 +43,7 @@ class OutputWriter {
   const WriteOptions& options_;
   std::unique_ptr<PartialFile> file_;
   bool spares_earlier_work_ = false;
+  std::map<size_t, uint64_t> known_keys_;
   std::string is_written_;  // A flag for each tensor.
 };
 

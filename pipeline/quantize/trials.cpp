@@ -108,7 +108,7 @@ class Measurement {
   }
   // The covariances give way to feedback of half their size.
   int64_t bytes_with_feedback(const GraphPart& part) const {
-    const int64_t calibrating = feedback_->layerwise.bytes(part);
+    const int64_t calibrating = feedback_->layerwise.bytes(part, probe_.threads);
     return std::max(calibrating, calibrating / 2 + bytes(part));
   }
 

@@ -21,7 +21,10 @@ class Writing {
     for (Output& output : outputs_) writers_.emplace_back(output, keys_, options_);
     plan(nullptr);
     Estimate needs = calibrated_ ? calibrated_->needs() : Estimate{options_.cap.total(0)};
-    if (!calibrated_ && ranks_.count() > 1) needs.disk_bytes = fitter_.output_bytes() / 8;
+    // Nothing holds the other ranks back if the first is slow.
+    if (!calibrated_ && ranks_.count() > 1) needs.disk_bytes = fitter_.output_bytes();
+    if (!implied_.empty())
+      needs.memory_bytes = options_.cap.total(options_.implied->bytes(implied_at_once()));
     if (with_time) needs.seconds = options_.forecast->seconds_left();
     return needs;
   }
@@ -62,14 +65,10 @@ class Writing {
       if (ranks_.is_first()) writer.open();
     }
     if (options_.resume) fitter_.collect(true);
+    if (ranks_.is_first()) fitter_.drop_leftovers();
     if (options_.on_reused) options_.on_reused();
     for (size_t i = 0; i < tensors() && ranks_.is_first(); ++i) fitter_.share(i);
     for (OutputWriter& writer : writers_) writer.agree(ranks_);
-    for (size_t i = 0; i < tensors(); ++i) {
-      // Its key holds its checksum, which the run that fitted it has checked.
-      if (!fitter_.is_wanted(i, true) && !fitter_.is_wanted(i, false))
-        options_.checksums->skip(source_.tensors()[i].name);
-    }
   }
 
   bool is_in_place(Output& output) {
@@ -104,16 +103,19 @@ class Writing {
   void deal(size_t index, bool with_feedback, int64_t& turn) {
     constexpr int64_t kLeastWeights = 1 << 16;
     const Tensor& tensor = source_.tensors()[index];
-    const bool is_shared = fitter_.is_fitted(index) && ranks_.count() > 1;
+    const auto take = [&](const RowRange& range) {
+      plain_.emplace_back(range, with_feedback);
+      fitter_.plan(range, with_feedback);
+    };
+    if (ranks_.count() == 1 || !fitter_.is_fitted(index)) {
+      if (ranks_.is_first()) take(whole(index));
+      return;
+    }
     const int64_t rows = round_up(
         std::max(ceil_div(tensor.rows(), ranks_.count()), kLeastWeights / tensor.columns()),
         kRowsTogether);
-    for (int64_t first = 0; first < tensor.rows(); first += is_shared ? rows : tensor.rows()) {
-      if (is_shared ? !ranks_.takes(turn++) : !ranks_.is_first()) continue;
-      const RowRange range{index, first,
-                           is_shared ? std::min(tensor.rows(), first + rows) : tensor.rows()};
-      plain_.emplace_back(range, with_feedback);
-      fitter_.plan(range, with_feedback);
+    for (int64_t first = 0; first < tensor.rows(); first += rows) {
+      if (ranks_.takes(turn++)) take({index, first, std::min(tensor.rows(), first + rows)});
     }
   }
 
@@ -124,7 +126,7 @@ class Writing {
     plan(options_.resume ? &rows : nullptr);
     options_.forecast->resume();
     if (calibrated_) calibrated_->run(rows);
-    if (options_.implied != nullptr) fit_implied();
+    if (!implied_.empty()) fit_implied();
     for (const auto& [range, with_feedback] : plain_) {
       options_.checksums->check(source_.tensors()[range.index].name);
       fitter_.fit(range, {}, with_feedback);
@@ -135,15 +137,21 @@ class Writing {
     fitter_.collect();
   }
 
+  int implied_at_once() const {
+    int count = std::min(options_.threads, ImpliedCovariance::kMostAtOnce);
+    while (count > 1 && !options_.cap.fits(options_.implied->bytes(count))) --count;
+    return count;
+  }
+
   void fit_implied() {
+    options_.checksums->check_rest();  // Feedback comes from other tensors than it is for.
     std::set<std::string> wanted;
     for (const auto& entry : implied_) wanted.insert(entry.first);
-    options_.implied->run(wanted, options_.threads,
-                          [&](const std::string& name, std::shared_ptr<const Feedback> feedback) {
-                            options_.checksums->check(name);
-                            fitter_.fit(whole(implied_.at(name)), {std::move(feedback)}, true);
-                            collect_now_and_then();
-                          });
+    const auto fit = [&](const std::string& name, std::shared_ptr<const Feedback> feedback) {
+      fitter_.fit(whole(implied_.at(name)), {std::move(feedback)}, true);
+      collect_now_and_then();
+    };
+    options_.implied->run(wanted, options_.threads, fit, implied_at_once());
   }
 
   // It lists the folder, and looks at every tensor.

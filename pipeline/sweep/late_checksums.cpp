@@ -4,17 +4,28 @@
 
 #include "base/error.h"
 #include "base/parallel.h"
+#include "models/checkpoint/holes.h"
 
 namespace tileq {
 
 LateChecksums::LateChecksums(const ModelData& model, std::string path, int threads)
     : path_(std::move(path)), threads_(threads) {
-  const std::vector<std::optional<uint64_t>> checksums = stored_checksums(model);
-  for (size_t i = 0; i < checksums.size(); ++i) {
-    const Tensor& tensor = model.tensors()[i];
-    if (const std::optional<uint64_t> checksum = checksums[i])
-      open_.emplace(tensor.name, Reading{tensor, *checksum, Hasher(tensor)});
-  }
+  std::map<std::string, double> small;
+  concerning(path_, [&] {
+    if (const auto missing = missing_tensors(model); !missing.empty())
+      fail(missing[0], kChecksumAdvice);
+    const std::vector<std::optional<uint64_t>> checksums = stored_checksums(model);
+    for (size_t i = 0; i < checksums.size(); ++i) {
+      const Tensor& tensor = model.tensors()[i];
+      if (const std::optional<uint64_t> checksum = checksums[i])
+        open_.emplace(tensor.name, Reading{tensor, *checksum, Hasher(tensor)});
+      // Gains, biases and convolutions are no part's weights.
+      if (tensor.rows() == 1 || tensor.columns() < 32 || !tensor.name.ends_with(".weight"))
+        small[tensor.name] = 1;
+    }
+    if (open_.size() < checksums.size()) refuse_holes(model);
+  });
+  read(small);
 }
 
 void LateChecksums::read(const std::map<std::string, double>& tensors) {

@@ -11,14 +11,14 @@ class LateChecksums {
  public:
   // For a model that has been checked already.
   LateChecksums() = default;
-  // `path` is for messages.
+  // Refuses at once what it can without reading the matrices. `path` is for messages.
   LateChecksums(const ModelData& model, std::string path, int threads);
 
   // As far as the part reads its tensors. A stack's verdict comes with its last group.
   void check(const GraphPart& part);
   void check(const std::string& tensor);
   void check_rest();
-  // An earlier run of this job has checked them.
+  // An earlier run of this job has checked them, or another rank will.
   void skip(const GraphPart& part);
   void skip(const std::string& tensor) { open_.erase(tensor); }
 

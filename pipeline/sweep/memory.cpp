@@ -64,13 +64,14 @@ int64_t weight_bytes(const GraphPart& part) {
   return bytes;
 }
 
-MemoryCap::MemoryCap(int64_t asked, int threads, Ranks& ranks) : asked_(asked) {
+MemoryCap::MemoryCap(int64_t asked, int threads, Ranks& ranks)
+    : asked_(asked), threads_(static_cast<int>(ranks.most(threads))) {
   // Pieces of tensors on their way in and out, and the threads' scratch.
-  const int64_t slack = (64 << 20) + threads * int64_t{16 << 20};
+  const int64_t slack = (64 << 20) + threads_ * int64_t{16 << 20};
   const int64_t held = resident_memory();
   const int64_t usable = std::min(memory_limit(), held + available_memory()) / 10 * 9;
   cap_ = ranks.least(asked > 0 ? asked : usable / ranks.count_on_this_machine());
-  overhead_ = -ranks.least(-held - slack);
+  overhead_ = ranks.most(held + slack);
 }
 
 std::optional<std::string> MemoryCap::shortage(int64_t bytes) const {

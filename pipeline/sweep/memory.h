@@ -25,6 +25,9 @@ class MemoryCap {
   // group. What the process holds now is set aside. Every rank must call it, and gets the same.
   MemoryCap(int64_t asked, int threads, Ranks& ranks);
 
+  // The most that any rank has. Plans go by it, so that all ranks make the same.
+  int threads() const { return threads_; }
+
   bool fits(int64_t bytes) const { return bytes <= cap_ - overhead_; }
   // A part's weights are read twice, once for their checksum or their fit, so a group of experts
   // leaves room for the system to keep them meanwhile.
@@ -38,6 +41,7 @@ class MemoryCap {
 
  private:
   int64_t asked_ = 0;
+  int threads_ = 1;
   int64_t cap_ = INT64_MAX;
   int64_t overhead_ = 0;
 };

@@ -122,6 +122,29 @@ TEST_CASE("a rank that is killed ends the job, and other ranks go on from there"
   CHECK(work.listing().size() == listing.size() + 1);
 }
 
+// A prefix that adds `words` to the command line of rank 1.
+std::string with_odd_rank(const Folder& folder, const std::string& words) {
+  write_file(folder / "rank",
+             concat(R"([ "${OMPI_COMM_WORLD_RANK:-$PMI_RANK}" = 1 ] && exec "$@" )", words,
+                    R"(; exec "$@")"));
+  return concat(ranks(2), " sh '", (folder / "rank").string(), "'");
+}
+
+TEST_CASE("ranks may differ in their threads, but not in their text") {
+  const MixtureSpace work;
+  const Words words = {"quantize",      work.model, work.out, "Q4_0",
+                       "--calibration", work.text,  "-c",     "128"};
+  output_of(words);
+  const std::string expected = read_file(work.out);
+  CHECK(run_tileq(words, with_odd_rank(work, "-t 5")).status == 0);
+  CHECK((read_file(work.out) == expected));
+  check_contains(run_tileq(words, with_odd_rank(work, "--chunks 126")).log, "ranks 0 and 1 differ");
+  check_contains(run_tileq({"perplexity", "-m", work.model, "-f", work.text},
+                           with_odd_rank(work, "--chunks 3"))
+                     .log,
+                 "ranks 0 and 1 differ");
+}
+
 TEST_CASE("an error is told once, and ends all ranks") {
   const Workspace work;
   const Outcome missing =

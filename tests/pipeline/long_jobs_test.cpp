@@ -148,6 +148,15 @@ TEST_CASE("a comparison is the same layer by layer, after a stop, and from a kep
   check_refused("not a KL divergence base file", [&] { compare_models(options, quiet); });
 }
 
+TEST_CASE("a base that is also one of the quants keeps its rows") {
+  const JobFiles files;
+  Monitor quiet;
+  const CompareResult result = compare_models(
+      {files.model, {files.model, files.quant("Q4_0")}, files.chunks(), files.run(true)}, quiet);
+  CHECK(result.models[1].scores.kld == 0);
+  CHECK(result.models[2].scores.kld > 0);
+}
+
 TEST_CASE("hidden states give the divergence that logits do, and find their model") {
   const JobFiles files;
   Monitor quiet;
@@ -219,6 +228,27 @@ TEST_CASE("damage is refused though the model is checked only as it is read") {
     CHECK(files.listing().size() == 3);
     CHECK(fs::is_empty(files.work));
   }
+}
+
+TEST_CASE("neither a donor nor kept scores hide that a large model has changed") {
+  const JobFiles files;
+  Monitor quiet;
+  const std::string donor = files.quant("Q4_0");
+  const CompareOptions comparing{
+      files.model, {donor}, files.chunks(), files.run(true), files / "scores"};
+  compare_models(comparing, quiet);
+  std::string changed = read_file(files.model);
+  changed[read_gguf(files.model).tensor("blk.1.attn_q.weight").mapped()->start + 999] ^= 1;
+  write_file(files.model, changed);
+  check_refused("do not match", [&] { compare_models(comparing, quiet); });
+  check_refused("do not match", [&] {
+    quantize_model({.input = files.model,
+                    .output = files.out,
+                    .type = "Q4_0",
+                    .run = files.run(true),
+                    .donors = {donor}},
+                   quiet);
+  });
 }
 
 TEST_CASE("a dry run estimates, and a cap that no part fits in is refused") {

@@ -114,13 +114,14 @@ TEST_CASE("a sweep reads each weight once, and of a table only the rows for the 
     swept_logits(GraphParts(graph, at_most(1)), TextBatches::whole(text),
                  *cpu::make_backend({.threads = 1}));
     const std::set<int32_t> ids(text.tokens.begin(), text.tokens.end());
-    for (const auto& entry : reads) {
-      const std::string& name = entry.first;
-      CAPTURE(name);
-      if (name == "per_layer_token_embd.weight")
-        CHECK(std::ranges::count(entry.second, 1) == std::ssize(ids));
-      if (name.starts_with("blk.") && name.ends_with(".weight") && entry.second.size() > 1)
-        CHECK(std::ranges::count(entry.second, 1) == std::ssize(entry.second));
+    for (const Tensor& tensor : model.tensors()) {
+      if (tensor.rows() == 1 || tensor.name == "token_embd.weight") continue;  // It is tied.
+      CAPTURE(tensor.name);
+      const std::vector<int>& counts = reads[tensor.name];
+      const int64_t needed =
+          tensor.name.starts_with("per_layer_token") ? std::ssize(ids) : tensor.rows();
+      // Each program reads its first and last rows again, for its fingerprint.
+      CHECK(std::reduce(counts.begin(), counts.end()) == needed + 2 * tensor.matrices());
     }
   }
 }

@@ -63,6 +63,7 @@ void ProgressBar::show(int64_t done, int64_t total, std::optional<double> second
   constexpr int kWidth = 40;
   if (is_silent || (done == done_at_start_ && !seconds_left)) return;
   const double seconds = watch_.seconds();
+  if (seconds < 1 && done < total) return;  // The first steps tell too little.
   const auto steps_left = static_cast<double>(total - done);
   const double left = steps_left == 0
                           ? 0

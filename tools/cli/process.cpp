@@ -80,7 +80,7 @@ void stop_when_signalled() {
   }
   remove_drafts();
   if (signal == SIGBUS) {
-    log_line("tileq: " + cause_of_bus_error());
+    log_error("tileq: " + cause_of_bus_error());
     std::_Exit(1);
   }
   if (signal != SIGPIPE || !outcome.empty())
