@@ -39,11 +39,20 @@ void check_threads(int threads) {
 }
 
 void parallel_for(int threads, int64_t count, const std::function<void(int64_t)>& body) {
+  // Within any OpenMP region, even one of a single thread, libgomp starts new threads for each
+  // loop.
+  if (threads == 1 || count <= 1) {
+    for (int64_t i = 0; i < count; ++i) {
+      check_cancelled();
+      body(i);
+    }
+    return;
+  }
   std::atomic<int64_t> failed_at = count;
   std::exception_ptr failure;
   std::mutex mutex;
   const std::atomic<bool>* cancel_flag = CancelScope::flag();
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (count > 1)
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
   for (int64_t i = 0; i < count; ++i) {
     if (i > failed_at) continue;
     try {

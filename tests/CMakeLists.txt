@@ -118,7 +118,7 @@ set_property(TEST ${all_tests} APPEND PROPERTY ENVIRONMENT XDG_CACHE_HOME=${CMAK
 set_tests_properties(matmul.cuda-backward ops.cuda-backward device.cuda-backward wgmma.cuda-backward
   PROPERTIES LABELS slow)
 # .ci/run adds these to what scripts/test runs.
-set_tests_properties(family-commands cuda-commands limits ladder
+set_tests_properties(family-commands cuda-commands limits ladder long-jobs
   encode.scalar ops.scalar model.scalar matmul.amx-plain
   matmul.cuda-shuffled ops.cuda-shuffled device.cuda-shuffled
   PROPERTIES LABELS long)

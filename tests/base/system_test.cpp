@@ -1,3 +1,5 @@
+#include <omp.h>
+
 #include <atomic>
 #include <fstream>
 
@@ -89,6 +91,12 @@ TEST_CASE("parallel_for runs each index once, and reports the first failure") {
     };
     CHECK(refusal([&] { parallel_for(threads, 1000, fail_some); }) == "item 42");
   }
+}
+
+TEST_CASE("a parallel_for that needs one thread leaves OpenMP's threads to the loops inside it") {
+  const auto check_outermost = [](int64_t /*i*/) { CHECK(omp_get_level() == 0); };
+  parallel_for(4, 1, check_outermost);
+  parallel_for(1, 4, check_outermost);
 }
 
 TEST_CASE("sizes cannot overflow") {

@@ -115,13 +115,13 @@ TEST_CASE("a sweep reads each weight once, and of a table only the rows for the 
                  *cpu::make_backend({.threads = 1}));
     const std::set<int32_t> ids(text.tokens.begin(), text.tokens.end());
     for (const Tensor& tensor : model.tensors()) {
-      if (tensor.rows() == 1 || tensor.name == "token_embd.weight") continue;  // It is tied.
+      if (!tensor.name.ends_with(".weight")) continue;
+      if (tensor.name == "token_embd.weight") continue;  // It is the output matrix too.
       CAPTURE(tensor.name);
-      const std::vector<int>& counts = reads[tensor.name];
-      const int64_t needed =
-          tensor.name.starts_with("per_layer_token") ? std::ssize(ids) : tensor.rows();
-      // Each program reads its first and last rows again, for its fingerprint.
-      CHECK(std::reduce(counts.begin(), counts.end()) == needed + 2 * tensor.matrices());
+      const bool is_table = tensor.name.starts_with("per_layer_token");
+      // A program with a cache reads the first and the last row again, for its fingerprint.
+      for (int32_t row = 1; row + 1 < tensor.rows(); ++row)
+        CHECK(reads[tensor.name][row] == (is_table && !ids.contains(row) ? 0 : 1));
     }
   }
 }
