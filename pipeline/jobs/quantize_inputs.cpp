@@ -201,8 +201,8 @@ Chunks load_calibration_text(const QuantizeOptions& options, const ModelData& so
   const Tokenizer tokenizer(source.metadata);
   const int64_t context =
       options.context > 0 ? options.context : std::min(kCalibrationContext, shape.context);
-  // Refuses a model that cannot run such chunks.
-  const BatchCheck check(build_model_graph(source, context), {1, 1, context});
+  const Graph graph = build_model_graph(source, context);
+  const BatchCheck check(graph, {1, 1, context});  // Refuses a model that cannot run such chunks.
   const int64_t wanted =
       options.chunks == 0 ? ceil_div(kCalibrationTokens, context) : options.chunks;
   Chunks text{context,
@@ -213,7 +213,11 @@ Chunks load_calibration_text(const QuantizeOptions& options, const ModelData& so
     fail("calibration needs ", kLeastCalibrationTokens, " tokens, but would have ", tokens, ": ",
          chunks, " chunks of ", context, " from ", options.calibration.file);
   }
-  const int64_t widest = std::max({shape.feed_forward, shape.width, shape.heads * shape.head_size});
+  int64_t widest = 0;
+  for (const Node& node : graph.nodes()) {
+    if (const Tensor* matrix = weights_of(node.op); matrix != nullptr && !node.inputs.empty())
+      widest = std::max(widest, matrix->columns());
+  }
   if (const int64_t enough = std::max(kCalibrationTokens, 4 * widest); tokens < enough) {
     monitor.warn(concat(tokens, " tokens are thin calibration for rows of ", widest, "; ", enough,
                         " or more do better"));

@@ -110,6 +110,14 @@ TEST_CASE("a dry run gives reasons and the exact size, and writes nothing") {
   CHECK(*written.metadata.find("llama.context_length") == Value::u32(128));
 }
 
+TEST_CASE("a warning of too little text goes by the longest row that is multiplied") {
+  // Latent attention's heads take 160 values together, but no row is as long.
+  const Workspace work;
+  const Outcome planned = run_tileq({"quantize", "--dry-run", "--calibration", long_text(work),
+                                     data_path("families/deepseek-v3"), work.out, "Q4_0"});
+  check_contains(planned.log, "thin calibration for rows of 64;");
+}
+
 TEST_CASE(
     "calibration and a budget beat the plain mix of the same size, and the recipe repeats them") {
   const Workspace work;
