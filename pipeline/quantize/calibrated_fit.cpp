@@ -45,6 +45,21 @@ std::vector<RowRange> CalibratedFit::ranges_of(const GraphPart& part) const {
   return ranges;
 }
 
+// The head comes last, when the other ranks would be idle. So several each find its feedback, and
+// fit a share of its rows.
+std::vector<RowRange> CalibratedFit::share_of_head() const {
+  constexpr int64_t kMostSharers = 16;  // Each reads all the text's rows.
+  const Ranks& ranks = *options_.ranks;
+  std::vector<RowRange> shares;
+  const int64_t sharers = std::min<int64_t>(ranks.count(), kMostSharers);
+  for (const RowRange& all : ranges_of(parts_.head())) {
+    const int64_t rows = round_up(ceil_div(all.end, sharers), kRowsTogether);
+    const int64_t first = ranks.index() * rows;
+    if (first < all.end) shares.push_back({all.index, first, std::min(all.end, first + rows)});
+  }
+  return shares;
+}
+
 Estimate CalibratedFit::needs() const {
   int64_t memory = 0;
   for (const GraphPart& part : parts_.all()) memory = std::max(memory, bytes(part));
@@ -55,8 +70,10 @@ Estimate CalibratedFit::needs() const {
   const int64_t rows = parts_.most_values() * std::ssize(calibration_.text().tokens()) * 4;
   const bool is_cut = std::ssize(parts_.all()) > parts_.graph().stages();
   const int64_t fitted = ranks > 1 || is_cut ? fitter_.output_bytes() / layers : 0;
+  int64_t head = 0;
+  for (const RowRange& range : ranges_of(parts_.head())) head += fitter_.output_bytes(range.index);
   return {.memory_bytes = options_.cap.total(memory),
-          .disk_bytes = in_flight * (rows + fitted),
+          .disk_bytes = in_flight * (rows + fitted) + (ranks > 1 ? head : 0),
           .is_layerwise = true};
 }
 
@@ -73,54 +90,66 @@ void CalibratedFit::plan(const TextRows* reused) {
   const std::vector<int64_t> batches = calibration_.text().all();
   if (ranks.is_first())
     first = reused != nullptr ? reused->stage_reached(parts_, batches, first) : 0;
-  open_parts_ = {parts_.of_stage(ranks.from_first(first)).data(),
-                 &parts_.of_stage(last).back() + 1};
+  first_stage_ = ranks.from_first(first);
+  // It may be empty, since the head is not relayed.
+  relayed_ = {parts_.of_stage(first_stage_).data(),
+              &parts_.of_stage(std::min(last, parts_.head().stage - 1)).back() + 1};
 
   const auto cost_of = [&](const GraphPart& part) {
     Relay::Cost cost = calibration_.cost(part);
     for (const RowRange& range : ranges_of(part)) cost.afterwards += fitter_.cost(range);
     return cost;
   };
-  relay_ = std::make_unique<Relay>(open_parts_, cost_of, ranks);
-  for (const GraphPart& part : open_parts_) {
-    if (!relay_->is_own(part)) continue;
+  relay_ = std::make_unique<Relay>(relayed_, cost_of, ranks);
+  const auto take = [&](const GraphPart& part, const std::vector<RowRange>& ranges) {
     calibration_.plan(part, forecast_);
-    for (const RowRange& range : ranges_of(part)) fitter_.plan(range, true);
+    for (const RowRange& range : ranges) fitter_.plan(range, true);
+  };
+  for (const GraphPart& part : relayed_) {
+    if (relay_->is_own(part)) take(part, ranges_of(part));
   }
+  head_share_ = share_of_head();
+  if (!head_share_.empty()) take(parts_.head(), head_share_);
+}
+
+void CalibratedFit::fit(const GraphPart& part, const std::vector<RowRange>& ranges, TextRows& rows,
+                        const BatchCalls& calls) {
+  options_.checksums->check(part);
+  const auto after = [&] {
+    calls.after();
+    if (options_.on_step) options_.on_step();
+  };
+  auto feedbacks = calibration_.run(part, rows, forecast_, {calls.before, after});
+  for (const RowRange& range : ranges) {
+    const std::string& name = source_.tensors()[range.index].name;
+    if (part.kind != GraphPart::Kind::kExperts) options_.checksums->check(name);
+    fitter_.fit(range, feedbacks.at(name), true);
+  }
+  fitter_.collect();
 }
 
 void CalibratedFit::run(TextRows& rows) {
   if (!relay_) return;
-  int64_t dropped = open_parts_[0].stage;
+  int64_t dropped = first_stage_;
   if (dropped > 1 && options_.on_reused_layers) options_.on_reused_layers(dropped - 1);
-  for (const GraphPart& part : open_parts_) {
+  for (const GraphPart& part : relayed_) {
     if (!relay_->is_own(part)) continue;
-    options_.checksums->check(part);
-    const BatchCalls calls{[&] { relay_->await_batch(part); },
-                           [&] {
-                             relay_->pass_batch(part);
-                             if (options_.on_step) options_.on_step();
-                           }};
-    auto feedbacks = calibration_.run(part, rows, forecast_, calls);
-    for (const RowRange& range : ranges_of(part)) {
-      const std::string& name = source_.tensors()[range.index].name;
-      if (part.kind != GraphPart::Kind::kExperts) options_.checksums->check(name);
-      fitter_.fit(range, feedbacks.at(name), true);
-    }
-    fitter_.collect();
+    fit(part, ranges_of(part), rows,
+        {[&] { relay_->await_batch(part); }, [&] { relay_->pass_batch(part); }});
     relay_->finish(part);
     if (relay_->open_stage() == dropped) continue;
     dropped = relay_->open_stage();
     rows.drop_before(parts_, dropped);
   }
   relay_->await_all();
+  if (!head_share_.empty()) fit(parts_.head(), head_share_, rows, {});
   const Coverage coverage = gather_coverage();
   if (options_.on_calibrated) options_.on_calibrated(coverage);
 }
 
 Coverage CalibratedFit::gather_coverage() const {
   Coverage all = calibration_.coverage();
-  for (const GraphPart& part : open_parts_) {
+  for (const GraphPart& part : relayed_) {
     for (const Tensor* tensor : calibration_.served(part)) {
       if (tensor->matrices() > 1) all[tensor->name].resize(tensor->matrices());
     }

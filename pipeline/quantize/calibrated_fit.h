@@ -25,6 +25,9 @@ class CalibratedFit {
   }
   std::set<std::string> wanted_tensors() const;
   std::vector<RowRange> ranges_of(const GraphPart& part) const;
+  std::vector<RowRange> share_of_head() const;
+  void fit(const GraphPart& part, const std::vector<RowRange>& ranges, TextRows& rows,
+           const BatchCalls& calls);
   Coverage gather_coverage() const;
 
   const ModelData& source_;
@@ -35,8 +38,10 @@ class CalibratedFit {
   LayerwiseCalibration calibration_;
   GraphParts parts_;
   std::set<size_t> served_;
-  std::span<const GraphPart> open_parts_;
+  int64_t first_stage_ = 0;
+  std::span<const GraphPart> relayed_;
   std::unique_ptr<Relay> relay_;
+  std::vector<RowRange> head_share_;
 };
 
 }  // namespace tileq

@@ -55,6 +55,12 @@ int64_t Fitter::output_bytes() const {
   return bytes;
 }
 
+int64_t Fitter::output_bytes(size_t index) const {
+  int64_t bytes = 0;
+  for (const OutputWriter& writer : writers_) bytes += writer.planned(index).bytes();
+  return bytes;
+}
+
 Work Fitter::work_of(OutputWriter& writer, const RowRange& range) const {
   const Tensor& tensor = source_.tensors()[range.index];
   const int64_t rows = range.end - range.first;

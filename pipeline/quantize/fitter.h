@@ -27,6 +27,7 @@ class Fitter {
   bool is_wanted(size_t index, bool with_feedback) const;
   bool is_fitted(size_t index) const;
   int64_t output_bytes() const;
+  int64_t output_bytes(size_t index) const;
 
   void plan(const RowRange& range, bool with_feedback);
   // In the units of fitting_cost.
