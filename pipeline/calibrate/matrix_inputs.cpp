@@ -1,6 +1,7 @@
 #include "pipeline/calibrate/matrix_inputs.h"
 
 #include <cmath>
+#include <utility>
 
 #include "base/parallel.h"
 #include "pipeline/evaluate/statistics.h"

@@ -22,8 +22,7 @@ void list_estimating(OptionList& list, bool& dry_run) {
 }
 
 std::filesystem::path work_path_of(const std::filesystem::path& output, const RunOptions& run) {
-  const std::filesystem::path path = beside(output, kWorkEnding);
-  if (run.work_dir.empty()) return path;
+  if (run.work_dir.empty()) return beside(output, kWorkEnding);
   // Outputs in different folders may have one name.
   return std::filesystem::path(run.work_dir) /
          concat(name_for(std::filesystem::absolute(output).lexically_normal()), kWorkEnding);
