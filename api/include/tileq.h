@@ -75,8 +75,9 @@ tileq_status tileq_decode(const tileq_tensor* tensor, int64_t first_row, int64_t
 
 enum {
   TILEQ_EXACT = 1, /* Multiplies in floats (with AMX, pairs of bf16), and rounds nothing to int8. */
-  TILEQ_BORROW = 2, /* Uses the bytes where they are, so they must outlive the handle. Slower. */
-  TILEQ_CUDA = 4    /* Uploads to the current GPU. No call changes which GPU is current. */
+  TILEQ_BORROW = 2,   /* Uses the bytes where they are, so they must outlive the handle. Slower. */
+  TILEQ_CUDA = 4,     /* Uploads to the current GPU. No call changes which GPU is current. */
+  TILEQ_SENSITIVE = 8 /* Only for a matrix on the CPU: see tileq_sensitive_matmul. */
 };
 
 typedef struct tileq_matrix tileq_matrix;
@@ -86,6 +87,10 @@ typedef struct tileq_matrix tileq_matrix;
 tileq_status tileq_matrix_create(const tileq_tensor* weights, uint32_t flags, int32_t threads,
                                  tileq_matrix** matrix);
 void tileq_matrix_free(tileq_matrix* matrix);
+/* Gives rows back as GGUF stores them, so that the caller need not keep a copy. It refuses a matrix
+ * on a GPU, and the interleaved and imported types. A stack's rows are counted straight through. */
+tileq_status tileq_matrix_read(const tileq_matrix* matrix, int64_t first_row, int64_t rows,
+                               int32_t threads, void* out);
 
 /* out[t][r] = dot(x[t], row r). Rows of x and out are dense. Neither may overlap the other or the
  * workspace. Results do not depend on the number of threads. */
@@ -111,6 +116,25 @@ tileq_status tileq_multiply(const tileq_product* product);
  * waits or allocates, and each product needs both. */
 tileq_status tileq_step_quantize(const tileq_product* product, int32_t thread);
 tileq_status tileq_step_multiply(const tileq_product* product, int32_t thread);
+
+/* The same for a mixture of experts on the CPU. A stack is a matrix for each expert. Its product
+ * has a row of `out` for each of a token's `used` experts, side by side, and needs the workspace of
+ * tokens * used tokens. */
+tileq_status tileq_stack_create(const tileq_tensor* weights, uint32_t flags, int32_t threads,
+                                tileq_matrix** stack);
+
+typedef struct tileq_choices {
+  const int32_t* experts; /* -1 is none, and gives a row of zeros. */
+  int64_t used;
+  int64_t stride;     /* From one token's experts to the next one's: `used` or more. */
+  int32_t x_for_each; /* Whether x, like `out`, has a row for each use, and not one for a token. */
+} tileq_choices;
+
+tileq_status tileq_multiply_experts(const tileq_product* product, const tileq_choices* choices);
+tileq_status tileq_step_quantize_experts(const tileq_product* product, const tileq_choices* choices,
+                                         int32_t thread);
+tileq_status tileq_step_multiply_experts(const tileq_product* product, const tileq_choices* choices,
+                                         int32_t thread);
 
 /* Queues it on a cudaStream_t, and neither waits nor allocates: tileq_matrix_create has loaded the
  * kernels. x, out and the workspace are memory of the matrix's GPU, and the stream is one of its.

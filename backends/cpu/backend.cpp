@@ -74,7 +74,8 @@ class CpuExecutor final : public Executor {
         schedule_(graph_->outline, limits),
         team_(graph_->options),
         buffers_(std::move(buffers)),
-        sorting_(graph_->needs, limits) {
+        sorting_memory_(Sorting::bytes(graph_->needs.experts, most_pairs(limits))),
+        sorting_(sorting_memory_.data(), graph_->needs.experts, most_pairs(limits)) {
     schedule_.use_arena(buffers_->arena.data<float>());
     for (const MakeState& make : graph_->states) states_.push_back(make(limits));
   }
@@ -107,10 +108,15 @@ class CpuExecutor final : public Executor {
   }
 
  private:
+  int64_t most_pairs(const Limits& limits) const {
+    return limits.batch * graph_->needs.experts_used;
+  }
+
   std::shared_ptr<const LoadedGraph> graph_;
   Schedule schedule_;
   Team team_;
   std::shared_ptr<const Buffers> buffers_;
+  Buffer sorting_memory_;
   Sorting sorting_;
   LayerStates states_;
 };

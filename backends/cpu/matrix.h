@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "backends/cpu/backend.h"
 #include "backends/cpu/packer.h"
@@ -45,7 +46,10 @@ class Matrix {
     return {own, first, own.after(first)};
   }
 
+  // These two count rows through the whole stack.
   void decode_row(int64_t row, std::span<float> out) const;
+  // As a file has it, which needs a format that is not grouped.
+  void read_row(int64_t row, uint8_t* out) const;
 
  private:
   // Each NUMA node has a part of the memory, with its share of the blocks of every matrix.
@@ -60,8 +64,13 @@ class Matrix {
     return {bytes + (first_row(block) - first) * format_.row_bytes(columns_),
             static_cast<int>(first_row(block + 1) - first_row(block))};
   }
-  template <class Element>
-  void decode_floats(int64_t row, std::span<float> out) const;
+  // The block that holds a row of the stack, and the row's place in it.
+  std::pair<Block, int> find_row(int64_t row) const {
+    return {block(row / rows_ * blocks() + row % rows_ / kBlockRows),
+            static_cast<int>(row % rows_ % kBlockRows)};
+  }
+  template <class Element, class Use>
+  void for_each_float(int64_t row, const Use& use) const;
 
   const Format& format_;
   NodeShares shares_;

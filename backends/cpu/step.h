@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "backends/cpu/multiplier.h"
+#include "backends/cpu/sorting.h"
 #include "backends/cpu/team.h"
 #include "ggml/schedule.h"
 #include "ggml/state.h"
@@ -25,27 +26,6 @@ struct Needs {
   int64_t experts_used = 0;
   int64_t position_bytes = 0;  // Of Thread::common, for each position of the context.
   int64_t common_bytes = 0;    // Of Thread::common, however small the batch.
-};
-
-// A batch's uses of experts, sorted by expert. The vectors never outgrow what was reserved.
-struct Sorting {
-  // The pairs of one expert, which are consecutive once sorted.
-  struct Expert {
-    int64_t first = 0;
-    Operands operands;
-  };
-  struct Segment {
-    int32_t expert;  // In `busy`.
-    int32_t first_token;
-    int32_t tokens;
-  };
-
-  Sorting(const Needs& needs, const Limits& limits);
-
-  std::vector<int32_t> ends;   // Of each expert's pairs.
-  std::vector<int32_t> pairs;  // token * used + slot.
-  std::vector<Expert> busy;    // Those that have any.
-  std::vector<Segment> segments;
 };
 
 // What one thread keeps through one run.
