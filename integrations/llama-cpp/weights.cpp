@@ -1,0 +1,207 @@
+#include "weights.h"
+
+#include <ggml-backend-impl.h>
+#include <ggml-impl.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+namespace tileq::plugin {
+namespace {
+
+constexpr size_t kAlignment = 64;
+// The kernels pad a matrix to 64 rows.
+constexpr int64_t kLeastRows = 16;
+
+// By name, since ggml's forks give one id to different types.
+std::optional<tileq_type> find_type(ggml_type type) {
+  tileq_tensor block{.rank = 1, .shape = {ggml_blck_size(type)}};
+  if (block.shape[0] == 0 || tileq_type_named(ggml_type_name(type), &block.type) != TILEQ_OK)
+    return {};
+  const std::vector<uint8_t> zeros(ggml_type_size(type));
+  block.data = zeros.data();
+  block.bytes = std::ssize(zeros);
+  std::vector<float> decoded(block.shape[0]);
+  if (tileq_decode(&block, 0, 1, decoded.data()) != TILEQ_OK) return {};
+  return block.type;
+}
+
+std::optional<tileq_type> type_of(const ggml_tensor& tensor) {
+  static const auto kTypes = [] {
+    std::array<std::optional<tileq_type>, GGML_TYPE_COUNT> types;
+    for (size_t i = 0; i < types.size(); ++i) types[i] = find_type(static_cast<ggml_type>(i));
+    return types;
+  }();
+  return tensor.ne[3] == 1 && ggml_is_contiguous(&tensor) ? kTypes.at(tensor.type) : std::nullopt;
+}
+
+// The output matrix, which may be the embeddings again, and the routers.
+bool is_sensitive(std::string_view name) {
+  return name == "output.weight" || name == "token_embd.weight" ||
+         name.ends_with(".ffn_gate_inp.weight");
+}
+
+// One tensor. What cannot be panels stays as bytes, which ggml copies out when it needs them.
+class Weights {
+ public:
+  explicit Weights(const ggml_tensor& tensor)
+      : tensor_(tensor), size_(ggml_nbytes(&tensor)), type_(type_of(tensor)) {}
+
+  size_t size() const { return size_; }
+  const tileq_matrix* matrix() const { return matrix_.get(); }
+
+  // Written in parts, it is packed when the last arrives.
+  void write(const void* data, size_t offset, size_t size) {
+    if (size == size_ && pack(data)) return;
+    if (bytes_.empty()) {
+      std::vector<uint8_t> whole(size_);
+      copy_out(whole.data(), 0, size_);
+      bytes_ = std::move(whole);
+    }
+    matrix_.reset();
+    std::memcpy(&bytes_[offset], data, size);
+    if (offset > 0 && offset + size == size_) pack(bytes_.data());
+  }
+
+  void read(void* data, size_t offset, size_t size) {
+    if (matrix_ && offset == 0 && ++reads_ == 2) {
+      GGML_LOG_WARN("tileq: %s is unpacked for each use, which is slow. Try -ot %s=CPU\n",
+                    tensor_.name, tensor_.name);
+    }
+    copy_out(static_cast<uint8_t*>(data), offset, size);
+  }
+
+ private:
+  bool pack(const void* data) {
+    if (!type_) return false;
+    const tileq_tensor view{.name = tensor_.name,
+                            .type = *type_,
+                            .rank = 3,
+                            .shape = {tensor_.ne[0], tensor_.ne[1], tensor_.ne[2]},
+                            .data = data,
+                            .bytes = static_cast<int64_t>(size_)};
+    const auto create = tensor_.ne[2] > 1 ? tileq_stack_create : tileq_matrix_create;
+    tileq_matrix* matrix = nullptr;
+    if (create(&view, is_sensitive(tensor_.name) ? TILEQ_SENSITIVE : 0, 0, &matrix) != TILEQ_OK) {
+      GGML_LOG_WARN("tileq: %s. It is left to ggml, which must copy it for each use\n",
+                    tileq_error());
+      return false;
+    }
+    matrix_.reset(matrix);
+    bytes_ = std::vector<uint8_t>();
+    return true;
+  }
+
+  void copy_out(uint8_t* out, size_t offset, size_t size) const {
+    if (!bytes_.empty()) {
+      std::copy_n(&bytes_[offset], size, out);
+    } else if (matrix_) {
+      const size_t stride = tensor_.nb[1];
+      const size_t first = offset / stride;
+      const size_t rows = (offset + size + stride - 1) / stride - first;
+      std::vector<uint8_t> bytes(rows * stride);
+      if (tileq_matrix_read(matrix(), static_cast<int64_t>(first), static_cast<int64_t>(rows), 1,
+                            bytes.data()) != TILEQ_OK) {
+        GGML_ABORT("tileq: %s", tileq_error());  // ggml gives a read no other way to fail.
+      }
+      std::copy_n(&bytes[offset % stride], size, out);
+    } else {
+      std::fill_n(out, size, 0);
+    }
+  }
+
+  ggml_tensor tensor_;  // A copy, for its name and shape: a buffer may outlive its tensors.
+  size_t size_;
+  std::optional<tileq_type> type_;
+  std::unique_ptr<tileq_matrix, decltype(&tileq_matrix_free)> matrix_{nullptr, tileq_matrix_free};
+  std::vector<uint8_t> bytes_;  // Empty if there is a matrix, or nothing was written.
+  std::atomic<int64_t> reads_ = 0;
+};
+
+using Contents = std::deque<Weights>;
+
+Contents& contents_of(ggml_backend_buffer_t buffer) {
+  return *static_cast<Contents*>(buffer->context);
+}
+
+const ggml_tensor& owner_of(const ggml_tensor& tensor) {
+  return tensor.view_src == nullptr ? tensor : *tensor.view_src;
+}
+
+Weights& weights_of(const ggml_tensor& tensor) {
+  return *static_cast<Weights*>(owner_of(tensor).extra);
+}
+
+constexpr ggml_backend_buffer_i kBuffer{
+    .free_buffer = [](ggml_backend_buffer_t buffer) { delete &contents_of(buffer); },
+    // ggml only adds offsets to it, as it does for a GPU's memory.
+    .get_base =
+        [](ggml_backend_buffer_t) {
+          return reinterpret_cast<void*>(kAlignment);  // NOLINT(performance-no-int-to-ptr)
+        },
+    .init_tensor =
+        [](ggml_backend_buffer_t buffer, ggml_tensor* tensor) {
+          if (tensor->view_src == nullptr)
+            tensor->extra = &contents_of(buffer).emplace_back(*tensor);
+          return GGML_STATUS_SUCCESS;
+        },
+    .memset_tensor =
+        [](ggml_backend_buffer_t, ggml_tensor* tensor, uint8_t value, size_t offset, size_t size) {
+          weights_of(*tensor).write(std::vector(size, value).data(), tensor->view_offs + offset,
+                                    size);
+        },
+    .set_tensor =
+        [](ggml_backend_buffer_t, ggml_tensor* tensor, const void* data, size_t offset,
+           size_t size) { weights_of(*tensor).write(data, tensor->view_offs + offset, size); },
+    .get_tensor =
+        [](ggml_backend_buffer_t, const ggml_tensor* tensor, void* data, size_t offset,
+           size_t size) { weights_of(*tensor).read(data, tensor->view_offs + offset, size); },
+    .clear =
+        [](ggml_backend_buffer_t buffer, uint8_t value) {
+          for (Weights& weights : contents_of(buffer)) {
+            if (weights.size() > 0)
+              weights.write(std::vector(weights.size(), value).data(), 0, weights.size());
+          }
+        },
+    .reset = [](ggml_backend_buffer_t buffer) { contents_of(buffer).clear(); }};
+
+ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t size) {
+  return ggml_backend_buffer_init(type, kBuffer, new Contents, size);
+}
+
+}  // namespace
+
+ggml_backend_buffer_type_t panels_buffer_type(ggml_backend_dev_t device) {
+  static ggml_backend_buffer_type type{
+      .iface = {.get_name = [](ggml_backend_buffer_type_t) { return "tileq"; },
+                .alloc_buffer = allocate,
+                .get_alignment = [](ggml_backend_buffer_type_t) { return kAlignment; }},
+      .device = device};
+  return &type;
+}
+
+bool is_panels(ggml_backend_buffer_type_t type) { return type->iface.alloc_buffer == allocate; }
+
+bool is_in_panels(const ggml_tensor& tensor) {
+  const ggml_backend_buffer* buffer = owner_of(tensor).buffer;
+  return buffer != nullptr && is_panels(buffer->buft);
+}
+
+bool can_multiply(const ggml_tensor& weights) {
+  if (!is_in_panels(weights) || weights.view_src != nullptr) return false;
+  if (weights.extra != nullptr) return matrix_of(weights) != nullptr;
+  return type_of(weights) && weights.ne[1] >= kLeastRows;
+}
+
+const tileq_matrix* matrix_of(const ggml_tensor& weights) {
+  return weights.extra == nullptr ? nullptr : weights_of(weights).matrix();
+}
+
+}  // namespace tileq::plugin
