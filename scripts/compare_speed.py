@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 
 import kernel_speed
-from programs import TILEQ, print_headings, print_row, run
+from programs import TILEQ, print_headings, print_row, read_speed, run, summary
 
 TYPES = ["IQ4_K", "IQ5_K", "IQ6_K", "IQ4_KS", "Q4_0", "Q3_K"]
 LOW_BIT_TYPES = [
@@ -27,14 +27,6 @@ PARTS = ["shallow", "deep", "kernels"]
 PEER_MODES = ["default", "repacked"]
 
 Speeds = Iterator[tuple[str, float]]
-
-
-def summary(samples: list[float]) -> str:
-    if not samples:
-        return ""
-    digits = 0 if median(samples) >= 100 else 1 if median(samples) >= 3 else 2
-    middle, least, most = (f"{pick(samples):.{digits}f}" for pick in (median, min, max))
-    return middle if len(samples) == 1 else f"{middle} ({least}-{most})"
 
 
 class Comparison:
@@ -80,11 +72,6 @@ class Comparison:
             speeds = {"pp512": record["speed_pp"], f"tg{generated}": record["speed_tg"]}
         return ((f"{test} at {depth}", speed) for test, speed in speeds.items())
 
-    def read_speed(self) -> float:
-        probe = ("--type", "Q8_0", "--shape", "64x256", "-n", 1, "-r", 3, "-t", self.threads)
-        printed = run(TILEQ, "bench-matmul", *probe, "-o", "json").stdout
-        return float(json.loads(printed)[0]["ceiling_gbps"])
-
     def print_rows(self, deep: bool, rounds: int) -> None:
         speeds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         reads = []
@@ -92,7 +79,7 @@ class Comparison:
             for engine in ("tileq", *self.modes):
                 for test, speed in self.deep(engine) if deep else self.shallow(engine):
                     speeds[test][engine].append(speed)
-            reads.append(self.read_speed())
+            reads.append(read_speed(self.threads))
         for test, samples in speeds.items():
             ours = median(samples["tileq"])
             theirs = {mode: median(samples[mode]) for mode in self.modes}

@@ -34,10 +34,11 @@ target_include_directories(ggml-tileq SYSTEM PRIVATE ${GGML_SOURCE}/include ${GG
 target_compile_definitions(ggml-tileq PRIVATE TILEQ_GGML_RELEASE="${GGML_RELEASE}")
 # ggml's tables have many optional entries, and gain more.
 target_compile_options(ggml-tileq PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
-target_link_libraries(ggml-tileq PRIVATE tileq::tileq_static)
+target_link_libraries(ggml-tileq PRIVATE tileq::tileq_static ${CMAKE_DL_LIBS})
 # It stays loaded, because ggml's CPU backend is left with a pointer into it: see threads.h.
+# Lazy binding lets a program without ggml start, though the plug-in is preloaded.
 target_link_options(ggml-tileq PRIVATE
-  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-z,nodelete)
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-z,nodelete,-z,lazy)
 install(TARGETS ggml-tileq LIBRARY DESTINATION lib)
 
 # The tests need ggml's libraries, such as those of an installed llama.cpp.

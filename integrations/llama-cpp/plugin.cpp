@@ -1,8 +1,10 @@
 // What ggml sees: a registry with one accelerator device, and that device's backends.
+#include <dlfcn.h>
 #include <ggml-backend-impl.h>
 #include <ggml-impl.h>
 
 #include <cstdlib>
+#include <cstring>
 #include <new>
 #include <string_view>
 
@@ -129,4 +131,17 @@ ggml_backend_reg_t load() {
 extern "C" __attribute__((visibility("default"))) ggml_backend_reg_t ggml_backend_init() {
   static ggml_backend_reg* const kRegistry = tileq::plugin::load();
   return kRegistry;
+}
+
+// Most programs of a llama.cpp that has its backends linked in never read GGML_BACKEND_PATH. So
+// under LD_PRELOAD the plug-in registers itself, in any program that has ggml.
+__attribute__((constructor)) static void register_if_preloaded() {
+  const char* preloaded = std::getenv("LD_PRELOAD");
+  if (preloaded == nullptr || std::strstr(preloaded, "ggml-tileq") == nullptr ||
+      dlsym(RTLD_DEFAULT, "ggml_backend_register") == nullptr) {
+    return;
+  }
+  // llama.cpp loads the others only if there is none yet.
+  if (ggml_backend_reg_count() == 0) ggml_backend_load_all();
+  ggml_backend_register(ggml_backend_init());
 }

@@ -32,8 +32,7 @@ void watch_thread_pools(ggml_backend_reg_t cpu) {
       });
 }
 
-Threads::Threads()
-    : own_(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr), ggml_backend_free) {
+Threads::Threads() : own_(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr)) {
   given_a_pool = nullptr;  // It belongs to another context, and may be gone.
   set_count(count_);
 }

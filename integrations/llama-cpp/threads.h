@@ -2,9 +2,7 @@
 // compete with those, which spin between graphs.
 #pragma once
 
-#include <ggml-backend.h>
-
-#include <memory>
+#include <ggml-cpp.h>
 
 namespace tileq::plugin {
 
@@ -22,7 +20,7 @@ class Threads {
   ggml_status run(ggml_cgraph* graph) const;
 
  private:
-  std::unique_ptr<ggml_backend, decltype(&ggml_backend_free)> own_;
+  ggml_backend_ptr own_;
   ggml_backend_t lent_ = nullptr;
   int count_ = GGML_DEFAULT_N_THREADS;
 };

@@ -1,0 +1,16 @@
+"""The `tileq` command of a wheel. It stands outside the package, which takes long to import."""
+
+import os
+import signal
+import sys
+
+
+def main() -> None:
+    # The program lies inside the package, from where it can reach the libraries that come with it.
+    program = os.path.join(os.path.dirname(__file__), "tileq", "bin", "tileq")
+    if not os.environ.get("TILEQ_PYTHON"):
+        os.environ["TILEQ_PYTHON"] = sys.executable
+    # Python ignores these, and the program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    os.execv(program, sys.argv)
