@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "quants/coding.h"
+#include "quants/e4m3.h"
 
 namespace tileq {
 
@@ -30,5 +31,8 @@ inline constexpr float kPowerUnit = 0.25F;
 constexpr uint8_t power_field(float scale) {
   return static_cast<uint8_t>(std::bit_cast<uint32_t>(scale / kPowerUnit) >> 23);
 }
+
+// One of E4m3Scales is kept as its seven bits.
+constexpr uint8_t e4m3_field(float scale) { return e4m3_of_size(scale / E4m3Scales::kUnit); }
 
 }  // namespace tileq

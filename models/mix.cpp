@@ -38,6 +38,7 @@ using namespace mix;
 constexpr Rule kSharedRules[] = {
     {kEmbeddings, "IQ1_S IQ1_M IQ2_XXS IQ2_XS", kAlways, "Q2_K"},
     {kEmbeddings, "IQ2_S IQ2_M IQ3_XXS", kAlways, "IQ3_S"},
+    {kEmbeddings, "TQ1_0 TQ2_0 Q2_0", kAlways, "Q4_K"},
 
     {kQuery, "IQ3_XXS", kAlways, "IQ2_S"},
     {kQuery, "IQ3_XS", kAlways, "IQ3_XXS"},

@@ -9,7 +9,9 @@
 #include <cstring>
 #include <type_traits>
 
+#include "base/arithmetic.h"
 #include "base/half.h"
+#include "quants/e4m3.h"
 #include "quants/element.h"
 #include "quants/format.h"
 
@@ -137,11 +139,29 @@ struct BlockReader {
   static void power(uint8_t stored, float& value) {
     value = std::bit_cast<float>(stored < 2 ? 0x200000U << stored : (stored - 1U) << 23);
   }
-  // A Plane<4, 16> of a sign above a 3-bit size, whose codes count from the most negative.
-  static void sign_magnitudes(const uint8_t (&bytes)[16], uint8_t* codes) {
+  // One of E4m3Scales. Its sign bit means nothing.
+  static void e4m3(uint8_t stored, float& value) {
+    value = kE4m3[stored & 127] * E4m3Scales::kUnit;
+  }
+  // A byte is a fraction of 256, whose first digits in base 3 are codes that lie kBytes apart.
+  template <size_t kBytes>
+  static void trits(size_t digits, const uint8_t (&bytes)[kBytes], uint8_t* codes) {
+    std::array<uint8_t, kBytes> fractions = std::to_array(bytes);
+    for (size_t digit = 0; digit < digits; ++digit) {
+      for (size_t i = 0; i < kBytes; ++i) {
+        const int tripled = 3 * fractions[i];
+        codes[digit * kBytes + i] = static_cast<uint8_t>(tripled >> 8);
+        fractions[i] = static_cast<uint8_t>(tripled);
+      }
+    }
+  }
+  // A plane of a sign above a 3-bit size, whose codes count from the most negative.
+  template <int kStride, size_t kBytes>
+  static void sign_magnitudes(Plane<4, kStride> layout, const uint8_t (&bytes)[kBytes],
+                              uint8_t* codes) {
     constexpr uint64_t kOnes = 0x0101010101010101;
-    plane(Plane<4, 16>{}, bytes, codes);
-    for (int j = 0; j < 32; j += 8) {
+    plane(layout, bytes, codes);
+    for (size_t j = 0; j < 2 * kBytes; j += 8) {
       const auto eight = load_as<uint64_t>(codes + j);
       store_as(codes + j, eight ^ (8 * kOnes + 7 * (eight >> 3 & kOnes)));
     }
@@ -211,10 +231,26 @@ struct BlockWriter {
     const uint32_t bits = std::bit_cast<uint32_t>(value) & 0x7FFFFFFF;
     stored = static_cast<uint8_t>(bits < 0x400000 ? 0 : std::min((bits >> 23) + 1, 255U));
   }
-  static void sign_magnitudes(uint8_t (&bytes)[16], const uint8_t* codes) {
-    uint8_t fields[32];
-    for (int j = 0; j < 32; ++j) fields[j] = codes[j] ^ (codes[j] < 8 ? 15 : 8);
-    plane(Plane<4, 16>{}, bytes, fields);
+  static void e4m3(uint8_t& stored, float value) {
+    stored = e4m3_of_size(value / E4m3Scales::kUnit);
+  }
+  // Rounding the fraction up keeps its digits. A code above 2 is stored as 2.
+  template <size_t kBytes>
+  static void trits(size_t digits, uint8_t (&bytes)[kBytes], const uint8_t* codes) {
+    for (size_t i = 0; i < kBytes; ++i) {
+      int numerator = 0;
+      int denominator = 1;
+      for (size_t digit = digits; digit-- > 0; denominator *= 3)
+        numerator += denominator * std::min<int>(codes[digit * kBytes + i], 2);
+      bytes[i] = static_cast<uint8_t>(ceil_div(int64_t{256} * numerator, denominator));
+    }
+  }
+  template <int kStride, size_t kBytes>
+  static void sign_magnitudes(Plane<4, kStride> layout, uint8_t (&bytes)[kBytes],
+                              const uint8_t* codes) {
+    uint8_t fields[2 * kBytes];
+    for (size_t j = 0; j < 2 * kBytes; ++j) fields[j] = codes[j] ^ (codes[j] < 8 ? 15 : 8);
+    plane(layout, bytes, fields);
   }
   static void signed_nibbles(uint8_t (&signs)[2], uint8_t (&sizes)[8], const uint8_t* codes) {
     for (int i = 0; i < 16; ++i) {
@@ -229,10 +265,10 @@ struct BlockWriter {
   }
 };
 
-// Turns a format's file into its entry in the list. Where scales are integers, a block is a whole
-// span, unless the format has kBlockWeights: `map` is then also told the block's number in its
-// span. Otherwise a block is one group, and `map` is given that group's scale, codes and any
-// minimum.
+// Turns a format's file into its entry in the list. If the format has kBlockWeights, `map` is given
+// a span's terms and the block's number in that span. Otherwise, where scales are integers, a block
+// is a whole span. Where they are floats, a block has one, and `map` is given that scale, its codes
+// and any minimum.
 template <class Spec>
 class CodedFormat {
  public:
@@ -250,6 +286,7 @@ class CodedFormat {
   static constexpr Element kRowScaleType = kCoding.get<RowScales>().type;
   static constexpr int kBlockWeights = [] {
     if constexpr (requires { Spec::kBlockWeights; }) return Spec::kBlockWeights;
+    if (kCoding.has<FloatScales>()) return kCoding.get<FloatScales>().weights;
     return kCoding.has_integer_scales() ? kSpanWeights : kCoding.group_weights();
   }();
 
@@ -258,15 +295,15 @@ class CodedFormat {
   }
 
   static void map(auto io, auto& block, auto& terms, int first) {
-    if constexpr (kBlockWeights == kSpanWeights) {
-      Spec::map(io, block, terms);
-    } else if constexpr (kCoding.has_integer_scales()) {
+    if constexpr (requires { Spec::kBlockWeights; }) {
       Spec::map(io, block, terms, size_t{1} * first / kBlockWeights);
+    } else if constexpr (kCoding.has_integer_scales()) {
+      Spec::map(io, block, terms);
     } else if constexpr (kCoding.has<HalfMinimums>()) {
       Spec::map(io, block, terms.float_scales[first / kBlockWeights], &terms.codes[first],
                 terms.float_minimums[first / kBlockWeights]);
     } else {
-      Spec::map(io, block, terms.float_scales[first / kBlockWeights], &terms.codes[first]);
+      Spec::map(io, block, terms.float_scales[first / kSliceWeights], &terms.codes[first]);
     }
   }
 
@@ -278,6 +315,11 @@ class CodedFormat {
     const int used = blocks.size() == 1 ? 1 : count / kBlockWeights;
     std::memcpy(blocks.data(), row + offset(first), used * sizeof(Block));
     for (int b = 0; b < used; ++b) map(BlockReader{}, blocks[b], terms, b * kBlockWeights);
+    if constexpr (kCoding.has<FloatScales>()) {
+      for (int u = 0; u < kSpanSlices; ++u)
+        terms.float_scales[u] = terms.float_scales[u - u % (kBlockWeights / kSliceWeights)];
+      terms.zeros.fill(kCoding.zero_code());
+    }
     return terms;
   }
 

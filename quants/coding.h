@@ -36,8 +36,8 @@ constexpr int element_bytes(Element type) { return type == Element::kFloat32 ? 4
 struct Terms {
   float scale = 1;
   float minimum_scale = 0;
-  std::array<float, kSpanSlices> float_scales{};
-  std::array<float, kSpanSlices> float_minimums{};
+  std::array<float, kMaxSpanGroups> float_scales{};
+  std::array<float, kMaxSpanGroups> float_minimums{};
   std::array<uint8_t, kMaxSpanGroups> scale_codes{};  // See IntegerScales.
   std::array<uint8_t, kMaxSpanGroups> minimums{};
   std::array<uint8_t, kMaxSpanGroups> zeros{};  // Under all FloatScales.
@@ -67,9 +67,10 @@ struct Codes {
 
 // Levels. As integers they fit an int8, with any shift too.
 
-// code - zero_code.
+// step * code - zero_code. The step is 2 for codes of one bit, and otherwise 1.
 struct UniformLevels {
   int zero_code = 0;
+  int step = 1;
 };
 
 // In ascending order, which the scale search needs.
@@ -117,7 +118,14 @@ struct Trellis {
 // Scales. A group is the weights under one.
 
 // For kernels, which are compiled for each.
-enum class ScaleKind { kHalfPerGroup, kHalfPerSpan, kFloatPerRow, kFloatPerGroup, kPowerPerGroup };
+enum class ScaleKind {
+  kHalfPerGroup,
+  kHalfPerSpan,
+  kFloatPerRow,
+  kFloatPerGroup,
+  kPowerPerGroup,
+  kE4m3PerGroup
+};
 
 constexpr bool has_integer_scales(ScaleKind kind) {
   return kind == ScaleKind::kHalfPerSpan || kind == ScaleKind::kFloatPerRow;
@@ -131,6 +139,13 @@ struct HalfScales {
 // A power of two for each slice, from 2^-128 to 2^127.
 struct PowerScales {
   static constexpr ScaleKind kKind = ScaleKind::kPowerPerGroup;
+};
+
+// An unsigned 8-bit float, times kUnit, for each 16 weights.
+struct E4m3Scales {
+  static constexpr ScaleKind kKind = ScaleKind::kE4m3PerGroup;
+  static constexpr int kGroupWeights = 16;
+  static constexpr float kUnit = 0.5F;
 };
 
 // first + step * code, or else an entry of an ascending table, for each group of 16 or 32. They all
@@ -169,7 +184,8 @@ struct RowScales : IntegerScales {
   Element type = Element::kFloat32;
 };
 
-// Those of the grouped formats, in grouped.h. Terms repeat one for each slice that it serves.
+// A float for each block of any size, as in the grouped formats of grouped.h. Terms repeat one for
+// each slice that it serves.
 struct FloatScales {
   static constexpr ScaleKind kKind = ScaleKind::kFloatPerGroup;
   Element type = Element::kFloat16;
@@ -212,7 +228,7 @@ concept Combination =
     (OneOf<L, UniformLevels> && OneOf<S, SpanScales> && OneOf<O, NoOffsets, IntegerMinimums>) ||
     (OneOf<L, UniformLevels> && OneOf<S, RowScales> && OneOf<O, NoOffsets>) ||
     (OneOf<L, UniformLevels> && OneOf<S, FloatScales> && OneOf<O, NoOffsets, ZeroPoints>) ||
-    (OneOf<L, LevelTable> && OneOf<S, HalfScales, PowerScales> && OneOf<O, NoOffsets>) ||
+    (OneOf<L, LevelTable> && OneOf<S, HalfScales, PowerScales, E4m3Scales> && OneOf<O, NoOffsets>) ||
     (OneOf<L, LevelTable> && OneOf<S, SpanScales, RowScales> && OneOf<O, NoOffsets, GroupShift>) ||
     (OneOf<L, Codebook> && OneOf<S, SpanScales, RowScales> && OneOf<O, NoOffsets, GroupShift, OctetShift>) ||
     (OneOf<L, Trellis> && OneOf<S, RowScales> && OneOf<O, NoOffsets>) ||
@@ -232,6 +248,7 @@ class Coding {
         scale_kind_(S::kKind),
         parts_(levels, scales, offsets) {
     if constexpr (std::derived_from<S, IntegerScales>) group_weights_ = scales.group_weights;
+    if constexpr (std::same_as<S, E4m3Scales>) group_weights_ = S::kGroupWeights;
   }
 
   template <class Part>
@@ -256,19 +273,22 @@ class Coding {
     return static_cast<double>(codes_.bits) / codes_.weights + sign_bits;
   }
 
-  // These four are for codes that name one level each.
+  // These five are for codes that name one level each.
   constexpr bool has_table() const { return has<LevelTable>() || has<RealLevels>(); }
   // The levels as integers. Empty if they are uniform.
   constexpr std::span<const int8_t> table() const {
     return has<RealLevels>() ? get<RealLevels>().rounded : get<LevelTable>().entries;
   }
   constexpr int zero_code() const { return get<UniformLevels>().zero_code; }
-  constexpr int level(int code) const { return has_table() ? table()[code] : code - zero_code(); }
+  constexpr int level_step() const { return get<UniformLevels>().step; }
+  constexpr int level(int code) const {
+    return has_table() ? table()[code] : level_step() * code - zero_code();
+  }
 
   // In size, with any shift.
   constexpr int largest_level() const {
     if (has<Trellis>()) return Trellis::kMiddle;
-    if (has<UniformLevels>()) return std::max(zero_code(), last_code() - zero_code());
+    if (has<UniformLevels>()) return std::max(zero_code(), level(last_code()));
     const std::span<const int8_t> levels = has<Codebook>() ? get<Codebook>().letters : table();
     return std::max(-std::ranges::min(levels), std::ranges::max(levels) + shift());
   }
@@ -299,7 +319,8 @@ class Coding {
 
  private:
   using Levels = std::variant<UniformLevels, LevelTable, RealLevels, Codebook, Trellis>;
-  using Scales = std::variant<HalfScales, PowerScales, SpanScales, RowScales, FloatScales>;
+  using Scales =
+      std::variant<HalfScales, PowerScales, E4m3Scales, SpanScales, RowScales, FloatScales>;
   using Offsets =
       std::variant<NoOffsets, GroupShift, OctetShift, HalfMinimums, IntegerMinimums, ZeroPoints>;
 

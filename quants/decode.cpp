@@ -34,7 +34,9 @@ void decode_group(const Coding& coding, float scale, int zero, const uint8_t* co
                   std::span<float> out) {
   const std::span<const float> levels = coding.get<RealLevels>().exact;
   if (levels.empty()) {
-    for (size_t j = 0; j < out.size(); ++j) out[j] = scale * static_cast<float>(codes[j] - zero);
+    const int step = coding.level_step();
+    for (size_t j = 0; j < out.size(); ++j)
+      out[j] = scale * static_cast<float>(step * codes[j] - zero);
   } else {
     for (size_t j = 0; j < out.size(); ++j) out[j] = scale * levels[codes[j]];
   }
@@ -128,7 +130,7 @@ void decode_row(const Format& format, const uint8_t* row, std::span<float> out) 
 bool is_finite(const Terms& terms) {
   float total = std::fabs(terms.scale) + std::fabs(terms.minimum_scale);
 #pragma omp simd reduction(+ : total)
-  for (int g = 0; g < kSpanSlices; ++g) {
+  for (int g = 0; g < kMaxSpanGroups; ++g) {
     total += std::fabs(terms.float_scales[g]) + std::fabs(terms.float_minimums[g]);
   }
   return total <= kLargestScale;

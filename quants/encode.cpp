@@ -6,6 +6,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "quants/decode.h"
+#include "quants/e4m3.h"
 #include "quants/grouped.h"
 #include "quants/search/codewords/codeword_search.h"
 #include "quants/search/feedback_search.h"
@@ -79,8 +80,10 @@ int64_t checked_length(const Format& format, int64_t row_weights) {
 float largest_weight(const Format& format) {
   if (format.element == Element::kFloat32) return std::numeric_limits<float>::max();
   if (format.element == Element::kBfloat16) return to_float(Bfloat{0x7F7F});
-  if (format.element == Element::kFloat16 || format.is_grouped()) return kMaxHalf;
   const Coding& coding = format.coding;
+  if (format.element == Element::kFloat16 || coding.has<FloatScales>()) return kMaxHalf;
+  if (coding.has<E4m3Scales>())
+    return kE4m3[kLastE4m3] * E4m3Scales::kUnit * static_cast<float>(coding.largest_level());
   const IntegerScales scales = coding.integer_scales();
   // A codeword has few of its largest levels.
   const int level = coding.has_codewords()  ? coding.largest_level() / 3

@@ -9,7 +9,7 @@ namespace tileq {
 namespace {
 
 constexpr std::string_view kDroppedByLlamaCpp[] = {"Q4_0_4X4", "Q4_0_4X8", "Q4_0_8X8"};
-constexpr std::string_view kAbsentFromIk[] = {"TQ1_0", "TQ2_0", "NVFP4"};
+constexpr std::string_view kAbsentFromIk[] = {"TQ1_0", "TQ2_0", "Q2_0", "NVFP4", "F8_E4M3"};
 
 // Where they differ from the formats' own, which are ik_llama.cpp's.
 constexpr std::pair<std::string_view, std::string_view> kLlamaCppFallbacks[] = {
@@ -48,7 +48,7 @@ const Format& nearest_in_llama_cpp(const Format& format) {
   return *std::ranges::min_element(all_formats(), {}, [&](const Format& other) {
     const bool is_unlike = other.coding.has_codewords() && !format.coding.has_codewords();
     // Of two of one size, the one with the longer blocks errs less.
-    return std::tuple(!other.is_in_llama_cpp(), is_unlike,
+    return std::tuple(!other.is_in_llama_cpp() || other.needs_training(), is_unlike,
                       std::fabs(bits_per_weight(other) - bits_per_weight(format)),
                       -other.block_weights);
   });

@@ -18,10 +18,11 @@ enum class CodeRule {
   kSharedTopBit,  // They all have the same highest bit.
 };
 
-// What the encoder must keep to. It avoids lower codes than the first two, because the format's
-// first encoder never wrote them and other engines' kernels may count on that.
+// What the encoder must keep to. It avoids codes beyond these, because the format's first encoder
+// never wrote them and other engines' kernels may count on that.
 struct EncoderLimits {
   int first_code = 0;
+  int last_code = 255;
   int first_scale_code = 0;
   CodeRule rule = CodeRule::kNone;
 };
@@ -63,7 +64,13 @@ struct Format : Identity {
   }
 
   constexpr bool is_coded() const { return element == Element::kCoded; }
-  constexpr bool is_grouped() const { return coding.has<FloatScales>(); }
+  constexpr bool is_grouped() const { return coding.has<FloatScales>() && write_terms == nullptr; }
+  // Whether it is meant for models that were trained for it. Others have less error in another
+  // format of its size, so only a user chooses it.
+  constexpr bool needs_training() const {
+    return coding.has<PowerScales>() || coding.has<E4m3Scales>() ||
+           (coding.has<FloatScales>() && !is_grouped());
+  }
   constexpr bool is_interleaved() const { return interleaving != nullptr; }
   // ik_llama.cpp numbers its own from 128.
   constexpr bool is_in_llama_cpp() const { return gguf_id < 128; }

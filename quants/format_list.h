@@ -34,6 +34,9 @@
 #include "quants/formats/iq5_ks.h"
 #include "quants/formats/iq6_k.h"
 #include "quants/formats/mxfp4.h"
+#include "quants/formats/nvfp4.h"
+#include "quants/formats/q1_0.h"
+#include "quants/formats/q2_0.h"
 #include "quants/formats/q2_k.h"
 #include "quants/formats/q3_k.h"
 #include "quants/formats/q4_0.h"
@@ -45,6 +48,8 @@
 #include "quants/formats/q6_0.h"
 #include "quants/formats/q6_k.h"
 #include "quants/formats/q8_0.h"
+#include "quants/formats/tq1_0.h"
+#include "quants/formats/tq2_0.h"
 
 namespace tileq {
 
@@ -88,6 +93,11 @@ inline constexpr std::array kFormats = {
     CodedFormat<formats::Iq2Kt>::describe(),
     CodedFormat<formats::Iq3Kt>::describe(),
     CodedFormat<formats::Iq4Kt>::describe(),
+    CodedFormat<formats::Tq2_0>::describe(),
+    CodedFormat<formats::Tq1_0>::describe(),
+    CodedFormat<formats::Q2_0>::describe(),
+    CodedFormat<formats::Q1_0>::describe(),
+    CodedFormat<formats::Nvfp4>::describe(),
 };
 
 inline constexpr std::array kInnerFormats = {

@@ -99,14 +99,18 @@ void Packer::move_bits(const BitMoves& moves, FileRows rows, int64_t first,
 
 // Where every scale that can be infinite is an fp16, those are the 16-bit fields.
 bool Packer::has_finite_halves(const BitMoves& moves, const Target& target) const {
-  if (!format_.coding.has<HalfScales>() && !format_.coding.has<SpanScales>()) return false;
+  const Coding& coding = format_.coding;
+  const bool has_half_groups =
+      coding.has<FloatScales>() && coding.get<FloatScales>().type == Element::kFloat16;
+  if (!coding.has<HalfScales>() && !coding.has<SpanScales>() && !has_half_groups) return false;
   constexpr uint16_t kExponent = 0x7C00;
   const int64_t stride = target.row_panel_bytes;
   uint16_t largest = 0;
   for (const BitMoves::Field& field : moves.words.fields) {
     for (int row = 0; field.bits == 16 && row < kBlockRows; row += kPanelRows) {
       const uint8_t* halves =
-          target.block + levels_.layout.panel_at(row, target.first, stride, 0) + field.at;
+          target.block +
+          levels_.layout.panel_at(row, target.first, stride, levels_.float_groups.bytes) + field.at;
       for (const uint16_t bits : load_as<std::array<uint16_t, kPanelRows>>(halves))
         largest = std::max<uint16_t>(largest, bits & kExponent);
     }

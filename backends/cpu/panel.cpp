@@ -95,6 +95,11 @@ void pack_float_scales(const Levels& levels, const Terms& terms, int64_t row, in
       panel[levels.layout.scales_at() + u * kPanelRows + row] = power_field(terms.float_scales[u]);
     return;
   }
+  if (levels.layout.has_e4m3_scales()) {
+    for (int64_t g = 0; g < slices * kSliceWeights / E4m3Scales::kGroupWeights; ++g)
+      panel[levels.layout.scales_at() + g * kPanelRows + row] = e4m3_field(terms.float_scales[g]);
+    return;
+  }
   if (!levels.layout.has_float_groups()) {
     const int64_t stride = levels.layout.slice_bytes();
     for (int u = 0; u < slices; ++u) {
@@ -213,6 +218,11 @@ Terms unpack_span(const Block& block, int row, int64_t first) {
                                : coding.integer_scales().code(static_cast<int8_t>(scale));
     if (layout.has_minimums)
       terms.minimums[g] = group_field(layout, panel + layout.minimums_at() + lane, g);
+  }
+  for (int64_t g = 0; layout.has_e4m3_scales() && g < slices * kSliceWeights / layout.group_weights;
+       ++g) {
+    terms.float_scales[g] =
+        kE4m3[group_field(layout, panel + layout.scales_at() + lane, g)] * E4m3Scales::kUnit;
   }
   if (layout.has_codewords()) {
     unpack_codewords(*block.levels, panel + layout.slices_at(), slices, lane, terms);

@@ -11,8 +11,8 @@
 //   slice:        [fp16 scale x 16] [fp16 minimum x 16]  low plane  [high plane]
 //
 // Bracketed parts exist where the coding has them. Integer scales and minimums of four bits are
-// kept as codes, two groups' in one byte. Powers of two lie where int8 scales would. A slice is 32
-// weights of each row, in 8 steps of 4. A plane is vectors of 64 bytes, in which byte 4 r + j
+// kept as codes, two groups' in one byte. Floats of one byte lie where int8 scales would. A slice
+// is 32 weights of each row, in 8 steps of 4. A plane is vectors of 64 bytes, in which byte 4 r + j
 // serves weight j of a step of row r. One byte holds the fields of consecutive steps, from the
 // lowest bits up. But a 4-bit plane pairs the halves of the slice, as most files do:
 //
@@ -56,6 +56,7 @@ constexpr PlanePlace plane_place(int bits, int step) {
 struct PanelLayout {
   int code_bits = 0;
   int code_weights = 1;
+  int level_step = 1;
   int group_weights = 0;
   int shift_weights = 0;  // How many share a shift, if there are any.
   int nibble_step = 0;    // From one scale to the next, if they are kept as codes.
@@ -76,9 +77,11 @@ struct PanelLayout {
   }
   static constexpr PanelLayout of(const Coding& coding) {
     const bool tabled = coding.has_table();
-    const int largest = tabled                      ? table_bound(coding)
-                        : coding.has<FloatScales>() ? std::min(coding.last_code(), 128)
-                                                    : coding.largest_level();
+    // Only one table has E4m3Scales, and folding is finer under a tight bound.
+    const int largest = tabled && !coding.has<E4m3Scales>() ? table_bound(coding)
+                        : coding.has<FloatScales>()
+                            ? std::min(coding.level_step() * coding.last_code(), 128)
+                            : coding.largest_level();
     const IntegerScales scales = coding.integer_scales();
     const auto [least, most] =
         std::minmax({coding.level(0) * scales.first, coding.level(0) * scales.last(),
@@ -89,6 +92,7 @@ struct PanelLayout {
     const bool shifts = coding.has<GroupShift>() || coding.has<OctetShift>();
     return {.code_bits = coding.code_bits(),
             .code_weights = coding.code_weights(),
+            .level_step = coding.level_step(),
             .group_weights = coding.group_weights(),
             .shift_weights = shifts ? coding.shift_weights() : 0,
             .nibble_step = nibbles ? scales.step : 0,
@@ -113,6 +117,7 @@ struct PanelLayout {
   constexpr bool has_integer_scales() const { return tileq::has_integer_scales(scale_kind); }
   constexpr bool has_float_groups() const { return scale_kind == ScaleKind::kFloatPerGroup; }
   constexpr bool has_power_scales() const { return scale_kind == ScaleKind::kPowerPerGroup; }
+  constexpr bool has_e4m3_scales() const { return scale_kind == ScaleKind::kE4m3PerGroup; }
   constexpr bool has_real_levels() const { return has_float_groups() && has_table; }
   // A tile takes these unrounded, a piece to a float group.
   constexpr bool has_uniform_groups() const { return has_float_groups() && !has_table; }
@@ -134,8 +139,9 @@ struct PanelLayout {
   }
   constexpr int scales_at() const { return shifts_at() + 2 * shift_bits(); }
   constexpr int minimums_at() const {
-    return scales_at() +
-           (has_integer_scales() || has_power_scales() ? kPanelRows * scale_bytes() : 0);
+    return scales_at() + (has_integer_scales() || has_power_scales() || has_e4m3_scales()
+                              ? kPanelRows * scale_bytes()
+                              : 0);
   }
   constexpr int slices_at() const {
     return minimums_at() + (has_integer_minimums() ? kPanelRows * scale_bytes() : 0);
@@ -177,7 +183,7 @@ struct PanelLayout {
   }
 };
 
-// Where a grouped format's scales lie in a panel. Other formats have no float groups.
+// Where FloatScales lie in a panel. Other codings have no float groups.
 struct FloatGroups {
   explicit FloatGroups(const Coding& coding);
 
@@ -192,8 +198,8 @@ struct FloatGroups {
 };
 
 // Unpackers yield level + shift + offset as an unsigned byte, which is what the multiply-add
-// instructions take. Without a table or codewords, that is the code itself, and zero points are
-// left to the kernels.
+// instructions take. Without a table or codewords, that is the code times its step, and zero points
+// are left to the kernels.
 struct Levels {
   Levels(const Coding& source, bool split_sums);
   static int offset_of(const Coding& source) {

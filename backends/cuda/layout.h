@@ -84,15 +84,17 @@ struct Layout {
   }
   // To keep the kernels few, scales are always fp32, uniform codes always have zero points, and
   // only the common sizes of float group are told apart. A narrow code's zero point is a shift of
-  // (offset - zero point), and an 8-bit one's is a minimum.
+  // (offset - zero point), and an 8-bit one's is a minimum. Codes of one bit are kept in two, times
+  // their step.
   static constexpr Layout of_grouped(const Coding& coding) {
     const bool tabled = coding.has_table();
-    const bool narrow = coding.code_bits() < 8;
+    const int bits = std::max(coding.code_bits(), 2);
+    const bool narrow = bits < 8;
     int slices =
         std::min(coding.get<FloatScales>().weights / kSliceColumns, tabled ? 2 : kTileSlices);
-    if (slices == 2 && coding.code_bits() != 4) slices = 1;
-    const int offset = tabled || !narrow ? 128 : coding.last_code();
-    return {.code_bits = coding.code_bits(),
+    if (slices == 2 && bits != 4) slices = 1;
+    const int offset = tabled || !narrow ? 128 : (1 << bits) - 1;
+    return {.code_bits = bits,
             .group_weights = kSliceColumns,
             .offset = offset,
             .largest_level = tabled ? 127 : offset,
@@ -201,6 +203,7 @@ struct Layout {
 
   constexpr bool has_integer_scales() const { return tileq::has_integer_scales(scale_kind); }
   constexpr bool has_power_scales() const { return scale_kind == ScaleKind::kPowerPerGroup; }
+  constexpr bool has_e4m3_scales() const { return scale_kind == ScaleKind::kE4m3PerGroup; }
   constexpr bool is_grouped() const { return scale_kind == ScaleKind::kFloatPerGroup; }
   constexpr bool has_shift_bits() const {
     return shift != 0 && !has_zeros && !has_shifts_in_scales && !has_codewords();
@@ -222,7 +225,7 @@ struct Layout {
   constexpr int groups() const { return kTileRows * kTileSlices * slice_groups() / scale_slices; }
   constexpr int scale_bits() const {
     if (has_integer_scales()) return has_nibble_scales ? 4 : 8;
-    if (has_power_scales()) return 8;
+    if (has_power_scales() || has_e4m3_scales()) return 8;
     return is_grouped() ? 32 : 16;
   }
   constexpr int minimum_bits() const { return has_zeros ? 8 : has_minimums ? scale_bits() : 0; }

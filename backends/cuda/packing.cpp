@@ -80,6 +80,7 @@ std::pair<uint32_t, uint32_t> group_fields(const Layout& layout, const Coding& c
             terms.minimums[g]};
   }
   if (layout.has_power_scales()) return {power_field(terms.float_scales[g]), 0};
+  if (layout.has_e4m3_scales()) return {e4m3_field(terms.float_scales[g]), 0};
   if (layout.is_grouped()) {
     return {std::bit_cast<uint32_t>(terms.float_scales[g] / coding.get<RealLevels>().scale),
             terms.zeros[g]};
@@ -184,6 +185,9 @@ PackedRow pack_row(const Format& format, const uint8_t* source, int64_t columns,
     if (first % kSpanWeights == 0) {
       terms = format.read_terms(source, first, span_weights(columns, first));
       if (!is_finite(terms)) are_finite = false;
+      if (const int step = format.coding.level_step(); step != 1) {
+        for (uint8_t& code : terms.codes) code *= step;
+      }
     }
     pack_terms(layout, format.coding, terms, static_cast<int>(first % kSpanWeights), count, within,
                tile);

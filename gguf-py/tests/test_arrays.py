@@ -90,7 +90,7 @@ def test_bad_input_is_an_exception_that_names_the_cause(noise):
     good = tileq.quantize(weights, "Q4_0")
     for error, cause, call in [
         (tileq.Error, "unknown type 'Q9'", lambda: tileq.quantize(weights, "Q9")),
-        (tileq.Error, "cannot encode TQ2_0", lambda: tileq.quantize(weights, "TQ2_0")),
+        (tileq.Error, "cannot encode IQ2_BN", lambda: tileq.quantize(weights, "IQ2_BN")),
         (tileq.Error, "multiple of 256", lambda: tileq.quantize(weights[:, :96], "IQ4_K")),
         (tileq.Error, "row 2 holds a NaN", lambda: tileq.quantize(spoiled, "IQ4_K")),
         (tileq.Error, "row 2", lambda: tileq.Matrix(tileq.Tensor.from_array(spoiled))),

@@ -35,8 +35,7 @@ std::vector<Offer> offers_for(const Tensor& source, const Format& base, int64_t 
   };
   for (const Format& format : all_formats()) {
     const bool is_readable = format.is_in_llama_cpp() || !base.is_in_llama_cpp();
-    // Its scales are too coarse to be worth trying on weights that were not trained for them.
-    const bool is_coarse = format.coding.has<PowerScales>() && &format != &base;
+    const bool is_coarse = format.needs_training() && &format != &base;
     // A CPU spends longer on these than on any other, which only TYPE can ask for.
     const bool is_slow_to_run = format.coding.has<Trellis>() && !base.coding.has<Trellis>();
     // Filling the target with one that is larger than what is published would only add error.

@@ -20,7 +20,7 @@ struct Mxfp4 {
 
   static void map(auto io, auto& block, auto& scale, auto* codes) {
     io.power(block.exponent, scale);
-    io.sign_magnitudes(block.codes, codes);
+    io.sign_magnitudes(Plane<4, 16>{}, block.codes, codes);
   }
 };
 

@@ -37,7 +37,8 @@ FeedbackSearch::FeedbackSearch(const Settings& settings, const Feedback& feedbac
 std::span<const Terms> FeedbackSearch::fit(std::span<const float> rows) {
   const int64_t count = std::ssize(rows) / columns_;
   terms_.resize(count * spans_);
-  for (int64_t r = 0; r < count && coding_.has_integer_scales(); ++r) {
+  const bool shares_scales = coding_.has_integer_scales() || coding_.has<FloatScales>();
+  for (int64_t r = 0; r < count && shares_scales; ++r) {
     std::ranges::copy(plain_.fit(rows.subspan(r * columns_, columns_)), &terms_[r * spans_]);
   }
   for (int64_t first = 0; first < columns_; first += coding_.group_weights()) {
@@ -62,7 +63,7 @@ void FeedbackSearch::load_group(std::span<const float> rows, int64_t first) {
     }
     groups_.w[j].fill(feedback_.costs[first + j] / largest_cost);
   }
-  if (!coding_.has<PowerScales>()) settings_.kernels.fit_freely(settings_, groups_);
+  if (needs_free_fits(coding_)) settings_.kernels.fit_freely(settings_, groups_);
 }
 
 // Tries fp16 scales around the free fits, at half the usual distance.
@@ -108,9 +109,9 @@ void FeedbackSearch::fit_group(std::span<const float> rows, int64_t first) {
     IntegerFit fit;
     settings_.kernels.fit_integers(settings_, groups_, &factor_, block_scale, block_minimum, fit);
     for (int r = 0; r < count; ++r) fit.store(r, group, terms_of(r));
-  } else {
+  } else if (!coding_.has<FloatScales>()) {
     const FreeFit fit =
-        coding_.has<PowerScales>() ? fit_powers(settings_, groups_, &factor_) : fit_halves();
+        has_byte_scales(coding_) ? fit_byte_scales(settings_, groups_, &factor_) : fit_halves();
     for (int64_t r = 0; r < count; ++r) {
       terms_of(r).float_scales[group] = fit.scale[r];
       terms_of(r).float_minimums[group] = fit.minimum[r];

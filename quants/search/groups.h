@@ -114,6 +114,8 @@ Kernels kernels_of(int cells);
 
 // What stays the same for a whole tensor.
 struct Settings {
+  static constexpr int kMostSizeBins = 256;
+
   Settings(const Format& format, int effort, Isa isa);
 
   // The nearest scale or minimum that the format can hold.
@@ -123,6 +125,7 @@ struct Settings {
   // The coding's parts, where the kernels can read them without a branch.
   IntegerScales scales;
   int first_scale_code;
+  int last_code;
   int zero_code;
   int largest_level;
   int shift;
@@ -136,11 +139,22 @@ struct Settings {
   int feedback_reach;      // ...and for stored ones under error feedback.
   int block_scale_trials;  // Candidates for the scale above the groups.
   int power_trials;        // Candidates for a scale that is a power of two.
+  int e4m3_reach;          // Candidates below the first guess, for a scale that is an 8-bit float.
+  int size_bins;           // Candidates for a scale that several groups share.
   int codeword_trials;     // Candidates for the scale of a group of codewords.
 };
 
-// Each group's best scale among the powers of two. It needs no free fits.
-FreeFit fit_powers(const Settings& settings, const Groups& groups, const GroupFactor* factor);
+// Whether a scale is a float of one byte. Those are so few that the search just tries some.
+constexpr bool has_byte_scales(const Coding& coding) {
+  return coding.has<PowerScales>() || coding.has<E4m3Scales>();
+}
+
+constexpr bool needs_free_fits(const Coding& coding) {
+  return !has_byte_scales(coding) && !coding.has<FloatScales>();
+}
+
+// Each group's best byte scale.
+FreeFit fit_byte_scales(const Settings& settings, const Groups& groups, const GroupFactor* factor);
 
 // Sums over the weights that were encoded.
 struct ErrorSums {

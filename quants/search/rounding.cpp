@@ -5,14 +5,19 @@
 #include "base/half.h"
 
 namespace tileq::search {
+namespace {
 
-Rounding::Rounding(const Coding& coding, int first_code)
-    : stretch(coding.has<PowerScales>() ? 8 : 1),
+bool uses_cells(const Coding& coding) { return coding.has_table() || coding.level_step() != 1; }
+
+}  // namespace
+
+Rounding::Rounding(const Coding& coding, int first_code, int last_code)
+    : stretch(uses_cells(coding) && coding.largest_level() < 16 ? 8 : 1),
       lowest(static_cast<float>(stretch * coding.level(first_code))),
-      highest(static_cast<float>(stretch * coding.level(coding.last_code()))) {
+      highest(static_cast<float>(stretch * coding.level(last_code))) {
   const auto level = [&](int code) { return stretch * coding.level(code); };
   const auto gap = [&](int code) { return level(code + 1) - level(code); };
-  if (!coding.has_table()) return;
+  if (!uses_cells(coding)) return;
 
   cells = 32;
   for (int code = 0; code < coding.last_code(); ++code) {

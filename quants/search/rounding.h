@@ -12,14 +12,14 @@ namespace tileq::search {
 struct Rounding {
   static constexpr int kMaxCells = 128;
 
-  Rounding(const Coding& coding, int first_code);
+  Rounding(const Coding& coding, int first_code, int last_code);
 
   // Levels are taken as this many times their size, where neighbours would otherwise share a cell.
   // Only Kernels::round allows for it.
   int stretch;
   float lowest;
   float highest;
-  int cells = 0;  // 32, 64 or 128, or none for levels that are evenly spaced.
+  int cells = 0;  // 32, 64 or 128, or none for levels that are consecutive.
   float cells_per_level = 1;
 
   // The entry for cell i is at i modulo `cells`.

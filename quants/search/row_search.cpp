@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/half.h"
+#include "quants/search/shared_scale.h"
 
 namespace tileq::search {
 namespace {
@@ -40,11 +41,13 @@ RowSearch::RowSearch(const Settings& settings, std::span<const float> importance
       fits_(groups_.size()),
       terms_(ceil_div(std::ssize(importance), kSpanWeights)) {
   // Only groups under a common scale are weighed against each other.
-  const size_t together = coding_.has_integer_scales() ? block_groups_ : 1;
-  const std::vector<float> relative =
-      relative_within(importance, together * coding_.group_weights(), coding_.group_weights());
+  const size_t together =
+      coding_.has_integer_scales()
+          ? block_groups_ * coding_.group_weights()
+          : std::max(coding_.get<FloatScales>().weights, coding_.group_weights());
+  importance_ = relative_within(importance, together, coding_.group_weights());
   for (size_t b = 0; b < groups_.size(); ++b) {
-    settings.kernels.deal(part_of(relative, b), coding_.group_weights(), groups_[b].w);
+    settings.kernels.deal(part_of(importance_, b), coding_.group_weights(), groups_[b].w);
   }
 }
 
@@ -70,8 +73,10 @@ std::span<const Terms> RowSearch::fit(std::span<const float> row) {
       const int distance = trial % 2 == 0 ? -trial / 2 : (trial + 1) / 2;
       try_block_scales(1 + static_cast<float>(distance) * stride);
     }
-  } else if (coding_.has<PowerScales>()) {
-    choose_powers();
+  } else if (has_byte_scales(coding_)) {
+    choose_byte_scales();
+  } else if (coding_.has<FloatScales>()) {
+    choose_shared_scales(row);
   } else {
     choose_float_scales();
   }
@@ -83,7 +88,7 @@ void RowSearch::load(std::span<const float> row) {
   const Kernels& kernels = settings_.kernels;
   for (size_t b = 0; b < groups_.size(); ++b) {
     kernels.deal(part_of(row, b), coding_.group_weights(), groups_[b].x);
-    if (!coding_.has<PowerScales>()) kernels.fit_freely(settings_, groups_[b]);
+    if (needs_free_fits(coding_)) kernels.fit_freely(settings_, groups_[b]);
   }
 }
 
@@ -97,9 +102,19 @@ void RowSearch::choose_float_scales() {
   }
 }
 
-void RowSearch::choose_powers() {
+void RowSearch::choose_shared_scales(std::span<const float> row) {
+  const size_t size = coding_.get<FloatScales>().weights;
+  for (size_t first = 0; first < row.size(); first += size) {
+    const float scale = fit_shared_scale(settings_, row.subspan(first, size),
+                                         std::span(importance_).subspan(first, size));
+    const size_t group = first / kSliceWeights;
+    std::fill_n(&terms_of(group).float_scales[place_of(group)], size / kSliceWeights, scale);
+  }
+}
+
+void RowSearch::choose_byte_scales() {
   for (size_t b = 0; b < groups_.size(); ++b) {
-    const FreeFit fit = fit_powers(settings_, groups_[b], nullptr);
+    const FreeFit fit = fit_byte_scales(settings_, groups_[b], nullptr);
     for (int lane = 0; lane < groups_in(b); ++lane)
       terms_of(b * kGroupLanes + lane).float_scales[place_of(lane)] = fit.scale[lane];
   }

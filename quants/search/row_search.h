@@ -21,7 +21,8 @@ class RowSearch {
  private:
   void load(std::span<const float> row);
   void choose_float_scales();
-  void choose_powers();
+  void choose_byte_scales();
+  void choose_shared_scales(std::span<const float> row);
   void try_block_scales(float factor);
   void keep_if_better(size_t first_group, size_t end_group);
   void choose_codes();
@@ -34,7 +35,8 @@ class RowSearch {
   const Coding& coding_;
   size_t row_groups_;
   size_t span_groups_;
-  size_t block_groups_;  // How many groups share a block scale: a span's, or the row's.
+  size_t block_groups_;            // How many groups share a block scale: a span's, or the row's.
+  std::vector<float> importance_;  // Relative to the others under its scale.
 
   // A batch is 16 groups.
   std::vector<Groups> groups_;

@@ -112,6 +112,12 @@ TEST_CASE("a matrix is at most 6% larger than in its file, or 10% with codewords
       const Tensor tensor{"", &format, {4096, 4096}, {}};
       const bool is_dense = format.coding.has_codewords() || format.coding.has<RowScales>();
       CHECK(Matrix(tensor).bytes() >= tensor.bytes());
+      // Ternary and binary types have the tiles of the imported type of two bits.
+      if (format.coding.has<FloatScales>()) {
+        CHECK(Layout::of(format) ==
+              Layout::of(format_named(concat("GPTQ2_G", format.block_weights))));
+        continue;
+      }
       CHECK(Matrix(tensor).bytes() <= tensor.bytes() * (is_dense ? 110 : 106) / 100);
     }
   }

@@ -382,6 +382,21 @@ TEST_CASE("scales that are powers of two are right far beyond the range of fp16"
   }
 }
 
+TEST_CASE("every scale that is an 8-bit float is right") {
+  const Format& format = format_named("NVFP4");
+  constexpr int64_t kRows = 127;
+  auto bytes = random_bits(format, 64, kRows, 17).read(0, kRows);
+  for (int64_t r = 0; r < kRows; ++r) {
+    for (int64_t g = 0; g < 4; ++g)
+      bytes[r * format.block_bytes + g] = static_cast<uint8_t>((r + 5 * g) % kRows);
+  }
+  const Tensor matrix = tensor_in_memory("matrix", format, {64, kRows}, bytes);
+  for (const int64_t tokens : {1, 4, 17}) {
+    for (const Method method : kMethods)
+      check_within_bound(matrix, method, gaussian(tokens * 64, 18));
+  }
+}
+
 TEST_CASE("an outlier does not round its neighbours away") {
   for (const Format* format : swept(unpacked_formats())) {
     auto weights = gaussian(int64_t{64} * 256, 5);

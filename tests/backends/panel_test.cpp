@@ -21,8 +21,11 @@ using namespace cpu;
 KernelTraits traits() { return kernels_for(default_isa()).traits; }
 
 int64_t ragged_columns(const Format& format) {
-  return format.is_grouped() ? 2144 : format.fits(32) ? 608 : 512;
+  return format.is_grouped() ? 2144 : format.fits(32) ? 608 : format.fits(128) ? 640 : 512;
 }
+
+// Its panels are those of the twin that has two bits for each code.
+bool is_in_base_3(const Format& format) { return format.name == "TQ1_0"; }
 
 TEST_CASE("repacking loses nothing, and adds at most 4%, or 10% to the densest formats") {
   for (const Format* each : kernel_formats()) {
@@ -36,10 +39,12 @@ TEST_CASE("repacking loses nothing, and adds at most 4%, or 10% to the densest f
     // Panels round scales up to nibbles or bytes, and hold the bits that parity leaves out.
     const bool is_dense =
         format.coding.has_codewords() || format.name == "IQ2_KS" || format.name == "IQ4_KSS";
-    CHECK(static_cast<double>(matrix.bytes()) <= (repeats    ? 1.09
-                                                  : is_dense ? 1.1
-                                                             : 1.04) *
-                                                     static_cast<double>(tensor.bytes()));
+    const Format& sized = is_in_base_3(format) ? format_named("TQ2_0") : format;
+    CHECK(static_cast<double>(matrix.bytes()) <=
+          (repeats    ? 1.09
+           : is_dense ? 1.1
+                      : 1.04) *
+              static_cast<double>(tensor.rows() * sized.row_bytes(tensor.columns())));
     std::vector<float> row(tensor.columns());
     for (int64_t r = 0; r < tensor.rows(); ++r) {
       matrix.decode_row(r, row);
@@ -145,12 +150,13 @@ TEST_CASE("a matrix left in its file gives the same bits, and takes no memory") 
   }
 }
 
-TEST_CASE("every format without codewords is packed by moving bits, from within its span") {
+TEST_CASE(
+    "every format without codewords or base 3 is packed by moving bits, from within its span") {
   for (const Format* format : coded_formats()) {
     for (const int count : {format->block_weights, kSpanWeights}) {
       CAPTURE(concat(format->name, ", ", count));
       const BitMoves* moves = find_bit_moves(*format, count);
-      REQUIRE((moves == nullptr) == format->coding.has_codewords());
+      REQUIRE((moves == nullptr) == (format->coding.has_codewords() || is_in_base_3(*format)));
       if (moves == nullptr) continue;
       std::vector<int32_t> starts = moves->words.windows;
       starts.insert(starts.end(), moves->bytes.windows.begin(), moves->bytes.windows.end());

@@ -2,6 +2,7 @@
 #include "ggml/gguf.h"
 #include "models/mix.h"
 #include "models/random_model.h"
+#include "quants/engine.h"
 #include "tests/cli/command.h"
 
 namespace tileq::test {
@@ -39,6 +40,7 @@ struct OddRows : Workspace {
 };
 
 constexpr const char* kEverywhere = "Runs in: llama.cpp, ik_llama.cpp, tileq\n";
+constexpr const char* kOnlyInLlamaCpp = "Runs in: llama.cpp, tileq\n";
 constexpr const char* kOnlyInIk = "Runs in: ik_llama.cpp, tileq\n";
 
 TEST_CASE("llama.cpp's presets keep to its types, and so does any other when it is the engine") {
@@ -49,8 +51,10 @@ TEST_CASE("llama.cpp's presets keep to its types, and so does any other when it 
   for (const std::string& preset : presets) {
     CAPTURE(preset);
     const bool is_its_own = preset_named(preset).format->is_in_llama_cpp();
-    CHECK((is_its_own ? work.quantize({preset})
-                      : work.quantize({"--engine", "llama.cpp", preset})) == kEverywhere);
+    const bool ik_lacks_it = !reads(Engine::kIk, *preset_named(preset).format);
+    CHECK(
+        (is_its_own ? work.quantize({preset}) : work.quantize({"--engine", "llama.cpp", preset})) ==
+        (ik_lacks_it ? kOnlyInLlamaCpp : kEverywhere));
     const ModelData written = read_gguf(work.out);
     CHECK(written.metadata.integer("general.file_type", 0, 999) < 128);
     for (const Tensor& tensor : written.tensors()) CHECK(tensor.format->gguf_id < 128);

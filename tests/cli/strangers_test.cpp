@@ -26,8 +26,8 @@ TEST_CASE("a model of another architecture is quantized, and what is not underst
     model.add(tensor_in_memory(name, {256, 2, 3}, gaussian(1536, 1)));
   }
   model.add(foreign_tensor("blk.0.routes.weight", 26, {256, 2}, 2048));
-  model.add(foreign_tensor("blk.0.ffn_up_exps.weight", 40, {64, 2, 2}, 144));
-  model.add(foreign_tensor("blk.0.ffn_down_exps.weight", 35, {512, 3}, 396));
+  model.add(foreign_tensor("blk.0.ffn_up_exps.weight", 43, {64, 2, 2}, 256));
+  model.add(foreign_tensor("blk.0.ffn_down_exps.weight", 135, {512, 3}, 396));
   for (const char* name : {"v.patch_embd.weight", "v.sam.neck.0.weight"}) {
     model.add(tensor_in_memory(name, {256, 2}, gaussian(512, 2)));
   }
@@ -36,9 +36,9 @@ TEST_CASE("a model of another architecture is quantized, and what is not underst
   const auto tensors =
       nlohmann::json::parse(output_of({"inspect", "--json", work.model}))["tensors"];
   CHECK(tensors[3]["type"] == "I32");
-  CHECK(tensors[5]["type"] == "TQ2_0");
+  CHECK(tensors[5]["type"] == "IQ2_BN");
   check_contains(run_tileq({"quantize", "--allow-requantize", work.model, work.out, "IQ4_K"}).log,
-                 "blk.0.ffn_up_exps.weight is NVFP4, which tileq cannot decode, so it cannot "
+                 "blk.0.ffn_up_exps.weight is F8_E4M3, which tileq cannot decode, so it cannot "
                  "follow TYPE. The rule "
                  "--custom-q '\\bffn_up_exps\\b=copy'");
   check_contains(run_tileq({"dump", work.model, "blk.0.routes.weight", work.out}).log, "is I32");
@@ -65,13 +65,13 @@ TEST_CASE("a model with a type that cannot be decoded is not run") {
   model.metadata = source.metadata;
   for (const Tensor& tensor : source.tensors()) {
     model.add(tensor.name == "blk.1.ffn_up.weight"
-                  ? foreign_tensor(tensor.name, 35, tensor.shape, tensor.weights() / 256 * 66)
+                  ? foreign_tensor(tensor.name, 43, tensor.shape, tensor.weights())
                   : tensor);
   }
   write_gguf(model, work.model);
   const Outcome outcome = run_tileq({"generate", "-m", work.model, "-p", "a"});
   CHECK(outcome.status == 1);
-  check_contains(outcome.log, "blk.1.ffn_up.weight is TQ2_0");
+  check_contains(outcome.log, "blk.1.ffn_up.weight is F8_E4M3");
 }
 
 TEST_CASE("Phi-3's gate and up matrices keep their type if a rule copies them") {
@@ -79,11 +79,11 @@ TEST_CASE("Phi-3's gate and up matrices keep their type if a rule copies them") 
   ModelData model;
   model.metadata.set("general.architecture", Value::text("phi3"));
   for (const char* name : {"blk.0.ffn_gate.weight", "blk.0.ffn_up.weight"}) {
-    model.add(foreign_tensor(name, 35, {256, 2}, 132));
+    model.add(foreign_tensor(name, 135, {256, 2}, 136));
   }
   write_gguf(model, work.model);
   output_of({"quantize", "--custom-q", "ffn_=copy", work.model, work.out, "Q8_0"});
-  CHECK(read_gguf(work.out).tensor("blk.0.ffn_up.weight").bytes() == 264);
+  CHECK(read_gguf(work.out).tensor("blk.0.ffn_up.weight").bytes() == 272);
 }
 
 TEST_CASE("a file of keys alone is copied, but meets no target") {

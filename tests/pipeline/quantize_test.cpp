@@ -143,6 +143,14 @@ TEST_CASE("mixes count the layers that have values, each engine in its own way")
   CHECK(value_types(Engine::kLlamaCpp, "Q4_K_M", "vv-vv-vv-vv-") == "644464444664");
 }
 
+TEST_CASE("the ternary presets keep the embeddings and the output in more bits") {
+  const std::vector<std::string> names = {"output.weight", "token_embd.weight",
+                                          "blk.0.ffn_up.weight"};
+  for (const std::string type : {"TQ1_0", "TQ2_0", "Q2_0"})
+    CHECK(types_for({preset_named(type)}, names) == "Q6_K Q4_K " + type);
+  CHECK(types_for({preset_named("Q1_0")}, names) == "Q6_K Q1_0 Q1_0");
+}
+
 TEST_CASE("the two MXFP4 presets, and the tensors that the engines treat differently") {
   const std::vector<std::string> names = {"output.weight", "blk.0.attn_k_b.weight",
                                           "blk.0.ffn_gate_up_exps.weight",

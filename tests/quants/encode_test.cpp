@@ -39,8 +39,10 @@ std::vector<float> heavy_tailed(int64_t rows, uint32_t seed) {
 }
 
 // An ideal quantizer of b bits leaves 2^-b of a Gaussian. The formats spend more than b on it.
-// A scale that is a power of two is up to a factor of 1.4 from the best.
+// A scale that is a power of two is up to a factor of 1.4 from the best. Ternary formats use only
+// three of their codes.
 double usual_error(const Format& format) {
+  if (format.encoder_limits.last_code == 2) return 1.6 / 3;
   return (format.coding.has<PowerScales>() ? 1.9 : 1.6) *
          std::exp2(-format.coding.code_bits_per_weight());
 }
@@ -48,7 +50,7 @@ double usual_error(const Format& format) {
 // Those whose scales can be tuned to a few weights.
 std::vector<const Format*> finely_scaled_formats() {
   std::vector<const Format*> formats = coded_formats();
-  std::erase_if(formats, [](const Format* format) { return format->coding.has<PowerScales>(); });
+  std::erase_if(formats, [](const Format* format) { return format->needs_training(); });
   return formats;
 }
 
@@ -84,7 +86,9 @@ TEST_CASE("more effort leaves less error") {
     const auto cost = [&](int effort) {
       return sum_of(costs_of(*format, round_trip(*format, weights, {.effort = effort}), weights));
     };
-    CHECK(cost(kMaxEffort) < cost(0));
+    // With codes of one bit, the best scale needs no search.
+    CHECK((format->coding.code_bits() == 1 ? cost(kMaxEffort) == cost(0)
+                                           : cost(kMaxEffort) < cost(0)));
   }
 }
 
@@ -109,7 +113,9 @@ TEST_CASE("no other code would bring a weight closer") {
     std::vector<float> chosen(kSpanWeights);
     decode_terms(format->coding, terms, chosen);
     std::vector<float> other(kSpanWeights);
-    for (int code = format->encoder_limits.first_code; code <= format->coding.last_code(); ++code) {
+    const int last_code = std::min(format->encoder_limits.last_code, format->coding.last_code());
+    CHECK(std::ranges::max(terms.codes) <= last_code);
+    for (int code = format->encoder_limits.first_code; code <= last_code; ++code) {
       terms.codes.fill(code);
       decode_terms(format->coding, terms, other);
       for (int j = 0; j < kSpanWeights; ++j) {
@@ -348,6 +354,73 @@ TEST_CASE("MXFP4 finds the exponents that suit the importances, and keeps weight
   const auto held = random_bits(format, kColumns, 4, 13).decode(0, 4);
   for (const int effort : {0, kMaxEffort})
     CHECK(round_trip(format, held, {.effort = effort}) == held);
+}
+
+TEST_CASE("ternary, binary and NVFP4 weights are kept exactly, whatever their importances") {
+  std::mt19937 engine(14);
+  std::vector<float> importance = gaussian(kColumns, 15);
+  for (float& each : importance) each = std::exp(4 * each);
+  const Feedback feedback = chained_feedback();
+  // The second holds whatever the first does.
+  for (const auto& [source, target] : {std::pair("TQ1_0", "TQ1_0"),
+                                       {"TQ1_0", "TQ2_0"},
+                                       {"TQ1_0", "Q2_0"},
+                                       {"Q2_0", "Q2_0"},
+                                       {"Q1_0", "Q1_0"},
+                                       {"Q1_0", "Q2_0"},
+                                       {"NVFP4", "NVFP4"}}) {
+    CAPTURE(concat(source, " as ", target));
+    const Format& format = format_named(target);
+    auto held = random_bits(format_named(source), kColumns, 8, engine()).decode(0, 8);
+    // A constant row, and one of zeros but for a lone weight where the format has a zero.
+    std::fill_n(held.begin(), kColumns, -3.0F);
+    std::fill_n(held.begin() + kColumns, kColumns, 0.0F);
+    if (format.coding.code_bits() > 1) held[kColumns + 9] = 3 * 0x1p-10F;
+    for (const int effort : {0, 1, kMaxEffort}) {
+      if (effort == 0 && format.coding.has<E4m3Scales>()) continue;  // It tries too few scales.
+      CHECK(round_trip(format, held, {.effort = effort}) == held);
+      CHECK(round_trip(format, held, {.effort = effort, .importance = importance}) == held);
+      CHECK(round_trip(format, held, {.effort = effort, .feedback = &feedback}) == held);
+    }
+  }
+}
+
+// The least weighted squared error that any of a fine series of scales, of either sign, gives.
+double least_block_cost(const Format& format, std::span<const float> block,
+                        std::span<const float> importance) {
+  const int last_code = std::min(format.encoder_limits.last_code, format.coding.last_code());
+  double least = INFINITY;
+  for (int step = -1000; step <= 1000; ++step) {
+    double cost = 0;
+    for (size_t j = 0; j < block.size(); ++j) {
+      double miss = INFINITY;
+      for (int code = 0; code <= last_code; ++code)
+        miss = std::min(miss, std::fabs(block[j] - 2e-4 * step * format.coding.level(code)));
+      cost += importance[j] * miss * miss;
+    }
+    least = std::min(least, cost);
+  }
+  return least;
+}
+
+TEST_CASE("the scale of a long block is within 1% of the best for its importances") {
+  const auto weights = heavy_tailed(1, 16);
+  std::vector<float> importance = gaussian(kColumns, 17);
+  for (float& each : importance) each = std::exp(2 * each);
+  for (const Format* format : coded_formats()) {
+    if (!format->coding.has<FloatScales>()) continue;
+    CAPTURE(std::string(format->name));
+    const auto decoded = round_trip(*format, weights, {.importance = importance});
+    double cost = 0;
+    for (size_t j = 0; j < kColumns; ++j)
+      cost += importance[j] * std::pow(decoded[j] - weights[j], 2);
+    double least = 0;
+    for (size_t j = 0, size = format->block_weights; j < kColumns; j += size) {
+      least += least_block_cost(*format, std::span(weights).subspan(j, size),
+                                std::span(importance).subspan(j, size));
+    }
+    CHECK(cost < 1.01 * least);
+  }
 }
 
 TEST_CASE("weights and settings that cannot be encoded are refused") {

@@ -3,6 +3,7 @@
 
 #include "ggml/gguf.h"
 #include "quants/decode.h"
+#include "quants/e4m3.h"
 #include "quants/encode.h"
 #include "quants/search/codewords/book.h"
 #include "tests/support.h"
@@ -78,6 +79,31 @@ TEST_CASE("MXFP4 decodes every exponent and code as the gguf package does") {
   }
 }
 
+TEST_CASE("every five ternary codes come back from TQ1_0's base 3") {
+  const Format& format = format_named("TQ1_0");
+  std::vector<uint8_t> block(format.block_bytes);
+  for (int number = 0; number < 243; ++number) {
+    Terms terms;
+    for (int digit = 0, rest = number; digit < 5; ++digit, rest /= 3) {
+      terms.codes[32 * digit + 7] = terms.codes[160 + 16 * digit] = rest % 3;
+      if (digit < 4) terms.codes[243 + 4 * digit] = rest % 3;
+    }
+    format.write_terms(terms, 0, kSpanWeights, block.data());
+    REQUIRE(format.read_terms(block.data(), 0, kSpanWeights).codes == terms.codes);
+  }
+}
+
+TEST_CASE("a size becomes the nearest E4M3, with ties to even") {
+  for (int bits = 0; bits < kLastE4m3; ++bits) {
+    const float middle = (kE4m3[bits] + kE4m3[bits + 1]) / 2;
+    CHECK(e4m3_of_size(-kE4m3[bits]) == bits);
+    CHECK(e4m3_of_size(std::nextafter(middle, 0.0F)) == bits);
+    CHECK(e4m3_of_size(middle) == bits + bits % 2);
+    CHECK(e4m3_of_size(std::nextafter(middle, INFINITY)) == bits + 1);
+  }
+  CHECK(std::isnan(kE4m3[e4m3_of_size(465)]));
+}
+
 TEST_CASE("our encoders leave no more error than the golden file's, or little more with a book") {
   for (const Format* format : coded_formats()) {
     CAPTURE(std::string(format->name));
@@ -121,7 +147,8 @@ TEST_CASE("a scale that is not finite is noticed") {
       auto row = random_bits(*format, 512, 1, 1).read(0, 1);
       CHECK(is_finite(*format, row.data(), 512));
       Terms terms;
-      terms.scale = terms.float_scales[7] = bad;
+      terms.scale = bad;
+      terms.float_scales[format->block_weights > kSliceWeights ? 0 : 7] = bad;
       format->write_terms(terms, 256, 256, row.data());
       CHECK_FALSE(is_finite(*format, row.data(), 512));
     }

@@ -50,7 +50,8 @@ TILEQ_INLINE void multiply_slice(const Unpacker<S, kLayout>& weights,
   const int slice = codes.index;
   const int64_t u = slice;
   // Widening split sums multiplies them for free. Otherwise floats multiply faster than int32s do.
-  constexpr bool kFloatTotals = kLayout.has_integer_scales() && !S::kSplitSums;
+  constexpr bool kFloatTotals =
+      (kLayout.has_integer_scales() && !S::kSplitSums) || kLayout.has_e4m3_scales();
   // It is loaded through a branch on its type, which is cheapest before any sums are live.
   const auto real_scale = kLayout.has_real_levels() ? weights.group_scale(slice) : Floats{};
   std::conditional_t<kFloatTotals, Floats, Ints> totals[kTokens] = {};
@@ -81,7 +82,7 @@ TILEQ_INLINE void multiply_slice(const Unpacker<S, kLayout>& weights,
     TILEQ_UNROLL
     for (int t = 0; t < kTokens; ++t) {
       if constexpr (kFloatTotals) {
-        const Floats sum = S::to_floats(partials[t]);
+        const Floats sum = S::to_floats(S::widen(partials[t]));
         const Floats scale = weights.group_scale(group);
         totals[t] = chain == 0 ? sum * scale : S::fma(sum, scale, totals[t]);
       } else if constexpr (kLayout.has_integer_scales()) {

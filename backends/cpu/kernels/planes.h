@@ -21,13 +21,15 @@ class PlaneReader {
 
   TILEQ_INLINE Parts read(SliceRows<S> slice) const { return slice; }
 
-  // At the bottom of each byte, under whatever lies above them.
-  TILEQ_INLINE static Ints low_fields(const Parts& slice, int step) {
+  // From bit `to` of each byte up, among whatever lies beside them.
+  TILEQ_INLINE static Ints low_fields(const Parts& slice, int step, int to = 0) {
     const auto [vector, bit] = plane_place(kLow, step);
-    return move_bit<S>(slice.load(kLayout.low_plane_at() + int64_t{vector} * kVectorBytes), bit, 0);
+    return move_bit<S>(slice.load(kLayout.low_plane_at() + int64_t{vector} * kVectorBytes), bit,
+                       to);
   }
 
   TILEQ_INLINE Ints values(const Parts& slice, int step) const {
+    if constexpr (kLayout.level_step == 2) return low_fields(slice, step, 1) & byte_mask(kLow, 1);
     const Ints low = low_fields(slice, step);
     if constexpr (kHigh == 0) {
       // A table of 64 repeats itself, so it ignores the bits above the code.
@@ -59,6 +61,7 @@ class PlaneReader {
   static constexpr int kTables =
       kLayout.has_table ? std::max(1, (1 << kLayout.code_bits) / S::kTableBytes) : 0;
   static_assert(kHigh <= 2 && (!kLayout.has_table || kLayout.code_bits <= 6));
+  static_assert(kLayout.level_step == (kLayout.code_bits == 1 ? 2 : 1));
 
   TILEQ_INLINE static Ints byte_mask(int bits, int lowest = 0) {
     return S::splat(static_cast<int32_t>((((1U << bits) - 1) << lowest) * 0x01010101U));

@@ -42,6 +42,7 @@ int32_t dot(const uint8_t* values, const int8_t* x, int count) {
 // Level + shift + offset, as an unpacker yields it.
 std::array<uint8_t, kSpanWeights> values_of(const Levels& levels, const Terms& terms) {
   std::array<uint8_t, kSpanWeights> values = terms.codes;
+  for (uint8_t& value : values) value *= levels.layout.level_step;
   if (levels.layout.has_codewords()) {
     std::array<int8_t, kSpanWeights> decoded{};
     decode_codewords(levels.coding, terms, decoded);
@@ -85,11 +86,12 @@ void copy_groups(const Block& block, int64_t first, Tile& tile) {
   const Levels& levels = *block.levels;
   for (int row = 0; row < kBlockRows; ++row) {
     const Terms terms = unpack_span(block, row, first);
+    const auto values = values_of(levels, terms);
     for (int j = 0; j < span_weights(block.columns, first); ++j) {
       const int g = j / kSliceWeights;
       tile.scales[j / group_piece_weights(levels.coding)][row] = terms.float_scales[g];
       tile.values[j / kStepWeights][row * kStepWeights + j % kStepWeights] =
-          static_cast<uint8_t>(terms.codes[j] - zero_less_offset(levels, terms, g));
+          static_cast<uint8_t>(values[j] - zero_less_offset(levels, terms, g));
     }
   }
 }

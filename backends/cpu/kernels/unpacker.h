@@ -20,7 +20,8 @@ class Unpacker {
   using Ints = typename S::Ints;
 
   static_assert(kLayout.group_weights == kSliceWeights ||
-                (kLayout.group_weights == 16 && kLayout.has_integer_scales()));
+                (kLayout.group_weights == 16 &&
+                 (kLayout.has_integer_scales() || kLayout.has_e4m3_scales())));
   static_assert(!kLayout.has_minimums || kLayout.scale_kind != ScaleKind::kFloatPerRow);
 
   // A slice, with the work done that its steps share.
@@ -52,6 +53,7 @@ class Unpacker {
       return float_group_scale(panel_ + levels_.float_groups.at(group));
     if (kLayout.has_power_scales())
       return S::from_bits((group_field(kLayout.scales_at(), group) & 255) << 23);
+    if (kLayout.has_e4m3_scales()) return e4m3_scale(group_field(kLayout.scales_at(), group));
     if (!kLayout.has_integer_scales()) return halves(slice_bytes(group));
     if (kLayout.has_nibble_scales() && S::kLanes == 16)
       return S::look_up_floats(levels_.nibble_scales.data(), nibbles(kLayout.scales_at(), group));
@@ -152,6 +154,13 @@ class Unpacker {
  private:
   TILEQ_INLINE Floats halves(const uint8_t* bytes) const {
     return S::load(reinterpret_cast<const Half*>(bytes) + row_);
+  }
+  // The fields become a normal float's, since subnormal floats are slow. For an exponent of 0 that
+  // adds a leading one, which the lesser term takes off again.
+  TILEQ_INLINE static Floats e4m3_scale(Ints fields) {
+    constexpr float kLeastNormal = 0x1p-6F * E4m3Scales::kUnit;
+    const Floats normal = S::from_bits((fields << 20) + std::bit_cast<int32_t>(kLeastNormal / 2));
+    return S::min(normal, S::fma(normal, S::splat(2.0F), S::splat(-kLeastNormal)));
   }
   TILEQ_INLINE Floats upper_scale() const {
     if (kLayout.has_real_levels()) return S::splat(1 / levels_.table_scale);

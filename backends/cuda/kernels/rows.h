@@ -105,6 +105,11 @@ struct Embed {
       return load<uint32_t>(tile + start + slot * bits / 32 * 4) >> (slot * bits % 32);
     };
     uint32_t own = group_field(layout.group_scales_at());
+    if (layout.has_zeros) {
+      level += layout.offset - load<uint8_t>(tile + layout.minimums_at() + slot);
+      return as_float(own) * static_cast<float>(level);
+    }
+    if (layout.has_e4m3_scales()) return e4m3_value(own) * static_cast<float>(level);
     if (layout.has_shifts_in_scales) {
       level += layout.shift * static_cast<int>(own & 1);
       own |= 1;

@@ -20,6 +20,12 @@ TILEQ_DEVICE float field_value(int bits, uint32_t word, int first, int step = 1)
 // The same for a scale that is a power_field.
 TILEQ_DEVICE float power_value(uint32_t word) { return as_float((word & 255) << 23) * kPowerUnit; }
 
+// The same for an e4m3_field. In the place of an fp16's exponent and fraction, it is 256 times
+// less.
+TILEQ_DEVICE float e4m3_value(uint32_t word) {
+  return half_to_float((word & 127) << 7) * (256 * E4m3Scales::kUnit);
+}
+
 // The scales of one slice in the lane's two rows, without any row scale.
 template <class L>
 struct SliceScales {
@@ -85,6 +91,7 @@ struct SliceScales {
                                 kLayout.first_scale, kLayout.scale_step);
       if constexpr (kLayout.unit != 1) value *= kLayout.unit;
       if constexpr (kLayout.has_power_scales()) value = power_value(bits);
+      if constexpr (kLayout.has_e4m3_scales()) value = e4m3_value(bits);
       if (kLayout.scale_kind == ScaleKind::kHalfPerSpan) value *= half_to_float(upper >> (16 * h));
       scale[h][i % kGroups] = value;
       value = kLayout.has_minimums ? field_value(kBits, minimums >> (kBits * i), 0) : 0;

@@ -7,24 +7,12 @@
 #include "base/arithmetic.h"
 #include "models/checkpoint/quantized/module_parts.h"
 #include "quants/decode.h"
+#include "quants/e4m3.h"
 
 namespace tileq {
 namespace {
 
 using BlockShape = QuantizationConfig::BlockShape;
-
-// A sign, 4 bits of exponent and 3 of fraction. There is no infinity.
-constexpr auto kE4m3 = [] {
-  std::array<float, 256> values{};
-  for (int bits = 0; bits < 128; ++bits) {
-    const int exponent = bits >> 3;
-    const int steps = exponent == 0 ? bits : (8 + bits % 8) << (exponent - 1);
-    values[bits] = static_cast<float>(steps) / 512;
-    values[128 + bits] = -values[bits];
-  }
-  values[127] = values[255] = NAN;
-  return values;
-}();
 
 // Stacks of experts have the shorter names. Whatever it is called, it multiplies.
 Part take_scales(ModuleParts& parts) {
