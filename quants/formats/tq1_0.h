@@ -6,11 +6,11 @@
 namespace tileq::formats {
 
 // 1.6875 bits: TQ2_0's numbers, with the codes in base 3. There is no code 3.
-struct Tq1_0 {
+struct TQ1_0 {
   static constexpr Identity kIdentity{
       .name = "TQ1_0", .gguf_id = 34, .file_type = 36, .fallback = "Q4_0"};
-  static constexpr Coding kCoding = Tq2_0::kCoding;
-  static constexpr EncoderLimits kEncoderLimits = Tq2_0::kEncoderLimits;
+  static constexpr Coding kCoding = TQ2_0::kCoding;
+  static constexpr EncoderLimits kEncoderLimits = TQ2_0::kEncoderLimits;
 
   struct Block {
     uint8_t first[32];

@@ -5,7 +5,7 @@
 namespace tileq::formats {
 
 // 2.0625 bits: weight = scale * (code - 1), for ternary weights.
-struct Tq2_0 {
+struct TQ2_0 {
   static constexpr Identity kIdentity{
       .name = "TQ2_0", .gguf_id = 35, .file_type = 37, .fallback = "Q4_0"};
   static constexpr Coding kCoding{Codes{2}, UniformLevels{.zero_code = 1},
