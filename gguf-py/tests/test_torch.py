@@ -19,8 +19,10 @@ def test_a_layer_keeps_its_inputs_type_and_adds_its_bias(noise):
     expected = torch.nn.functional.linear(x, torch.from_numpy(tensor.decode()), bias)
     assert torch.allclose(layer(x), expected, atol=1e-4)
     assert layer(x.bfloat16()).dtype == torch.bfloat16
-    with pytest.raises(RuntimeError, match="no gradient"):
-        (layer(x.requires_grad_()).sum() + x.sum()).backward()
+    assert (layer.weight, layer.matrix.type, list(layer.parameters())) == (None, "IQ4_K", [])
+    assert layer(x[:0]).shape == (0, 3, 70)
+    with pytest.raises(ValueError, match="rows are 256 long"):
+        layer(x[..., 1:])
     with pytest.raises(TypeError, match="takes floats"):
         layer(x.int())
 
@@ -47,15 +49,13 @@ def test_a_transformers_model_keeps_its_logits(data, name, layers):
     assert model.generate(tokens, min_new_tokens=2, max_new_tokens=2).shape == (1, 22)
 
 
-def test_saving_a_swapped_model_is_refused_and_spares_the_checkpoint(data, tmp_path):
+def test_a_swapped_model_is_not_loaded_as_one_of_floats(data, tmp_path):
     transformers = pytest.importorskip("transformers")
     model = transformers.AutoModelForCausalLM.from_pretrained(data / "checkpoints" / "llama")
-    model.save_pretrained(tmp_path)
-    before = (tmp_path / "model.safetensors").read_bytes()
     swap_linears(model, "Q8_0")
-    with pytest.raises(RuntimeError, match="cannot be saved"):
-        model.save_pretrained(tmp_path)
-    assert (tmp_path / "model.safetensors").read_bytes() == before
+    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatched"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "qwen3", "phi3", "mixtral"])
@@ -105,6 +105,13 @@ def test_queries_and_keys_come_back_in_the_order_of_transformers(data, tmp_path,
             ) is not None:
                 tensor = tileq.transformers_tensor(model, f"blk.1.attn_{role}.{ending}")
                 assert (tensor.decode() == expected.float().numpy()).all()
+
+
+def test_interleaved_queries_are_not_reordered(noise):
+    keys = {"general.architecture": "llama", "llama.attention.head_count": 2}
+    model = tileq.Model(keys, {"blk.0.attn_q.weight": tileq.quantize(noise(16, 256), "IQ4_K_R4")})
+    with pytest.raises(ValueError, match="IQ4_K_R4 mixes their bytes"):
+        tileq.transformers_tensor(model, "blk.0.attn_q.weight")
 
 
 def test_a_multimodal_gemma_has_the_layers_and_gains_of_its_text_model(data):

@@ -9,7 +9,7 @@ from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_uint32, c_vo
 from pathlib import Path
 from typing import Any
 
-EXACT, BORROW = 1, 2
+EXACT, BORROW, CUDA = 1, 2, 4
 LOG, WARNING, PROGRESS, OUTPUT = range(4)
 _BAD_OPTION = 4
 
@@ -128,7 +128,10 @@ quantize = _raising(
 decode = _raising("decode", _tensor, c_int64, c_int64, c_void_p)
 matrix_create = _raising("matrix_create", _tensor, c_uint32, c_int32, _out_handle)
 matrix_free = _declare("matrix_free", None, c_void_p)
+workspace_bytes = _raising("workspace_bytes", c_void_p, c_int64, c_int32, POINTER(c_int64))
 multiply = _raising("multiply", POINTER(Product))
+multiply_cuda = _raising("multiply_cuda", POINTER(Product), c_void_p)
+cuda_warnings = _declare("cuda_warnings", c_char_p)
 file_open = _raising("file_open", c_char_p, _out_handle)
 file_create = _raising("file_create", _out_handle)
 file_free = _declare("file_free", None, c_void_p)

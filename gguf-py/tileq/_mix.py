@@ -16,6 +16,9 @@ _ROLES = {
     r"experts\.\d+\.(gate_proj|w1)": "ffn_gate_exps",
     r"experts\.\d+\.(up_proj|w3)": "ffn_up_exps",
     r"experts\.\d+\.(down_proj|w2)": "ffn_down_exps",
+    r"shared_experts?\.gate_proj": "ffn_gate_shexp",
+    r"shared_experts?\.up_proj": "ffn_up_shexp",
+    r"shared_experts?\.down_proj": "ffn_down_shexp",
     r"linear_attn\.out_proj": "ssm_out",
     r"q_a_proj": "attn_q_a",
     r"q_b_proj": "attn_q_b",
@@ -60,15 +63,35 @@ def _layer_and_role(name: str) -> tuple[str, str]:
     return next(filter(str.isdecimal, name.split(".")), "0"), next(found, "other")
 
 
+def is_router(name: str) -> bool:
+    return _layer_and_role(name)[1] == "ffn_gate_inp"
+
+
+def text_model(network: Any) -> Any:
+    """The command drops the parts of a model that see and hear."""
+    has_parts = hasattr(getattr(network, "config", None), "text_config")
+    return network.get_decoder() if has_parts else network
+
+
 def _attention_names(network: Any) -> list[str]:
     """Mixes count the layers that have a matrix of values."""
-    places = (_layer_and_role(name) for name, _ in network.named_modules())
+    places = (_layer_and_role(name) for name, _ in text_model(network).named_modules())
     return [
         f"blk.{layer}.{stem}.weight"
         for layer, role in places
         if role.startswith("attn_")
         for stem in ("attn_norm", role)
     ]
+
+
+def _down_names(network: Any) -> list[str]:
+    """Mixes count the down matrices too, of which a layer with shared experts has two."""
+    names = (
+        f"{name}.0.down_proj" if name.endswith(".experts") else name
+        for name, _ in text_model(network).named_modules()
+    )
+    places = map(_layer_and_role, names)
+    return [f"blk.{layer}.{role}.weight" for layer, role in places if role.startswith("ffn_down")]
 
 
 def _gains_of(norm: Any) -> Any:
@@ -90,12 +113,13 @@ class Mix:
         if head is not None and hasattr(network, "get_input_embeddings"):
             is_tied = network.get_input_embeddings().weight is head
             self._head_name = "token_embd.weight" if is_tied else "output.weight"
-        norms = [each for each in network.modules() if type(each).__name__.endswith("Norm")]
+        modules = text_model(network).modules()
+        norms = [each for each in modules if type(each).__name__.endswith("Norm")]
         self._gains = _gains_of(norms[-1]) if norms else None
         # Of these, a mix asks only whether they are there, and for the size of the vocabulary.
         column = Tensor.from_array(np.zeros((1 if head is None else len(head), 1), np.float16))
         tensors = dict.fromkeys(("token_embd.weight", self._head_name), column)
-        tensors |= dict.fromkeys(_attention_names(network), column)
+        tensors |= dict.fromkeys(_attention_names(network) + _down_names(network), column)
         self._model = Model(_keys_of(getattr(network, "config", None)), tensors)
         self._file = to_handle(self._model)
 
@@ -111,10 +135,20 @@ class Mix:
 
     def type_of(self, name: str, module: Any, columns: int) -> str | None:
         """None for a router of experts, which is never quantized."""
-        layer, role = _layer_and_role(name)
-        if role == "ffn_gate_inp":
+        if is_router(name):
             return None
+        layer, role = _layer_and_role(name)
         gguf_name = self._head_name if module is self._head else f"blk.{layer}.{role}.weight"
+        return self.type_of_tensor(gguf_name, columns)
+
+    def type_of_tensor(self, gguf_name: str, columns: int) -> str:
         result = c_uint32()
         c.file_mixed_type(self._file, self._preset, c.to_name(gguf_name), columns, result)
         return type_name(result.value)
+
+
+def check_preset(preset: str) -> None:
+    """Raises Error unless it names a type or a preset."""
+    column = Tensor.from_array(np.zeros((1, 1), np.float16))
+    file = to_handle(Model(_keys_of(None), {"token_embd.weight": column}))
+    c.file_mixed_type(file, c.to_name(preset), b"token_embd.weight", 256, c_uint32())

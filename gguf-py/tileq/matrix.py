@@ -25,6 +25,11 @@ class Matrix:
         flags = c.EXACT * exact | c.BORROW * borrow
         self._handle = c.Handle(c.matrix_create, c.matrix_free, weights.view(), flags, threads)
 
+    @property
+    def address(self) -> int | None:
+        """Of the tileq_matrix, for calls into the C library."""
+        return self._handle.address
+
     def multiply(self, x: ArrayLike, *, threads: int = 0) -> NDArray[np.float32]:
         """x @ weights.T, for any leading axes of x. 0 `threads` means all."""
         rows, columns = self.shape
@@ -34,5 +39,5 @@ class Matrix:
         out = np.empty((*floats.shape[:-1], rows), np.float32)
         if tokens := floats.size // columns:
             addresses = (floats.ctypes.data, out.ctypes.data)
-            c.multiply(c.Product(self._handle.address, tokens, *addresses, threads))
+            c.multiply(c.Product(self.address, tokens, *addresses, threads))
         return out

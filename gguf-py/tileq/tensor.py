@@ -41,6 +41,13 @@ def row_bytes(type: str, columns: int) -> int:
     return result.value
 
 
+def bundle_rows(type: str) -> int:
+    """How many rows have their bytes mixed: 1, unless the type is interleaved."""
+    result = c_int64()
+    c.bundle_rows(type_id(type), result)
+    return result.value
+
+
 def type_for_rows(type: str, columns: int) -> str:
     """The type itself if such rows are whole blocks of it, or else its fallback."""
     result = c_uint32()
@@ -149,11 +156,10 @@ def quantize(
     weighing = None if importance is None else as_floats(importance)
     if weighing is not None and weighing.shape != (columns,):
         raise ValueError(f"the importance has the shape {weighing.shape}, not ({columns},)")
-    number, bundle = type_id(type), c_int64()
-    c.bundle_rows(number, bundle)
+    number, bundle = type_id(type), bundle_rows(type)
     # The C library sees a stack as one matrix.
-    if (rows := floats.shape[-2] if floats.ndim > 1 else 1) % bundle.value != 0:
-        raise ValueError(f"a matrix has {rows} rows, but {type} needs a multiple of {bundle.value}")
+    if (rows := floats.shape[-2] if floats.ndim > 1 else 1) % bundle != 0:
+        raise ValueError(f"a matrix has {rows} rows, but {type} needs a multiple of {bundle}")
     data = np.empty((*floats.shape[:-1], row_bytes(type, columns)), np.uint8)
     c.quantize(
         number,

@@ -1,4 +1,4 @@
-"""A PyTorch layer that runs on tileq's CPU kernels. It is for inference only."""
+"""PyTorch layers whose frozen weights stay quantized, and run on tileq's kernels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,54 +6,56 @@ from typing import Any
 import torch
 
 from tileq._mix import Mix
+from tileq._torch.packed import Packed, PackedModule
+from tileq._torch.prepared import cpu_matrix
 from tileq.matrix import Matrix
-from tileq.tensor import Tensor, quantize, type_for_rows
+from tileq.tensor import Tensor, check_tensor, quantize, type_for_rows
+
+__all__ = ["Linear", "swap_linears"]
 
 
-class _Product(torch.autograd.Function):  # type: ignore[misc,unused-ignore]
-    """Without it, a backward pass would skip the layer and give wrong gradients."""
+class Linear(PackedModule, torch.nn.Linear):  # type: ignore[misc,unused-ignore]
+    """Stands in for torch.nn.Linear. Its `weight` is None, and state_dict() has the packed bytes.
 
-    @staticmethod
-    def forward(_context: Any, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-        floats = x.detach().float().numpy()
-        return torch.from_numpy(matrix.multiply(floats, threads=torch.get_num_threads()))
-
-    @staticmethod
-    def backward(_context: Any, *_gradients: Any) -> Any:
-        raise RuntimeError("tileq's Linear has no gradient")
-
-
-class Linear(torch.nn.Module):  # type: ignore[misc,unused-ignore]
-    """Stands in for torch.nn.Linear. Its weights are not in parameters(); state_dict() raises."""
+    It is a subclass because peft adapts no other layer.
+    """
 
     def __init__(
-        self, weights: Tensor, bias: torch.Tensor | None = None, *, exact: bool = False
+        self, weights: Tensor | Packed, bias: torch.Tensor | None = None, *, exact: bool = False
     ) -> None:
-        super().__init__()
-        self.matrix = Matrix(weights, exact=exact, threads=torch.get_num_threads())
+        torch.nn.Module.__init__(self)  # torch.nn.Linear's own would make float weights.
+        if not isinstance(weights, Packed):
+            check_tensor(weights, "the matrix")
+        if len(weights.shape) != 2:
+            raise ValueError(f"a matrix has two axes, but the shape is {weights.shape}")
+        self.packed = {"weight": weights if isinstance(weights, Packed) else Packed.copy(weights)}
+        self.exact = exact
         self.out_features, self.in_features = weights.shape
         self.register_parameter("weight", None)  # Some models ask what it is.
         self.register_buffer("bias", None if bias is None else bias.detach().clone())
+        # peft puts adapters on the device of a quantized layer's qweight.
+        self.register_buffer("qweight", torch.empty(0), persistent=False)
+        if isinstance(weights, Tensor):
+            _ = self.matrix  # Weights that cannot be multiplied are refused here.
+
+    @property
+    def matrix(self) -> Matrix:
+        weights = self.packed["weight"]
+        return cpu_matrix(weights.stored(), None, self.exact)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if not x.is_floating_point():
             raise TypeError(f"tileq's Linear takes floats, not {x.dtype}")
-        if x.device.type != "cpu":
-            raise RuntimeError(f"tileq's Linear runs on the CPU, but its input is on {x.device}")
-        out: torch.Tensor = _Product.apply(x, self.matrix)
+        out = self.packed["weight"].multiply(x, self.exact)
         if self.bias is not None:
             out = out + self.bias
         return out.to(x.dtype)
 
-    def _save_to_state_dict(self, _destination: Any, prefix: str, *_rest: Any) -> None:
-        """A checkpoint without these weights would load, with random ones in their place."""
-        raise RuntimeError(f"{prefix}weight is in tileq's Linear, which cannot be saved")
-
     def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, type={self.matrix.type}"
+        return f"{self.in_features}, {self.out_features}, type={self.packed['weight'].type}"
 
 
-def _weights_of(module: Any) -> Any:
+def weights_of(module: Any) -> Any:
     """A subclass may compute something else, so only these very classes are taken."""
     if type(module) is torch.nn.Linear:
         return module.weight
@@ -81,7 +83,7 @@ def swap_linears(
     mix = Mix(model, type) if isinstance(type, str) and not pure else None
     layers = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        weights = _weights_of(module)
+        weights = weights_of(module)
         if weights is None or not name:
             continue
         wanted = type if isinstance(type, str) else type(name)

@@ -1,0 +1,1 @@
+"""What lies under tileq.torch: packed weights, and the custom ops on them."""
