@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -62,6 +63,20 @@ def test_each_row_meets_its_expert(floats):
     for wrong in (-1, 4):
         with pytest.raises(IndexError, match=f"no expert {wrong} among 4"):
             Packed.copy(tensor).multiply(x, True, experts.where(experts != 1, wrong))
+
+
+def test_each_expert_may_have_its_own_column_order(data, floats, tmp_path):
+    shutil.copytree(data / "quantized" / "gptq-4-act-order", tmp_path / "source")
+    shutil.copy(data / "checkpoints" / "llama" / "tokenizer.json", tmp_path / "source")
+    tileq.convert(tmp_path / "source", tmp_path / "model.gguf")
+    tensors = tileq.read(tmp_path / "model.gguf").tensors.values()
+    one = next(tensor for tensor in tensors if tensor.column_order is not None)
+    orders = np.stack([one.column_order, one.column_order[::-1]])
+    stack = tileq.Tensor(one.type, (2, *one.shape), np.stack([one.data] * 2), orders)
+    restored = Packed.restore(stack.shape, *Packed.copy(stack).state("").values())
+    x, experts = floats(2, one.shape[1]), torch.tensor([1, 0])
+    expected = torch.einsum("trc,tc->tr", torch.from_numpy(stack.decode())[experts], x)
+    assert_close(restored.multiply(x, True, experts), expected)
 
 
 def test_the_ops_pass_opcheck(floats):

@@ -98,8 +98,8 @@ def _gains_of(norm: Any) -> Any:
     weight = getattr(norm, "weight", None)
     if weight is None or not type(norm).__name__.endswith("RMSNorm"):
         return weight
-    # Some families store each gain less one.
-    return norm(weight.new_ones(1, len(weight)))[0].detach()
+    # Some families store each gain less one. The input is large, so that epsilon is lost in it.
+    return norm(weight.new_full((1, len(weight)), 1024))[0].detach()
 
 
 class Mix:

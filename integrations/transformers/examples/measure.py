@@ -81,7 +81,10 @@ def main() -> None:
         for type in (None, arguments.type)
         for dtype in ("float32", "bfloat16")
     }
-    fork = multiprocessing.get_context("fork")  # So that PyTorch is imported only once.
+    # The model's code is imported before the fork, so that it counts in no form's memory.
+    config = transformers.AutoConfig.from_pretrained(arguments.model)
+    _ = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config.__class__]
+    fork = multiprocessing.get_context("fork")
     workers = {name: ProcessPoolExecutor(1, fork) for name in forms}
     columns: dict[str, dict[str, str]] = {}
 

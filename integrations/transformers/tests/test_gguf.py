@@ -1,5 +1,6 @@
 """from_gguf, against transformers' own models and tileq's."""
 
+import json
 import shutil
 
 import numpy as np
@@ -79,7 +80,10 @@ def test_a_type_stays_in_the_file_and_gives_the_logits_of_its_decoded_weights(ty
 @pytest.mark.parametrize("name", ["gptq-4-act-order", "awq", "nf4"])
 def test_imported_types_keep_their_column_order_through_gradients_and_saving(name, tmp_path):
     shutil.copytree(folder_of(name), tmp_path / "source")
-    shutil.copy(folder_of("llama") / "tokenizer.json", tmp_path / "source")
+    tokenizer = json.loads((folder_of("llama") / "tokenizer.json").read_text())
+    tokenizer |= {"added_tokens": [], "post_processor": None}  # These models have few tokens.
+    tokenizer["model"] |= {"vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]}
+    (tmp_path / "source" / "tokenizer.json").write_text(json.dumps(tokenizer))
     tileq.convert(tmp_path / "source", path := tmp_path / "model.gguf")
     tensors = tileq.read(path).tensors.values()
     assert any(t.column_order is not None for t in tensors) == ("act-order" in name)
@@ -128,6 +132,25 @@ def test_settings_come_back(name, settings, tmp_path):
     widened(name, tmp_path, initializer_range=0.1, **more, **settings)
     model = from_gguf(converted(tmp_path, tmp_path / "model.gguf"), exact=True)
     assert error_of(logits_of(model), logits_of(load(tmp_path))) < 1e-5
+
+
+def test_a_llama_file_may_have_a_window_in_some_layers(tmp_path):
+    file = tileq.read(path := converted(folder_of("mistral"), tmp_path / "model.gguf"))
+    file.keys["llama.attention.sliding_window_pattern"] = np.array([False, True])
+    tileq.write(file, path)
+    assert error_of(logits_of(from_gguf(path, exact=True)), tileq_logits(path)) < 2e-3
+
+
+def test_deepseeks_whole_kv_b_stays_packed(tmp_path):
+    file = tileq.read(path := converted(folder_of("deepseek-v3"), tmp_path / "model.gguf"))
+    reference = load(folder_of("deepseek-v3"))
+    for index, layer in enumerate(reference.model.layers):
+        weights = layer.self_attn.kv_b_proj.weight.detach().numpy()
+        file.tensors[f"blk.{index}.attn_kv_b.weight"] = tileq.Tensor.from_array(weights)
+    tileq.write(file, path)
+    model = from_gguf(path, exact=True)
+    assert "model.layers.0.self_attn.kv_b_proj.weight" in model.config.quantization_config.types
+    assert error_of(logits_of(model), logits_of(reference)) < 1e-5
 
 
 ONES = tileq.Tensor.from_array(np.ones(32, np.float32))

@@ -30,6 +30,7 @@ FAMILIES = [
 STAY_FLOATS = ("vision", "projector", "wpe", "gate.weight", "router", "conv1d")
 
 
+@pytest.mark.filterwarnings("error::tileq.TileqWarning")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_is_packed_keeps_its_logits_and_survives_saving(name, tmp_path):
     model = load(folder_of(name), TileqConfig("F32", exact=True))
@@ -62,6 +63,14 @@ def test_the_weights_are_those_that_the_command_writes(tmp_path, name, type, opt
     expected, model = from_gguf(tmp_path / "out.gguf"), load(tmp_path, TileqConfig(type, **options))
     assert model.config.quantization_config.types == expected.config.quantization_config.types
     assert torch.equal(logits_of(model), logits_of(expected))
+
+
+def test_the_output_matrix_is_weighed_by_the_exact_gains_of_the_last_norm():
+    from tileq._mix import Mix
+
+    model = load(folder_of("llama"), rms_norm_eps=1e-5)
+    squares = model.model.norm.weight.detach().numpy() ** 2
+    assert Mix(model, "IQ4_K").importance(model.lm_head).max() == squares.max()
 
 
 def test_one_float_matrix_is_held_at_a_time(monkeypatch):
@@ -109,6 +118,15 @@ def test_named_modules_stay_floats_and_so_does_what_is_tied_to_them(tmp_path):
     again = load(tmp_path)
     assert again.lm_head.weight is again.model.embed_tokens.weight
     assert torch.equal(logits_of(again), logits_of(model))
+
+
+def test_a_layer_of_an_unknown_class_stays_floats_with_a_warning(tmp_path):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.FalconConfig(vocab_size=96, **sizes)
+    transformers.FalconForCausalLM(config).save_pretrained(tmp_path)
+    with pytest.warns(tileq.TileqWarning, match="does not know FalconLinear"):
+        model = load(tmp_path, TileqConfig("F32"))
+    assert error_of(logits_of(model), logits_of(load(tmp_path))) < 1e-5
 
 
 def test_tied_embeddings_are_held_and_saved_once(tmp_path):

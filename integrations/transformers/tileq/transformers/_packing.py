@@ -1,6 +1,8 @@
 """Quantizes a float checkpoint's weights one by one, as transformers reads them."""
 
+import ctypes
 import re
+import sys
 import warnings
 from typing import Any
 
@@ -13,7 +15,7 @@ from tileq._mix import Mix
 from tileq._torch.packed import Packed
 from tileq.tensor import Tensor, bundle_rows, quantize, row_bytes, type_for_rows
 from tileq.transformers._config import TileqConfig
-from tileq.transformers._sites import Site, find_sites
+from tileq.transformers._sites import Site, find_sites, foreign_layers
 
 # So many weights at a time are widened to float32.
 _PIECE_WEIGHTS = 1 << 23
@@ -33,6 +35,12 @@ def _quantized(floats: torch.Tensor, type: str, importance: Any, effort: int) ->
     return Packed.copy(Tensor(type, tuple(floats.shape), data))
 
 
+def release_freed_memory() -> None:
+    """glibc would keep most of the freed floats, between the small things allocated meanwhile."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
+
+
 def _matches(pattern: str, name: str) -> bool:
     """Whole parts of the dotted name must match, so that layers.1 is not also layers.10."""
     return re.search(rf"(^|\.)({pattern})(\.|$)", name) is not None
@@ -44,9 +52,15 @@ def _chosen_sites(model: Any, config: TileqConfig) -> list[Site]:
             message = f"modules_to_not_convert: {pattern!r} matches no module"
             warnings.warn(message, TileqWarning, stacklevel=1)
     patterns = [*config.modules_to_not_convert, *(model._keep_in_fp32_modules or ())]
-    sites = [
-        site for site in find_sites(model) if not any(_matches(p, site.name) for p in patterns)
-    ]
+
+    def is_wanted(name: str) -> bool:
+        return not any(_matches(pattern, name) for pattern in patterns)
+
+    sites = find_sites(model)
+    foreign = {kind for name, kind in foreign_layers(model, sites).items() if is_wanted(name)}
+    for kind in sorted(foreign):
+        warnings.warn(f"tileq does not know {kind}, so it stays floats", TileqWarning, stacklevel=1)
+    sites = [site for site in sites if is_wanted(site.name)]
     keys = {f"{site.name}.weight" for site in sites}
     # Weights that are tied are packed together or not at all.
     ties = model.all_tied_weights_keys
@@ -104,6 +118,7 @@ class Packing(ConversionOps):  # type: ignore[misc,unused-ignore]
         return packed
 
     def convert(self, input_dict: dict[str, Any], **_context: Any) -> dict[str, Any]:
+        release_freed_memory()
         results = dict(input_dict)
         for key, value in input_dict.items():
             if (site := self.early.get(key)) is not None:

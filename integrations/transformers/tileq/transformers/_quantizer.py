@@ -12,7 +12,7 @@ from transformers.quantizers.auto import register_quantizer
 
 from tileq._torch.packed import LAYOUT, Packed, PackedModule
 from tileq.transformers._config import METHOD, TileqConfig
-from tileq.transformers._packing import Packing
+from tileq.transformers._packing import Packing, release_freed_memory
 from tileq.transformers._restoring import Restoring
 from tileq.transformers._sites import Site
 
@@ -80,6 +80,10 @@ class TileqQuantizer(HfQuantizer):  # type: ignore[misc,unused-ignore]
                 shapes = f"{tuple(each.shape)}, but the config gives it {tuple(shape)}"
                 raise ValueError(f"{key} has the shape {shapes}")
         del self._load, self._shapes
+        if not self.pre_quantized:
+            for each in (*model.parameters(), *model.buffers()):
+                each.data = each.data.clone()  # A view would keep the whole checkpoint mapped.
+            release_freed_memory()
         model._weight_conversions = []  # Saving would undo them, and they are for floats.
         model.get_memory_footprint = functools.partial(_memory_footprint, model)
         # The caller's config may be used again.
@@ -104,9 +108,8 @@ class TileqQuantizer(HfQuantizer):  # type: ignore[misc,unused-ignore]
             prefix = f"{name}." if name else ""
             for table in ("_tied_weights_keys", "all_tied_weights_keys"):
                 if isinstance(ties := getattr(module, table, None), dict):
-                    setattr(
-                        module, table, {k: v for k, v in ties.items() if prefix + k not in gone}
-                    )
+                    kept = {key: source for key, source in ties.items() if prefix + key not in gone}
+                    setattr(module, table, kept)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
         state, distinct = model.state_dict(), _packed_tensors(model)

@@ -92,3 +92,20 @@ def find_sites(model: Any) -> list[Site]:
                 site.shapes |= {part: tuple(view.shape) for part, view in views.items()}
             sites.append(site)
     return sites
+
+
+def foreign_layers(model: Any, sites: list[Site]) -> dict[str, str]:
+    """The classes, by name, of linear layers and experts whose forward pass tileq does not know."""
+    known, within = {site.module for site in sites}, set(text_model(model).modules())
+
+    def multiplies(module: Any) -> bool:
+        has_stack = any(each.ndim == 3 for each in module.parameters(recurse=False))
+        return isinstance(module, torch.nn.Linear) or (
+            has_stack and "Expert" in type(module).__name__
+        )
+
+    return {
+        name: type(module).__name__
+        for name, module in model.named_modules()
+        if module in within and module not in known and multiplies(module) and not is_router(name)
+    }

@@ -85,4 +85,6 @@ def from_gguf(path: PathLike, *, exact: bool = False, **options: Any) -> Any:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
     config.dtype = torch.float32
     config.quantization_config = TileqConfig(None, exact=exact, types=types).to_dict()
-    return model_class.from_pretrained(None, config=config, state_dict=state, **options)
+    model = model_class.from_pretrained(None, config=config, state_dict=state, **options)
+    model.name_or_path = model.config.name_or_path = ""  # peft would look for "None" on the hub.
+    return model
