@@ -1,7 +1,9 @@
 import copy
+import pickle
 import re
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
@@ -49,10 +51,22 @@ def test_a_transformers_model_keeps_its_logits(data, name, layers):
     assert model.generate(tokens, min_new_tokens=2, max_new_tokens=2).shape == (1, 22)
 
 
-def test_a_swapped_model_is_not_loaded_as_one_of_floats(data, tmp_path):
+def test_saving_a_swapped_model_is_refused_and_spares_the_checkpoint(data, tmp_path):
     transformers = pytest.importorskip("transformers")
     model = transformers.AutoModelForCausalLM.from_pretrained(data / "checkpoints" / "llama")
+    model.save_pretrained(tmp_path)
+    before = (tmp_path / "model.safetensors").read_bytes()
     swap_linears(model, "Q8_0")
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        with pytest.raises(RuntimeError, match="cannot be saved"):
+            each.save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors").read_bytes() == before
+
+
+def test_a_swapped_part_is_not_loaded_as_one_of_floats(data, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    model = transformers.AutoModelForCausalLM.from_pretrained(data / "checkpoints" / "llama")
+    swap_linears(model.model.layers, "Q8_0")
     model.save_pretrained(tmp_path)
     with pytest.raises(RuntimeError, match="mismatched"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -80,6 +94,24 @@ def test_a_pure_swap_has_one_type():
     model = torch.nn.ModuleDict({"lm_head": torch.nn.Linear(256, 4)})
     assert swap_linears(copy.deepcopy(model), "IQ4_K") == {"lm_head": "Q6_K"}
     assert swap_linears(model, "IQ4_K", pure=True) == {"lm_head": "IQ4_K"}
+
+
+def test_a_wrapper_that_has_a_multimodal_config_is_swapped():
+    model = torch.nn.Sequential(torch.nn.Linear(256, 4))
+    model.config = SimpleNamespace(text_config=SimpleNamespace(model_type="llama"))
+    assert swap_linears(model, "Q8_0") == {"0": "Q8_0"}
+
+
+def test_gains_come_from_a_norm_that_squares_in_float16():
+    from tileq._mix import _gains_of
+
+    class OwnRMSNorm(torch.nn.Module):
+        weight = torch.full([256], 3.0).half()
+
+        def forward(self, x):
+            return self.weight * x * x.square().mean(-1, keepdim=True).rsqrt()
+
+    assert torch.equal(_gains_of(OwnRMSNorm()), OwnRMSNorm.weight)
 
 
 def test_bf16_tensors_and_parameters_are_taken(noise):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
+from multiprocessing.reduction import ForkingPickler
 from types import SimpleNamespace
 
 import numpy as np
@@ -50,6 +51,12 @@ def test_the_gradient_is_that_of_the_decoded_weights_a_piece_at_a_time(floats, m
     Linear(tensor)(x.requires_grad_()).backward(upstream)
     assert_close(x.grad, upstream @ weights)
     assert pieces == [15, 15, 10]
+
+
+def test_a_forward_derivative_is_refused_and_not_zero(floats):
+    layer, x = Linear(tileq.quantize(floats(8, 256), "Q8_0")), floats(1, 256)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(layer, (x,), (x,))
 
 
 def test_each_row_meets_its_expert(floats):
@@ -115,6 +122,14 @@ def test_state_carries_the_type_and_copies_carry_everything(floats):
     ):
         with pytest.raises(RuntimeError, match=message):
             second.load_state_dict(state)
+
+
+def test_a_layer_can_be_sent_to_another_process(floats):
+    layer, x = Linear(tileq.quantize(floats(8, 256), "Q8_0")), floats(1, 256)
+    expected, matrix = layer(x), layer.matrix
+    sent = bytes(ForkingPickler.dumps(layer))
+    assert layer.matrix is matrix
+    assert torch.equal(pickle.loads(sent)(x), expected)
 
 
 def test_a_matrix_follows_its_bytes_and_is_freed_with_them(floats):

@@ -32,7 +32,7 @@ _ROLES = {
     r"gate_proj|w1": "ffn_gate",
     r"up_proj|gate_up_proj|w3|c_fc|fc1": "ffn_up",
     r"down_proj|w2|c_proj|fc2": "ffn_down",
-    r"gate|router|router\.proj|shared_expert_gate": "ffn_gate_inp",
+    r"gate(\.wg)?|router(\.(proj|layer|classifier))?|shared_expert_gate": "ffn_gate_inp",
 }
 
 # GGUF's keys that mixes depend on, and the names that configs have for them.
@@ -70,7 +70,7 @@ def is_router(name: str) -> bool:
 def text_model(network: Any) -> Any:
     """The command drops the parts of a model that see and hear."""
     has_parts = hasattr(getattr(network, "config", None), "text_config")
-    return network.get_decoder() if has_parts else network
+    return network.get_decoder() if has_parts and hasattr(network, "get_decoder") else network
 
 
 def _attention_names(network: Any) -> list[str]:
@@ -98,8 +98,8 @@ def _gains_of(norm: Any) -> Any:
     weight = getattr(norm, "weight", None)
     if weight is None or not type(norm).__name__.endswith("RMSNorm"):
         return weight
-    # Some families store each gain less one. The input is large, so that epsilon is lost in it.
-    return norm(weight.new_full((1, len(weight)), 1024))[0].detach()
+    # Some families store each gain less one. Epsilon is lost in 128 squared, which fits float16.
+    return norm(weight.new_full((1, len(weight)), 128))[0].detach()
 
 
 class Mix:

@@ -66,6 +66,11 @@ def weights_of(module: Any) -> Any:
     return module.weight.T if is_conv1d else None
 
 
+def _refuse_saving(*_arguments: Any, **_options: Any) -> None:
+    """Nothing could load the folder, and it may be the one that has the float weights."""
+    raise RuntimeError("a swapped model cannot be saved as a folder. Load it with a TileqConfig")
+
+
 def swap_linears(
     model: torch.nn.Module,
     type: str | Callable[[str], str | None] = "IQ4_K",
@@ -100,4 +105,6 @@ def swap_linears(
     for name, layer in layers.items():
         parent, _, own = name.rpartition(".")
         setattr(model.get_submodule(parent), own, layer)
+    if layers and any(kind.__name__ == "PreTrainedModel" for kind in model.__class__.__mro__):
+        model.save_pretrained = _refuse_saving
     return {name: layer.matrix.type for name, layer in layers.items()}

@@ -30,7 +30,9 @@ def _file_backed_copy(data: NDArray[np.uint8]) -> torch.Tensor:
         with contextlib.suppress(OSError, RuntimeError), tempfile.NamedTemporaryFile() as file:
             file.write(data.reshape(-1).data)
             file.flush()
-            return torch.from_file(file.name, False, data.size, dtype=torch.uint8, device="cpu")
+            mapped = torch.from_file(file.name, False, data.size, dtype=torch.uint8, device="cpu")
+            # Or multiprocessing would take it for shared memory, and send a closed descriptor.
+            return torch.from_numpy(mapped.numpy())
     return torch.from_numpy(data.copy())
 
 
@@ -114,6 +116,9 @@ class Packed:
         self, x: torch.Tensor, exact: bool, experts: torch.Tensor | None = None
     ) -> torch.Tensor:
         """x @ weights.T, in float32."""
+        # PyTorch would take a custom op's derivative for zero.
+        if torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
+            raise NotImplementedError("tileq's layers have no forward-mode derivative")
         out = ops.matmul(_ordered(x.float(), self.input_order), experts, *self.stored(), exact)
         return _ordered(out, self.output_order)
 

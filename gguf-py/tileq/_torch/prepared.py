@@ -47,7 +47,9 @@ _by_storage: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDic
 def _kept(stored: Stored, use: tuple[Any, ...], make: Callable[[], _Made]) -> _Made:
     data, order = stored.data, stored.column_order
     known = _by_storage.setdefault(data.untyped_storage(), {})
-    key = (data.data_ptr(), data.shape, order is not None and order.data_ptr(), *stored[2:], *use)
+    # Not by address, which changes when the bytes move to shared memory.
+    place = (data.storage_offset(), data.shape)
+    key = (*place, order is not None and order.data_ptr(), *stored[2:], *use)
     version = 0 if data.is_inference() else data._version
     if key not in known or known[key][0] != version:
         known[key] = (version, make(), order)  # While the order lives, no other has its address.

@@ -141,6 +141,14 @@ def test_a_llama_file_may_have_a_window_in_some_layers(tmp_path):
     assert error_of(logits_of(from_gguf(path, exact=True)), tileq_logits(path)) < 2e-3
 
 
+def test_a_qwen3_mixture_may_say_that_it_has_no_shared_expert(tmp_path):
+    file = tileq.read(path := converted(folder_of("qwen3-moe"), tmp_path / "model.gguf"))
+    expected = logits_of(from_gguf(path))
+    file.keys["qwen3moe.expert_shared_feed_forward_length"] = 0
+    tileq.write(file, path)
+    assert torch.equal(logits_of(from_gguf(path)), expected)
+
+
 def test_deepseeks_whole_kv_b_stays_packed(tmp_path):
     file = tileq.read(path := converted(folder_of("deepseek-v3"), tmp_path / "model.gguf"))
     reference = load(folder_of("deepseek-v3"))

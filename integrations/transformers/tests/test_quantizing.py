@@ -129,6 +129,30 @@ def test_a_layer_of_an_unknown_class_stays_floats_with_a_warning(tmp_path):
     assert error_of(logits_of(model), logits_of(load(tmp_path))) < 1e-5
 
 
+@pytest.mark.filterwarnings("ignore::tileq.TileqWarning")
+@pytest.mark.parametrize("kind", ["granitemoe", "hunyuan_v1_moe"])
+def test_a_router_that_holds_a_linear_layer_stays_floats(kind, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "head_dim": 16}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=96, num_hidden_layers=1, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    model = load(tmp_path, TileqConfig("F32", exact=True))
+    assert not [key for key in model.config.quantization_config.types if "router" in key]
+    assert error_of(logits_of(model), logits_of(load(tmp_path))) < 1e-5
+
+
+def test_a_model_whose_norms_have_no_gains_generates_and_is_saved(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.OlmoConfig(vocab_size=96, num_hidden_layers=1, eos_token_id=2, **sizes)
+    transformers.OlmoForCausalLM(config).save_pretrained(tmp_path / "floats")
+    model = load(tmp_path / "floats", TileqConfig("Q8_0"), dtype=torch.bfloat16)
+    assert (model.dtype, model.device.type) == (torch.bfloat16, "cpu")
+    assert model.generate(TOKENS, min_new_tokens=2, max_new_tokens=2).shape == (1, 72)
+    model.save_pretrained(tmp_path / "packed")
+    again, report = load(tmp_path / "packed", dtype="auto", output_loading_info=True)
+    assert not any(report.values())
+    assert torch.equal(logits_of(again), logits_of(model))
+
+
 def test_tied_embeddings_are_held_and_saved_once(tmp_path):
     from safetensors.torch import load_file
 

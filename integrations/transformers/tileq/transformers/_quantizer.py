@@ -7,6 +7,7 @@ initializes and ties weights by what it finds in them. tileq's layers go in at t
 import functools
 from typing import Any
 
+import torch
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantizer
 
@@ -94,6 +95,7 @@ class TileqQuantizer(HfQuantizer):  # type: ignore[misc,unused-ignore]
 
     def _replace(self, model: Any, packed: dict[Site, dict[str, Packed]]) -> None:
         exact, dtype = self.quantization_config.exact, model.config.dtype
+        like = torch.empty(0, dtype=dtype, device=model.device)
         layers = {}
         for site, weights in packed.items():
             device = next(site.module.parameters()).device
@@ -102,6 +104,10 @@ class TileqQuantizer(HfQuantizer):  # type: ignore[misc,unused-ignore]
             if module in layers:
                 parent, _, own = name.rpartition(".")
                 setattr(model.get_submodule(parent), own, layers[module])
+        # transformers learns a model's dtype and device from a parameter, and OLMo has none left.
+        if not list(model.parameters()):
+            model.tileq_like = torch.nn.Parameter(like, requires_grad=False)
+            model._keys_to_ignore_on_save.add("tileq_like")
         # tie_weights() would look for the parameters that have gone.
         gone = {f"{site.name}.weight" for site in packed}
         for name, module in model.named_modules():

@@ -47,6 +47,7 @@ def _qwen(keys: Keys) -> Settings:
 
 def _qwen3_moe(keys: Keys) -> tuple[str, Settings]:
     settings = whole_head_decoder_of(keys, "expert_feed_forward_length") | experts_of(keys)
+    keys("expert_shared_feed_forward_length", None)  # Its tensors would be refused, if it had any.
     settings["num_experts"] = settings.pop("num_local_experts")
     settings["moe_intermediate_size"] = settings["intermediate_size"]
     settings |= {"norm_topk_prob": True, "use_sliding_window": True}
