@@ -1,5 +1,5 @@
 # libggml-tileq.so. A project of its own, since it is built again for each release of ggml. It uses
-# an installed tileq if there is one, and otherwise builds the library from this checkout.
+# the tileq that is installed at -Dtileq_ROOT, and otherwise builds it from this checkout.
 cmake_minimum_required(VERSION 3.21)
 project(ggml-tileq LANGUAGES CXX)
 
@@ -22,8 +22,9 @@ endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(tileq 0.1 QUIET)
-if(NOT tileq_FOUND)
+if(tileq_ROOT)
+  find_package(tileq 0.1 REQUIRED)
+else()
   set(TILEQ_CUDA OFF CACHE BOOL "The plug-in uses only the CPU kernels")
   add_subdirectory(../.. tileq EXCLUDE_FROM_ALL)
 endif()

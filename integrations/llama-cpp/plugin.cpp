@@ -4,7 +4,6 @@
 #include <ggml-impl.h>
 
 #include <cstdlib>
-#include <cstring>
 #include <new>
 #include <string_view>
 
@@ -55,7 +54,7 @@ ggml_backend_t start_backend(ggml_backend_dev_t device, const char* /*parameters
 
 constexpr ggml_backend_device_i kDevice{
     .get_name = [](ggml_backend_dev_t) { return kName; },
-    .get_description = [](ggml_backend_dev_t) { return "tileq's CPU kernels"; },
+    .get_description = [](ggml_backend_dev_t) { return "CPU kernels, used without --device"; },
     // Its memory is the CPU's, and must not be counted twice.
     .get_memory = [](ggml_backend_dev_t, size_t* free, size_t* total) { *free = *total = 0; },
     .get_type = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_ACCEL; },
@@ -100,6 +99,12 @@ ggml_backend_reg_t load() {
         TILEQ_GGML_RELEASE, ggml_version());
     return nullptr;
   }
+  if (std::string_view(ggml_op_name(GGML_OP_MUL_MAT_ID)) != "MUL_MAT_ID" ||
+      std::string_view(ggml_op_name(GGML_OP_TRANSPOSE)) != "TRANSPOSE") {
+    GGML_LOG_ERROR(
+        "tileq: the program's ggml has other ops. Build this plug-in against its source\n");
+    return nullptr;
+  }
   if (cpu_device() == nullptr) {
     GGML_LOG_ERROR("tileq: ggml's CPU backend must be loaded before this plug-in\n");
     return nullptr;
@@ -133,14 +138,10 @@ extern "C" __attribute__((visibility("default"))) ggml_backend_reg_t ggml_backen
   return kRegistry;
 }
 
-// Most programs of a llama.cpp that has its backends linked in never read GGML_BACKEND_PATH. So
-// under LD_PRELOAD the plug-in registers itself, in any program that has ggml.
-__attribute__((constructor)) static void register_if_preloaded() {
-  const char* preloaded = std::getenv("LD_PRELOAD");
-  if (preloaded == nullptr || std::strstr(preloaded, "ggml-tileq") == nullptr ||
-      dlsym(RTLD_DEFAULT, "ggml_backend_register") == nullptr) {
-    return;
-  }
+// Most programs of a llama.cpp that has its backends linked in never read GGML_BACKEND_PATH. So the
+// plug-in also registers itself, in any program that has ggml, which lets LD_PRELOAD load it.
+__attribute__((constructor)) static void register_itself() {
+  if (dlsym(RTLD_DEFAULT, "ggml_backend_register") == nullptr) return;
   // llama.cpp loads the others only if there is none yet.
   if (ggml_backend_reg_count() == 0) ggml_backend_load_all();
   ggml_backend_register(ggml_backend_init());

@@ -2,14 +2,18 @@
 
 #include <ggml-backend-impl.h>
 #include <ggml-impl.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cstring>
 #include <deque>
+#include <fstream>
 #include <memory>
+#include <mutex>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -48,6 +52,23 @@ bool is_sensitive(std::string_view name) {
          name.ends_with(".ffn_gate_inp.weight");
 }
 
+// llama.cpp keeps its file mapped, and those pages would count as a second copy of the weights.
+// Only a shared mapping can lose its pages and keep its contents.
+void release_if_mapped(const void* data, size_t size) {
+  const auto start = reinterpret_cast<uintptr_t>(data);
+  std::ifstream mappings("/proc/self/maps");
+  uintptr_t first = 0;
+  uintptr_t end = 0;
+  char dash = 0;
+  for (std::string rest;
+       mappings >> std::hex >> first >> dash >> end && std::getline(mappings, rest);) {
+    if (start < first || start + size > end || !rest.starts_with(" r--s")) continue;
+    const size_t before = start % sysconf(_SC_PAGESIZE);
+    madvise(static_cast<char*>(const_cast<void*>(data)) - before, before + size, MADV_DONTNEED);
+    return;
+  }
+}
+
 // One tensor. What cannot be panels stays as bytes, which ggml copies out when it needs them.
 class Weights {
  public:
@@ -59,21 +80,20 @@ class Weights {
 
   // Written in parts, it is packed when the last arrives.
   void write(const void* data, size_t offset, size_t size) {
-    if (size == size_ && pack(data)) return;
-    if (bytes_.empty()) {
-      std::vector<uint8_t> whole(size_);
-      copy_out(whole.data(), 0, size_);
-      bytes_ = std::move(whole);
-    }
+    if (size == size_ && pack(data)) return release_if_mapped(data, size);
+    keep_bytes();
     matrix_.reset();
     std::memcpy(&bytes_[offset], data, size);
     if (offset > 0 && offset + size == size_) pack(bytes_.data());
   }
 
+  // Contexts that share a model may read at once.
   void read(void* data, size_t offset, size_t size) {
-    if (matrix_ && offset == 0 && ++reads_ == 2) {
-      GGML_LOG_WARN("tileq: %s is unpacked for each use, which is slow. Try -ot %s=CPU\n",
-                    tensor_.name, tensor_.name);
+    const std::lock_guard lock(reading_);
+    if (matrix_ && ++reads_ == 2) {
+      GGML_LOG_WARN("tileq: ggml reads %s itself, so it is held twice and copied for each use\n",
+                    tensor_.name);
+      keep_bytes();
     }
     copy_out(static_cast<uint8_t*>(data), offset, size);
   }
@@ -99,6 +119,13 @@ class Weights {
     return true;
   }
 
+  void keep_bytes() {
+    if (!bytes_.empty()) return;
+    std::vector<uint8_t> whole(size_);
+    copy_out(whole.data(), 0, size_);
+    bytes_ = std::move(whole);
+  }
+
   void copy_out(uint8_t* out, size_t offset, size_t size) const {
     if (!bytes_.empty()) {
       std::copy_n(&bytes_[offset], size, out);
@@ -121,8 +148,9 @@ class Weights {
   size_t size_;
   std::optional<tileq_type> type_;
   std::unique_ptr<tileq_matrix, decltype(&tileq_matrix_free)> matrix_{nullptr, tileq_matrix_free};
-  std::vector<uint8_t> bytes_;  // Empty if there is a matrix, or nothing was written.
-  std::atomic<int64_t> reads_ = 0;
+  std::vector<uint8_t> bytes_;  // Empty unless ggml needs them.
+  std::mutex reading_;
+  int64_t reads_ = 0;
 };
 
 using Contents = std::deque<Weights>;

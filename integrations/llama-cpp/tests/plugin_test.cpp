@@ -5,15 +5,19 @@
 #include <ggml-backend-impl.h>
 #include <ggml-cpp.h>
 #include <ggml-cpu.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdio>
 #include <cstdlib>
-#include <filesystem>
+#include <fstream>
 #include <functional>
 #include <random>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -216,7 +220,8 @@ TEST_CASE("it multiplies by every type, and gives the bytes back") {
     CAPTURE(name);
     for (const int64_t tokens : {1, 150}) engine.check(type, 1, product(tokens));
     const Bytes bytes = quantized(type, kRows);
-    CHECK((as_f32(type, Loaded(engine.panels, type, 1, bytes).read()) == as_f32(type, bytes)));
+    const Loaded weights(engine.panels, type, 1, bytes);
+    for (int i = 0; i < 3; ++i) CHECK((as_f32(type, weights.read()) == as_f32(type, bytes)));
   }
 }
 
@@ -279,6 +284,30 @@ TEST_CASE("weights may be written in parts, and some that are not finite are lef
   ggml_backend_tensor_set(weights.tensor, bytes.data(), 0, 1001);
   ggml_backend_tensor_set(weights.tensor, &bytes[1001], 1001, bytes.size() - 1001);
   CHECK((engine.run(weights, product(5)).values == whole.values));
+}
+
+int64_t resident_pages() {
+  int64_t mapped = 0;
+  int64_t resident = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident;
+  return resident;
+}
+
+TEST_CASE("weights that come from a mapped file are resident once, and the file is unharmed") {
+  constexpr int64_t kMatrices = 200;
+  const Engine engine;
+  const Bytes bytes = quantized(GGML_TYPE_F32, kRows * kMatrices);
+  const Loaded weights(engine.panels, GGML_TYPE_F32, kMatrices, bytes);
+  std::FILE* file = std::tmpfile();
+  REQUIRE(write(fileno(file), bytes.data(), bytes.size()) == std::ssize(bytes));
+
+  const int64_t before = resident_pages();
+  void* mapped = mmap(nullptr, bytes.size(), PROT_READ, MAP_SHARED, fileno(file), 0);
+  ggml_backend_tensor_set(weights.tensor, mapped, 0, bytes.size());
+  CHECK((resident_pages() - before) * sysconf(_SC_PAGESIZE) < std::ssize(bytes) / 4);
+  CHECK(std::ranges::equal(bytes, std::span(static_cast<uint8_t*>(mapped), bytes.size())));
+  munmap(mapped, bytes.size());
+  std::fclose(file);
 }
 
 TEST_CASE("it runs on the CPU backend that was given a pool, with the same result on any threads") {

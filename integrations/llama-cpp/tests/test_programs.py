@@ -55,7 +55,7 @@ def log_probabilities(model, *options, plugin="TILEQ_PLUGIN"):
     flags = (*TEXT, "-v", "--kl-divergence-base", base, *options)
     log = run("llama-perplexity", "-m", model, *flags, plugin=plugin)
     assert has_panels(log) == (plugin == "TILEQ_PLUGIN")
-    assert "unpacked for each use" not in log
+    assert "for each use" not in log
     context, vocabulary, chunks = map(int, np.fromfile(base, np.int32, 3, offset=8))
     row = [("line", "f4", 2), ("codes", "u2", vocabulary + vocabulary % 2)]
     rows = np.fromfile(base, row, offset=20 + 4 * context * chunks)
