@@ -1,5 +1,7 @@
 #include "api/boundary.h"
 
+#include <omp.h>
+
 #include <algorithm>
 #include <cstdio>
 
@@ -99,3 +101,5 @@ Flags::Flags(uint32_t bits)
 }  // namespace tileq::api
 
 const char* tileq_version() { return TILEQ_VERSION; }
+
+void tileq_release_threads() { omp_pause_resource_all(omp_pause_soft); }

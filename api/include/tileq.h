@@ -32,6 +32,9 @@ typedef enum tileq_status {
 const char* tileq_error(void);
 /* Such as "0.1.0". */
 const char* tileq_version(void);
+/* Ends the idle OpenMP threads that this thread has started, so that a child of fork() can start
+ * its own. Later calls start them again. */
+void tileq_release_threads(void);
 
 /* ---- Formats ------------------------------------------------------------------------------- */
 

@@ -209,3 +209,15 @@ def test_a_gpu_agrees_with_the_decoded_weights_on_another_stream(floats):
         out.backward(upstream.cuda())
         assert_close(out.cpu(), x @ weights.T + bias)
         assert_close(given.grad.cpu(), upstream @ weights)
+
+
+def test_it_shares_pytorchs_threads_even_if_it_is_imported_first():
+    program = """
+import os, tileq, torch
+torch.set_num_threads(2)
+weights = torch.rand(1024, 256).add(1).numpy()
+before = len(os.listdir("/proc/self/task"))
+tileq.Matrix(tileq.quantize(weights, "Q8_0", threads=1), threads=1).multiply(weights, threads=2)
+print(len(os.listdir("/proc/self/task")) - before)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "0\n"

@@ -1,6 +1,7 @@
 """The declarations of tileq.h and tileq_models.h. ctypes releases the GIL during each call."""
 
 import ctypes
+import importlib.util
 import os
 import sys
 import weakref
@@ -88,11 +89,19 @@ def to_name(name: str | bytes) -> bytes:
     return raw
 
 
-_library = ctypes.CDLL(str(Path(__file__).with_name("libtileq.so")))
+def _share_openmp_with_torch() -> None:
+    """PyTorch's wheel and ours each bring an OpenMP, whose threads would spin against each other.
 
-# A forked child would wait forever for its parent's OpenMP threads, so those are let go first.
-_OMP_PAUSE_SOFT = 1
-os.register_at_fork(before=lambda: _library.omp_pause_resource_all(_OMP_PAUSE_SOFT))
+    Loaded first, as `import torch` loads it, PyTorch's serves both.
+    """
+    torch = None if "torch" in sys.modules else importlib.util.find_spec("torch")
+    if torch is not None and torch.origin is not None:
+        for runtime in Path(torch.origin).parent.glob("lib/libgomp*.so*"):
+            ctypes.CDLL(str(runtime), ctypes.RTLD_GLOBAL)
+
+
+_share_openmp_with_torch()
+_library = ctypes.CDLL(str(Path(__file__).with_name("libtileq.so")))
 
 
 def _declare(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
@@ -102,6 +111,8 @@ def _declare(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
 
 
 _error = _declare("error", c_char_p)
+# A forked child would wait forever for its parent's threads, so those are let go first.
+os.register_at_fork(before=_declare("release_threads", None))
 
 
 def _raising(name: str, *arguments: Any) -> Callable[..., None]:
