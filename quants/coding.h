@@ -28,9 +28,11 @@ inline constexpr int kSpanSlices = kSpanWeights / kSliceWeights;
 inline constexpr int kOctetWeights = 8;
 inline constexpr int kSpanOctets = kSpanWeights / kOctetWeights;
 
-enum class Element { kCoded, kFloat32, kFloat16, kBfloat16 };
+enum class Element { kCoded, kFloat32, kFloat16, kBfloat16, kFloat8 };  // The last is E4M3.
 
-constexpr int element_bytes(Element type) { return type == Element::kFloat32 ? 4 : 2; }
+constexpr int element_bytes(Element type) {
+  return type == Element::kFloat32 ? 4 : type == Element::kFloat8 ? 1 : 2;
+}
 
 // The numbers that one span stores. Those that a coding lacks keep these values.
 struct Terms {

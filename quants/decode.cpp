@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "quants/e4m3.h"
 #include "quants/grouped.h"
 
 namespace tileq {
@@ -113,6 +114,8 @@ void decode_row(const Format& format, const uint8_t* row, std::span<float> out) 
       return decode_floats<Half>(row, out);
     case Element::kBfloat16:
       return decode_floats<Bfloat>(row, out);
+    case Element::kFloat8:
+      return decode_floats<E4m3>(row, out);
     case Element::kCoded:
       if (format.is_grouped()) {
         GroupedRow terms(format, std::ssize(out));
@@ -144,6 +147,8 @@ bool is_finite(const Format& format, const uint8_t* row, int64_t row_weights) {
       return no_exponent_is_full<uint16_t>(row, row_weights, 0x7C00);
     case Element::kBfloat16:
       return no_exponent_is_full<uint16_t>(row, row_weights, 0x7F80);
+    case Element::kFloat8:  // Its NaN has a full fraction too.
+      return no_exponent_is_full<uint8_t>(row, row_weights, 0x7F);
     case Element::kCoded:
       break;
   }

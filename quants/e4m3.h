@@ -8,6 +8,10 @@
 
 namespace tileq {
 
+struct E4m3 {
+  uint8_t bits;
+};
+
 inline constexpr int kLastE4m3 = 126;  // The bits of the largest. The next are NaN.
 
 inline constexpr auto kE4m3 = [] {
@@ -30,6 +34,13 @@ constexpr uint8_t e4m3_of_size(float value) {
   // Floats from 2^14 up are as far apart as the subnormals, so the addition does the rounding.
   if (size < 0x1p-6F) return static_cast<uint8_t>(std::bit_cast<uint32_t>(size + 0x1p14F));
   return static_cast<uint8_t>((bits - (120U << 23) + 0x7FFFF + (bits >> 20 & 1)) >> 20);
+}
+
+inline float to_float(E4m3 value) { return kE4m3[value.bits]; }
+
+inline E4m3 to_e4m3(float value) {
+  return {
+      static_cast<uint8_t>(e4m3_of_size(value) | (std::bit_cast<uint32_t>(value) >> 24 & 0x80))};
 }
 
 }  // namespace tileq

@@ -1,4 +1,4 @@
-// Single values of the float types, by their Element.
+// Single values of the float types that a scale can have: fp32, fp16 and bf16.
 #pragma once
 
 #include <cstdint>

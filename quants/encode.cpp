@@ -80,6 +80,7 @@ int64_t checked_length(const Format& format, int64_t row_weights) {
 float largest_weight(const Format& format) {
   if (format.element == Element::kFloat32) return std::numeric_limits<float>::max();
   if (format.element == Element::kBfloat16) return to_float(Bfloat{0x7F7F});
+  if (format.element == Element::kFloat8) return kE4m3[kLastE4m3];
   const Coding& coding = format.coding;
   if (format.element == Element::kFloat16 || coding.has<FloatScales>()) return kMaxHalf;
   if (coding.has<E4m3Scales>())
@@ -165,6 +166,8 @@ ErrorSums Encoder::encode(std::span<const float> weights, uint8_t* out, int64_t 
       store_floats(row, to_half, bytes);
     } else if (format_.element == Element::kBfloat16) {
       store_floats(row, to_bfloat, bytes);
+    } else if (format_.element == Element::kFloat8) {
+      store_floats(row, to_e4m3, bytes);
     } else {
       std::memcpy(bytes, row.data(), row.size_bytes());
     }

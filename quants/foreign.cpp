@@ -20,7 +20,6 @@ constexpr Format kForeign[] = {
     foreign(26, "I32", 1, 4),                 foreign(27, "I64", 1, 8),
     foreign(28, "F64", 1, 8),                 foreign(31, "Q4_0_4X4", 32, 18),
     foreign(32, "Q4_0_4X8", 32, 18),          foreign(33, "Q4_0_8X8", 32, 18),
-    foreign(43, "F8_E4M3", 1, 1),
     foreign(134, "IQ1_BN", 64, 13, 2),        foreign(135, "IQ2_BN", 64, 16, 4),
     foreign(151, "Q8_KV", 32, 32, 8),         foreign(230, "BF16_R16", 2, 4),
     foreign(335, "IQ2_BN_R4", 64, 16, 4),     foreign(397, "Q8_K_R16", 256, 258),

@@ -12,9 +12,9 @@ const Format* find_foreign_format(std::string_view name);
 // Ours or foreign.
 const Format* find_any_format(uint32_t gguf_id);
 
-// Integers or doubles, which hold things other than weights. Floats of one byte do hold weights.
+// Integers or doubles, which hold things other than weights.
 constexpr bool holds_plain_numbers(const Format& format) {
-  return format.is_foreign && format.block_weights == 1 && !format.name.starts_with("F8");
+  return format.is_foreign && format.block_weights == 1;
 }
 
 }  // namespace tileq

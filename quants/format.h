@@ -64,11 +64,13 @@ struct Format : Identity {
   }
 
   constexpr bool is_coded() const { return element == Element::kCoded; }
+  // Whether its weights are too coarse to stand for the originals.
+  constexpr bool is_quantized() const { return is_coded() || element == Element::kFloat8; }
   constexpr bool is_grouped() const { return coding.has<FloatScales>() && write_terms == nullptr; }
   // Whether it is meant for models that were trained for it. Others have less error in another
   // format of its size, so only a user chooses it.
   constexpr bool needs_training() const {
-    return coding.has<PowerScales>() || coding.has<E4m3Scales>() ||
+    return element == Element::kFloat8 || coding.has<PowerScales>() || coding.has<E4m3Scales>() ||
            (coding.has<FloatScales>() && !is_grouped());
   }
   constexpr bool is_interleaved() const { return interleaving != nullptr; }

@@ -57,6 +57,7 @@ inline constexpr std::array kFormats = {
     Format{{.name = "F32", .gguf_id = 0, .file_type = 0}, Element::kFloat32, 1, 4},
     Format{{.name = "F16", .gguf_id = 1, .file_type = 1}, Element::kFloat16, 1, 2},
     Format{{.name = "BF16", .gguf_id = 30, .file_type = 32}, Element::kBfloat16, 1, 2},
+    Format{{.name = "F8_E4M3", .gguf_id = 43, .file_type = 42}, Element::kFloat8, 1, 1},
     CodedFormat<formats::Q4_0>::describe(),
     CodedFormat<formats::Q4_1>::describe(),
     CodedFormat<formats::Q5_0>::describe(),

@@ -111,6 +111,16 @@ Tensor encoded(const Format& format, int64_t columns, std::span<const float> wei
   return tensor_in_memory("matrix", format, {columns, rows}, std::move(bytes));
 }
 
+Tensor every_e4m3(int64_t rows) {
+  constexpr int64_t kFinite = 254;
+  std::vector<uint8_t> bytes(rows * kFinite);
+  for (int64_t i = 0; i < std::ssize(bytes); ++i) {
+    const int64_t turn = (i + i / kFinite) % kFinite;
+    bytes[i] = static_cast<uint8_t>(turn < 0x7F ? turn : turn + 1);
+  }
+  return tensor_in_memory("matrix", format_named("F8_E4M3"), {kFinite, rows}, std::move(bytes));
+}
+
 Tensor random_bits(const Format& format, int64_t columns, int64_t rows, uint32_t seed) {
   if (!format.is_coded()) return encoded(format, columns, gaussian(columns * rows, seed));
   std::mt19937 engine(seed);

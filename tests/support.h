@@ -58,6 +58,10 @@ std::vector<const Format*> coded_formats();
 std::vector<const Format*> unpacked_formats();
 // Those, and the float formats.
 std::vector<const Format*> kernel_formats();
+
+// Each row has the 254 finite codes of F8_E4M3, and starts one code after the row before.
+Tensor every_e4m3(int64_t rows);
+
 std::vector<float> gaussian(int64_t count, uint32_t seed, float deviation = 1);
 Tensor encoded(const Format& format, int64_t columns, std::span<const float> weights);
 // Every field takes random values, with finite scales.

@@ -140,13 +140,23 @@ void add_span(const BlockProduct& p, const Element* w, int count, const FloatSpa
         return add_floats(p, p.scratch.floats, count, x, sums, 0);
       }
     }
-    return add_floats(p, w, count, x, sums, p.format.is_coded() ? 0 : count * kBlockRows);
+    const bool is_in_panels = static_cast<const void*>(w) != p.scratch.floats;
+    return add_floats(p, w, count, x, sums, is_in_panels ? count * kBlockRows : 0);
   }
   const BfloatKernels& kernels = p.kernels.bfloats;
   kernels.fill(w, count, p.plan.weight_parts, p.scratch.bfloats);
   kernels.multiply({p.scratch.bfloats, p.plan.weight_parts,
                     static_cast<int>(ceil_div(count, kSliceWeights)), x,
                     p.plan.activations.bfloat_parts, p.tokens, sums});
+}
+
+// These take longer to widen than 16-bit weights, so fewer tokens repay doing it once.
+void add_span(const BlockProduct& p, const E4m3* w, int count, const FloatSpan* x, float* sums) {
+  constexpr int64_t kFewTokens = 6;
+  if (p.plan.kernel == Kernel::kFloats && p.tokens <= kFewTokens)
+    return add_floats(p, w, count, x, sums, count * kBlockRows);
+  p.kernels.floats.widen(w, int64_t{count} * kBlockRows, p.scratch.floats);
+  add_span(p, p.scratch.floats, count, x, sums);
 }
 
 void multiply_span(const BlockProduct& p, const PackedSpan& span, const FloatSpan* x, float* sums) {
@@ -160,6 +170,8 @@ void multiply_span(const BlockProduct& p, const PackedSpan& span, const FloatSpa
       return add_span(p, reinterpret_cast<const Half*>(block.bytes) + at, count, x, sums);
     case Element::kBfloat16:
       return add_span(p, reinterpret_cast<const Bfloat*>(block.bytes) + at, count, x, sums);
+    case Element::kFloat8:
+      return add_span(p, reinterpret_cast<const E4m3*>(block.bytes) + at, count, x, sums);
     case Element::kCoded:
       p.unpackers.to_floats(block, span.first, p.scratch.floats);
       return add_span(p, p.scratch.floats, count, x, sums);

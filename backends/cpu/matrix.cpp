@@ -5,6 +5,7 @@
 #include "base/half.h"
 #include "base/parallel.h"
 #include "quants/decode.h"
+#include "quants/e4m3.h"
 
 namespace tileq::cpu {
 
@@ -79,6 +80,8 @@ void Matrix::decode_row(int64_t row, std::span<float> out) const {
       return for_each_float<Half>(row, widen);
     case Element::kBfloat16:
       return for_each_float<Bfloat>(row, widen);
+    case Element::kFloat8:
+      return for_each_float<E4m3>(row, widen);
     case Element::kCoded:
       const auto [own, place] = find_row(row);
       for (int64_t first = 0; first < columns_; first += kSpanWeights) {
@@ -102,6 +105,8 @@ void Matrix::read_row(int64_t row, uint8_t* out) const {
                           out);
   } else if (format_.element == Element::kFloat32) {
     for_each_float<uint32_t>(row, store);
+  } else if (format_.element == Element::kFloat8) {
+    for_each_float<uint8_t>(row, store);
   } else {
     for_each_float<uint16_t>(row, store);
   }

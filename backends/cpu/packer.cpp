@@ -75,6 +75,8 @@ bool Packer::pack(FileRows rows, int64_t first, const Target& target) const {
   if (format_.is_coded()) return pack_terms(rows, first, target);
   if (format_.element == Element::kFloat32) {
     transpose<uint32_t>(rows, first, target);
+  } else if (format_.element == Element::kFloat8) {
+    transpose<uint8_t>(rows, first, target);
   } else {
     transpose<uint16_t>(rows, first, target);
   }

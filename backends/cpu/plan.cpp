@@ -98,7 +98,8 @@ Plan bfloat_plan(int activation_parts, int weight_parts) {
 // multiply floats, but it flushes the subnormal weights that powers of two can make.
 Plan exact_plan(const Format& format, const KernelTraits& traits) {
   if (!traits.has_matrix_unit || format.coding.has<PowerScales>()) return {};
-  return bfloat_plan(2, format.element == Element::kBfloat16 ? 1 : 2);
+  const bool fits_one = format.element == Element::kBfloat16 || format.element == Element::kFloat8;
+  return bfloat_plan(2, fits_one ? 1 : 2);
 }
 
 Plan plan_for_floats(const Format& format, const PlanRequest& request, const KernelTraits& traits,

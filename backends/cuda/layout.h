@@ -63,6 +63,7 @@ struct Layout {
   bool has_signs = false;
 
   static constexpr Layout of(const Format& format) {
+    if (format.element == Element::kFloat8) return {Element::kFloat16};  // Widened as it is packed.
     if (!format.is_coded()) return {format.element};
     const Coding& coding = format.coding;
     if (coding.has<FloatScales>()) return of_grouped(coding);

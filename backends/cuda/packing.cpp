@@ -6,6 +6,7 @@
 #include "base/arithmetic.h"
 #include "base/half.h"
 #include "quants/decode.h"
+#include "quants/e4m3.h"
 
 namespace tileq::cuda {
 namespace {
@@ -144,6 +145,12 @@ void pack_floats(const Layout& layout, const uint8_t* values, int count, int row
            size == 4 ? normalizer<float>(values, count) : normalizer<Bfloat>(values, count));
 }
 
+// An fp16 holds each exactly.
+void pack_e4m3(const Layout& layout, const uint8_t* values, int count, int row, uint8_t* tile) {
+  for (int j = 0; j < count; ++j)
+    store_as(tile + layout.element_at(row, j), to_half(kE4m3[values[j]]));
+}
+
 }  // namespace
 
 std::vector<uint32_t> pack_book(const Layout& layout, const Coding& coding) {
@@ -178,6 +185,10 @@ PackedRow pack_row(const Format& format, const uint8_t* source, int64_t columns,
     const auto count = static_cast<int>(std::min<int64_t>(kTileColumns, columns - first));
     uint8_t* tile =
         tiles + layout.tile_at(row, first / kTileColumns, ceil_div(columns, kTileColumns));
+    if (format.element == Element::kFloat8) {
+      pack_e4m3(layout, source + first, count, within, tile);
+      continue;
+    }
     if (!format.is_coded()) {
       pack_floats(layout, source + first * layout.element_bytes(), count, within, tile);
       continue;

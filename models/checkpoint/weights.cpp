@@ -57,7 +57,8 @@ Tensor import_tensor(const Place& place, StoredTensor stored) {
     stored.shape.erase(stored.shape.begin() + 1);
   const bool is_double = stored.dtype == "F64";
   const Format* format = is_double ? find_foreign_format(stored.dtype) : find_format(stored.dtype);
-  if (format == nullptr || (format->is_coded() && !is_double)) {
+  // FP8 that no module took has lost its scales.
+  if (format == nullptr || (format->is_quantized() && !is_double)) {
     fail("its type is ", stored.dtype, ", but tileq reads F64, F32, F16 and BF16");
   }
   if (stored.shape.empty() || stored.shape.size() > 2) {

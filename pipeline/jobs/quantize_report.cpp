@@ -84,17 +84,21 @@ void report_plan(const Quantization& quantization, const Recipe& recipe, const M
   report_published(quantization, monitor);
   bool is_redone = false;
   bool is_coarse = false;
+  bool is_unscaled = false;
   std::set<std::string_view> foreign;
   for (const Conversion& each : quantization.conversions()) {
     const Format& format = *each.type.format;
-    is_redone |=
-        each.source.format->is_coded() && each.source.published_as.empty() && !each.is_lossless();
+    is_redone |= each.source.format->is_quantized() && each.source.published_as.empty() &&
+                 !each.is_lossless();
     is_coarse |= each.is_fitted() && format.coding.code_bits_per_weight() <= 2.5;
+    is_unscaled |= format.element == Element::kFloat8 && each.source.format != &format;
     if (!reads(Engine::kLlamaCpp, format)) foreign.insert(format.name);
   }
   if (is_redone) monitor.warn("the source is already quantized, and its error carries over");
   if (is_coarse && !recipe.guided)
     monitor.warn("1-bit and 2-bit types need --imatrix or --calibration to be of any use");
+  if (is_unscaled)
+    monitor.warn("F8_E4M3 has no scales, so it loses small weights; Q8_0 errs far less");
   if (!foreign.empty() && recipe.preset.format != nullptr &&
       recipe.preset.format->is_in_llama_cpp()) {
     monitor.warn(fmt::format(

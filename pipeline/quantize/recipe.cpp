@@ -144,7 +144,7 @@ const Format* base_type(const Recipe& recipe) {
 }
 
 void check_requantizing(const Recipe& recipe, const Tensor& tensor) {
-  if (tensor.format->is_coded() && tensor.published_as.empty() && !recipe.allow_requantize) {
+  if (tensor.format->is_quantized() && tensor.published_as.empty() && !recipe.allow_requantize) {
     fail("tensor ", tensor.name, " is already quantized, as ", tensor.format->name,
          ". Start from a 16-bit model, or accept the loss with --allow-requantize");
   }

@@ -3,6 +3,7 @@
 
 #include "backends/cpu/panel.h"
 #include "backends/cuda/multiplier.h"
+#include "backends/cuda/packing.h"
 #include "base/arithmetic.h"
 #include "quants/format_list.h"
 #include "tests/support.h"
@@ -118,9 +119,25 @@ TEST_CASE("a matrix is at most 6% larger than in its file, or 10% with codewords
               Layout::of(format_named(concat("GPTQ2_G", format.block_weights))));
         continue;
       }
+      if (format.element == Element::kFloat8) continue;  // See the next case.
       CHECK(Matrix(tensor).bytes() <= tensor.bytes() * (is_dense ? 110 : 106) / 100);
     }
   }
+}
+
+TEST_CASE("F8_E4M3 has the tiles of its values in F16") {
+  constexpr int kColumns = 254;
+  const Tensor bytes = every_e4m3(1);
+  const Tensor halves = encoded(format_named("F16"), kColumns, bytes.decode(0, 1));
+  const Layout layout = Layout::of(*halves.format);
+  REQUIRE(Layout::of(*bytes.format) == layout);
+  const auto tiles_of = [&](const Tensor& tensor) {
+    std::vector<uint8_t> tiles(
+        layout.tile_at(kRowPanelHeight, 0, ceil_div(kColumns, kTileColumns)));
+    pack_row(*tensor.format, tensor.read(0, 1).data(), kColumns, 11, tiles.data());
+    return tiles;
+  };
+  CHECK((tiles_of(bytes) == tiles_of(halves)));
 }
 
 TEST_CASE("the tests' formats have every layout that either backend compiles kernels for") {

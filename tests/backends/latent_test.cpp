@@ -182,7 +182,7 @@ TEST_CASE("latent attention matches the definition, absorbed or expanded, fused 
 TEST_CASE("latent attention takes DeepSeek's sizes, and its matrices in any format") {
   const bool is_slow = subject_device() || cpu_is_slowed();
   const int64_t tokens = is_slow ? 3 : 150;
-  for (const char* format : {"F16", "BF16", "Q5_0"}) {
+  for (const char* format : {"F16", "BF16", "F8_E4M3", "Q5_0"}) {
     CAPTURE(format);
     const Model model({2, 128, 64, 512, 128}, true, format);
     const Floats rows = model.text(tokens);

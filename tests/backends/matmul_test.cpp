@@ -210,6 +210,7 @@ TEST_CASE("the matrix unit and bf16 products meet their bounds for any last toke
   if (!traits.has_bfloat_dots) return;
   for (const auto& [type, columns] : {std::pair("BF16", 275),
                                       {"F16", 264},
+                                      {"F8_E4M3", 291},
                                       {"Q8_0", 288},
                                       {"Q4_0", 288},
                                       {"Q4_K", 512},
@@ -394,6 +395,23 @@ TEST_CASE("every scale that is an 8-bit float is right") {
   for (const int64_t tokens : {1, 4, 17}) {
     for (const Method method : kMethods)
       check_within_bound(matrix, method, gaussian(tokens * 64, 18));
+  }
+}
+
+TEST_CASE("every weight that is an 8-bit float is right") {
+  const Tensor matrix = every_e4m3(254);
+  const std::vector<float> weights = matrix.decode(0, 254);
+  for (const int64_t tokens : {1, 5, 60}) {
+    // Each token picks out one column.
+    std::vector<float> x(tokens * 254);
+    std::vector<float> expected;
+    for (int64_t t = 0; t < tokens; ++t) {
+      x[t * 254 + 253 - 4 * t] = 1;
+      for (int64_t r = 0; r < 254; ++r) expected.push_back(weights[r * 254 + 253 - 4 * t]);
+    }
+    check_within_bound(matrix, Method::kFloat, x);
+    // A GPU also scales the activations to fp16's range.
+    if (!subject_device()) CHECK(multiply(matrix, Method::kFloat, x) == expected);
   }
 }
 

@@ -26,7 +26,7 @@ TEST_CASE("a model of another architecture is quantized, and what is not underst
     model.add(tensor_in_memory(name, {256, 2, 3}, gaussian(1536, 1)));
   }
   model.add(foreign_tensor("blk.0.routes.weight", 26, {256, 2}, 2048));
-  model.add(foreign_tensor("blk.0.ffn_up_exps.weight", 43, {64, 2, 2}, 256));
+  model.add(foreign_tensor("blk.0.ffn_up_exps.weight", 134, {64, 2, 2}, 60));
   model.add(foreign_tensor("blk.0.ffn_down_exps.weight", 135, {512, 3}, 396));
   for (const char* name : {"v.patch_embd.weight", "v.sam.neck.0.weight"}) {
     model.add(tensor_in_memory(name, {256, 2}, gaussian(512, 2)));
@@ -38,7 +38,7 @@ TEST_CASE("a model of another architecture is quantized, and what is not underst
   CHECK(tensors[3]["type"] == "I32");
   CHECK(tensors[5]["type"] == "IQ2_BN");
   check_contains(run_tileq({"quantize", "--allow-requantize", work.model, work.out, "IQ4_K"}).log,
-                 "blk.0.ffn_up_exps.weight is F8_E4M3, which tileq cannot decode, so it cannot "
+                 "blk.0.ffn_up_exps.weight is IQ1_BN, which tileq cannot decode, so it cannot "
                  "follow TYPE. The rule "
                  "--custom-q '\\bffn_up_exps\\b=copy'");
   check_contains(run_tileq({"dump", work.model, "blk.0.routes.weight", work.out}).log, "is I32");
@@ -65,13 +65,14 @@ TEST_CASE("a model with a type that cannot be decoded is not run") {
   model.metadata = source.metadata;
   for (const Tensor& tensor : source.tensors()) {
     model.add(tensor.name == "blk.1.ffn_up.weight"
-                  ? foreign_tensor(tensor.name, 43, tensor.shape, tensor.weights())
+                  ? foreign_tensor(tensor.name, 135, tensor.shape,
+                                   tensor.weights() / 4 + 4 * tensor.rows())
                   : tensor);
   }
   write_gguf(model, work.model);
   const Outcome outcome = run_tileq({"generate", "-m", work.model, "-p", "a"});
   CHECK(outcome.status == 1);
-  check_contains(outcome.log, "blk.1.ffn_up.weight is F8_E4M3");
+  check_contains(outcome.log, "blk.1.ffn_up.weight is IQ2_BN");
 }
 
 TEST_CASE("Phi-3's gate and up matrices keep their type if a rule copies them") {

@@ -152,6 +152,11 @@ TEST_CASE("FP8 or MXFP4 whose parts do not fit is refused, naming the tensor or 
         [](Published& copy) { copy.settings() = nullptr; });
   check("fp8-block", scales + " scales FP8 weights, but",
         [](Published& copy) { copy.header[kExpertDown + "weight"]["dtype"] = "F8_E5M2"; });
+  check("fp8-block", "its type is F8_E4M3, not F16", [&](Published& copy) {
+    copy.header[scales]["dtype"] = "F8_E4M3";
+    copy.header[scales]["shape"][1] = 4;
+    copy.settings()["weight_block_size"] = {24, 10};
+  });
   check("fp8-block", "row 1 holds a NaN",
         [](Published& copy) { copy.bytes(kExpertDown + "weight")[41] = 0x7F; });
   check("fp8-channel", "'symmetric' is false", [](Published& copy) {

@@ -151,6 +151,16 @@ TEST_CASE("the ternary presets keep the embeddings and the output in more bits")
   CHECK(types_for({preset_named("Q1_0")}, names) == "Q6_K Q1_0 Q1_0");
 }
 
+TEST_CASE("F8_E4M3 counts as quantized, so only floats are made of it unasked") {
+  CHECK(types_for({preset_named("F8_E4M3")}, {"blk.0.ffn_up.weight"}) == "F8_E4M3");
+  Tensor matrix = encoded(format_named("F8_E4M3"), 256, gaussian(512, 1));
+  matrix.name = "blk.0.ffn_up.weight";
+  ModelData model;
+  model.add(matrix);
+  CHECK(choose_type({preset_named("F16")}, model, matrix).format->name == "F16");
+  check_refused("--allow-requantize", [&] { choose_type({preset_named("Q8_0")}, model, matrix); });
+}
+
 TEST_CASE("the two MXFP4 presets, and the tensors that the engines treat differently") {
   const std::vector<std::string> names = {"output.weight", "blk.0.attn_k_b.weight",
                                           "blk.0.ffn_gate_up_exps.weight",

@@ -431,7 +431,7 @@ TEST_CASE("weights and settings that cannot be encoded are refused") {
     weights[kColumns] = -INFINITY;
     check_refused("row 1 holds an infinite", [&] { encode(format, weights); });
     weights[0] = 1e12F;
-    if (format.is_coded() || format.name == "F16") {
+    if (format.is_quantized() || format.name == "F16") {
       check_refused("row 0 holds 1e+12", [&] { encode(format, weights); });
     }
   }

@@ -5,6 +5,7 @@
 #include "quants/decode.h"
 #include "quants/e4m3.h"
 #include "quants/encode.h"
+#include "quants/engine.h"
 #include "quants/search/codewords/book.h"
 #include "tests/support.h"
 
@@ -102,6 +103,53 @@ TEST_CASE("a size becomes the nearest E4M3, with ties to even") {
     CHECK(e4m3_of_size(std::nextafter(middle, INFINITY)) == bits + 1);
   }
   CHECK(std::isnan(kE4m3[e4m3_of_size(465)]));
+}
+
+// By the standard's definition.
+float e4m3_value(int code) {
+  const int exponent = code / 8 % 16;
+  const float fraction = static_cast<float>(code % 8) / 8;
+  const float size =
+      exponent == 0 ? std::ldexp(fraction, -6) : std::ldexp(1 + fraction, exponent - 7);
+  return code < 128 ? size : -size;
+}
+
+TEST_CASE("F8_E4M3 decodes every code, and two of them are NaN") {
+  const Format& format = format_named("F8_E4M3");
+  for (int code = 0; code < 256; ++code) {
+    CAPTURE(code);
+    std::vector<uint8_t> row(70);
+    row[code % 70] = static_cast<uint8_t>(code);
+    std::vector<float> decoded(70);
+    decode_row(format, row.data(), decoded);
+    const float value = decoded[code % 70];
+    const bool is_nan = code == 0x7F || code == 0xFF;
+    CHECK(is_finite(format, row.data(), 70) != is_nan);
+    CHECK(std::isnan(value) == is_nan);
+    if (!is_nan) CHECK(std::bit_cast<uint32_t>(value) == std::bit_cast<uint32_t>(e4m3_value(code)));
+  }
+}
+
+TEST_CASE("F8_E4M3 takes the nearest code, with ties to even, and refuses weights beyond 448") {
+  const auto code_of = [](float weight) {
+    return int{encoded(format_named("F8_E4M3"), 1, std::vector{weight}).read(0, 1)[0]};
+  };
+  for (int code = 0; code < 256; ++code) {
+    CAPTURE(code);
+    if (code % 128 < 127) CHECK(code_of(e4m3_value(code)) == code);
+    if (code % 128 >= 126) continue;
+    const float middle = (e4m3_value(code) + e4m3_value(code + 1)) / 2;
+    CHECK(code_of(std::nextafter(middle, 0.0F)) == code);
+    CHECK(code_of(middle) == code + code % 2);
+    CHECK(code_of(std::nextafter(middle, 2 * middle)) == code + 1);
+  }
+  check_refused("F8_E4M3 reaches only 448", [&] { code_of(-449); });
+}
+
+TEST_CASE("F8_E4M3 stands in for no other type") {
+  CHECK(nearest_in_llama_cpp(format_named("GPTQ8_G128")).name == "Q8_0");
+  for (const Format* format : unpacked_formats())
+    CHECK(nearest_in_llama_cpp(*format).name != "F8_E4M3");
 }
 
 TEST_CASE("our encoders leave no more error than the golden file's, or little more with a book") {

@@ -1,9 +1,32 @@
-// The float matmul: for 16-bit weights, for exact precision, and for both products of attention.
+// The float matmul: for weights that are floats, for exact precision, and for both products of
+// attention.
 #pragma once
 
 #include "backends/cpu/kernels/prelude.h"
 
 namespace tileq::cpu {
+
+// Under an fp16's sign and one zero, an E4M3's other bits are a 256th of its value, even if it is
+// subnormal. No matrix holds a NaN. Only from a list of lanes does GCC make one widening load.
+template <class S, size_t... kLane>
+TILEQ_INLINE typename S::Floats load_e4m3(const E4m3* from,
+                                          std::index_sequence<kLane...> /*lanes*/) {
+  using Words [[gnu::vector_size(2 * sizeof...(kLane))]] = int16_t;
+  const Words words = {static_cast<int8_t>(from[kLane].bits)...};
+  const Words bits = words * 128 & ~0x4000;
+  Half halves[S::kLanes];
+  std::memcpy(halves, &bits, sizeof(halves));
+  return S::load(halves) * 256.0F;
+}
+
+template <class S, class Element>
+TILEQ_INLINE typename S::Floats load_weights(const Element* from) {
+  if constexpr (std::is_same_v<Element, E4m3> && S::kLanes > 1) {
+    return load_e4m3<S>(from, std::make_index_sequence<S::kLanes>());
+  } else {
+    return S::load(from);
+  }
+}
 
 // A register tile of kTokens x kVectors.
 template <class S, class Element, int kVectors, int kTokens, bool kFetches>
@@ -18,7 +41,7 @@ void multiply_float_tile(const FloatProduct<Element>& product, int64_t token, in
   const auto step = [&](int64_t k) __attribute__((always_inline)) {
     Floats weights[kVectors];
     TILEQ_UNROLL
-    for (int64_t v = 0; v < kVectors; ++v) weights[v] = S::load(w + v * S::kLanes);
+    for (int64_t v = 0; v < kVectors; ++v) weights[v] = load_weights<S>(w + v * S::kLanes);
     TILEQ_UNROLL
     for (int t = 0; t < kTokens; ++t) {
       const Floats activation = S::splat(x[t * x_stride + k]);
@@ -98,7 +121,7 @@ void multiply_floats(const FloatProduct<Element>& product) {
 
 template <class S, class Element>
 void widen_floats(const Element* from, int64_t count, float* to) {
-  for (int64_t i = 0; i < count; i += S::kLanes) S::store(to + i, S::load(from + i));
+  for (int64_t i = 0; i < count; i += S::kLanes) S::store(to + i, load_weights<S>(from + i));
 }
 
 }  // namespace tileq::cpu

@@ -18,6 +18,7 @@
 #include "base/cpu.h"
 #include "base/half.h"
 #include "ggml/function.h"
+#include "quants/e4m3.h"
 
 namespace tileq::cpu {
 
@@ -137,10 +138,12 @@ struct FloatKernels {
   void (*multiply_f32)(const FloatProduct<float>& product);
   void (*multiply_f16)(const FloatProduct<Half>& product);
   void (*multiply_bf16)(const FloatProduct<Bfloat>& product);
+  void (*multiply_e4m3)(const FloatProduct<E4m3>& product);
 
   // `count` is a multiple of 16.
   void (*widen_f16)(const Half* from, int64_t count, float* to);
   void (*widen_bf16)(const Bfloat* from, int64_t count, float* to);
+  void (*widen_e4m3)(const E4m3* from, int64_t count, float* to);
 
   // `bias` may be null.
   void (*normalize)(const float* x, const float* gain, const float* bias, int64_t count,
@@ -182,9 +185,11 @@ struct FloatKernels {
 
   void widen(const Half* from, int64_t count, float* to) const { widen_f16(from, count, to); }
   void widen(const Bfloat* from, int64_t count, float* to) const { widen_bf16(from, count, to); }
+  void widen(const E4m3* from, int64_t count, float* to) const { widen_e4m3(from, count, to); }
   void multiply(const FloatProduct<float>& product) const { multiply_f32(product); }
   void multiply(const FloatProduct<Half>& product) const { multiply_f16(product); }
   void multiply(const FloatProduct<Bfloat>& product) const { multiply_bf16(product); }
+  void multiply(const FloatProduct<E4m3>& product) const { multiply_e4m3(product); }
 };
 
 // What planning and packing have to know of an instruction set. Its SIMD wrapper says.

@@ -126,6 +126,7 @@ void ExpandedForm::decode(const Matrix& stack, int64_t block, uint8_t* room, flo
     const int64_t count = int64_t{span.count()} * kBlockRows;
     if (element == Element::kFloat32) widen<float>(from, count, to);
     if (element == Element::kBfloat16) widen<Bfloat>(from, count, to);
+    if (element == Element::kFloat8) widen<E4m3>(from, count, to);
     if (element == Element::kFloat16) settings_.kernels.widen_halves(from, count, 1, to);
   }
 }

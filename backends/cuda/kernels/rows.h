@@ -136,6 +136,7 @@ struct Embed {
         value = load<float>(tile + element);
         break;
       case Element::kFloat16:
+      case Element::kFloat8:  // Held as fp16.
         value = half_to_float(load<uint16_t>(tile + element));
         break;
       case Element::kBfloat16:

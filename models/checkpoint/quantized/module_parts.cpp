@@ -43,7 +43,8 @@ const Part& Part::expect_integers() const {
 
 Element Part::float_type() const {
   const Format* format = find_format(dtype);
-  if (format == nullptr) refuse("its type is ", dtype, ", not F16, BF16 or F32");
+  if (format == nullptr || format->is_quantized())
+    refuse("its type is ", dtype, ", not F16, BF16 or F32");
   return format->element;
 }
 
