@@ -1,5 +1,7 @@
 #include "api/cuda_product.h"
 
+#include "base/per_thread.h"
+
 namespace tileq::api {
 namespace {
 
@@ -86,7 +88,7 @@ void CudaProduct::multiply(const tileq_product& product, void* stream) const {
 }  // namespace tileq::api
 
 const char* tileq_cuda_warnings() {
-  thread_local std::string taken;
+  thread_local auto& taken = tileq::per_thread<std::string>();
   const std::lock_guard lock(tileq::api::warnings().mutex);
   taken = std::exchange(tileq::api::warnings().text, {});
   return taken.c_str();

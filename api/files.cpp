@@ -3,6 +3,7 @@
 
 #include "api/boundary.h"
 #include "api/files.h"
+#include "base/os/os.h"
 #include "ggml/checksums.h"
 #include "ggml/gguf.h"
 
@@ -93,9 +94,9 @@ std::string valid_name(const char* name, const char* owner) {
   return result;
 }
 
-const char* valid_path(const char* path) {
+std::filesystem::path valid_path(const char* path) {
   if (*given(path, "path") == 0) fail("the path is empty");
-  return path;
+  return os::from_utf8(path);
 }
 
 // C would see it cut short, and a copy made through the API would lose or rename things.
@@ -206,7 +207,8 @@ tileq_status tileq_file_verify(const tileq_file* file) {
 
 tileq_status tileq_file_write(const tileq_file* file, const char* path) {
   return guarded([&] {
-    if (names_a_shard(valid_path(path)))
+    const std::filesystem::path output = valid_path(path);
+    if (names_a_shard(output))
       fail(path, ": a whole model under a shard's name would break its set; choose another name");
     const ModelData& model = given(file, "file")->model;
     const auto check_sources = [&] {
@@ -214,7 +216,7 @@ tileq_status tileq_file_write(const tileq_file* file, const char* path) {
         MappedFile::check_unchanged_at(tensor.in_place());
     };
     check_sources();
-    write_gguf(model, path, 1, [&, all = model.weights()](int64_t done) {
+    write_gguf(model, output, 1, [&, all = model.weights()](int64_t done) {
       if (done == all) check_sources();
     });
   });

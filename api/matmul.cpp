@@ -3,6 +3,7 @@
 #include "api/boundary.h"
 #include "api/cpu_product.h"
 #include "api/cuda_product.h"
+#include "base/per_thread.h"
 
 using namespace tileq;
 using namespace tileq::api;
@@ -117,7 +118,7 @@ void both_steps(Multiplication whole) {
   whole.threads = threads_of(whole.threads);
   check_operands(whole, false);
   if (whole.workspace == nullptr) {
-    thread_local Buffer kept;
+    thread_local auto& kept = per_thread<Buffer>();
     whole.workspace_bytes = workspace_bytes(whole);
     if (kept.size() < whole.workspace_bytes) kept = Buffer(whole.workspace_bytes);
     whole.workspace = kept.data();

@@ -3,11 +3,10 @@
 #include "base/amx.h"
 
 #include <cpuid.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <random>
 
+#include "base/os/os.h"
 #include "base/simd/amx_tiles.h"
 
 namespace tileq {
@@ -18,13 +17,6 @@ bool cpu_has_amx() {
   std::array<unsigned, 4> r{};
   return __get_cpuid_count(7, 0, &r[0], &r[1], &r[2], &r[3]) != 0 &&
          (r[3] & kBf16TilesAndInt8) == kBf16TilesAndInt8;
-}
-
-// Linux refuses if it does not know AMX, or if a signal stack is too small for the tiles.
-bool system_permits_amx() {
-  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
-  constexpr int kTileData = 18;
-  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
 using TileWords = std::array<uint32_t, simd::kTileRows * simd::kTileRowBytes / 4>;
@@ -52,7 +44,7 @@ std::array<TileWords, 2> try_tiles() {
 }  // namespace
 
 bool has_working_amx() {
-  static const bool kWorks = cpu_has_amx() && system_permits_amx() &&
+  static const bool kWorks = cpu_has_amx() && os::permit_amx() &&
                              try_tiles<simd::AmxTiles>() == try_tiles<simd::PlainTiles>();
   return kWorks;
 }

@@ -1,9 +1,9 @@
 #include "base/cpu.h"
 
 #include <cstdlib>
-#include <fstream>
 
 #include "base/error.h"
+#include "base/os/os.h"
 #include "base/simd/isa_table.h"
 
 namespace tileq {
@@ -28,12 +28,8 @@ Isa default_isa() {
 }
 
 std::string cpu_name() {
-  std::ifstream info("/proc/cpuinfo");
-  for (std::string line; std::getline(info, line);) {
-    const size_t colon = line.find(": ");
-    if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
-  }
-  return "unknown CPU";
+  const std::string name = os::cpu_name();
+  return name.empty() ? "unknown CPU" : name;
 }
 
 }  // namespace tileq

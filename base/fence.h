@@ -3,14 +3,19 @@
 
 #include <cstddef>
 
-// Null unless the program has it.
+// Null unless the program has it. Only in ELF may a symbol be left undefined.
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
+#ifdef __ELF__
 extern "C" {
 [[gnu::weak, gnu::visibility("default")]] void __asan_poison_memory_region(const volatile void*,
                                                                            size_t);
 [[gnu::weak, gnu::visibility("default")]] void __asan_unpoison_memory_region(const volatile void*,
                                                                              size_t);
 }
+#else
+inline void (*const __asan_poison_memory_region)(const volatile void*, size_t) = nullptr;
+inline void (*const __asan_unpoison_memory_region)(const volatile void*, size_t) = nullptr;
+#endif
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 
 namespace tileq {

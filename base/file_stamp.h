@@ -1,10 +1,10 @@
 #pragma once
 
-#include <sys/stat.h>
-
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+
+#include "base/file_status.h"
 
 namespace tileq {
 
@@ -16,13 +16,13 @@ class FileStamp {
   // The file must stay open or mapped, or another could be given its inode.
   FileStamp(const std::filesystem::path& path, int descriptor);
 
-  int64_t size() const { return status_.st_size; }
+  int64_t size() const { return status_.size; }
   // Throws a SystemError if it has changed. Pipes and devices never do.
   void check() const;
 
  private:
   std::filesystem::path path_;
-  struct stat status_ {};
+  FileStatus status_;
   std::shared_ptr<const int> descriptor_;  // Its own, unless the process is short of them.
 };
 

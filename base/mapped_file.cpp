@@ -1,9 +1,5 @@
 #include "base/mapped_file.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
@@ -13,6 +9,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/fence.h"
+#include "base/os/os.h"
 
 namespace tileq {
 namespace {
@@ -32,31 +29,34 @@ Mappings& mappings() {
 
 MappedFile::MappedFile(const std::filesystem::path& path) {
   const auto refuse = [&](const std::string& why) {
-    fail("cannot read ", path.string(), ": ", why);
+    fail("cannot read ", os::to_utf8(path), ": ", why);
   };
-  std::error_code error;
-  const bool regular = std::filesystem::is_regular_file(path, error);
-  if (error == std::errc::no_such_file_or_directory && std::filesystem::is_symlink(path)) {
-    refuse("it is a link to " + std::filesystem::read_symlink(path).string() +
-           ", which is missing");
-  }
-  if (!regular) refuse(error ? error.message() : "it is not a regular file");
+  FileStatus status;
+  os::Fault fault = os::status_of(path, status);
+  if (const auto target = fault == ENOENT ? os::link_target(path) : std::nullopt)
+    refuse("it is a link to " + os::to_utf8(*target) + ", which is missing");
+  if (fault != 0) refuse(os::describe(fault));
+  if (!status.is_regular()) refuse("it is not a regular file");
 
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) refuse(std::strerror(errno));
+  int descriptor = -1;
+  fault = os::open(path, os::Access::kRead, descriptor);
+  if (fault != 0) refuse(os::describe(fault));
   stamp_ = FileStamp(path, descriptor);
   const auto size = static_cast<size_t>(stamp_.size());
-  void* address = size == 0
-                      ? nullptr
-                      : mmap(nullptr, size + fence_bytes(), PROT_READ, MAP_SHARED, descriptor, 0);
-  const int cause = errno;
-  close(descriptor);
-  if (address == MAP_FAILED) refuse(std::strerror(cause));
+  void* address = nullptr;
+  if (size > 0) fault = os::map_file(descriptor, size + fence_bytes(), address);
+  os::close(descriptor);
+  if (fault != 0) refuse(os::describe(fault));
   if (size == 0) return;
   raise_fence(address, size);
-  memory_ = {address, Buffer::Unmap{size}};
+  memory_ = {address, Unmap{size}};
   const std::lock_guard lock(mappings().mutex);
   mappings().files[data() + size] = this;
+}
+
+void MappedFile::Unmap::operator()(void* address) const {
+  lower_fence(address, bytes);
+  os::unmap_file(address, bytes + fence_bytes());
 }
 
 MappedFile::~MappedFile() {
@@ -77,9 +77,7 @@ void MappedFile::check_unchanged_at(const void* address) {
 }
 
 void MappedFile::populate(int64_t offset, int64_t bytes) const {
-  constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which headers before Linux 5.14 lack.
-  const int64_t first = offset / getpagesize() * getpagesize();
-  madvise(static_cast<uint8_t*>(memory_.get()) + first, offset + bytes - first, kPopulateRead);
+  os::populate(static_cast<uint8_t*>(memory_.get()) + offset, bytes);
 }
 
 void MappedFile::release(int64_t offset, int64_t bytes) const {
@@ -87,7 +85,7 @@ void MappedFile::release(int64_t offset, int64_t bytes) const {
   constexpr int64_t kGrain = 2 << 20;
   const int64_t first = std::max<int64_t>(0, offset / kGrain - 1) * kGrain;
   const int64_t end = std::min(size(), round_up(offset + bytes, kGrain));
-  madvise(static_cast<uint8_t*>(memory_.get()) + first, end - first, MADV_DONTNEED);
+  os::release(static_cast<uint8_t*>(memory_.get()) + first, end - first);
   check_unchanged();
 }
 

@@ -41,8 +41,13 @@ class MappedFile {
   static void check_unchanged_at(const void* address);
 
  private:
+  struct Unmap {
+    size_t bytes;
+    void operator()(void* address) const;
+  };
+
   FileStamp stamp_;
-  std::unique_ptr<void, Buffer::Unmap> memory_{nullptr, Buffer::Unmap{0}};
+  std::unique_ptr<void, Unmap> memory_{nullptr, Unmap{0}};
 };
 
 }  // namespace tileq

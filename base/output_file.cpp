@@ -1,16 +1,11 @@
 #include "base/output_file.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <cerrno>
 #include <cstdio>
-#include <cstring>
 #include <set>
 
 #include "base/error.h"
+#include "base/os/os.h"
 
 namespace tileq {
 
@@ -29,68 +24,69 @@ Drafts& drafts() {
   return *all;
 }
 
-[[noreturn]] void refuse_writing(const fs::path& path, int error_number) {
-  throw SystemError(concat("cannot write ", path.string(), ": ", std::strerror(error_number)));
+[[noreturn]] void refuse_writing(const fs::path& path, os::Fault fault) {
+  throw SystemError(concat("cannot write ", os::to_utf8(path), ": ", os::describe(fault)));
+}
+
+// Of a path or a descriptor. None if there is no such file.
+template <class File>
+std::optional<FileStatus> find_status(const File& file) {
+  FileStatus status;
+  return os::status_of(file, status) == 0 ? std::optional(status) : std::nullopt;
 }
 
 bool is_open_as(const fs::path& path, int descriptor) {
-  struct stat named {};
-  struct stat opened {};
-  return stat(path.c_str(), &named) == 0 && fstat(descriptor, &opened) == 0 &&
-         named.st_dev == opened.st_dev && named.st_ino == opened.st_ino;
-}
-
-// A file system without locks refuses with another error, and then there is no guard.
-bool try_lock(int descriptor, int kind) {
-  return flock(descriptor, kind | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+  const auto named = find_status(path);
+  const auto opened = find_status(descriptor);
+  return named && opened && named->identity == opened->identity;
 }
 
 bool is_locked(const fs::path& path) {
-  const int descriptor = open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-  if (descriptor < 0) return false;
-  const bool is_free = try_lock(descriptor, LOCK_SH);
-  close(descriptor);
+  int descriptor = -1;
+  if (os::open(path, os::Access::kProbeReading, descriptor) != 0) return false;
+  const bool is_free = os::try_lock(descriptor, os::Lock::kShared);
+  os::close(descriptor);
   return !is_free;
 }
 
 // Only the holder of a draft's lock may take its name away, so two runs never share one.
 void remove_if_abandoned(const fs::path& draft) {
-  if (std::error_code ignored; fs::is_symlink(draft, ignored)) unlink(draft.c_str());
-  const int descriptor = open(draft.c_str(), O_WRONLY | O_NONBLOCK | O_CLOEXEC);
-  if (descriptor < 0) return;
-  if (try_lock(descriptor, LOCK_EX) && is_open_as(draft, descriptor)) unlink(draft.c_str());
-  close(descriptor);
+  if (os::link_target(draft)) os::remove(draft);
+  int descriptor = -1;
+  if (os::open(draft, os::Access::kProbeWriting, descriptor) != 0) return;
+  if (os::try_lock(descriptor, os::Lock::kExclusive) && is_open_as(draft, descriptor))
+    os::remove(draft);
+  os::close(descriptor);
 }
 
 // The descriptor that the shell has already opened for this path, as for /dev/stdout or /dev/fd/3.
 std::optional<int> stream_of(const fs::path& path) {
-  std::error_code ignored;
-  if (fs::equivalent(path.parent_path(), "/dev/fd", ignored) && fs::exists(path, ignored)) {
-    return std::stoi(path.filename());
-  }
-  for (const int descriptor : {STDOUT_FILENO, STDERR_FILENO}) {
+  if (const std::optional<int> named = os::descriptor_named(path)) return named;
+  constexpr int kStandardOutput = 1;
+  constexpr int kStandardError = 2;
+  for (const int descriptor : {kStandardOutput, kStandardError}) {
     if (is_open_as(path, descriptor)) return descriptor;
   }
   return {};
 }
 
 bool is_stream(const fs::path& path) {
-  std::error_code ignored;
-  return stream_of(path) || fs::is_other(path, ignored);
+  const auto status = find_status(path);
+  return stream_of(path) || (status && status->kind == FileStatus::Kind::kStream);
 }
 
 // Where the bytes belong: through a symbolic link, not over it.
 fs::path destination(const fs::path& path) {
   if (path.empty()) fail("the name of the output file is empty");
-  std::error_code error;
-  const fs::file_status status = fs::status(path, error);
-  if (error == std::errc::filename_too_long) refuse_writing(path, ENAMETOOLONG);
-  if (!fs::exists(status)) return path;
-  if (!fs::is_regular_file(status)) fail("cannot write ", path.string(), ": not a regular file");
-  if (stream_of(path) && fs::file_size(path) > 0) {
-    fail("cannot write ", path.string(), ": it is a stream that holds other output");
+  FileStatus status;
+  const os::Fault fault = os::status_of(path, status);
+  if (fault == ENAMETOOLONG) refuse_writing(path, fault);
+  if (fault != 0) return path;
+  if (!status.is_regular()) fail("cannot write ", os::to_utf8(path), ": not a regular file");
+  if (stream_of(path) && status.size > 0) {
+    fail("cannot write ", os::to_utf8(path), ": it is a stream that holds other output");
   }
-  return fs::canonical(path);
+  return os::real_path(path);
 }
 
 fs::path unless_input(const fs::path& path, std::span<const fs::path> inputs) {
@@ -99,44 +95,47 @@ fs::path unless_input(const fs::path& path, std::span<const fs::path> inputs) {
   return path;
 }
 
-dev_t device_of_folder(const fs::path& path) {
-  struct stat folder {};
-  stat((path.parent_path() / ".").c_str(), &folder);
-  return folder.st_dev;
+fs::path folder_of(const fs::path& path) {
+  return path.has_parent_path() ? path.parent_path() : ".";
 }
 
-// Without this, a power cut could undo a rename. Not every file system can do it.
-void flush_folder_of(const fs::path& path) {
-  const int folder = open((path.parent_path() / ".").c_str(), O_RDONLY | O_CLOEXEC);
-  if (folder < 0) return;
-  fsync(folder);
-  close(folder);
+uint64_t device_of_folder(const fs::path& path) {
+  return find_status(folder_of(path)).value_or(FileStatus()).identity.first;
+}
+
+// At most `bytes` of it.
+std::string shortened(const std::string& name, size_t bytes) {
+  const auto is_within_character = [&] { return (name[bytes] & 0xC0) == 0x80; };
+  while (os::names_are_unicode() && bytes > 0 && bytes < name.size() && is_within_character())
+    --bytes;
+  return name.substr(0, bytes);
 }
 
 }  // namespace
 
 Inputs::Inputs(std::span<const fs::path> paths) {
   for (const fs::path& path : paths) {
-    struct stat status {};
-    if (stat(path.c_str(), &status) == 0) paths_[{status.st_dev, status.st_ino}] = path;
+    if (const auto status = find_status(path)) paths_[status->identity] = path;
   }
 }
 
 void Inputs::refuse(const fs::path& output) const {
-  struct stat status {};
-  if (stat(output.c_str(), &status) != 0) return;
-  if (const auto found = paths_.find({status.st_dev, status.st_ino}); found != paths_.end()) {
-    fail("the output ", output.string(), " is the same file as the input ", found->second.string());
+  const auto status = find_status(output);
+  if (!status) return;
+  if (const auto found = paths_.find(status->identity); found != paths_.end()) {
+    fail("the output ", os::to_utf8(output), " is the same file as the input ",
+         os::to_utf8(found->second));
   }
 }
 
 fs::path beside(const fs::path& output, std::string_view ending, size_t shard) {
   const std::string tail = shard == 0 ? std::string(ending) : concat(ending, '-', shard + 1);
   const size_t longest_stem = 254 - tail.size();  // A name may have 255 bytes.
-  std::error_code ignored;
-  const bool is_link = fs::is_symlink(output, ignored) && fs::is_regular_file(output, ignored);
-  const fs::path target = is_link ? fs::canonical(output) : output;
-  return target.parent_path() / (target.filename().string().substr(0, longest_stem) + tail);
+  const bool is_link =
+      os::link_target(output) && find_status(output).value_or(FileStatus()).is_regular();
+  const fs::path target = is_link ? os::real_path(output) : output;
+  return target.parent_path() /
+         os::from_utf8(shortened(os::to_utf8(target.filename()), longest_stem) + tail);
 }
 
 OutputFile::OutputFile(const fs::path& path, int64_t bytes, std::span<const fs::path> inputs)
@@ -149,86 +148,72 @@ OutputFile::OutputFile(const fs::path& path, const fs::path& output, size_t shar
       partial_(beside(output, kPartialEnding, shard)),
       draft_(beside(output, kDraftEnding, shard)) {
   if (device_of_folder(path_) != device_of_folder(draft_)) {
-    fail("cannot write ", path_.string(), ": a link puts it on another disk than ", output.string(),
-         "; name its real folder");
+    fail("cannot write ", os::to_utf8(path_), ": a link puts it on another disk than ",
+         os::to_utf8(output), "; name its real folder");
   }
   create_draft();
-  std::error_code ignored;
-  if (fs::exists(path_, ignored)) {
-    permissions_ = fs::status(path_, ignored).permissions();
-    fs::permissions(draft_, *permissions_ | fs::perms::owner_write, ignored);
+  if (const auto old = find_status(path_)) {
+    constexpr uint32_t kOwnerWrites = 0200;
+    permissions_ = old->permissions;
+    os::set_permissions(descriptor_, old->permissions | kOwnerWrites);
   }
 }
 
 OutputFile::~OutputFile() {
   if (current_ == draft_) discard();
-  if (descriptor_ >= 0) close(descriptor_);
+  if (descriptor_ >= 0) os::close(descriptor_);
 }
 
 void OutputFile::create_draft() {
   const auto lock = lock_drafts();
   remove_if_abandoned(draft_);
-  descriptor_ = open(draft_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (descriptor_ < 0 && errno != EEXIST) refuse_writing(path_, errno);
-  if (descriptor_ >= 0 && try_lock(descriptor_, LOCK_EX) && is_open_as(draft_, descriptor_)) {
+  const os::Fault fault = os::open(draft_, os::Access::kCreate, descriptor_);
+  if (fault != 0 && fault != EEXIST) refuse_writing(path_, fault);
+  if (fault == 0 && os::try_lock(descriptor_, os::Lock::kExclusive) &&
+      is_open_as(draft_, descriptor_)) {
     drafts().paths.insert(current_ = draft_);
     // A run that has renamed its draft holds the lock under the other name.
     if (!is_locked(partial_)) return;
   }
   discard();
-  fail("cannot write ", path_.string(), ": another process is writing it");
+  fail("cannot write ", os::to_utf8(path_), ": another process is writing it");
 }
 
 // A network file system may report a failed write only on closing.
 void OutputFile::rest() {
-  if (descriptor_ >= 0 && close(std::exchange(descriptor_, -1)) != 0) check(errno);
+  if (descriptor_ >= 0) check(os::close(std::exchange(descriptor_, -1)));
 }
 
 int OutputFile::descriptor() {
-  if (descriptor_ < 0) descriptor_ = open(current_.c_str(), O_RDWR | O_CLOEXEC);
-  if (descriptor_ < 0) check(errno);
+  if (descriptor_ < 0) check(os::open(current_, os::Access::kUpdate, descriptor_));
   return descriptor_;
 }
 
 void OutputFile::reserve(int64_t bytes) {
-  if (bytes > 0) check(posix_fallocate(descriptor(), 0, bytes));
+  if (bytes > 0) check(os::reserve(descriptor(), bytes));
 }
 
 void OutputFile::write(int64_t offset, const void* data, int64_t bytes) {
-  for (int64_t done = 0; done < bytes;) {
-    const ssize_t written =
-        pwrite(descriptor(), static_cast<const char*>(data) + done, bytes - done, offset + done);
-    if (written < 0) check(errno);
-    done += written;
-  }
+  if (bytes > 0) check(os::write_at(descriptor(), offset, data, bytes));
 }
 
 void OutputFile::read(int64_t offset, void* data, int64_t bytes) {
-  for (int64_t done = 0; done < bytes;) {
-    const ssize_t got =
-        pread(descriptor(), static_cast<char*>(data) + done, bytes - done, offset + done);
-    if (got <= 0) check(got < 0 ? errno : EIO);
-    done += got;
-  }
+  if (bytes > 0) check(os::read_at(descriptor(), offset, data, bytes));
 }
 
-void OutputFile::cut(int64_t bytes) {
-  if (ftruncate(descriptor(), bytes) != 0) check(errno);
-}
+void OutputFile::cut(int64_t bytes) { check(os::resize(descriptor(), bytes)); }
 
-void OutputFile::flush() {
-  if (fsync(descriptor()) != 0) check(errno);
-}
+void OutputFile::flush() { check(os::flush(descriptor())); }
 
 void OutputFile::move_to(const fs::path& path) {
   const auto lock = lock_drafts();
   // If someone has removed it, its name may now be that of another run's file.
   if (!is_open_as(current_, descriptor())) {
     drafts().paths.erase(current_);
-    fail("cannot write ", path_.string(), ": ", std::exchange(current_, {}).string(),
+    fail("cannot write ", os::to_utf8(path_), ": ", os::to_utf8(std::exchange(current_, {})),
          " was removed meanwhile");
   }
-  if (std::rename(current_.c_str(), path.c_str()) != 0) check(errno);
+  check(os::rename_over(current_, path));
   drafts().paths.erase(current_);
 }
 
@@ -241,38 +226,33 @@ void OutputFile::commit() {
   flush();
   move_to(path_);
   current_.clear();
-  if (permissions_) fchmod(descriptor_, static_cast<mode_t>(*permissions_));
-  flush_folder_of(path_);
+  if (permissions_) os::set_permissions(descriptor_, *permissions_);
+  os::flush_names(folder_of(path_));  // Without this, a power cut could undo the rename.
   rest();
 }
 
-void OutputFile::check(int error_number) {
-  if (error_number == 0) return;
+void OutputFile::check(os::Fault fault) {
+  if (fault == 0) return;
   if (current_ == draft_) discard();
-  refuse_writing(path_, error_number);
+  refuse_writing(path_, fault);
 }
 
 void OutputFile::discard() {
   const auto lock = lock_drafts();
-  if (!current_.empty()) unlink(current_.c_str());
+  if (!current_.empty()) os::remove(current_);
   drafts().paths.erase(std::exchange(current_, {}));
-  if (descriptor_ >= 0) close(std::exchange(descriptor_, -1));
+  if (descriptor_ >= 0) os::close(std::exchange(descriptor_, -1));
 }
 
 std::unique_lock<std::recursive_mutex> lock_drafts() { return std::unique_lock(drafts().mutex); }
 
 void remove_drafts() {
   const auto lock = lock_drafts();
-  for (const fs::path& path : drafts().paths) unlink(path.c_str());
+  for (const fs::path& path : drafts().paths) os::remove(path);
   drafts().paths.clear();
 }
 
-void flush_disk_of(const fs::path& folder) {
-  const int descriptor = open(folder.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) return;
-  syncfs(descriptor);
-  close(descriptor);
-}
+void flush_disk_of(const fs::path& folder) { os::flush_all(folder); }
 
 void check_writable(const fs::path& path, std::span<const fs::path> inputs) {
   Inputs(inputs).refuse(path);
@@ -287,9 +267,9 @@ void write_whole_file(const fs::path& path, std::string_view bytes,
     return file.commit();
   }
   // Opening a stream anew would not share its position.
-  const std::optional<int> stream = stream_of(path);
-  std::FILE* file = stream ? fdopen(dup(*stream), "w") : std::fopen(path.c_str(), "we");
-  if (file == nullptr) refuse_writing(path, errno);
+  std::FILE* file = nullptr;
+  if (const os::Fault fault = os::open_stream(path, stream_of(path), file); fault != 0)
+    refuse_writing(path, fault);
   const bool is_whole = std::fwrite(bytes.data(), 1, bytes.size(), file) == bytes.size();
   if (std::fclose(file) != 0 || !is_whole) refuse_writing(path, errno);
 }

@@ -69,13 +69,13 @@ class OutputFile {
   void create_draft();
   void move_to(const std::filesystem::path& path);
   int descriptor();
-  void check(int error_number);
+  void check(int fault);
 
   std::filesystem::path path_;
   std::filesystem::path partial_;
   std::filesystem::path draft_;
-  std::filesystem::path current_;  // One of those two. Empty once committed or discarded.
-  std::optional<std::filesystem::perms> permissions_;  // Of the file that it replaces.
+  std::filesystem::path current_;        // One of those two. Empty once committed or discarded.
+  std::optional<uint32_t> permissions_;  // Of the file that it replaces.
   int descriptor_ = -1;
 };
 

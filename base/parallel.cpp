@@ -9,15 +9,15 @@
 #include <mutex>
 
 #include "base/cancel.h"
-#include "base/cgroup.h"
 #include "base/error.h"
+#include "base/os/os.h"
 
 namespace tileq {
 
 namespace {
 
 int within_quota(int cpus) {
-  static const int kQuota = cpu_quota().value_or(kMaxThreads);
+  static const int kQuota = os::cpu_limit().value_or(kMaxThreads);
   return std::min(cpus, kQuota);
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/arithmetic.h"
 #include "base/mapped_file.h"
+#include "base/os/os.h"
 #include "base/placeholder.h"
 #include "ggml/bytes.h"
 #include "ggml/gguf.h"
@@ -155,9 +156,9 @@ ModelData parse(const std::shared_ptr<const MappedFile>& file) {
 
 ModelData read_one_file(const std::filesystem::path& path) {
   const auto file = std::make_shared<const MappedFile>(path);
-  ModelData model = concerning(path.string(), [&] { return parse(file); });
+  ModelData model = concerning(os::to_utf8(path), [&] { return parse(file); });
   model.files = {path};
-  for (std::string& warning : model.warnings) warning.insert(0, path.string() + ": ");
+  for (std::string& warning : model.warnings) warning.insert(0, os::to_utf8(path) + ": ");
   return model;
 }
 
@@ -165,11 +166,11 @@ ModelData read_one_file(const std::filesystem::path& path) {
 ModelData read_shards(const ModelData& named, int64_t count) {
   const std::filesystem::path& path = named.files[0];
   int64_t tensors = 0;
-  concerning(path.string(), [&] {
+  concerning(os::to_utf8(path), [&] {
     const int64_t own = named.metadata.integer(kShardNumberKey, 0, count - 1);
     if (const auto name = shard_path(path, own, count).filename(); name != path.filename()) {
       fail("it is shard ", own + 1, " of ", count,
-           ", and the others are found only under a name like ", name.string());
+           ", and the others are found only under a name like ", os::to_utf8(name));
     }
     tensors = named.metadata.integer(kAllTensorsKey, 0, kMaxTensors);
   });
@@ -177,7 +178,7 @@ ModelData read_shards(const ModelData& named, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     const ModelData shard = concerning(concat("shard ", i + 1, " of ", count),
                                        [&] { return read_one_file(shard_path(path, i, count)); });
-    concerning(shard.files[0].string(), [&] {
+    concerning(os::to_utf8(shard.files[0]), [&] {
       const int64_t number = shard.metadata.integer(kShardNumberKey, 0, kMaxShards);
       const int64_t own_count = shard.metadata.integer(kShardCountKey, 0, kMaxShards);
       if (number != i || own_count != count) {
@@ -194,8 +195,8 @@ ModelData read_shards(const ModelData& named, int64_t count) {
     model.shards.push_back(shard.tensors().size());
   }
   if (std::ssize(model.tensors()) < tensors) {
-    fail(path.string(), ": the shards hold ", model.tensors().size(), " of the model's ", tensors,
-         " tensors");
+    fail(os::to_utf8(path), ": the shards hold ", model.tensors().size(), " of the model's ",
+         tensors, " tensors");
   }
   return model;
 }
@@ -213,7 +214,7 @@ int64_t gguf_alignment(const Metadata& metadata) {
 ModelData read_gguf(const std::filesystem::path& path) {
   ModelData model = read_one_file(path);
   const auto count = concerning(
-      path.string(), [&] { return model.metadata.integer(kShardCountKey, 0, kMaxShards, 0); });
+      os::to_utf8(path), [&] { return model.metadata.integer(kShardCountKey, 0, kMaxShards, 0); });
   if (count > 1) model = read_shards(model, count);
   if (count == 1) model.shards = {model.tensors().size()};
   if (count > 0) {

@@ -4,6 +4,7 @@
 #include <iomanip>
 
 #include "base/error.h"
+#include "base/os/os.h"
 
 namespace tileq {
 
@@ -14,7 +15,7 @@ namespace {
 constexpr std::string_view kNumbers = "-00000-of-00000";
 
 std::string stem_of(const fs::path& name) {
-  return name.extension() == ".gguf" ? name.stem() : name.filename();
+  return os::to_utf8(name.extension() == ".gguf" ? name.stem() : name.filename());
 }
 
 }  // namespace
@@ -31,8 +32,9 @@ bool names_a_shard(const fs::path& path) {
 fs::path shard_path(const fs::path& name, size_t index, size_t count) {
   std::string stem = stem_of(name);
   if (names_a_shard(name)) stem.resize(stem.size() - kNumbers.size());
-  return name.parent_path() / concat(stem, '-', std::setfill('0'), std::setw(5), index + 1, "-of-",
-                                     std::setw(5), count, ".gguf");
+  return name.parent_path() /
+         os::from_utf8(concat(stem, '-', std::setfill('0'), std::setw(5), index + 1, "-of-",
+                              std::setw(5), count, ".gguf"));
 }
 
 std::vector<fs::path> shard_paths(const fs::path& name, const Shards& shards) {

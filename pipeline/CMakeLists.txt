@@ -3,6 +3,7 @@ pkg_check_modules(HWLOC REQUIRED IMPORTED_TARGET hwloc>=2.1)
 
 add_library(tileq_pipeline STATIC)
 add_sources_in(tileq_pipeline . calibrate chat evaluate jobs python quantize sweep)
+target_sources(tileq_pipeline PRIVATE os/posix.cpp)
 compile_by_folder(tileq_pipeline)
 # With a copy of the Python package's workers, the bare program needs only what they import.
 foreach(module serve conversation template hub)

@@ -1,7 +1,6 @@
 #include "pipeline/loading.h"
 
 #include <fmt/format.h>
-#include <malloc.h>
 
 #include <algorithm>
 #include <set>
@@ -12,6 +11,7 @@
 #include "models/architecture.h"
 #include "models/checkpoint/holes.h"
 #include "pipeline/hub.h"
+#include "pipeline/os/os.h"
 #include "pipeline/quantize/overrides.h"
 
 namespace tileq {
@@ -222,7 +222,7 @@ Context load_model(const ModelData& data, const Graph& graph, const RunOptions& 
   const auto backend = open_backend(run, data, monitor);
   if (run.no_repack && std::ranges::none_of(data.tensors(), &Tensor::mapped))
     monitor.warn("--no-repack has no effect on a folder; convert it to GGUF first");
-  malloc_trim(0);  // Building a tokenizer leaves more behind than a small model can hide.
+  os::trim_heap();  // Building a tokenizer leaves more behind than a small model can hide.
   const Stopwatch watch;
   Context model(graph, *backend, limits);
   const Program::Memory memory = model.memory();

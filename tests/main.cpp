@@ -11,7 +11,9 @@
 // A subject that this machine lacks is skipped.
 int main(int count, char** words) {
   constexpr int kSkipped = 77;
+#ifndef _WIN32                           // Which has neither the call nor the CUDA backend.
   setenv("TILEQ_CUDA_MEASURE", "0", 0);  // Tests know which kernel a product takes.
+#endif
   try {
     tileq::default_isa();
     tileq::test::subject_device();

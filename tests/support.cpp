@@ -6,6 +6,7 @@
 #include <random>
 
 #include "base/mapped_file.h"
+#include "base/os/os.h"
 #include "models/random_weights.h"
 #include "quants/encode.h"
 #include "quants/grouped.h"
@@ -18,7 +19,8 @@ fs::path data_path(const std::string& name) {
 }
 
 Folder::Folder()
-    : path_(fs::temp_directory_path() / concat("tileq тест ", std::random_device{}())) {
+    : path_(fs::temp_directory_path() /
+            os::from_utf8(concat("tileq тест ", std::random_device{}()))) {
   fs::create_directory(path_);
 }
 
@@ -27,9 +29,12 @@ Folder::~Folder() {
   fs::remove_all(path_, ignored);
 }
 
+fs::path Folder::operator/(const std::string& name) const { return path_ / os::from_utf8(name); }
+
 std::vector<std::string> Folder::listing() const {
   std::vector<std::string> names;
-  for (const auto& entry : fs::directory_iterator(path_)) names.push_back(entry.path().filename());
+  for (const auto& entry : fs::directory_iterator(path_))
+    names.push_back(os::to_utf8(entry.path().filename()));
   std::sort(names.begin(), names.end());
   return names;
 }

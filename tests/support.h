@@ -34,7 +34,7 @@ class Folder {
   Folder(const Folder&) = delete;
   Folder& operator=(const Folder&) = delete;
 
-  fs::path operator/(const std::string& name) const { return path_ / name; }
+  fs::path operator/(const std::string& name) const;
   std::vector<std::string> listing() const;
   fs::path copy_checkpoint(const std::string& name) const;
 

@@ -4,6 +4,7 @@
  *            tileq_error(). Nothing throws, aborts or prints, and nothing has to be set up first.
  * Ownership. Pointers that are passed in are read during the call only, unless it says otherwise.
  *            Each handle has a function that frees it, and that takes NULL too.
+ * Paths.     They are UTF-8 on every system. On Linux, any other bytes pass too.
  * Threads.   Calls on different handles may overlap, and so may calls on one `const` handle.
  *            tileq's own threads are OpenMP's, whose runtime exits if the system refuses it one,
  *            and does not survive fork(). With `threads` at 1, or the two steps, none is started.
@@ -16,7 +17,9 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+#ifdef __GNUC__
 #pragma GCC visibility push(default)
+#endif
 /* NOLINTBEGIN(modernize-use-using,readability-identifier-naming): this is C. */
 
 typedef enum tileq_status {
@@ -340,7 +343,9 @@ tileq_status tileq_sequence_load(tileq_program* program, int64_t sequence, const
                                  int64_t bytes);
 
 /* NOLINTEND(modernize-use-using,readability-identifier-naming) */
+#ifdef __GNUC__
 #pragma GCC visibility pop
+#endif
 #ifdef __cplusplus
 }
 #endif

@@ -17,7 +17,9 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+#ifdef __GNUC__
 #pragma GCC visibility push(default)
+#endif
 /* NOLINTBEGIN(modernize-use-using,readability-identifier-naming): this is C. */
 
 /* ---- Jobs ---------------------------------------------------------------------------------- */
@@ -137,7 +139,9 @@ tileq_status tileq_architecture_for(const char* model_type, const char** archite
 tileq_status tileq_architecture_pairs_rows(const char* architecture, int32_t* paired);
 
 /* NOLINTEND(modernize-use-using,readability-identifier-naming) */
+#ifdef __GNUC__
 #pragma GCC visibility pop
+#endif
 #ifdef __cplusplus
 }
 #endif

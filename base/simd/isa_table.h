@@ -3,8 +3,6 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
-#elif defined(__aarch64__)
-#include <sys/auxv.h>
 #endif
 
 #include <array>
@@ -13,6 +11,9 @@
 
 #include "base/amx.h"
 #include "base/cpu.h"
+#ifdef __aarch64__
+#include "base/os/os.h"
+#endif
 
 namespace tileq {
 
@@ -34,8 +35,8 @@ inline bool has_avx_vnni() { return has_avx2() && has_later_feature(bit_AVXVNNI)
 inline bool has_avx512_bf16() { return has_avx512_vbmi() && has_later_feature(bit_AVX512BF16); }
 inline bool has_amx() { return has_avx512_vbmi() && has_working_amx(); }
 #elif defined(__aarch64__)
-inline bool has_neon_dots() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
-inline bool has_i8mm() { return has_neon_dots() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0; }
+inline bool has_neon_dots() { return os::arm_features().dots; }
+inline bool has_i8mm() { return has_neon_dots() && os::arm_features().i8mm; }
 #endif
 
 // The CPU backend's kernels for a row are cpu::kernels_of<isa_named(name)>, which also give the

@@ -1,8 +1,7 @@
 #include "pipeline/jobs/resources.h"
 
-#include <malloc.h>
-
 #include "pipeline/model_hashes.h"
+#include "pipeline/os/os.h"
 
 namespace tileq {
 
@@ -29,7 +28,7 @@ std::filesystem::path work_path_of(const std::filesystem::path& output, const Ru
 }
 
 MemoryCap memory_cap(const RunOptions& run) {
-  malloc_trim(0);  // Building a tokenizer leaves much behind.
+  os::trim_heap();  // Building a tokenizer leaves much behind.
   return {static_cast<int64_t>(run.max_memory), run.threads, *run.ranks};
 }
 

@@ -1,12 +1,12 @@
 // The one place where the libraries start a process.
 #pragma once
 
-#include <sys/types.h>
-
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "pipeline/os/os.h"
 
 namespace tileq::python {
 
@@ -31,11 +31,7 @@ class Child {
   int stop();
 
  private:
-  void wait_for(short events) const;
-
-  pid_t parent_;
-  pid_t id_ = 0;
-  int socket_ = -1;
+  os::Child process_;
   std::string received_;
 };
 

@@ -1,17 +1,16 @@
 #include "pipeline/python/worker.h"
 
 #include <fmt/ranges.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
-#include <cstring>
 #include <filesystem>
 #include <mutex>
 #include <sstream>
 
 #include "base/error.h"
+#include "pipeline/os/os.h"
 #include "pipeline/python/sources.h"
 
 namespace tileq::python {
@@ -48,7 +47,7 @@ void add_first(const Texts& folders, const Texts& names, Texts& found) {
   for (const std::string& folder : folders) {
     for (const std::string& name : names) {
       const std::string path = fs::path(folder) / name;
-      if (access(path.c_str(), X_OK) != 0) continue;
+      if (!os::can_execute(path)) continue;
       if (std::ranges::count(found, path) == 0) found.push_back(path);
       return;
     }
@@ -64,9 +63,8 @@ Texts interpreters() {
   }
   if (const std::lock_guard lock(interpreter_mutex); !interpreter().empty()) return {interpreter()};
   // A wheel puts the command beside its environment's python3. scripts/add-python makes the other.
-  std::error_code error;
-  const fs::path program = fs::read_symlink("/proc/self/exe", error);
-  if (!error) add_first({program.parent_path()}, {"tileq-python", "python3"}, found);
+  if (const auto program = os::own_program())
+    add_first({program->parent_path()}, {"tileq-python", "python3"}, found);
   add_first(absolute_folders("PATH"), {"python3"}, found);
   return found;
 }
@@ -77,10 +75,9 @@ Texts environment() {
     if (const Texts folders = absolute_folders(name); !folders.empty())
       result.push_back(fmt::format("{}={}", name, fmt::join(folders, ":")));
   }
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    const std::string_view name(*entry, std::strcspn(*entry, "="));
-    if (name != "PATH" && name != "PYTHONPATH" && name != "PYTHONSAFEPATH")
-      result.emplace_back(*entry);
+  for (const std::string& entry : os::environment()) {
+    const std::string name = entry.substr(0, entry.find('='));
+    if (name != "PATH" && name != "PYTHONPATH" && name != "PYTHONSAFEPATH") result.push_back(entry);
   }
   return result;
 }

@@ -1,8 +1,7 @@
 #include "pipeline/sweep/part_runner.h"
 
-#include <malloc.h>
-
 #include "base/cancel.h"
+#include "pipeline/os/os.h"
 
 namespace tileq {
 namespace {
@@ -51,7 +50,7 @@ PartRunner::PartRunner(const GraphPart& part, Graph graph, const TextBatches& te
     distinct_.assign(ids.begin(), ids.end());
     graph.replace(*embed->table, *graph.hold(looked_up_rows(*embed->table, distinct_)));
   }
-  malloc_trim(0);  // What the part before left behind would count against a cap.
+  os::trim_heap();  // What the part before left behind would count against a cap.
   program_ = backend.compile(graph, limits_of(part, text.limits()));
 }
 

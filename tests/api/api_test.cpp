@@ -1,7 +1,8 @@
 #include <tileq.h>
 
 #include <algorithm>
-#include <barrier>
+#include <atomic>
+#include <random>
 #include <thread>
 
 #include "api/boundary.h"
@@ -11,12 +12,14 @@
 #include "backends/cuda/emulator/emulator.h"
 #include "ggml/bundles.h"
 #include "ggml/gguf.h"
-#include "models/checkpoint/checkpoint.h"
-#include "models/checkpoint/json_file.h"
 #include "tests/api/status.h"
 #include "tests/backends/subject.h"
 #include "tests/support.h"
 #include "tools/bench/matmul_bench.h"
+#ifdef TILEQ_HAS_MODELS
+#include "models/checkpoint/checkpoint.h"
+#include "models/checkpoint/json_file.h"
+#endif
 
 namespace tileq::test {
 namespace {
@@ -78,13 +81,13 @@ void multiply_on_own_threads(tileq_product product, const tileq_choices* choices
                                    product.threads, &product.workspace_bytes));
   std::vector<uint8_t> workspace(product.workspace_bytes + 1, 0xA5);
   product.workspace = &workspace[1];
-  std::barrier barrier(product.threads);
+  std::atomic<int32_t> arrived = 0;  // MinGW's std::barrier can miss its wake-up.
   std::vector<std::jthread> threads;
   for (int32_t i = 0; i < product.threads; ++i) {
     threads.emplace_back([&, i] {
       CHECK((choices ? tileq_step_quantize_experts(&product, choices, i)
                      : tileq_step_quantize(&product, i)) == TILEQ_OK);
-      barrier.arrive_and_wait();
+      for (++arrived; arrived < product.threads;) std::this_thread::yield();
       CHECK((choices ? tileq_step_multiply_experts(&product, choices, i)
                      : tileq_step_multiply(&product, i)) == TILEQ_OK);
     });
@@ -268,6 +271,7 @@ TEST_CASE("formats: sizes, names, and quantizing that decodes to the library's o
   check_status(tileq_decode(&held.view, 299, 2, rows.data()), "has 300 rows");
 }
 
+#ifdef TILEQ_HAS_MODELS
 TEST_CASE("a model that is built through the API gives transformers' logits") {
   const Folder folder;
   const fs::path path = data_path("checkpoints/mixtral");
@@ -326,6 +330,7 @@ TEST_CASE("a model that is built through the API gives transformers' logits") {
   check_status(tileq_program_run(program, &no_tokens, &logits, &count), "needs 1 tokens");
   tileq_program_free(program);
 }
+#endif
 
 TEST_CASE("a graph reports its first mistake when it is planned") {
   tileq_graph* graph = nullptr;
@@ -486,6 +491,7 @@ TEST_CASE("a product whose parts overlap is refused, and one whose parts only to
   check_status(multiply(0, 512, 711), "the workspace overlaps");
 }
 
+#ifdef TILEQ_HAS_EMULATOR
 TEST_CASE("a product on a stream loads no kernel, whatever its number of tokens") {
   for (const Tensor& tensor : some_matrices()) {
     const auto device = cuda::emulator::open();
@@ -520,6 +526,7 @@ TEST_CASE("each device is checked against the CPU, even beside another of its na
   prepare({});
   check_refused("disagrees with the CPU", [&] { prepare({.swapped_registers = true}); });
 }
+#endif
 
 TEST_SUITE_END();
 

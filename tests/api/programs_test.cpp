@@ -7,9 +7,11 @@
 
 #include "backends/cpu/backend.h"
 #include "ggml/gguf.h"
-#include "models/checkpoint/checkpoint.h"
 #include "tests/api/status.h"
 #include "tests/support.h"
+#ifdef TILEQ_HAS_MODELS
+#include "models/checkpoint/checkpoint.h"
+#endif
 
 namespace tileq::test {
 namespace {
@@ -35,6 +37,7 @@ tileq_tensor view_of(const Floats& values, std::array<int64_t, 3> shape) {
           nullptr};
 }
 
+#ifdef TILEQ_HAS_MODELS
 // The fixture phi3-long, beyond its original context: LongRoPE, a window and fused matrices.
 void build_phi3(tileq_graph* g, const tileq_file* file) {
   std::deque<tileq_tensor> views;
@@ -127,6 +130,7 @@ TEST_CASE("a whole model gives the logits of models/, in sequences that are fork
   CHECK(relative_difference(std::span(out).last(2 * kVocabulary), expected) < 1e-6);
   CHECK(std::ranges::equal(std::span(out).first(kVocabulary), std::span(out).last(kVocabulary)));
 }
+#endif
 
 TEST_CASE("experts follow the caller's routing, from strided inputs to a strided output") {
   const Floats weights = {1, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1, 1, 1, 0, 0, 0, 0, 1, 1};

@@ -249,6 +249,13 @@ TEST_CASE("a fast Gram matrix keeps each column's digits, however large the othe
   CHECK(worst < std::sqrt(128.0F) / 32000);
 }
 
+#ifdef _WIN32  // MinGW's std::fma is not exact. Any CPU that has vector kernels has the
+               // instruction.
+[[gnu::target("fma")]] float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+#else
+float fused(float a, float b, float c) { return std::fma(a, b, c); }
+#endif
+
 TEST_CASE("a Gram matrix sums 128 rows at a time, in order, on any number of threads") {
   const bool is_fused = traits().is_vector;
   for (const int64_t width : {1, 32, 160}) {
@@ -263,7 +270,7 @@ TEST_CASE("a Gram matrix sums 128 rows at a time, in order, on any number of thr
           for (int r = first; r < std::min(count, first + 128); ++r) {
             const float a = x[r * width + at / width];
             const float b = x[r * width + at % width];
-            sum = is_fused ? std::fma(a, b, sum) : a * b + sum;
+            sum = is_fused ? fused(a, b, sum) : a * b + sum;
           }
           expected[at] += sum;
         }

@@ -1,6 +1,7 @@
 #include <omp.h>
 
 #include <atomic>
+#include <cstring>
 #include <fstream>
 
 #include "base/arithmetic.h"
@@ -24,12 +25,74 @@ TEST_CASE("an output file appears only when committed, and spares the old one un
   CHECK(read_file(folder / "out") == "old");
   CHECK(folder.listing().size() == 1);
 
+  OutputFile file(folder / "out", 4, {});
+  file.write(1, "new", 3);
+  CHECK(read_file(folder / "out") == "old");
+  file.commit();
+  CHECK(read_file(folder / "out") == std::string("\0new", 4));
+}
+
+#ifndef _WIN32  // Neither MinGW's library nor Wine makes symbolic links.
+TEST_CASE("an output is written through a link") {
+  const Folder folder;
+  write_file(folder / "out", "old");
   fs::create_symlink(folder / "out", folder / "link");
   OutputFile file(folder / "link", 4, {});
   file.write(1, "new", 3);
   file.commit();
   CHECK(read_file(folder / "out") == std::string("\0new", 4));
   CHECK(fs::is_symlink(folder / "link"));
+}
+#endif
+
+TEST_CASE("an output that is protected is replaced, and stays protected") {
+  const Folder folder;
+  write_file(folder / "out", "old");
+  fs::permissions(folder / "out", fs::perms::owner_read);
+  write_whole_file(folder / "out", "new", {});
+  CHECK(read_file(folder / "out") == "new");
+  CHECK((fs::status(folder / "out").permissions() & fs::perms::owner_write) == fs::perms::none);
+  CHECK(folder.listing().size() == 1);
+}
+
+TEST_CASE("a partial file can be read while it is written, and bars a second writer") {
+  const Folder folder;
+  OutputFile file(folder / "out", 5, {});
+  file.write(0, "abcde", 5);
+  file.keep();
+  CHECK(read_file(beside(folder / "out", kPartialEnding)) == "abcde");
+  check_refused("another process", [&] { write_whole_file(folder / "out", "b", {}); });
+  file.rest();
+  flush_disk_of(folder / "");
+  file.cut(3);
+  std::string bytes(2, ' ');
+  file.read(1, bytes.data(), 2);
+  CHECK(bytes == "bc");
+  check_refused("cannot write", [&] { file.read(2, bytes.data(), 2); });
+  file.commit();
+  CHECK(folder.listing() == std::vector<std::string>{"out"});
+}
+
+TEST_CASE("a device is written to, and not replaced") {
+#ifdef _WIN32
+  const fs::path device = "NUL";
+#else
+  const fs::path device = "/dev/null";
+#endif
+  CHECK(refusal([&] { write_whole_file(device, "bytes", {}); }) == "accepted");
+  check_refused("not a regular file", [&] { const OutputFile file(device, 1, {}); });
+}
+
+TEST_CASE("memory comes zeroed, counts once it is touched, and is refused with a reason") {
+  constexpr int64_t kBytes = 64 << 20;
+  CHECK(available_memory() > kBytes);
+  CHECK(memory_limit() > kBytes);
+  const int64_t before = resident_memory();
+  const Buffer buffer(kBytes);
+  CHECK(buffer.data()[kBytes - 1] == 0);
+  std::memset(buffer.data(), 1, kBytes);
+  CHECK(resident_memory() > before + kBytes / 2);
+  check_refused("cannot allocate", [] { const Buffer huge(int64_t{1} << 60); });
 }
 
 TEST_CASE("the draft of a killed run is removed by the next, but that of a live one is not") {
@@ -47,7 +110,9 @@ TEST_CASE("a run whose draft was removed does not publish another's") {
   const Folder folder;
   OutputFile second = [&] {
     OutputFile first(folder / "out", 1, {});
-    fs::remove(beside(folder / "out", kDraftEnding));
+    // Windows may keep a removed file's name taken for as long as the file is open.
+    fs::rename(beside(folder / "out", kDraftEnding), folder / "gone");
+    fs::remove(folder / "gone");
     write_file(beside(folder / "out", kDraftEnding), "another run's");
     check_refused("removed meanwhile", [&] { first.commit(); });
     CHECK(read_file(beside(folder / "out", kDraftEnding)) == "another run's");

@@ -3,11 +3,14 @@
 #include "backends/cpu/backend.h"
 #include "ggml/memory_plan.h"
 #include "ggml/split_backend.h"
+#include "models/random_weights.h"
+#include "tests/support.h"
+#ifdef TILEQ_HAS_MODELS
 #include "models/context.h"
 #include "models/model_graph.h"
 #include "models/random_model.h"
-#include "tests/support.h"
 #include "tools/bench/model_bench.h"
+#endif
 
 namespace tileq::test {
 namespace {
@@ -43,6 +46,7 @@ TEST_CASE("nodes that are alive together never share memory") {
   }
 }
 
+#ifdef TILEQ_HAS_MODELS
 TEST_CASE("a model's buffers do not grow with its depth") {
   const auto bytes_for = [](int64_t layers) {
     Hyperparameters shape = Hyperparameters::read(small_llama().metadata);
@@ -51,6 +55,7 @@ TEST_CASE("a model's buffers do not grow with its depth") {
   };
   CHECK(bytes_for(40) == bytes_for(4));
 }
+#endif
 
 TEST_CASE("shapes that disagree are refused as the graph is built") {
   const Tensor matrix = gaussian_tensor("m", 8, 4, 1);
@@ -90,6 +95,7 @@ TEST_CASE("batches beyond the limits are refused") {
   check_refused("token 10 is outside", [&] { check({2, 0, 1, bad}); });
 }
 
+#ifdef TILEQ_HAS_MODELS
 TEST_CASE("a model split between two backends gives the same bits") {
   const ModelData data = small_llama();
   const auto split_after = [](int64_t layers) {
@@ -99,7 +105,10 @@ TEST_CASE("a model split between two backends gives the same bits") {
         logits_of(data, *cpu::make_backend({}), some_tokens(), 5, 32));
   check_refused("2 layers cannot be split after 2",
                 [&] { logits_of(data, *split_after(2), some_tokens(), 5, 32); });
+}
+#endif
 
+TEST_CASE("a graph is not split where a layer reads more than its input") {
   Graph graph;
   const NodeId early = graph.input(4);
   const NodeId late = graph.gelu(early);
@@ -149,6 +158,7 @@ TEST_CASE("carried nodes cross any split, and a first part can be split again") 
   }
 }
 
+#ifdef TILEQ_HAS_MODELS
 TEST_CASE("a context packs several sequences into batches, and gives each its own logits") {
   const ModelData data = small_llama();
   const auto backend = split_backend(cpu::make_backend({.threads = 1}), 1, cpu::make_backend({}));
@@ -183,6 +193,7 @@ TEST_CASE("a speed test runs all its sequences, and returns to a depth that a wi
   CHECK(model.state().extent(2).length == test.context());
   CHECK(test.name() == "pp70+tg5 @ d9 x 3");
 }
+#endif
 
 TEST_SUITE_END();
 

@@ -1,7 +1,7 @@
 #include "pipeline/topology.h"
 
 #include "backends/cpu/backend.h"
-#include "base/cgroup.h"
+#include "base/os/cgroup.h"
 #include "models/checkpoint/checkpoint.h"
 #include "tests/support.h"
 

@@ -1,8 +1,8 @@
 // The command that talks to a model, on a terminal or through pipes.
-#include <unistd.h>
 
 #include <cstdio>
 
+#include "pipeline/os/os.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/common.h"
 #include "tools/cli/process.h"
@@ -93,7 +93,7 @@ class Talk {
   }
 
   const ChatArguments& arguments_;
-  bool is_terminal_ = isatty(STDIN_FILENO) != 0;
+  bool is_terminal_ = os::is_terminal(stdin);
   TextConsole console_;
   Dialogue dialogue_;
 };

@@ -1,7 +1,5 @@
 #include "tools/cli/common.h"
 
-#include <unistd.h>
-
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
@@ -12,6 +10,7 @@
 #include "base/error.h"
 #include "base/mapped_file.h"
 #include "models/text/text.h"
+#include "pipeline/os/os.h"
 #include "tools/cli/process.h"
 
 namespace tileq::cli {
@@ -53,7 +52,7 @@ std::string estimate_line(const Estimate& estimate) {
 }
 
 ProgressBar::ProgressBar(int64_t done_at_start)
-    : done_at_start_(done_at_start), terminal_(isatty(STDERR_FILENO) != 0) {}
+    : done_at_start_(done_at_start), terminal_(os::is_terminal(stderr)) {}
 
 void ProgressBar::end_line() {
   if (std::exchange(is_line_open_, false)) std::fputc('\n', stderr);

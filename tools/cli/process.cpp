@@ -1,9 +1,5 @@
 #include "tools/cli/process.h"
 
-#include <fcntl.h>
-#include <semaphore.h>
-#include <unistd.h>
-
 #include <atomic>
 #include <chrono>
 #include <csignal>
@@ -13,6 +9,7 @@
 #include "base/error.h"
 #include "base/mapped_file.h"
 #include "base/output_file.h"
+#include "pipeline/os/os.h"
 #include "tools/cli/common.h"
 
 namespace tileq::cli {
@@ -23,7 +20,6 @@ using Clock = std::chrono::steady_clock;
 // `timeout` and terminals send one signal twice: to the process, and to its group.
 constexpr std::chrono::milliseconds kSameSignal{200};
 
-sem_t wakeup;
 std::atomic<int> caught = 0;
 std::atomic<Clock::time_point> caught_at{Clock::time_point::max()};
 std::atomic<bool> spares_process = false;
@@ -49,7 +45,7 @@ void on_signal(int signal) {
   if (signal == SIGINT && spares_process && !is_interrupted.exchange(true)) return;
   if (int none = 0; caught.compare_exchange_strong(none, signal)) {
     caught_at = Clock::now();
-    sem_post(&wakeup);
+    os::wake();
   } else if (signal != SIGBUS && signal != SIGPIPE &&
              Clock::now() - kSameSignal > caught_at.load()) {
     die_of(signal);
@@ -67,8 +63,7 @@ std::string cause_of_bus_error() {
 }
 
 void stop_when_signalled() {
-  while (sem_wait(&wakeup) != 0) {
-  }
+  os::wait_until_woken();
   const int signal = caught;
   const std::lock_guard action_lock(stop_action().mutex);
   const auto drafts_lock = lock_drafts();
@@ -96,23 +91,15 @@ void at_exit() {
 }  // namespace
 
 void guard_process() {
-  // Otherwise the first file to be opened would take the place of a closed stream.
-  for (int descriptor = 0; descriptor <= STDERR_FILENO; ++descriptor) {
-    if (fcntl(descriptor, F_GETFD) < 0) open("/dev/null", O_RDWR);
-  }
-  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit is then an error like any other.
-  sem_init(&wakeup, 0, 0);
+  os::fill_closed_streams();
+  os::prepare_waking();
   std::thread(stop_when_signalled).detach();
   std::atexit(at_exit);
-  for (const int signal :
-       {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGPIPE, SIGALRM, SIGXCPU, SIGUSR1, SIGUSR2, SIGBUS}) {
-    // Under nohup, for one, the caller has asked us to carry on.
-    if (std::signal(signal, on_signal) == SIG_IGN) std::signal(signal, SIG_IGN);
-  }
+  os::catch_ending_signals(on_signal);
 }
 
 void wait_if_stopping() {
-  while (caught != 0) pause();
+  while (caught != 0) os::wait_for_signal();
 }
 
 void on_stop(const std::function<std::string()>& action) {

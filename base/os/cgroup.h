@@ -1,3 +1,4 @@
+// Linux's limits on a process, which it keeps in files.
 #pragma once
 
 #include <cstdint>
