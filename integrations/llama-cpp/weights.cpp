@@ -159,12 +159,12 @@ Contents& contents_of(ggml_backend_buffer_t buffer) {
   return *static_cast<Contents*>(buffer->context);
 }
 
-const ggml_tensor& owner_of(const ggml_tensor& tensor) {
-  return tensor.view_src == nullptr ? tensor : *tensor.view_src;
+const ggml_tensor* owner_of(const ggml_tensor& tensor) {
+  return tensor.view_src == nullptr ? &tensor : tensor.view_src;
 }
 
 Weights& weights_of(const ggml_tensor& tensor) {
-  return *static_cast<Weights*>(owner_of(tensor).extra);
+  return *static_cast<Weights*>(owner_of(tensor)->extra);
 }
 
 constexpr ggml_backend_buffer_i kBuffer{
@@ -218,7 +218,7 @@ ggml_backend_buffer_type_t panels_buffer_type(ggml_backend_dev_t device) {
 bool is_panels(ggml_backend_buffer_type_t type) { return type->iface.alloc_buffer == allocate; }
 
 bool is_in_panels(const ggml_tensor& tensor) {
-  const ggml_backend_buffer* buffer = owner_of(tensor).buffer;
+  const ggml_backend_buffer* buffer = owner_of(tensor)->buffer;
   return buffer != nullptr && is_panels(buffer->buft);
 }
 
