@@ -59,6 +59,20 @@ def test_a_forward_derivative_is_refused_and_not_zero(floats):
         torch.func.jvp(layer, (x,), (x,))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_whatever_records_a_layer_sees_the_op(floats):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    layer = Linear(tileq.quantize(floats(8, 32), "Q8_0"), exact=True)
+    first, second = floats(3, 32), floats(3, 32)
+    traced = torch.jit.trace(lambda x: layer(x), first)
+    for recorded in (traced, make_fx(layer)(first), torch.vmap(layer)):
+        assert_close(recorded(second), layer(second))
+    with torch.autograd.profiler.profile() as profile:
+        layer(first)
+    assert "tileq::matmul" in [event.name for event in profile.function_events]
+
+
 def test_each_row_meets_its_expert(floats):
     tensor = tileq.quantize(floats(4, 8, 256), "IQ4_K")
     x, experts = floats(5, 256).requires_grad_(), torch.tensor([3, 0, 3, 1, 0])

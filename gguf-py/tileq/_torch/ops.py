@@ -115,6 +115,23 @@ matmul = torch.ops.tileq.matmul.default
 decode_rows = torch.ops.tileq.decode_rows.default
 _transposed = torch.ops.tileq.matmul_transposed.default
 
+
+def multiply(x: torch.Tensor, *rest: Any) -> torch.Tensor:
+    """tileq::matmul. Where nothing records it, it skips the dispatcher, which is slow."""
+    if (
+        torch.compiler.is_compiling()
+        or x.requires_grad
+        or not x.is_cpu
+        or type(x) is not torch.Tensor
+        or torch.jit.is_tracing()
+        or torch.autograd._profiler_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+    ):
+        return matmul(x, *rest)
+    return product(multiply_on_cpu, False, x, *rest)
+
+
 for _device, _kernel in (("CPU", multiply_on_cpu), ("CUDA", multiply_on_gpu)):
     _library.impl(matmul, functools.partial(product, _kernel, False), _device)
     _library.impl(_transposed, functools.partial(product, _multiply_transposed, True), _device)

@@ -119,7 +119,7 @@ class Packed:
         # PyTorch would take a custom op's derivative for zero.
         if torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
             raise NotImplementedError("tileq's layers have no forward-mode derivative")
-        out = ops.matmul(_ordered(x.float(), self.input_order), experts, *self.stored(), exact)
+        out = ops.multiply(_ordered(x.float(), self.input_order), experts, *self.stored(), exact)
         return _ordered(out, self.output_order)
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
