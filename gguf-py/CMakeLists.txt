@@ -5,3 +5,6 @@ install(DIRECTORY tileq ../integrations/transformers/tileq DESTINATION . ${only_
 install(PROGRAMS $<TARGET_FILE:tileq-models> DESTINATION tileq RENAME libtileq.so ${only_on_request})
 install(TARGETS tileq_command DESTINATION tileq/bin ${only_on_request})
 install(FILES _tileq_command.py DESTINATION . ${only_on_request})
+if(DEFINED SKBUILD_SCRIPTS_DIR)
+  install(PROGRAMS command.sh DESTINATION ${SKBUILD_SCRIPTS_DIR} RENAME tileq ${only_on_request})
+endif()

@@ -1,4 +1,4 @@
-"""The `tileq` command of a wheel. It stands outside the package, which takes long to import."""
+"""Starts the program, for command.sh. It stands outside the package, which is slow to import."""
 
 import os
 import signal
@@ -13,4 +13,4 @@ def main() -> None:
     # Python ignores these, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.execv(program, sys.argv)
+    os.execv(program, ["tileq", *sys.argv[1:]])
