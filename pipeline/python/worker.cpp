@@ -62,7 +62,7 @@ Texts interpreters() {
     return found;
   }
   if (const std::lock_guard lock(interpreter_mutex); !interpreter().empty()) return {interpreter()};
-  // A wheel puts the command beside its environment's python3. scripts/add-python makes the other.
+  // It may be installed into an environment, beside python3. scripts/add-python makes the other.
   if (const auto program = os::own_program())
     add_first({program->parent_path()}, {"tileq-python", "python3"}, found);
   add_first(absolute_folders("PATH"), {"python3"}, found);
