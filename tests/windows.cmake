@@ -1,7 +1,8 @@
 # On Windows, the rest of libtileq's tests join those of the kernels.
 target_sources(tileq_tests PRIVATE
   base/system_test.cpp quants/grouped_test.cpp ggml/gguf_test.cpp ggml/graph_test.cpp
-  api/api_test.cpp api/callers_test.cpp api/paths_test.cpp api/programs_test.cpp)
+  api/api_test.cpp api/callers_test.cpp api/paths_test.cpp api/products_test.cpp
+  api/programs_test.cpp)
 target_link_libraries(tileq_tests PRIVATE tileq_api)
 link_runtimes_statically(tileq_tests)
 foreach(suite base formats threads gguf graph api)

@@ -4,8 +4,8 @@
 #include <set>
 #include <thread>
 
-#include "api/boundary.h"
 #include "base/per_thread.h"
+#include "tests/api/held.h"
 #include "tests/api/status.h"
 #include "tests/support.h"
 
@@ -19,22 +19,17 @@ std::vector<float> run_vector_kernels(const char* type_name) {
   constexpr int64_t kSize = 256;
   constexpr int32_t kTokens = 40;
   const std::vector<float> x = gaussian(kSize * kSize, 1);
-  const Tensor tensor = encoded(format_named(type_name), kSize, x);
-  const std::vector<uint8_t> bytes = tensor.read(0, kSize);
-  tileq_tensor view = api::view_of(tensor);
-  view.data = bytes.data();
+  const Held held(encoded(format_named(type_name), kSize, x));
 
   std::vector<float> out(kSize);
-  tileq_matrix* matrix = nullptr;
-  require_ok(tileq_matrix_create(&view, 0, 1, &matrix));
-  const tileq_product product{matrix, 1, x.data(), out.data(), 1, nullptr, 0};
+  const auto matrix = held.matrix(0);
+  const tileq_product product{matrix.get(), 1, x.data(), out.data(), 1, nullptr, 0};
   require_ok(tileq_multiply(&product));
-  tileq_matrix_free(matrix);
 
   tileq_graph* graph = nullptr;
   require_ok(tileq_graph_create(&graph));
   const tileq_node h =
-      tileq_gelu(graph, tileq_matmul(graph, tileq_input(graph, kSize), &view, nullptr));
+      tileq_gelu(graph, tileq_matmul(graph, tileq_input(graph, kSize), &held.view, nullptr));
   tileq_attention(graph, h, h, h, 64, 0);
   tileq_program* program = nullptr;
   require_ok(tileq_program_create(graph, kTokens, kTokens, kTokens, 0, 1, &program));
