@@ -72,19 +72,18 @@ void release_if_mapped(const void* data, size_t size) {
 // One tensor. What cannot be panels stays as bytes, which ggml copies out when it needs them.
 class Weights {
  public:
-  explicit Weights(const ggml_tensor& tensor)
-      : tensor_(tensor), size_(ggml_nbytes(&tensor)), type_(type_of(tensor)) {}
+  explicit Weights(const ggml_tensor& tensor) : tensor_(tensor) {}
 
-  size_t size() const { return size_; }
+  size_t whole_size() const { return ggml_nbytes(&tensor_); }
   const tileq_matrix* matrix() const { return matrix_.get(); }
 
   // Written in parts, it is packed when the last arrives.
   void write(const void* data, size_t offset, size_t size) {
-    if (size == size_ && pack(data)) return release_if_mapped(data, size);
+    if (size == whole_size() && pack(data)) return release_if_mapped(data, size);
     keep_bytes();
     matrix_.reset();
     std::memcpy(&bytes_[offset], data, size);
-    if (offset > 0 && offset + size == size_) pack(bytes_.data());
+    if (offset > 0 && offset + size == whole_size()) pack(bytes_.data());
   }
 
   // Contexts that share a model may read at once.
@@ -100,13 +99,14 @@ class Weights {
 
  private:
   bool pack(const void* data) {
-    if (!type_) return false;
+    const std::optional<tileq_type> type = type_of(tensor_);
+    if (!type) return false;
     const tileq_tensor view{.name = tensor_.name,
-                            .type = *type_,
+                            .type = *type,
                             .rank = 3,
                             .shape = {tensor_.ne[0], tensor_.ne[1], tensor_.ne[2]},
                             .data = data,
-                            .bytes = static_cast<int64_t>(size_)};
+                            .bytes = static_cast<int64_t>(whole_size())};
     const auto create = tensor_.ne[2] > 1 ? tileq_stack_create : tileq_matrix_create;
     tileq_matrix* matrix = nullptr;
     if (create(&view, is_sensitive(tensor_.name) ? TILEQ_SENSITIVE : 0, 0, &matrix) != TILEQ_OK) {
@@ -121,8 +121,8 @@ class Weights {
 
   void keep_bytes() {
     if (!bytes_.empty()) return;
-    std::vector<uint8_t> whole(size_);
-    copy_out(whole.data(), 0, size_);
+    std::vector<uint8_t> whole(whole_size());
+    copy_out(whole.data(), 0, whole_size());
     bytes_ = std::move(whole);
   }
 
@@ -145,8 +145,6 @@ class Weights {
   }
 
   ggml_tensor tensor_;  // A copy, for its name and shape: a buffer may outlive its tensors.
-  size_t size_;
-  std::optional<tileq_type> type_;
   std::unique_ptr<tileq_matrix, decltype(&tileq_matrix_free)> matrix_{nullptr, tileq_matrix_free};
   std::vector<uint8_t> bytes_;  // Empty unless ggml needs them.
   std::mutex reading_;
@@ -194,8 +192,9 @@ constexpr ggml_backend_buffer_i kBuffer{
     .clear =
         [](ggml_backend_buffer_t buffer, uint8_t value) {
           for (Weights& weights : contents_of(buffer)) {
-            if (weights.size() > 0)
-              weights.write(std::vector(weights.size(), value).data(), 0, weights.size());
+            if (weights.whole_size() > 0)
+              weights.write(std::vector(weights.whole_size(), value).data(), 0,
+                            weights.whole_size());
           }
         },
     .reset = [](ggml_backend_buffer_t buffer) { contents_of(buffer).clear(); }};
