@@ -130,6 +130,7 @@ struct Avx2 {
 
   // A table of 16 bytes, and a look-up of each byte of `index` (0 to 15) in it.
   static constexpr int kTableBytes = 16;
+  static constexpr bool kWrapsIndex = true;  // An index up to 127 counts modulo the table's size.
   static Ints load_table(const void* from) {
     return ints(_mm256_broadcastsi128_si256(load_16_bytes(from)));
   }

@@ -109,6 +109,7 @@ struct Avx512 {
   }
 
   static constexpr int kTableBytes = 16;
+  static constexpr bool kWrapsIndex = true;
   static Ints load_table(const void* from) {
     return ints(_mm512_broadcast_i32x4(load_16_bytes(from)));
   }

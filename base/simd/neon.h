@@ -98,6 +98,7 @@ struct Neon {
   static void store_low_halves(void* to, Ints a) { store_as(to, vmovn_s32(a)); }
 
   static constexpr int kTableBytes = 16;
+  static constexpr bool kWrapsIndex = false;
   static Ints load_table(const void* from) { return load_ints(from); }
   static Ints look_up(Ints table, Ints index) {
     return ints(vqtbl1q_u8(bytes(table), bytes(index)));

@@ -33,106 +33,213 @@ struct ShiftedStarts {
   uint8_t bytes[sizeof(ActivationSpan::starts)];
 };
 
-// Adds one slice's products to `sums`, which still lack the scale of its span or uniform group.
+// The sums of kTokens x kVectors in registers, for the rows from `row` on, over one span.
 template <class S, PanelLayout kLayout, int kTokens>
-TILEQ_INLINE void multiply_slice(const Unpacker<S, kLayout>& weights,
-                                 const typename Unpacker<S, kLayout>::Slice& codes,
-                                 const ActivationSpan* x,
-                                 const ShiftedStarts<S, kLayout, kTokens>& shifted,
-                                 typename S::Floats (&sums)[kTokens]) {
+class DirectTile {
+ public:
+  // A lone token takes two vectors of a panel side by side. They share its activations, and each
+  // fills the other's waits: 12% on Zen 3. Codewords leave no registers for that.
+  static constexpr int kVectors =
+      kTokens == 1 && S::kLanes < kPanelRows && !kLayout.has_codewords() ? 2 : 1;
+  using Starts = ShiftedStarts<S, kLayout, kTokens>;
+
+  TILEQ_INLINE DirectTile(const Unpacker<S, kLayout>& weights, const ActivationSpan* x,
+                          const Starts& shifted)
+      : weights_(weights), x_(x), shifted_(shifted) {}
+
+  // Adds to the sums of the first of those rows.
+  TILEQ_INLINE void multiply(Lookahead& lookahead, float* out) const {
+    Sums sums = {};
+    const int slices = weights_.slices();
+    // Beside a table, AVX2 has no registers for a float group's own sums.
+    if constexpr (kLayout.has_uniform_groups()) {
+      for (int slice = 0; slice < slices; slice += weights_.group_slices()) {
+        Sums group_sums = {};
+        multiply_slices(slice, std::min(slices, slice + weights_.group_slices()), lookahead,
+                        group_sums);
+        TILEQ_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const Floats scale = weights(v).group_scale(slice);
+          TILEQ_UNROLL
+          for (int t = 0; t < kTokens; ++t) sums[v][t] = S::fma(group_sums[v][t], scale, sums[v][t]);
+        }
+      }
+    } else {
+      multiply_slices(0, slices, lookahead, sums);
+    }
+    TILEQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      TILEQ_UNROLL
+      for (Floats& sum : sums[v]) sum *= weights(v).scale();
+    }
+    if (weights_.has_minimums()) subtract_minimums(sums);
+    TILEQ_UNROLL
+    for (int64_t v = 0; v < kVectors; ++v) {
+      TILEQ_UNROLL
+      for (int64_t t = 0; t < kTokens; ++t) {
+        float* place = out + t * kBlockRows + v * S::kLanes;
+        S::store(place, S::load(place) + sums[v][t]);
+      }
+    }
+  }
+
+ private:
   using Floats = typename S::Floats;
   using Ints = typename S::Ints;
-  constexpr int kChainSteps = direct_chain_weights(kLayout, S::kSplitSums) / kStepWeights;
-  constexpr int kChains = kSliceSteps / kChainSteps;
-  // One token's dot products would all wait for each other.
-  constexpr bool kForks = kTokens == 1 && kChains == 1 && !S::kSplitSums;
-  constexpr bool kShiftsStart = ShiftedStarts<S, kLayout, kTokens>::kUsed;
-  const int slice = codes.index;
-  const int64_t u = slice;
-  // Widening split sums multiplies them for free. Otherwise floats multiply faster than int32s do.
-  constexpr bool kFloatTotals =
-      (kLayout.has_integer_scales() && !S::kSplitSums) || kLayout.has_e4m3_scales();
-  // It is loaded through a branch on its type, which is cheapest before any sums are live.
-  const auto real_scale = kLayout.has_real_levels() ? weights.group_scale(slice) : Floats{};
-  std::conditional_t<kFloatTotals, Floats, Ints> totals[kTokens] = {};
-  TILEQ_UNROLL
-  for (int chain = 0; chain < kChains; ++chain) {
-    Ints partials[kTokens];
+  using Sums = Floats[kVectors][kTokens];
+  using Slices = std::array<typename Unpacker<S, kLayout>::Slice, kVectors>;
+
+  static constexpr int kChainSteps = direct_chain_weights(kLayout, S::kSplitSums) / kStepWeights;
+  static constexpr int kChains = kSliceSteps / kChainSteps;
+
+  TILEQ_INLINE Unpacker<S, kLayout> weights(int v) const { return weights_.later(v * S::kLanes); }
+
+  TILEQ_INLINE Slices read(int slice) const {
+    Slices codes;
     TILEQ_UNROLL
-    for (int t = 0; t < kTokens; ++t) partials[t] = S::splat(x[t].starts[u * kChains + chain]);
-    if constexpr (kShiftsStart) {
-      partials[0] = weights.by_shift(slice, chain * kChainSteps, partials[0],
-                                     S::splat(shifted[u * kChains + chain]));
+    for (int v = 0; v < kVectors; ++v) codes[v] = weights(v).read(slice);
+    return codes;
+  }
+
+  TILEQ_INLINE void multiply_slices(int slice, int end, Lookahead& lookahead, Sums& sums) const {
+    // Each slice of each tile asks for its part of the next span, float groups included.
+    constexpr int kFetchBytes =
+        ceil_div(kLayout.panel_bytes(kSpanSlices, kLayout.has_float_groups() ? 256 : 0),
+                 kSpanSlices * kBlockRows / (kVectors * S::kLanes));
+    // Permuting a book is a long series of waits, which the slice before can fill: 15% on Zen 4.
+    if constexpr (kTokens == 1 && kLayout.has_book && S::kTableBytes == 64) {
+      Slices codes = read(slice);
+#pragma GCC unroll 1
+      for (++slice; slice < end; ++slice) {
+        lookahead.fetch(kFetchBytes);
+        const Slices next = read(slice);
+        multiply_slice(codes, sums);
+        codes = next;
+      }
+      lookahead.fetch(kFetchBytes);
+      return multiply_slice(codes, sums);
+    }
+    // Narrow codes would ask for each line several times.
+    constexpr int kFetchSlices =
+        kLayout.has_whole_spans() ? std::bit_floor(std::max(64U / kFetchBytes, 1U)) : 1;
+#pragma GCC unroll 1
+    for (; slice < end; ++slice) {
+      if (slice % kFetchSlices == 0) lookahead.fetch(kFetchSlices * kFetchBytes);
+      multiply_slice(read(slice), sums);
+    }
+  }
+
+  TILEQ_INLINE void multiply_chain(const Slices& codes, int chain,
+                                   Ints (&partials)[kVectors][kTokens]) const {
+    // One sum's dot products would all wait for each other.
+    constexpr bool kForks = kVectors * kTokens == 1 && kChains == 1 && !S::kSplitSums;
+    const int slice = codes[0].index;
+    const int64_t u = slice;
+    TILEQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      TILEQ_UNROLL
+      for (int t = 0; t < kTokens; ++t) partials[v][t] = S::splat(x_[t].starts[u * kChains + chain]);
+      if constexpr (Starts::kUsed) {
+        partials[v][0] = weights(v).by_shift(slice, chain * kChainSteps, partials[v][0],
+                                             S::splat(shifted_[u * kChains + chain]));
+      }
     }
     Ints second{};
     TILEQ_UNROLL
     for (int i = 0; i < kChainSteps; ++i) {
       const int step = chain * kChainSteps + i;
-      const Ints values =
-          kShiftsStart ? weights.unshifted(codes, step) : weights.values(codes, step);
+      Ints values[kVectors];
+      TILEQ_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        values[v] =
+            Starts::kUsed ? weights(v).unshifted(codes[v], step) : weights(v).values(codes[v], step);
+      }
       TILEQ_UNROLL
       for (int t = 0; t < kTokens; ++t) {
-        const auto four = load_as<int32_t>(&x[t].values[(u * kSliceSteps + step) * kStepWeights]);
-        Ints& partial = kForks && i % 2 == 1 ? second : partials[t];
-        partial = S::dot_step(partial, values, S::splat(four));
+        const auto four = load_as<int32_t>(&x_[t].values[(u * kSliceSteps + step) * kStepWeights]);
+        TILEQ_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          Ints& partial = kForks && i % 2 == 1 ? second : partials[v][t];
+          partial = S::dot_step(partial, values[v], S::splat(four));
+        }
       }
     }
-    if constexpr (kForks) partials[0] += second;
-    const int group = weights.group_of(slice, chain * kChainSteps);
-    TILEQ_UNROLL
-    for (int t = 0; t < kTokens; ++t) {
-      if constexpr (kFloatTotals) {
-        const Floats sum = S::to_floats(S::widen(partials[t]));
-        const Floats scale = weights.group_scale(group);
-        totals[t] = chain == 0 ? sum * scale : S::fma(sum, scale, totals[t]);
-      } else if constexpr (kLayout.has_integer_scales()) {
-        totals[t] += S::widen(partials[t], weights.multiplier(group));
-      } else {
-        totals[t] += S::widen(partials[t]);
-      }
-    }
+    if constexpr (kForks) partials[0][0] += second;
   }
-  TILEQ_UNROLL
-  for (int t = 0; t < kTokens; ++t) {
-    auto scale = S::splat(x[t].scales[slice]);
-    if constexpr (kLayout.scale_kind == ScaleKind::kHalfPerGroup || kLayout.has_power_scales())
-      scale *= weights.group_scale(slice);
-    if constexpr (kLayout.has_real_levels()) scale *= real_scale;
-    sums[t] = S::fma(__builtin_convertvector(totals[t], Floats), scale, sums[t]);
-  }
-}
 
-template <class S, PanelLayout kLayout, int kTokens>
-TILEQ_INLINE void multiply_slices(const Unpacker<S, kLayout>& weights, int slice, int end,
-                                  Lookahead& lookahead, const ActivationSpan* x,
-                                  const ShiftedStarts<S, kLayout, kTokens>& shifted,
-                                  typename S::Floats (&sums)[kTokens]) {
-  // Each slice of each vector asks for its part of the next span, float groups included.
-  constexpr int kFetchLines =
-      ceil_div(kLayout.panel_bytes(kSpanSlices, kLayout.has_float_groups() ? 256 : 0),
-               kSpanSlices * kBlockRows / S::kLanes);
-  // Permuting a book is a long series of waits, which the slice before can fill: 15% on Zen 4.
-  if constexpr (kTokens == 1 && kLayout.has_book && S::kTableBytes == 64) {
-    auto codes = weights.read(slice);
-#pragma GCC unroll 1
-    for (++slice; slice < end; ++slice) {
-      lookahead.fetch(kFetchLines);
-      const auto next = weights.read(slice);
-      multiply_slice<S, kLayout, kTokens>(weights, codes, x, shifted, sums);
-      codes = next;
+  // The sums still lack the scale of the slice's span or uniform group.
+  TILEQ_INLINE void multiply_slice(const Slices& codes, Sums& sums) const {
+    // Widening split sums multiplies them for free. Otherwise floats multiply faster than int32s do.
+    constexpr bool kFloatTotals =
+        (kLayout.has_integer_scales() && !S::kSplitSums) || kLayout.has_e4m3_scales();
+    const int slice = codes[0].index;
+    // They are loaded through a branch on their type, which is cheapest before any sums are live.
+    Floats real_scales[kVectors] = {};
+    if constexpr (kLayout.has_real_levels()) {
+      TILEQ_UNROLL
+      for (int v = 0; v < kVectors; ++v) real_scales[v] = weights(v).group_scale(slice);
     }
-    lookahead.fetch(kFetchLines);
-    return multiply_slice<S, kLayout, kTokens>(weights, codes, x, shifted, sums);
+    std::conditional_t<kFloatTotals, Floats, Ints> totals[kVectors][kTokens] = {};
+    TILEQ_UNROLL
+    for (int chain = 0; chain < kChains; ++chain) {
+      Ints partials[kVectors][kTokens];
+      multiply_chain(codes, chain, partials);
+      const int group = weights_.group_of(slice, chain * kChainSteps);
+      TILEQ_UNROLL
+      for (int i = 0; i < kVectors * kTokens; ++i) {
+        const int v = i / kTokens;
+        const Ints partial = partials[v][i % kTokens];
+        auto& total = totals[v][i % kTokens];
+        if constexpr (kFloatTotals) {
+          const Floats sum = S::to_floats(S::widen(partial));
+          const Floats scale = weights(v).group_scale(group);
+          total = chain == 0 ? sum * scale : S::fma(sum, scale, total);
+        } else if constexpr (kLayout.has_integer_scales()) {
+          total += S::widen(partial, weights(v).multiplier(group));
+        } else {
+          total += S::widen(partial);
+        }
+      }
+    }
+    TILEQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      TILEQ_UNROLL
+      for (int t = 0; t < kTokens; ++t) {
+        Floats scale = S::splat(x_[t].scales[slice]);
+        if constexpr (kLayout.scale_kind == ScaleKind::kHalfPerGroup || kLayout.has_power_scales())
+          scale *= weights(v).group_scale(slice);
+        if constexpr (kLayout.has_real_levels()) scale *= real_scales[v];
+        sums[v][t] = S::fma(__builtin_convertvector(totals[v][t], Floats), scale, sums[v][t]);
+      }
+    }
   }
-  // Narrow codes would ask for each line several times.
-  constexpr int kFetchSlices =
-      kLayout.has_whole_spans() ? std::bit_floor(std::max(64U / kFetchLines, 1U)) : 1;
-#pragma GCC unroll 1
-  for (; slice < end; ++slice) {
-    if (slice % kFetchSlices == 0) lookahead.fetch(kFetchSlices * kFetchLines);
-    multiply_slice<S, kLayout, kTokens>(weights, weights.read(slice), x, shifted, sums);
+
+  TILEQ_INLINE void subtract_minimums(Sums& sums) const {
+    Sums totals = {};
+    // Two groups' minimums may share a byte.
+    constexpr int kSliceGroups = kSliceWeights / kLayout.group_weights;
+    for (int slice = 0; slice < weights_.slices(); slice += weights_.group_slices()) {
+      TILEQ_UNROLL
+      for (int i = 0; i < kSliceGroups * kVectors; ++i) {
+        const int v = i % kVectors;
+        const int group = weights_.group_of(slice, i / kVectors * kSliceSteps / kSliceGroups);
+        const Floats minimum = weights(v).group_minimum(group);
+        TILEQ_UNROLL
+        for (int t = 0; t < kTokens; ++t)
+          totals[v][t] = S::fma(minimum, S::splat(x_[t].sums[group]), totals[v][t]);
+      }
+    }
+    TILEQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      TILEQ_UNROLL
+      for (int t = 0; t < kTokens; ++t) sums[v][t] -= totals[v][t] * weights(v).minimum_scale();
+    }
   }
-}
+
+  const Unpacker<S, kLayout>& weights_;  // The first vector's.
+  const ActivationSpan* x_;
+  const Starts& shifted_;
+};
 
 template <class S, PanelLayout kLayout, int kTokens>
 void multiply_direct(const Block& block, int64_t first, const ActivationSpan* x, int tokens,
@@ -142,41 +249,14 @@ void multiply_direct(const Block& block, int64_t first, const ActivationSpan* x,
       return multiply_direct<S, kLayout, kTokens - 1>(block, first, x, tokens, sums, ahead);
     }
   }
+  using Registers = DirectTile<S, kLayout, kTokens>;
+  constexpr int kRows = Registers::kVectors * S::kLanes;
   Lookahead lookahead = ahead;
-  const ShiftedStarts<S, kLayout, kTokens> shifted(*x, block.levels->shift);
-  for (int row = block.first_row; row < block.end_row; row += S::kLanes) {
-    const Unpacker<S, kLayout> weights(block, first, row);
-    typename S::Floats span_sums[kTokens] = {};
-    const int slices = weights.slices();
-    // Beside a table, AVX2 has no registers for a float group's own sums.
-    if constexpr (kLayout.has_uniform_groups()) {
-      for (int slice = 0; slice < slices; slice += weights.group_slices()) {
-        typename S::Floats group_sums[kTokens] = {};
-        const int group_end = std::min(slices, slice + weights.group_slices());
-        multiply_slices<S, kLayout, kTokens>(weights, slice, group_end, lookahead, x, shifted,
-                                             group_sums);
-        const auto scale = weights.group_scale(slice);
-        TILEQ_UNROLL
-        for (int t = 0; t < kTokens; ++t) span_sums[t] = S::fma(group_sums[t], scale, span_sums[t]);
-      }
-    } else {
-      multiply_slices<S, kLayout, kTokens>(weights, 0, slices, lookahead, x, shifted, span_sums);
-    }
-    TILEQ_UNROLL
-    for (int t = 0; t < kTokens; ++t) span_sums[t] *= weights.scale();
-    const int groups = weights.has_minimums() ? weights.group_of(slices, 0) : 0;
-    for (int group = 0; group < groups; group += weights.group_slices()) {
-      const auto negated = -weights.minimum(group);
-      TILEQ_UNROLL
-      for (int t = 0; t < kTokens; ++t) {
-        span_sums[t] = S::fma(negated, S::splat(x[t].sums[group]), span_sums[t]);
-      }
-    }
-    TILEQ_UNROLL
-    for (int64_t t = 0; t < kTokens; ++t) {
-      float* place = sums + t * kBlockRows + row;
-      S::store(place, S::load(place) + span_sums[t]);
-    }
+  const typename Registers::Starts shifted(*x, block.levels->shift);
+  for (int row = block.first_row; row < block.end_row; row += kRows) {
+    // The mask tells the compiler where in its panel the row lies.
+    const Unpacker<S, kLayout> weights(block, first, row & (kBlockRows - kRows));
+    Registers(weights, x, shifted).multiply(lookahead, sums + row);
   }
 }
 

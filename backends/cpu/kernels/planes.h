@@ -125,9 +125,54 @@ class TwoStepReader {
   Ints tables_[2];
 };
 
+// With tables of 16, codes of 3 bits are put together two to a byte, those of steps s and s + 2. A
+// look-up puts their high bits in place. Each half's top bit stays clear, so that a half can serve
+// as an index whatever lies above it.
 template <class S, PanelLayout kLayout>
-using LevelReader = std::conditional_t<kLayout.has_table && kLayout.low_bits() == 2 &&
-                                           (kLayout.code_bits == 2 || S::kTableBytes == 64),
-                                       TwoStepReader<S, kLayout>, PlaneReader<S, kLayout>>;
+class ThreeBitReader {
+ public:
+  using Ints = typename S::Ints;
+  using Parts = SliceParts<S, kSliceSteps / 2>;
+
+  TILEQ_INLINE explicit ThreeBitReader(const Levels& levels)
+      : table_(S::load_table(levels.table.data())) {}
+
+  TILEQ_INLINE Parts read(SliceRows<S> slice) const {
+    Parts result{};
+    TILEQ_UNROLL
+    for (int i = 0; i < kSliceSteps / 2; ++i) {
+      const Ints low = slice.load(kLayout.low_plane_at() + int64_t{i / 2} * kVectorBytes);
+      const Ints high =
+          move_bit<S>(slice.load(kLayout.high_plane_at()), i / 2 * 4, 0) & (15 * kEachByte);
+      result.parts[i] = (move_bit<S>(low, i % 2 * 2, 0) & (0x33 * kEachByte)) |
+                        S::look_up(S::load_table(kHighBits[i % 2].data()), high);
+    }
+    return result;
+  }
+
+  TILEQ_INLINE Ints values(const Parts& slice, int step) const {
+    const Ints code = move_bit<S>(slice.parts[step / 4 * 2 + step % 2], step / 2 % 2 * 4, 0);
+    if constexpr (!kLayout.has_table) return code & (7 * kEachByte);
+    return S::look_up(table_, S::kWrapsIndex ? code : code & (7 * kEachByte));
+  }
+
+ private:
+  // For even and odd steps, by the high bits of four.
+  static constexpr auto kHighBits = [] {
+    std::array<std::array<uint8_t, 16>, 2> tables{};
+    for (int odd = 0; odd < 2; ++odd) {
+      for (int i = 0; i < 16; ++i) tables[odd][i] = (i >> odd & 1) << 2 | (i >> (odd + 2) & 1) << 6;
+    }
+    return tables;
+  }();
+
+  Ints table_;
+};
+
+template <class S, PanelLayout kLayout>
+using LevelReader = std::conditional_t<
+    kLayout.code_bits == 3 && S::kTableBytes == 16, ThreeBitReader<S, kLayout>,
+    std::conditional_t<kLayout.has_table && kLayout.low_bits() == 2, TwoStepReader<S, kLayout>,
+                       PlaneReader<S, kLayout>>>;
 
 }  // namespace tileq::cpu

@@ -40,9 +40,17 @@ class Unpacker {
         panel_(block.bytes + kLayout.panel_at(row, first, block.row_panel_bytes, groups_bytes())),
         row_(S::kLanes == kPanelRows ? 0 : row & (kPanelRows - 1)) {}
 
+  // For the rows that are that many further on, in the same panel.
+  TILEQ_INLINE Unpacker later(int rows) const {
+    Unpacker result = *this;
+    result.row_scales_ += rows;
+    result.row_ += rows;
+    return result;
+  }
+
   TILEQ_INLINE int slices() const { return slices_; }
   TILEQ_INLINE static int group_of(int slice, int step) {
-    return slice * (kSliceWeights / kLayout.group_weights) +
+    return slice * (kSliceWeights / kLayout.group_weights) |
            step * kStepWeights / kLayout.group_weights;
   }
 
@@ -93,12 +101,17 @@ class Unpacker {
   TILEQ_INLINE int group_slices() const {
     return kLayout.has_float_groups() ? 1 << levels_.float_groups.slice_bits : 1;
   }
-  TILEQ_INLINE Floats minimum(int group) const {
+  TILEQ_INLINE Floats minimum(int group) const { return minimum_scale() * group_minimum(group); }
+  // The two factors of that.
+  TILEQ_INLINE Floats minimum_scale() const {
+    return kLayout.has_integer_scales() ? halves(panel_ + kLayout.minimum_scale_at())
+                                        : S::splat(1.0F);
+  }
+  TILEQ_INLINE Floats group_minimum(int group) const {
     if (kLayout.has_float_groups())
       return group_scale(group) * S::to_floats(zero_less_offset(group));
     if (!kLayout.has_integer_scales()) return halves(slice_bytes(group) + kHalvesBytes);
-    return halves(panel_ + kLayout.minimum_scale_at()) *
-           S::to_floats(group_field(kLayout.minimums_at(), group));
+    return S::to_floats(group_field(kLayout.minimums_at(), group));
   }
 
   TILEQ_INLINE Slice read(int slice) const {
