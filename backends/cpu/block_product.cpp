@@ -85,8 +85,7 @@ void multiply_tiled(const BlockProduct& p, const PackedSpan& span, const Activat
   (has_unit ? p.kernels.multiply_on_matrix_unit
             : p.kernels.multiply_tile)({tile, count, spec, x, p.tokens, sums, span.after});
   if (spec.sum_weights == 0) return;
-  p.kernels.floats.multiply_f32({.w = tile.negated_minimums[0],
-                                 .w_stride = kBlockRows,
+  p.kernels.floats.multiply_f32({.w = {tile.negated_minimums[0], kBlockRows},
                                  .x = x->sums.data(),
                                  .x_stride = sizeof(ActivationSpan) / sizeof(float),
                                  .out = sums,
@@ -113,69 +112,84 @@ void multiply_bytes(const BlockProduct& p, int64_t from, int64_t to) {
   }
 }
 
-// `w` holds `count` columns.
+// One span of a block's floats.
 template <class Element>
-void add_floats(const BlockProduct& p, const Element* w, int count, const FloatSpan* x, float* sums,
-                int64_t ahead) {
-  p.kernels.floats.multiply(FloatProduct<Element>{.w = w,
-                                                  .w_stride = kBlockRows,
+struct FloatWeights {
+  FloatColumns<Element> w;
+  int count;
+  Lookahead lookahead{};
+};
+
+FloatWeights<float> scratch_floats(const BlockProduct& p, int count) {
+  return {{p.scratch.floats, kBlockRows}, count};
+}
+
+template <class Element>
+FloatWeights<Element> panel_floats(const BlockProduct& p, const PackedSpan& span,
+                                   const FloatColumns<Element>& block) {
+  // One token reads the row panels side by side, and is best served from just ahead: by 20% on
+  // Zen 3. More tokens may take them in turn, so each fetches for the next span.
+  const int64_t distance = p.tokens == 1 ? 1024 / sizeof(Element) : kPanelRows * kSpanWeights;
+  const FloatColumns<Element> w = block.from(span.first);
+  const auto* next = reinterpret_cast<const uint8_t*>(w.first + distance);
+  return {w, span.count(), {next, nullptr, span.block.row_panel_bytes}};
+}
+
+template <class Element>
+FloatWeights<float> widened(const BlockProduct& p, const FloatWeights<Element>& weights) {
+  p.kernels.floats.widen(weights.w, weights.count, p.scratch.floats);
+  return scratch_floats(p, weights.count);
+}
+
+template <class Element>
+void add_floats(const BlockProduct& p, const FloatWeights<Element>& weights, const FloatSpan* x,
+                float* sums) {
+  p.kernels.floats.multiply(FloatProduct<Element>{.w = weights.w,
                                                   .x = x->values.data(),
                                                   .x_stride = kFloatSpanStride,
                                                   .out = sums,
                                                   .out_stride = kBlockRows,
                                                   .tokens = p.tokens,
                                                   .width = kBlockRows,
-                                                  .depth = count,
-                                                  .ahead = ahead});
+                                                  .depth = weights.count,
+                                                  .lookahead = weights.lookahead});
 }
 
 template <class Element>
-void add_span(const BlockProduct& p, const Element* w, int count, const FloatSpan* x, float* sums) {
+void add_span(const BlockProduct& p, const FloatWeights<Element>& weights, const FloatSpan* x,
+              float* sums) {
   if (p.plan.kernel == Kernel::kFloats) {
     // More tokens than this repay widening 16-bit weights once, instead of at each use.
     constexpr int64_t kFewTokens = 48;
     if constexpr (sizeof(Element) == 2) {
-      if (p.tokens > kFewTokens) {
-        p.kernels.floats.widen(w, int64_t{count} * kBlockRows, p.scratch.floats);
-        return add_floats(p, p.scratch.floats, count, x, sums, 0);
-      }
+      if (p.tokens > kFewTokens) return add_floats(p, widened(p, weights), x, sums);
     }
-    const bool is_in_panels = static_cast<const void*>(w) != p.scratch.floats;
-    return add_floats(p, w, count, x, sums, is_in_panels ? count * kBlockRows : 0);
+    return add_floats(p, weights, x, sums);
   }
   const BfloatKernels& kernels = p.kernels.bfloats;
-  kernels.fill(w, count, p.plan.weight_parts, p.scratch.bfloats);
+  kernels.fill(weights.w, weights.count, p.plan.weight_parts, p.scratch.bfloats);
   kernels.multiply({p.scratch.bfloats, p.plan.weight_parts,
-                    static_cast<int>(ceil_div(count, kSliceWeights)), x,
+                    static_cast<int>(ceil_div(weights.count, kSliceWeights)), x,
                     p.plan.activations.bfloat_parts, p.tokens, sums});
 }
 
 // These take longer to widen than 16-bit weights, so fewer tokens repay doing it once.
-void add_span(const BlockProduct& p, const E4m3* w, int count, const FloatSpan* x, float* sums) {
+void add_span(const BlockProduct& p, const FloatWeights<E4m3>& weights, const FloatSpan* x,
+              float* sums) {
   constexpr int64_t kFewTokens = 6;
   if (p.plan.kernel == Kernel::kFloats && p.tokens <= kFewTokens)
-    return add_floats(p, w, count, x, sums, count * kBlockRows);
-  p.kernels.floats.widen(w, int64_t{count} * kBlockRows, p.scratch.floats);
-  add_span(p, p.scratch.floats, count, x, sums);
+    return add_floats(p, weights, x, sums);
+  add_span(p, widened(p, weights), x, sums);
 }
 
 void multiply_span(const BlockProduct& p, const PackedSpan& span, const FloatSpan* x, float* sums) {
-  const Block& block = span.block;
-  const int count = span.count();
-  const int64_t at = span.first * kBlockRows;
-  switch (p.format.element) {
-    case Element::kFloat32:
-      return add_span(p, reinterpret_cast<const float*>(block.bytes) + at, count, x, sums);
-    case Element::kFloat16:
-      return add_span(p, reinterpret_cast<const Half*>(block.bytes) + at, count, x, sums);
-    case Element::kBfloat16:
-      return add_span(p, reinterpret_cast<const Bfloat*>(block.bytes) + at, count, x, sums);
-    case Element::kFloat8:
-      return add_span(p, reinterpret_cast<const E4m3*>(block.bytes) + at, count, x, sums);
-    case Element::kCoded:
-      p.unpackers.to_floats(block, span.first, p.scratch.floats);
-      return add_span(p, p.scratch.floats, count, x, sums);
+  if (p.format.is_coded()) {
+    p.unpackers.to_floats(span.block, span.first, p.scratch.floats);
+    return add_span(p, scratch_floats(p, span.count()), x, sums);
   }
+  span.block.visit_floats(p.format.element, [&](const auto& block) {
+    add_span(p, panel_floats(p, span, block), x, sums);
+  });
 }
 
 void multiply_floats(const BlockProduct& p) {

@@ -1,7 +1,5 @@
 #include "backends/cpu/matrix.h"
 
-#include <cstring>
-
 #include "base/half.h"
 #include "base/parallel.h"
 #include "quants/decode.h"
@@ -62,40 +60,28 @@ uint8_t* Matrix::place_of(int64_t index) const {
          (index / blocks() * own + index % blocks() - first) * block_bytes_;
 }
 
-template <class Element, class Use>
+template <class Use>
 void Matrix::for_each_float(int64_t row, const Use& use) const {
   const auto [own, place] = find_row(row);
-  const auto* lane = reinterpret_cast<const Element*>(own.bytes) + place;
-  for (int64_t j = 0; j < columns_; ++j) use(j, lane[j * kBlockRows]);
+  own.visit_floats(format_.element, [&, place = place](const auto& weights) {
+    for (int64_t j = 0; j < columns_; ++j) use(j, *weights.at(j, place));
+  });
 }
 
 void Matrix::decode_row(int64_t row, std::span<float> out) const {
   if (is_in_place())
     return tileq::decode_row(format_, in_place_ + row * format_.row_bytes(columns_), out);
-  const auto widen = [&](int64_t j, auto value) { out[j] = to_float(value); };
-  switch (format_.element) {
-    case Element::kFloat32:
-      return for_each_float<float>(row, widen);
-    case Element::kFloat16:
-      return for_each_float<Half>(row, widen);
-    case Element::kBfloat16:
-      return for_each_float<Bfloat>(row, widen);
-    case Element::kFloat8:
-      return for_each_float<E4m3>(row, widen);
-    case Element::kCoded:
-      const auto [own, place] = find_row(row);
-      for (int64_t first = 0; first < columns_; first += kSpanWeights) {
-        decode_terms(format_.coding, unpack_span(own, place, first),
-                     out.subspan(first, span_weights(columns_, first)));
-      }
+  if (!format_.is_coded())
+    return for_each_float(row, [&](int64_t j, auto value) { out[j] = to_float(value); });
+  const auto [own, place] = find_row(row);
+  for (int64_t first = 0; first < columns_; first += kSpanWeights) {
+    decode_terms(format_.coding, unpack_span(own, place, first),
+                 out.subspan(first, span_weights(columns_, first)));
   }
 }
 
 void Matrix::read_row(int64_t row, uint8_t* out) const {
   const int64_t row_bytes = format_.row_bytes(columns_);
-  const auto store = [&](int64_t j, auto bits) {
-    std::memcpy(out + j * sizeof(bits), &bits, sizeof(bits));
-  };
   if (is_in_place()) {
     std::copy_n(in_place_ + row * row_bytes, row_bytes, out);
   } else if (format_.is_coded()) {
@@ -103,12 +89,8 @@ void Matrix::read_row(int64_t row, uint8_t* out) const {
     for (int64_t first = 0; first < columns_; first += kSpanWeights)
       format_.write_terms(unpack_span(own, place, first), first, span_weights(columns_, first),
                           out);
-  } else if (format_.element == Element::kFloat32) {
-    for_each_float<uint32_t>(row, store);
-  } else if (format_.element == Element::kFloat8) {
-    for_each_float<uint8_t>(row, store);
   } else {
-    for_each_float<uint16_t>(row, store);
+    for_each_float(row, [&](int64_t j, auto value) { store_as(out + j * sizeof(value), value); });
   }
 }
 

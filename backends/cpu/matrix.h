@@ -69,7 +69,7 @@ class Matrix {
     return {block(row / rows_ * blocks() + row % rows_ / kBlockRows),
             static_cast<int>(row % rows_ % kBlockRows)};
   }
-  template <class Element, class Use>
+  template <class Use>
   void for_each_float(int64_t row, const Use& use) const;
 
   const Format& format_;

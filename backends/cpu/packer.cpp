@@ -141,12 +141,13 @@ template <class Bits>
 void Packer::transpose(FileRows rows, int64_t first, const Target& target) const {
   constexpr int kColumns = 32;  // At a time, so that both sides stay in the cache.
   const int count = span_weights(columns_, first);
-  Bits* to = reinterpret_cast<Bits*>(target.block) + target.first * kBlockRows;
   for (int left = 0; left < count; left += kColumns) {
     for (int64_t r = 0; r < rows.count; ++r) {
       const uint8_t* row = rows.bytes + r * row_bytes_ + first * sizeof(Bits);
+      Bits* to = reinterpret_cast<Bits*>(target.block + r / kPanelRows * target.row_panel_bytes) +
+                 target.first * kPanelRows + r % kPanelRows;
       for (int64_t j = left; j < std::min(left + kColumns, count); ++j)
-        to[j * kBlockRows + r] = load_as<Bits>(row + j * sizeof(Bits));
+        to[j * kPanelRows] = load_as<Bits>(row + j * sizeof(Bits));
     }
   }
 }

@@ -14,8 +14,7 @@ struct FileRows {
   int count;
 };
 
-// Turns a file's rows into blocks. A quantized block is row panels of panels. A float block is
-// transposed: 64 values for each column.
+// Turns a file's rows into the blocks that panel.h draws.
 class Packer {
  public:
   // `weights` is how many it is going to pack.

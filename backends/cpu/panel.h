@@ -18,7 +18,8 @@
 //
 //   vector 0:  step 4 | step 0     vector 1:  step 5 | step 1     ...
 //
-// Slices of codewords differ: see codeword_slices.h.
+// Slices of codewords differ: see codeword_slices.h. A row panel of floats is simply its 16 values
+// for each column in turn.
 #pragma once
 
 #include <array>
@@ -28,7 +29,9 @@
 
 #include "backends/cpu/codeword_slices.h"
 #include "backends/scale_packing.h"
+#include "base/half.h"
 #include "base/simd/target.h"
+#include "quants/e4m3.h"
 #include "quants/format.h"
 
 namespace tileq::cpu {
@@ -255,6 +258,21 @@ struct Lookahead {
   }
 };
 
+// Floats, with the rows of each column side by side, in runs of kPanelRows at least.
+template <class Element>
+struct FloatColumns {
+  const Element* first;
+  int64_t stride;                     // From a column to the next. Both count elements.
+  int64_t panel_stride = kPanelRows;  // From a row to the one kPanelRows later.
+
+  TILEQ_INLINE const Element* at(int64_t column, int64_t row) const {
+    return first + column * stride + row / kPanelRows * panel_stride + row % kPanelRows;
+  }
+  TILEQ_INLINE FloatColumns from(int64_t column, int64_t row = 0) const {
+    return {at(column, row), stride, panel_stride};
+  }
+};
+
 struct Block {
   const uint8_t* bytes;
   int64_t columns;
@@ -263,6 +281,19 @@ struct Block {
   // Direct products may be asked for one row panel alone.
   int first_row = 0;
   int end_row = kBlockRows;
+
+  // Calls use(FloatColumns), if the block holds floats of that type.
+  template <class Use>
+  void visit_floats(Element element, const Use& use) const {
+    const auto as = [&]<class Float>(Float /*type*/) {
+      use(FloatColumns<Float>{reinterpret_cast<const Float*>(bytes), kPanelRows,
+                              row_panel_bytes / int64_t{sizeof(Float)}});
+    };
+    if (element == Element::kFloat32) as(float{});
+    if (element == Element::kFloat16) as(Half{});
+    if (element == Element::kBfloat16) as(Bfloat{});
+    if (element == Element::kFloat8) as(E4m3{});
+  }
 
   // The span after the one that starts at column `first`, or else the next block's first. Of one
   // row panel, the four streams are the quarters of a later panel.

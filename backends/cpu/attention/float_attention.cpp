@@ -58,6 +58,7 @@ class Split {
     for (int64_t index = std::max(from(), split * kSplitPositions) / kScoreTile;
          index * kScoreTile < end; ++index) {
       const TiledCache::Tile tile = range_.tile(index);
+      lookahead_ = range_.cache.after(tile);
       score(tile.keys, slots_before(end, index));
       for (int64_t q = 0; q < range_.count; ++q)
         weigh(tile.exponents, slots_before(query(q).from, index), slots_before(query(q).to, index),
@@ -71,40 +72,39 @@ class Split {
     float scaled[kMostQueries * kMaxHeadSize];
     float sums[kMostQueries * kMaxHeadSize];
     float scores[kMostQueries * kScoreTile];
-    float unpacked[kCacheGroup * kScoreTile];  // One group of a tile's q8_0 keys or values.
+    // For q8_0: a tile's scales of values, and the weights times those of one group.
+    float scales[kMaxHeadSize / kCacheGroup * kScoreTile];
+    float scaled_weights[kMostQueries * kScoreTile];
     Softmax states[kMostQueries];
     Query queries[kMostQueries];
   };
 
-  // One group's share of the codes that follow those in use, with their scales.
-  static void prefetch_group(const int8_t* next, int64_t first) {
-    constexpr int64_t kBytes = (kCacheGroup + sizeof(Half)) * kScoreTile;
-    next += first / kCacheGroup * kBytes;
-    for (int64_t i = 0; i < kBytes; i += 64) __builtin_prefetch(next + i);
+  // Between them, a tile's products fetch the next tile.
+  template <class Element>
+  void multiply(FloatProduct<Element> product) {
+    product.lookahead = lookahead_;
+    kernels_.multiply(product);
+    lookahead_.next = product.fetched_after(product.width * product.depth);
   }
 
   void score(const TiledCache::Vectors& keys, int64_t slots) {
     std::fill_n(own_.scores, range_.count * kScoreTile, 0.0F);
-    const auto multiply = [&]<class Element>(const Element* w, int64_t first, int64_t depth,
-                                             int64_t ahead) {
-      kernels_.multiply(FloatProduct<Element>{.w = w,
-                                              .w_stride = kScoreTile,
-                                              .x = own_.scaled + first,
-                                              .x_stride = size_,
-                                              .out = own_.scores,
-                                              .out_stride = kScoreTile,
-                                              .tokens = range_.count,
-                                              .width = round_up(slots, 16),
-                                              .depth = depth,
-                                              .ahead = ahead});
+    const auto add = [&]<class Element>(const Element* w, int64_t first, int64_t depth,
+                                        const Half* scales) {
+      multiply<Element>({.w = {w + first * kScoreTile, kScoreTile},
+                         .x = own_.scaled + first,
+                         .x_stride = size_,
+                         .out = own_.scores,
+                         .out_stride = kScoreTile,
+                         .tokens = range_.count,
+                         .width = round_up(slots, 16),
+                         .depth = depth,
+                         .scales = scales});
     };
-    if (keys.scales == nullptr) return multiply(keys.halves(), 0, size_, size_ * kScoreTile);
+    if (keys.scales == nullptr) return add(keys.halves(), 0, size_, nullptr);
     for (int64_t first = 0; first < size_; first += kCacheGroup) {
-      const int64_t depth = std::min<int64_t>(kCacheGroup, size_ - first);
-      prefetch_group(keys.codes() + size_ * kScoreTile, first);
-      kernels_.unpack_keys(keys.codes() + first * kScoreTile,
-                           keys.scales + first / kCacheGroup * kScoreTile, depth, own_.unpacked);
-      multiply(own_.unpacked, first, depth, 0);
+      add(keys.codes(), first, std::min<int64_t>(kCacheGroup, size_ - first),
+          keys.scales + first / kCacheGroup * kScoreTile);
     }
   }
 
@@ -122,27 +122,28 @@ class Split {
   }
 
   void add_values(const TiledCache::Vectors& values, int64_t slots) {
-    const auto multiply = [&]<class Element>(const Element* w, int64_t stride, int64_t first,
-                                             int64_t ahead) {
-      kernels_.multiply(FloatProduct<Element>{.w = w,
-                                              .w_stride = stride,
-                                              .x = own_.scores,
-                                              .x_stride = kScoreTile,
-                                              .out = own_.sums + first,
-                                              .out_stride = padded_size_,
-                                              .tokens = range_.count,
-                                              .width = std::min(stride, padded_size_ - first),
-                                              .depth = slots,
-                                              .ahead = ahead});
+    const auto add = [&]<class Element>(const Element* w, int64_t first, int64_t width,
+                                        const float* weights) {
+      multiply<Element>({.w = {w + first, padded_size_},
+                         .x = weights,
+                         .x_stride = kScoreTile,
+                         .out = own_.sums + first,
+                         .out_stride = padded_size_,
+                         .tokens = range_.count,
+                         .width = width,
+                         .depth = slots});
     };
-    if (values.scales == nullptr)
-      return multiply(values.halves(), padded_size_, 0, padded_size_ * kScoreTile);
+    if (values.scales == nullptr) return add(values.halves(), 0, padded_size_, own_.scores);
+    kernels_.widen({values.scales, kScoreTile}, ceil_div(size_, kCacheGroup), own_.scales);
     for (int64_t first = 0; first < size_; first += kCacheGroup) {
-      prefetch_group(values.codes() + padded_size_ * kScoreTile, first);
-      kernels_.unpack_values(values.codes() + first, padded_size_,
-                             values.scales + first / kCacheGroup * kScoreTile, slots,
-                             own_.unpacked);
-      multiply(own_.unpacked, kCacheGroup, first, 0);
+      const float* scales = own_.scales + first / kCacheGroup * kScoreTile;
+      for (int64_t at = 0; at < range_.count * kScoreTile; at += kScoreTile) {
+#pragma omp simd
+        for (int i = 0; i < kScoreTile; ++i)
+          own_.scaled_weights[at + i] = own_.scores[at + i] * scales[i];
+      }
+      add(values.codes(), first, std::min<int64_t>(kCacheGroup, padded_size_ - first),
+          own_.scaled_weights);
     }
   }
 
@@ -151,6 +152,7 @@ class Split {
   int64_t size_;
   int64_t padded_size_;
   Scratch& own_;
+  Lookahead lookahead_;
 };
 
 uint8_t* partial_of(const QueryRange& queries, const FloatAttention::Partials& partials,

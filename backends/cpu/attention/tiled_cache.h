@@ -48,6 +48,13 @@ class TiledCache final : public KvCache {
     return {keys_.in(start), values_.in(start), exponents_of(sequence)[at]};
   }
   int64_t tile_bytes() const { return tile_bytes_; }
+  // The next tile, with steps so long that a FloatProduct's share of it covers any scales too.
+  Lookahead after(const Tile& tile) const {
+    const int64_t slot_bytes =
+        shape().head_size * keys_.element_bytes + padded_size_ * values_.element_bytes;
+    return {tile.keys.elements + tile_bytes_, nullptr, tile_bytes_ / kBlockRowPanels,
+            64 * tile_bytes_ / (slot_bytes * kScoreTile)};
+  }
 
   void store(const FloatKernels& kernels, const float* key, const float* value, const Tile& tile,
              int64_t slot) const;

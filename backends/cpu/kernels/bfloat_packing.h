@@ -57,16 +57,18 @@ class BfloatPacking {
   }
 
   template <class Element>
-  static void fill(const Element* w, int count, int parts, BfloatTile& tile) {
-    static constexpr Element kZeros[kBlockRows] = {};
-    const auto column = [&](int64_t j) { return j < count ? w + j * kBlockRows : kZeros; };
+  static void fill(const FloatColumns<Element>& w, int count, int parts, BfloatTile& tile) {
+    static constexpr Element kZeros[kPanelRows] = {};
+    const auto column = [&](int64_t j) {
+      return j < count ? w.from(j) : FloatColumns<Element>{kZeros, 0, 0};
+    };
     for (int64_t word = 0; word < round_up(count, kSliceWeights) / 2; ++word) {
       const int64_t j = word + word / kSliceWords * kSliceWords;
-      const Element* first = column(j);
-      const Element* second = column(j + kSliceWords);
+      const FloatColumns<Element> first = column(j);
+      const FloatColumns<Element> second = column(j + kSliceWords);
       for (int64_t row = 0, at = word * kBlockRows; row < kBlockRows; row += S::kLanes) {
-        put<Element>(S::load(first + row), S::load(second + row), parts, &tile.parts[0][at + row],
-                     &tile.parts[1][at + row]);
+        put<Element>(S::load(first.at(0, row)), S::load(second.at(0, row)), parts,
+                     &tile.parts[0][at + row], &tile.parts[1][at + row]);
       }
     }
   }

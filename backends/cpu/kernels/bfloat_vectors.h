@@ -9,8 +9,7 @@ namespace tileq::cpu {
 
 template <class Dots>
 void multiply_bfloat_vectors(const BfloatProduct& product) {
-  multiply_floats<Dots, float>({.w = product.tile.parts[0],
-                                .w_stride = kBlockRows,
+  multiply_floats<Dots, float>({.w = {product.tile.parts[0], kBlockRows},
                                 .x = product.x->values.data(),
                                 .x_stride = kFloatSpanStride,
                                 .out = product.sums,

@@ -37,22 +37,22 @@ struct BfloatProduct {
 struct BfloatKernels {
   // Up to a span. Each part takes kSpanWords of `out`.
   void (*pack)(const float* x, int count, int parts, FloatSpan& out);
-  // `w` has kBlockRows values for each of `count` columns.
-  void (*fill_f32)(const float* w, int count, int parts, BfloatTile& tile);
-  void (*fill_f16)(const Half* w, int count, int parts, BfloatTile& tile);
-  void (*fill_bf16)(const Bfloat* w, int count, int parts, BfloatTile& tile);
+  // `w` has kBlockRows rows and `count` columns.
+  void (*fill_f32)(const FloatColumns<float>& w, int count, int parts, BfloatTile& tile);
+  void (*fill_f16)(const FloatColumns<Half>& w, int count, int parts, BfloatTile& tile);
+  void (*fill_bf16)(const FloatColumns<Bfloat>& w, int count, int parts, BfloatTile& tile);
   // Only a matrix unit takes two parts.
   void (*multiply)(const BfloatProduct& product);
   // The ceiling: independent multiply-adds, which it counts.
   int64_t (*spin)(int64_t rounds);
 
-  void fill(const float* w, int count, int parts, BfloatTile& t) const {
+  void fill(const FloatColumns<float>& w, int count, int parts, BfloatTile& t) const {
     fill_f32(w, count, parts, t);
   }
-  void fill(const Half* w, int count, int parts, BfloatTile& t) const {
+  void fill(const FloatColumns<Half>& w, int count, int parts, BfloatTile& t) const {
     fill_f16(w, count, parts, t);
   }
-  void fill(const Bfloat* w, int count, int parts, BfloatTile& t) const {
+  void fill(const FloatColumns<Bfloat>& w, int count, int parts, BfloatTile& t) const {
     fill_bf16(w, count, parts, t);
   }
 };

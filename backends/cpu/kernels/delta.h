@@ -93,8 +93,7 @@ struct Delta {
       for (int i = 0; i < size; ++i) chunk.transposed_keys[i][t] = key[i];
     }
     std::memset(chunk.overlaps, 0, sizeof chunk.overlaps);
-    multiply_floats<S, float>({.w = chunk.transposed_keys[0],
-                               .w_stride = kChunkTokens,
+    multiply_floats<S, float>({.w = {chunk.transposed_keys[0], kChunkTokens},
                                .x = chunk.vectors,
                                .x_stride = size,
                                .out = chunk.overlaps[0],
@@ -146,8 +145,7 @@ struct Delta {
           __builtin_prefetch(head.outputs[own] + j, 0, 2);
         }
       }
-      multiply_floats<S, float>({.w = band,
-                                 .w_stride = kBand,
+      multiply_floats<S, float>({.w = {band, kBand},
                                  .x = chunk.vectors + 2 * t * chunk.key_size,
                                  .x_stride = chunk.key_size,
                                  .out = chunk.recalled[2 * t],
@@ -188,8 +186,7 @@ struct Delta {
   static void remember(DeltaChunk& chunk, const Fading& fading, float* band) {
     for (int t = 0; t < chunk.tokens; ++t) scale(chunk.corrections[t], kBand, fading.until_end[t]);
     scale(band, chunk.key_size * kBand, fading.since_start[chunk.tokens - 1]);
-    multiply_floats<S, float>({.w = chunk.corrections[0],
-                               .w_stride = kBand,
+    multiply_floats<S, float>({.w = {chunk.corrections[0], kBand},
                                .x = chunk.transposed_keys[0],
                                .x_stride = kChunkTokens,
                                .out = band,

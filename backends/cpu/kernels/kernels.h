@@ -101,12 +101,11 @@ struct TileProduct {
   Lookahead lookahead{};
 };
 
-// out[t][i] += sum over k < depth of x[t][k] * w[k][i], for i < width, a multiple of 16. The order
-// of each sum depends on depth alone. Strides count elements.
+// out[t][i] += sum over k < depth of x[t][k] * w.at(k, i), for i < width, a multiple of 16. The
+// order of each sum depends on depth alone. Strides count elements.
 template <class Element>
 struct FloatProduct {
-  const Element* w;
-  int64_t w_stride;
+  FloatColumns<Element> w;
   const float* x;
   int64_t x_stride;
   float* out;
@@ -114,7 +113,16 @@ struct FloatProduct {
   int64_t tokens;
   int64_t width;
   int64_t depth;
-  int64_t ahead = 0;  // Unless 0, it prefetches as much as it reads, from this far beyond w.
+  const Half* scales = nullptr;  // int8 weights may have one for each i.
+  // Unless it is null, it takes a step for each kFetchBytes of w, and has no end.
+  Lookahead lookahead{};
+
+  static constexpr int kFetchBytes = 64 * kBlockRowPanels;
+
+  // Where the lookahead has got to after that many elements.
+  const uint8_t* fetched_after(int64_t elements) const {
+    return lookahead.next + elements * int64_t{sizeof(Element)} * lookahead.step / kFetchBytes;
+  }
 };
 
 inline constexpr int kScoreTile = 64;
@@ -139,11 +147,13 @@ struct FloatKernels {
   void (*multiply_f16)(const FloatProduct<Half>& product);
   void (*multiply_bf16)(const FloatProduct<Bfloat>& product);
   void (*multiply_e4m3)(const FloatProduct<E4m3>& product);
+  void (*multiply_i8)(const FloatProduct<int8_t>& product);
 
-  // `count` is a multiple of 16.
-  void (*widen_f16)(const Half* from, int64_t count, float* to);
-  void (*widen_bf16)(const Bfloat* from, int64_t count, float* to);
-  void (*widen_e4m3)(const E4m3* from, int64_t count, float* to);
+  // They write kBlockRows floats for each of `count` columns.
+  void (*widen_f32)(const FloatColumns<float>& from, int64_t count, float* to);
+  void (*widen_f16)(const FloatColumns<Half>& from, int64_t count, float* to);
+  void (*widen_bf16)(const FloatColumns<Bfloat>& from, int64_t count, float* to);
+  void (*widen_e4m3)(const FloatColumns<E4m3>& from, int64_t count, float* to);
 
   // `bias` may be null.
   void (*normalize)(const float* x, const float* gain, const float* bias, int64_t count,
@@ -160,11 +170,9 @@ struct FloatKernels {
   // scales of its groups lie kScoreTile apart.
   int (*to_halves)(const float* x, int64_t count, Half* out);
   int (*to_codes)(const float* x, int64_t count, int8_t* codes, Half* scales);
-  // Both make floats of one group of a tile's codes, with a scale for each slot. Keys are `depth`
-  // rows of kScoreTile. Values are `slots` rows of kCacheGroup, which are read whole.
+  // Makes floats of one group of a tile's keys: `depth` rows of kScoreTile, with a scale for each
+  // slot.
   void (*unpack_keys)(const int8_t* codes, const Half* scales, int64_t depth, float* out);
-  void (*unpack_values)(const int8_t* codes, int64_t stride, const Half* scales, int64_t slots,
-                        float* out);
   // Of whole slices of activations that are to be rounded to `scales`. All is zero if the largest
   // scale is zero, subnormal or infinite.
   SpanSizes (*measure_span)(const float* x, const float* energies, int count, const float* scales,
@@ -183,13 +191,23 @@ struct FloatKernels {
   // zeros. Rescales `out`, of `width` (a multiple of 16), to match.
   void (*softmax_step)(float* scores, int valid, Softmax& state, float* out, int64_t width);
 
-  void widen(const Half* from, int64_t count, float* to) const { widen_f16(from, count, to); }
-  void widen(const Bfloat* from, int64_t count, float* to) const { widen_bf16(from, count, to); }
-  void widen(const E4m3* from, int64_t count, float* to) const { widen_e4m3(from, count, to); }
+  void widen(const FloatColumns<float>& from, int64_t count, float* to) const {
+    widen_f32(from, count, to);
+  }
+  void widen(const FloatColumns<Half>& from, int64_t count, float* to) const {
+    widen_f16(from, count, to);
+  }
+  void widen(const FloatColumns<Bfloat>& from, int64_t count, float* to) const {
+    widen_bf16(from, count, to);
+  }
+  void widen(const FloatColumns<E4m3>& from, int64_t count, float* to) const {
+    widen_e4m3(from, count, to);
+  }
   void multiply(const FloatProduct<float>& product) const { multiply_f32(product); }
   void multiply(const FloatProduct<Half>& product) const { multiply_f16(product); }
   void multiply(const FloatProduct<Bfloat>& product) const { multiply_bf16(product); }
   void multiply(const FloatProduct<E4m3>& product) const { multiply_e4m3(product); }
+  void multiply(const FloatProduct<int8_t>& product) const { multiply_i8(product); }
 };
 
 // What planning and packing have to know of an instruction set. Its SIMD wrapper says.

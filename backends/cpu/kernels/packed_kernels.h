@@ -31,7 +31,7 @@ class Packed {
     for (int64_t first = 0; first < count; first += kCacheGroup) {
       const float scale = to_float(static_cast<const Half*>(scales)[first / kCacheGroup]) * factor;
       for (int64_t i = first; i < first + kCacheGroup; i += S::kLanes)
-        S::store(out + i, Rows<S>::load_codes(static_cast<const int8_t*>(codes) + i) * scale);
+        S::store(out + i, load_floats<S>(static_cast<const int8_t*>(codes) + i) * scale);
     }
   }
 

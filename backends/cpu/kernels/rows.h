@@ -201,34 +201,12 @@ struct Rows {
     return is_finite ? exponent : CacheExponents::kNotFinite;
   }
 
-  TILEQ_INLINE static void widen_scales(const Half* scales, float* out) {
-    for (int i = 0; i < kScoreTile; i += S::kLanes) S::store(out + i, S::load(scales + i));
-  }
-
-  TILEQ_INLINE static Floats load_codes(const int8_t* codes) {
-    if constexpr (S::kLanes == 1) {
-      return *codes;
-    } else {
-      return S::to_floats(S::load_signed_bytes(codes));
-    }
-  }
-
   static void unpack_keys(const int8_t* codes, const Half* scales, int64_t depth, float* out) {
     float factors[kScoreTile];
-    widen_scales(scales, factors);
+    for (int i = 0; i < kScoreTile; i += S::kLanes) S::store(factors + i, S::load(scales + i));
     for (int64_t row = 0; row < depth; ++row, codes += kScoreTile, out += kScoreTile) {
       for (int i = 0; i < kScoreTile; i += S::kLanes)
-        S::store(out + i, load_codes(codes + i) * S::load(factors + i));
-    }
-  }
-
-  static void unpack_values(const int8_t* codes, int64_t stride, const Half* scales, int64_t slots,
-                            float* out) {
-    float factors[kScoreTile];
-    widen_scales(scales, factors);
-    for (int64_t slot = 0; slot < slots; ++slot, codes += stride, out += kCacheGroup) {
-      for (int i = 0; i < kCacheGroup; i += S::kLanes)
-        S::store(out + i, load_codes(codes + i) * factors[slot]);
+        S::store(out + i, load_floats<S>(codes + i) * S::load(factors + i));
     }
   }
 
@@ -256,6 +234,8 @@ struct Rows {
                                             multiply_floats<S, Half>,
                                             multiply_floats<S, Bfloat>,
                                             multiply_floats<S, E4m3>,
+                                            multiply_floats<S, int8_t>,
+                                            widen_floats<S, float>,
                                             widen_floats<S, Half>,
                                             widen_floats<S, Bfloat>,
                                             widen_floats<S, E4m3>,
@@ -268,7 +248,6 @@ struct Rows {
                                             to_halves,
                                             to_codes,
                                             unpack_keys,
-                                            unpack_values,
                                             Outliers<S>::measure_span,
                                             Outliers<S>::take,
                                             Outliers<S>::take_peaks,

@@ -38,12 +38,6 @@ class Expander {
   std::array<PackedLanes, kMatrixBlocks> blocks_{};
 };
 
-template <class Element>
-void widen(const uint8_t* elements, int64_t count, float* out) {
-  for (int64_t i = 0; i < count; ++i)
-    out[i] = to_float(load_as<Element>(elements + i * sizeof(Element)));
-}
-
 }  // namespace
 
 struct ExpandedForm::Workspace {
@@ -81,7 +75,7 @@ ExpandedForm::ExpandedForm(const LatentSettings& settings, std::shared_ptr<const
       sizes_{keys->columns(), settings.turned_size, values->rows()},
       keys_(std::move(keys)),
       values_(std::move(values)),
-      unpackers_(kernels.unpackers) {}
+      kernels_(&kernels) {}
 
 int64_t ExpandedForm::room_bytes() const {
   Room room(nullptr, settings_.kernels);
@@ -118,16 +112,12 @@ void ExpandedForm::decode(const Matrix& stack, int64_t block, uint8_t* room, flo
     const PackedSpan span = stack.span(block, first, room);
     float* to = out + first * kBlockRows;
     if (stack.format().is_coded()) {
-      unpackers_(span.block.levels->layout).to_floats(span.block, span.first, to);
-      continue;
+      kernels_->unpackers(span.block.levels->layout).to_floats(span.block, span.first, to);
+    } else {
+      span.block.visit_floats(stack.format().element, [&](const auto& block_floats) {
+        kernels_->floats.widen(block_floats.from(span.first), span.count(), to);
+      });
     }
-    const Element element = stack.format().element;
-    const uint8_t* from = span.block.bytes + span.first * kBlockRows * element_bytes(element);
-    const int64_t count = int64_t{span.count()} * kBlockRows;
-    if (element == Element::kFloat32) widen<float>(from, count, to);
-    if (element == Element::kBfloat16) widen<Bfloat>(from, count, to);
-    if (element == Element::kFloat8) widen<E4m3>(from, count, to);
-    if (element == Element::kFloat16) settings_.kernels.widen_halves(from, count, 1, to);
   }
 }
 

@@ -73,7 +73,7 @@ class ExpandedForm {
   HeadSizes sizes_;
   std::shared_ptr<const Matrix> keys_;
   std::shared_ptr<const Matrix> values_;
-  Unpackers (*unpackers_)(const PanelLayout& layout);
+  const Kernels* kernels_;
 };
 
 }  // namespace tileq::cpu
