@@ -2,6 +2,7 @@
 """Measures tileq beside ik_llama.cpp, in alternating runs. Run nothing else meanwhile.
 
 The peer's folder needs llama-bench and, for the tests at depth, llama-sweep-bench.
+With --llama-cpp, llama.cpp joins the tests that are not at depth.
 """
 
 import argparse
@@ -33,14 +34,19 @@ class Comparison:
     def __init__(self, label: str, model: Path, arguments: argparse.Namespace) -> None:
         self.label, self.peer, self.threads = label, arguments.peer.resolve(), arguments.threads
         self.depth, self.generated = arguments.depth, arguments.generated
-        self.modes = arguments.peer_modes
+        self.modes, self.llama_cpp = arguments.peer_modes, arguments.llama_cpp
         self.flags = ("-m", model.resolve(), "-t", self.threads)
         self.gigabytes = model.stat().st_size / 1e9
         self.loads: list[float] = []
 
     def bench(self, engine: str, *tests: object) -> Speeds:
-        rival = (self.peer / "llama-bench", "-fa", 1, "-rtr", int(engine == "repacked"))
-        command = (TILEQ, "bench") if engine == "tileq" else rival
+        command: tuple[object, ...]
+        if engine == "tileq":
+            command = (TILEQ, "bench")
+        elif engine == "llama.cpp":
+            command = (self.llama_cpp / "llama-bench", "-fa", 1)
+        else:
+            command = (self.peer / "llama-bench", "-fa", 1, "-rtr", int(engine == "repacked"))
         result = run(*command, *self.flags, *tests, "-r", 1, "-o", "json")
         printed = result.stdout
         if engine == "tileq":
@@ -75,8 +81,9 @@ class Comparison:
     def print_rows(self, deep: bool, rounds: int) -> None:
         speeds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         reads = []
+        others = ["llama.cpp"] if self.llama_cpp and not deep else []
         for _ in range(rounds):
-            for engine in ("tileq", *self.modes):
+            for engine in ("tileq", *self.modes, *others):
                 for test, speed in self.deep(engine) if deep else self.shallow(engine):
                     speeds[test][engine].append(speed)
             reads.append(read_speed(self.threads))
@@ -89,6 +96,7 @@ class Comparison:
                 *(summary(samples[engine]) for engine in ("tileq", *PEER_MODES)),
                 f"{ours / theirs['default']:.2f}" if "default" in theirs else "",
                 f"{ours / max(theirs.values()):.2f}",
+                summary(samples["llama.cpp"]),
                 summary(reads) if test.startswith("tg") else "",
             )
 
@@ -110,6 +118,7 @@ def models_to_compare(arguments: argparse.Namespace) -> Iterator[tuple[str, Path
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", type=Path, help="the folder of ik_llama.cpp's programs")
+    parser.add_argument("--llama-cpp", type=Path, help="that of llama.cpp's, for types it reads")
     parser.add_argument("--types", nargs="+", default=TYPES)
     parser.add_argument(
         "--low-bit",
@@ -151,6 +160,7 @@ def main() -> None:
             "ik -rtr t/s",
             "/ ik",
             "/ ik's best",
+            "llama.cpp t/s",
             "read GB/s",
         )
         loads = {}
