@@ -127,12 +127,16 @@ FloatWeights<float> scratch_floats(const BlockProduct& p, int count) {
 template <class Element>
 FloatWeights<Element> panel_floats(const BlockProduct& p, const PackedSpan& span,
                                    const FloatColumns<Element>& block) {
-  // One token reads the row panels side by side, and is best served from just ahead: by 20% on
-  // Zen 3. More tokens may take them in turn, so each fetches for the next span.
-  const int64_t distance = p.tokens == 1 ? 1024 / sizeof(Element) : kPanelRows * kSpanWeights;
   const FloatColumns<Element> w = block.from(span.first);
-  const auto* next = reinterpret_cast<const uint8_t*>(w.first + distance);
-  return {w, span.count(), {next, nullptr, span.block.row_panel_bytes}};
+  const Element* next = span.first + kSpanWeights < span.block.columns
+                            ? w.at(kSpanWeights, 0)
+                            : block.at(0, kBlockRows);  // The next block.
+  // One token reads the row panels side by side, and not in turn, so it fetches from just ahead. A
+  // span ahead, lines leave the first-level cache before they are used.
+  if (p.tokens == 1) next = w.first + 1024 / sizeof(Element);
+  return {w,
+          span.count(),
+          {reinterpret_cast<const uint8_t*>(next), nullptr, span.block.row_panel_bytes}};
 }
 
 template <class Element>

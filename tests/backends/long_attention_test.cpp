@@ -92,6 +92,20 @@ TEST_CASE("splits of a context merge to the whole softmax, with the same bits on
   }
 }
 
+TEST_CASE("an 8-bit cache has the same bits however it is split, and is near fp16") {
+  if (subject_device()) return;
+  for (const int64_t size : {int64_t{40}, kMaxHeadSize}) {
+    CAPTURE(size);
+    const int64_t tokens = size == 40 ? 520 : 70;
+    const Attending test({size}, tokens);
+    const std::vector<float> whole = test.results(kExact, {}, CacheType::kQ8_0);
+    CHECK(test.results({.threads = 3, .precision = Precision::kExact}, {tokens - 10, 4, 1, 3},
+                       CacheType::kQ8_0) == whole);
+    // Keys and values are each off by about 0.55%.
+    CHECK(relative_difference(whole, test.results(kExact)) < 0.01);
+  }
+}
+
 TEST_CASE("a long prompt in pairs of int16 is near the floats, with every option and cache type") {
   if (subject_device()) return;
   constexpr int64_t kTokens = 331;

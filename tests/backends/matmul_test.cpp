@@ -460,6 +460,23 @@ TEST_CASE("a NaN among the activations spoils its own token's results, and no ot
   }
 }
 
+TEST_CASE("floats give a token the same bits in any batch, even where its sums are subnormal") {
+  if (subject_device()) return;
+  constexpr int64_t kColumns = 288;
+  for (const char* type : {"F32", "F16", "BF16", "F8_E4M3"}) {
+    CAPTURE(std::string(type));
+    const Tensor matrix = random_bits(format_named(type), kColumns, 70, 11);
+    // Weights are widened first for the whole batch, but not for a few tokens.
+    auto x = gaussian(50 * kColumns, 12);
+    for (float& value : std::span(x).first(kColumns)) value *= 1e-38F;
+    const auto all = multiply(matrix, Method::kFloat, x);
+    for (const int64_t tokens : {1, 3, 7}) {
+      const auto few = multiply(matrix, Method::kFloat, std::span(x).first(tokens * kColumns));
+      CHECK(std::ranges::equal(few, std::span(all).first(few.size())));
+    }
+  }
+}
+
 TEST_CASE("results are the same bits for any number of threads" * doctest::skip(cpu_is_slowed())) {
   std::vector<const char*> types = {"IQ4_K", "Q4_0", "Q4_K", "NF4", "F16"};
   std::vector<int> thread_counts = {2, 3, 8, 64};

@@ -134,6 +134,7 @@ class Split {
                          .depth = slots});
     };
     if (values.scales == nullptr) return add(values.halves(), 0, padded_size_, own_.scores);
+    static_assert(kScoreTile == kBlockRows);
     kernels_.widen({values.scales, kScoreTile}, ceil_div(size_, kCacheGroup), own_.scales);
     for (int64_t first = 0; first < size_; first += kCacheGroup) {
       const float* scales = own_.scales + first / kCacheGroup * kScoreTile;

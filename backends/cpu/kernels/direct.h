@@ -33,7 +33,7 @@ struct ShiftedStarts {
   uint8_t bytes[sizeof(ActivationSpan::starts)];
 };
 
-// The sums of kTokens x kVectors in registers, for the rows from `row` on, over one span.
+// The sums of kTokens x kVectors in registers, over one span, for the rows from an unpacker's on.
 template <class S, PanelLayout kLayout, int kTokens>
 class DirectTile {
  public:
@@ -47,7 +47,7 @@ class DirectTile {
                           const Starts& shifted)
       : weights_(weights), x_(x), shifted_(shifted) {}
 
-  // Adds to the sums of the first of those rows.
+  // Adds them to `out`, which has kBlockRows floats for each token.
   TILEQ_INLINE void multiply(Lookahead& lookahead, float* out) const {
     Sums sums = {};
     const int slices = weights_.slices();
@@ -61,7 +61,8 @@ class DirectTile {
         for (int v = 0; v < kVectors; ++v) {
           const Floats scale = weights(v).group_scale(slice);
           TILEQ_UNROLL
-          for (int t = 0; t < kTokens; ++t) sums[v][t] = S::fma(group_sums[v][t], scale, sums[v][t]);
+          for (int t = 0; t < kTokens; ++t)
+            sums[v][t] = S::fma(group_sums[v][t], scale, sums[v][t]);
         }
       }
     } else {
@@ -138,7 +139,8 @@ class DirectTile {
     TILEQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       TILEQ_UNROLL
-      for (int t = 0; t < kTokens; ++t) partials[v][t] = S::splat(x_[t].starts[u * kChains + chain]);
+      for (int t = 0; t < kTokens; ++t)
+        partials[v][t] = S::splat(x_[t].starts[u * kChains + chain]);
       if constexpr (Starts::kUsed) {
         partials[v][0] = weights(v).by_shift(slice, chain * kChainSteps, partials[v][0],
                                              S::splat(shifted_[u * kChains + chain]));
@@ -151,8 +153,8 @@ class DirectTile {
       Ints values[kVectors];
       TILEQ_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        values[v] =
-            Starts::kUsed ? weights(v).unshifted(codes[v], step) : weights(v).values(codes[v], step);
+        values[v] = Starts::kUsed ? weights(v).unshifted(codes[v], step)
+                                  : weights(v).values(codes[v], step);
       }
       TILEQ_UNROLL
       for (int t = 0; t < kTokens; ++t) {
@@ -169,7 +171,8 @@ class DirectTile {
 
   // The sums still lack the scale of the slice's span or uniform group.
   TILEQ_INLINE void multiply_slice(const Slices& codes, Sums& sums) const {
-    // Widening split sums multiplies them for free. Otherwise floats multiply faster than int32s do.
+    // Widening split sums multiplies them for free. Otherwise floats multiply faster than int32s
+    // do.
     constexpr bool kFloatTotals =
         (kLayout.has_integer_scales() && !S::kSplitSums) || kLayout.has_e4m3_scales();
     const int slice = codes[0].index;

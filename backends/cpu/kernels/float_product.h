@@ -6,10 +6,6 @@
 
 namespace tileq::cpu {
 
-// What load_column leaves out of its values.
-template <class Element>
-inline constexpr float kLoadFactor = std::is_same_v<Element, E4m3> ? 256 : 1;
-
 // Under an fp16's sign and one zero, an E4M3's other bits are a 256th of its value, even if it is
 // subnormal. No matrix holds a NaN. Only from a list of lanes does GCC make one widening load.
 template <class S, size_t... kLane>
@@ -41,7 +37,7 @@ TILEQ_INLINE void load_column(const FloatColumns<Element>& w, typename S::Floats
     if constexpr (std::is_same_v<Element, E4m3>) {
       if (row % kPanelRows == 0)
         to_halves<S>(w.at(0, row), halves, std::make_index_sequence<kPanelRows>());
-      out[v] = S::load(halves + row % kPanelRows);
+      out[v] = S::load(halves + row % kPanelRows) * 256.0F;
     } else {
       out[v] = load_floats<S>(w.at(0, row));
     }
@@ -52,6 +48,7 @@ TILEQ_INLINE void load_column(const FloatColumns<Element>& w, typename S::Floats
 template <class S, class Element, int kVectors, int kTokens, bool kFetches>
 void multiply_float_tile(const FloatProduct<Element>& product, int64_t token, int64_t row) {
   using Floats = typename S::Floats;
+  // The mask tells the compiler that the row starts a panel.
   FloatColumns<Element> w = product.w.from(0, row & -kPanelRows);
   const float* x = product.x + token * product.x_stride;
   const int64_t x_stride = product.x_stride;
@@ -96,7 +93,7 @@ void multiply_float_tile(const FloatProduct<Element>& product, int64_t token, in
   TILEQ_UNROLL
   for (int64_t v = 0; v < kVectors; ++v) {
     const Floats factor =
-        scales == nullptr ? S::splat(kLoadFactor<Element>) : S::load(scales + row + v * S::kLanes);
+        scales == nullptr ? S::splat(1.0F) : S::load(scales + row + v * S::kLanes);
     TILEQ_UNROLL
     for (int t = 0; t < kTokens; ++t) {
       float* place = out + t * out_stride + v * S::kLanes;
@@ -151,7 +148,7 @@ void widen_floats(const FloatColumns<Element>& from, int64_t count, float* to) {
       load_column<S>(w.from(0, row), values);
       TILEQ_UNROLL
       for (const auto& value : values) {
-        S::store(to, value * kLoadFactor<Element>);
+        S::store(to, value);
         to += S::kLanes;
       }
     }

@@ -113,7 +113,7 @@ struct FloatProduct {
   int64_t tokens;
   int64_t width;
   int64_t depth;
-  const Half* scales = nullptr;  // int8 weights may have one for each i.
+  const Half* scales = nullptr;  // Only for int8: unless null, a factor for each i.
   // Unless it is null, it takes a step for each kFetchBytes of w, and has no end.
   Lookahead lookahead{};
 

@@ -91,8 +91,8 @@ class TwoStepReader {
   using Parts = SliceParts<S, kSliceSteps / 2>;
 
   TILEQ_INLINE explicit TwoStepReader(const Levels& levels)
-      : tables_{S::load_table(levels.two_step_tables[0].data()),
-                S::load_table(levels.two_step_tables[1].data())} {}
+      : tables_{S::load_table(levels.two_step_tables[0].data()) ^ kFlip<S, kLayout>,
+                S::load_table(levels.two_step_tables[1].data()) ^ kFlip<S, kLayout>} {}
 
   TILEQ_INLINE Parts read(SliceRows<S> slice) const {
     const Ints low[2] = {load_once(slice, kLayout.low_plane_at()),
@@ -135,7 +135,7 @@ class ThreeBitReader {
   using Parts = SliceParts<S, kSliceSteps / 2>;
 
   TILEQ_INLINE explicit ThreeBitReader(const Levels& levels)
-      : table_(S::load_table(levels.table.data())) {}
+      : table_(S::load_table(levels.table.data()) ^ kFlip<S, kLayout>) {}
 
   TILEQ_INLINE Parts read(SliceRows<S> slice) const {
     Parts result{};
@@ -170,9 +170,9 @@ class ThreeBitReader {
 };
 
 template <class S, PanelLayout kLayout>
-using LevelReader = std::conditional_t<
-    kLayout.code_bits == 3 && S::kTableBytes == 16, ThreeBitReader<S, kLayout>,
-    std::conditional_t<kLayout.has_table && kLayout.low_bits() == 2, TwoStepReader<S, kLayout>,
-                       PlaneReader<S, kLayout>>>;
+using LevelReader =
+    std::conditional_t<kLayout.code_bits == 3 && S::kTableBytes == 16, ThreeBitReader<S, kLayout>,
+                       std::conditional_t<kLayout.has_table && kLayout.low_bits() == 2,
+                                          TwoStepReader<S, kLayout>, PlaneReader<S, kLayout>>>;
 
 }  // namespace tileq::cpu
