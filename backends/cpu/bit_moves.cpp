@@ -44,10 +44,9 @@ class Oracle {
   Bytes panel(const Bytes& span, int row) const {
     std::array rows = {zeros_, zeros_};
     rows.at(row) = terms(span);
-    const int at = levels_.layout.row_panels_at();
-    Bytes block(at + levels_.layout.row_panel_bytes(count_, levels_.float_groups.bytes));
-    pack_panel(levels_, rows, 0, 0, count_, block.data());
-    return {block.begin() + at, block.end()};
+    Bytes row_panel(levels_.layout.row_panel_bytes(count_, levels_.float_groups.bytes));
+    pack_panel(levels_, rows, 0, count_, row_panel.data());
+    return {row_panel.begin() + levels_.layout.panels_at(), row_panel.end()};
   }
 
  private:

@@ -58,8 +58,8 @@ struct BitMoves {
 struct BlockSpan {
   const uint8_t* rows;  // The span's start in the first.
   int64_t row_bytes;
-  uint8_t* panel;  // The first row panel's.
-  int64_t row_panel_bytes;
+  uint8_t* panel;       // The first row panel's.
+  int64_t stride;       // From there to the next one's.
   Lookahead lookahead;  // All of which is fetched.
 };
 

@@ -12,24 +12,28 @@ namespace {
 class SpanCursor {
  public:
   SpanCursor() = default;
-  explicit SpanCursor(const BlockSource& source) : source_(&source) {
-    if (source.matrix->is_in_place()) return;
-    span_.block = source.matrix->block(source.index);
-    span_.block.first_row = source.first_row;
-    span_.block.end_row = source.end_row;
+  SpanCursor(const BlockProduct& p, int64_t block) : source_(&p.blocks[block]) {
+    if (source_->matrix->is_in_place()) return;
+    span_.block = source_->matrix->block(source_->index);
+    span_.block.first_row = source_->first_row;
+    span_.block.end_row = source_->end_row;
+    distance_ = p.tokens == 1 && p.plan.kernel == Kernel::kRegisters
+                    ? p.unpackers.one_token_distance
+                    : span_.block.levels->panel_bytes;
   }
 
   PackedSpan& move_to(int64_t first) {
     if (source_->matrix->is_in_place())
       return span_ = source_->matrix->span(source_->index, first, source_->room);
     span_.first = first;
-    span_.after = span_.block.after(first);
+    span_.after = span_.block.after(first, distance_);
     return span_;
   }
 
  private:
   const BlockSource* source_ = nullptr;
   PackedSpan span_{};
+  int64_t distance_ = 0;
 };
 
 // The outliers of a work item's tokens in one span, whose first activations have that index.
@@ -99,7 +103,7 @@ void multiply_tiled(const BlockProduct& p, const PackedSpan& span, const Activat
 template <auto kKernel>
 void multiply_bytes(const BlockProduct& p, int64_t from, int64_t to) {
   std::array<SpanCursor, kMaxItemBlocks> cursors;
-  for (int64_t b = from; b < to; ++b) cursors[b] = SpanCursor(p.blocks[b]);
+  for (int64_t b = from; b < to; ++b) cursors[b] = SpanCursor(p, b);
   for (int64_t first = 0, index = p.first_token; first < p.columns;
        first += kSpanWeights, index += p.batch_tokens) {
     const SpanOutliers outliers(p, index);
@@ -128,15 +132,10 @@ template <class Element>
 FloatWeights<Element> panel_floats(const BlockProduct& p, const PackedSpan& span,
                                    const FloatColumns<Element>& block) {
   const FloatColumns<Element> w = block.from(span.first);
-  const Element* next = span.first + kSpanWeights < span.block.columns
-                            ? w.at(kSpanWeights, 0)
-                            : block.at(0, kBlockRows);  // The next block.
   // One token reads the row panels side by side, and not in turn, so it fetches from just ahead. A
   // span ahead, lines leave the first-level cache before they are used.
-  if (p.tokens == 1) next = w.first + 1024 / sizeof(Element);
-  return {w,
-          span.count(),
-          {reinterpret_cast<const uint8_t*>(next), nullptr, span.block.row_panel_bytes}};
+  const Element* next = p.tokens == 1 ? w.first + 1024 / sizeof(Element) : w.at(kSpanWeights, 0);
+  return {w, span.count(), {reinterpret_cast<const uint8_t*>(next), nullptr, span.block.stride}};
 }
 
 template <class Element>
@@ -200,8 +199,7 @@ void multiply_floats(const BlockProduct& p) {
   for (int64_t first = 0, index = p.first_token; first < p.columns;
        first += kSpanWeights, index += p.batch_tokens) {
     for (int64_t b = 0; b < std::ssize(p.blocks); ++b)
-      multiply_span(p, SpanCursor(p.blocks[b]).move_to(first), p.activations.floats(index),
-                    p.sums(b));
+      multiply_span(p, SpanCursor(p, b).move_to(first), p.activations.floats(index), p.sums(b));
   }
 }
 

@@ -16,8 +16,7 @@ Matrix::Matrix(const Tensor& tensor, const Options& options)
       in_place_(options.repack ? nullptr : tensor.in_place()),
       keeper_(is_in_place() ? tensor.read_rows : nullptr),
       packer_(format_, columns_, options.isa, is_in_place() ? kMaxSize : tensor.weights()),
-      first_block_(packer_.block_at(nullptr, columns_)),
-      block_bytes_(packer_.block_bytes(columns_)),
+      row_panel_bytes_(packer_.row_panel_bytes(columns_)),
       memory_(is_in_place() ? 0 : part_at(shares_.nodes)) {
   for (int node = 0; options.numa && !is_in_place() && node < shares_.nodes; ++node)
     options.numa->bind_memory(memory_.data() + part_at(node), part_at(node + 1) - part_at(node),
@@ -44,20 +43,28 @@ Matrix::Matrix(const Tensor& tensor, const Options& options)
   });
 }
 
-int64_t Matrix::part_at(int node) const {
-  constexpr int64_t kLargestPage = 64 << 10;  // But for huge pages, which binding splits.
-  const int64_t bytes =
-      checked_product(matrices_ * shares_.first_block(node, blocks()), block_bytes_);
-  return shares_.nodes == 1 ? bytes : round_up(bytes, kLargestPage) + node * kLargestPage;
+// Streams that are whole pages apart would meet in the same sets of the caches.
+int64_t Matrix::stream_bytes(int64_t blocks) const {
+  constexpr int64_t kPage = 4096;
+  const int64_t bytes = checked_product(matrices_ * blocks, row_panel_bytes_);
+  return bytes >= 64 * kPage && bytes % kPage == 0 ? bytes + kPage / kBlockRowPanels : bytes;
 }
 
-uint8_t* Matrix::place_of(int64_t index) const {
-  if (shares_.nodes == 1) return memory_.data() + index * block_bytes_;
+int64_t Matrix::part_at(int node) const {
+  constexpr int64_t kLargestPage = 64 << 10;  // But for huge pages, which binding splits.
+  const int64_t bytes = kBlockRowPanels * stream_bytes(shares_.first_block(node, blocks()));
+  // Each part has room both for this rounding and for its streams' padding.
+  return shares_.nodes == 1 ? bytes : round_up(bytes, kLargestPage) + 2 * kLargestPage * node;
+}
+
+BlockPlace Matrix::place_of(int64_t index) const {
+  if (shares_.nodes == 1)
+    return {memory_.data() + index * row_panel_bytes_, memory_.size() / kBlockRowPanels};
   const int node = shares_.node_of_block(index % blocks(), blocks());
   const int64_t first = shares_.first_block(node, blocks());
   const int64_t own = shares_.first_block(node + 1, blocks()) - first;
-  return memory_.data() + part_at(node) +
-         (index / blocks() * own + index % blocks() - first) * block_bytes_;
+  const int64_t place = index / blocks() * own + index % blocks() - first;
+  return {memory_.data() + part_at(node) + place * row_panel_bytes_, stream_bytes(own)};
 }
 
 template <class Use>

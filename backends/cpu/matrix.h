@@ -28,22 +28,18 @@ class Matrix {
   int64_t rows() const { return rows_; }
   int64_t columns() const { return columns_; }
   int64_t blocks() const { return ceil_div(rows_, kBlockRows); }
-  int64_t span_bytes() const { return packer_.block_bytes(kSpanWeights); }
+  int64_t span_bytes() const { return kBlockRowPanels * packer_.row_panel_bytes(kSpanWeights); }
   int64_t bytes() const { return memory_.size(); }
   bool is_in_place() const { return in_place_ != nullptr; }
 
   // Of a matrix that is not in place.
-  Block block(int64_t index) const {
-    Block own = first_block_;
-    own.bytes = place_of(index);
-    return own;
-  }
+  Block block(int64_t index) const { return packer_.block_at(place_of(index)); }
   // The span of block `index` that starts at column `first`. A matrix in place packs it into
   // `room`, which then needs span_bytes().
   PackedSpan span(int64_t index, int64_t first, uint8_t* room) const {
     if (is_in_place()) return packer_.pack_span(rows_of(index, in_place_, 0), first, room);
     const Block own = block(index);
-    return {own, first, own.after(first)};
+    return {own, first, own.after(first, own.levels->panel_bytes)};
   }
 
   // These two count rows through the whole stack.
@@ -52,9 +48,11 @@ class Matrix {
   void read_row(int64_t row, uint8_t* out) const;
 
  private:
-  // Each NUMA node has a part of the memory, with its share of the blocks of every matrix.
+  // Each NUMA node has a part of the memory, whose four streams hold its share of the blocks of
+  // every matrix.
   int64_t part_at(int node) const;
-  uint8_t* place_of(int64_t index) const;
+  int64_t stream_bytes(int64_t blocks) const;  // With that many of each matrix.
+  BlockPlace place_of(int64_t index) const;
   // Counted through the whole stack.
   int64_t first_row(int64_t block) const {
     return block / blocks() * rows_ + block % blocks() * kBlockRows;
@@ -80,8 +78,7 @@ class Matrix {
   const uint8_t* in_place_;
   Tensor::ReadRows keeper_;  // Of the file that in_place_ points into.
   Packer packer_;
-  Block first_block_;  // But for its bytes, every block is like it.
-  int64_t block_bytes_;
+  int64_t row_panel_bytes_;
   Buffer memory_;
 };
 

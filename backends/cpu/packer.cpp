@@ -15,7 +15,7 @@ Packer::Packer(const Format& format, int64_t columns, Isa isa, int64_t weights)
       row_bytes_(format.row_bytes(columns)),
       span_bytes_(format.row_bytes(kSpanWeights) - format.row_header_bytes()),
       levels_(format.coding, kernels_for(isa).traits.split_sums),
-      panel_bytes_(row_panel_bytes(kSpanWeights)),
+      span_stride_(row_panel_bytes(kSpanWeights)),
       move_bits_(kernels_for(isa).move_bits) {
   // Fewer are packed in much less time than finding the moves takes.
   constexpr int64_t kLeastWeights = 1 << 17;
@@ -30,6 +30,10 @@ int64_t Packer::row_panel_bytes(int64_t columns) const {
                             : kPanelRows * format_.row_bytes(columns);
 }
 
+int64_t Packer::panel_at(const Target& target) const {
+  return levels_.layout.panels_at() + target.first / kSpanWeights * levels_.panel_bytes;
+}
+
 Lookahead Packer::after(FileRows rows, int64_t first) const {
   const uint8_t* next =
       rows.bytes + kBlockRows * row_bytes_ + kPanelRows * (first / kSpanWeights) * span_bytes_;
@@ -41,11 +45,10 @@ const BitMoves* Packer::moves_for(FileRows rows, int64_t first) const {
   return first + kSpanWeights <= columns_ ? whole_moves_ : last_moves_;
 }
 
-bool Packer::pack_block(FileRows rows, uint8_t* block) const {
-  const int64_t stride = row_panel_bytes(columns_);
+bool Packer::pack_block(FileRows rows, const BlockPlace& block) const {
   bool finite = true;
   for (int64_t first = 0; first < columns_; first += kSpanWeights) {
-    const Target target{block, columns_, stride, first, after(rows, first)};
+    const Target target{block, columns_, first, after(rows, first)};
     const bool known = pack(rows, first, target);
     const BitMoves* moves = moves_for(rows, first);
     finite &= moves == nullptr ? known : has_finite_halves(*moves, target);
@@ -55,15 +58,15 @@ bool Packer::pack_block(FileRows rows, uint8_t* block) const {
 
 PackedSpan Packer::pack_span(FileRows rows, int64_t first, uint8_t* room) const {
   const int count = span_weights(columns_, first);
-  if (rows.count < kBlockRows) std::memset(room, 0, block_bytes(count));
-  const int64_t panel_bytes = count == kSpanWeights ? panel_bytes_ : row_panel_bytes(count);
+  const int64_t stride = count == kSpanWeights ? span_stride_ : row_panel_bytes(count);
+  if (rows.count < kBlockRows) std::memset(room, 0, kBlockRowPanels * stride);
   // Memory is kept busy throughout: half is fetched while packing, and half while multiplying.
   Lookahead now = after(rows, first);
   Lookahead later = now;
   now.end = later.next += kPanelRows / 2 * span_bytes_;
   later.slowness = 1;
-  pack(rows, first, {room, count, panel_bytes, 0, now});
-  return {{room, count, panel_bytes, &levels_}, 0, later};
+  pack(rows, first, {{room, stride}, count, 0, now});
+  return {{room, count, stride, &levels_}, 0, later};
 }
 
 bool Packer::pack(FileRows rows, int64_t first, const Target& target) const {
@@ -88,14 +91,14 @@ void Packer::move_bits(const BitMoves& moves, FileRows rows, int64_t first,
   if (format_.coding.has<RowScales>() && target.first == 0) {
     const Element type = format_.coding.get<RowScales>().type;
     for (int64_t row = 0; row < kBlockRows; ++row)
-      store_as(target.block + 4 * row, load_float(type, rows.bytes + row * row_bytes_));
+      store_as(target.block.row_panel(row) + 4 * (row % kPanelRows),
+               load_float(type, rows.bytes + row * row_bytes_));
   }
   move_bits_(moves,
              {.rows = rows.bytes + format_.row_header_bytes() + first / kSpanWeights * span_bytes_,
               .row_bytes = row_bytes_,
-              .panel = target.block + levels_.layout.row_panels_at() +
-                       target.first / kSpanWeights * panel_bytes_,
-              .row_panel_bytes = target.row_panel_bytes,
+              .panel = target.block.bytes + panel_at(target),
+              .stride = target.block.stride,
               .lookahead = target.lookahead});
 }
 
@@ -106,13 +109,10 @@ bool Packer::has_finite_halves(const BitMoves& moves, const Target& target) cons
       coding.has<FloatScales>() && coding.get<FloatScales>().type == Element::kFloat16;
   if (!coding.has<HalfScales>() && !coding.has<SpanScales>() && !has_half_groups) return false;
   constexpr uint16_t kExponent = 0x7C00;
-  const int64_t stride = target.row_panel_bytes;
   uint16_t largest = 0;
   for (const BitMoves::Field& field : moves.words.fields) {
     for (int row = 0; field.bits == 16 && row < kBlockRows; row += kPanelRows) {
-      const uint8_t* halves =
-          target.block +
-          levels_.layout.panel_at(row, target.first, stride, levels_.float_groups.bytes) + field.at;
+      const uint8_t* halves = target.block.row_panel(row) + panel_at(target) + field.at;
       for (const uint16_t bits : load_as<std::array<uint16_t, kPanelRows>>(halves))
         largest = std::max<uint16_t>(largest, bits & kExponent);
     }
@@ -131,8 +131,8 @@ bool Packer::pack_terms(FileRows rows, int64_t first, const Target& target) cons
                                                span_weights(columns_, first)));
       finite &= is_finite(terms[r]);
     }
-    pack_panel(levels_, std::span(terms).first(count), row, target.first, target.columns,
-               target.block);
+    pack_panel(levels_, std::span(terms).first(count), target.first, target.columns,
+               target.block.row_panel(row));
   }
   return finite;
 }
@@ -144,8 +144,8 @@ void Packer::transpose(FileRows rows, int64_t first, const Target& target) const
   for (int left = 0; left < count; left += kColumns) {
     for (int64_t r = 0; r < rows.count; ++r) {
       const uint8_t* row = rows.bytes + r * row_bytes_ + first * sizeof(Bits);
-      Bits* to = reinterpret_cast<Bits*>(target.block + r / kPanelRows * target.row_panel_bytes) +
-                 target.first * kPanelRows + r % kPanelRows;
+      Bits* to = reinterpret_cast<Bits*>(target.block.row_panel(r)) + target.first * kPanelRows +
+                 r % kPanelRows;
       for (int64_t j = left; j < std::min(left + kColumns, count); ++j)
         to[j * kPanelRows] = load_as<Bits>(row + j * sizeof(Bits));
     }

@@ -14,37 +14,41 @@ struct FileRows {
   int count;
 };
 
+// See Block.
+struct BlockPlace {
+  uint8_t* bytes;
+  int64_t stride;
+
+  uint8_t* row_panel(int64_t row) const { return bytes + row / kPanelRows * stride; }
+};
+
 // Turns a file's rows into the blocks that panel.h draws.
 class Packer {
  public:
   // `weights` is how many it is going to pack.
   Packer(const Format& format, int64_t columns, Isa isa, int64_t weights);
 
-  // Of a block with that many columns.
-  int64_t block_bytes(int64_t columns) const {
-    return levels_.layout.row_panels_at() + kBlockRowPanels * row_panel_bytes(columns);
-  }
-  Block block_at(const uint8_t* bytes, int64_t columns) const {
-    return {bytes, columns, row_panel_bytes(columns), &levels_};
+  int64_t row_panel_bytes(int64_t columns) const;
+  Block block_at(const BlockPlace& place) const {
+    return {place.bytes, columns_, place.stride, &levels_};
   }
 
   // Packs whole rows, and says if their weights are known to be finite. Missing rows must be zeroed
   // already.
-  bool pack_block(FileRows rows, uint8_t* block) const;
+  bool pack_block(FileRows rows, const BlockPlace& block) const;
   // Packs the span at column `first` as a block of its own.
   PackedSpan pack_span(FileRows rows, int64_t first, uint8_t* room) const;
 
  private:
   // Where a span goes.
   struct Target {
-    uint8_t* block;
+    BlockPlace block;
     int64_t columns;
-    int64_t row_panel_bytes;
     int64_t first;
     Lookahead lookahead;  // What to fetch meanwhile.
   };
 
-  int64_t row_panel_bytes(int64_t columns) const;
+  int64_t panel_at(const Target& target) const;  // In each row panel.
   // That span's share of the next block's rows.
   Lookahead after(FileRows rows, int64_t first) const;
   // Null unless they serve these rows.
@@ -63,7 +67,7 @@ class Packer {
   int64_t row_bytes_;
   int64_t span_bytes_;  // In the file, for a row.
   Levels levels_;
-  int64_t panel_bytes_;
+  int64_t span_stride_;  // Of a whole span that is a block of its own.
   void (*move_bits_)(const BitMoves& moves, const BlockSpan& span);
   const BitMoves* whole_moves_ = nullptr;
   const BitMoves* last_moves_ = nullptr;  // For a short span.

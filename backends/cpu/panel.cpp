@@ -165,18 +165,15 @@ Levels::Levels(const Coding& source, bool split_sums)
   }
 }
 
-void pack_panel(const Levels& levels, std::span<const Terms> rows, int row, int64_t first,
-                int64_t columns, uint8_t* block) {
+void pack_panel(const Levels& levels, std::span<const Terms> rows, int64_t first, int64_t columns,
+                uint8_t* row_panel) {
   const PanelLayout& layout = levels.layout;
   const int groups_bytes = levels.float_groups.bytes;
   const int slices = span_weights(columns, first) / kSliceWeights;
-  uint8_t* panel =
-      block +
-      layout.panel_at(row, first, layout.row_panel_bytes(columns, groups_bytes), groups_bytes);
+  uint8_t* panel = row_panel + layout.panel_at(first, groups_bytes);
   if (layout.has_integer_scales()) pack_integer_scales(levels, rows, panel);
   for (int64_t r = 0; r < std::ssize(rows); ++r) {
-    if (layout.scale_kind == ScaleKind::kFloatPerRow)
-      store_as(block + 4 * (row + r), rows[r].scale);
+    if (layout.scale_kind == ScaleKind::kFloatPerRow) store_as(row_panel + 4 * r, rows[r].scale);
     if (!layout.has_integer_scales()) pack_float_scales(levels, rows[r], r, slices, panel);
   }
   uint8_t* slice = panel + groups_bytes + layout.slices_at();
@@ -193,14 +190,13 @@ Terms unpack_span(const Block& block, int row, int64_t first) {
   const int64_t lane = row % kPanelRows;
   const FloatGroups& float_groups = block.levels->float_groups;
   const int slices = span_weights(block.columns, first) / kSliceWeights;
-  const uint8_t* panel =
-      block.bytes + layout.panel_at(row, first, block.row_panel_bytes, float_groups.bytes);
+  const uint8_t* panel = block.row_panel(row) + layout.panel_at(first, float_groups.bytes);
   const auto half_of = [&](const uint8_t* halves) {
     return to_float(load_as<Half>(halves + 2 * lane));
   };
   Terms terms;
   if (layout.scale_kind == ScaleKind::kFloatPerRow) {
-    terms.scale = load_as<float>(block.bytes + int64_t{4} * row);
+    terms.scale = load_as<float>(block.row_panel(row) + 4 * lane);
   }
   if (layout.scale_kind == ScaleKind::kHalfPerSpan) terms.scale = half_of(panel);
   if (layout.has_integer_minimums())

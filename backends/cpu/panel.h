@@ -1,10 +1,11 @@
 // A panel is a span of 16 rows of a quantized matrix, interleaved without loss so that a 32-bit
 // lane is a row. A row panel is those rows from end to end, and a row block is four row panels.
 // Kernels read the four side by side, since a core fetches several streams faster than one: by 22%
-// on Ice Lake.
+// on Ice Lake. Each stream runs on from one block into the next, since Zen 5 is slow to start one.
 //
-//   row block:    [fp32 scale x 64]  row panel x 4
-//   row panel:    panel  panel ...
+//   matrix:       stream x 4
+//   stream:       row panel  row panel ...   (one of each block)
+//   row panel:    [fp32 scale x 16]  panel  panel ...
 //   panel:        [fp16 scale x 16] [fp16 minimum scale x 16] [16 shift bits x shifts]
 //                 [int8 scale x 16 x groups] [minimum x 16 x groups] [float group ...] slice x 8
 //   float group:  float scale x 16  [zero point x 16]
@@ -167,18 +168,16 @@ struct PanelLayout {
   constexpr int panel_bytes(int slices, int groups_bytes) const {
     return slices == 0 ? 0 : groups_bytes + slices_at() + slices * slice_bytes();
   }
-  constexpr int row_panels_at() const {
-    return scale_kind == ScaleKind::kFloatPerRow ? 4 * kBlockRows : 0;
+  constexpr int panels_at() const {
+    return scale_kind == ScaleKind::kFloatPerRow ? 4 * kPanelRows : 0;
   }
   constexpr int64_t row_panel_bytes(int64_t columns, int groups_bytes) const {
-    return columns / kSpanWeights * panel_bytes(kSpanSlices, groups_bytes) +
+    return panel_at(columns, groups_bytes) +
            panel_bytes(static_cast<int>(columns % kSpanWeights / kSliceWeights), groups_bytes);
   }
-  // The panel of a row, for the span that starts at column `first`.
-  constexpr int64_t panel_at(int row, int64_t first, int64_t row_panel_bytes,
-                             int groups_bytes) const {
-    return row_panels_at() + row / kPanelRows * row_panel_bytes +
-           first / kSpanWeights * panel_bytes(kSpanSlices, groups_bytes);
+  // In a row panel, the panel that holds a column.
+  constexpr int64_t panel_at(int64_t column, int groups_bytes) const {
+    return panels_at() + column / kSpanWeights * panel_bytes(kSpanSlices, groups_bytes);
   }
   // Whether level + offset can be 128 or more.
   constexpr bool has_wide_values() const {
@@ -274,20 +273,22 @@ struct FloatColumns {
 };
 
 struct Block {
-  const uint8_t* bytes;
+  const uint8_t* bytes;  // Its first row panel.
   int64_t columns;
-  int64_t row_panel_bytes;
+  int64_t stride;  // From one row panel to the next.
   const Levels* levels;
   // Direct products may be asked for one row panel alone.
   int first_row = 0;
   int end_row = kBlockRows;
+
+  TILEQ_INLINE const uint8_t* row_panel(int row) const { return bytes + row / kPanelRows * stride; }
 
   // Calls use(FloatColumns), if the block holds floats of that type.
   template <class Use>
   void visit_floats(Element element, const Use& use) const {
     const auto as = [&]<class Float>(Float /*type*/) {
       use(FloatColumns<Float>{reinterpret_cast<const Float*>(bytes), kPanelRows,
-                              row_panel_bytes / int64_t{sizeof(Float)}});
+                              stride / int64_t{sizeof(Float)}});
     };
     if (element == Element::kFloat32) as(float{});
     if (element == Element::kFloat16) as(Half{});
@@ -295,20 +296,17 @@ struct Block {
     if (element == Element::kFloat8) as(E4m3{});
   }
 
-  // The span after the one that starts at column `first`, or else the next block's first. Of one
-  // row panel, the four streams are the quarters of a later panel.
-  TILEQ_INLINE Lookahead after(int64_t first) const {
-    const int panel_bytes = levels->panel_bytes;
+  // What lies `distance` bytes on from the span that starts at column `first`, which may be in the
+  // next block. Of one row panel, the four streams are the quarters of a later panel.
+  TILEQ_INLINE Lookahead after(int64_t first, int64_t distance) const {
+    const int64_t panel_bytes = levels->panel_bytes;
+    const uint8_t* panel =
+        row_panel(first_row) + levels->layout.panels_at() + first / kSpanWeights * panel_bytes;
     if (end_row - first_row == kPanelRows) {
-      const uint8_t* later = bytes + levels->layout.row_panels_at() +
-                             first_row / kPanelRows * row_panel_bytes +
-                             (first / kSpanWeights + 2) * panel_bytes;
+      const uint8_t* later = panel + 2 * panel_bytes;
       return {later, later + panel_bytes / 4, panel_bytes / 4};
     }
-    const uint8_t* next = bytes + levels->layout.row_panels_at() +
-                          (first + kSpanWeights < columns ? (first / kSpanWeights + 1) * panel_bytes
-                                                          : kBlockRowPanels * row_panel_bytes);
-    return {next, next + panel_bytes, row_panel_bytes};
+    return {panel + distance, panel + distance + panel_bytes, stride};
   }
 };
 
@@ -321,10 +319,10 @@ struct PackedSpan {
   int count() const { return span_weights(block.columns, first); }
 };
 
-// Fills the panel of the span at column `first`, from `row` on. Rows whose terms are missing must
-// be zeroed already, and then decode to zero.
-void pack_panel(const Levels& levels, std::span<const Terms> rows, int row, int64_t first,
-                int64_t columns, uint8_t* block);
+// Fills the panel of the span at column `first`. Rows whose terms are missing must be zeroed
+// already, and then decode to zero.
+void pack_panel(const Levels& levels, std::span<const Terms> rows, int64_t first, int64_t columns,
+                uint8_t* row_panel);
 Terms unpack_span(const Block& block, int row, int64_t first);
 
 }  // namespace tileq::cpu

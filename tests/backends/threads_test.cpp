@@ -115,7 +115,7 @@ TEST_CASE("each block of each expert lies on the node of the thread that is deal
         for (int64_t expert = 0; expert < kExperts; ++expert) {
           const cpu::Block own = matrix.block(expert * kBlocks + block);
           CHECK(own.bytes >= range.start);
-          CHECK(own.bytes + cpu::kBlockRowPanels * own.row_panel_bytes <=
+          CHECK(own.row_panel(cpu::kBlockRows - 1) + cpu::kPanelRows * stack.row_bytes() <=
                 range.start + range.bytes);
         }
       });

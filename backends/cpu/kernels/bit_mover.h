@@ -35,7 +35,7 @@ class BitMover {
   TILEQ_INLINE static Ints splat(uint32_t bits) { return S::splat(static_cast<int32_t>(bits)); }
   // Of vector v of a field with that many bytes for each row.
   TILEQ_INLINE uint8_t* place(int at, int v, int64_t bytes) const {
-    return span_.panel + at + v / kPanelVectors * span_.row_panel_bytes +
+    return span_.panel + at + v / kPanelVectors * span_.stride +
            v % kPanelVectors * bytes * S::kLanes;
   }
   // Once transposed, the four give each of kLanes rows its lane.
@@ -160,16 +160,16 @@ class BitMover {
         [&](const BitMoves::Field& field, const auto& values) __attribute__((always_inline)) {
           uint8_t* to = span_.panel + field.at;
           TILEQ_UNROLL
-          for (int v = 0; v < kByteVectors; ++v, to += kParts * span_.row_panel_bytes) {
+          for (int v = 0; v < kByteVectors; ++v, to += kParts * span_.stride) {
             if (field.bits == 8) {
-              S::store_parts(to, span_.row_panel_bytes,
+              S::store_parts(to, span_.stride,
                              S::add_bytes(values[v], splat(field.addend * 0x01010101)));
               continue;
             }
             const uint64_t bits = S::top_bits(S::shift_left(values[v], 7));
             TILEQ_UNROLL
             for (int64_t part = 0; part < kParts; ++part)
-              store_as(to + part * span_.row_panel_bytes,
+              store_as(to + part * span_.stride,
                        static_cast<uint16_t>(bits >> (part * kPanelRows)));
           }
         });

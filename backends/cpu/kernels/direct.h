@@ -10,6 +10,27 @@ namespace tileq::cpu {
 template <class S, PanelLayout kLayout>
 inline constexpr int kDirectTokens = std::min(S::kRegisters / 4, few_tokens(kLayout));
 
+// A lone token takes several vectors of rows side by side. They share its activations, and each
+// fills the others' waits. Codewords leave no registers for that.
+template <class S>
+constexpr int one_token_vectors(const PanelLayout& layout) {
+  return layout.has_codewords() ? 1 : S::kLanes < kPanelRows ? 2 : kBlockRowPanels;
+}
+
+// With the room that float groups usually take.
+constexpr int usual_panel_bytes(const PanelLayout& layout) {
+  return layout.panel_bytes(kSpanSlices, layout.has_float_groups() ? 256 : 0);
+}
+
+// Chosen on Zen 5, where wider codes do best with less. Row panels that are read in turn need a
+// whole span fetched before the first begins.
+template <class S>
+constexpr int one_token_distance(const PanelLayout& layout) {
+  const int best = layout.code_bits < 4 ? 2560 : layout.code_bits < 8 ? 2048 : 1024;
+  const bool takes_block = one_token_vectors<S>(layout) * S::kLanes == kBlockRows;
+  return takes_block ? best : std::max(best, usual_panel_bytes(layout));
+}
+
 // One token takes a group's shift with fewer instructions in what its sums start from than in the
 // values. Levels::offset is a power of two, so the usual start tells the sum of the activations.
 template <class S, PanelLayout kLayout, int kTokens>
@@ -34,13 +55,9 @@ struct ShiftedStarts {
 };
 
 // The sums of kTokens x kVectors in registers, over one span, for the rows from an unpacker's on.
-template <class S, PanelLayout kLayout, int kTokens>
+template <class S, PanelLayout kLayout, int kTokens, int kVectors>
 class DirectTile {
  public:
-  // A lone token takes two vectors of a panel side by side. They share its activations, and each
-  // fills the other's waits: 12% on Zen 3. Codewords leave no registers for that.
-  static constexpr int kVectors =
-      kTokens == 1 && S::kLanes < kPanelRows && !kLayout.has_codewords() ? 2 : 1;
   using Starts = ShiftedStarts<S, kLayout, kTokens>;
 
   TILEQ_INLINE DirectTile(const Unpacker<S, kLayout>& weights, const ActivationSpan* x,
@@ -105,8 +122,7 @@ class DirectTile {
   TILEQ_INLINE void multiply_slices(int slice, int end, Lookahead& lookahead, Sums& sums) const {
     // Each slice of each tile asks for its part of the next span, float groups included.
     constexpr int kFetchBytes =
-        ceil_div(kLayout.panel_bytes(kSpanSlices, kLayout.has_float_groups() ? 256 : 0),
-                 kSpanSlices * kBlockRows / (kVectors * S::kLanes));
+        ceil_div(usual_panel_bytes(kLayout), kSpanSlices * kBlockRows / (kVectors * S::kLanes));
     // Permuting a book is a long series of waits, which the slice before can fill: 15% on Zen 4.
     if constexpr (kTokens == 1 && kLayout.has_book && S::kTableBytes == 64) {
       Slices codes = read(slice);
@@ -244,23 +260,33 @@ class DirectTile {
   const Starts& shifted_;
 };
 
-template <class S, PanelLayout kLayout, int kTokens>
-void multiply_direct(const Block& block, int64_t first, const ActivationSpan* x, int tokens,
-                     float* sums, const Lookahead& ahead) {
-  if constexpr (kTokens > 1) {
-    if (tokens < kTokens) {
-      return multiply_direct<S, kLayout, kTokens - 1>(block, first, x, tokens, sums, ahead);
-    }
-  }
-  using Registers = DirectTile<S, kLayout, kTokens>;
-  constexpr int kRows = Registers::kVectors * S::kLanes;
-  Lookahead lookahead = ahead;
+template <class S, PanelLayout kLayout, int kTokens, int kVectors>
+TILEQ_INLINE void multiply_rows(const Block& block, int64_t first, const ActivationSpan* x,
+                                float* sums, Lookahead lookahead) {
+  using Registers = DirectTile<S, kLayout, kTokens, kVectors>;
+  constexpr int kRows = kVectors * S::kLanes;
   const typename Registers::Starts shifted(*x, block.levels->shift);
   for (int row = block.first_row; row < block.end_row; row += kRows) {
     // The mask tells the compiler where in its panel the row lies.
     const Unpacker<S, kLayout> weights(block, first, row & (kBlockRows - kRows));
     Registers(weights, x, shifted).multiply(lookahead, sums + row);
   }
+}
+
+template <class S, PanelLayout kLayout, int kTokens>
+void multiply_direct(const Block& block, int64_t first, const ActivationSpan* x, int tokens,
+                     float* sums, const Lookahead& lookahead) {
+  if constexpr (kTokens > 1) {
+    if (tokens < kTokens) {
+      return multiply_direct<S, kLayout, kTokens - 1>(block, first, x, tokens, sums, lookahead);
+    }
+  }
+  constexpr int kVectors = kTokens > 1 ? 1 : one_token_vectors<S>(kLayout);
+  if constexpr (kVectors * S::kLanes > kPanelRows) {
+    if (block.end_row - block.first_row == kPanelRows)
+      return multiply_rows<S, kLayout, kTokens, 1>(block, first, x, sums, lookahead);
+  }
+  multiply_rows<S, kLayout, kTokens, kVectors>(block, first, x, sums, lookahead);
 }
 
 }  // namespace tileq::cpu

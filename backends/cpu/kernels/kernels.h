@@ -79,6 +79,7 @@ struct Unpackers {
   void (*multiply_direct)(const Block& block, int64_t first, const ActivationSpan* x, int tokens,
                           float* sums, const Lookahead& lookahead);
   int direct_tokens;
+  int one_token_distance;  // How far ahead in each stream it should then fetch, in bytes.
   // Both fill a tile with the span that starts at column `first`. Null where they cannot.
   void (*copy)(const Block& block, int64_t first, Tile& tile);
   void (*fold)(const Block& block, int64_t first, Tile& tile);

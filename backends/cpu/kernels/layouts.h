@@ -12,9 +12,13 @@ namespace tileq::cpu {
 template <class S, class T, PanelLayout kLayout>
 Unpackers unpackers_of() {
   constexpr int kTokens = kDirectTokens<S, kLayout>;
-  Unpackers result{
-      multiply_direct<S, kLayout, kTokens>, kTokens, nullptr, nullptr, unpack_to_floats<T, kLayout>,
-      unpack_step_to_floats<T, kLayout>};
+  Unpackers result{multiply_direct<S, kLayout, kTokens>,
+                   kTokens,
+                   one_token_distance<S>(kLayout),
+                   nullptr,
+                   nullptr,
+                   unpack_to_floats<T, kLayout>,
+                   unpack_step_to_floats<T, kLayout>};
   if constexpr (can_copy(kLayout, S::kSplitSums)) result.copy = copy_values<T, kLayout>;
   if constexpr (can_fold(kLayout, S::kSplitSums)) {
     if constexpr (S::kSplitSums) {

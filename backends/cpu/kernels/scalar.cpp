@@ -192,9 +192,13 @@ void read_memory(const uint8_t* bytes, int64_t count) {
 
 Unpackers unpackers(const PanelLayout& layout) {
   const auto fold_scales = layout.folds_exactly ? fold_exactly : fold;
-  return {multiply_direct, 64,
-          nullptr,         layout.has_uniform_groups() ? copy_groups : fold_scales,
-          to_floats,       step_to_floats};
+  return {multiply_direct,
+          64,
+          0,
+          nullptr,
+          layout.has_uniform_groups() ? copy_groups : fold_scales,
+          to_floats,
+          step_to_floats};
 }
 
 }  // namespace

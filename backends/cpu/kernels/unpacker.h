@@ -36,15 +36,17 @@ class Unpacker {
         levels_(*block.levels),
         slices_(kLayout.has_whole_spans() ? kSpanSlices
                                           : span_weights(block.columns, first) / kSliceWeights),
-        row_scales_(reinterpret_cast<const float*>(block.bytes) + row),
-        panel_(block.bytes + kLayout.panel_at(row, first, block.row_panel_bytes, groups_bytes())),
+        stride_(block.stride),
+        row_panel_(block.row_panel(row)),
+        panel_(row_panel_ + kLayout.panel_at(first, groups_bytes())),
         row_(S::kLanes == kPanelRows ? 0 : row & (kPanelRows - 1)) {}
 
-  // For the rows that are that many further on, in the same panel.
+  // For the rows that are that many further on: whole panels, or within this one.
   TILEQ_INLINE Unpacker later(int rows) const {
     Unpacker result = *this;
-    result.row_scales_ += rows;
-    result.row_ += rows;
+    result.row_panel_ += rows / kPanelRows * stride_;
+    result.panel_ += rows / kPanelRows * stride_;
+    result.row_ += rows % kPanelRows;
     return result;
   }
 
@@ -178,7 +180,8 @@ class Unpacker {
   TILEQ_INLINE Floats upper_scale() const {
     if (kLayout.has_real_levels()) return S::splat(1 / levels_.table_scale);
     if (kLayout.has_power_scales()) return S::splat(kPowerUnit);
-    if (kLayout.scale_kind == ScaleKind::kFloatPerRow) return S::load(row_scales_);
+    if (kLayout.scale_kind == ScaleKind::kFloatPerRow)
+      return S::load(reinterpret_cast<const float*>(row_panel_) + row_);
     return kLayout.scale_kind == ScaleKind::kHalfPerSpan ? halves(panel_) : S::splat(1.0F);
   }
   TILEQ_INLINE Floats with_unit(Floats scale) const {
@@ -229,7 +232,8 @@ class Unpacker {
   SliceReader<S, kLayout> reader_;
   const Levels& levels_;
   int slices_;
-  const float* row_scales_;
+  int64_t stride_;
+  const uint8_t* row_panel_;
   const uint8_t* panel_;
   int64_t row_;  // Within the panel.
 };
