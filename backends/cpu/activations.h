@@ -23,10 +23,6 @@ struct ActivationSpec {
   float peak_crest = 0;   // Unless 0, see FloatKernels::take_peaks.
   int bfloat_parts = 0;   // Of floats, unless they stay fp32: see kernels/bfloats.h.
 
-  // The place in ActivationSpan::sums of the minimum that activation j meets.
-  int sum_index(int j) const {
-    return sum_weights < kSliceWeights ? j / 16 : (j & -sum_weights) / kSliceWeights;
-  }
   bool operator==(const ActivationSpec&) const = default;
 };
 
@@ -43,7 +39,7 @@ struct alignas(64) ActivationSpan {
   // What each chain's sum starts from, to cancel the weights' offset: -offset * (sum of its
   // values). Where sums are split, it is two 16-bit halves, like them.
   std::array<int32_t, kSpanWeights / 8> starts;
-  // Scaled, at the first group of each minimum, and otherwise 0.
+  // Of the activations that meet each minimum, scaled.
   std::array<float, kMaxSpanGroups> sums;
 };
 

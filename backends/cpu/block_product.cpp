@@ -96,7 +96,7 @@ void multiply_tiled(const BlockProduct& p, const PackedSpan& span, const Activat
                                  .out_stride = kBlockRows,
                                  .tokens = p.tokens,
                                  .width = kBlockRows,
-                                 .depth = count / std::min(spec.sum_weights, kSliceWeights)});
+                                 .depth = ceil_div(count, spec.sum_weights)});
 }
 
 // Blocks `from` to `to` all take a span of activations while it is in the cache.

@@ -73,7 +73,7 @@ struct PanelLayout {
   bool has_unit = false;
   bool has_minimums = false;
   bool has_shifts_in_scales = false;
-  bool folds_exactly = false;  // Every level times every group scale is within -127 to 128.
+  bool folds_exactly = false;  // Every weight is its span's scale times one of -127 to 128.
 
   // Rounded up, so that similar tables share their kernels.
   static constexpr int table_bound(const Coding& coding) {
@@ -110,7 +110,7 @@ struct PanelLayout {
             .has_minimums = coding.has_minimums(),
             .has_shifts_in_scales = tileq::has_shifts_in_scales(coding),
             .folds_exactly = coding.has_integer_scales() && !tabled && !coding.has_codewords() &&
-                             least >= -127 && most <= 128};
+                             !coding.has_minimums() && least >= -127 && most <= 128};
   }
   constexpr bool operator==(const PanelLayout&) const = default;
 

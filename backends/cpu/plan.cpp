@@ -22,10 +22,13 @@ int64_t too_few_to_fold(const PanelLayout& layout, bool split_sums) {
 
 // The types that not every backend folds are folded once they gain much by it. With split sums,
 // those that can be copied to a tile gain nothing.
-bool wants_folding(const Coding& coding, const PanelLayout& layout, bool split_sums,
+bool wants_folding(const Coding& coding, const PanelLayout& layout, const KernelTraits& traits,
                    int64_t tokens) {
+  const bool split_sums = traits.split_sums;
   if (folds_by_default(coding)) return tokens > too_few_to_fold(layout, split_sums);
-  if (layout.has_float_groups()) return false;
+  // Groups of one slice gain only by taking in their zero points, and suit no matrix unit.
+  if (layout.has_float_groups())
+    return coding.has<ZeroPoints>() && !traits.has_matrix_unit && tokens > few_tokens(layout);
   return tokens > 2 * few_tokens(layout) && !(split_sums && can_copy(layout, split_sums));
 }
 
@@ -123,9 +126,8 @@ Plan choose_plan(const Format& format, const PlanRequest& request, int64_t token
   const PanelLayout layout = PanelLayout::of(coding);
   const bool folds =
       can_fold(layout, traits.split_sums) &&
-      (request.forced
-           ? request.forced == Method::kFolded
-           : !request.sensitive && wants_folding(coding, layout, traits.split_sums, tokens));
+      (request.forced ? request.forced == Method::kFolded
+                      : !request.sensitive && wants_folding(coding, layout, traits, tokens));
   if (!folds && !request.forced && traits.has_matrix_unit && tokens > kFewToDecodeForMatrixUnit) {
     const Plan plan = request.sensitive ? exact_plan(format, traits) : bfloat_plan(1, 1);
     if (plan.kernel == Kernel::kBfloats) return plan;

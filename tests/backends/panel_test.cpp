@@ -214,7 +214,9 @@ TEST_CASE("the plan folds for many tokens, for the formats that bear it") {
     CHECK(plan(type, 512).method == Method::kFolded);
   for (const char* type : {"Q4_0", "Q4_K", "MXFP4", "GPTQ4_G128"})
     CHECK((plan(type, 512).method == Method::kFolded) == !traits().split_sums);
-  for (const char* type : {"Q8_0", "GPTQ4_G32"})
+  CHECK((plan("GPTQ4_G32_Z", 512).method == Method::kFolded) ==
+        !(traits().split_sums || traits().has_matrix_unit));
+  for (const char* type : {"Q8_0", "GPTQ4_G32", "GPTQ8_G32_Z"})
     CHECK(plan(type, 512).name() == (traits().has_matrix_unit ? "bf16" : "direct"));
   CHECK(choose_plan(format_named("IQ4_K"), {.isa = default_isa(), .sensitive = true}, 512).method !=
         Method::kFolded);

@@ -128,6 +128,24 @@ TEST_CASE("each block of each expert lies on the node of the thread that is deal
   }
 }
 
+TEST_CASE("padding a node's streams keeps them out of the next node's memory") {
+  // Streams of whole pages are padded. Some of these fill their parts exactly without that.
+  for (const int64_t blocks : {24, 25, 26, 48}) {
+    const Tensor tensor = random_bits(format_named("F16"), 1024, blocks * cpu::kBlockRows, 1);
+    const auto nodes = std::make_shared<NotedNodes>();
+    const cpu::Options options{.threads = 3, .numa = nodes};
+    const cpu::Matrix matrix(tensor, options);
+    CHECK(matrix.block(0).stride % 4096 != 0);
+    for (int64_t block = 0; block < blocks; ++block) {
+      const auto& range = nodes->ranges.at(options.shares().node_of_block(block, blocks));
+      const cpu::Block own = matrix.block(block);
+      CHECK(own.bytes >= range.start);
+      CHECK(own.row_panel(cpu::kBlockRows - 1) + cpu::kPanelRows * tensor.row_bytes() <=
+            range.start + range.bytes);
+    }
+  }
+}
+
 TEST_CASE("a mixture with several blocks for each node gives one thread's bits") {
   Tensor stack = random_bits(format_named("Q4_0"), 64, int64_t{4} * 300, 1);
   stack.shape = {64, 300, 4};

@@ -237,7 +237,8 @@ class DirectTile {
     Sums totals = {};
     // Two groups' minimums may share a byte.
     constexpr int kSliceGroups = kSliceWeights / kLayout.group_weights;
-    for (int slice = 0; slice < weights_.slices(); slice += weights_.group_slices()) {
+    for (int slice = 0, place = 0; slice < weights_.slices();
+         slice += weights_.group_slices(), place += kSliceGroups) {
       TILEQ_UNROLL
       for (int i = 0; i < kSliceGroups * kVectors; ++i) {
         const int v = i % kVectors;
@@ -245,7 +246,7 @@ class DirectTile {
         const Floats minimum = weights(v).group_minimum(group);
         TILEQ_UNROLL
         for (int t = 0; t < kTokens; ++t)
-          totals[v][t] = S::fma(minimum, S::splat(x_[t].sums[group]), totals[v][t]);
+          totals[v][t] = S::fma(minimum, S::splat(x_[t].sums[place + i / kVectors]), totals[v][t]);
       }
     }
     TILEQ_UNROLL

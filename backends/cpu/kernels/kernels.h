@@ -56,7 +56,7 @@ constexpr bool can_fold(const PanelLayout& layout, bool split_sums) {
 
 // Values that are rounded take in their minimums, and so are centred on zero.
 constexpr bool folds_minimums(const PanelLayout& layout, bool split_sums) {
-  return layout.has_minimums && !layout.folds_exactly && !split_sums;
+  return layout.has_minimums && !split_sums;
 }
 
 // With split sums, the chains of wide levels are too short to end in floats.

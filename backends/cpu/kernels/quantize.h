@@ -89,11 +89,12 @@ void sum_for_minimums(const ActivationSpec& spec, const int32_t (&step_sums)[kSp
   const int size = std::min(spec.sum_weights, kSliceWeights);
   sum_pairwise<S>(sums, size / kStepWeights);
   const int scale_bits = std::countr_zero(static_cast<unsigned>(spec.scale_weights));
+  const int sum_bits = std::countr_zero(static_cast<unsigned>(spec.sum_weights));
   out.sums = {};
   for (int first = 0, g = 0; first < count; first += size, ++g) {
     const int low = static_cast<int16_t>(sums[g]);
     const int sum = S::kSplitSums ? low + ((sums[g] - low) >> 16) : sums[g];
-    out.sums[spec.sum_index(first)] += out.scales[first >> scale_bits] * static_cast<float>(sum);
+    out.sums[first >> sum_bits] += out.scales[first >> scale_bits] * static_cast<float>(sum);
   }
 }
 

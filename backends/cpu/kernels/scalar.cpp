@@ -29,7 +29,7 @@ void quantize(const ActivationSpec& spec, const float* x, int count, ActivationS
     out.values[j] = static_cast<int8_t>(value);
     out.starts[j / spec.chain_weights] -= spec.offset * value;
     if (spec.sum_weights == 0) continue;
-    out.sums[spec.sum_index(j)] += scale * static_cast<float>(value);
+    out.sums[j / spec.sum_weights] += scale * static_cast<float>(value);
   }
 }
 
@@ -70,13 +70,16 @@ void multiply_direct(const Block& block, int64_t first, const ActivationSpan* x,
     const auto values = values_of(levels, terms);
     for (int g = 0, j = 0; j < span_weights(block.columns, first); ++g, j += size) {
       const float scale = terms.scale * coding.group_scale(terms, g) / levels.table_scale;
+      const int place = g >> levels.float_groups.slice_bits;
+      const float zero = scale * static_cast<float>(zero_less_offset(levels, terms, g));
+      // Groups that share a minimum take it off once.
       const float minimum =
-          coding.minimum(terms, g) + scale * static_cast<float>(zero_less_offset(levels, terms, g));
+          g == place << levels.float_groups.slice_bits ? coding.minimum(terms, g) + zero : 0;
       for (int t = 0; t < tokens; ++t) {
         const auto product =
             static_cast<float>(x[t].starts[g] + dot(&values[j], &x[t].values[j], size));
         sums[t * kBlockRows + row] +=
-            product * scale * x[t].scales[j / kSliceWeights] - minimum * x[t].sums[g];
+            product * scale * x[t].scales[j / kSliceWeights] - minimum * x[t].sums[place];
       }
     }
   }
@@ -126,7 +129,6 @@ void fold_exactly(const Block& block, int64_t first, Tile& tile) {
     tile.scales[0][row] = -terms.scale;
     for (int j = 0; j < kSpanWeights; ++j) {
       const int g = j / coding.group_weights();
-      tile.negated_minimums[g][row] = -coding.minimum(terms, g);
       tile.values[j / kStepWeights][row * kStepWeights + j % kStepWeights] = static_cast<uint8_t>(
           kTileOffset -
           coding.level(terms.codes[j]) * coding.integer_scales().value(terms.scale_codes[g]));

@@ -30,9 +30,10 @@ TILEQ_INLINE void store_values(Tile& tile, int64_t slice, int step, int64_t row,
 
 template <class S, PanelLayout kLayout>
 TILEQ_INLINE void store_minimums(Tile& tile, int row, const Unpacker<S, kLayout>& weights) {
-  for (int g = 0; weights.has_minimums() && g < weights.group_of(weights.slices(), 0); ++g) {
-    S::store(&tile.negated_minimums[g][row], -weights.minimum(g));
-  }
+  if (!weights.has_minimums()) return;
+  const int groups = weights.group_of(weights.slices(), 0);
+  for (int g = 0, place = 0; g < groups; g += weights.group_slices(), ++place)
+    S::store(&tile.negated_minimums[place][row], -weights.minimum(g));
 }
 
 // Nothing is rounded: a piece is a group.
@@ -122,7 +123,6 @@ void fold_exactly(const Block& block, int64_t first, Tile& tile) {
   for (int row = 0; row < kBlockRows; row += S::kLanes) {
     const Unpacker<S, kLayout> weights(block, first, row);
     store_scale<S>(tile, 0, row, -weights.scale());
-    store_minimums<S>(tile, row, weights);
     for (int slice = 0; slice < weights.slices(); ++slice) {
       Ints factor{};
       Ints addend{};
@@ -142,35 +142,53 @@ void fold_exactly(const Block& block, int64_t first, Tile& tile) {
 }
 
 // Each weight is worked out in sixteen bits, of which the upper eight are its value.
+template <class S>
+TILEQ_INLINE typename S::Ints values_with_minimum(typename S::Ints codes, typename S::Ints factor,
+                                                  typename S::Ints addend) {
+  constexpr int32_t kLowBytes = 0x00FF00FF;
+  const auto even = S::multiply_add_halves(codes & kLowBytes, factor, addend);
+  const auto odd = S::multiply_add_halves(S::shift_right(codes, 8) & kLowBytes, factor, addend);
+  return ((S::shift_right(even, 8) & kLowBytes) | (odd & ~kLowBytes)) ^
+         (S::kSignedDots ? kTopBits : 0);
+}
+
+// The four values that 2-bit codes can have fit in their row's lane, and are looked up there.
 template <class S, PanelLayout kLayout>
 void fold_with_minimums(const Block& block, int64_t first, Tile& tile) {
   using Ints = typename S::Ints;
-  static_assert(kLayout.group_weights == kSliceWeights && kLayout.code_bits <= 5);
-  constexpr int32_t kLowBytes = 0x00FF00FF;
+  static_assert(kLayout.code_bits <= 5);
   constexpr int32_t kZero = kTileOffset * 256 + 128;  // With half a step, for rounding.
+  Ints lane_starts{};
+  for (int lane = 0; lane < S::kLanes; ++lane) lane_starts[lane] = 4 * lane * kEachByte;
   for (int row = 0; row < kBlockRows; row += S::kLanes) {
     const Unpacker<S, kLayout> weights(block, first, row);
     const auto scale = weights.scale();
     typename S::Floats reach{};
-    for (int slice = 0; slice < weights.slices(); ++slice) {
-      const auto top = scale * weights.group_scale(slice) * float{kLayout.largest_level};
-      const auto minimum = weights.minimum(slice);
+    for (int group = 0; group < weights.group_of(weights.slices(), 0); ++group) {
+      const auto top = scale * weights.group_scale(group) * float{kLayout.largest_level};
+      const auto minimum = weights.minimum(group);
       reach = S::max(reach, S::max(S::abs(top - minimum), S::abs(minimum)));
     }
     store_scale<S>(tile, 0, row, reach * (1.0F / 127));
     const auto inverse = ratio_or_zero<S>(127 * 256, reach);
     for (int slice = 0; slice < weights.slices(); ++slice) {
-      const Ints factor = S::in_both_halves(S::round(scale * weights.group_scale(slice) * inverse));
-      const Ints addend = S::in_both_halves(kZero - S::round(weights.minimum(slice) * inverse));
+      Ints factor{};
+      Ints addend{};
       const auto codes = weights.read(slice);
       TILEQ_UNROLL
       for (int step = 0; step < kSliceSteps; ++step) {
+        if (step * kStepWeights % kLayout.group_weights == 0) {
+          const int group = weights.group_of(slice, step);
+          factor = S::in_both_halves(S::round(scale * weights.group_scale(group) * inverse));
+          addend = S::in_both_halves(kZero - S::round(weights.minimum(group) * inverse));
+        }
         const Ints bytes = weights.values(codes, step);
-        const Ints even = S::multiply_add_halves(bytes & kLowBytes, factor, addend);
-        const Ints odd =
-            S::multiply_add_halves(S::shift_right(bytes, 8) & kLowBytes, factor, addend);
-        const Ints values = (S::shift_right(even, 8) & kLowBytes) | (odd & ~kLowBytes);
-        store_values<S>(tile, slice, step, row, values ^ (S::kSignedDots ? kTopBits : 0));
+        store_values<S>(
+            tile, slice, step, row,
+            kLayout.code_bits == 2
+                ? S::look_up(values_with_minimum<S>(S::splat(0x03020100), factor, addend),
+                             bytes | lane_starts)
+                : values_with_minimum<S>(bytes, factor, addend));
       }
     }
   }

@@ -17,6 +17,7 @@ class RegisterTile {
   __attribute__((noinline)) static void multiply(const TileProduct& product, int64_t token, int row,
                                                  Lookahead& lookahead) {
     RegisterTile self(product, token, row, lookahead);
+    self.hold_sums();
     const int piece_weights =
         kMultipliers ? product.spec.scale_weights : product.spec.chain_weights;
     const int shared_scales = product.spec.scale_weights > piece_weights ? 1 : 0;
@@ -39,12 +40,17 @@ class RegisterTile {
         self.add_scaled(self.partials_, piece, piece >> shared_scales);
       }
     }
+    self.put_back_sums();
     lookahead.next = self.lookahead_.next;
   }
 
  private:
   using Floats = typename S::Floats;
   using Ints = typename S::Ints;
+
+  // Whether the float sums fit in registers too, beside the integer ones and a step's operands.
+  static constexpr bool kHoldsSums =
+      !kMultipliers && (2 * kTokens + 1) * kVectors + 4 <= S::kRegisters;
 
   TILEQ_INLINE RegisterTile(const TileProduct& product, int64_t token, int row, Lookahead lookahead)
       : tile_(product.tile),
@@ -55,6 +61,20 @@ class RegisterTile {
         activations_(reinterpret_cast<const int8_t*>(x_)),
         next_tokens_(reinterpret_cast<const int8_t*>(x_ + kTokens)),
         lookahead_(lookahead) {}
+
+  TILEQ_INLINE static int64_t place(int64_t t, int64_t v) { return t * kBlockRows + v * S::kLanes; }
+
+  TILEQ_INLINE void hold_sums() {
+    TILEQ_UNROLL
+    for (int i = 0; i < (kHoldsSums ? kTokens * kVectors : 0); ++i)
+      held_[i / kVectors][i % kVectors] = S::load(sums_ + place(i / kVectors, i % kVectors));
+  }
+
+  TILEQ_INLINE void put_back_sums() const {
+    TILEQ_UNROLL
+    for (int i = 0; i < (kHoldsSums ? kTokens * kVectors : 0); ++i)
+      S::store(sums_ + place(i / kVectors, i % kVectors), held_[i / kVectors][i % kVectors]);
+  }
 
   TILEQ_INLINE void prefetch() {
     // A batch's activations outgrow the first-level cache, so the next tokens' are fetched, a part
@@ -105,10 +125,10 @@ class RegisterTile {
   }
 
   TILEQ_INLINE void add_scaled(const Ints (&totals)[kTokens][kVectors], int64_t piece,
-                               int64_t x_piece) const {
+                               int64_t x_piece) {
     // Otherwise GCC carries the float sums from piece to piece, in a second copy on the stack.
     float* sums = sums_;
-    asm volatile("" : "+r"(sums));
+    if constexpr (!kHoldsSums) asm volatile("" : "+r"(sums));
     TILEQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const Floats scale = S::load(&tile_.scales[piece][row_ + v * S::kLanes]);
@@ -121,8 +141,12 @@ class RegisterTile {
         } else {
           total = S::fma(S::from_bits(totals[t][v]), scale, bias);
         }
-        float* place = sums + t * kBlockRows + v * S::kLanes;
-        S::store(place, S::fma(total, S::splat(x_[t].scales[x_piece]), S::load(place)));
+        const Floats x_scale = S::splat(x_[t].scales[x_piece]);
+        if constexpr (kHoldsSums) {
+          held_[t][v] = S::fma(total, x_scale, held_[t][v]);
+        } else {
+          S::store(sums + place(t, v), S::fma(total, x_scale, S::load(sums + place(t, v))));
+        }
       }
     }
   }
@@ -136,6 +160,7 @@ class RegisterTile {
   const int8_t* next_tokens_;
   Lookahead lookahead_;
   Ints partials_[kTokens][kVectors];
+  Floats held_[kTokens][kVectors];
 };
 
 template <class S, int kVectors, int kTokens, bool kMultipliers>
@@ -159,6 +184,11 @@ void multiply_tile(const TileProduct& product) {
     if (product.spec.scale_weights > product.spec.chain_weights) {
       return sweep_tile<S, 2, 3, true>(product, 0, lookahead);
     }
+  }
+  // Storing a wide vector for each short chain takes longer than loading the activations twice.
+  if constexpr (S::kLanes == kPanelRows) {
+    if (product.spec.chain_weights < kSpanWeights)
+      return sweep_tile<S, 2, 6, false>(product, 0, lookahead);
   }
   // Six tokens' sums fill three quarters of the registers.
   sweep_tile<S, S::kRegisters / 8, 6, false>(product, 0, lookahead);
