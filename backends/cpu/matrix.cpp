@@ -21,7 +21,7 @@ Matrix::Matrix(const Tensor& tensor, const Options& options)
   for (int node = 0; options.numa && !is_in_place() && node < shares_.nodes; ++node)
     options.numa->bind_memory(memory_.data() + part_at(node), part_at(node + 1) - part_at(node),
                               node);
-  constexpr int64_t kPieceBytes = 2 << 20;  // Threads then seldom wait for the same huge page.
+  constexpr int64_t kPieceBytes = 2 << 20;  // Few threads then wait for the same huge page.
   const int64_t stride = tensor.row_bytes();
   const int64_t piece = ceil_div(kPieceBytes, stride * kBlockRows);
   const int64_t all = tensor.matrices() * blocks();
@@ -43,7 +43,8 @@ Matrix::Matrix(const Tensor& tensor, const Options& options)
   });
 }
 
-// Streams that are whole pages apart would meet in the same sets of the caches.
+// Streams that are whole pages apart would meet in the same sets of the caches. Padding short ones
+// would waste memory.
 int64_t Matrix::stream_bytes(int64_t blocks) const {
   constexpr int64_t kPage = 4096;
   const int64_t bytes = checked_product(matrices_ * blocks, row_panel_bytes_);

@@ -26,9 +26,11 @@ bool wants_folding(const Coding& coding, const PanelLayout& layout, const Kernel
                    int64_t tokens) {
   const bool split_sums = traits.split_sums;
   if (folds_by_default(coding)) return tokens > too_few_to_fold(layout, split_sums);
-  // Groups of one slice gain only by taking in their zero points, and suit no matrix unit.
-  if (layout.has_float_groups())
-    return coding.has<ZeroPoints>() && !traits.has_matrix_unit && tokens > few_tokens(layout);
+  // Groups of one slice gain only by taking in their zero points. A matrix unit needs them as bf16.
+  if (layout.has_float_groups()) {
+    return coding.has<ZeroPoints>() && tokens > few_tokens(layout) &&
+           !(traits.has_matrix_unit && tokens > kFewToDecodeForMatrixUnit);
+  }
   return tokens > 2 * few_tokens(layout) && !(split_sums && can_copy(layout, split_sums));
 }
 
@@ -83,8 +85,7 @@ Plan folded_plan(const Coding& coding, const KernelTraits& traits, int64_t token
   } else if (split_sums) {
     spec = {kSplitTileScaleWeights, kSplitTileChain, offset, needs_guard(layout, kSplitTileChain)};
   }
-  if (layout.has_minimums && !folds_minimums(layout, split_sums))
-    spec.sum_weights = layout.group_weights;
+  if (layout.has_minimums && split_sums) spec.sum_weights = layout.group_weights;
   spec.biased = !split_sums && traits.is_vector;
   spec.weight_step =
       std::hypot(level_step(coding, split_sums), folding_step(coding, layout, split_sums));

@@ -128,7 +128,8 @@ struct Avx2 {
                           : _mm256_unpackhi_epi8(raw(a), raw(b)));
   }
 
-  // A table of 16 bytes, and a look-up of each byte of `index` (0 to 15) in it.
+  // A table of 16 bytes, and a look-up of each byte of `index` (0 to 15) in it. In every
+  // wrapper, a lane whose index names its own bytes of `table` gets them, whatever the rest holds.
   static constexpr int kTableBytes = 16;
   static constexpr bool kWrapsIndex = true;  // An index up to 127 counts modulo the table's size.
   static Ints load_table(const void* from) {

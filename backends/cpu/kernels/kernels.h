@@ -31,8 +31,8 @@ inline constexpr int kSpanSteps = kSpanWeights / kStepWeights;
 //   folded, split sums:  weight = scale * multiplier * (value - Levels::offset)
 //   uniform groups:      weight = scale * (value - Levels::offset), the zero point in the value
 //
-// Minimums come off those. AVX2 has to widen its 16-bit sums after every chain, and multiplies
-// while it does so for free.
+// Minimums come off those, but folded values take theirs in unless sums are split. AVX2 has to
+// widen its 16-bit sums after every chain, and multiplies while it does so for free.
 struct alignas(64) Tile {
   uint8_t values[kSpanSteps][kBlockRows * kStepWeights];
   float scales[kMaxSpanGroups][kBlockRows];
@@ -54,11 +54,6 @@ constexpr bool can_fold(const PanelLayout& layout, bool split_sums) {
          !(split_sums && (layout.has_float_groups() || layout.has_power_scales()));
 }
 
-// Values that are rounded take in their minimums, and so are centred on zero.
-constexpr bool folds_minimums(const PanelLayout& layout, bool split_sums) {
-  return layout.has_minimums && !split_sums;
-}
-
 // With split sums, the chains of wide levels are too short to end in floats.
 constexpr bool can_copy(const PanelLayout& layout, bool split_sums) {
   return !split_sums || direct_chain_weights(layout, true) == kSliceWeights;
@@ -67,6 +62,11 @@ constexpr bool can_copy(const PanelLayout& layout, bool split_sums) {
 // The most tokens that do not repay filling a tile, on Ice Lake at 4096 x 4096. Codewords take so
 // long to unpack that storing them adds little.
 constexpr int few_tokens(const PanelLayout& layout) { return layout.has_codewords() ? 4 : 8; }
+
+// With the room that float groups usually take.
+constexpr int usual_panel_bytes(const PanelLayout& layout) {
+  return layout.panel_bytes(kSpanSlices, layout.has_float_groups() ? 256 : 0);
+}
 
 constexpr int group_piece_weights(const Coding& coding) {
   return std::min(coding.get<FloatScales>().weights, 128);

@@ -27,7 +27,7 @@ Unpackers unpackers_of() {
       result.fold = copy_groups<T, kLayout>;
     } else if constexpr (kLayout.folds_exactly) {
       result.fold = fold_exactly<T, kLayout>;
-    } else if constexpr (folds_minimums(kLayout, S::kSplitSums)) {
+    } else if constexpr (kLayout.has_minimums) {
       result.fold = fold_with_minimums<T, kLayout>;
     } else {
       result.fold = fold_into_values<T, kLayout>;

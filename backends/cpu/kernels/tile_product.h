@@ -185,7 +185,8 @@ void multiply_tile(const TileProduct& product) {
       return sweep_tile<S, 2, 3, true>(product, 0, lookahead);
     }
   }
-  // Storing a wide vector for each short chain takes longer than loading the activations twice.
+  // Storing a wide vector for each short chain takes longer than loading the activations twice: on
+  // Zen 5, chains of 32 reach 79% of the ceiling this way, and 65% the other.
   if constexpr (S::kLanes == kPanelRows) {
     if (product.spec.chain_weights < kSpanWeights)
       return sweep_tile<S, 2, 6, false>(product, 0, lookahead);
