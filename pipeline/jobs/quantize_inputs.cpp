@@ -56,7 +56,9 @@ void follow_command(const PastedRecipe& pasted, QuantizeOptions& options, Monito
   const bool is_guided = !options.imatrix.empty() || !options.calibration.file.empty();
   for (const auto& [flag, value] : pasted.flags) {
     if (std::string* type = type_option(options, flag)) {
-      if (type->empty()) *type = concerning(flag, [&] { return target_named(value).name; });
+      // Clang 14 cannot capture a structured binding as it is.
+      if (type->empty())
+        *type = concerning(flag, [&name = value] { return target_named(name).name; });
     } else if (flag != "--ignore-imatrix-rules" && (flag != "--imatrix" || !is_guided)) {
       monitor.warn(concat("the ", flag, " of the recipe's command is not taken over"));
     }

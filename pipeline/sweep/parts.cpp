@@ -98,7 +98,9 @@ GraphPart GraphParts::plain_part(int64_t stage, const std::vector<NodeId>& nodes
 }
 
 std::span<const GraphPart> GraphParts::of_stage(int64_t stage) const {
-  return std::ranges::equal_range(parts_, stage, {}, &GraphPart::stage);
+  // Clang 14 cannot compile the subrange that equal_range returns.
+  return {std::ranges::lower_bound(parts_, stage, {}, &GraphPart::stage),
+          std::ranges::upper_bound(parts_, stage, {}, &GraphPart::stage)};
 }
 
 bool GraphParts::is_needed_from(int64_t stage, NodeId id) const {

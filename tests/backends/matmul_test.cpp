@@ -222,7 +222,7 @@ TEST_CASE("the matrix unit and bf16 products meet their bounds for any last toke
     graph.matmul({&matrix}, graph.input(columns));
     const auto program = subject().compile(graph, {100, 1, 100});
     for (const int64_t tokens : {17, 32, 33, 49, 64, 80, 95}) {
-      CAPTURE(concat(type, ", ", tokens, " tokens"));
+      CAPTURE(concat(matrix.format->name, ", ", tokens, " tokens"));
       const cpu::Plan plan = cpu::choose_plan(*matrix.format, {default_isa()}, tokens);
       const double limit = plan.activations.bfloat_parts == 1
                                ? kBfloatLimit

@@ -82,7 +82,7 @@ TEST_CASE("experts give the same bits in groups of any size, with any column ord
         for (int64_t expert = 1; expert < tensor.matrices() && !is_shared; ++expert) {
           std::vector<int32_t> order(stack.column_order.end() - tensor.columns(),
                                      stack.column_order.end());
-          std::ranges::rotate(order, order.begin() + expert);
+          std::rotate(order.begin(), order.begin() + expert, order.end());
           stack.column_order.insert(stack.column_order.end(), order.begin(), order.end());
         }
         tensor = {tensor.name, stack.format, tensor.shape, stack.read_rows, stack.column_order};

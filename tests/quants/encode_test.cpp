@@ -369,7 +369,8 @@ TEST_CASE("ternary, binary and NVFP4 weights are kept exactly, whatever their im
                                        {"Q1_0", "Q1_0"},
                                        {"Q1_0", "Q2_0"},
                                        {"NVFP4", "NVFP4"}}) {
-    CAPTURE(concat(source, " as ", target));
+    const std::string conversion = concat(source, " as ", target);
+    CAPTURE(conversion);
     const Format& format = format_named(target);
     auto held = random_bits(format_named(source), kColumns, 8, engine()).decode(0, 8);
     // A constant row, and one of zeros but for a lone weight where the format has a zero.
