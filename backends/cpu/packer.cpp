@@ -30,10 +30,6 @@ int64_t Packer::row_panel_bytes(int64_t columns) const {
                             : kPanelRows * format_.row_bytes(columns);
 }
 
-int64_t Packer::panel_at(const Target& target) const {
-  return levels_.layout.panels_at() + target.first / kSpanWeights * levels_.panel_bytes;
-}
-
 Lookahead Packer::after(FileRows rows, int64_t first) const {
   const uint8_t* next =
       rows.bytes + kBlockRows * row_bytes_ + kPanelRows * (first / kSpanWeights) * span_bytes_;
@@ -97,7 +93,7 @@ void Packer::move_bits(const BitMoves& moves, FileRows rows, int64_t first,
   move_bits_(moves,
              {.rows = rows.bytes + format_.row_header_bytes() + first / kSpanWeights * span_bytes_,
               .row_bytes = row_bytes_,
-              .panel = target.block.bytes + panel_at(target),
+              .panel = target.block.bytes + levels_.panel_at(target.first),
               .stride = target.block.stride,
               .lookahead = target.lookahead});
 }
@@ -112,7 +108,8 @@ bool Packer::has_finite_halves(const BitMoves& moves, const Target& target) cons
   uint16_t largest = 0;
   for (const BitMoves::Field& field : moves.words.fields) {
     for (int row = 0; field.bits == 16 && row < kBlockRows; row += kPanelRows) {
-      const uint8_t* halves = target.block.row_panel(row) + panel_at(target) + field.at;
+      const uint8_t* halves =
+          target.block.row_panel(row) + levels_.panel_at(target.first) + field.at;
       for (const uint16_t bits : load_as<std::array<uint16_t, kPanelRows>>(halves))
         largest = std::max<uint16_t>(largest, bits & kExponent);
     }

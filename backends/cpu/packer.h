@@ -48,7 +48,6 @@ class Packer {
     Lookahead lookahead;  // What to fetch meanwhile.
   };
 
-  int64_t panel_at(const Target& target) const;  // In each row panel.
   // That span's share of the next block's rows.
   Lookahead after(FileRows rows, int64_t first) const;
   // Null unless they serve these rows.

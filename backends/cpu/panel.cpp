@@ -170,7 +170,7 @@ void pack_panel(const Levels& levels, std::span<const Terms> rows, int64_t first
   const PanelLayout& layout = levels.layout;
   const int groups_bytes = levels.float_groups.bytes;
   const int slices = span_weights(columns, first) / kSliceWeights;
-  uint8_t* panel = row_panel + layout.panel_at(first, groups_bytes);
+  uint8_t* panel = row_panel + levels.panel_at(first);
   if (layout.has_integer_scales()) pack_integer_scales(levels, rows, panel);
   for (int64_t r = 0; r < std::ssize(rows); ++r) {
     if (layout.scale_kind == ScaleKind::kFloatPerRow) store_as(row_panel + 4 * r, rows[r].scale);
@@ -190,7 +190,7 @@ Terms unpack_span(const Block& block, int row, int64_t first) {
   const int64_t lane = row % kPanelRows;
   const FloatGroups& float_groups = block.levels->float_groups;
   const int slices = span_weights(block.columns, first) / kSliceWeights;
-  const uint8_t* panel = block.row_panel(row) + layout.panel_at(first, float_groups.bytes);
+  const uint8_t* panel = block.row_panel(row) + block.levels->panel_at(first);
   const auto half_of = [&](const uint8_t* halves) {
     return to_float(load_as<Half>(halves + 2 * lane));
   };

@@ -216,6 +216,11 @@ struct Levels {
     return split_sums ? real.narrow_scale : real.scale;
   }
 
+  // As PanelLayout::panel_at, which is slow unless the layout is a constant.
+  TILEQ_INLINE int64_t panel_at(int64_t column) const {
+    return layout.panels_at() + column / kSpanWeights * panel_bytes;
+  }
+
   alignas(64) std::array<uint8_t, 64> table{};  // Repeated to fill it.
   // For even and odd steps of 2 or 3 bits. The index has both steps' low fields, then their high.
   std::array<std::array<uint8_t, 64>, 2> two_step_tables{};
@@ -300,8 +305,7 @@ struct Block {
   // next block. Of one row panel, the four streams are the quarters of a later panel.
   TILEQ_INLINE Lookahead after(int64_t first, int64_t distance) const {
     const int64_t panel_bytes = levels->panel_bytes;
-    const uint8_t* panel =
-        row_panel(first_row) + levels->layout.panels_at() + first / kSpanWeights * panel_bytes;
+    const uint8_t* panel = row_panel(first_row) + levels->panel_at(first);
     if (end_row - first_row == kPanelRows) {
       const uint8_t* later = panel + 2 * panel_bytes;
       return {later, later + panel_bytes / 4, panel_bytes / 4};

@@ -95,6 +95,12 @@ TEST_CASE("64 threads on three nodes give those bits too") {
   for (int node = 0; node < 3; ++node) CHECK(std::ranges::count(nodes->thread_nodes, node) >= 21);
 }
 
+void check_within(const cpu::Block& block, int64_t row_bytes, const NotedNodes::Range& range) {
+  CHECK(block.bytes >= range.start);
+  CHECK(block.row_panel(cpu::kBlockRows - 1) + cpu::kPanelRows * row_bytes <=
+        range.start + range.bytes);
+}
+
 TEST_CASE("each block of each expert lies on the node of the thread that is dealt it") {
   constexpr int64_t kBlocks = 11;
   constexpr int64_t kExperts = 3;
@@ -112,12 +118,8 @@ TEST_CASE("each block of each expert lies on the node of the thread that is deal
       cpu::WorkQueue{cursors.data(), thread, threads}.take(kBlocks, [&](int64_t block) {
         const NotedNodes::Range& range = nodes->ranges.at(options.shares().node_of(thread));
         CHECK(reinterpret_cast<uintptr_t>(range.start) % 4096 == 0);
-        for (int64_t expert = 0; expert < kExperts; ++expert) {
-          const cpu::Block own = matrix.block(expert * kBlocks + block);
-          CHECK(own.bytes >= range.start);
-          CHECK(own.row_panel(cpu::kBlockRows - 1) + cpu::kPanelRows * stack.row_bytes() <=
-                range.start + range.bytes);
-        }
+        for (int64_t expert = 0; expert < kExperts; ++expert)
+          check_within(matrix.block(expert * kBlocks + block), stack.row_bytes(), range);
       });
     }
     std::vector<float> row(64);
@@ -138,10 +140,7 @@ TEST_CASE("padding a node's streams keeps them out of the next node's memory") {
     CHECK(matrix.block(0).stride % 4096 != 0);
     for (int64_t block = 0; block < blocks; ++block) {
       const auto& range = nodes->ranges.at(options.shares().node_of_block(block, blocks));
-      const cpu::Block own = matrix.block(block);
-      CHECK(own.bytes >= range.start);
-      CHECK(own.row_panel(cpu::kBlockRows - 1) + cpu::kPanelRows * tensor.row_bytes() <=
-            range.start + range.bytes);
+      check_within(matrix.block(block), tensor.row_bytes(), range);
     }
   }
 }
